@@ -1,0 +1,1 @@
+"""Kits, keys and masks. Every primitive comes from `cryptography`, hashlib or PyCryptodome."""

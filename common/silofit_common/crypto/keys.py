@@ -1,0 +1,90 @@
+"""Signed X25519 key shares, and what is derived from an agreed secret."""
+
+import os
+from functools import lru_cache
+
+from Crypto.Protocol.SecretSharing import Shamir
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from silofit_common.crypto.kit import Kit, common_name, is_current, is_site
+from silofit_common.protocol.masking import KeyShare
+
+SEED_BYTES = 16
+_SIGNED_PREFIX = b"silofit key share 1\0"
+_ECDSA = ec.ECDSA(hashes.SHA256())
+
+
+def new_key(kit: Kit | None) -> tuple[bytes, KeyShare]:
+    """A private key and its public share."""
+    private = X25519PrivateKey.generate()
+    public = private.public_key().public_bytes_raw()
+    if kit is None:
+        return private.private_bytes_raw(), KeyShare(public=public)
+    signature, certificate = kit.key.sign(_SIGNED_PREFIX + public, _ECDSA), kit.certificate.public_bytes(Encoding.DER)
+    return private.private_bytes_raw(), KeyShare(public=public, signature=signature, certificate=certificate)
+
+
+@lru_cache(maxsize=4096)
+def _signer(der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate, ec.EllipticCurvePublicKey]:
+    certificate = x509.load_der_x509_certificate(der)
+    certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca_pem))
+    public = certificate.public_key()
+    if not is_site(certificate) or not isinstance(public, ec.EllipticCurvePublicKey):
+        raise ValueError("not a site's certificate")
+    return common_name(certificate), certificate, public
+
+
+def is_signed_by(name: str, share: KeyShare, kit: Kit) -> bool:
+    """Whether the site of this name, in the kit's federation, signed the share."""
+    try:
+        signer, certificate, public = _signer(share.certificate, kit.ca_pem)
+        public.verify(share.signature, _SIGNED_PREFIX + share.public, _ECDSA)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return signer == name and is_current(certificate)
+
+
+def agree(private: bytes, publics: dict[str, bytes]) -> dict[str, bytes]:
+    """The secret shared with each peer."""
+    key = X25519PrivateKey.from_private_bytes(private)
+    return {name: key.exchange(X25519PublicKey.from_public_bytes(public)) for name, public in publics.items()}
+
+
+def derive(secret: bytes, *labels: str | int | bytes) -> bytes:
+    """A key for one purpose."""
+    pieces = [label if isinstance(label, bytes) else str(label).encode() for label in labels]
+    info = b"".join(len(piece).to_bytes(4) + piece for piece in pieces)
+    return HKDF(hashes.SHA256(), 32, salt=None, info=info).derive(secret)
+
+
+def stream(key: bytes, length: int) -> bytes:
+    """Mask bytes. Each key makes one mask, so the nonce is fixed."""
+    return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor().update(bytes(length))
+
+
+def seal(key: bytes, secret: bytes) -> bytes:
+    nonce = os.urandom(12)
+    return nonce + ChaCha20Poly1305(key).encrypt(nonce, secret, None)
+
+
+def unseal(key: bytes, sealed: bytes) -> bytes:
+    try:
+        return ChaCha20Poly1305(key).decrypt(sealed[:12], sealed[12:], None)
+    except InvalidTag:
+        raise ValueError("the sealed secret was altered or is for somebody else") from None
+
+
+def split_seed(seed: bytes, needed: int, holders: int) -> list[bytes]:
+    return [bytes([index]) + share for index, share in Shamir.split(needed, holders, seed, False)]
+
+
+def join_seed(shares: list[bytes]) -> bytes:
+    return Shamir.combine([(share[0], share[1:]) for share in shares], False)

@@ -1,0 +1,92 @@
+"""A kit: the folder with one party's certificate and key, and the certificate of its federation's authority."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from silofit_common.errors import InputError
+
+CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE = "ca.pem", "cert.pem", "key.pem", "revoked.pem"
+
+
+def common_name(holder: x509.Certificate | x509.CertificateSigningRequest) -> str:
+    names = holder.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return str(names[0].value) if names else ""
+
+
+def is_site(certificate: x509.Certificate) -> bool:
+    usages = [e.value for e in certificate.extensions if isinstance(e.value, x509.ExtendedKeyUsage)]
+    return any(ExtendedKeyUsageOID.CLIENT_AUTH in usage for usage in usages)
+
+
+def is_current(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
+
+
+def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem, password=None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("not an elliptic-curve key")
+    return key
+
+
+@dataclass(frozen=True)
+class Kit:
+    folder: Path
+    ca_pem: bytes
+    cert_pem: bytes
+    key_pem: bytes
+
+    @classmethod
+    def load(cls, folder: Path, *, site: bool) -> Self:
+        try:
+            kit = cls(folder, *((folder / name).read_bytes() for name in (CA_FILE, CERT_FILE, KEY_FILE)))
+            kit.certificate.verify_directly_issued_by(kit.authority)
+            if kit.key.public_key() != kit.certificate.public_key():
+                raise ValueError("the key is another certificate's")
+        except OSError as error:
+            raise InputError(
+                f"{folder} is not a kit: cannot read {error.filename} ({error.strerror}). "
+                "`silofit provision` writes kits in DIR/server and DIR/sites/NAME."
+            ) from None
+        except (ValueError, TypeError, InvalidSignature):
+            raise InputError(f"The kit {folder} is damaged, or its files come from different kits.") from None
+        if is_site(kit.certificate) != site:
+            raise InputError(
+                f"{folder} is {'the server' if site else 'a site'}'s kit. Use {'a site' if site else 'the server'}'s."
+            )
+        if not is_current(kit.certificate):
+            start, end = kit.certificate.not_valid_before_utc, kit.certificate.not_valid_after_utc
+            if datetime.now(UTC) < start:
+                raise InputError(
+                    f"The certificate in {folder} is not valid until {start:%Y-%m-%d %H:%M}. Check the clock."
+                )
+            raise InputError(
+                f"The certificate in {folder} expired on {end:%Y-%m-%d}. Get a new one from `silofit "
+                "provision --renew`."
+            )
+        return kit
+
+    @cached_property
+    def authority(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.ca_pem)
+
+    @cached_property
+    def certificate(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.cert_pem)
+
+    @cached_property
+    def key(self) -> ec.EllipticCurvePrivateKey:
+        return load_key(self.key_pem)
+
+    @property
+    def name(self) -> str:
+        return common_name(self.certificate)

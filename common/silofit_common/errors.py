@@ -1,0 +1,36 @@
+"""The errors that users see. Each carries the exit status of the command that it ends."""
+
+from pydantic import ValidationError
+
+
+class SilofitError(Exception):
+    """A problem with a message that is fit to show as it is."""
+
+    status = 1
+
+
+class InputError(SilofitError, ValueError):
+    """Bad options or input."""
+
+    status = 2
+
+
+class RunError(SilofitError, RuntimeError):
+    """A run that started and failed."""
+
+
+class DivergenceError(RunError):
+    """Training moved away from the answer."""
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"Training diverged: {evidence}. No model was saved. Lower --lr, or leave it on auto with scaled features."
+        )
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line about the first thing that pydantic objected to."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"])
+    text = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {text}" if place else text

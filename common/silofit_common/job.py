@@ -1,0 +1,177 @@
+"""The job. Each option is declared here once; the command line, job files and docs/options.md come from this."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from silofit_common.errors import InputError
+from silofit_common.files import read_toml
+from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
+from silofit_common.names import key, suggestion, tidy
+
+
+def _split_names(value: object) -> object:
+    return [tidy(name) for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _as_pairs(value: object) -> object:
+    """COLUMN=VALUE texts from one text, a list of them or a table."""
+    if isinstance(value, Mapping):
+        listed = {name: each if isinstance(each, list | tuple) else [each] for name, each in value.items()}
+        return [f"{name}={one}" for name, each in listed.items() for one in each]
+    pairs = [value] if isinstance(value, str) else value
+    if isinstance(pairs, list | tuple) and not all("=" in str(pair) for pair in pairs):
+        raise ValueError("should look like COLUMN=VALUE")
+    return pairs
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Pairs = Annotated[tuple[str, ...], BeforeValidator(_as_pairs)]
+Positive = Annotated[float, Field(gt=0)]
+LossName = Literal["mse", "huber", "mae"]
+Backend = Literal["numpy", "numba", "torch"]
+
+
+def _option(default: Any, metavar: str | None, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"metavar": metavar}, **bounds)
+
+
+class Job(BaseModel):
+    """What to fit and how."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    target: str = _option(..., "COLUMN", "The column to predict.", min_length=1)
+    features: Names | None = _option(None, "A,B", "The columns to predict from. Default: all that the sites share.")
+    categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
+    reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
+    na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
+    missing: Literal["drop", "mean"] = _option("drop", None, "Drop incomplete rows, or fill in the pooled mean.")
+    no_intercept: bool = _option(False, None, "Fit through the origin. Nothing is centred.")
+    scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
+        "standard", None, "The shared scaler. Penalties act on the scaled features."
+    )
+    loss: LossName = _option("mse", None, "What to minimise.")
+    delta: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "Huber's δ, in the target's units.")
+    l1: float = _option(0.0, "NUMBER", "The lasso penalty.", ge=0)
+    l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
+    strategy: Literal["fedavg", "fedprox", "fedsgd", "fedsvrg", "exact"] = _option(
+        "fedavg", None, "How to fit. Exact gives the pooled answer with standard errors."
+    )
+    rounds: int = _option(100, "T", "Training rounds.", ge=1)
+    target_loss: float | None = _option(None, "NUMBER", "Stop once the loss is this low.", ge=0)
+    patience: int | None = _option(None, "ROUNDS", "Stop after this many rounds without a lower loss.", ge=1)
+    fraction: float = _option(1.0, "C", "The share of the sites that trains in each round.", gt=0, le=1)
+    local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
+    batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is the whole shard.", ge=0, le=10**12)
+    lr: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "The step size η. A number is used as it is.")
+    lr_decay: float | None = _option(None, "D", "Divide the step by 1 + D × (rounds done).", ge=0)
+    mu: Annotated[float, Field(ge=0)] | Literal["adaptive"] = _option(0.1, "NUMBER|adaptive", "FedProx's μ.")
+    init: str | None = _option(None, "FILE|random", "Start from a model.json, from a fit to a table, or at random.")
+    test_fraction: float = _option(0.0, "SHARE", "The share of its rows that each site holds out.", ge=0, lt=1)
+    seed: int = _option(0, "N", "Seeds the sampling, the shuffling and the splits.", ge=0, lt=2**63)
+    backend: Literal["auto", Backend] = _option("auto", None, "The local trainer. A site may override it.")
+    round_timeout: float = _option(600.0, "SECONDS", "How long to wait for a site's answer.", gt=0, le=10**6)
+    min_sites: int | None = _option(
+        None, "N", "The fewest answers that make a round. Default: most of those picked.", ge=1
+    )
+    skip_refusing_sites: bool = _option(False, None, "Go on without the sites whose policy refuses the job.")
+    secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
+    errors: Literal["classical", "hc1"] = _option("classical", None, "The kind of standard errors, for exact.")
+    site_effects: bool = _option(False, None, "Give each site its own intercept, for exact.")
+    cv: int | None = _option(None, "FOLDS", "Choose the penalty by cross-validation, for exact.", ge=2, le=MAX_FOLDS)
+    mode: Literal["horizontal", "vertical", "transfer"] = _option(
+        "horizontal", None, "Whether the sites share columns, people, or only a few people."
+    )
+    id_column: str | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
+    source: str | None = _option(None, "NAME", "The site that teaches, for transfer.")
+
+    @property
+    def exact(self) -> bool:
+        return self.strategy == "exact" or self.mode != "horizontal"
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.l1 or self.l2 or self.cv)
+
+    @property
+    def gradient_rows(self) -> int:
+        """The rows behind one gradient, where 0 is all of a site's."""
+        return self.batch_size if self.strategy in ("fedavg", "fedprox") else 0
+
+    def picked(self, sites: int) -> int:
+        """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
+        return sites if self.exact else max(math.floor(Fraction(str(self.fraction)) * sites), 1)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        joined, features = self.mode != "horizontal", [key(name) for name in self.features or ()]
+        conflicts = {
+            "The target cannot also be a feature.": key(self.target) in features,
+            "--features names a column twice.": len(set(features)) < len(features),
+            "The id column cannot be a feature or the target.": key(self.id_column or "")
+            in [*features, key(self.target)],
+            "The target is a number, so it cannot be in --categorical.": key(self.target) in map(key, self.categorical),
+            "--cv needs --strategy exact.": self.cv and not self.exact,
+            "--site-effects needs --strategy exact in horizontal mode.": self.site_effects
+            and (joined or not self.exact),
+            "--site-effects gives each site an intercept, so it cannot go with --no-intercept.": self.site_effects
+            and self.no_intercept,
+            "--errors hc1 needs --strategy exact in horizontal mode, with the mse loss and no penalty.": self.errors
+            == "hc1"
+            and (joined or not self.exact or self.loss != "mse" or self.penalised),
+            f"--mode {self.mode} needs --id-column.": joined and not self.id_column,
+            f"--mode {self.mode} fits the mse loss only. Huber and MAE need each row's residual, and sharing those "
+            "would show one party's values to another.": joined and self.loss != "mse",
+            f"--mode {self.mode} holds no rows out, so it cannot take --test-fraction. It validates by "
+            "cross-validation.": joined and self.test_fraction,
+            "--mode transfer chooses its own penalty and fits an intercept. Leave out --l1, --l2, --cv and "
+            "--no-intercept.": self.mode == "transfer" and (self.penalised or self.no_intercept),
+            "--source needs --mode transfer.": self.source and self.mode != "transfer",
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise ValueError(message)
+        return self
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def make_job(config: Path | None = None, **options: Any) -> Job:
+    """A job from a TOML file and from options, which win. An option that is None is not given."""
+    given = (read_toml(config) if config else {}) | {
+        name: value for name, value in options.items() if value is not None
+    }
+    for name in given.keys() - Job.model_fields.keys():
+        raise InputError(f"A job has no option '{name}'.{suggestion(name, Job.model_fields)}")
+    if "target" not in given:
+        raise InputError("Name the column to predict with --target, or with `target` in a job file.")
+    try:
+        return Job(**given)
+    except ValidationError as error:
+        problems = error.errors()
+        if not problems[0]["loc"]:
+            raise InputError(problems[0]["msg"].removeprefix("Value error, ")) from None
+        name = str(problems[0]["loc"][0])
+        wanted = [
+            p["msg"].removeprefix("Value error, ").removeprefix("Input ") for p in problems if p["loc"][0] == name
+        ]
+        reasons = ", or ".join(text.split(", unable")[0] for text in dict.fromkeys(wanted))
+        raise InputError(f"{flag(name)} cannot be {given[name]!r}: it {reasons}.") from None
+
+
+def by_column(pairs: tuple[str, ...]) -> dict[str, list[str]]:
+    """COLUMN=VALUE texts as the values of each column's key."""
+    values: dict[str, list[str]] = {}
+    for pair in pairs:
+        column, found, value = pair.partition("=")
+        if not found:
+            raise InputError(f"'{pair}' should look like COLUMN=VALUE.")
+        values.setdefault(key(column), []).append(value)
+    return values

@@ -1,0 +1,67 @@
+"""How the names of columns, levels and sites are compared, ordered and suggested."""
+
+import difflib
+import math
+import unicodedata
+from collections.abc import Iterable
+
+from silofit_common.errors import InputError
+from silofit_common.limits import MAX_NAME_BYTES
+
+
+def tidy(name: str) -> str:
+    """The name in composed Unicode form, without stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def key(name: str) -> str:
+    """What two spellings of one name have in common."""
+    return tidy(name).casefold()
+
+
+def spell(number: float) -> str:
+    """A number as a level: 1.0 is spelled 1."""
+    return str(int(number)) if float(number).is_integer() and abs(number) < 1e16 else repr(float(number))
+
+
+def as_number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return None if math.isnan(number) or "_" in text else number
+
+
+def level_key(level: str) -> str:
+    number = as_number(level)
+    return key(level) if number is None else spell(number)
+
+
+def level_order(level: str) -> tuple[bool, float, str]:
+    """Sort key: numbers first and as numbers, then text."""
+    number = as_number(level)
+    return number is None, number or 0.0, key(level)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    spellings = {key(other): other for other in known}
+    nearest = difflib.get_close_matches(key(name), spellings, n=1)
+    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def site_name(name: str) -> str:
+    name = tidy(name)
+    if not name or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        raise InputError(f"{name[:80]!r} cannot name a site: a name is 1 to {MAX_NAME_BYTES} bytes of printable text.")
+    return name

@@ -1,0 +1,81 @@
+"""Packets of secure aggregation. docs/security.md walks through the steps."""
+
+import hashlib
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from silofit_common.limits import MAX_SITES
+from silofit_common.protocol.packet import Blob, Label, Packet
+from silofit_common.protocol.request import Request
+
+NEIGHBOURS = 16
+
+
+class KeyShare(Packet):
+    """A single-use X25519 public key, signed with the site's kit if it has one."""
+
+    public: Blob
+    signature: Blob = b""
+    certificate: Blob = b""
+
+
+class Group(Packet):
+    """Rides on a request and asks for its sums to be masked."""
+
+    nonce: Blob
+    members: tuple[Label, ...] = Field(max_length=MAX_SITES)
+    keys: dict[Label, KeyShare] = Field(max_length=NEIGHBOURS + 1)  # the site's own and its neighbours'
+
+
+class Masked(Packet):
+    """Replaces the sums in an answer."""
+
+    vector: Blob
+    shares: dict[Label, Blob] = Field(max_length=NEIGHBOURS)  # of the self-mask's seed, sealed for each neighbour
+
+
+class NewKey(Request):
+    route = "query.new_key"
+    sends = "a public key"
+
+
+class Seeds(Packet):
+    seeds: dict[Label, Blob] = Field(max_length=NEIGHBOURS)
+
+
+class Unmask(Request):
+    """Sent once every member has answered. The site gives up its self-mask's seed; the pairwise masks stay."""
+
+    route = "query.unmask"
+    sends = "the seed of the site's self-mask"
+    clear = Seeds
+
+    nonce: Blob
+
+
+class Recover(Request):
+    """Asks for shares of the seeds of neighbours that answered and then dropped out."""
+
+    route = "query.recover"
+    sends = "shares of neighbours' self-mask seeds"
+    clear = Seeds
+
+    nonce: Blob
+    sealed: dict[Label, Blob] = Field(max_length=NEIGHBOURS)
+
+
+def circle(members: Sequence[str], nonce: bytes) -> list[str]:
+    """The members in an order that is new for each sum."""
+    return sorted(members, key=lambda name: hashlib.sha256(nonce + name.encode()).digest())
+
+
+def neighbours(order: Sequence[str], position: int) -> list[str]:
+    """All the others in a small group; in a large one, the nearest on the circle, as in Bell et al. (2020)."""
+    reach = range(-NEIGHBOURS // 2, NEIGHBOURS // 2 + 1)
+    return sorted({order[(position + step) % len(order)] for step in reach} - {order[position]})
+
+
+def threshold(holders: int) -> int:
+    """The shares that rebuild a seed: more than half of the neighbourhood, its owner included."""
+    return min(holders, (holders + 1) // 2 + 1)
