@@ -1,0 +1,74 @@
+"""Cross products under masks.
+
+For parties holding A and B, the server multiplies A + Ra by B + Rb and subtracts two corrections, (A + Ra)·Rb' + M + N
+and Ra·B' − M. M hides each correction. N telescopes over the chunks, so that only the product over all rows comes out.
+"""
+
+import json
+
+import numpy as np
+
+from silofit_client.answers.answer import Answer
+from silofit_client.answers.matching import run_secret, use_once
+from silofit_client.answers.teaching import teacher_scores
+from silofit_client.site import Site
+from silofit_common.arrays import Floats, Words
+from silofit_common.crypto.keys import derive
+from silofit_common.crypto.words import chunk_bounds, product, random_words
+from silofit_common.limits import MAX_MESSAGE_BYTES
+from silofit_common.protocol.joined import CROSS_BITS, Cross, MaskedBlock
+from silofit_common.seeds import generator
+
+
+def cross(site: Site, request: Cross) -> Answer:
+    secret, parties = run_secret(site)
+    if not request.plan.selection.matched or sorted(request.widths) != parties:
+        raise ValueError("cross products are for the matched rows of the agreed parties")
+    use_once(site, f"cross {request.nonce.hex()}", request.but(chunk=0).pack())
+    own = _quantised(site, request)
+    shape = json.dumps([sorted(request.widths.items()), request.chunks])
+
+    def mask(rows: int, columns: int, *labels: str | int) -> Words:
+        return random_words(derive(secret, "cross", request.nonce, shape, *labels), rows, columns)
+
+    def columns_mask(party: str) -> Words:
+        return mask(request.widths[party], own.shape[1], "columns", party, request.chunk)
+
+    masked, corrections = own + columns_mask(site.name), {}
+    for peer in set(parties) - {site.name}:
+        first, second = sorted((site.name, peer))
+        size = request.widths[first], request.widths[second]
+        hiding = mask(*size, "correction", first, second, request.chunk)
+        if site.name == second:
+            corrections[peer] = (product(columns_mask(peer), own) - hiding).tobytes()
+            continue
+        this, following = (
+            mask(*size, "chain", first, second, c % request.chunks) for c in (request.chunk, request.chunk + 1)
+        )
+        corrections[peer] = (product(masked, columns_mask(peer)) + hiding + this - following).tobytes()
+    clear = MaskedBlock(block=masked.tobytes(), corrections=corrections)
+    return Answer(clear=clear, digest=site.rows(request.plan.selection).digest)
+
+
+def _quantised(site: Site, request: Cross) -> Words:
+    """The chunk's columns at norm 1, as integers. Random rounding keeps indicator columns from erring all one way."""
+    plan, design = request.plan, site.design(request.plan)
+    keep = site.in_fold(plan, request.fold)
+    rows = np.arange(len(design)) if keep is None else np.flatnonzero(keep)
+    rows = rows[slice(*chunk_bounds(len(rows), request.chunks, request.chunk))]
+    if 8 * len(rows) * max(request.widths.values()) > MAX_MESSAGE_BYTES:
+        raise ValueError("a chunk is over the message limit")
+    values: Floats
+    if request.teacher:
+        values = teacher_scores(site, design)[None, rows]
+    else:
+        target = design.y[None, rows] if plan.selection.target else np.zeros((0, len(rows)))
+        values = np.vstack([design.z[rows, plan.intercepts :].T, target])
+    if request.norms.shape != (len(values),) or len(values) != request.widths[site.name]:
+        raise ValueError("the widths do not fit the columns")
+    values = np.ascontiguousarray(values / request.norms[:, None])
+    if (np.einsum("ij,ij->i", values, values) > 1.001).any():
+        raise ValueError("a column is outside the ring's range")
+    values *= 2.0**CROSS_BITS
+    values += generator(plan.selection.seed, "rounding", site.name, request.chunk).random(values.shape)
+    return np.floor(values).astype(np.int64).view(np.uint64)

@@ -1,0 +1,95 @@
+"""Private id matching. The parties share a secret that the server lacks, and it sees only hashes keyed by that."""
+
+import hashlib
+import json
+import os
+
+import numpy as np
+import pyarrow.compute as pc
+
+from silofit_client.answers.answer import Answer
+from silofit_client.design import with_known_levels
+from silofit_client.ids import distinct_ids
+from silofit_client.masking import agree_with
+from silofit_client.policy import refusal
+from silofit_client.site import Site
+from silofit_common.crypto.keys import derive, seal, unseal
+from silofit_common.limits import MAX_IDS
+from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
+from silofit_common.protocol.request import FaultError
+
+
+def agree_on_secret(site: Site, request: Agree) -> Answer:
+    site.memory.erase("secret", "hashes", "matched", "teacher", "used")
+    site.rematch()
+    parties = sorted(request.keys)
+    secrets = agree_with(site, request.keys, [name for name in parties if name != site.name])
+    roster = json.dumps(parties).encode()
+    if site.name != parties[0]:
+        site.memory.keep("secret", {"parties": roster, "opener": derive(secrets[parties[0]], "run", roster)})
+        return Answer(clear=Sealed(secrets={}))
+    secret = os.urandom(32)
+    site.memory.keep("secret", {"parties": roster, "secret": secret})
+    return Answer(
+        clear=Sealed(secrets={peer: seal(derive(each, "run", roster), secret) for peer, each in secrets.items()})
+    )
+
+
+def run_secret(site: Site) -> tuple[bytes, list[str]]:
+    """The secret of this attempt, and the parties that hold it."""
+    kept = site.memory.recall("secret")
+    return kept["secret"], json.loads(kept["parties"])
+
+
+def use_once(site: Site, mask: str, purpose: list[bytes]) -> None:
+    """A mask may hide the same values again, as in a retry, and never different ones."""
+    used = site.memory.recall("used") if "used" in site.memory else {}
+    digest = hashlib.sha256(b"".join(purpose)).digest()
+    if used.setdefault(mask, digest) != digest:
+        raise refusal("masks", "the server asked for different values under a mask that was already used")
+    site.memory.keep("used", used)
+
+
+def hashes(site: Site, request: Hashes) -> Answer:
+    kept = site.memory.recall("secret")
+    if "secret" not in kept:
+        site.memory.keep("secret", kept | {"secret": unseal(kept["opener"], request.sealed)})
+    rows = site.unchecked_rows(request.selection)
+    if "hashes" not in site.memory:
+        _hash_ids(site, str(request.selection.id_column), with_known_levels(rows, request.levels, rows.train))
+    everything, size = site.memory.recall("hashes")["sorted"], HASH_BYTES * HASHES_PER_CHUNK
+    chunk = everything[request.chunk * size : (request.chunk + 1) * size]
+    return Answer(
+        clear=IdHashes(count=len(everything) // HASH_BYTES, dropped=rows.dropped, missing=rows.missing, hashes=chunk)
+    )
+
+
+def _hash_ids(site: Site, id_column: str, rows: np.ndarray) -> None:
+    if len(rows) > MAX_IDS:
+        raise FaultError("input", f"it has more than the limit of {MAX_IDS:,} ids")
+    ids = distinct_ids(site.table(id_column), id_column)
+    keyed = hashlib.blake2b(key=derive(run_secret(site)[0], "ids"), digest_size=HASH_BYTES)
+    digests = bytearray()
+    for start in range(0, len(rows), 2**16):
+        for text in ids.take(rows[start : start + 2**16]).cast("binary").to_pylist():
+            one = keyed.copy()
+            one.update(text)
+            digests += one.digest()
+    halves = np.frombuffer(digests, ">u8").reshape(-1, 2)
+    order = np.argsort(halves[:, 0])
+    kept = {"sorted": halves[order].tobytes(), "rows": rows[order].tobytes(), "column": id_column.encode()}
+    site.memory.keep("hashes", kept)
+
+
+def match(site: Site, request: Match) -> Answer:
+    kept = site.memory.recall("hashes")
+    use_once(site, "match", [request.shared])
+    rows = np.frombuffer(kept["rows"], np.int64)
+    rows = rows[np.unpackbits(np.frombuffer(request.shared, np.uint8), count=len(rows)).astype(bool)]
+    if len(rows) < site.policy.min_rows:
+        raise refusal(f"min_rows = {site.policy.min_rows}", "the overlap is too small")
+    id_column = kept["column"].decode()
+    by_id = pc.sort_indices(pc.utf8_normalize(site.table(id_column)[id_column].words.take(rows), "NFC")).to_numpy()
+    site.memory.keep("matched", {"rows": rows[by_id].tobytes()})
+    site.rematch()
+    return Answer()

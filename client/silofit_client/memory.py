@@ -1,0 +1,37 @@
+"""The little that a site must remember between messages: single-use keys, and the match of a vertical run.
+
+It lives in Flower's `context.state`. A site that restarts has lost it and says so, and the step starts over.
+"""
+
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+
+from silofit_common.arrays import Ints
+from silofit_common.protocol.request import FaultError
+
+
+class Memory:
+    def __init__(self, state: RecordDict | None = None) -> None:
+        self._state = RecordDict() if state is None else state
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._state
+
+    def keep(self, name: str, values: dict[str, bytes]) -> None:
+        stored: dict[str, Any] = values
+        self._state[name] = ConfigRecord(stored)
+
+    def recall(self, name: str) -> dict[str, bytes]:
+        if name not in self._state:
+            raise FaultError("stale", "it no longer holds the keys of this step")
+        stored: dict[str, Any] = dict(self._state[name].items())
+        return stored
+
+    def erase(self, *names: str) -> None:
+        for name in names:
+            self._state.pop(name, None)
+
+    def matched_rows(self) -> Ints:
+        return np.frombuffer(self.recall("matched")["rows"], np.int64)

@@ -1,0 +1,99 @@
+"""From the text of cells to numbers: decimal marks, thousands separators, TRUE and FALSE."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from silofit_client.tables.column import Column, blank_out, flags, floats
+from silofit_client.tables.options import ReadOptions
+from silofit_common.arrays import Flags
+
+_SPACES = " '’\u00a0\u202f"
+_PATTERNS = {
+    mark: rf"^[-+−]?(([1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    for mark, other in (".,", ",.")
+}
+_NAMED = {"true": 1.0, "false": 0.0} | {
+    sign + name: float(sign + "inf") for sign in ("", "+", "-") for name in ("inf", "infinity", "∞")
+}
+
+
+def trimmed(cells: Any) -> Any:
+    """Without stray spaces, or the quotes that a space after the separator leaves on."""
+    cells = pc.utf8_trim_whitespace(cells)
+    if pc.starts_with(cells, '"').true_count:
+        cells = pc.replace_substring_regex(cells, r'^"\s*(.*?)\s*"$', r"\1")
+    if pc.starts_with(cells, "'").true_count:  # the apostrophe that keeps a spreadsheet from running text
+        cells = pc.replace_substring_regex(cells, "^'([-=+@])", r"\1")
+    return cells
+
+
+def blank_missing(cells: Any, options: ReadOptions) -> Any:
+    return blank_out(cells, pc.is_in(pc.utf8_lower(cells), pa.array(options.markers)))
+
+
+def reads_either_way(cells: Any) -> bool:
+    """Whether each of these numbers would also be one if its point separated thousands."""
+    dotted = cells.filter(pc.match_substring(cells, "."))
+    return not pc.match_substring_regex(dotted, _PATTERNS[","]).false_count
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """A column's cells, and which of them are numbers under each decimal mark."""
+
+    name: str
+    cells: Any
+    fits: dict[str, Flags]
+
+    @classmethod
+    def of(cls, name: str, cells: Any) -> "Spelled":
+        return cls(name, cells, {mark: flags(pc.match_substring_regex(cells, p)) for mark, p in _PATTERNS.items()})
+
+    @property
+    def mark(self) -> str | None:
+        """The decimal mark that this column shows, if it shows one."""
+        point, comma = self.fits["."].sum(), self.fits[","].sum()
+        return None if point == comma else "." if point > comma else ","
+
+    def read(self, file_mark: str | None, plain_point: bool) -> Column:
+        mark = self.mark or file_mark
+        if mark is None:
+            doubtful = self.fits["."] & flags(pc.match_substring_regex(self.cells, "," if plain_point else "[.,]"))
+            if doubtful.any():
+                example = self.cells[int(doubtful.argmax())].as_py()
+                problem = (
+                    f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
+                )
+                return Column(self.name, np.zeros(len(self.cells)), problem=problem)
+        mark = mark or "."
+        numbers, is_number = np.full(len(self.cells), np.nan), self.fits[mark].copy()
+        digits = pc.replace_substring_regex(self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
+        numbers[is_number] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
+        named = pc.index_in(pc.utf8_lower(self.cells), pa.array(list(_NAMED)))
+        is_named = flags(named.is_valid())
+        numbers[is_named] = np.array(list(_NAMED.values()))[named.drop_null().to_numpy()]
+        return Column(self.name, numbers, blank_out(self.cells, pa.array(is_number | is_named)))
+
+
+def read_spelled(
+    columns: Iterable[Spelled], options: ReadOptions, *, seen_point: bool = False, plain_point: bool = True
+) -> list[Column]:
+    """A column that fits both marks follows the option, or else the rest of its file.
+
+    `plain_point` says that with no other evidence 1.234 is a decimal, which is not so in a file of semicolons.
+    """
+    columns = list(columns)
+    marks = {column.mark for column in columns if 2 * max(f.sum() for f in column.fits.values()) > len(column.cells)}
+    marks = (marks | {"." if seen_point else None}) - {None}
+    file_mark = options.decimal or (marks.pop() if len(marks) == 1 else None)
+    return [column.read(file_mark, plain_point and not marks) for column in columns]
+
+
+def verbatim_column(name: str, cells: Any) -> Column:
+    """Cells kept as text, so that 007 is not 7."""
+    return Column(name, np.full(len(cells), np.nan), cells)

@@ -1,0 +1,79 @@
+"""Proximal mini-batch descent on F_k(w) + (μ/2)·‖w − anchor‖².
+
+With ψ the loss's derivative, one step on a batch is
+
+    g = Σ z·(ψ(z·w − y) − baseline) / B + drift + μ·(w − anchor)
+    w = shrink(w − η·g)
+
+FedSVRG sets `baseline` to each row's ψ at the anchor and `drift` to the pooled gradient; otherwise both are zero.
+A short last batch is divided by B like the others, so every row weighs the same.
+"""
+
+import importlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_client.design import Design
+from silofit_common.arrays import Floats, Ints
+from silofit_common.errors import InputError
+from silofit_common.maths.penalty import Penalty
+
+# A site with a time budget looks at the clock after about this many batches.
+BATCHES_PER_LOOK = 2048
+
+
+@dataclass(frozen=True)
+class Descent:
+    loss: str
+    delta: float
+    step: float
+    batch_size: int
+    penalty: Penalty
+    anchor: Floats
+    mu: float = 0.0
+    baseline: Floats | None = None
+    drift: Floats | None = None
+    device: str = "cpu"
+
+
+# Takes the steps of these rows, in this order, and returns the new weights.
+Stepper = Callable[[Floats, Ints], Floats]
+
+
+def stepper(backend: str, design: Design, descent: Descent) -> Stepper:
+    try:
+        module = importlib.import_module(f"{__package__}.{backend}_backend")
+    except ImportError as error:
+        raise InputError(
+            f"The {backend} backend needs the package {error.name}. Install it, or use --backend numpy."
+        ) from None
+    made: Stepper = module.make_stepper(design, descent)
+    return made
+
+
+def train(
+    backend: str,
+    design: Design,
+    descent: Descent,
+    epochs: int,
+    random: np.random.Generator,
+    budget: float | None = None,
+) -> tuple[Floats, bool]:
+    """The weights after E epochs from the anchor, and whether the time ran out first."""
+    deadline = None if budget is None else time.monotonic() + budget
+    take_steps, weights, rows = stepper(backend, design, descent), descent.anchor, len(design)
+    stride = rows if deadline is None else BATCHES_PER_LOOK * descent.batch_size
+    for epoch in range(epochs):
+        order = shuffled(rows, random) if descent.batch_size < rows else np.arange(rows)
+        for start in range(0, rows, stride):
+            if deadline is not None and (epoch or start) and time.monotonic() > deadline:
+                return weights, True
+            weights = take_steps(weights, order[start : start + stride])
+    return weights, False
+
+
+def shuffled(rows: int, random: np.random.Generator) -> Ints:
+    return random.permutation(rows)

@@ -1,0 +1,88 @@
+"""The compiled backend. It compiles the very loss and penalty functions that NumPy runs."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from silofit_client.design import Design
+from silofit_client.training.descent import Descent, Stepper
+from silofit_common.arrays import Floats, Ints
+from silofit_common.maths.losses import LOSSES
+from silofit_common.maths.penalty import shrink
+
+ROWS_AHEAD = 12
+FLOATS_PER_CACHE_LINE = 8
+
+
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    """Ask the processor for the memory at an address. A shuffled epoch otherwise waits for every row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, int32 = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, int32(0), int32(3), int32(1)])
+
+    return numba.void(address), generate
+
+
+prefetch = intrinsic(_prefetch)
+register_jitable(shrink)
+
+
+@cache
+def _kernel(loss: str) -> Callable[..., None]:
+    derivative = register_jitable(LOSSES[loss].derivative)
+
+    def steps(
+        z: Floats, y: Floats, order: Ints, weights: Floats, anchor: Floats, baseline: Floats, drift: Floats,
+        threshold: Floats, factor: Floats, size: int, step: float, mu: float, delta: float,
+    ) -> None:  # fmt: skip
+        rows, width = len(order), len(weights)
+        gradient = np.zeros(width)
+        for start in range(0, rows, size):
+            for place in range(start, min(start + size, rows)):
+                coming = order[min(place + ROWS_AHEAD, rows - 1)]
+                prefetch(np.intp(y.ctypes.data) + 8 * coming)
+                for column in range(0, width + FLOATS_PER_CACHE_LINE - 1, FLOATS_PER_CACHE_LINE):
+                    prefetch(np.intp(z.ctypes.data) + 8 * (coming * width + column))
+                row = np.uintp(order[place])
+                residual = -y[row]
+                for column in range(width):
+                    residual += z[row, column] * weights[column]
+                slope = derivative(residual, delta)
+                if len(baseline):
+                    slope -= baseline[row]
+                for column in range(width):
+                    gradient[column] += slope * z[row, column]
+            for column in range(width):
+                slope = gradient[column] / size + drift[column] + mu * (weights[column] - anchor[column])
+                weights[column] = shrink(weights[column] - step * slope, threshold[column], factor[column])
+                gradient[column] = 0.0
+
+    kernel: Any = numba.njit(steps, fastmath={"reassoc", "contract"}, error_model="numpy", nogil=True)
+    with suppress(RuntimeError):  # with nowhere to write, each process compiles it
+        kernel.enable_caching()
+    return kernel  # type: ignore[no-any-return]
+
+
+def make_stepper(design: Design, descent: Descent) -> Stepper:
+    kernel, anchor = _kernel(descent.loss), descent.anchor.copy()
+    baseline = np.zeros(0) if descent.baseline is None else descent.baseline
+    drift = np.zeros_like(anchor) if descent.drift is None else descent.drift.copy()
+    threshold, factor = descent.penalty.proximal_terms(descent.step)
+    numbers = descent.batch_size, float(descent.step), float(descent.mu), float(descent.delta)
+
+    def take_steps(weights: Floats, order: Ints) -> Floats:
+        weights = weights.copy()
+        kernel(design.z, design.y, order, weights, anchor, baseline, drift, threshold, factor, *numbers)
+        return weights
+
+    return take_steps

@@ -1,0 +1,49 @@
+"""The same objective, differentiated by autograd, on a CPU or a GPU."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from silofit_client.design import Design
+from silofit_client.training.descent import Descent, Stepper
+from silofit_common.arrays import Floats, Ints
+from silofit_common.errors import InputError
+
+TOTAL_LOSSES: dict[str, Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]] = {
+    "mse": lambda fitted, y, delta: functional.mse_loss(fitted, y, reduction="sum"),
+    "huber": lambda fitted, y, delta: functional.huber_loss(fitted, y, reduction="sum", delta=delta),
+    "mae": lambda fitted, y, delta: functional.l1_loss(fitted, y, reduction="sum"),
+}
+
+
+def make_stepper(design: Design, descent: Descent) -> Stepper:
+    def tensor(array: Floats | Ints) -> torch.Tensor:
+        return torch.as_tensor(np.require(array, requirements="W"), device=descent.device)
+
+    try:
+        z, y, anchor = tensor(design.z), tensor(design.y), tensor(descent.anchor)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"torch cannot use --device {descent.device}: {str(error).splitlines()[0]}") from None
+    baseline = None if descent.baseline is None else tensor(descent.baseline)
+    drift = torch.zeros_like(anchor) if descent.drift is None else tensor(descent.drift)
+    threshold, factor = map(tensor, descent.penalty.proximal_terms(descent.step))
+
+    def take_steps(start: Floats, order: Ints) -> Floats:
+        weights = tensor(start)
+        for batch in tensor(order).split(descent.batch_size):
+            weights = weights.detach().requires_grad_()
+            fitted = z[batch] @ weights
+            total = TOTAL_LOSSES[descent.loss](fitted, y[batch], descent.delta)
+            if baseline is not None:
+                total = total - baseline[batch] @ fitted
+            objective = (
+                total / descent.batch_size + drift @ weights + descent.mu / 2 * (weights - anchor).square().sum()
+            )
+            [gradient] = torch.autograd.grad(objective, weights)
+            moved = weights.detach() - descent.step * gradient
+            weights = (moved - moved.clamp(-threshold, threshold)) * factor
+        return np.asarray(weights.cpu().numpy())
+
+    return take_steps
