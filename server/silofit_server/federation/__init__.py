@@ -1,0 +1,1 @@
+"""From a Grid of nodes to totals over named sites: checking, adding up, masking, quorums and waiting."""

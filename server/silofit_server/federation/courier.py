@@ -1,0 +1,125 @@
+"""One round trip. Each site comes back with an answer that has been checked, or with a fault."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from silofit_common.arrays import Floats
+from silofit_common.crypto import ring
+from silofit_common.errors import InputError
+from silofit_common.names import site_name
+from silofit_common.protocol.envelope import Parts, content, parts_of, request_parts, size_of
+from silofit_common.protocol.masking import Group, KeyShare, Masked
+from silofit_common.protocol.request import Fault, Request
+from silofit_common.protocol.survey import Identify
+from silofit_server.grids.base import MALFORMED, NamedGrid
+
+Faults = dict[str, Fault]
+Traffic = dict[str, dict[str, tuple[int, int]]]  # site -> what it sent -> answers, bytes
+
+
+@dataclass(frozen=True)
+class Reply:
+    clear: Any = None  # of the request's `clear` type
+    vector: Floats | None = None
+    masked: Masked | None = None
+
+
+@dataclass
+class Courier:
+    grid: Grid
+    timeout: float
+    exchanges: int = 0
+    traffic: Traffic = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # what each site's data looked like at the survey
+    keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
+    _names: dict[int, str] = field(default_factory=dict)
+    _nodes: dict[str, int] = field(default_factory=dict)
+
+    def present(self) -> dict[str, int]:
+        """The node id of each site that can be reached now."""
+        self._nodes = self.grid.connected() if isinstance(self.grid, NamedGrid) else self._identify()
+        return self._nodes
+
+    def _identify(self) -> dict[str, int]:
+        nodes = list(self.grid.get_node_ids())
+        asked = content(request_parts(Identify()))
+        messages = [Message(asked, node, Identify.route) for node in nodes if node not in self._names]
+        for message in self.grid.send_and_receive(messages, timeout=self.timeout) if messages else ():
+            outcome = self._read("", Identify(), message, masked=False)
+            if isinstance(outcome, Fault):
+                raise InputError(
+                    f"A SuperNode cannot act as a site: {outcome.text}. Check its --node-config and its log."
+                )
+            self._names[message.metadata.src_node_id] = site_name(outcome.clear.name)
+        # A SuperNode that restarts gets a new id. The later one wins.
+        return {name: node for node, name in self._names.items() if node in nodes}
+
+    def exchange(
+        self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None
+    ) -> tuple[dict[str, Reply], Faults]:
+        packed: dict[int, tuple[Parts, RecordDict]] = {}
+        messages, sites = [], {}
+        faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
+        for site, request in requests.items():
+            if id(request) not in packed:
+                packed[id(request)] = (parts := request_parts(request)), content(parts)
+            parts, body = packed[id(request)]
+            if site in self._nodes:
+                sites[self._nodes[site]] = site
+                body = content(parts | {"group": groups[site].pack()}) if groups else body
+                messages.append(Message(body, self._nodes[site], request.route))
+        self.exchanges += 1
+        replies = {}
+        for message in self.grid.send_and_receive(messages, timeout=timeout or self.timeout):
+            # Flower's SuperLink answers in its own name for a node that is gone.
+            if (sender := sites.pop(message.metadata.src_node_id, None)) is not None:
+                outcome = self._read(sender, requests[sender], message, masked=bool(groups))
+                if isinstance(outcome, Fault):
+                    faults[sender] = outcome
+                else:
+                    replies[sender] = outcome
+        for site in sites.values():
+            faults[site] = Fault(kind="late", text=f"it did not answer within {timeout or self.timeout:g} s")
+        return dict(sorted(replies.items())), dict(sorted(faults.items()))
+
+    def _read(self, site: str, request: Request, message: Message, masked: bool) -> Reply | Fault:
+        if message.has_error():
+            kind: Any = "error" if message.error.code in (0, MALFORMED) else "lost"
+            return Fault(kind=kind, text=(message.error.reason or "it failed")[:300])
+        try:
+            parts = parts_of(message)
+            if "fault" in parts:
+                return Fault.unpack(parts["fault"])
+            if "key" in parts:
+                self.keys[site] = KeyShare.unpack(parts["key"])
+            if "digest" in parts and site in self.digests and parts["digest"][0] != self.digests[site].encode():
+                return Fault(kind="changed", text="its data has changed since the survey")
+            if site:
+                self._count(site, f"{request.sends} (masked)" if masked else request.sends, size_of(parts))
+            return _reply(request, parts, masked)
+        except (ValueError, KeyError):
+            return Fault(kind="error", text="its answer was malformed")
+
+    def _count(self, site: str, sent: str, size: int) -> None:
+        answers, total = self.traffic.setdefault(site, {}).get(sent, (0, 0))
+        self.traffic[site][sent] = answers + 1, total + size
+
+
+def _reply(request: Request, parts: Parts, masked: bool) -> Reply | Fault:
+    clear = request.clear.unpack(parts["clear"]) if request.clear else None
+    if not (size := request.size):
+        return Reply(clear)
+    hidden = Masked.unpack(parts["masked"]) if masked else None
+    if len(hidden.vector if hidden else parts["sums"][0]) != (ring.byte_length(size) if masked else 8 * size):
+        return Fault(kind="error", text="its answer has the wrong shape")
+    if masked:
+        return Reply(clear, masked=hidden)
+    vector = np.frombuffer(parts["sums"][0], "<f8")
+    if not np.abs(vector).max() < ring.LARGEST:
+        return Fault(kind="diverged", text="its result is not finite")
+    return Reply(clear, vector)

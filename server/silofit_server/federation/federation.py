@@ -1,0 +1,173 @@
+"""Asking until enough sites have answered. Strategies see only the Total, whether or not it was masked."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from silofit_common.console import Say
+from silofit_common.crypto import ring
+from silofit_common.errors import DivergenceError, InputError, RunError
+from silofit_common.limits import MAX_MESSAGE_BYTES
+from silofit_common.names import counted, listing
+from silofit_common.protocol.request import Fault, Request
+from silofit_server.federation.courier import Courier, Faults
+from silofit_server.federation.masking import sum_under_masks
+from silofit_server.federation.totals import Ask, Total, sum_in_clear
+from silofit_server.grids.base import NamedGrid
+
+POLL_SECONDS = 0.02
+REMIND_SECONDS = 30.0
+MOST_STALE_ANSWERS = 5
+MOST_REPORTS_OF_A_SITE = 5
+_ABSENT = Fault(kind="lost", text="it is not connected")
+Attempt = Callable[[Sequence[str]], tuple[Total | None, Faults]]
+
+
+class RefusalError(InputError):
+    def __init__(self, faults: Faults) -> None:
+        self.reasons = describe(
+            {site: Fault(kind="refused", text=f"refused, by {f.text}") for site, f in faults.items()}
+        )
+        super().__init__(self.reasons)
+        self.sites = list(faults)
+
+
+class ForgottenError(RunError):
+    """A party of a vertical run restarted, and with that lost the run's secret."""
+
+
+def describe(faults: Faults) -> str:
+    """Each fault once, with the sites that have it."""
+    sites: dict[str, list[str]] = {}
+    for site, fault in faults.items():
+        sites.setdefault(fault.text, []).append(f"'{site}'")
+    sentences = (
+        f"{'Site' if len(names) == 1 else 'Each of the sites'} {listing(names)}: {text}"
+        for text, names in sites.items()
+    )
+    return " ".join(each if each.endswith((".", "?")) else each + "." for each in sentences)
+
+
+class Federation:
+    def __init__(self, courier: Courier, wait: float, say: Say) -> None:
+        self.courier, self._wait, self._say = courier, wait or float("inf"), say
+        self.roster: list[str] = []
+        self.secure, self.smallest_group = False, 1
+        self.stage = "the survey"
+        self._reports: Counter[str] = Counter()
+        self._away: set[str] = set()
+
+    def gather(self, count: int, names: Sequence[str] = (), patience: float | None = None) -> list[str]:
+        """Wait for the named sites, or else for any `count`, and shut the door on others.
+
+        With `patience`, go on after that many seconds without those who are absent.
+        """
+        started = shown_at = time.monotonic()
+        shown = ""
+        while len(here := [site for site in self.courier.present() if not names or site in names]) < count:
+            absent = listing(site for site in names if site not in here) or counted(count - len(here), "more site")
+            state = absent + (f" (here: {listing(sorted(here))})" if here and not names else "")
+            now = time.monotonic()
+            if patience is not None and now - started > min(patience, self._wait):
+                break
+            if now - started > self._wait:
+                raise RunError(f"Gave up after {self._wait:g} s of waiting for {state}.")
+            if now - shown_at > (REMIND_SECONDS if state == shown else 2.0):
+                shown, shown_at = state, now
+                self._say(f"Waiting for {state}.")
+            time.sleep(POLL_SECONDS if isinstance(self.courier.grid, NamedGrid) else 0.5)
+        self.roster = sorted(names or here[:count])
+        if isinstance(self.courier.grid, NamedGrid):
+            self.courier.grid.fix_roster(self.roster)
+        return self.roster
+
+    def ask(
+        self, request: Request, sites: Sequence[str] | None = None, need: int | None = None, standby: Sequence[str] = ()
+    ) -> Total:
+        """The total over `sites`, or over at least `need` of them. Those in `standby` step in to make that many."""
+        sites = self.roster if sites is None else sites
+        masked = self.secure and request.size > 0
+        if request.size * (ring.SLOT_BYTES if masked else 8) > MAX_MESSAGE_BYTES:
+            raise InputError(
+                f"An answer would be over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Use fewer terms or folds."
+            )
+        method = sum_under_masks if masked else sum_in_clear
+        need = max(len(sites) if need is None else need, self.smallest_group if masked else 1)
+        return self._insist(lambda group: method(self.courier, request, group), sites, need, standby, masked)
+
+    def ask_each(self, requests: Mapping[str, Request]) -> Total:
+        """A different request for each site. All must answer, and only clear fields come back."""
+
+        def attempt(group: Sequence[str]) -> tuple[Total, Faults]:
+            replies, faults = self.courier.exchange(requests)
+            return Total({}, {site: reply.clear for site, reply in replies.items()}), faults
+
+        return self._insist(attempt, list(requests), len(requests), (), masked=False)
+
+    def alone(self, party: str) -> Ask:
+        """For the columns that only one party has."""
+        return lambda request: self._insist(
+            lambda group: sum_in_clear(self.courier, request, group), [party], 1, (), False
+        )
+
+    def _insist(self, attempt: Attempt, sites: Sequence[str], need: int, standby: Sequence[str], masked: bool) -> Total:
+        failed: Faults = {}  # asking again would get the same
+        resting: Faults = {}  # asked again only if the rest are too few
+        stale: Counter[str] = Counter()
+        short_since = None
+        while True:
+            present = self.courier.present()
+            resting |= {site: _ABSENT for site in sites if site not in present and site not in resting}
+            group = [site for site in sites if site not in failed and site not in resting]
+            spare = (site for site in standby if site in present and site not in failed and site not in resting)
+            group += [site for _, site in zip(range(need - len(group)), spare, strict=False)]
+            if len(group) < need:
+                if len(sites) + len(standby) - len(failed) < need:
+                    raise self._failure(failed)
+                short_since = self._keep_waiting(short_since, resting | failed)
+                resting = {}
+                continue
+            total, faults = attempt(group)
+            if refusals := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
+                raise RefusalError(refusals)
+            for site, fault in faults.items():
+                stale[site] += fault.kind == "stale"
+                if fault.kind in ("lost", "late"):
+                    resting[site] = fault
+                elif fault.kind == "stale" and not masked:
+                    raise ForgottenError(describe({site: fault}))
+                elif fault.kind != "stale" or stale[site] > MOST_STALE_ANSWERS:
+                    failed[site] = fault
+            if total is not None and len(total.clear) >= need:
+                self._report(resting | failed, total)
+                return replace(total, left_out={site: fault.text for site, fault in (resting | failed).items()})
+
+    def _keep_waiting(self, since: float | None, missing: Faults) -> float:
+        if since is None:
+            self._say(f"Too few sites for {self.stage}, so the server waits. {describe(missing)}")
+            since = time.monotonic()
+        if time.monotonic() - since > self._wait:
+            raise RunError(
+                f"Gave up on {self.stage} after {self._wait:g} s. {describe(missing)} Continue with --resume."
+            )
+        time.sleep(POLL_SECONDS if isinstance(self.courier.grid, NamedGrid) else 0.5)
+        return since
+
+    def _failure(self, failed: Faults) -> Exception:
+        kinds = {fault.kind for fault in failed.values()}
+        if kinds == {"diverged"} and self.stage.startswith("round"):
+            return DivergenceError(f"in {self.stage} the result from {listing(failed)} was not finite")
+        if "input" in kinds:
+            return InputError(describe(failed))
+        return RunError(f"Too few sites could answer in {self.stage}. {describe(failed)}")
+
+    def _report(self, left_out: Faults, total: Total) -> None:
+        """Name those left out, but an absent site only once while it stays away, and no site without end."""
+        self._away.difference_update(total.clear)
+        for site, fault in left_out.items():
+            if site not in self._away and self._reports[site] < MOST_REPORTS_OF_A_SITE:
+                self._reports[site] += 1
+                self._say(f"Site '{site}' is left out of {self.stage}: {fault.text}.")
+            if fault.kind == "lost":
+                self._away.add(site)

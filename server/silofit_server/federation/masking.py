@@ -1,0 +1,73 @@
+"""The server's half of secure aggregation, after Bonawitz et al. (2017).
+
+Each answer carries pairwise masks and a self-mask. If every member answers, the self-masks are opened and the pairwise
+ones cancel. If one does not, nothing is opened and the sum starts over with new keys. So a pairwise key is never
+shared or rebuilt, and an answer that comes late stays under its self-mask for good.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from silofit_common.crypto import ring
+from silofit_common.crypto.keys import SEED_BYTES, derive, join_seed
+from silofit_common.errors import RunError
+from silofit_common.names import listing
+from silofit_common.protocol.masking import Group, Masked, NewKey, Recover, Unmask, circle, neighbours, threshold
+from silofit_common.protocol.request import Fault, Request
+from silofit_server.federation.courier import Courier, Faults
+from silofit_server.federation.totals import Total
+
+
+def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) -> tuple[Total | None, Faults]:
+    """The total over the whole group, or None and the faults that prevented it."""
+    if keyless := [site for site in group if site not in courier.keys]:
+        _, faults = courier.exchange(dict.fromkeys(keyless, NewKey()))
+        if unready := [site for site in keyless if site not in courier.keys]:
+            return None, dict.fromkeys(unready, Fault(kind="error", text="it sent no key share")) | faults
+    nonce, keys = os.urandom(16), {site: courier.keys.pop(site) for site in group}
+    order = circle(group, nonce)
+    peers = {site: neighbours(order, position) for position, site in enumerate(order)}
+    groups = {
+        site: Group(nonce=nonce, members=tuple(group), keys={each: keys[each] for each in (site, *peers[site])})
+        for site in group
+    }
+    replies, faults = courier.exchange(dict.fromkeys(group, request), groups)
+    if faults:
+        return None, faults
+    answers = {site: reply.masked for site, reply in replies.items() if reply.masked is not None}
+    seeds, faults = _open_self_masks(courier, nonce, answers, peers)
+    if len(seeds) < len(group):
+        return None, faults
+    total = sum(int.from_bytes(answer.vector) for answer in answers.values())
+    total -= sum(ring.mask(derive(seed, "self"), request.size) for seed in seeds.values())
+    try:
+        vector = ring.decode(total, request.size, len(group))
+    except ValueError:
+        raise RunError(f"The masks of {listing(group)} do not cancel: one of them sent a corrupt answer.") from None
+    return Total(request.split(vector), {site: reply.clear for site, reply in replies.items()}), {}
+
+
+def _open_self_masks(
+    courier: Courier, nonce: bytes, answers: Mapping[str, Masked], peers: Mapping[str, list[str]]
+) -> tuple[dict[str, bytes], Faults]:
+    replies, faults = courier.exchange(dict.fromkeys(answers, Unmask(nonce=nonce)))
+    seeds = {
+        site: seed for site, reply in replies.items() if len(seed := reply.clear.seeds.get(site, b"")) == SEED_BYTES
+    }
+    gone = [site for site in answers if site not in seeds]
+    if not gone:
+        return seeds, faults
+    faults = dict.fromkeys(gone, Fault(kind="error", text="it sent no seed")) | faults
+    sealed = {
+        holder: {site: answers[site].shares[holder] for site in gone if holder in answers[site].shares}
+        for holder in seeds
+    }
+    replies, _ = courier.exchange(
+        {holder: Recover(nonce=nonce, sealed=boxes) for holder, boxes in sealed.items() if boxes}
+    )
+    for site in gone:
+        offered = (reply.clear.seeds.get(site, b"") for reply in replies.values())
+        shares = list({share[0]: share for share in offered if len(share) == SEED_BYTES + 1}.values())
+        if len(shares) >= (needed := threshold(len(peers[site]))):
+            seeds[site] = join_seed(shares[:needed])
+    return seeds, faults

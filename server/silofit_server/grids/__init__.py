@@ -1,0 +1,1 @@
+"""Flower Grids for the `grpc` and `inline` runtimes. The `superlink` runtime uses Flower's own."""

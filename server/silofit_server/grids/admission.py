@@ -1,0 +1,81 @@
+"""Who may join. TLS has already shown that a caller holds a current kit of this federation."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from silofit_common.crypto.kit import REVOKED_FILE, Kit, common_name, is_current
+from silofit_common.errors import InputError
+from silofit_common.names import site_name
+from silofit_common.protocol import PROTOCOL, transport
+
+
+class RefusedError(Exception):
+    def __init__(self, name: str, reason: str, code: grpc.StatusCode = grpc.StatusCode.PERMISSION_DENIED) -> None:
+        super().__init__(reason)
+        self.name, self.reason, self.code = name, reason, code
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    process: str
+    certificate: x509.Certificate | None
+
+
+class Door:
+    def __init__(self, kit: Kit | None, roster: Collection[str] | None) -> None:
+        self._kit, self.roster = kit, roster
+        self._revoked: tuple[int, frozenset[int]] = (0, frozenset())
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the revocation list again if it has changed, so that a revocation needs no restart."""
+        if self._kit is None:
+            return
+        path = self._kit.folder / REVOKED_FILE
+        try:
+            if (changed := path.stat().st_mtime_ns) != self._revoked[0]:
+                listed = x509.load_pem_x509_crl(path.read_bytes())
+                self._revoked = changed, frozenset(entry.serial_number for entry in listed)
+        except (OSError, ValueError):
+            if not self._revoked[0]:  # later, as while a new list is copied in, the last good one stands
+                raise InputError(f"Cannot read {path}. Copy the whole server kit from `silofit provision`.") from None
+
+    def identify(self, context: grpc.ServicerContext) -> Caller:
+        metadata: dict[str, Any] = dict(context.invocation_metadata())
+        certificate = None
+        if self._kit is not None:
+            peer: Any = context.auth_context()
+            certificate = x509.load_pem_x509_certificate(peer["x509_pem_cert"][0])
+        claimed = metadata.get(transport.NAME_KEY, b"")
+        try:
+            name = site_name(common_name(certificate) if certificate else claimed.decode(errors="replace"))
+        except InputError as error:
+            raise RefusedError("?", str(error)) from None
+        if (spoken := metadata.get(transport.PROTOCOL_KEY)) != str(PROTOCOL):
+            reason = (
+                f"incompatible version: it speaks protocol {str(spoken)[:9]} and the server {PROTOCOL}. "
+                "Upgrade the older."
+            )
+            raise RefusedError(name, reason, grpc.StatusCode.FAILED_PRECONDITION)
+        caller = Caller(name, str(metadata.get(transport.PROCESS_KEY, "")), certificate)
+        self.refresh()
+        self.check(caller)
+        return caller
+
+    def check(self, caller: Caller) -> None:
+        if caller.certificate is not None:
+            if caller.certificate.serial_number in self._revoked[1]:
+                raise RefusedError(
+                    caller.name, "its certificate is revoked. A new kit comes from `silofit provision --add`."
+                )
+            if not is_current(caller.certificate):
+                raise RefusedError(
+                    caller.name, "its certificate has expired. Renew it with `silofit provision --renew`."
+                )
+        if self.roster is not None and caller.name not in self.roster:
+            raise RefusedError(caller.name, f"'{caller.name}' is not on this run's roster.")

@@ -1,0 +1,45 @@
+"""What our Grids share: node ids that follow from site names, and message ids."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Collection, Iterable
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from silofit_common.protocol import flower
+
+# Codes of the error replies that a Grid makes on a site's behalf. Flower's own codes are below 100.
+LOST, MALFORMED = 101, 102
+
+
+class NamedGrid(Grid):
+    def __init__(self) -> None:
+        self._run = flower.begin_run()
+        self._serial = itertools.count(1)
+
+    @abstractmethod
+    def connected(self) -> dict[str, int]:
+        """The node id of each site that can be reached now, in order of arrival."""
+
+    def fix_roster(self, names: Collection[str]) -> None:
+        """Refuse every other site from now on."""
+
+    def set_run(self, run: flower.Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> flower.Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.connected().values())
+
+    def _address(self, message: Message) -> str:
+        flower.address(message, message_id := str(next(self._serial)))
+        return message_id

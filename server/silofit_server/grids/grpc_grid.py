@@ -1,0 +1,194 @@
+"""A Grid over one gRPC stream for each site, carrying Flower's own Message protobuf."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NoReturn, Self
+
+import grpc
+from flwr.app import Error, Message
+
+from silofit_common.console import Say, stay_quiet
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import InputError
+from silofit_common.limits import MAX_SITES
+from silofit_common.protocol import flower, transport
+from silofit_server.grids.admission import Caller, Door, RefusedError
+from silofit_server.grids.base import LOST, MALFORMED, NamedGrid
+
+
+@dataclass
+class _Link:
+    caller: Caller
+    outbox: queue.SimpleQueue[str | None] = field(default_factory=queue.SimpleQueue)
+    refusal: RefusedError | None = None
+
+
+class GrpcGrid(NamedGrid):
+    """A context manager. A site answers one message at a time, so a late answer is never taken for a later one."""
+
+    def __init__(
+        self,
+        listen: str,
+        kit: Kit | None,
+        roster: Collection[str] | None = None,
+        keepalive: float = transport.KEEPALIVE,
+        say: Say = stay_quiet,
+    ) -> None:
+        super().__init__()
+        transport.split_address(listen)
+        self._door, self._say = Door(kit, roster), say
+        self._changed = threading.Condition()
+        self._links: dict[int, _Link] = {}
+        self._waiting: dict[str, tuple[Message, _Link]] = {}
+        self._replies: dict[str, Message] = {}
+        self._closing, self._last_refusal = False, ""
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            transport.JOIN: grpc.stream_stream_rpc_method_handler(self._join),
+            transport.PROBE: grpc.unary_unary_rpc_method_handler(self._probe),
+        }
+        self._server = grpc.server(
+            ThreadPoolExecutor(MAX_SITES + 8),
+            [grpc.method_handlers_generic_handler(transport.SERVICE, methods)],
+            options=[*transport.channel_options(keepalive), ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=MAX_SITES + 8,
+        )
+        try:
+            if kit is None:
+                self.port = self._server.add_insecure_port(listen)
+            else:
+                credentials = grpc.ssl_server_credentials(
+                    [(kit.key_pem, kit.cert_pem)], kit.ca_pem, require_client_auth=True
+                )
+                self.port = self._server.add_secure_port(listen, credentials)
+        except RuntimeError:
+            raise InputError(
+                f"Cannot listen on {listen}: the port is in use, or the address is not this machine's."
+            ) from None
+
+    def __enter__(self) -> Self:
+        self._server.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._closing = True
+            for link in list(self._links.values()):
+                self._drop(link)
+        self._server.stop(grace=0.5).wait()
+
+    def connected(self) -> dict[str, int]:
+        self._door.refresh()
+        with self._changed:
+            for link in list(self._links.values()):
+                try:
+                    self._door.check(link.caller)
+                except RefusedError as refusal:
+                    link.refusal = refusal
+                    self._drop(link)
+            return {link.caller.name: node for node, link in self._links.items()}
+
+    def fix_roster(self, names: Collection[str]) -> None:
+        self._door.roster = frozenset(names)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        with self._changed:
+            for message in messages:
+                ids.append(message_id := self._address(message))
+                if link := self._links.get(message.metadata.dst_node_id):
+                    self._waiting[message_id] = message, link
+                    link.outbox.put(message_id)
+                else:
+                    self._replies[message_id] = Message(Error(LOST, "it is not connected"), reply_to=message)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        with self._changed:
+            return [self._replies.pop(each) for each in message_ids if each in self._replies]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        ids = list(self.push_messages(messages))
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting.keys().isdisjoint(ids), timeout)
+            for message_id in ids:
+                self._waiting.pop(message_id, None)
+            return self.pull_messages(ids)
+
+    def _probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            self._door.identify(context)
+        except RefusedError as refusal:
+            self._refuse(context, refusal)
+        return b""
+
+    def _join(self, answers: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        link = self._admit(context)
+        try:
+            context.send_initial_metadata(((transport.WELCOME, "1"),))
+            while (message_id := link.outbox.get()) is not None:
+                if (waiting := self._waiting.get(message_id)) is None:
+                    continue  # its round ended while the site was busy
+                yield flower.to_bytes(waiting[0])
+                if (data := next(answers, None)) is None:
+                    break
+                self._settle(message_id, self._parse(data, waiting[0]))
+        except grpc.RpcError:
+            pass  # the stream broke, or a message was over the limit
+        finally:
+            self._drop(link)
+        if link.refusal is not None:
+            self._refuse(context, link.refusal)
+
+    def _admit(self, context: grpc.ServicerContext) -> _Link:
+        try:
+            link = _Link(self._door.identify(context))
+            name, node = link.caller.name, flower.node_id(link.caller.name)
+            with self._changed:
+                if self._closing:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+                if twin := self._links.get(node):
+                    if not link.caller.process or twin.caller.process != link.caller.process:
+                        reason = f"a site named '{name}' is already connected."
+                        raise RefusedError(name, reason, grpc.StatusCode.ALREADY_EXISTS)
+                    self._drop(twin)
+                self._links[node] = link
+        except RefusedError as refusal:
+            self._refuse(context, refusal)
+        if not context.add_callback(lambda: self._drop(link)):
+            self._drop(link)
+        return link
+
+    def _refuse(self, context: grpc.ServicerContext, refusal: RefusedError) -> NoReturn:
+        if (text := f"Refused '{refusal.name}': {refusal.reason}") != self._last_refusal:
+            self._last_refusal = text
+            self._say(text)
+        context.abort(refusal.code, refusal.reason)
+
+    @staticmethod
+    def _parse(data: bytes, asked: Message) -> Message:
+        with contextlib.suppress(ValueError):
+            answer = flower.from_bytes(data)
+            claims = answer.metadata.reply_to_message_id, answer.metadata.src_node_id
+            if claims == (asked.metadata.message_id, asked.metadata.dst_node_id):
+                return answer
+        return Message(Error(MALFORMED, "its answer was malformed"), reply_to=asked)
+
+    def _settle(self, message_id: str, answer: Message) -> None:
+        with self._changed:
+            if self._waiting.pop(message_id, None) is not None:
+                self._replies[message_id] = answer
+                if not self._waiting:
+                    self._changed.notify_all()
+
+    def _drop(self, link: _Link) -> None:
+        with self._changed:
+            if self._links.get(node := flower.node_id(link.caller.name)) is link:
+                del self._links[node]
+            link.outbox.put(None)
+            for message_id, (message, holder) in list(self._waiting.items()):
+                if holder is link:
+                    self._settle(message_id, Message(Error(LOST, "its connection closed"), reply_to=message))

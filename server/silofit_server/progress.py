@@ -1,0 +1,61 @@
+"""What a run shows while it lasts: a live bar on a terminal, and plain lines elsewhere."""
+
+import sys
+from typing import Any
+
+from silofit_common.console import printable, say
+
+
+class Progress:
+    """Shows nothing."""
+
+    def say(self, message: str) -> None:
+        """A message for the user."""
+
+    def round(self, done: int, total: int, loss: float) -> None:
+        """A round has ended."""
+
+    def close(self) -> None:
+        """The run has ended."""
+
+
+class Lines(Progress):
+    def say(self, message: str) -> None:
+        say(message)
+
+    def round(self, done: int, total: int, loss: float) -> None:
+        if done in (1, total) or done % max(total // 10, 1) == 0:
+            say(f"round {done}/{total}  loss {loss:.6g}")
+
+
+class Bar(Progress):
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        columns = (
+            "round",
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            "{task.description}",
+            progress.TimeRemainingColumn(),
+        )
+        self._bar = progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+        self._task: Any = None
+
+    def say(self, message: str) -> None:
+        self._bar.console.print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def round(self, done: int, total: int, loss: float) -> None:
+        if self._task is None:
+            self._bar.start()
+            self._task = self._bar.add_task("", total=total)
+        self._bar.update(self._task, completed=done, description=f"loss {loss:.6g}")
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._bar.stop()
+
+
+def on_standard_error() -> Progress:
+    return Bar() if sys.stderr.isatty() else Lines()

@@ -1,0 +1,44 @@
+"""report.html: one file with no script and nothing to fetch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tomli_w
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from silofit_common.model import ModelFile
+from silofit_server.federation.courier import Traffic
+from silofit_server.report import charts, wording
+
+
+def job_file(model: ModelFile) -> str:
+    """The whole job as TOML, defaults included, so that it repeats the run in later releases too."""
+    return tomli_w.dumps(
+        {name.replace("_", "-"): value for name, value in model.job.items() if value not in (None, [])}
+    )
+
+
+def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {"number": wording.number, "commas": "{:,}".format}
+    rounds = charts.Rounds.read(history, model.rounds)
+    path = sorted((l1 or l2, loss) for l1, l2, loss in model.validation.path) if model.validation else []
+    kinds: dict[str, list[int]] = {}
+    for sent in traffic.values():
+        for kind, (answers, size) in sent.items():
+            kinds[kind] = [a + b for a, b in zip(kinds.get(kind, [0, 0, 0]), (1, answers, size), strict=True)]
+    return environment.get_template("report.html.j2").render(
+        model=model,
+        wording=wording,
+        rounds=rounds,
+        loss=charts.line(rounds.losses) if len(rounds.losses) > 1 else None,
+        path=charts.line(path, log_x=True) if path else None,
+        effects=charts.effects(model),
+        site_errors=charts.site_errors(model),
+        differences=charts.differences(model),
+        kinds=kinds,
+        sent={site: [sum(each) for each in zip(*sent.values(), strict=True)] for site, sent in sorted(traffic.items())},
+        job=job_file(model),
+    )

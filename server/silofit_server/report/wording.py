@@ -1,0 +1,225 @@
+"""A model in words and in a coefficient table."""
+
+import math
+from dataclasses import dataclass
+
+from silofit_common.model import INTERCEPT, FTest, Metrics, ModelFile
+from silofit_common.names import counted
+
+STRATEGY_NAMES = {"fedavg": "FedAvg", "fedprox": "FedProx", "fedsgd": "FedSGD", "fedsvrg": "FedSVRG", "exact": "Exact"}
+LOSS_NAMES = {"mse": "squared error", "huber": "Huber loss", "mae": "absolute error"}
+ERROR_NAMES = {"classical": "classical", "hc1": "HC1", "huber": "Huber's H1"}
+
+
+def number(value: float | None, digits: int = 5) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
+
+
+def p_value(value: float | None) -> str:
+    return "" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+@dataclass(frozen=True)
+class Coefficient:
+    term: str
+    estimate: float
+    error: float | None = None
+    t: float | None = None
+    p: float | None = None
+    low: float | None = None  # of the 95% interval
+    high: float | None = None
+    vif: float | None = None
+
+
+def coefficients(model: ModelFile) -> list[Coefficient]:
+    estimates = {} if model.job.get("no_intercept") else {INTERCEPT: model.intercept}
+    estimates |= {
+        f"(intercept {site})": value for site, value in (model.site_intercepts or {}).items()
+    } | model.coefficients
+    if not model.standard_errors or not model.inference or not model.df_resid:
+        return [Coefficient(term, estimate) for term, estimate in estimates.items()]
+    from scipy.special import stdtr, stdtrit
+
+    reach, rows = float(stdtrit(model.df_resid, 0.975)), []
+    for term, estimate in estimates.items():
+        if (error := model.standard_errors.get(term)) is None:
+            rows.append(Coefficient(term, estimate))
+            continue
+        t = estimate / error if error else None
+        p = None if t is None else 2 * float(stdtr(model.df_resid, -abs(t)))
+        rows.append(
+            Coefficient(
+                term,
+                estimate,
+                error,
+                t,
+                p,
+                estimate - reach * error,
+                estimate + reach * error,
+                model.inference.vif.get(term),
+            )
+        )
+    return rows
+
+
+def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
+    """Headings and cells."""
+    rows = coefficients(model)
+    headings, cells = ["term", "coefficient"], [[row.term, number(row.estimate, 6)] for row in rows]
+    if model.inference:
+        headings += ["std error", "t", "p", "95% low", "95% high", "VIF"]
+        for line, row in zip(cells, rows, strict=True):
+            t = "" if row.t is None else f"{row.t:.2f}" if abs(row.t) < 1e5 else f"{row.t:.1e}"
+            line += [
+                number(row.error, 4),
+                t,
+                p_value(row.p),
+                number(row.low, 4),
+                number(row.high, 4),
+                number(row.vif, 3),
+            ]
+    if model.owners and model.mode == "vertical":
+        headings.append("held by")
+        for line, row in zip(cells, rows, strict=True):
+            line.append(model.owners.get(row.term, ""))
+    return headings, cells
+
+
+def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
+    """Headings and cells, without the columns that are empty."""
+    headings = [
+        "site",
+        "rows",
+        "dropped",
+        "rounds",
+        "RMSE",
+        "MAE",
+        "R²",
+        "held-out rows",
+        "held-out RMSE",
+        "held-out MAE",
+        "held-out R²",
+    ]
+
+    def errors(metrics: Metrics | None) -> list[str]:
+        return [number(metrics.rmse, 4), number(metrics.mae, 4), _fixed(metrics.r2)] if metrics else [""] * 3
+
+    def held_out(metrics: Metrics | None) -> list[str]:
+        return [f"{metrics.rows:,}" if metrics else "", *errors(metrics)]
+
+    iterative = model.mode == "horizontal" and model.rounds > 1
+    cells = [
+        [
+            name,
+            f"{s.rows:,}",
+            f"{s.dropped:,}",
+            f"{s.rounds:,}" * iterative,
+            *errors(s.metrics),
+            *held_out(s.test_metrics),
+        ]
+        for name, s in model.sites.items()
+    ]
+    if model.mode == "horizontal" and len(cells) > 1:
+        rows, dropped = (sum(getattr(site, count) for site in model.sites.values()) for count in ("rows", "dropped"))
+        cells.append(
+            [
+                "(all)",
+                f"{rows:,}",
+                f"{dropped:,}",
+                f"{model.rounds:,}" * iterative,
+                *errors(model.metrics),
+                *held_out(model.test_metrics),
+            ]
+        )
+    used = [index for index in range(len(headings)) if any(line[index] for line in cells)]
+    return [headings[index] for index in used], [[line[index] for index in used] for line in cells]
+
+
+def _fixed(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
+def method(model: ModelFile) -> str:
+    job, chosen = model.job, model.validation
+    name = (
+        STRATEGY_NAMES.get(job.get("strategy", ""), "Custom") if model.mode == "horizontal" else model.mode.capitalize()
+    )
+    name = "Adapted" if model.adapted_to else name
+    parts = [LOSS_NAMES[job.get("loss", "mse")] + (f" (δ = {number(model.delta, 4)})" if model.delta else "")]
+    strengths = {"l1": chosen.l1 if chosen else job.get("l1"), "l2": chosen.l2 if chosen else job.get("l2")}
+    if penalties := " and ".join(f"{kind} = {number(value, 4)}" for kind, value in strengths.items() if value):
+        parts.append(penalties + (f" by {chosen.folds}-fold cross-validation" if chosen else ""))
+    return f"{name} fit of {model.target}, with {', '.join(parts)}"
+
+
+def facts(model: ModelFile) -> list[str]:
+    """The lines under the coefficient table."""
+    lines = []
+    if model.reference_levels:
+        lines.append(
+            "Reference levels: " + ", ".join(f"{c}={level}" for c, level in model.reference_levels.items()) + "."
+        )
+    if inference := model.inference:
+        lines.append(
+            f"Standard errors are {ERROR_NAMES[inference.kind]}, with {model.df_resid:,} residual degrees of freedom."
+        )
+        fit = [f"Residual standard error {number(inference.sigma, 4)}"]
+        if inference.r2 is not None:
+            fit.append(f"R² {inference.r2:.4f}, adjusted R² {inference.adjusted_r2:.4f}")
+        lines.append(", ".join([*fit, *([_test(inference.overall)] if inference.overall else [])]) + ".")
+        if differ := inference.slopes_differ:
+            verdict = "They do" if differ.p < 0.05 else "There is no clear sign of it"
+            lines.append(f"Do the slopes differ between sites? {verdict}: {_test(differ)}.")
+    elif model.no_inference_reason:
+        lines.append(f"No standard errors: {model.no_inference_reason}.")
+        if model.mode == "vertical" and model.metrics:
+            lines.append(f"RMSE {number(model.metrics.rmse, 4)}, R² {_fixed(model.metrics.r2)}.")
+    return lines
+
+
+def _test(test: FTest) -> str:
+    p = p_value(test.p)
+    return (
+        f"F({test.df[0]:,}, {test.df[1]:,}) = {number(test.f, 4)}, p {p.replace('<', '< ') if '<' in p else '= ' + p}"
+    )
+
+
+def secrecy(model: ModelFile) -> str:
+    if model.mode != "horizontal":
+        return "Ids and cross products were masked: the server saw no id and no row."
+    if model.secure:
+        return "Secure aggregation was on: of the sums, the server saw only the totals."
+    return f"Secure aggregation was off: {model.secure_reason}."
+
+
+def lead(model: ModelFile) -> list[str]:
+    """The result in plain words."""
+    sites = sum(site.rows > 0 for site in model.sites.values())
+    rows = (
+        counted(model.overlap, "shared row")
+        if model.overlap
+        else counted(sum(s.rows for s in model.sites.values()), "row")
+    )
+    sentences = [f"{counted(sites, 'site')} fitted a model of {model.target} on {rows}, without pooling them."]
+    if model.adapted_to:
+        sentences = [f"A shared model of {model.target} was tuned to the {rows} of {model.adapted_to}."]
+    if metrics := model.test_metrics or model.metrics:
+        where = "On rows that it was not fitted to" if model.test_metrics else "On the rows that it was fitted to"
+        explains = f", and it explains {metrics.r2:.0%} of the variation" if metrics.r2 and metrics.r2 > 0 else ""
+        sentences.append(f"{where}, its predictions are typically off by {number(metrics.rmse, 3)}{explains}.")
+    if model.terms:
+        name = max(model.terms, key=lambda each: abs(model.coefficients[each]) * model.terms[each].sd)
+        term, slope = model.terms[name], model.coefficients[name]
+        change = (
+            f"one more unit of {name}"
+            if term.level is None
+            else f"{name} rather than {model.reference_levels[term.column]}"
+        )
+        if slope and math.isfinite(slope):
+            sentences.append(
+                f"The strongest link is with {term.column}: other things equal, {change} goes with {model.target} "
+                f"being {number(abs(slope), 3)} {'higher' if slope > 0 else 'lower'}."
+            )
+    return sentences

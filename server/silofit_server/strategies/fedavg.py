@@ -1,0 +1,62 @@
+"""FedAvg (McMahan et al. 2017): E epochs of mini-batches at each picked site, then w ← Σ (n_k/n)·w_k."""
+
+import math
+
+from silofit_common.arrays import Floats
+from silofit_common.job import Backend
+from silofit_common.protocol.request import Sums
+from silofit_common.protocol.training import Train
+from silofit_common.seeds import generator
+from silofit_server.strategies.base import SummingStrategy
+
+# The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
+STEPS_THAT_REPAY_NUMBA = 150_000
+
+
+class FedAvg(SummingStrategy):
+    def request(self, server_round: int, weights: Floats) -> Train:
+        return Train(
+            plan=self.state.plan,
+            weights=weights,
+            loss=self.job.loss,
+            delta=self.state.delta,
+            thresholds=self.thresholds,
+            round=server_round,
+            epochs=self.job.local_epochs,
+            batch_size=self.job.batch_size,
+            step=self.step(server_round),
+            l1=self.penalty.l1,
+            l2=self.penalty.l2,
+            backend=self.backend,
+        )
+
+    def update(self, server_round: int, sums: Sums) -> Floats:
+        return sums["weights"] / sums["rows"]
+
+    def participants(self, server_round: int) -> list[str]:
+        """FedAvg has no use for partial work, so it goes on without the stragglers. One site always remains."""
+        picked, slow = super().participants(server_round), self.stragglers(server_round)
+        return [site for site in picked if site not in slow] or picked[:1]
+
+    def stragglers(self, server_round: int) -> dict[str, int]:
+        """The picked sites that are simulated as slow, with the epochs that each would finish."""
+        if not (share := self.session.setup.stragglers):
+            return {}
+        picked, random = super().participants(server_round), generator(self.job.seed, "stragglers", server_round)
+        return {
+            site: int(random.integers(1, max(self.job.local_epochs, 2)))
+            for site in picked[: round(share * len(picked))]
+        }
+
+    @property
+    def local_steps(self) -> int:
+        """The steps in one round at the largest site."""
+        rows = max(site.rows for site in self.survey.declared.values())
+        return self.job.local_epochs * math.ceil(rows / (self.job.batch_size or rows))
+
+    @property
+    def backend(self) -> Backend:
+        """`auto` goes by the job and the row counts alone, so a job makes the same choice every time."""
+        if self.job.backend != "auto":
+            return self.job.backend
+        return "numba" if self.local_steps * self.job.rounds * self.job.fraction >= STEPS_THAT_REPAY_NUMBA else "numpy"

@@ -1,0 +1,40 @@
+"""Order statistics from counts below shared thresholds."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from silofit_common.arrays import Flags, Floats
+
+CountBelow = Callable[[Floats], Floats]  # thresholds with one row for each column -> counts in the same shape
+MOST_PASSES = 8
+
+
+def quantiles(
+    count_below: CountBelow,
+    rows: int,
+    shares: list[float],
+    bounds: tuple[Floats, Floats],
+    settled: Callable[[Floats, Floats], Flags],
+    cuts: int = 32,
+) -> tuple[Floats, Floats]:
+    """Each column's quantiles, interpolated as NumPy's are, and how far off each may be.
+
+    Each pass cuts the interval around every rank into `cuts` pieces, until all are `settled(estimates, doubt)`.
+    """
+    positions = np.array(shares) * (rows - 1)
+    ranks, weight = np.concatenate([np.floor(positions), np.ceil(positions)]), positions % 1
+    low, high = (np.repeat(bound[:, None], len(ranks), axis=1) for bound in bounds)
+
+    def blend(values: Floats) -> Floats:
+        return np.asarray((1 - weight) * values[:, : len(shares)] + weight * values[:, len(shares) :])
+
+    for _ in range(MOST_PASSES):
+        edges = np.linspace(low, high, cuts + 1, axis=-1)
+        inner = edges[..., 1:-1]
+        counts = count_below(inner.reshape(len(low), -1)).reshape(inner.shape)
+        piece = (counts <= ranks[:, None]).sum(axis=-1, keepdims=True)
+        low, high = (np.take_along_axis(edges, piece + side, axis=-1)[..., 0] for side in (0, 1))
+        if settled(blend((low + high) / 2), blend(high - low) / 2).all():
+            break
+    return blend((low + high) / 2), blend(high - low) / 2

@@ -1,0 +1,110 @@
+"""The survey's exchanges, and what it leaves for the strategies."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from silofit_common.arrays import Flags, Floats
+from silofit_common.console import Say
+from silofit_common.errors import InputError
+from silofit_common.job import Job
+from silofit_common.maths.penalty import Penalty
+from silofit_common.names import counted, listing
+from silofit_common.protocol.packet import Array, Packet
+from silofit_common.protocol.plan import Plan, Selection
+from silofit_common.protocol.survey import Below, Declaration, Means, Spread
+from silofit_server.federation.totals import Ask
+from silofit_server.survey.scalers import SCALERS, Pooled
+from silofit_server.survey.terms import plan_terms
+
+
+class Survey(Packet):
+    plan: Plan  # with the job's scaler
+    references: dict[str, str]
+    declared: dict[str, Declaration]
+    sd: Array
+    target_mean: float
+    target_sd: float
+
+    @property
+    def rows(self) -> int:
+        return sum(site.rows for site in self.declared.values())
+
+    @property
+    def target_size(self) -> float:
+        """The size of the residuals before training. It is never 0."""
+        return float(np.hypot(self.target_sd, self.target_mean - self.plan.offset)) or 1.0
+
+    def standardised(self) -> Plan:
+        """Every term at unit size, indicators too. Solvers work on this, so that units and offsets cost no digits."""
+        centre = self.plan.fill if self.plan.intercept else np.zeros_like(self.sd)
+        return self.plan.but(centre=centre, scale=np.hypot(self.sd, self.plan.fill - centre))
+
+    def penalty(self, plan: Plan, l1: float, l2: float) -> Penalty:
+        """The job's penalty, which acts on its own scaler's weights, restated for the weights of another plan."""
+        factor = np.concatenate([np.zeros(plan.intercepts), self.plan.scale / plan.scale])
+        return Penalty(l1 * factor, l2 * factor**2)
+
+
+def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
+    """Tell of dropped rows and their causes. Returns the sites that still have rows."""
+    losses = []
+    for site, each in declared.items():
+        causes = listing(f"{name} {count:,}" for name, count in sorted(each.missing.items(), key=lambda item: -item[1]))
+        if not each.rows:
+            losses.append(f"Site '{site}' has no usable row and takes no part (missing: {causes}).")
+        elif each.dropped:
+            total = counted(each.rows + each.held_out + each.dropped, "row")
+            losses.append(f"Site '{site}' drops {each.dropped:,} of {total} (missing: {causes}).")
+    remaining = [site for site, each in declared.items() if each.rows]
+    if not remaining:
+        raise InputError(
+            " ".join(["No rows are left anywhere.", *losses[:8], "Use fewer --features, or --missing mean."])
+        )
+    for loss in losses:
+        note(loss)
+    return remaining
+
+
+def survey_terms(job: Job, ask: Ask, selection: Selection, declared: dict[str, Declaration], note: Say) -> Survey:
+    plan, references = plan_terms(job, selection, declared, note)
+    rows = sum(site.rows for site in declared.values())
+    first = ask(Means(plan=plan))
+    mean = first["totals"] / np.maximum(first["counts"], 1)
+    second = ask(Spread(plan=plan.but(fill=mean[:-1], offset=mean[-1])))
+    drift = second["totals"] / rows  # the rounding error of the first means
+    mean, sd = mean + drift, np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
+    sd[sd <= 4e-16 * np.abs(mean)] = 0.0
+
+    # Without an intercept a constant column stands in for one, unless it is zero.
+    useful = (sd[:-1] > 0) | (job.no_intercept & (mean[:-1] != 0))
+    for term, keep in zip(plan.terms, useful, strict=True):
+        if not keep:
+            note(f"Column '{term.name}' is left out: it is constant.")
+    plan = Plan.unscaled(
+        selection, tuple(t for t, keep in zip(plan.terms, useful, strict=True) if keep), plan.levels
+    ).but(
+        fill=mean[:-1][useful],
+        offset=0.0 if job.no_intercept else mean[-1],
+        intercept=not job.no_intercept,
+        sites=tuple(site for site, each in declared.items() if each.rows) if job.site_effects else (),
+    )
+    plan = _scaled(job, ask, plan, rows, sd[:-1][useful])
+    return Survey(
+        plan=plan, references=references, declared=declared, sd=sd[:-1][useful], target_mean=mean[-1], target_sd=sd[-1]
+    )
+
+
+def _scaled(job: Job, ask: Ask, plan: Plan, rows: int, sd: Floats) -> Plan:
+    numeric: Flags = np.array([term.level is None for term in plan.terms], dtype=bool)
+    if not numeric.any():
+        return plan
+    size = np.where(sd > 0, sd, np.abs(plan.fill))
+    pooled = Pooled(
+        rows, plan.fill[numeric], size[numeric], lambda edges: ask(Below(plan=plan, thresholds=edges))["counts"]
+    )
+    # An exact fit with no penalty is the same under every scaler, so it is spared their exchanges.
+    scaler = SCALERS["standard" if job.exact and not job.penalised else job.scaling]
+    centre, scale = plan.centre.copy(), plan.scale.copy()
+    centre[numeric], scale[numeric] = scaler(pooled)
+    return plan.but(centre=centre * plan.intercept, scale=scale)
