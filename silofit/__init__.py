@@ -1,0 +1,25 @@
+"""Linear regression across organisations that cannot pool their rows."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from silofit_common.errors import InputError, RunError, SilofitError
+
+if TYPE_CHECKING:
+    from silofit.adaptation import adapt as adapt
+    from silofit.api import fit as fit
+    from silofit.api import load as load
+    from silofit.estimator import FederatedRegressor as FederatedRegressor
+    from silofit.model import Model as Model
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "fit", "load"]
+
+# Imported on first use, so that `silofit --help` and a site do not pay for them.
+_HOMES = {"fit": "api", "load": "api", "Model": "model", "adapt": "adaptation", "FederatedRegressor": "estimator"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'silofit' has no attribute '{name}'")
+    return getattr(import_module(f"silofit.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from silofit.cli import main
+
+main()

@@ -1,0 +1,150 @@
+"""A federation's certificate authority, and the kits that it issues.
+
+DIR/ca          the CA's certificate and key, each certificate it issued, and the revocation list
+DIR/server      the server's kit
+DIR/sites/NAME  a site's kit
+"""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE, common_name, is_site, load_key
+from silofit_common.errors import InputError
+from silofit_common.files import write_atomically
+
+CA_DAYS = 20 * 365
+CLOCK_SKEW = timedelta(hours=1)
+SUPERNODE_KEY = "supernode.key"
+
+
+def _subject(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _write_key(path: Path, form: PrivateFormat) -> ec.EllipticCurvePrivateKey:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    key = ec.generate_private_key(ec.SECP256R1())
+    write_atomically(path, key.private_bytes(Encoding.PEM, form, NoEncryption()), mode=0o600)
+    return key
+
+
+def new_key(folder: Path) -> ec.EllipticCurvePrivateKey:
+    return _write_key(folder / KEY_FILE, PrivateFormat.PKCS8)
+
+
+def new_site_key(folder: Path) -> ec.EllipticCurvePrivateKey:
+    """A site also gets the key pair by which Flower's SuperLink knows a SuperNode."""
+    public = _write_key(folder / SUPERNODE_KEY, PrivateFormat.OpenSSH).public_key()
+    write_atomically(
+        (folder / SUPERNODE_KEY).with_suffix(".pub"), public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    )
+    return new_key(folder)
+
+
+def signing_request(name: str, key: ec.EllipticCurvePrivateKey) -> bytes:
+    return (
+        x509.CertificateSigningRequestBuilder()
+        .subject_name(_subject(name))
+        .sign(key, hashes.SHA256())
+        .public_bytes(Encoding.PEM)
+    )
+
+
+def host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if not host or not host.isascii() or not all(c.isalnum() or c in "-._" for c in host):
+            raise InputError(
+                f"--host takes a host name or an IP address, without a port. '{host}' is neither."
+            ) from None
+        return x509.DNSName(host)
+
+
+class Authority:
+    def __init__(self, root: Path) -> None:
+        """Opens the CA in root/ca, or makes one if there is none. An existing CA is never replaced."""
+        self.root, self.folder = root, root / "ca"
+        if not (self.folder / CA_FILE).exists():
+            if (root / "server").exists() or (root / "sites").exists():
+                raise InputError(
+                    f"{root} holds kits but not their CA. Put {self.folder} back, or choose another --out."
+                )
+            self._create()
+        try:
+            self.key = load_key((self.folder / KEY_FILE).read_bytes())
+            self.certificate = x509.load_pem_x509_certificate((self.folder / CA_FILE).read_bytes())
+            self.revoked = list(x509.load_pem_x509_crl((self.folder / REVOKED_FILE).read_bytes()))
+        except (OSError, ValueError) as error:
+            raise InputError(f"The CA in {self.folder} is damaged ({error}). Restore it from a backup.") from None
+
+    def _create(self) -> None:
+        self.key, name = new_key(self.folder), _subject(f"silofit federation {secrets.token_hex(4)}")
+        usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+        builder = self._builder(name, name, self.key.public_key(), CA_DAYS)
+        builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), True).add_extension(usage, True)
+        self.certificate, self.revoked = builder.sign(self.key, hashes.SHA256()), []
+        self._publish_revocations(self.folder)
+        write_atomically(self.folder / CA_FILE, self.certificate.public_bytes(Encoding.PEM))
+
+    def _builder(
+        self, subject: x509.Name, issuer: x509.Name, public: ec.EllipticCurvePublicKey, days: float
+    ) -> x509.CertificateBuilder:
+        end = datetime.now(UTC) + timedelta(days=days)
+        start = min(datetime.now(UTC), end) - CLOCK_SKEW
+        builder = x509.CertificateBuilder(issuer, subject, public, x509.random_serial_number(), start, end)
+        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(public), False)
+        return builder.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), False)
+
+    def issue(
+        self, folder: Path, name: str, public: object, days: float, hosts: Sequence[x509.GeneralName] = ()
+    ) -> None:
+        """Write the certificates of a kit: the server's if there are hosts, and otherwise a site's."""
+        if not isinstance(public, ec.EllipticCurvePublicKey):
+            raise InputError(
+                f"The key of '{name}' is not an elliptic-curve key. Make it with `silofit provision --request`."
+            )
+        usage = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
+        builder = self._builder(_subject(name), self.certificate.subject, public, days)
+        builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
+        builder = builder.add_extension(x509.ExtendedKeyUsage([usage]), False)
+        if hosts:
+            builder = builder.add_extension(x509.SubjectAlternativeName(hosts), False)
+            self._publish_revocations(folder)
+        certificate = builder.sign(self.key, hashes.SHA256())
+        write_atomically(
+            self.folder / "issued" / f"{certificate.serial_number:x}.pem", certificate.public_bytes(Encoding.PEM)
+        )
+        write_atomically(folder / CA_FILE, self.certificate.public_bytes(Encoding.PEM))
+        write_atomically(folder / CERT_FILE, certificate.public_bytes(Encoding.PEM))
+
+    def issued(self, revoked_too: bool = False) -> list[x509.Certificate]:
+        """Oldest first."""
+        gone = set() if revoked_too else {entry.serial_number for entry in self.revoked}
+        paths = sorted(self.folder.glob("issued/*.pem"), key=lambda path: path.stat().st_mtime_ns)
+        certificates = (x509.load_pem_x509_certificate(path.read_bytes()) for path in paths)
+        return [each for each in certificates if each.serial_number not in gone]
+
+    def revoke(self, name: str) -> None:
+        """Revoke every certificate that the site has had."""
+        for each in self.issued():
+            if is_site(each) and common_name(each) == name:
+                self.revoked.append(x509.RevokedCertificateBuilder(each.serial_number, datetime.now(UTC)).build())
+        self._publish_revocations(self.folder)
+        self._publish_revocations(self.root / "server")
+
+    def _publish_revocations(self, folder: Path) -> None:
+        now = datetime.now(UTC)
+        builder = x509.CertificateRevocationListBuilder(
+            self.certificate.subject, now, now + timedelta(days=CA_DAYS), [], self.revoked
+        )
+        write_atomically(folder / REVOKED_FILE, builder.sign(self.key, hashes.SHA256()).public_bytes(Encoding.PEM))

@@ -1,0 +1,56 @@
+"""The command line. A command imports what it needs when it runs, so that --help is quick."""
+
+import os
+import signal
+import sys
+
+import click
+
+import silofit
+from silofit.cli import deploy, local, models, study
+from silofit_common.console import say
+from silofit_common.errors import SilofitError
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(silofit.__version__, prog_name="silofit")
+def cli() -> None:
+    """Linear regression across organisations that cannot pool their rows."""
+
+
+for _command in (
+    local.demo, local.fit, deploy.provision, deploy.check, deploy.server, deploy.client,
+    models.predict, models.adapt, study.partition, study.compare,
+):  # fmt: skip
+    cli.add_command(_command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
+    sys.exit(status_of(sys.argv[1:]))
+
+
+def status_of(arguments: list[str]) -> int:
+    """Run a command. Every failure that a user can cause ends in one message and an exit status."""
+    try:
+        return int(cli.main(arguments, "silofit", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        say(f"error: {error.format_message()}")
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        say("Interrupted.")
+        return INTERRUPTED
+    except SilofitError as error:
+        say(f"error: {error}")
+        return error.status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        say(f"error: {error.filename or 'A file'} cannot be used: {error.strerror}.")
+        return 1

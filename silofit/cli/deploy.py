@@ -1,0 +1,253 @@
+"""Commands for a federation on separate machines."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit_common.console import printable, say
+from silofit_common.errors import InputError
+from silofit_common.names import site_name
+from silofit_common.protocol.transport import KEEPALIVE, split_address
+
+if TYPE_CHECKING:
+    from silofit_common.crypto.kit import Kit
+
+kit_option = click.option("--kit", type=shared.PATH, metavar="DIR", help="The kit from `silofit provision`.")
+insecure_option = click.option(
+    "--insecure", is_flag=True, help="Plain text, with no proof of who is who. For trials only."
+)
+policy_option = click.option(
+    "--policy", type=shared.PATH, metavar="TOML", help="The site's rules. Default: the standard policy."
+)
+wait_option = click.option(
+    "--wait",
+    type=click.FloatRange(0),
+    default=3600,
+    show_default=True,
+    metavar="SECONDS",
+    help="For joining and reconnecting. 0 is forever.",
+)
+keepalive_option = click.option(
+    "--keepalive",
+    type=click.FloatRange(0.1, 3600),
+    default=KEEPALIVE,
+    show_default=True,
+    metavar="SECONDS",
+    help="Ping a silent peer this often.",
+)
+
+
+def _kit(folder: Path | None, insecure: bool, site: bool) -> "Kit | None":
+    from silofit_common.crypto.kit import Kit
+
+    if (folder is None) != insecure:
+        raise InputError("Give either --kit DIR, from `silofit provision`, or --insecure for plain text.")
+    return Kit.load(folder, site=site) if folder else None
+
+
+def _names_option(name: str, text: str) -> Callable[[shared.Command], shared.Command]:
+    """Both `--add NAME` and `--add --site NAME` work."""
+    return click.option(name, multiple=True, is_flag=False, flag_value="", metavar="[NAME]", help=text)
+
+
+@click.command(short_help="Make, add, renew and revoke TLS kits.")
+@shared.out_option(text="The federation's folder. With --request, the folder of the site's kit.")
+@click.option(
+    "--host", "hosts", multiple=True, metavar="HOST", help="A name or IP address that sites will dial. Repeatable."
+)
+@click.option("--site", "sites", multiple=True, metavar="NAME", help="A site. Repeatable.")
+@click.option(
+    "--days", type=click.IntRange(1, 3650), default=365, show_default=True, help="How long a certificate lasts."
+)
+@_names_option("--add", "Add a site.")
+@_names_option("--renew", "Renew a site's certificate. With no name, renew all, and the server's.")
+@_names_option("--revoke", "Shut a site out.")
+@_names_option("--request", "At a site: make a key and a signing request.")
+@click.option("--sign", multiple=True, type=shared.PATH, metavar="CSR", help="Sign a site's request.")
+def provision(
+    out: Path,
+    hosts: tuple[str, ...],
+    sites: tuple[str, ...],
+    days: int,
+    sign: tuple[Path, ...],
+    **actions: tuple[str, ...],
+) -> None:
+    """Write kits in DIR/server and DIR/sites/NAME, and their CA in DIR/ca. A rerun replaces nothing."""
+    from silofit.authority import host_name
+    from silofit.provisioning import Provisioner, kit_name, request_signature
+
+    chosen = [action for action, values in actions.items() if values] + ["sign"] * bool(sign)
+    if len(chosen) > 1:
+        raise InputError(f"Give one of --{chosen[0]} and --{chosen[1]} at a time.")
+    action = chosen[0] if chosen else "ensure"
+    names = [kit_name(name) for name in dict.fromkeys((*filter(None, actions.get(action, ())), *sites))]
+    if action == "ensure" and not hosts and not (out / "server").exists():
+        raise InputError("Give --host, the name or address that the sites will dial, and a --site for each site.")
+    if (action in ("add", "revoke") and not names) or (action == "request" and len(names) != 1):
+        raise InputError(f"--{action} needs a site's name.")
+    if action == "request":
+        return say(request_signature(out, names[0]))
+    for host in hosts:
+        host_name(host)
+    provisioner = Provisioner(out, days, create=action == "ensure")
+    renew_server = action == "renew" and not names
+    if hosts or renew_server:
+        say(provisioner.server(hosts, renew=renew_server))
+    for each in sign or (list(provisioner.sites()) if renew_server and not hosts else names):
+        say(getattr(provisioner, action)(each))
+    return None
+
+
+@click.command(short_help="Show how a site's file is read, and test the connection.")
+@click.argument("file", type=shared.PATH)
+@policy_option
+@click.option("--server", "address", metavar="HOST:PORT", help="Also test the connection to this server.")
+@kit_option
+@insecure_option
+@click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@shared.job_options
+@shared.read_options
+def check(file: Path, address: str | None, **options: Any) -> None:
+    """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
+    from silofit.checking import describe_table, rehearse
+    from silofit_client.policy import Policy
+    from silofit_client.tables.reading import Source
+
+    has_job = options["config"] or shared.given_job_options(options).keys() - {"na"}
+    job = shared.job_from(options) if has_job else None
+    source, policy = Source(file, shared.reading_from(options)), Policy.load(options["policy"])
+    click.echo(printable(describe_table(source.read(), policy, job.na if job else options["na"])))
+    if address:
+        from silofit_client.connection import Dial, probe
+
+        kit = _kit(options["kit"], options["insecure"], site=True)
+        name = kit.name if kit else site_name(options["name"] or str(source.stem))
+        probe(Dial(address, name, kit))
+        click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
+    if job:
+        click.echo(printable("\n" + rehearse(source, job, policy)))
+
+
+@click.command(short_help="Coordinate a run. The sites dial in.")
+@click.option("--listen", required=True, metavar="HOST:PORT", help="Such as 0.0.0.0:7443.")
+@click.option("--sites", "count", type=click.IntRange(1), metavar="K", help="Start once this many sites have joined.")
+@click.option(
+    "--site", "names", multiple=True, metavar="NAME", help="Or admit only these sites, and wait for each. Repeatable."
+)
+@kit_option
+@insecure_option
+@shared.out_option(required=False)
+@shared.resume_option
+@shared.overwrite_option
+@wait_option
+@keepalive_option
+@click.option(
+    "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
+)
+@shared.job_options
+def server(
+    listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
+) -> None:
+    """Wait for the sites, run the job, and write the model."""
+    from silofit.summary import summary_text
+    from silofit_common.limits import MAX_SITES
+    from silofit_common.model import ModelFile
+    from silofit_server.app import serve
+    from silofit_server.grids.grpc_grid import GrpcGrid
+    from silofit_server.progress import on_standard_error
+    from silofit_server.run import scoring_setup
+    from silofit_server.session import Setup
+    from silofit_server.store import Store
+
+    split_address(listen)
+    names, progress = tuple(dict.fromkeys(map(site_name, names))), on_standard_error()
+    if max(count or 0, len(names)) > MAX_SITES:
+        raise InputError(f"A run takes at most {MAX_SITES:,} sites.")
+    kit = _kit(options["kit"], options["insecure"], site=False)
+    if options["score"]:
+        setup = scoring_setup(ModelFile.load(options["score"]), count, names, wait, progress)
+    else:
+        from silofit.launch.start import starting_model
+
+        job = shared.job_from(options)
+        if not (count or names) or (count and names and count != len(names)):
+            raise InputError("Give either --sites K, or a --site NAME for each site.")
+        if out is None:
+            raise InputError("Give --out DIR, the folder for the model.")
+        if job.mode == "transfer" and not job.source:
+            raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
+        store = Store(out, job, options["resume"], options["overwrite"])
+        if store.checkpoint.sites_told:
+            return say(f"The run in {out} has already finished.")
+        setup = Setup(store, count or len(names), names, wait, starting_model(job), progress=progress)
+    with GrpcGrid(
+        listen, kit, setup.store.checkpoint.invited or setup.names or None, options["keepalive"], progress.say
+    ) as grid:
+        say(f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}.")
+        model = serve(grid, setup)
+    if out and not options["score"]:
+        click.echo(summary_text(model))
+        say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")
+    return None
+
+
+@click.command(short_help="Serve one site's table to a run.")
+@click.argument("file", type=shared.PATH)
+@click.option("--server", "address", required=True, metavar="HOST:PORT", help="The server to dial.")
+@kit_option
+@insecure_option
+@click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@policy_option
+@click.option("--audit", type=shared.PATH, metavar="FILE", help="Append a line here for each request and its answer.")
+@shared.out_option(required=False, text="A folder that receives the model.")
+@shared.overwrite_option
+@click.option("--predictions", type=shared.PATH, metavar="CSV", help="Where the label holder receives joint scores.")
+@click.option("--keep-serving", is_flag=True, help="Serve run after run, and read FILE anew for each.")
+@click.option(
+    "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing in that column here. Repeatable."
+)
+@click.option(
+    "--backend", type=click.Choice(["auto", "numpy", "numba", "torch"]), default="auto", help="Overrides the job's."
+)
+@click.option("--device", default="cpu", show_default=True, help="For the torch backend, such as cuda.")
+@wait_option
+@keepalive_option
+@shared.read_options
+def client(file: Path, address: str, **options: Any) -> int:
+    """Join a run as one site. The exit status is the run's."""
+    from silofit_client.connection import Dial
+    from silofit_client.policy import Policy
+    from silofit_client.serving import serve_one_run
+    from silofit_client.site import Site
+    from silofit_client.tables.reading import Source
+    from silofit_common.job import by_column
+
+    split_address(address)
+    kit, source = _kit(options["kit"], options["insecure"], site=True), Source(file, shared.reading_from(options))
+    name = site_name(options["name"] or (kit.name if kit else str(source.stem)))
+    if kit and name != kit.name:
+        raise InputError(f"A site's name is its certificate's, which is '{kit.name}'. Leave out --name.")
+    if options["predictions"] and options["predictions"].resolve() == file.resolve():
+        raise InputError("--predictions would replace the site's own table. Choose another file.")
+    backend = None if options["backend"] == "auto" else options["backend"]
+    own = {each: options[each] for each in ("na", "audit", "out", "overwrite", "predictions", "device")}
+    site = Site(name, source, Policy.load(options["policy"]), kit=kit, backend=backend, **own)
+    for column in by_column(site.na):
+        say(f"--na applies to column '{site.table()[column].name}'.")
+    site.table()  # a file that cannot be read should fail now, not after the wait
+    if site.audit:
+        site.audit.parent.mkdir(parents=True, exist_ok=True)
+        site.audit.touch()
+    dial = Dial(address, name, kit, options["wait"], options["keepalive"])
+    while True:
+        if options["keep_serving"]:
+            site.forget()
+        finished = serve_one_run(site, dial, say)
+        say(f"error: The run failed. {finished.message}" if finished.status else "The run has finished.")
+        if not options["keep_serving"]:
+            return finished.status
+        dial = replace(dial, wait=0)

@@ -1,0 +1,74 @@
+"""Commands that use a finished model."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit_common.console import printable, say
+from silofit_common.errors import InputError
+from silofit_common.files import write_atomically, write_csv
+
+
+@click.command(short_help="Score the rows of one or more files.")
+@click.argument("model_path", metavar="MODEL", type=shared.PATH)
+@click.argument("files", nargs=-1, required=True, type=shared.PATH)
+@click.option("--site", metavar="NAME", help="Use this site's intercept, for a model with site effects.")
+@click.option(
+    "--interval", type=float, is_flag=False, flag_value=0.95, metavar="[LEVEL]", help="Add prediction intervals (0.95)."
+)
+@click.option("--out", type=shared.PATH, metavar="CSV", help="Default: standard output.")
+@click.option(
+    "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing, besides the job's. Repeatable."
+)
+@shared.read_options
+def predict(
+    model_path: Path,
+    files: tuple[Path, ...],
+    site: str | None,
+    interval: float | None,
+    out: Path | None,
+    **options: Any,
+) -> None:
+    """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
+    from silofit.prediction import scored_rows
+    from silofit_client.tables.reading import Source
+    from silofit_common.model import ModelFile
+
+    if out and out.resolve() in (path.resolve() for path in (model_path, *files)):
+        raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
+    model = ModelFile.load(model_path)
+    model.job["na"] = [*model.job.get("na", ()), *options["na"]]
+    text = io.StringIO()
+    write_csv(
+        text, scored_rows(model, [Source(file, shared.reading_from(options)) for file in files], site, interval, say)
+    )
+    if out:
+        write_atomically(out, text.getvalue().encode())
+    else:
+        print(printable(text.getvalue()) if sys.stdout.isatty() else text.getvalue(), end="", flush=True)
+
+
+@click.command(short_help="Tune a shared model to one site, locally.")
+@click.argument("model_path", metavar="MODEL", type=shared.PATH)
+@click.argument("file", type=shared.PATH)
+@shared.out_option(text="The folder for the adapted model and its report.")
+@click.option("--site", metavar="NAME", help="Start from this site's intercept, for a model with site effects.")
+@shared.overwrite_option
+@shared.read_options
+def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: bool, **options: Any) -> None:
+    """Fit FILE while shrinking toward MODEL, as far as cross-validation advises. Nothing leaves this machine."""
+    from silofit import adaptation
+    from silofit_client.tables.reading import Source
+    from silofit_server.report.page import render
+
+    if (out / "model.json").exists() and not overwrite:
+        raise InputError(f"{out} holds a finished model. Choose another --out, or replace it with --overwrite.")
+    model = adaptation.adapt(model_path, Source(file, shared.reading_from(options)), site, say)
+    write_atomically(out / "report.html", render(model, [], {}).encode())
+    model.save(out / "model.json")
+    click.echo(model.summary())
+    say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")

@@ -1,0 +1,91 @@
+"""Options that several commands share. The job's come from its declaration in silofit_common/job.py."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from silofit_common.job import Job, flag, make_job
+
+if TYPE_CHECKING:
+    from silofit_client.tables.options import ReadOptions
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path)
+REPEATED = ("reference", "na")
+
+
+def metavar(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return "|".join(get_args(field.annotation))
+    extra: Any = field.json_schema_extra
+    return str(extra["metavar"] or "")
+
+
+def default_text(field: FieldInfo) -> str:
+    if field.is_required() or field.default is None or field.default is False or field.default == ():
+        return ""
+    return f"{field.default:g}" if isinstance(field.default, float) else str(field.default)
+
+
+def job_options(command: Command) -> Command:
+    for name, field in reversed(Job.model_fields.items()):
+        text = f"{field.description}{' Repeatable.' * (name in REPEATED)}" + (
+            f"  [default: {d}]" if (d := default_text(field)) else ""
+        )
+        kind: dict[str, Any] = (
+            {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": metavar(field)}
+        )
+        command = click.option(flag(name), name, help=text, multiple=name in REPEATED, **kind)(command)
+    return click.option("--config", type=PATH, metavar="TOML", help="A job file with the options below. Options win.")(
+        command
+    )
+
+
+def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in Job.model_fields if options.get(name) not in (None, ())}
+
+
+def job_from(options: dict[str, Any]) -> Job:
+    return make_job(options["config"], **given_job_options(options))
+
+
+def read_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--missing-marker",
+            "missing_markers",
+            metavar="TEXT",
+            multiple=True,
+            help="Text that means missing in any column. Repeatable.",
+        ),
+        click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
+        click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
+        click.option("--decimal", metavar=".|,", help="The decimal mark, where the file leaves it open."),
+        click.option("--separator", metavar="CHARACTER", help="The field separator, or 'tab'."),
+    ):
+        command = option(command)
+    return command
+
+
+def reading_from(options: dict[str, Any]) -> "ReadOptions":
+    from silofit_client.tables.options import ReadOptions
+
+    return ReadOptions(*(options[name] for name in ("separator", "decimal", "encoding", "sheet", "missing_markers")))
+
+
+def out_option(
+    required: bool = True, text: str = "The folder for the model, the history and the report."
+) -> Callable[[Command], Command]:
+    return click.option("--out", type=PATH, metavar="DIR", required=required, help=text)
+
+
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what an earlier run left in --out.")
+resume_option = click.option(
+    "--resume", is_flag=True, help="Continue the run in --out. Starts afresh if there is none."
+)
+site_column_option = click.option(
+    "--site-column", metavar="COLUMN", help="Split one file into a site for each value of this column."
+)

@@ -1,0 +1,123 @@
+"""`silofit demo`: the Palmer penguins, with real server and client processes."""
+
+import csv
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from silofit import prediction
+from silofit.launch.local import Launch, launch
+from silofit.study.baselines import errors_everywhere, fit_alone, pooled_fit
+from silofit.study.shards import write_table
+from silofit.summary import summary_text, table_text
+from silofit_client.tables.reading import Source
+from silofit_common.console import say, stay_quiet
+from silofit_common.errors import InputError
+from silofit_common.job import Job, make_job
+from silofit_common.model import INTERCEPT, ModelFile
+from silofit_common.seeds import generator
+from silofit_server.progress import on_standard_error
+from silofit_server.report.wording import STRATEGY_NAMES, number
+
+PENGUINS = Path(__file__).parent / "data" / "penguins.csv"
+TARGET = "body_mass_g"
+FEATURES = ("bill_length_mm", "bill_depth_mm", "flipper_length_mm", "sex")
+CREDIT = "Data: Palmer penguins (CC0). Gorman and Palmer Station LTER; Horst, Hill and Gorman."
+OWN_LABELS, OVERLAP = 12, 100
+
+
+def penguins() -> list[dict[str, str]]:
+    with PENGUINS.open(encoding="utf-8", newline="") as file:
+        return [{"id": f"P{number:03}"} | row for number, row in enumerate(csv.DictReader(file), 1)]
+
+
+def _write(path: Path, rows: list[dict[str, str]], columns: tuple[str, ...]) -> Source:
+    write_table(path, {name: [row[name] for row in rows] for name in columns})
+    return Source(path)
+
+
+def write_islands(folder: Path) -> dict[str, Source]:
+    birds = penguins()
+    islands = sorted({bird["island"] for bird in birds})
+    return {
+        name: _write(folder / f"{name}.csv", [b for b in birds if b["island"] == name], (*FEATURES, TARGET))
+        for name in islands
+    }
+
+
+def run_demo(mode: str, out: Path | None, overwrite: bool) -> str:
+    out = out or Path(tempfile.mkdtemp(prefix="silofit-demo-"))
+    if (out / "model.json").exists() and not overwrite:
+        raise InputError(f"{out} holds a finished model. Choose another --out, or replace it with --overwrite.")
+    text = {"horizontal": _horizontal, "vertical": _vertical, "transfer": _transfer}[mode](out)
+    return f"\n{text}\n\n{CREDIT}\nThe sites' files are in {out / 'sites'}, and the report is {out / 'report.html'}."
+
+
+def _federate(sources: Mapping[str, Source], job: Job, out: Path) -> ModelFile:
+    return launch(sources, job, Launch("grpc", out, overwrite=True, progress=on_standard_error())).model
+
+
+def _horizontal(out: Path) -> str:
+    islands, job = write_islands(out / "sites"), make_job(target=TARGET)
+    say("Three islands weigh their own penguins. Each runs as its own process, and sends only masked sums.")
+    models: dict[str, ModelFile | None] = {}
+    for strategy, folder in (("fedavg", out), ("fedprox", out / "fedprox"), ("exact", out / "exact")):
+        models[STRATEGY_NAMES[strategy]] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder)
+    with tempfile.TemporaryDirectory() as folder_name:
+        pooled, _ = pooled_fit({"all": _write(Path(folder_name) / "all.csv", penguins(), (*FEATURES, TARGET))}, job)
+    models |= {"pooled": pooled} | {name: fit_alone(name, source, job, pooled) for name, source in islands.items()}
+    fits = {name: model for name, model in models.items() if model}
+    lines = [[INTERCEPT, *(number(model.intercept) for model in fits.values())]]
+    lines += [
+        [term, *(number(model.coefficients.get(term)) for model in fits.values())] for term in pooled.coefficients
+    ]
+    lines.append(
+        ["RMSE on all birds", *(number(errors_everywhere(model, islands, job, pooled).rmse) for model in fits.values())]
+    )
+    return (
+        f"Body mass in grams: three federated fits, the fit to the pooled rows, and each island alone.\n\n"
+        f"{table_text(['term', *fits], lines)}\n\n"
+        "FedAvg and FedProx predict nearly as well as the pooled fit. Exact gives its very coefficients."
+    )
+
+
+def _vertical(out: Path) -> str:
+    birds, order = penguins(), generator(0, "demo").permutation(344)
+    say("A station knows the birds' mass and sex, and a lab their measurements. They share most of their ids.")
+    parties = {
+        "station": _write(
+            out / "sites" / "station.csv", [birds[i] for i in sorted(order[:310])], ("id", "sex", TARGET)
+        ),
+        "lab": _write(out / "sites" / "lab.csv", [birds[i] for i in order[34:]], ("id", *FEATURES[:3])),
+    }
+    return summary_text(_federate(parties, make_job(target=TARGET, mode="vertical", id_column="id"), out))
+
+
+def _transfer(out: Path) -> str:
+    complete = [bird for bird in penguins() if "NA" not in bird.values()]
+    birds = [complete[i] for i in generator(0, "demo").permutation(len(complete))]
+    weighed, learner = birds[:220], birds[220 - OVERLAP :]
+    labelled, unseen = learner[-OWN_LABELS:], learner[OVERLAP:-OWN_LABELS]
+    say(
+        f"A station has weighed 220 birds. A lab has other columns, {OWN_LABELS} weights, and {OVERLAP} "
+        "birds in common with it."
+    )
+    columns = ("id", *FEATURES[:3], TARGET)
+    parties = {
+        "station": _write(out / "sites" / "station.csv", weighed, ("id", "species", "sex", TARGET)),
+        "lab": _write(out / "sites" / "lab.csv", [b if b in labelled else b | {TARGET: ""} for b in learner], columns),
+    }
+    taught = _federate(parties, make_job(target=TARGET, mode="transfer", id_column="id", source="station"), out)
+    alone, _ = pooled_fit({"lab": parties["lab"]}, make_job(target=TARGET, id_column="id"))
+    table = Source({name: [bird[name] for bird in unseen] for name in columns}).read()
+    errors = [
+        prediction.predict(m, prediction.terms_of(m, table, stay_quiet), None) - table[TARGET].numbers
+        for m in (taught, alone)
+    ]
+    with_source, without = (number(float(np.mean(each**2) ** 0.5), 4) for each in errors)
+    return (
+        f"{summary_text(taught)}\n\nRMSE on {len(unseen)} birds whose mass neither party had: {with_source} "
+        f"with transfer, {without} for the lab alone."
+    )

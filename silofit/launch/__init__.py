@@ -1,0 +1,1 @@
+"""Running a whole federation on this machine, on any of the three runtimes."""

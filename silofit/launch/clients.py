@@ -1,0 +1,49 @@
+"""Starts one client process for each site of a local run. It imports once and then forks, which is much quicker.
+
+It reads its orders from standard input, and ends the clients when that closes, so they never outlive the server.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import signal
+import sys
+from typing import Any
+
+import silofit_client.tables.delimited
+import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
+from silofit_client.connection import Dial
+from silofit_client.serving import serve_one_run
+from silofit_client.site import Site
+from silofit_common.console import stay_quiet
+from silofit_common.errors import SilofitError
+
+
+def run_site(settings: dict[str, str], address: str, keepalive: float) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    site = Site.from_settings(settings)
+    with contextlib.suppress(SilofitError):  # the server reports it
+        serve_one_run(site, Dial(address, site.name, site.kit, 60.0, keepalive), stay_quiet)
+
+
+def main() -> None:
+    if not (line := sys.stdin.readline()):
+        return
+    order = json.loads(line)
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    clients = [
+        context.Process(target=run_site, args=(each, order["address"], order["keepalive"])) for each in order["sites"]
+    ]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        for client in clients:
+            client.start()
+        sys.stdin.read()
+    finally:
+        for client in multiprocessing.active_children():
+            client.kill()
+            client.join()
+
+
+if __name__ == "__main__":
+    main()

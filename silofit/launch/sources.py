@@ -1,0 +1,66 @@
+"""From what the user passes to one table for each site."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from silofit.prediction import local_faults
+from silofit_client.rows import usable_column
+from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.reading import Source, require_file
+from silofit_common.console import say
+from silofit_common.errors import InputError
+from silofit_common.job import Job, by_column
+from silofit_common.limits import MAX_SITES
+from silofit_common.names import counted, key, site_name
+
+
+def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
+    if isinstance(data, Mapping) and not (site_column and site_column in data):
+        named = [(str(name), Source(each, options, f"the table of '{name}'")) for name, each in data.items()]
+    else:
+        listed = enumerate(data if isinstance(data, list | tuple) else [data], 1)
+        named = [(f"site-{n}", Source(each, options, f"data frame {n}")) for n, each in listed]
+        named = [(source.stem or name, source) for name, source in named]
+    if not 1 <= len(named) <= MAX_SITES:
+        raise InputError(f"A run takes 1 to {MAX_SITES:,} tables, not {len(named):,}.")
+    for _, source in named:
+        if source.path:
+            require_file(source.path)
+    if site_column:
+        if len(named) > 1 or job.mode != "horizontal":
+            raise InputError("--site-column splits one table into the sites of a horizontal run. Give one file.")
+        named = _split(named[0][1], job, site_column)
+    names = [site_name(name) for name, _ in named]
+    if len(set(names)) < len(names):
+        raise InputError(
+            f"Two sites would be named '{max(names, key=names.count)}'. A site is named by its file, so rename one."
+        )
+    return {name: source for name, (_, source) in zip(names, named, strict=True)}
+
+
+def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source]]:
+    if key(site_column) in map(key, (job.target, *(job.features or ()))):
+        raise InputError(
+            f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
+        )
+    table = source.read([site_column])
+    if (count := table[site_column].distinct()) > MAX_SITES:
+        raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
+    # Faults in cells are found before the split, while their row numbers are still the file's.
+    codes, categorical = by_column(job.na), {key(name) for name in job.categorical}
+    with local_faults(table.origin):
+        usable_column(table, site_column, [], categorical=True)
+        for name in (job.target, *(job.features or table.names)):
+            column = table[name].without(codes.get(key(name), []))
+            if column.kind in ("number", "mixed") and key(name) not in (key(site_column), key(job.id_column or "")):
+                usable_column(table, name, codes.get(key(name), []), key(name) in categorical)
+    for note in table.notes:
+        say(note)
+    sites = table[site_column].categories
+    if homeless := int(np.count_nonzero(sites.codes < 0)):
+        say(f"{table.origin}: {counted(homeless, 'row')} without a value in '{site_column}' will be left out.")
+    rest = replace(table, columns={name: c for name, c in table.columns.items() if name != key(site_column)}, notes=())
+    return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]

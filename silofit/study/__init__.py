@@ -1,0 +1,1 @@
+"""Making non-IID sites, and comparing strategies on them."""
