@@ -73,12 +73,19 @@ class SummingStrategy(Strategy):
         """Whether only a shrinking step would let the weights settle."""
         return True
 
-    def safe_step(self, stiffness: float = 0.0) -> float:
-        """1/L. MAE has no curvature, and its gradient no unit, so its step takes the target's."""
-        loss = LOSSES[self.job.loss]
-        return 1 / (
-            loss.curvature * self.state.curvature / (1.0 if loss.smooth else self.survey.target_size) + stiffness
-        )
+    @property
+    def unit(self) -> float:
+        """MAE's gradient has no unit, so its step takes the target's."""
+        return 1.0 if LOSSES[self.job.loss].smooth else self.survey.target_size
+
+    @property
+    def newton_step(self) -> float:
+        """The step that would reach the optimum at once if the features were white."""
+        return self.unit / LOSSES[self.job.loss].curvature
+
+    def safe_step(self) -> float:
+        """1/L"""
+        return self.newton_step / self.state.curvature
 
     def measure(self, weights: Floats, gradient: bool = False) -> Measure:
         state = self.state

@@ -14,6 +14,17 @@ STEPS_THAT_REPAY_NUMBA = 150_000
 
 
 class FedAvg(SummingStrategy):
+    def safe_step(self) -> float:
+        return min(super().safe_step(), self.reach * self.newton_step / self.local_steps)
+
+    @property
+    def reach(self) -> float:
+        """How many Newton steps a round's local steps may add up to at the largest site.
+
+        With more, a large site only reaches its own optimum, and the average of those is not the pooled one.
+        """
+        return 1.5 * self.job.local_epochs
+
     def request(self, server_round: int, weights: Floats) -> Train:
         return Train(
             plan=self.state.plan,

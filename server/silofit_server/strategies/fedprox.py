@@ -16,14 +16,19 @@ class FedProx(FedAvg):
         return (
             super()
             .request(server_round, weights)
-            .but(mu=self.state.mu, budget=budget, stragglers=self.stragglers(server_round))
+            .but(mu=self.mu, budget=budget, stragglers=self.stragglers(server_round))
         )
 
     def participants(self, server_round: int) -> list[str]:
         return SummingStrategy.participants(self, server_round)
 
-    def safe_step(self, stiffness: float = 0.0) -> float:
-        return super().safe_step(self.state.mu)
+    @property
+    def mu(self) -> float:
+        """The proximal term is in the target's unit squared. MAE is not, so there μ is divided by the target's sd."""
+        return self.state.mu / self.unit
+
+    def safe_step(self) -> float:
+        return 1 / (1 / super().safe_step() + self.mu)
 
     @property
     def adapts(self) -> bool:

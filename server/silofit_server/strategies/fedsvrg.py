@@ -18,6 +18,11 @@ from silofit_server.strategies.fedavg import FedAvg
 class FedSVRG(FedAvg):
     wants_gradient = True
 
+    @property
+    def reach(self) -> float:
+        """The features are white, so one Newton step is all that a round needs."""
+        return 1.0
+
     def design(self) -> tuple[Plan, Penalty]:
         plan = self.survey.standardised()
         penalty, first = self.survey.penalty(plan, self.job.l1, self.job.l2), plan.intercepts
@@ -42,13 +47,6 @@ class FedSVRG(FedAvg):
 
     def participants(self, server_round: int) -> list[str]:
         return SummingStrategy.participants(self, server_round)
-
-    def safe_step(self, stiffness: float = 0.0) -> float:
-        """Also short enough that a round's steps add up to no more than one Newton step."""
-        loss = LOSSES[self.job.loss]
-        return min(
-            super().safe_step(), (1.0 if loss.smooth else self.survey.target_size) / loss.curvature / self.local_steps
-        )
 
     @property
     def is_noisy(self) -> bool:

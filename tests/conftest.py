@@ -1,0 +1,38 @@
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
+import pytest
+
+import silofit_common  # noqa: F401  (switches off Flower's telemetry)
+from support.processes import Processes
+from support.tables import make_sites, write_sites
+
+
+@pytest.fixture
+def sites():
+    return make_sites()
+
+
+@pytest.fixture
+def files(tmp_path, sites):
+    return write_sites(tmp_path / "data", sites)
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process, and returns its status, its standard output and its standard error."""
+    from silofit.cli import status_of
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = status_of([str(each) for each in arguments])
+        return status, *capfd.readouterr()
+
+    return run

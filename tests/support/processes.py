@@ -1,0 +1,85 @@
+"""Real silofit processes on loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+
+PATIENCE = 180
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+
+
+def rounds_done(out):
+    path = out / "history.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def history(out):
+    return [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+
+
+class Process(subprocess.Popen):
+    @property
+    def said(self):
+        return self.log.read_text()
+
+    def ends_with(self, status):
+        assert self.wait(PATIENCE) == status, self.said
+        assert "Traceback" not in self.said
+        return self.said
+
+    def await_text(self, text):
+        wait_until(lambda: text in self.said or self.poll() is not None, repr(text))
+        assert text in self.said, self.said
+
+
+class Processes:
+    def __init__(self, folder):
+        self.folder, self.started, self.address, self.out = folder, [], free_address(), folder / "out"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+    def start(self, *arguments, prefix=(), **options):
+        log = self.folder / f"process{len(self.started)}.log"
+        with log.open("w") as file:
+            command = [*prefix, sys.executable, "-m", "silofit", *map(str, arguments)]
+            process = Process(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **{"cwd": self.folder} | options)
+        process.log = log
+        self.started.append(process)
+        return process
+
+    def provision(self, names, host="127.0.0.1", folder="kits"):
+        from silofit.cli import status_of
+
+        kits = self.folder / folder
+        assert status_of(["provision", "--host", host, "--out", str(kits), *(f"--site={name}" for name in names)]) == 0
+        return kits
+
+    def server(self, *arguments, kits=None, **options):
+        trust = ("--kit", kits / "server") if kits else ("--insecure",)
+        return self.start("server", "--listen", self.address, "--out", self.out, *trust, *arguments, **options)
+
+    def client(self, path, *arguments, kits=None, **options):
+        trust = ("--kit", kits / "sites" / path.stem) if kits else ("--insecure", "--name", path.stem)
+        return self.start("client", path, "--server", self.address, *trust, *arguments, **options)
+
+    def await_round(self, number):
+        wait_until(lambda: rounds_done(self.out) >= number, f"round {number}")

@@ -1,0 +1,97 @@
+"""An inline federation whose messages a test can watch, alter or lose."""
+
+from dataclasses import dataclass, field
+
+from flwr.app import Error, Message
+
+from silofit_client.app import client_app
+from silofit_client.policy import Policy
+from silofit_client.site import Site
+from silofit_client.tables.reading import Source
+from silofit_common.job import make_job
+from silofit_common.protocol import flower
+from silofit_common.protocol.envelope import parts_of
+from silofit_server.app import serve
+from silofit_server.grids.base import LOST
+from silofit_server.grids.inline import InlineGrid
+from silofit_server.progress import Progress
+from silofit_server.session import Setup
+from silofit_server.store import Store
+
+
+@dataclass
+class Exchange:
+    site: str
+    route: str
+    asked: dict
+    answered: dict
+
+
+class Heard(Progress):
+    def __init__(self):
+        self.lines = []
+
+    def say(self, message):
+        self.lines.append(message)
+
+    def __contains__(self, text):
+        return any(text in line for line in self.lines)
+
+
+def lost(message):
+    return Message(Error(LOST, "its connection closed"), reply_to=message)
+
+
+@dataclass
+class Wiring:
+    """`meddle(site, message, answer)` returns the reply; `answer(message)` gives the site's own."""
+
+    tables: dict
+    policy: Policy = field(default_factory=Policy.unrestricted)
+    policies: dict = field(default_factory=dict)
+    kits: dict = field(default_factory=dict)
+    meddle: object = None
+    reverse: bool = False
+
+    def __post_init__(self):
+        self.log, self.heard, self.complaints = [], Heard(), []
+        self.sites = {
+            name: Site(name, Source(table), self.policies.get(name, self.policy), kit=self.kits.get(name), complain=self.complaints.append)
+            for name, table in self.tables.items()
+        }
+        app, self.contexts = client_app(lambda context: self.sites[context.node_config["name"]]), {}
+
+        def call(message, context):
+            name = context.node_config["name"]
+            self.contexts[name] = context
+
+            def answer(asked):
+                reply = flower.from_bytes(flower.to_bytes(app(flower.from_bytes(flower.to_bytes(asked)), context)))
+                self.log.append(Exchange(name, asked.metadata.message_type, parts_of(asked), parts_of(reply)))
+                return reply
+
+            return self.meddle(name, message, answer) if self.meddle else answer(message)
+
+        self.grid = InlineGrid(dict.fromkeys(self.tables, call))
+        if self.reverse:
+            pull = self.grid.pull_messages
+            self.grid.pull_messages = lambda ids: pull(ids)[::-1]
+
+    def restart(self, name):
+        """The site forgets all that a process would."""
+        self.contexts[name].state.clear()
+        self.sites[name].forget()
+
+    def setup(self, out=None, resume=False, wait=0.3, **job):
+        self.store = Store(out, make_job(**{"target": "y"} | job), resume)
+        return Setup(self.store, len(self.tables), tuple(self.tables), wait, progress=self.heard)
+
+    def fit(self, **job):
+        return serve(self.grid, self.setup(**job))
+
+    def routes(self):
+        return {each.route for each in self.log}
+
+    def received(self):
+        """Every byte that the server got."""
+        return b"".join(piece for each in self.log for pieces in each.answered.values() for piece in pieces)
