@@ -60,7 +60,9 @@ def test_penalised_fits_equal_scikit_learn_with_the_same_zeros(name, l1, l2):
     oracle = ElasticNet(alpha, l1_ratio=l1 / 2 / alpha, tol=1e-14, max_iter=10**6) if l1 else Ridge(l2 * len(z))
     expected = oracle.fit(z, target).coef_ / scale
     assert expected.any()
-    np.testing.assert_allclose(weights(data.fit(strategy="exact", l1=l1, l2=l2), terms)[1:], expected, rtol=1e-6, atol=0)
+    np.testing.assert_allclose(
+        weights(data.fit(strategy="exact", l1=l1, l2=l2), terms)[1:], expected, rtol=1e-6, atol=0
+    )
 
 
 @every_set
@@ -118,9 +120,13 @@ def test_nist_sets_keep_six_digits(name, secure, tmp_path):
     header, *rows = data_file(f"nist/{name}.csv").read_text().splitlines()
     for site in range(3):
         (tmp_path / f"{site}.csv").write_text("\n".join([header, *rows[site::3]]))
-    model = silofit.fit(sorted(tmp_path.iterdir()), "y", strategy="exact", secure=secure, no_intercept=not certified["intercept"])
+    model = silofit.fit(
+        sorted(tmp_path.iterdir()), "y", strategy="exact", secure=secure, no_intercept=not certified["intercept"]
+    )
     ours = [model.intercept] * certified["intercept"] + list(model.coefficients.values())
-    for found, wanted in zip([*ours, *model.standard_errors.values()], certified["coef"] + certified["se"], strict=True):
+    for found, wanted in zip(
+        [*ours, *model.standard_errors.values()], certified["coef"] + certified["se"], strict=True
+    ):
         assert abs(found - wanted) < 1e-6 * (abs(wanted) or 1)
 
 
@@ -141,6 +147,11 @@ def test_textbook_robust_fits(name, loss, expected):
 
 def test_row_losses_are_shown_by_site_and_the_empty_site_is_named():
     model = silofit.fit(sorted(data_file("heart").glob("*.csv")), "thalach", strategy="exact")
-    assert {name: site.rows for name, site in model.sites.items()} == {"cleveland": 297, "hungarian": 1, "switzerland": 0, "va": 1}
+    assert {name: site.rows for name, site in model.sites.items()} == {
+        "cleveland": 297,
+        "hungarian": 1,
+        "switzerland": 0,
+        "va": 1,
+    }
     assert any("'switzerland' has no usable row" in note and "ca 118" in note for note in model.notes)
     assert any("'va' drops 199 of 200" in note for note in model.notes)

@@ -34,7 +34,9 @@ def least_absolute_error(terms, target):
     """The optimum of the linear program, from its dual."""
     design = with_ones(((terms - terms.mean()) / terms.std()).to_numpy())
     target = np.asarray(target - target.median(), dtype=float)
-    result = scipy.optimize.linprog(-target, A_eq=design.T, b_eq=np.zeros(design.shape[1]), bounds=(-1, 1), method="highs-ipm")
+    result = scipy.optimize.linprog(
+        -target, A_eq=design.T, b_eq=np.zeros(design.shape[1]), bounds=(-1, 1), method="highs-ipm"
+    )
     return -result.fun / len(target)
 
 

@@ -27,7 +27,7 @@ def rounds_done(out):
 
 
 def history(out):
-    return [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (out / "history.jsonl").read_text().split("\n")[:-1]]
 
 
 class Process(subprocess.Popen):
@@ -61,7 +61,9 @@ class Processes:
         log = self.folder / f"process{len(self.started)}.log"
         with log.open("w") as file:
             command = [*prefix, sys.executable, "-m", "silofit", *map(str, arguments)]
-            process = Process(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **{"cwd": self.folder} | options)
+            process = Process(
+                command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **{"cwd": self.folder} | options
+            )
         process.log = log
         self.started.append(process)
         return process

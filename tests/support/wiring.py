@@ -56,7 +56,13 @@ class Wiring:
     def __post_init__(self):
         self.log, self.heard, self.complaints = [], Heard(), []
         self.sites = {
-            name: Site(name, Source(table), self.policies.get(name, self.policy), kit=self.kits.get(name), complain=self.complaints.append)
+            name: Site(
+                name,
+                Source(table),
+                self.policies.get(name, self.policy),
+                kit=self.kits.get(name),
+                complain=self.complaints.append,
+            )
             for name, table in self.tables.items()
         }
         app, self.contexts = client_app(lambda context: self.sites[context.node_config["name"]]), {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer
 from silofit_client.answers.matching import run_secret, use_once
-from silofit_client.answers.teaching import teacher_scores
+from silofit_client.answers.teaching import teacher_columns
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Words
 from silofit_common.crypto.keys import derive
@@ -60,7 +60,7 @@ def _quantised(site: Site, request: Cross) -> Words:
         raise ValueError("a chunk is over the message limit")
     values: Floats
     if request.teacher:
-        values = teacher_scores(site, design)[None, rows]
+        values = teacher_columns(site, design)[:, rows]
     else:
         target = design.y[None, rows] if plan.selection.target else np.zeros((0, len(rows)))
         values = np.vstack([design.z[rows, plan.intercepts :].T, target])

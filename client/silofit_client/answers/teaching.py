@@ -6,12 +6,13 @@ from silofit_client.answers.answer import Answer
 from silofit_client.design import Design, build_design
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
-from silofit_common.maths.shrinkage import ridge_from_gram, shrinkage_path
+from silofit_common.maths.shrinkage import Candidate, blend, ridge_from_gram, shrinkage_path
 from silofit_common.protocol.joined import Learn, Lesson, Teach, Teaching
 from silofit_common.protocol.plan import Plan
 
 TRUST_GRID = np.linspace(0.0, 1.5, 7)
 FEWEST_LABELS = 5
+MOST_STRETCH = 3.0
 
 
 def _on_overlap(site: Site, plan: Plan) -> Design:
@@ -23,26 +24,37 @@ def teach(site: Site, request: Teach) -> Answer:
     design = site.design(request.plan)
     weights = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
     site.memory.keep("teacher", {"weights": weights.tobytes()})
-    scores = _on_overlap(site, request.plan).z @ weights
-    return Answer(clear=Teaching(mean=float(scores.mean()) + request.plan.offset, sd=float(scores.std())))
+    overlap = _on_overlap(site, request.plan)
+    norms = np.linalg.norm(teacher_columns(site, overlap), axis=1)
+    return Answer(clear=Teaching(mean=float(overlap.y.mean()) + request.plan.offset, norms=tuple(norms.tolist())))
 
 
-def teacher_scores(site: Site, overlap: Design) -> Floats:
-    scores = overlap.z @ np.frombuffer(site.memory.recall("teacher")["weights"])
-    return np.asarray(scores - scores.mean())
+def teacher_columns(site: Site, overlap: Design) -> Floats:
+    """The source model's scores on the overlap, and the labels there, both centred."""
+    columns = np.array([overlap.z @ np.frombuffer(site.memory.recall("teacher")["weights"]), overlap.y])
+    return np.asarray(columns - columns.mean(axis=1, keepdims=True))
+
+
+def _taught_weights(centred: Floats, request: Learn) -> Floats:
+    """The scores give a direction with little noise. The labels then undo the shrinkage that all scores have."""
+    gram, rows = centred.T @ centred, len(centred)
+    (with_scores, with_labels), (score_norm, label_norm) = request.cross, request.teaching.norms
+    weights = ridge_from_gram(gram, with_scores, score_norm**2, rows)
+    weights *= np.clip(weights @ with_labels / (weights @ gram @ weights or 1.0), 0.0, MOST_STRETCH)
+    left = label_norm**2 - 2 * weights @ with_labels + weights @ gram @ weights
+    return weights + ridge_from_gram(gram, with_labels - gram @ weights, float(left), rows)
 
 
 def learn(site: Site, request: Learn) -> Answer:
     plan, overlap = request.plan, _on_overlap(site, request.plan)
     means = overlap.z.mean(axis=0)
-    centred = overlap.z - means
-    taught = ridge_from_gram(centred.T @ centred, request.cross, len(overlap) * request.teaching.sd**2, len(overlap))
+    taught = _taught_weights(overlap.z - means, request)
     intercept = request.teaching.mean - float(means @ taught)
     lesson = Lesson(intercept=intercept, weights=taught, labels=0, trust=1.0, rmse=None, rmse_alone=None)
     if request.target in site.table(plan.selection.id_column):
         rows = site.unchecked_rows(plan.selection.but(target=request.target))
         if len(rows.train) >= max(site.policy.min_rows, FEWEST_LABELS):
-            lesson = _weigh_against_labels(taught, build_design(rows, plan, site.name, rows.train))
+            lesson = _weigh_against_labels(intercept, taught, build_design(rows, plan, site.name, rows.train))
         elif len(rows.train):
             site.say(
                 f"{len(rows.train)} labels are too few to validate on without exposing them, so they are not used."
@@ -50,20 +62,21 @@ def learn(site: Site, request: Learn) -> Answer:
     return Answer(clear=lesson if site.policy.share_summaries else lesson.but(rmse=None, rmse_alone=None))
 
 
-def _weigh_against_labels(taught: Floats, labelled: Design) -> Lesson:
-    """Shrink toward trust × the taught weights, and average the candidates by their leave-one-out likelihood.
+def _weigh_against_labels(intercept: float, taught: Floats, labelled: Design) -> Lesson:
+    """Blend candidate models by how well they predict the learner's own labels.
 
-    With a few dozen labels, picking the single best candidate would mostly pick noise.
+    Half the prior weight is on the source's model being right, intercept and all. The other half is on ridge fits with
+    a free intercept that shrink toward a multiple of its weights, where the multiple 0 is ridge alone.
     """
     paths = [shrinkage_path(labelled.z, labelled.y, trust * taught) for trust in TRUST_GRID]
-    errors = np.array([[candidate.error for candidate in path] for path in paths]) + 1e-300
-    shares = (errors / errors.min()) ** (-len(labelled) / 2)
-    shares /= shares.sum()
+    as_taught = Candidate(np.inf, intercept, taught, float(np.mean((labelled.residuals(taught) + intercept) ** 2)))
+    candidates = [as_taught, *(candidate for path in paths for candidate in path)]
+    best, shares = blend(candidates, len(labelled), np.append(len(candidates) - 1.0, np.ones(len(candidates) - 1)))
     return Lesson(
-        intercept=float(np.sum(shares * [[candidate.intercept for candidate in path] for path in paths])),
-        weights=np.einsum("ts,tsw->w", shares, np.array([[candidate.weights for candidate in path] for path in paths])),
+        intercept=best.intercept,
+        weights=best.weights,
         labels=len(labelled),
-        trust=float(shares.sum(axis=1) @ TRUST_GRID),
-        rmse=float(np.sqrt(np.sum(shares * errors))),
-        rmse_alone=float(np.sqrt(errors[0].min())),
+        trust=float(shares @ np.append(1.0, np.repeat(TRUST_GRID, len(paths[0])))),
+        rmse=best.error**0.5,
+        rmse_alone=blend(paths[0], len(labelled))[0].error ** 0.5,
     )

@@ -3,6 +3,7 @@
 It minimises ‖y − b − Xw‖² + λ·‖w − centre‖² on one machine. Transfer and `adapt` both rest on it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,21 @@ def shrinkage_path(features: Floats, target: Floats, centre: Floats, intercept: 
         change = right.T @ (singular / (singular**2 + strength) * projected)
         path.append(Candidate(strength, offset - float(means @ change), centre + change, float(np.mean(left_out**2))))
     return path
+
+
+def blend(candidates: Sequence[Candidate], rows: int, prior: Floats | None = None) -> tuple[Candidate, Floats]:
+    """The candidates averaged by their leave-one-out likelihood, and the share of each.
+
+    With few rows, picking the single best one would mostly pick noise.
+    """
+    errors = np.array([each.error for each in candidates]) + 1e-300
+    shares = (errors / errors.min()) ** (-rows / 2) * (1.0 if prior is None else prior)
+    shares /= shares.sum()
+    intercept, weights = (
+        shares @ [each.intercept for each in candidates],
+        shares @ [each.weights for each in candidates],
+    )
+    return Candidate(candidates[shares.argmax()].strength, float(intercept), weights, float(shares @ errors)), shares
 
 
 def ridge_from_gram(gram: Floats, cross: Floats, squares: float, rows: int) -> Floats:

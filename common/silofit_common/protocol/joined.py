@@ -76,7 +76,7 @@ class Cross(PlanRequest):
     chunks: int = Field(ge=1, le=10**6)
     chunk: Count
     fold: Fold | None = None
-    teacher: bool = False  # send the scores of the party's own model instead of its columns
+    teacher: bool = False  # send the scores of the party's own model, and its labels, instead of its columns
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,13 +88,13 @@ class Cross(PlanRequest):
 
 
 class Teaching(Packet):
-    mean: float
-    sd: float
+    mean: float  # of the source's labels on the overlap
+    norms: tuple[float, float]  # of its scores and of those labels, both centred
 
 
 class Teach(PlanRequest):
     route = "query.teach"
-    sends = "the mean and sd of the source model's scores on the overlap"
+    sends = "the mean of the labels on the overlap, and the spread of those and of the source model's scores"
     clear = Teaching
 
 
@@ -114,7 +114,7 @@ class Learn(PlanRequest):
 
     target: Label
     teaching: Teaching
-    cross: Array  # the terms times the centred source scores, summed over the overlap
+    cross: Array  # the terms times the source's scores and times its labels, summed over the overlap
 
 
 class ScoreShare(Packet):

@@ -44,12 +44,14 @@ def fit_transfer(session: Session) -> ModelFile:
     teaching: Teaching = federation.alone(source)(Teach(plan=plans[source])).clear[source]
     # A standardised column's norm over all the party's rows bounds its norm over the overlap.
     norms = {
-        source: np.array([teaching.sd * rows**0.5]),
+        source: np.array(teaching.norms),
         learner: np.full(plans[learner].width, surveys[learner].rows ** 0.5),
     }
     matched = {party: plan.but(selection=plan.selection.but(matched=True)) for party, plan in plans.items()}
     [cross] = cross_products(federation, matched, norms, rows, teacher=source).values()
-    request = Learn(plan=plans[learner], target=job.target, teaching=teaching, cross=cross.ravel())
+    request = Learn(
+        plan=plans[learner], target=job.target, teaching=teaching, cross=cross if source < learner else cross.T
+    )
     lesson: Lesson = federation.alone(learner)(request).clear[learner]
 
     plan = plans[learner].but(intercept=True, selection=selections[learner].but(target=everything.spelling(job.target)))

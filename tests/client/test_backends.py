@@ -1,0 +1,44 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from silofit_client.design import Design
+from silofit_client.training.descent import Descent, shuffled, train
+from silofit_common.maths.penalty import Penalty
+
+
+@pytest.fixture
+def problem():
+    random = np.random.default_rng(0)
+    z = np.column_stack([np.ones(70), random.normal(size=(70, 4))])
+    penalty = Penalty(np.array([0, 0.02, 0.02, 0.02, 0.9]), np.array([0, 0.1, 0.1, 0.1, 0.1]))
+    design = Design(z, z @ [1, 2, -1, 0.5, 0] + random.normal(size=70))
+    return design, Descent("mse", 0.7, 0.02, 8, penalty, random.normal(size=5), mu=0.3)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("loss", ["mse", "huber", "mae"])
+@pytest.mark.parametrize("batch_size", [1, 8, 70])
+@pytest.mark.parametrize("corrected", [False, True])
+def test_backends_agree_on_the_same_batches(problem, backend, loss, batch_size, corrected):
+    design, descent = problem
+    descent = replace(descent, loss=loss, batch_size=batch_size)
+    if corrected:
+        descent = replace(descent, baseline=np.sin(design.y), drift=np.linspace(-1, 1, 5))
+    theirs, ours = (train(each, design, descent, 3, np.random.default_rng(1))[0] for each in (backend, "numpy"))
+    assert np.abs(ours - descent.anchor).max() > 0.01
+    np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-9)
+
+
+def test_a_site_out_of_time_sends_the_work_it_has_done(problem):
+    weights, partial = train("numpy", *problem, 1000, np.random.default_rng(1), budget=1e-9)
+    assert partial
+    np.testing.assert_array_equal(weights, train("numpy", *problem, 1, np.random.default_rng(1))[0])
+
+
+def test_an_epoch_visits_every_row_once_in_an_even_shuffle():
+    random = np.random.default_rng(0)
+    assert sorted(shuffled(5000, random)) == list(range(5000))
+    places = np.mean([shuffled(3000, random) for _ in range(400)], axis=0)
+    assert np.abs(places - 1499.5).max() < 5 * 3000 / 12**0.5 / 400**0.5

@@ -1,0 +1,214 @@
+"""Vertical runs, joint scoring and transfer."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from sklearn.linear_model import LinearRegression, RidgeCV
+
+import silofit
+from silofit_client.answers import matching as site_matching
+from silofit_client.policy import Policy
+from silofit_common.errors import InputError
+from silofit_common.protocol.joined import Cross, MaskedBlock, ScoreShare
+from silofit_common.seeds import generator
+from silofit_server.app import serve
+from silofit_server.joined import crossing, matching
+from silofit_server.run import scoring_setup
+from support.tables import data_file, errors, make_sites, pooled, weights
+from support.views import latent_views, split_by_columns
+from support.wiring import Wiring
+
+VERTICAL = {"mode": "vertical", "id_column": "id"}
+
+
+@pytest.fixture
+def parties():
+    table = pd.concat(make_sites(4).values(), ignore_index=True)
+    return split_by_columns(table, {"bank": ["age", "y"], "shop": ["dose"], "telco": ["ward"]})
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(
+    ("name", "target"), [("california_housing.csv", "median_house_value"), ("cps1988.csv", "wage")]
+)
+def test_vertical_over_grpc_equals_the_joined_table(name, target, count):
+    table = pd.read_csv(data_file(name))
+    parties, joined = split_by_columns(table, {f"party{n}": list(table.columns[n::count]) for n in range(count)})
+    terms, y = pooled({"all": joined}, target)
+    model, oracle = silofit.fit(parties, target, runtime="grpc", **VERTICAL), sm.OLS(y, sm.add_constant(terms)).fit()
+    np.testing.assert_allclose(weights(model, terms), oracle.params, rtol=1e-6)
+    np.testing.assert_allclose(errors(model, terms), oracle.bse, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"l1": 0.4, "l2": 0.1},
+        {"missing": "mean"},
+        {"no_intercept": True},
+        {"l2": 1, "scaling": "robust"},
+        {"features": "dose,ward"},
+    ],
+)
+def test_vertical_equals_exact_on_the_joined_table(parties, job, monkeypatch):
+    for module in (matching, site_matching):
+        monkeypatch.setattr(module, "HASHES_PER_CHUNK", 100)
+    monkeypatch.setattr(crossing, "CHUNK_BYTES", 1000)
+    parties, _ = parties
+    parties["shop"].iloc[:30, 1] = np.nan
+    joined = parties["bank"].merge(parties["shop"]).merge(parties["telco"])
+    model, expected = (
+        silofit.fit(parties, "y", **VERTICAL, **job),
+        silofit.fit(joined, "y", strategy="exact", id_column="id", **job),
+    )
+    assert model.coefficients == pytest.approx(expected.coefficients, rel=1e-6)
+    assert model.owners["dose"] == "shop"
+    assert silofit.fit(parties, "y", **VERTICAL, **job).coefficients == model.coefficients
+    scores = pd.Series(model.predict(list(parties.values())), parties["bank"].id)
+    np.testing.assert_allclose(scores[joined.id], expected.predict(joined), atol=1e-6)
+    assert scores.drop(joined.id).isna().all()
+
+
+def test_vertical_cross_validation_equals_the_joined_tables(parties, monkeypatch):
+    parties, joined = parties
+    model = silofit.fit(parties, "y", cv=4, **VERTICAL)
+    monkeypatch.setattr("silofit_client.rows.generator", lambda seed, what, label: generator(seed, what, ""))
+    np.testing.assert_allclose(
+        model.validation.path, silofit.fit(joined, "y", strategy="exact", cv=4).validation.path, rtol=1e-6
+    )
+
+
+def test_a_column_that_two_parties_both_hold_is_named_as_dependent(parties):
+    parties, _ = parties
+    parties["shop"] = parties["shop"].merge(parties["bank"].assign(months=12 * parties["bank"].age)[["id", "months"]])
+    assert "no standard errors: age, months" in Wiring(parties).fit(**VERTICAL).notes[0]
+
+
+def test_nothing_that_anybody_receives_holds_an_id_a_value_or_anything_correlated(parties, monkeypatch):
+    monkeypatch.setattr(crossing, "CHUNK_BYTES", 4000)
+    parties, joined = parties
+    wiring = Wiring(parties, Policy(require_secure=True))
+    model = wiring.fit(**VERTICAL)
+    terms, y = pooled({"all": joined})
+    secrets = terms.assign(y=y, residual=y - silofit.Model.of(model).predict(joined))
+    heard = wiring.received() + b"".join(piece for each in wiring.log for part in each.asked.values() for piece in part)
+    for one in parties["shop"].id[:100]:
+        plain = [hashlib.new(name, one.encode()).digest()[:8] for name in ("md5", "sha1", "sha256", "blake2b")]
+        assert not any(
+            each in heard for each in (one.encode(), hashlib.blake2b(one.encode(), digest_size=16).digest(), *plain)
+        )
+    assert not any(value.tobytes() in heard for value in secrets[["age", "dose", "y", "residual"]].to_numpy().ravel())
+
+    blocks = {party: [] for party in parties}
+    for each in (each for each in wiring.log if each.route == Cross.route):
+        width = Cross.unpack(each.asked["request"]).widths[each.site]
+        blocks[each.site].append(
+            np.frombuffer(MaskedBlock.unpack(each.answered["clear"]).block, np.int64).reshape(width, -1)
+        )
+    seen = np.vstack([np.hstack(each) for each in blocks.values()])
+    views = np.vstack([seen, *(seen - np.roll(seen, shift, axis=0) for shift in (1, 2))]).astype(float)
+    assert np.abs(np.corrcoef(views, secrets.T)[: len(views), len(views) :]).max() < 6 / len(joined) ** 0.5
+    # All that a party is sent is too short to hold a column.
+    assert max(
+        len(piece) for each in wiring.log if each.route != "query.finish" for piece in each.asked["request"]
+    ) < 4 * len(joined)
+    again = Wiring(parties)
+    again.fit(**VERTICAL)
+    first, second = (
+        next(e.answered["clear"][1] for e in run.log if e.route == "query.hashes") for run in (wiring, again)
+    )
+    assert first[:16] not in second
+
+
+def test_ids_are_text_and_bad_ids_are_clear_errors(parties, tmp_path):
+    (tmp_path / "a.csv").write_text("id,y\n007,1\n008,2\n009,4\n")
+    (tmp_path / "b.csv").write_text("id,x\n7,1\n8,2\n9,3\n")
+    with pytest.raises(InputError, match=r"overlap is empty.*007 is not 7"):
+        silofit.fit([tmp_path / "a.csv", tmp_path / "b.csv"], "y", **VERTICAL)
+    parties, joined = parties
+    twice = Wiring(parties | {"shop": pd.concat([parties["shop"], parties["shop"][:1]])})
+    with pytest.raises(InputError, match="'shop': column 'id' has duplicate ids"):
+        twice.fit(**VERTICAL)
+    assert parties["shop"].id.iloc[0] in twice.complaints[0] and b"person-" not in twice.received()
+    with pytest.raises(InputError, match=r"'shop': refused, by min_rows.*overlap is too small"):
+        Wiring(parties, policies={"shop": Policy(min_rows=len(joined) + 1)}).fit(**VERTICAL)
+    with pytest.raises(InputError, match="'age' is at bank, shop"):
+        Wiring(parties | {"shop": parties["shop"].assign(age=1.0)}).fit(**VERTICAL)
+
+
+def test_the_policy_applies_to_the_matched_rows(parties):
+    parties, _ = parties
+    telco, shared = (
+        parties["telco"],
+        parties["telco"].id.isin(parties["bank"].id) & parties["telco"].id.isin(parties["shop"].id),
+    )
+    telco.loc[[*telco.index[~shared][:9], telco.index[shared][0]], "ward"] = "south"
+    with pytest.raises(InputError, match="'ward' has a rare level in the overlap"):
+        Wiring(parties, Policy()).fit(**VERTICAL)
+
+
+@pytest.mark.parametrize("route", ["query.agree", "query.hashes", "query.match", "query.means", "query.cross"])
+def test_a_party_that_restarts_makes_the_run_start_over_with_the_same_result(parties, route):
+    pending = [route]
+
+    def meddle(site, message, answer):
+        if site == "shop" and message.metadata.message_type in pending:
+            pending.clear()
+            wiring.restart(site)
+        return answer(message)
+
+    wiring = Wiring(parties[0], meddle=meddle)
+    assert wiring.fit(**VERTICAL).coefficients == Wiring(parties[0]).fit(**VERTICAL).coefficients
+    assert "Starting over" in wiring.heard
+
+
+def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties, tmp_path):
+    parties, joined = parties
+    model = silofit.fit(parties, "y", **VERTICAL)
+    parties["bank"] = parties["bank"].drop(columns="y")
+    wiring = Wiring(parties)
+    for name, site in wiring.sites.items():
+        site.predictions = tmp_path / f"{name}.csv"
+    serve(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
+    assert [path.name for path in tmp_path.iterdir()] == ["bank.csv"]
+    np.testing.assert_allclose(
+        pd.read_csv(tmp_path / "bank.csv").prediction, model.predict(list(parties.values())), atol=1e-8
+    )
+    share = next(
+        ScoreShare.unpack(e.answered["clear"]).share for e in wiring.log if (e.site, e.route) == ("shop", "query.score")
+    )
+    assert abs(np.corrcoef(np.frombuffer(share, np.int64), joined.dose)[0, 1]) < 6 / len(joined) ** 0.5
+    unwilling = Wiring(parties, policies={"telco": Policy()})
+    with pytest.raises(InputError, match="'telco': refused, by allow_scoring"):
+        serve(unwilling.grid, scoring_setup(model, None, (), 1, unwilling.heard))
+
+
+def transfer_errors(seed, related):
+    source, learner, test = latent_views(seed, related)
+    model = silofit.fit({"source": source, "learner": learner}, "y", mode="transfer", id_column="id")
+    columns, own = list(model.coefficients), learner.dropna()
+    assert set(columns) == set(learner.columns) - {"id", "y"}
+    ridge = RidgeCV(np.logspace(-3, 5, 33)).fit(own[columns], own.y).predict(test[columns])
+    unlimited = LinearRegression().fit(test[columns], test.y).predict(test[columns])
+    return [np.mean((each - test.y) ** 2) for each in (model.predict(test), ridge, unlimited)]
+
+
+def test_transfer_closes_most_of_the_gap_to_unlimited_labels():
+    ours, ridge, unlimited = np.mean([transfer_errors(seed, related=True) for seed in range(20)], axis=0)
+    assert (ridge - ours) / (ridge - unlimited) >= 0.7
+
+
+def test_an_unrelated_source_does_little_harm():
+    ours, ridge, _ = np.mean([transfer_errors(seed, related=False) for seed in range(20)], axis=0)
+    assert ours <= 1.1 * ridge
+
+
+def test_transfer_works_with_no_own_labels_under_the_default_policy():
+    source, learner, test = latent_views(0, related=True)
+    wiring = Wiring({"source": source, "learner": learner.drop(columns="y")}, Policy())
+    model = silofit.Model.of(wiring.fit(mode="transfer", id_column="id", source="source"))
+    assert np.mean((model.predict(test) - test.y) ** 2) < 0.5 * test.y.var()
+    assert "no labels" in model.notes[0]

@@ -1,0 +1,234 @@
+"""Secure aggregation, judged by everything that the server receives."""
+
+import itertools
+
+import numpy as np
+import pytest
+from flwr.app import Message
+from scipy.stats import chisquare
+
+import silofit
+from silofit.authority import Authority, new_site_key
+from silofit_client.policy import Policy
+from silofit_common.crypto import ring
+from silofit_common.crypto.keys import derive, new_key
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import InputError, RunError
+from silofit_common.job import make_job
+from silofit_common.protocol.envelope import content, parts_of
+from silofit_common.protocol.masking import Group, KeyShare, Masked, Seeds, Unmask
+from silofit_server.federation.secrecy import reason_not_to_mask
+from support.tables import make_sites
+from support.wiring import Wiring, lost
+
+JOB = {"strategy": "fedsvrg", "loss": "huber", "scaling": "minmax", "rounds": 5}
+
+
+def true_payloads(sites):
+    clear = Wiring(sites)
+    clear.fit(secure="off", **JOB)
+    return [each.answered["sums"][0] for each in clear.log if "sums" in each.answered]
+
+
+def without_self_masks(wiring):
+    """Each answer with all that the server is given taken off it: (nonce, site) -> the element and its size."""
+    seeds = {
+        (Unmask.unpack(each.asked["request"]).nonce, each.site): Seeds.unpack(each.answered["clear"]).seeds[each.site]
+        for each in wiring.log
+        if each.route == Unmask.route
+    }
+    opened = {}
+    for each in (each for each in wiring.log if "masked" in each.answered):
+        vector, which = (
+            Masked.unpack(each.answered["masked"]).vector,
+            (Group.unpack(each.asked["group"]).nonce, each.site),
+        )
+        size = len(vector) // ring.SLOT_BYTES - 1
+        opened[which] = int.from_bytes(vector) - ring.mask(derive(seeds[which], "self"), size), size
+    return opened
+
+
+def looks_uniform(data):
+    return chisquare(np.bincount(np.frombuffer(data, np.uint8), minlength=256)).pvalue > 1e-9
+
+
+def inspect(wiring, truths):
+    received = wiring.received()
+    for truth in truths:
+        assert not any(value.tobytes() in received for value in np.frombuffer(truth) if value % 1), (
+            "a true value is on the wire"
+        )
+    opened = without_self_masks(wiring)
+    for site in wiring.sites:
+        assert looks_uniform(b"".join(ring.to_bytes(*each) for (_, name), each in opened.items() if name == site))
+    masks = [
+        ring.to_bytes(element - ring.encode(np.frombuffer(t)), size)
+        for (element, size), t in zip(opened.values(), truths, strict=True)
+    ]
+    blocks = [mask[start : start + 16] for mask in masks for start in range(0, len(mask), 16)]
+    assert len(set(blocks)) == len(blocks), "a mask is used twice"
+    for count in range(1, len(wiring.sites) + 1):
+        for subset in itertools.combinations(wiring.sites, count):
+            nonces = dict.fromkeys(nonce for nonce, _ in opened)
+            sums = [ring.to_bytes(sum(opened[n, site][0] for site in subset), opened[n, subset[0]][1]) for n in nonces]
+            assert looks_uniform(b"".join(sums)) == (count < len(wiring.sites))
+
+
+def test_the_server_receives_only_noise_and_totals(sites):
+    masked = Wiring(sites)
+    masked.fit(secure="on", **JOB)
+    inspect(masked, true_payloads(sites))
+    keys = [KeyShare.unpack(each.answered["key"]).public for each in masked.log if "key" in each.answered]
+    assert len(set(keys)) == len(keys)
+
+
+def test_the_same_inspection_fails_without_masking(sites):
+    clear = Wiring(sites)
+    clear.fit(secure="off", **JOB)
+    with pytest.raises(AssertionError, match="a true value is on the wire"):
+        inspect(clear, true_payloads(sites))
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedsgd", "fedsvrg", "exact"])
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_masking_loses_nothing_at_extreme_scales(sites, strategy, unit):
+    sites = {
+        name: table.assign(age=table.age * unit, dose=table.dose / unit, y=table.y * unit)
+        for name, table in sites.items()
+    }
+    masked, clear = (silofit.fit(sites, "y", strategy=strategy, rounds=3, secure=each) for each in ("on", "off"))
+    assert (masked.intercept, masked.coefficients, masked.metrics) == (
+        clear.intercept,
+        clear.coefficients,
+        clear.metrics,
+    )
+
+
+def dying(victims, route, after_answering, then=None):
+    """The victims die at the first `route` of round 1, and stay dead."""
+    state = {"training": False, "dead": set()}
+
+    def meddle(site, message, answer):
+        kind = message.metadata.message_type
+        state["training"] |= kind == "train.local"
+        if (
+            state["training"]
+            and site not in state["dead"]
+            and ((site in victims and kind == route) or (site, kind) == then)
+        ):
+            state["dead"].add(site)
+            if after_answering:
+                answer(message)
+        return lost(message) if site in state["dead"] else answer(message)
+
+    return meddle
+
+
+@pytest.mark.parametrize("after_answering", [False, True])
+@pytest.mark.parametrize("count", [4, 20])
+@pytest.mark.parametrize(("route", "included"), [("train.local", False), ("query.unmask", True)])
+def test_a_site_killed_at_any_step_leaves_the_right_total(route, included, after_answering, count):
+    sites = make_sites(count, rows=20)
+    model = Wiring(sites, meddle=dying({"site1"}, route, after_answering)).fit(secure="on", rounds=1)
+    expected = Wiring(sites, meddle=dying(set() if included else {"site1"}, "train.local", False)).fit(rounds=1)
+    assert (model.coefficients, model.sites["site1"].rounds) == (expected.coefficients, int(included))
+
+
+def test_when_too_few_shares_survive_the_sum_is_repeated_by_the_rest():
+    sites = make_sites(5, rows=20)
+    model = Wiring(sites, meddle=dying({"site1", "site2"}, "query.unmask", False, ("site3", "query.recover"))).fit(
+        secure="on", rounds=1, min_sites=2
+    )
+    expected = Wiring(sites, meddle=dying({"site1", "site2", "site3"}, "train.local", False)).fit(rounds=1, min_sites=2)
+    assert model.coefficients == expected.coefficients
+
+
+def test_an_answer_that_comes_late_stays_under_its_self_mask(sites):
+    wiring = Wiring(sites, meddle=dying({"site1"}, "train.local", after_answering=True))
+    wiring.fit(secure="on", rounds=1)
+    [late] = [
+        Group.unpack(each.asked["group"]) for each in wiring.log if (each.site, each.route) == ("site1", "train.local")
+    ]
+    assert not any(
+        late.nonce in each.asked["request"] for each in wiring.log if each.route in ("query.unmask", "query.recover")
+    )
+    retry = next(Group.unpack(e.asked["group"]) for e in reversed(wiring.log) if e.route == "train.local")
+    assert not {key.public for key in late.keys.values()} & {key.public for key in retry.keys.values()}
+
+
+@pytest.mark.parametrize("dies_again", [False, True])
+def test_a_restarted_site_gets_a_new_key_and_rejoins_the_same_sum(sites, dies_again):
+    events = ["train.local", *["query.new_key"] * dies_again]
+
+    def meddle(site, message, answer):
+        if site == "site1" and events[:1] == [message.metadata.message_type]:
+            wiring.restart(site)
+            if events.pop(0) == "query.new_key":
+                return lost(message)
+        return answer(message)
+
+    wiring = Wiring(sites, meddle=meddle)
+    assert (
+        wiring.fit(secure="on", rounds=2, min_sites=4, wait=30).coefficients == Wiring(sites).fit(rounds=2).coefficients
+    )
+    assert not events
+
+
+def test_a_site_uses_a_key_once(sites):
+    def meddle(site, message, answer):
+        first = answer(message)
+        if "group" in parts_of(message):
+            replays.append(list(parts_of(answer(message))))
+        return first
+
+    replays = []
+    Wiring(sites, meddle=meddle).fit(secure="on", rounds=1)
+    assert replays == [["fault"]] * len(replays) != []
+
+
+def test_below_the_smallest_group_the_run_waits_and_fails_by_name_without_unmasking(sites):
+    wiring = Wiring(sites, Policy(), meddle=dying({"site1", "site2"}, "train.local", False))
+    with pytest.raises(RunError, match="'site1', 'site2'"):
+        wiring.fit(secure="on", rounds=2, min_sites=2)
+    assert not any("sums" in each.answered for each in wiring.log)
+
+
+@pytest.mark.parametrize("forger", [None, "site3", "stranger"])
+def test_a_swapped_key_share_is_refused(sites, tmp_path, forger):
+    def kit(authority, name):
+        authority.issue(folder := authority.root / name, name, new_site_key(folder).public_key(), 1)
+        return Kit.load(folder, site=True)
+
+    authority = Authority(tmp_path / "ours")
+    kits = {name: kit(authority, name) for name in sites}
+    signer = (kits | {"stranger": kit(Authority(tmp_path / "theirs"), "site2")}).get(forger)
+
+    def meddle(site, message, answer):
+        if site == "site0" and "group" in (parts := parts_of(message)):
+            group, forged = Group.unpack(parts["group"]), new_key(signer)[1]
+            forged = forged if signer else group.keys["site2"].but(public=forged.public)
+            parts["group"] = group.but(keys=group.keys | {"site2": forged}).pack()
+            message = Message(metadata=message.metadata, content=content(parts))
+        return answer(message)
+
+    assert Wiring(sites, kits=kits).fit(secure="on", rounds=1).secure
+    with pytest.raises(InputError, match=r"'site0': refused.*'site2' is not signed"):
+        Wiring(sites, kits=kits, meddle=meddle).fit(secure="on", rounds=1)
+
+
+@pytest.mark.parametrize(
+    ("job", "count", "inline", "reason"),
+    [
+        ({}, 3, False, None),
+        ({"fraction": 0.5}, 6, False, None),
+        ({"secure": "on"}, 2, True, None),
+        ({}, 2, False, "only 2 sites"),
+        ({"fraction": 0.5}, 4, False, "only 2 sites"),
+        ({"min_sites": 1}, 4, False, "only 1 site"),
+        ({}, 9, True, "nobody to hide from"),
+        ({"secure": "off"}, 9, False, "--secure is off"),
+    ],
+)
+def test_auto_masks_when_every_sum_has_three_sites(job, count, inline, reason):
+    found = reason_not_to_mask(make_job(target="y", **job), count, inline)
+    assert found is None if reason is None else reason in found
