@@ -13,7 +13,7 @@ from silofit_common.console import Say, stay_quiet
 from silofit_common.errors import InputError
 from silofit_common.job import by_column
 from silofit_common.maths.metrics import error_sums, metrics_from
-from silofit_common.maths.shrinkage import shrinkage_path
+from silofit_common.maths.shrinkage import blend, shrinkage_path
 from silofit_common.model import Metrics, ModelFile, SiteRecord
 from silofit_common.names import key
 
@@ -43,9 +43,7 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
     centre = means * intercept
     scale = np.hypot(sds, means - centre)
     design = np.column_stack([np.full(rows, float(intercept)), (terms - centre) / scale])
-    best = min(
-        shrinkage_path(design, residuals, np.zeros(design.shape[1]), intercept=False), key=lambda each: each.error
-    )
+    best, _ = blend(shrinkage_path(design, residuals, np.zeros(design.shape[1]), intercept=False), rows)
     change = best.weights[1:] / scale
 
     name = site or source.stem or "site"

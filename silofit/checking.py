@@ -108,7 +108,7 @@ def rehearse(source: Source, job: Job, policy: Policy) -> str:
         "Other sites' levels may add terms, and the overlap of a vertical run may be smaller.",
         "",
         "What would leave this site:",
-        *(f"  - {request.sends}" for request in _requests(job)),
+        *(f"  - {request.sends}" for request in requests_of(job)),
         f"Column names: {listing(table.names, 50)}.",
         *(f"Levels of {name}: {listing(each, 50)}." for name, each in levels.items()),
     ]
@@ -124,7 +124,7 @@ def rehearse(source: Source, job: Job, policy: Policy) -> str:
     return "\n".join(lines)
 
 
-def _requests(job: Job) -> list[type[Request]]:
+def requests_of(job: Job) -> list[type[Request]]:
     horizontal, exact = job.mode == "horizontal", job.exact
     asked: dict[type[Request], object] = {
         survey.Hello: True,

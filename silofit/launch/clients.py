@@ -6,6 +6,7 @@ It reads its orders from standard input, and ends the clients when that closes, 
 import contextlib
 import json
 import multiprocessing
+import shutil
 import signal
 import sys
 from typing import Any
@@ -39,6 +40,7 @@ def main() -> None:
         for client in clients:
             client.start()
         sys.stdin.read()
+        shutil.rmtree(order["folder"], ignore_errors=True)  # the server was killed, and cannot remove the kits
     finally:
         for client in multiprocessing.active_children():
             client.kill()

@@ -26,7 +26,12 @@ def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[st
         try:
             with GrpcGrid(f"{HOST}:0", Kit.load(shop.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:
                 assert clients.stdin is not None
-                order = {"address": f"{HOST}:{grid.port}", "keepalive": KEEPALIVE, "sites": sites}
+                order = {
+                    "address": f"{HOST}:{grid.port}",
+                    "keepalive": KEEPALIVE,
+                    "sites": sites,
+                    "folder": str(shop.folder),
+                }
                 clients.stdin.write(json.dumps(order).encode() + b"\n")
                 clients.stdin.flush()
                 yield grid
