@@ -132,12 +132,12 @@ class Policy(BaseModel):
 
 
 def _groups(rows: Rows, name: str, chosen: Ints) -> dict[str, int]:
-    """The sets of rows that this column singles out. A 0/1 column does so as surely as a category."""
+    """The sets of rows that this column singles out. A number that is nearly constant does so as a category would."""
     column = rows.columns[name]
     gaps = int(column.is_missing[chosen].sum())
     groups = {"filled in": len(chosen) - gaps} if gaps else {}
     if name in rows.selection.categorical:
         return groups | {f"'{level}'": count for level, count in rows.level_counts(name, chosen).items()}
-    values = column.numbers[chosen]
-    zeros, ones = int(np.count_nonzero(values == 0)), int(np.count_nonzero(values == 1))
-    return groups | ({"0": zeros, "1": ones} if zeros + ones + gaps == len(chosen) else {})
+    values = column.numbers[chosen][~column.is_missing[chosen]]
+    usual = np.sort(values[:255])[len(values[:255]) // 2] if len(values) else 0.0
+    return groups | {f"other than {usual:g}": int(np.count_nonzero(values != usual))}

@@ -1,6 +1,6 @@
 """The rows and columns that a job uses. What is wrong with them is told in full here, and without values elsewhere."""
 
-import hashlib
+import hmac
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class Rows:
     dropped: int
     missing: dict[str, int]
     shuffle_label: str
+    digest_key: bytes = b""
 
     def target(self, rows: Ints) -> Floats:
         name = self.selection.target
@@ -44,8 +45,8 @@ class Rows:
 
     @cached_property
     def digest(self) -> str:
-        """A short fingerprint, by which the server notices changed data."""
-        digest = hashlib.sha256(np.concatenate([self.train, self.test]).tobytes())
+        """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
+        digest = hmac.new(self.digest_key, np.concatenate([self.train, self.test]).tobytes(), "sha256")
         for name, column in self.columns.items():
             if name in self.selection.categorical:
                 digest.update(json.dumps([level_key(label) for label in column.categories.labels]).encode())

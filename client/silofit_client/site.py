@@ -1,7 +1,7 @@
 """One site: its settings, which never come from the server, and the gate between a request and its rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
+from silofit_common.crypto.keys import derive
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.names import site_name
@@ -43,6 +44,7 @@ class Site:
     predictions: Path | None = None
     backend: str | None = None
     device: str = "cpu"
+    throwaway_kit: bool = False  # a resumed local run has new kits, so they cannot key its fingerprints
     say: Say = say
     complain: Say = say  # takes the details of a fault, which stay at the site
 
@@ -84,6 +86,7 @@ class Site:
             predictions=path("predictions"),
             backend=text("backend"),
             device=text("device") or "cpu",
+            throwaway_kit="throwaway-kit" in settings,
             complain=partial(_append_line, log) if (log := path("log")) else say,
         )
 
@@ -104,7 +107,10 @@ class Site:
         """For work whose result is no sum over these rows. The policy's column rules still hold."""
         self.policy.check_selection(selection)
         matched = self.memory.matched_rows() if selection.matched else None
-        return select_rows(self.table(selection.id_column), selection, self.name, self.na, matched)
+        rows = select_rows(self.table(selection.id_column), selection, self.name, self.na, matched)
+        if self.kit is None or self.throwaway_kit:
+            return rows
+        return replace(rows, digest_key=derive(self.kit.key_pem, "fingerprint"))
 
     def rows(self, selection: Selection, terms: int = 0) -> Rows:
         if self._rows is None or not (self._rows.selection is selection or self._rows.selection == selection):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
-from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
+from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_LABEL_CHARS
 from silofit_common.names import key, suggestion, tidy
 
 
@@ -29,9 +29,10 @@ def _as_pairs(value: object) -> object:
     return pairs
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
-Pairs = Annotated[tuple[str, ...], BeforeValidator(_as_pairs)]
-Positive = Annotated[float, Field(gt=0)]
+Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
+Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
+Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
+Positive = Annotated[float, Field(gt=0, le=1e300)]
 LossName = Literal["mse", "huber", "mae"]
 Backend = Literal["numpy", "numba", "torch"]
 
@@ -45,7 +46,7 @@ class Job(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    target: str = _option(..., "COLUMN", "The column to predict.", min_length=1)
+    target: Label = _option(..., "COLUMN", "The column to predict.", min_length=1)
     features: Names | None = _option(None, "A,B", "The columns to predict from. Default: all that the sites share.")
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
@@ -69,7 +70,7 @@ class Job(BaseModel):
     local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
     batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is the whole shard.", ge=0, le=10**12)
     lr: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "The step size η. A number is used as it is.")
-    lr_decay: float | None = _option(None, "D", "Divide the step by 1 + D × (rounds done).", ge=0)
+    lr_decay: float | None = _option(None, "D", "Divide the step by 1 + D × (rounds done).", ge=0, le=1e6)
     mu: Annotated[float, Field(ge=0)] | Literal["adaptive"] = _option(0.1, "NUMBER|adaptive", "FedProx's μ.")
     init: str | None = _option(None, "FILE|random", "Start from a model.json, from a fit to a table, or at random.")
     test_fraction: float = _option(0.0, "SHARE", "The share of its rows that each site holds out.", ge=0, lt=1)
@@ -87,7 +88,7 @@ class Job(BaseModel):
     mode: Literal["horizontal", "vertical", "transfer"] = _option(
         "horizontal", None, "Whether the sites share columns, people, or only a few people."
     )
-    id_column: str | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
+    id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
     source: str | None = _option(None, "NAME", "The site that teaches, for transfer.")
 
     @property

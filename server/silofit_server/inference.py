@@ -52,8 +52,9 @@ def add_inference(model: ModelFile, job: Job, survey: Survey, fit: Fit, residual
             f"The coefficient of {listing(names[basis.aliased])} is set to 0. Drop a column, or add --l2."
         )
     model.no_inference_reason = reason_for_none(job, fit, rows)
-    if job.loss == "huber" and basis is not None and not residuals.huber[0]:
-        model.no_inference_reason = "no residual is within ±δ"
+    if job.exact and fit.delta and (not residuals.huber[0] or fit.delta**2 < 1e-12 * residuals.squares / rows):
+        model.no_inference_reason = "δ is next to nothing beside the residuals"
+        note("Huber's δ is next to nothing, so this is in effect an MAE fit. If most targets are tied, give a --delta.")
     if model.no_inference_reason or basis is None:
         return
     rank, first = basis.step.shape[1], plan.intercepts

@@ -73,6 +73,11 @@ def evaluated_model(session: Session, survey: Survey, fit: Fit) -> ModelFile:
         session.note(f"The error figures leave out {listing(total.left_out)}, which did not answer at the end.")
     model = bare_model(session, survey, fit)
     model.metrics, model.test_metrics = metrics_from(total["train"]), metrics_from(total["test"])
+    if unscored := round(sum(survey.declared[site].held_out for site in total.sites) - total["test"][0]):
+        session.note(
+            f"{unscored:,} held-out rows are not in the held-out figures: too few for their site's "
+            "min_rows, or with a level that training lacks."
+        )
     counts = np.diff([0, *total["below"], total["train"][0]])
     model.residuals = Histogram(edges=edges, counts=np.rint(counts).astype(int).tolist())
     for site, summary in total.clear.items():

@@ -11,7 +11,7 @@ from silofit_common.limits import MAX_SITES
 from silofit_common.model import ModelFile
 from silofit_common.names import listing
 from silofit_common.protocol.survey import Finish
-from silofit_server.federation.courier import Courier
+from silofit_server.federation.courier import Courier, Reply
 from silofit_server.federation.federation import Federation, ForgottenError, RefusalError, describe
 from silofit_server.federation.secrecy import reason_not_to_mask
 from silofit_server.grids.inline import InlineGrid
@@ -61,7 +61,8 @@ def run(grid: Grid, setup: Setup) -> ModelFile:
         )
         raise failure from None  # the sites are not told, so that they wait for the resumed server
     except SilofitError as error:
-        if isinstance(error, DivergenceError | InputError):
+        trained = store.checkpoint.training is not None and store.checkpoint.training.round > 0
+        if isinstance(error, DivergenceError) or (isinstance(error, InputError) and not trained):
             store.discard()
         _tell_sites(session, status=error.status, message=str(error))
         raise
@@ -130,19 +131,21 @@ def _with_restarts(session: Session, work: Callable[[Session], Result]) -> Resul
             )
 
 
-def _tell_sites(session: Session, **outcome: Any) -> None:
-    courier = session.federation.courier
+def _tell_sites(session: Session, **outcome: Any) -> set[str]:
+    """Returns those that heard."""
+    courier, replies = session.federation.courier, dict[str, Reply]()
     if sites := courier.present():
-        _, faults = courier.exchange(
+        replies, faults = courier.exchange(
             dict.fromkeys(sites, Finish(**outcome)), timeout=min(FAREWELL_SECONDS, 10 * courier.timeout)
         )
         if faults and outcome["status"] == 0:
             session.setup.progress.say(f"Not every site took the result. {describe(faults)}")
+    return set(replies)
 
 
-def _farewell(session: Session, model: ModelFile) -> None:
-    _tell_sites(session, status=0, model=None if session.setup.score else model.to_json())
-    session.setup.store.checkpoint.sites_told = True
+def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> None:
+    told = _tell_sites(session, status=0, model=None if session.setup.score else model.to_json())
+    session.setup.store.checkpoint.sites_told = last_try or told >= set(session.setup.store.checkpoint.invited)
     session.setup.store.save()
 
 
@@ -154,5 +157,5 @@ def _repeat_farewell(session: Session) -> ModelFile:
         session.federation.gather(
             len(store.checkpoint.invited), store.checkpoint.invited, patience=LATE_FAREWELL_PATIENCE
         )
-        _farewell(session, model)
+        _farewell(session, model, last_try=True)
     return model

@@ -18,6 +18,7 @@ from silofit_server.federation.courier import Traffic
 from silofit_server.survey.survey import Survey
 
 CHECKPOINT_FORMAT = 1
+PREVIOUS_MODEL = "model.previous.json"
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
 
@@ -93,8 +94,15 @@ class Store:
 
     def save(self, at_once: bool = True) -> None:
         if self.folder is not None and (at_once or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
+            self._set_old_model_aside(self.folder)
             write_atomically(self.folder / "checkpoint.json", self.checkpoint.model_dump_json().encode())
             self._saved_at, self._wrote = time.monotonic(), True
+
+    def _set_old_model_aside(self, folder: Path) -> None:
+        """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
+        if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
+            (folder / "model.json").replace(folder / PREVIOUS_MODEL)
+            (folder / "report.html").unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove the checkpoint of a run that could only fail again, so that the folder is free for a mended job."""
@@ -122,6 +130,7 @@ class Store:
             page = render(model, self.history(), self.checkpoint.traffic)
             write_atomically(self.folder / "report.html", page.encode())
             model.save(self.folder / "model.json")
+            (self.folder / PREVIOUS_MODEL).unlink(missing_ok=True)
         self.checkpoint.finished = True
         self.save()
 

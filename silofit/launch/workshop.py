@@ -56,7 +56,11 @@ class Workshop:
                 "sheet": options.sheet,
             }
             given |= {"missing-marker": "|".join(options.missing_markers), "data": str(source.path), "kit": str(kit)}
-            given |= {"policy": str(self.folder / "policy.toml"), "log": str(self.folder / "complaints")}
+            given |= {
+                "policy": str(self.folder / "policy.toml"),
+                "throwaway-kit": "yes",
+                "log": str(self.folder / "complaints"),
+            }
             settings.append({option: value for option, value in given.items() if value})
         return settings
 

@@ -23,7 +23,7 @@ def rare_ward(table):
     [
         ({}, lambda table: table[:9], {"features": "age"}, "min_rows = 10"),
         ({}, rare_ward, {}, "min_level_rows = 3: column 'ward'"),
-        ({}, lambda table: table.assign(dose=[1] + [0] * (len(table) - 1)), {}, "min_level_rows = 3: column 'dose'"),
+        ({}, lambda table: table.assign(dose=[2] + [1] * (len(table) - 1)), {}, "min_level_rows = 3: column 'dose'"),
         ({"min_rows_per_term": 40}, None, {}, "min_rows_per_term = 40"),
         ({}, lambda table: table[:40], {"strategy": "exact", "cv": 5}, "min_rows = 10.*fold"),
         ({"deny_columns": ["AGE"]}, None, {}, "deny_columns: column 'age'"),

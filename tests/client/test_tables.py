@@ -200,3 +200,15 @@ def test_a_fault_far_into_a_large_file_is_found_with_its_row(tmp_path):
 def test_total_is_an_ordinary_level_where_other_rows_have_it(tmp_path):
     (path := tmp_path / "t.csv").write_text("hip,y\ntotal,1\npartial,5\npartial,2\ntotal,4\n")
     assert len(Source(path).read()) == 4
+
+
+def test_a_quote_that_never_closes_and_a_header_one_field_short_are_errors(fit):
+    with pytest.raises(InputError, match="row 6: a quote opens"):
+        fit(text([[*HEADER, "note"], *([*row, '"big' if n == 4 else "ok"] for n, row in enumerate(OWN[1:]))]))
+    with pytest.raises(InputError, match="header has 5 fields, but most rows have 6"):
+        fit(text(changed(lambda cell, i: "40,100" if i == 1 else cell)))
+
+
+def test_a_missing_code_is_found_in_a_float32_column():
+    table = pd.DataFrame({"x": np.float32([1, 2, -99.9, 4]), "y": [2, 4, 0, 8]})
+    assert silofit.fit(table, "y", strategy="exact", na="x=-99.9").coefficients["x"] == pytest.approx(2)

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -200,8 +202,15 @@ def test_the_fit_does_not_depend_on_the_deal_the_column_order_the_unit_or_the_of
     moved = table.assign(dose=table.dose * unit, age=table.age + offset)[random.permutation(table.columns)]
     cuts = [0, 1, *np.sort(random.choice(np.arange(2, len(table)), random.integers(1, 6), replace=False)), len(table)]
     moved = moved.sample(frac=1, random_state=seed)
-    whole, dealt = exact(table, **job), exact([moved[a:b] for a, b in zip(cuts, cuts[1:], strict=False)], **job)
+    whole, dealt = exact(table, **job), exact([moved[a:b] for a, b in pairwise(cuts)], **job)
     terms, units = pooled({"all": table})[0], np.array([1, unit, 1, 1])
     np.testing.assert_allclose(weights(dealt, terms)[1:] * units, weights(whole, terms)[1:], rtol=1e-8)
     if whole.standard_errors:
         np.testing.assert_allclose(errors(dealt, terms)[1:] * units, errors(whole, terms)[1:], rtol=1e-8)
+
+
+def test_huber_gives_no_standard_errors_when_tied_targets_collapse_delta(sites):
+    model = exact(
+        {name: table.assign(y=table.y.where(table.index % 4 == 0, 0)) for name, table in sites.items()}, loss="huber"
+    )
+    assert model.standard_errors is None and "give a --delta" in model.notes[0]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from silofit_client.answers import ANSWERS
+from silofit_client.policy import Policy
 from silofit_common.errors import InputError, RunError
 from silofit_common.model import ModelFile
 from silofit_common.protocol.envelope import parts_of, reply
@@ -199,3 +200,15 @@ def test_a_newer_format_is_refused(sites, tmp_path, name):
     (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"format": 2}))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         ModelFile.load(tmp_path) and Wiring(sites).fit(out=tmp_path, resume=True, rounds=1)
+
+
+def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
+    def meddle(site, message, answer):
+        if (site, round_of(message)) == ("site0", 5):
+            wiring.sites[site].policy = Policy(require_secure=True)
+        return answer(message)
+
+    wiring = Wiring(sites, meddle=meddle)
+    with pytest.raises(InputError, match="require_secure"):
+        wiring.fit(rounds=9, out=tmp_path)
+    assert Wiring(sites).setup(rounds=9, out=tmp_path, resume=True).store.resumed

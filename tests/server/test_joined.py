@@ -212,3 +212,25 @@ def test_transfer_works_with_no_own_labels_under_the_default_policy():
     model = silofit.Model.of(wiring.fit(mode="transfer", id_column="id", source="source"))
     assert np.mean((model.predict(test) - test.y) ** 2) < 0.5 * test.y.var()
     assert "no labels" in model.notes[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_lasso_stays_sane_when_two_parties_hold_the_same_column(parties, seed):
+    parties, joined = parties
+    parties["shop"] = parties["shop"].merge(parties["bank"].assign(years=parties["bank"].age)[["id", "years"]])
+    model, expected = (
+        silofit.fit(parties, "y", l1=0.01, seed=seed, **VERTICAL),
+        silofit.fit(joined, "y", strategy="exact", l1=0.01),
+    )
+    assert model.coefficients["age"] + model.coefficients["years"] == pytest.approx(expected.coefficients["age"])
+
+
+def test_the_policy_counts_the_terms_of_the_whole_model_and_the_rows_outside_an_overlap(parties):
+    parties, joined = parties
+    with pytest.raises(InputError, match=r"'shop': refused, by min_rows_per_term.*4 terms"):
+        Wiring(parties, policies={"shop": Policy(min_rows_per_term=len(joined) / 3)}).fit(**VERTICAL)
+    bank = parties["bank"]
+    with pytest.raises(InputError, match="outside the overlap"):
+        Wiring({"bank": bank, "shop": bank[1:][["id"]].assign(z=bank.age**2)}, Policy()).fit(
+            mode="transfer", id_column="id", source="bank"
+        )

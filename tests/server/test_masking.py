@@ -134,13 +134,12 @@ def test_a_site_killed_at_any_step_leaves_the_right_total(route, included, after
     assert (model.coefficients, model.sites["site1"].rounds) == (expected.coefficients, int(included))
 
 
-def test_when_too_few_shares_survive_the_sum_is_repeated_by_the_rest():
-    sites = make_sites(5, rows=20)
-    model = Wiring(sites, meddle=dying({"site1", "site2"}, "query.unmask", False, ("site3", "query.recover"))).fit(
-        secure="on", rounds=1, min_sites=2
-    )
-    expected = Wiring(sites, meddle=dying({"site1", "site2", "site3"}, "train.local", False)).fit(rounds=1, min_sites=2)
-    assert model.coefficients == expected.coefficients
+def test_a_sum_that_is_half_open_is_never_repeated_by_a_smaller_group():
+    meddle = dying({"site1", "site2"}, "query.unmask", False, ("site3", "query.recover"))
+    wiring = Wiring(make_sites(5, rows=20), meddle=meddle)
+    with pytest.raises(RunError, match="'site1', 'site2'"):
+        wiring.fit(secure="on", rounds=1, min_sites=2)
+    assert {len(Group.unpack(each.asked["group"]).members) for each in wiring.log if "group" in each.asked} == {5}
 
 
 def test_an_answer_that_comes_late_stays_under_its_self_mask(sites):

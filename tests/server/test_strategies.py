@@ -186,3 +186,20 @@ def test_auto_takes_the_compiled_kernel_only_for_long_jobs(job, backend):
     assert {Train.unpack(each.asked["request"]).backend for each in wiring.log if each.route == Train.route} == {
         backend
     }
+
+
+@pytest.mark.parametrize("rows", [32, 33, 65])
+@pytest.mark.parametrize("penalty", [{"l2": 1}, {"l1": 3.5}])
+def test_a_short_last_batch_does_not_strengthen_the_penalty(rows, penalty):
+    random = np.random.default_rng(0)
+    tables = [pd.DataFrame({"x": x, "y": 3 * x + random.normal(size=rows)}) for x in random.normal(size=(3, rows))]
+    local, best = (silofit.fit(tables, "y", strategy=each, **penalty).coefficients["x"] for each in ("fedavg", "exact"))
+    assert local == pytest.approx(best, rel=0.03)
+
+
+def test_a_failed_overwrite_keeps_the_old_model_but_not_under_its_name(sites, tmp_path):
+    old = silofit.fit(sites, "y", rounds=1, out=tmp_path)
+    with pytest.raises(DivergenceError):
+        silofit.fit(sites, "y", lr=1e4, out=tmp_path, overwrite=True)
+    assert not (tmp_path / "model.json").exists()
+    assert silofit.load(tmp_path / "model.previous.json").coefficients == old.coefficients

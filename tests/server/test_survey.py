@@ -94,10 +94,10 @@ def test_the_row_and_value_of_a_bad_cell_are_shown_only_at_the_site(sites):
 
 
 def test_a_first_row_that_passes_for_a_header_stays_at_the_site():
-    wiring = Wiring({"a": pd.DataFrame({"Nguyen": ["x"], "positive": ["x"]})})
-    with pytest.raises(InputError, match="no column 'y'"):
-        wiring.fit()
-    assert b"Nguyen" not in wiring.received()
+    wiring = Wiring({"a": pd.DataFrame({"Wagner": ["x"], "positive": ["x"]})})
+    with pytest.raises(InputError, match="no column 'wage'"):
+        wiring.fit(target="wage")
+    assert b"Wagner" not in wiring.received()
 
 
 def test_no_rows_anywhere_is_an_error_that_names_the_cause(sites):

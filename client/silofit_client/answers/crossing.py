@@ -25,6 +25,10 @@ def cross(site: Site, request: Cross) -> Answer:
     if not request.plan.selection.matched or sorted(request.widths) != parties:
         raise ValueError("cross products are for the matched rows of the agreed parties")
     use_once(site, f"cross {request.nonce.hex()}", request.but(chunk=0).pack())
+    terms = sum(request.widths.values()) - 1  # of the whole model
+    rows = site.rows(request.plan.selection, terms)
+    if request.fold is not None and request.chunk == request.fold.index == 0:
+        site.policy.check_folds(rows, request.fold.folds, terms)
     own = _quantised(site, request)
     shape = json.dumps([sorted(request.widths.items()), request.chunks])
 
@@ -47,7 +51,7 @@ def cross(site: Site, request: Cross) -> Answer:
         )
         corrections[peer] = (product(masked, columns_mask(peer)) + hiding + this - following).tobytes()
     clear = MaskedBlock(block=masked.tobytes(), corrections=corrections)
-    return Answer(clear=clear, digest=site.rows(request.plan.selection).digest)
+    return Answer(clear=clear, digest=rows.digest)
 
 
 def _quantised(site: Site, request: Cross) -> Words:

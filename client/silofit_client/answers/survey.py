@@ -1,16 +1,18 @@
 """Answers that open a run, describe the columns, and close it."""
 
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer
 from silofit_client.design import TermReader
 from silofit_client.site import Site
+from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
 from silofit_common.job import by_column
 from silofit_common.model import ModelFile
-from silofit_common.names import listing, suggestion
+from silofit_common.names import as_number, listing, suggestion
 from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import (
     Below,
@@ -41,7 +43,9 @@ def hello(site: Site, request: Hello) -> Answer:
     if request.anchor not in table:
         # Without it, what looks like a header may be somebody's row. So the names stay here.
         text = f"its table has no column '{request.anchor}'"
-        near = suggestion(request.anchor, table.names)
+        # Only a word that stands over numbers is surely a name, and may be suggested.
+        headings = (c.name for c in table.columns.values() if c.kind == "number" and as_number(c.name) is None)
+        near = suggestion(request.anchor, headings)
         raise FaultError("input", f"{text}.{near}", None if near else f"{table.origin} has {listing(table.names, 30)}.")
     codes = by_column((*request.na, *site.na))
     kinds: dict[str, ColumnKind] = {}
@@ -106,11 +110,18 @@ def below(site: Site, request: Below) -> Answer:
 
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("key", "sum", "secret", "hashes", "matched", "teacher", "used")
-    if request.model is not None and site.out is not None:
-        text = ModelFile.from_json(request.model, "The server's model").to_json().encode()
-        paths = (site.out / ("model.json" if number == 1 else f"model-{number}.json") for number in count(1))
-        path = next(path for path in paths if site.overwrite or not path.exists() or path.read_bytes() == text)
-        write_atomically(path, text)
-        site.say(f"The model is in {path}.")
     site.finished = request
+    if request.model is not None and site.out is not None:
+        try:
+            site.say(f"The model is in {_keep_model(site.out, request.model, site.overwrite)}.")
+        except (OSError, InputError) as error:
+            site.finished = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
     return Answer()
+
+
+def _keep_model(folder: Path, model: str, overwrite: bool) -> Path:
+    text = ModelFile.from_json(model, "The server's model").to_json().encode()
+    paths = (folder / ("model.json" if number == 1 else f"model-{number}.json") for number in count(1))
+    path = next(path for path in paths if overwrite or not path.exists() or path.read_bytes() == text)
+    write_atomically(path, text)
+    return path

@@ -4,11 +4,14 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer
 from silofit_client.design import Design, build_design
+from silofit_client.policy import refusal
+from silofit_client.rows import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.maths.shrinkage import Candidate, blend, ridge_from_gram, shrinkage_path
 from silofit_common.protocol.joined import Learn, Lesson, Teach, Teaching
 from silofit_common.protocol.plan import Plan
+from silofit_common.protocol.request import FaultError
 
 TRUST_GRID = np.linspace(0.0, 1.5, 7)
 FEWEST_LABELS = 5
@@ -25,6 +28,8 @@ def teach(site: Site, request: Teach) -> Answer:
     weights = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
     site.memory.keep("teacher", {"weights": weights.tobytes()})
     overlap = _on_overlap(site, request.plan)
+    if 0 < len(design) - len(overlap) < site.policy.min_rows:  # two means would differ by just these rows
+        raise refusal(f"min_rows = {site.policy.min_rows}", "too few rows lie outside the overlap")
     norms = np.linalg.norm(teacher_columns(site, overlap), axis=1)
     return Answer(clear=Teaching(mean=float(overlap.y.mean()) + request.plan.offset, norms=tuple(norms.tolist())))
 
@@ -53,13 +58,20 @@ def learn(site: Site, request: Learn) -> Answer:
     lesson = Lesson(intercept=intercept, weights=taught, labels=0, trust=1.0, rmse=None, rmse_alone=None)
     if request.target in site.table(plan.selection.id_column):
         rows = site.unchecked_rows(plan.selection.but(target=request.target))
-        if len(rows.train) >= max(site.policy.min_rows, FEWEST_LABELS):
+        if _may_validate_on(site, rows):
             lesson = _weigh_against_labels(intercept, taught, build_design(rows, plan, site.name, rows.train))
-        elif len(rows.train):
-            site.say(
-                f"{len(rows.train)} labels are too few to validate on without exposing them, so they are not used."
-            )
     return Answer(clear=lesson if site.policy.share_summaries else lesson.but(rmse=None, rmse_alone=None))
+
+
+def _may_validate_on(site: Site, rows: Rows) -> bool:
+    """Labels are scarce by definition, so min_rows_per_term binds the overlap only. The other rules bind these too."""
+    try:
+        site.policy.check_rows(rows, rows.train, scope=" among the labelled rows")
+    except FaultError as error:
+        if len(rows.train):
+            site.say(f"This site's own labels are not used, by {error.fault.text}.")
+        return False
+    return len(rows.train) >= FEWEST_LABELS
 
 
 def _weigh_against_labels(intercept: float, taught: Floats, labelled: Design) -> Lesson:

@@ -87,6 +87,7 @@ class Column:
         if not codes:
             return self
         values = [number for code in codes if (number := as_number(code)) is not None]
+        values += [float(np.float32(value)) for value in values if abs(value) < 1e38]  # as a float32 column holds them
         numbers, words = np.where(np.isin(self.numbers, values), np.nan, self.numbers), self.words
         if words is not None:
             unwanted = {key(code) for code in codes}

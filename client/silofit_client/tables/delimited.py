@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -150,6 +151,8 @@ def _batches(layout: _Layout, notes: list[str]) -> Iterator[tuple[list[Any], Int
         numbers = np.setdiff1d(candidates, skipped, assume_unique=True)[: len(batch)]
         following = int(numbers.max(initial=following - 1)) + 1
         cells = [trimmed(column) for column in batch.columns]
+        for column in cells:
+            _refuse_swallowed_rows(layout, column, numbers)
         keep = np.logical_or.reduce([flags(pc.not_equal(column, "")) for column in cells])
         last_filled = int(numbers[keep].max(initial=last_filled))
         if ragged and ragged[0].number < last_filled:
@@ -164,3 +167,17 @@ def _batches(layout: _Layout, notes: list[str]) -> Iterator[tuple[list[Any], Int
                 f"{row.expected_columns}. Mend or remove that row, or give --separator."
             )
         notes.append(f"{layout.path}, row {row.number} is below the table and is left out.")
+
+
+def _refuse_swallowed_rows(layout: _Layout, cells: Any, numbers: Ints) -> None:
+    """A quote that is never closed turns the rows after it into one cell."""
+    others = len(layout.names) - 1
+    if (pc.max(pc.binary_length(cells)).as_py() or 0) <= 2 * others:
+        return
+    separator = re.escape(layout.separator)
+    swallowed = flags(pc.match_substring_regex(cells, rf"[\r\n]([^\r\n{separator}]*{separator}){{{min(others, 100)}}}"))
+    if others and swallowed.any():
+        raise InputError(
+            f"{layout.path}, row {numbers[swallowed.argmax()]}: a quote opens here and runs into the next "
+            "rows. Close or remove it."
+        )

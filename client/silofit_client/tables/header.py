@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_COLUMNS, MAX_LABEL_CHARS
@@ -57,7 +58,11 @@ def find_header(rows: Sequence[Row], origin: str) -> Header:
     names = [column_name(cell) for cell in rows[position]]
     if 2 * sum(_is_number(name) for name in names) > sizes[position] and not _counts_up(names):
         raise InputError(f"{origin}, row {position + 1}: this holds numbers, not column names. Add a header row.")
-    if len(names) == width - 1 and width - 1 in used:
+    if (
+        len(names) == width - 1
+        and width - 1 in used
+        and _are_row_names([r[0] for r in rows[position + 1 :] if len(r) == width])
+    ):
         names.insert(0, "")  # R writes no heading over its row names
     if any(names[width:]):
         raise InputError(
@@ -82,3 +87,9 @@ def _counts_up(names: Row) -> bool:
     """pandas names the columns of a bare matrix 0, 1, 2 and so on."""
     numbers = [name for name in names if _is_number(name)]
     return numbers == [str(index) for index in range(len(numbers))]
+
+
+def _are_row_names(cells: Row) -> bool:
+    if all(cell.isdecimal() for cell in cells):
+        return all(int(a) < int(b) for a, b in pairwise(cells)) and int(cells[0]) < 10
+    return len(set(cells)) == len(cells) and not any(map(_is_number, cells))

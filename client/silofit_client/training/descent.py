@@ -6,7 +6,7 @@ With ψ the loss's derivative, one step on a batch is
     w = shrink(w − η·g)
 
 FedSVRG sets `baseline` to each row's ψ at the anchor and `drift` to the pooled gradient; otherwise both are zero.
-A short last batch is divided by B like the others, so every row weighs the same.
+A short last batch takes a step that is shorter in proportion, so every row weighs the same.
 """
 
 import importlib

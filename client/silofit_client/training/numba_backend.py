@@ -15,7 +15,7 @@ from silofit_client.design import Design
 from silofit_client.training.descent import Descent, Stepper
 from silofit_common.arrays import Floats, Ints
 from silofit_common.maths.losses import LOSSES
-from silofit_common.maths.penalty import shrink
+from silofit_common.maths.penalty import proximal_terms, shrink
 
 ROWS_AHEAD = 12
 FLOATS_PER_CACHE_LINE = 8
@@ -35,6 +35,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 prefetch = intrinsic(_prefetch)
 register_jitable(shrink)
+register_jitable(proximal_terms)
 
 
 @cache
@@ -43,12 +44,17 @@ def _kernel(loss: str) -> Callable[..., None]:
 
     def steps(
         z: Floats, y: Floats, order: Ints, weights: Floats, anchor: Floats, baseline: Floats, drift: Floats,
-        threshold: Floats, factor: Floats, size: int, step: float, mu: float, delta: float,
+        l1: Floats, l2: Floats, size: int, step: float, mu: float, delta: float,
     ) -> None:  # fmt: skip
         rows, width = len(order), len(weights)
         gradient = np.zeros(width)
+        threshold, factor = proximal_terms(l1, l2, step)
         for start in range(0, rows, size):
-            for place in range(start, min(start + size, rows)):
+            count = min(size, rows - start)
+            if count < size:
+                step *= count / size
+                threshold, factor = proximal_terms(l1, l2, step)
+            for place in range(start, start + count):
                 coming = order[min(place + ROWS_AHEAD, rows - 1)]
                 prefetch(np.intp(y.ctypes.data) + 8 * coming)
                 for column in range(0, width + FLOATS_PER_CACHE_LINE - 1, FLOATS_PER_CACHE_LINE):
@@ -63,7 +69,7 @@ def _kernel(loss: str) -> Callable[..., None]:
                 for column in range(width):
                     gradient[column] += slope * z[row, column]
             for column in range(width):
-                slope = gradient[column] / size + drift[column] + mu * (weights[column] - anchor[column])
+                slope = gradient[column] / count + drift[column] + mu * (weights[column] - anchor[column])
                 weights[column] = shrink(weights[column] - step * slope, threshold[column], factor[column])
                 gradient[column] = 0.0
 
@@ -77,12 +83,12 @@ def make_stepper(design: Design, descent: Descent) -> Stepper:
     kernel, anchor = _kernel(descent.loss), descent.anchor.copy()
     baseline = np.zeros(0) if descent.baseline is None else descent.baseline
     drift = np.zeros_like(anchor) if descent.drift is None else descent.drift.copy()
-    threshold, factor = descent.penalty.proximal_terms(descent.step)
+    l1, l2 = descent.penalty.l1.copy(), descent.penalty.l2.copy()
     numbers = descent.batch_size, float(descent.step), float(descent.mu), float(descent.delta)
 
     def take_steps(weights: Floats, order: Ints) -> Floats:
         weights = weights.copy()
-        kernel(design.z, design.y, order, weights, anchor, baseline, drift, threshold, factor, *numbers)
+        kernel(design.z, design.y, order, weights, anchor, baseline, drift, l1, l2, *numbers)
         return weights
 
     return take_steps

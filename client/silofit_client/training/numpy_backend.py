@@ -8,25 +8,24 @@ from silofit_common.maths.penalty import shrink
 
 
 def make_stepper(design: Design, descent: Descent) -> Stepper:
-    derivative, size, step = LOSSES[descent.loss].derivative, descent.batch_size, descent.step
-    threshold, factor = descent.penalty.proximal_terms(step)
-    penalised = descent.penalty.active
+    derivative, size, penalised = LOSSES[descent.loss].derivative, descent.batch_size, descent.penalty.active
+    usual = descent.penalty.proximal_terms(descent.step) if penalised else ()
 
     def take_steps(weights: Floats, order: Ints) -> Floats:
         for start in range(0, len(order), size):
-            batch = order[start : start + size] if size < len(design) else slice(None)
-            z = design.z[batch]
-            slopes = derivative(z @ weights - design.y[batch], descent.delta)
+            batch = order[start : start + size]
+            z, y = (design.z.take(batch, axis=0), design.y[batch]) if size < len(design) else (design.z, design.y)
+            slopes = derivative(z @ weights - y, descent.delta)
             if descent.baseline is not None:
                 slopes -= descent.baseline[batch]
-            gradient = slopes @ z / size
+            gradient, step = slopes @ z / len(y), descent.step * (len(y) / size)
             if descent.drift is not None:
                 gradient += descent.drift
             if descent.mu:
                 gradient += descent.mu * (weights - descent.anchor)
             weights = weights - step * gradient
             if penalised:
-                weights = shrink(weights, threshold, factor)
+                weights = shrink(weights, *(usual if len(y) == size else descent.penalty.proximal_terms(step)))
         return weights
 
     return take_steps

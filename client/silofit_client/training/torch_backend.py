@@ -28,7 +28,7 @@ def make_stepper(design: Design, descent: Descent) -> Stepper:
         raise InputError(f"torch cannot use --device {descent.device}: {str(error).splitlines()[0]}") from None
     baseline = None if descent.baseline is None else tensor(descent.baseline)
     drift = torch.zeros_like(anchor) if descent.drift is None else tensor(descent.drift)
-    threshold, factor = map(tensor, descent.penalty.proximal_terms(descent.step))
+    l1, l2 = tensor(descent.penalty.l1), tensor(descent.penalty.l2)
 
     def take_steps(start: Floats, order: Ints) -> Floats:
         weights = tensor(start)
@@ -38,12 +38,11 @@ def make_stepper(design: Design, descent: Descent) -> Stepper:
             total = TOTAL_LOSSES[descent.loss](fitted, y[batch], descent.delta)
             if baseline is not None:
                 total = total - baseline[batch] @ fitted
-            objective = (
-                total / descent.batch_size + drift @ weights + descent.mu / 2 * (weights - anchor).square().sum()
-            )
+            objective = total / len(batch) + drift @ weights + descent.mu / 2 * (weights - anchor).square().sum()
             [gradient] = torch.autograd.grad(objective, weights)
-            moved = weights.detach() - descent.step * gradient
-            weights = (moved - moved.clamp(-threshold, threshold)) * factor
+            step = descent.step * len(batch) / descent.batch_size
+            moved = weights.detach() - step * gradient
+            weights = (moved - moved.clamp(-step * l1, step * l1)) / (1 + 2 * step * l2)
         return np.asarray(weights.cpu().numpy())
 
     return take_steps

@@ -13,6 +13,11 @@ def shrink(weight: Any, threshold: Any, factor: Any) -> Any:
     return (weight - np.minimum(np.maximum(weight, -threshold), threshold)) * factor
 
 
+def proximal_terms(l1: Floats, l2: Floats, step: float) -> tuple[Floats, Floats]:
+    """The threshold and the factor that make `shrink` the proximal step of this size."""
+    return step * l1, 1.0 / (1.0 + 2.0 * step * l2)
+
+
 @dataclass(frozen=True)
 class Penalty:
     """Σ l1ⱼ·|wⱼ| + l2ⱼ·wⱼ²"""
@@ -28,8 +33,7 @@ class Penalty:
         return float(self.l1 @ np.abs(weights) + self.l2 @ (weights * weights))
 
     def proximal_terms(self, step: float) -> tuple[Floats, Floats]:
-        """The threshold and the factor that make `shrink` the proximal step of this size."""
-        return step * self.l1, 1.0 / (1.0 + 2.0 * step * self.l2)
+        return proximal_terms(self.l1, self.l2, step)
 
     def proximal(self, weights: Floats, step: float) -> Floats:
         return np.asarray(shrink(weights, *self.proximal_terms(step)))

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from silofit_common.arrays import Floats
-from silofit_common.limits import MAX_LABEL_CHARS
+from silofit_common.job import Label as Label
 
 
 def put_blob(value: bytes, info: SerializationInfo) -> int:
@@ -53,7 +53,6 @@ def _take_array(value: Any, info: ValidationInfo) -> Floats:
 
 Blob = Annotated[bytes, PlainValidator(take_blob), PlainSerializer(put_blob)]
 Array = Annotated[Floats, PlainValidator(_take_array), PlainSerializer(_put_array)]
-Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 
 

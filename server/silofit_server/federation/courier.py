@@ -11,7 +11,6 @@ from flwr.serverapp import Grid
 from silofit_common.arrays import Floats
 from silofit_common.crypto import ring
 from silofit_common.errors import InputError
-from silofit_common.names import site_name
 from silofit_common.protocol.envelope import Parts, content, parts_of, request_parts, size_of
 from silofit_common.protocol.masking import Group, KeyShare, Masked
 from silofit_common.protocol.request import Fault, Request
@@ -51,13 +50,16 @@ class Courier:
         messages = [Message(asked, node, Identify.route) for node in nodes if node not in self._names]
         for message in self.grid.send_and_receive(messages, timeout=self.timeout) if messages else ():
             outcome = self._read("", Identify(), message, masked=False)
-            if isinstance(outcome, Fault):
+            if not isinstance(outcome, Fault):
+                self._names[message.metadata.src_node_id] = outcome.clear.name
+            elif self.exchanges:  # the run is under way, and a stray node must not end it
+                self._names[message.metadata.src_node_id] = ""
+            else:
                 raise InputError(
                     f"A SuperNode cannot act as a site: {outcome.text}. Check its --node-config and its log."
                 )
-            self._names[message.metadata.src_node_id] = site_name(outcome.clear.name)
         # A SuperNode that restarts gets a new id. The later one wins.
-        return {name: node for node, name in self._names.items() if node in nodes}
+        return {name: node for node, name in self._names.items() if name and node in nodes}
 
     def exchange(
         self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None

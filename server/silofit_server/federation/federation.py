@@ -12,7 +12,7 @@ from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
 from silofit_common.protocol.request import Fault, Request
 from silofit_server.federation.courier import Courier, Faults
-from silofit_server.federation.masking import sum_under_masks
+from silofit_server.federation.masking import HalfOpenError, sum_under_masks
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 from silofit_server.grids.base import NamedGrid
 
@@ -123,12 +123,15 @@ class Federation:
             spare = (site for site in standby if site in present and site not in failed and site not in resting)
             group += [site for _, site in zip(range(need - len(group)), spare, strict=False)]
             if len(group) < need:
-                if len(sites) + len(standby) - len(failed) < need:
+                if len({*sites, *standby} - failed.keys()) < need:
                     raise self._failure(failed)
                 short_since = self._keep_waiting(short_since, resting | failed)
                 resting = {}
                 continue
-            total, faults = attempt(group)
+            try:
+                total, faults = attempt(group)
+            except HalfOpenError as error:
+                total, faults, sites, need, standby = None, error.faults, group, len(group), ()
             if refusals := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
                 raise RefusalError(refusals)
             for site, fault in faults.items():

@@ -18,6 +18,13 @@ from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.totals import Total
 
 
+class HalfOpenError(Exception):
+    """Too few shares came to open a sum. A late seed could still open it, so only the same group may repeat it."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.faults = faults
+
+
 def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) -> tuple[Total | None, Faults]:
     """The total over the whole group, or None and the faults that prevented it."""
     if keyless := [site for site in group if site not in courier.keys]:
@@ -37,7 +44,7 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
     answers = {site: reply.masked for site, reply in replies.items() if reply.masked is not None}
     seeds, faults = _open_self_masks(courier, nonce, answers, peers)
     if len(seeds) < len(group):
-        return None, faults
+        raise HalfOpenError(faults)
     total = sum(int.from_bytes(answer.vector) for answer in answers.values())
     total -= sum(ring.mask(derive(seed, "self"), request.size) for seed in seeds.values())
     try:

@@ -63,7 +63,8 @@ def fit_transfer(session: Session) -> ModelFile:
     model.no_inference_reason = "a transfer model is shrunk toward the source's, so they would not be valid"
     if not lesson.labels:
         session.note(
-            f"'{learner}' has no labels to validate on, so the source is trusted fully and the error is unknown."
+            f"'{learner}' has no labels that it may validate on, so the source is trusted fully and the "
+            "error is unknown."
         )
     elif lesson.rmse is not None:
         model.test_metrics = Metrics(rows=lesson.labels, rmse=lesson.rmse)

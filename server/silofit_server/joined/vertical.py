@@ -40,6 +40,9 @@ def fit_vertical(session: Session) -> ModelFile:
     grams, counts = _joint_grams(session, surveys, holder, rows)
     gram, basis, validation = grams.sum(axis=0) / rows, None, None
     if job.penalised:
+        # Rounding can leave the matrix just short of positive when two parties hold the same column.
+        terms = np.arange(plan.intercepts, plan.width)
+        grams[:, terms, terms] *= 1 + CROSS_NOISE
         weights, validation = penalised_least_squares(session, survey, plan, grams, counts)
     else:
         basis = find_basis(gram, column_sizes(survey, plan), None, CROSS_NOISE)

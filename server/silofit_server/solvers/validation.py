@@ -34,11 +34,11 @@ def penalty_path(
 def cross_validate(
     folds: int, path: Sequence[tuple[float, float]], fold_losses: Callable[[int], Sequence[float]], rows: int
 ) -> Validation:
-    """`fold_losses` gives a held-out fold's total loss at each point of the path."""
-    losses = np.sum([fold_losses(fold) for fold in range(folds)], axis=0) / rows
+    """`fold_losses` gives a held-out fold's total loss at each point of the path, as far as it goes."""
+    losses = np.sum(list(zip(*map(fold_losses, range(folds)), strict=False)), axis=1) / rows
     l1, l2 = path[int(losses.argmin())]
     return Validation(
-        folds=folds, l1=l1, l2=l2, path=[(*point, loss) for point, loss in zip(path, losses.tolist(), strict=True)]
+        folds=folds, l1=l1, l2=l2, path=[(*point, loss) for point, loss in zip(path, losses.tolist(), strict=False)]
     )
 
 

@@ -66,7 +66,7 @@ class SummingStrategy(Strategy):
     def step(self, server_round: int) -> float:
         job = self.job
         decay = job.lr_decay if job.lr_decay is not None else AUTO_DECAY * (job.lr == "auto" and self.is_noisy)
-        return (self.safe_step() if job.lr == "auto" else job.lr) / (1 + decay * (server_round - 1))
+        return max((self.safe_step() if job.lr == "auto" else job.lr) / (1 + decay * (server_round - 1)), 1e-300)
 
     @property
     def is_noisy(self) -> bool:

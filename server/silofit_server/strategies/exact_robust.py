@@ -37,7 +37,7 @@ class RobustFit:
                 weights, self.delta = self._huber(None).solve_with_delta(
                     weights, self._penalty(0.0, 1e-8), self._median
                 )
-            validation = self._validate(job.cv)
+            validation = self._validate(job.cv, weights)
         chosen = validation or job
         penalty = self._penalty(chosen.l1, chosen.l2)
         if automatic and not job.cv:
@@ -99,19 +99,22 @@ class RobustFit:
         )
         return float(found[0, 0])
 
-    def _validate(self, folds: int) -> Validation:
+    def _validate(self, folds: int, start: Floats) -> Validation:
+        """From weak penalties to strong, and no further than is useful: residuals far beyond δ act as MAE's."""
         size = self.survey.target_size
         steepness = 1 / size if self.job.loss == "mae" else min(0.5, self.delta / size)
-        path = penalty_path(self.job, self.gram, partial(self.survey.penalty, self.plan), PATH_POINTS, steepness)
+        path = penalty_path(self.job, self.gram, partial(self.survey.penalty, self.plan), PATH_POINTS, steepness)[::-1]
 
         def fold_losses(index: int) -> list[float]:
             solve = self._solver(Fold(folds=folds, index=index), rough=True)
-            weights, losses = np.zeros(self.plan.width), []
+            weights, losses = start, []
             for point in path:
                 weights = solve(weights, self._penalty(*point))
                 losses.append(
                     float(self.ask(self._measure(weights, Fold(folds=folds, index=index, held_out=True)))["loss"])
                 )
+                if losses[-1] > 2 * min(losses):
+                    break
             return losses
 
         return cross_validate(folds, path, fold_losses, self.survey.rows)
