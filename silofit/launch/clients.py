@@ -28,6 +28,8 @@ def run_site(settings: dict[str, str], address: str, keepalive: float) -> None:
 
 
 def main() -> None:
+    # Arrow imports pandas on first use if it is installed. A site that reads a file has no use for it.
+    sys.modules["pandas"] = None  # type: ignore[assignment]
     if not (line := sys.stdin.readline()):
         return
     order = json.loads(line)

@@ -5,23 +5,26 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-
-from flwr.serverapp import Grid
+from typing import TYPE_CHECKING
 
 from silofit.launch.workshop import HOST, workshop
 from silofit_client.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import Kit
-from silofit_server.grids.grpc_grid import GrpcGrid
+
+if TYPE_CHECKING:
+    from flwr.serverapp import Grid
 
 # Loopback does not fail silently, and a busy machine may be slow to answer a ping.
 KEEPALIVE = 300.0
 
 
 @contextmanager
-def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator[Grid]:
+def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator["Grid"]:
     with workshop() as shop:
         clients = shop.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE)
+        from silofit_server.grids.grpc_grid import GrpcGrid
+
         sites = shop.prepare(sources, policy)
         try:
             with GrpcGrid(f"{HOST}:0", Kit.load(shop.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:

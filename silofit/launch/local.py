@@ -1,7 +1,7 @@
 """The part of a local run that is the same for every runtime."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,26 +43,30 @@ class Outcome:
 
 
 def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
-    from silofit_server.app import serve
-    from silofit_server.session import Setup
-    from silofit_server.store import Store
-
     runtime = how.runtime or ("grpc" if len(sources) <= MOST_PROCESSES_BY_DEFAULT else "inline")
     if runtime not in RUNTIMES:
         raise InputError(f"The runtime is one of {', '.join(RUNTIMES)}, not '{runtime}'.")
     if job.mode == "transfer" and job.source is None:
         job = job.model_copy(update={"source": next(iter(sources))})
     policy = Policy.load(how.policy) if how.policy else Policy.unrestricted()
-    store, start = Store(how.out, job, how.resume, how.overwrite), starting_model(job)
-    if store.checkpoint.finished:
-        return Outcome(ModelFile.load(how.out or ""), store)
-    if runtime == "superlink":
-        from silofit.launch.superlink import run_on_superlink
+    # The clients start first, so that they import Flower while this process does.
+    with nullcontext() if runtime == "superlink" else local_grid(runtime, sources, policy) as grid:
+        from silofit_server.app import serve
+        from silofit_server.session import Setup
+        from silofit_server.store import Store
 
-        return Outcome(run_on_superlink(sources, job, policy, how), store)
-    # A local site that has died will not come back, so the wait only has to cover start-up.
-    setup = Setup(store, len(sources), tuple(sources), 20.0 + len(sources), start, None, how.stragglers, how.progress)
-    with local_grid(runtime, sources, policy) as grid:
+        store, start = Store(how.out, job, how.resume, how.overwrite), starting_model(job)
+        if store.checkpoint.finished:
+            how.progress.say(f"The run in {how.out} has already finished.")
+            return Outcome(ModelFile.load(how.out or ""), store)
+        if grid is None:
+            from silofit.launch.superlink import run_on_superlink
+
+            return Outcome(run_on_superlink(sources, job, policy, how), store)
+        # A local site that has died will not come back, so the wait only has to cover start-up.
+        setup = Setup(
+            store, len(sources), tuple(sources), 20.0 + len(sources), start, None, how.stragglers, how.progress
+        )
         return Outcome(serve(grid, setup), store)
 
 
