@@ -65,7 +65,8 @@ def rows():
             runs[strategy] = whole_fit([path], "--strategy", strategy, "--rounds", "5")
             allowed = 2.5 * count * 51 * 8 / 1e6 + 300
             print(
-                f"  a site with {count:,} × 50 from {path.suffix}, {strategy}: {runs[strategy][2]:.0f} MB (target {allowed:.0f} MB)",
+                f"  a site with {count:,} × 50 from {path.suffix}, {strategy}: {runs[strategy][2]:.0f} MB "
+                f"(target {allowed:.0f} MB)",
                 flush=True,
             )
         growth("rows (FedAvg, 100,000 to 1,000,000)", whole_fit([small], "--rounds", "5"), runs["fedavg"])
@@ -92,7 +93,8 @@ def main():
             runs = (whole_fit(paths[:count], *quick, "--rounds", "20", "--secure", secure) for count in (10, 100))
             growth(f"sites (10 to 100, --secure {secure})", *runs)
         print(
-            f"  200 gRPC sites: {shown(local_round(paths, 6, secure='off'))} a round, {shown(local_round(paths, 4))} masked",
+            f"  200 gRPC sites: {shown(local_round(paths, 6, secure='off'))} a round, "
+            f"{shown(local_round(paths, 4))} masked",
             flush=True,
         )
         with tempfile.TemporaryDirectory() as out:

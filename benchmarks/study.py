@@ -33,8 +33,6 @@ def main():
     )
     print("| Setting | " + " | ".join(f"synthetic({shape}, {shape})" for shape in SHAPES) + " |")
     for label, row in cells.items():
-        print(
-            f"| {label} | "
-            + " | ".join("{:.1%} ± {:.1%}".format(*np.abs(np.median(row[shape], axis=0))) for shape in SHAPES)
-            + " |"
-        )
+        middles = (np.median(row[shape], axis=0) for shape in SHAPES)
+        texts = (f"{mean:.0%} ± {sd:.0%}" if mean > 0.01 else f"{max(mean, 0):.0e}" for mean, sd in middles)
+        print(f"| {label} | {' | '.join(texts)} |")

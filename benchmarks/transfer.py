@@ -42,7 +42,8 @@ def show(what, views):
     ours, ridge, unlimited = np.mean([errors(*views(seed)) for seed in range(20)], axis=0)
     gap = (ridge - ours) / (ridge - unlimited)
     print(
-        f"  {what}: transfer {ours:.3f}, ridge alone {ridge:.3f}, unlimited labels {unlimited:.3f}; gap closed {gap:.0%}"
+        f"  {what}: transfer {ours:.3f}, ridge alone {ridge:.3f}, unlimited labels {unlimited:.3f}; gap "
+        f"closed {gap:.0%}"
     )
 
 

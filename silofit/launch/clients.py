@@ -11,6 +11,8 @@ import signal
 import sys
 from typing import Any
 
+import pyarrow
+
 import silofit_client.tables.delimited
 import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
 from silofit_client.connection import Dial
@@ -28,8 +30,7 @@ def run_site(settings: dict[str, str], address: str, keepalive: float) -> None:
 
 
 def main() -> None:
-    # Arrow imports pandas on first use if it is installed. A site that reads a file has no use for it.
-    sys.modules["pandas"] = None  # type: ignore[assignment]
+    pyarrow.scalar("")  # Arrow finishes its imports on first use, so let that happen once
     if not (line := sys.stdin.readline()):
         return
     order = json.loads(line)

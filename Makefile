@@ -1,0 +1,33 @@
+PYTHON ?= python3
+INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/silofit demo --out out/demo --overwrite
+
+test: .venv/installed
+	.venv/bin/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# ONLY="epoch rounds" picks benchmarks; docs/performance.md lists them.
+bench: .venv/installed
+	.venv/bin/python -m benchmarks $(ONLY)
+
+clean:
+	rm -rf .venv .venv-demo out/demo
+
+# The demo has a venv of its own, so that it does not wait for torch.
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) .
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(INSTALL) ".[dev]"
+	touch $@

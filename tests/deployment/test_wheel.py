@@ -1,0 +1,26 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import silofit
+from support.tables import ROOT
+
+
+def test_the_demo_runs_from_a_built_wheel_without_the_optional_packages(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(installed := tmp_path / "installed")
+    for absent in ("torch", "sklearn", "pandas"):
+        (installed / f"{absent}.py").write_text("raise ImportError")
+    script = "import silofit.cli, silofit_server; print(silofit.__file__, silofit_server.__file__); silofit.cli.main()"
+    options = {
+        "cwd": tmp_path,
+        "env": os.environ | {"PYTHONPATH": str(installed)},
+        "capture_output": True,
+        "text": True,
+    }
+    shown = subprocess.run([sys.executable, "-c", script, "demo", "--out", "out"], **options)
+    assert shown.returncode == 0, shown.stderr
+    assert shown.stdout.count(str(installed)) == 2 and silofit.load(tmp_path / "out").metrics.r2 > 0.8
+    assert (installed / "silofit" / "flower_app" / "pyproject.toml").exists()
