@@ -1,0 +1,85 @@
+"""The compose files, without a Docker engine: each service's own command runs as a plain process."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+import yaml
+
+import silofit
+from support.processes import PATIENCE, wait_until
+from support.tables import ROOT, write_sites
+
+DOCKER = ROOT / "docker"
+
+
+@pytest.mark.parametrize("path", [ROOT / "compose.yaml", DOCKER / "compose.yaml", DOCKER / "compose.superlink.yaml"])
+def test_docker_compose_accepts_the_file(path):
+    if not shutil.which("docker-compose"):
+        pytest.skip("docker-compose is not on PATH")
+    shown = subprocess.run(["docker-compose", "--file", path, "config"], capture_output=True, text=True, check=True)
+    services = yaml.safe_load(shown.stdout)["services"]
+    for site in ("site1", "site2", "site3"):
+        assert [(each["source"], each["read_only"]) for each in services[site]["volumes"]] == [(site, True)]
+    assert [name for name, each in services.items() if each["user"] != "1000:1000"] == ["setup"]
+
+
+def up(processes, variables):
+    """Mounts become folders, and the server's name and port become a loopback address."""
+    services, started = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"], {}
+    environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    (volumes := processes.folder / "volumes").mkdir(exist_ok=True)
+
+    def filled(text):
+        return re.sub(r"\$\{(\w+):-([^}]*)}", lambda found: str(variables.get(found[1], found[2])), text)
+
+    def launch(service, words):
+        mounts = {"/volumes": volumes, "/opt/prepare.py": DOCKER / "prepare.py"}
+        for source, target, *_ in (filled(each).split(":") for each in service["volumes"]):
+            mounts[target] = DOCKER / source if "/" in source else volumes / source
+            if not mounts[target].exists():
+                mounts[target].mkdir()
+        port = processes.address.split(":")[1]
+        words = [
+            re.sub(r"\b(server|0\.0\.0\.0):7443", "127.0.0.1:7443", filled(word)).replace("7443", port)
+            for word in words
+        ]
+        words = [str(mounts.get(word, word)) for word in words]
+        processes.started.append(subprocess.Popen(words, cwd=mounts.get(service.get("working_dir")), env=environment))
+        return processes.started[-1]
+
+    for name, service in services.items():
+        for other, need in service.get("depends_on", {}).items():
+            if need["condition"] == "service_healthy":
+                check = services[other], services[other]["healthcheck"]["test"][1:]
+                wait_until(lambda check=check: launch(*check).wait() == 0, f"{other} to be healthy")
+            else:
+                assert started[other].wait(PATIENCE) == 0
+        started[name] = launch(service, service["command"])
+    assert [each.wait(PATIENCE) for each in started.values()] == [0] * 5
+    return volumes
+
+
+def test_up_runs_the_demo_and_then_the_users_own_shards(processes, sites, tmp_path):
+    variables = {
+        "SILOFIT_OUT": tmp_path / "out",
+        "SILOFIT_SHARDS": tmp_path / "shards",
+        "SILOFIT_USER": f"{os.getuid()}:{os.getgid()}",
+    }
+    volumes = up(processes, variables)
+    model = silofit.load(tmp_path / "out")
+    assert list(model.sites) == ["Biscoe", "Dream", "Torgersen"] and model.secure and model.metrics.r2 > 0.8
+    assert sorted(path.name for path in (volumes / "site1").iterdir()) == [
+        "kit",
+        "node.toml",
+        "policy.toml",
+        "table.csv",
+    ]
+
+    files = write_sites(tmp_path / "shards", dict(list(sites.items())[:3]))
+    (tmp_path / "job.toml").write_text('target = "y"\nstrategy = "exact"\n')
+    up(processes, variables | {"SILOFIT_JOB": tmp_path / "job.toml"})
+    assert silofit.load(tmp_path / "out").coefficients == silofit.fit(files, "y", strategy="exact").coefficients
