@@ -4,7 +4,7 @@ import numpy as np
 
 from silofit_common.maths.metrics import metrics_from
 from silofit_common.model import Histogram, ModelFile, SiteRecord, TermRecord
-from silofit_common.names import listing
+from silofit_common.names import level_order, listing
 from silofit_common.protocol.training import Evaluate
 from silofit_server.inference import Residuals, add_inference
 from silofit_server.session import Fit, Session
@@ -32,7 +32,7 @@ def bare_model(session: Session, survey: Survey, fit: Fit) -> ModelFile:
                 missing=each.missing,
                 rounds=fit.participation.get(site, 0),
             )
-            for site, each in survey.declared.items()
+            for site, each in sorted(survey.declared.items(), key=lambda item: level_order(item[0]))
         },
         rounds=fit.rounds,
         exchanges=session.federation.courier.exchanges,

@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ for _command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     sys.exit(status_of(sys.argv[1:]))
 
 

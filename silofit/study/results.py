@@ -9,6 +9,7 @@ from statistics import median
 
 import matplotlib
 import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from silofit.study.comparison import IGNORED_BY, Result
@@ -119,7 +120,7 @@ def _plot_losses(groups: Groups) -> Figure:
     for index, (label, runs) in enumerate(item for item in curves.items() if item[1]):
         length = max(map(len, runs))
         values = np.maximum([run + run[-1:] * (length - len(run)) for run in runs], SMALLEST_SHOWN)
-        rounds, style = np.arange(1, length + 1), ("-", "--", ":", "-.")[index // 10 % 4]
+        rounds, style = np.arange(1, length + 1), ("-", "-", "--", "-.", ":")[(index + index // 10) % 5]
         [drawn] = axes.plot(rounds, np.median(values, axis=0), "o" if length == 1 else style, label=label)
         axes.fill_between(
             rounds, values.min(axis=0), values.max(axis=0), color=drawn.get_color(), alpha=0.15, linewidth=0
@@ -129,6 +130,7 @@ def _plot_losses(groups: Groups) -> Figure:
         f"Median and range over the seeds; values below {SMALLEST_SHOWN:g} are drawn there", fontsize=9, loc="left"
     )
     axes.grid(alpha=0.25)
+    _plain_ticks(axes.yaxis)
     if axes.lines:
         figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return figure
@@ -153,4 +155,11 @@ def _plot_errors(groups: Groups) -> Figure:
         xlabel="RMSE on the rows of all the sites", xscale="log" if max(widths) > 20 * min(widths) > 0 else "linear"
     )
     axes.margins(x=0.12)
+    _plain_ticks(axes.xaxis)
     return figure
+
+
+def _plain_ticks(axis: Axis) -> None:
+    """A log axis labels itself with formulas, and those are switched off so that names stay text."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("{x:g}" if axis.get_view_interval().max() < 10 * axis.get_view_interval().min() else "")

@@ -1,8 +1,10 @@
 """CSV and TSV, plain or gzipped. Arrow decodes and splits the text; this finds the table in it."""
 
+import atexit
 import csv
 import io
 import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -33,6 +35,9 @@ from silofit_common.errors import InputError
 SAMPLE_BYTES = 2**20
 SAMPLE_ROWS = 200
 SEPARATORS = "\t;,|"
+
+# Arrow's reading threads need the interpreter to let go of our callbacks, and abort the process if it is shutting down.
+atexit.register(time.sleep, 0.02)
 
 
 @dataclass(frozen=True)

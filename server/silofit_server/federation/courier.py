@@ -102,7 +102,7 @@ class Courier:
             if "digest" in parts and site in self.digests and parts["digest"][0] != self.digests[site].encode():
                 return Fault(kind="changed", text="its data has changed since the survey")
             if site:
-                self._count(site, f"{request.sends} (masked)" if masked else request.sends, size_of(parts))
+                self._count(site, f"{request.sends} (sums masked)" if masked else request.sends, size_of(parts))
             return _reply(request, parts, masked)
         except (ValueError, KeyError):
             return Fault(kind="error", text="its answer was malformed")

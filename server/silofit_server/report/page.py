@@ -25,12 +25,14 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
     environment.filters |= {"number": wording.number, "commas": "{:,}".format}
     rounds = charts.Rounds.read(history, model.rounds)
     path = sorted((l1 or l2, loss) for l1, l2, loss in model.validation.path) if model.validation else []
+    losses = tuple(f"Site '{site}' drops" for site in model.sites)  # these have a part of their own
     kinds: dict[str, list[int]] = {}
     for sent in traffic.values():
         for kind, (answers, size) in sent.items():
             kinds[kind] = [a + b for a, b in zip(kinds.get(kind, [0, 0, 0]), (1, answers, size), strict=True)]
     return environment.get_template("report.html.j2").render(
         model=model,
+        notes=[note for note in model.notes if not note.startswith(losses)],
         wording=wording,
         rounds=rounds,
         loss=charts.line(rounds.losses) if len(rounds.losses) > 1 else None,
@@ -39,6 +41,10 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
         site_errors=charts.site_errors(model),
         differences=charts.differences(model),
         kinds=kinds,
-        sent={site: [sum(each) for each in zip(*sent.values(), strict=True)] for site, sent in sorted(traffic.items())},
+        sent={
+            site: [sum(each) for each in zip(*sent.values(), strict=True)]
+            for site in model.sites
+            if (sent := traffic.get(site))
+        },
         job=job_file(model),
     )
