@@ -1,0 +1,53 @@
+"""The docs' commands, code and links work."""
+
+import os
+import re
+import subprocess
+import sysconfig
+
+import pytest
+
+import silofit
+from silofit.cli.reference import options_table
+from silofit_client.policy import Policy
+from silofit_common.job import make_job
+from support.processes import free_address
+from support.tables import ROOT
+
+DOCS = ROOT / "docs"
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+
+
+def test_the_tutorial_runs(tmp_path):
+    script = blocks("tutorial.md", "sh").replace("127.0.0.1:7443", free_address())
+    environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=300)
+    exact, federated, copy = (silofit.load(tmp_path / each).coefficients for each in ("exact", "federated", "site-2"))
+    assert exact == federated == copy
+
+
+def test_the_python_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks("python.md", "python"), names)
+    assert names["scores"].detach().numpy()[:, 0] == pytest.approx(names["predictions"])
+
+
+def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
+    assert options_table() in (DOCS / "options.md").read_text()
+    (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
+    assert make_job(tmp_path / "job.toml").na == ("chol=0",)
+    for page, fields in (("deploy.md", Policy.model_fields), ("files.md", silofit.Model.model_fields)):
+        assert [name for name in fields if f"`{name}`" not in (DOCS / page).read_text()] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
