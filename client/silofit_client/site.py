@@ -50,6 +50,7 @@ class Site:
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
+    greeted: bool = field(default=False, init=False)
     finished: Finish | None = field(default=None, init=False)
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _rows: Rows | None = field(default=None, init=False)
@@ -92,6 +93,7 @@ class Site:
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
+        self.greeted = False
         self.finished = self._table = self._rows = self._design = None
 
     def table(self, id_column: str | None = None) -> Table:

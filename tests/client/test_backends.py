@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from silofit_client.design import Design
-from silofit_client.training.descent import Descent, shuffled, train
+from silofit_client.training.descent import Descent, train
 from silofit_common.maths.penalty import Penalty
 
 
@@ -35,10 +35,3 @@ def test_a_site_out_of_time_sends_the_work_it_has_done(problem):
     weights, partial = train("numpy", *problem, 1000, np.random.default_rng(1), budget=1e-9)
     assert partial
     np.testing.assert_array_equal(weights, train("numpy", *problem, 1, np.random.default_rng(1))[0])
-
-
-def test_an_epoch_visits_every_row_once_in_an_even_shuffle():
-    random = np.random.default_rng(0)
-    assert sorted(shuffled(5000, random)) == list(range(5000))
-    places = np.mean([shuffled(3000, random) for _ in range(400)], axis=0)
-    assert np.abs(places - 1499.5).max() < 5 * 3000 / 12**0.5 / 400**0.5

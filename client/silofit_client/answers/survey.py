@@ -39,6 +39,9 @@ def hello(site: Site, request: Hello) -> Answer:
         site.policy.check_unmasked()
     if request.scoring:
         site.policy.check_scoring()
+    if site.greeted:  # the last run never ended, and this is a new one
+        site.forget()
+    site.greeted = True
     table = site.table(request.anchor if request.joined else None)
     if request.anchor not in table:
         # Without it, what looks like a header may be somebody's row. So the names stay here.

@@ -56,7 +56,7 @@ def train_locally(site: Site, request: Train) -> Answer:
         request.delta,
         request.step,
         batch_size,
-        Penalty(request.l1, request.l2),
+        Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
         anchor=request.weights,
         mu=request.mu,
         baseline=LOSSES[request.loss].derivative(residuals, request.delta) if corrected else None,

@@ -13,13 +13,14 @@ import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from silofit_client.design import Design
 from silofit_common.arrays import Floats, Ints
-from silofit_common.errors import InputError
 from silofit_common.maths.penalty import Penalty
+from silofit_common.protocol.request import FaultError
 
 # A site with a time budget looks at the clock after about this many batches.
 BATCHES_PER_LOOK = 2048
@@ -43,15 +44,17 @@ class Descent:
 Stepper = Callable[[Floats, Ints], Floats]
 
 
-def stepper(backend: str, design: Design, descent: Descent) -> Stepper:
+@cache
+def _backend(name: str) -> Callable[[Design, Descent], Stepper]:
     try:
-        module = importlib.import_module(f"{__package__}.{backend}_backend")
+        make_stepper: Callable[[Design, Descent], Stepper] = importlib.import_module(
+            f"{__package__}.{name}_backend"
+        ).make_stepper
     except ImportError as error:
-        raise InputError(
-            f"The {backend} backend needs the package {error.name}. Install it, or use --backend numpy."
+        raise FaultError(
+            "input", f"the {name} backend needs the package {error.name} there. Install it, or use --backend numpy"
         ) from None
-    made: Stepper = module.make_stepper(design, descent)
-    return made
+    return make_stepper
 
 
 def train(
@@ -64,16 +67,12 @@ def train(
 ) -> tuple[Floats, bool]:
     """The weights after E epochs from the anchor, and whether the time ran out first."""
     deadline = None if budget is None else time.monotonic() + budget
-    take_steps, weights, rows = stepper(backend, design, descent), descent.anchor, len(design)
+    take_steps, weights, rows = _backend(backend)(design, descent), descent.anchor, len(design)
     stride = rows if deadline is None else BATCHES_PER_LOOK * descent.batch_size
     for epoch in range(epochs):
-        order = shuffled(rows, random) if descent.batch_size < rows else np.arange(rows)
+        order = random.permutation(rows) if descent.batch_size < rows else np.arange(rows)
         for start in range(0, rows, stride):
             if deadline is not None and (epoch or start) and time.monotonic() > deadline:
                 return weights, True
             weights = take_steps(weights, order[start : start + stride])
     return weights, False
-
-
-def shuffled(rows: int, random: np.random.Generator) -> Ints:
-    return random.permutation(rows)

@@ -1,6 +1,7 @@
 """The elastic net, with a strength for each weight. An intercept has strength 0."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,12 @@ class Penalty:
     l1: Floats
     l2: Floats
 
-    @property
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def none(width: int) -> "Penalty":
+        return Penalty(np.zeros(width), np.zeros(width))
+
+    @cached_property
     def active(self) -> bool:
         return bool(self.l1.any() or self.l2.any())
 

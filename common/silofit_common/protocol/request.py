@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -24,12 +25,12 @@ class Request(Packet):
         """The fields that the server only adds up, and that secure aggregation masks."""
         return {}
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes().values())
 
     def flatten(self, sums: Mapping[str, Any]) -> Floats:
-        fields = [np.reshape(sums[name], math.prod(shape)) for name, shape in self.shapes().items()]
+        fields = [np.asarray(sums[name]).reshape(math.prod(shape)) for name, shape in self.shapes().items()]
         return np.concatenate(fields, dtype=np.float64)
 
     def split(self, vector: Floats) -> Sums:

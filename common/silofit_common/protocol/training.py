@@ -71,8 +71,7 @@ class Train(LossRequest):
     epochs: Epochs
     batch_size: Count
     step: float = Field(gt=0)
-    l1: Array
-    l2: Array
+    penalty: Array | None = None  # each weight's l1 strength, over each weight's l2 strength
     mu: float = Field(default=0.0, ge=0)
     pooled_gradient: Array | None = None  # FedSVRG's correction
     backend: Backend = "numpy"
@@ -84,11 +83,10 @@ class Train(LossRequest):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        vectors = (self.l1, self.l2, self.pooled_gradient)
-        if any(vector is not None and vector.shape != self.weights.shape for vector in vectors):
-            raise ValueError("a vector does not fit the weights")
-        if (self.l1 < 0).any() or (self.l2 < 0).any():
-            raise ValueError("a penalty is negative")
+        if self.pooled_gradient is not None and self.pooled_gradient.shape != self.weights.shape:
+            raise ValueError("the pooled gradient does not fit the weights")
+        if self.penalty is not None and (self.penalty.shape != (2, len(self.weights)) or (self.penalty < 0).any()):
+            raise ValueError("the penalty is negative, or does not fit the weights")
         return self
 
 

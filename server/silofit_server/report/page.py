@@ -42,9 +42,9 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
         differences=charts.differences(model),
         kinds=kinds,
         sent={
-            site: [sum(each) for each in zip(*sent.values(), strict=True)]
+            site: [sum(each) for each in zip(*own.values(), strict=True)]
             for site in model.sites
-            if (sent := traffic.get(site))
+            if (own := traffic.get(site))
         },
         job=job_file(model),
     )

@@ -47,8 +47,7 @@ class RobustFit:
         return weights, self.delta if job.loss == "huber" else None, validation
 
     def _penalty(self, l1: float, l2: float) -> Penalty:
-        zeros = np.zeros(self.plan.width)
-        return self.survey.penalty(self.plan, l1, l2) if l1 or l2 else Penalty(zeros, zeros)
+        return self.survey.penalty(self.plan, l1, l2) if l1 or l2 else Penalty.none(self.plan.width)
 
     def _measure(self, weights: Floats, fold: Fold | None = None) -> Measure:
         return Measure(plan=self.plan, weights=weights, loss=self.job.loss, delta=self.delta, fold=fold)

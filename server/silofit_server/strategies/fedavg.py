@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from silofit_common.arrays import Floats
 from silofit_common.job import Backend
 from silofit_common.protocol.request import Sums
@@ -36,8 +38,7 @@ class FedAvg(SummingStrategy):
             epochs=self.job.local_epochs,
             batch_size=self.job.batch_size,
             step=self.step(server_round),
-            l1=self.penalty.l1,
-            l2=self.penalty.l2,
+            penalty=np.array([self.penalty.l1, self.penalty.l2]) if self.penalty.active else None,
             backend=self.backend,
         )
 
