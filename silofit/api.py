@@ -30,7 +30,8 @@ def fit(
 
     `data` is a list of paths or data frames, one for each site; a dict of them by site name; or one table with
     `site_column`. Other keywords are the job's options, with underscores for hyphens. `read` takes `separator`,
-    `decimal`, `encoding`, `sheet` and `missing_markers`. Raises InputError for bad input and RunError for a failed run.
+    `decimal`, `encoding`, `sheet`, `header_row` and `missing_markers`. Raises InputError for bad input, and RunError
+    for a run that failed.
     """
     made = make_job(Path(config) if config else None, target=target, **job)
     sources = site_sources(data, made, site_column, ReadOptions(**(read or {})))

@@ -32,7 +32,13 @@ def describe_table(table: Table, policy: Policy, na: Sequence[str]) -> str:
         lines.append([column.name, kind, f"{int(column.is_missing.sum()):,}", _values(column), remarks])
     heading = f"{table.origin}: {counted(len(table), 'row')}, {counted(len(table.columns), 'column')}."
     return "\n".join(
-        [heading, *table.notes, "", table_text(["column", "read as", "missing", "values", "remarks"], lines, left=5)]
+        [
+            heading,
+            *table.notes,
+            *policy.doubts(table),
+            "",
+            table_text(["column", "read as", "missing", "values", "remarks"], lines, left=5),
+        ]
     )
 
 

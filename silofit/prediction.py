@@ -19,7 +19,7 @@ from silofit_common.console import Say
 from silofit_common.errors import InputError
 from silofit_common.job import by_column
 from silofit_common.model import ModelFile
-from silofit_common.names import counted, key, listing, spell, suggestion
+from silofit_common.names import as_number, counted, key, listing, spell, suggestion
 from silofit_common.protocol.plan import Term
 from silofit_common.protocol.request import FaultError
 
@@ -62,6 +62,10 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
 
 
 def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False) -> Floats:
+    if model.mode == "vertical" and (absent := [name for name in model.columns if name not in table]):
+        raise InputError(
+            f"No file has the column '{absent[0]}'. This model needs a file from each of {listing(model.sites)}."
+        )
     codes = by_column(tuple(model.job.get("na", ())))
     with local_faults(table.origin):
         columns = {
@@ -129,7 +133,7 @@ def interval_reach(model: ModelFile, terms: Floats, level: float, site: str | No
 
 
 def cells_of(source: Source, table: Table) -> dict[str, list[str]]:
-    """A table's cells for writing out: numbers in plain form, but digits as they were, so that 007 stays 007."""
+    """A table's cells for writing out: as they were, but with decimal commas and the like in plain form."""
     verbatim = source.read(table.names)
     cells = {}
     for name, column in table.columns.items():
@@ -137,7 +141,7 @@ def cells_of(source: Source, table: Table) -> dict[str, list[str]]:
         texts = (spelled or pa.nulls(len(table), pa.string())).to_pylist()
         numbers = column.numbers.tolist()
         cells[column.name] = [
-            text or "" if number != number or column.problem or (text or "").isdecimal() else spell(number)
+            text or "" if number != number or column.problem or as_number(text or "") == number else spell(number)
             for text, number in zip(texts, numbers, strict=False)
         ]
     return cells

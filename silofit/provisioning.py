@@ -33,6 +33,8 @@ class Provisioner:
 
     def _known(self, name: str) -> x509.Certificate:
         if name not in (sites := self.sites()):
+            if name in self.sites(revoked_too=True):
+                raise InputError(f"Site '{name}' is revoked. Use --add to give it a new kit.")
             raise InputError(
                 f"No site '{name}' has a valid kit.{suggestion(name, sites)} The sites are {listing(sites)}."
             )

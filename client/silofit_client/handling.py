@@ -62,5 +62,5 @@ def fault_for(site: Site, error: Exception) -> Fault:
     if fault.kind == "refused":
         site.complain(f"Refused, by {fault.text}.")
     if local:
-        site.complain(local)
+        site.complain(f"At '{site.name}': {local}" if fault.kind == "refused" else local)
     return fault

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from silofit_client.rows import Rows
+from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats, Ints
 from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_toml
@@ -60,6 +61,13 @@ class Policy(BaseModel):
             allow_full_batch_mae=True,
             allow_scoring=True,
         )
+
+    def doubts(self, table: Table) -> list[str]:
+        """A misspelt name in deny_columns would protect nothing."""
+        unknown = (name for name in self.deny_columns if name not in table)
+        return [
+            f"deny_columns lists '{name}', which is no column here.{suggestion(name, table.names)}" for name in unknown
+        ]
 
     def check_selection(self, selection: Selection) -> None:
         self.check_columns(name for name in (*selection.features, selection.target, selection.id_column) if name)

@@ -85,6 +85,9 @@ def select_rows(table: Table, selection: Selection, site: str, na: Sequence[str]
 def usable_column(table: Table, name: str, codes: Sequence[str], categorical: bool) -> Column:
     column = _present(table, name).without(codes)
     if categorical:
+        if (rounded := np.abs(column.numbers) >= 2.0**53).any():
+            trouble = "a number too long to tell from its neighbours"
+            raise _cell_fault(table, column, rounded, trouble, "Put a letter before such codes")
         return column
     if column.kind == "date":
         raise FaultError("input", f"column '{name}' holds dates. Turn them into a number, such as days since a start")

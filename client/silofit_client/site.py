@@ -74,7 +74,12 @@ class Site:
             raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
         kit = Kit.load(folder, site=True) if (folder := path("kit")) else None
         options = ReadOptions(
-            text("separator"), text("decimal"), text("encoding"), text("sheet"), lines("missing-marker")
+            text("separator"),
+            text("decimal"),
+            text("encoding"),
+            text("sheet"),
+            lines("missing-marker"),
+            int(row) if (row := text("header-row")) else None,
         )
         return cls(
             kit.name if kit else site_name(text("name") or str(Source(data).stem)),

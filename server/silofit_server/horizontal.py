@@ -1,6 +1,7 @@
 """A horizontal run: survey, train, evaluate."""
 
 from silofit_common.errors import InputError
+from silofit_common.job import Job
 from silofit_common.model import ModelFile
 from silofit_common.protocol.survey import Declare, Hello, Intent, Verify
 from silofit_server.federation.federation import describe
@@ -26,6 +27,10 @@ def fit_horizontal(session: Session) -> ModelFile:
 def take_survey(session: Session) -> Survey:
     job, federation = session.job, session.federation
     federation.stage, federation.courier.digests = "the survey", {}
+    if job.delta != "auto" and job.loss != "huber":
+        session.note("--delta has no effect without --loss huber.")
+    if job.mu != Job.model_fields["mu"].default and job.strategy != "fedprox":
+        session.note("--mu has no effect without --strategy fedprox.")
     greetings = federation.ask(Hello(anchor=job.target, na=job.na, secure=federation.secure)).clear
     catalogue = Catalogue(greetings)
     catalogue.check_named(job)
@@ -36,6 +41,13 @@ def take_survey(session: Session) -> Survey:
     if federation.secure:
         federation.smallest_group = smallest_group(job, {site: greetings[site].min_group for site in federation.roster})
     survey = survey_terms(job, federation.ask, selection, declared, session.note)
+    sizes = survey.standardised().scale
+    if (
+        job.scaling == "none"
+        and job.strategy not in ("exact", "fedsvrg")
+        and sizes.max(initial=1) > 30 * sizes.min(initial=1)
+    ):
+        session.note("The features differ widely in size, so with --scaling none training will be very slow.")
     if not survey.plan.terms:
         if job.no_intercept:
             raise InputError("No feature is left, and with --no-intercept there is nothing to fit.")

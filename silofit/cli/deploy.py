@@ -238,7 +238,8 @@ def client(file: Path, address: str, **options: Any) -> int:
     site = Site(name, source, Policy.load(options["policy"]), kit=kit, backend=backend, **own)
     for column in by_column(site.na):
         say(f"--na applies to column '{site.table()[column].name}'.")
-    site.table()  # a file that cannot be read should fail now, not after the wait
+    for doubt in site.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
+        say(doubt)
     if site.audit:
         site.audit.parent.mkdir(parents=True, exist_ok=True)
         site.audit.touch()

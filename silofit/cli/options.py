@@ -61,6 +61,7 @@ def read_options(command: Command) -> Command:
             multiple=True,
             help="Text that means missing in any column. Repeatable.",
         ),
+        click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
         click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
         click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
         click.option("--decimal", metavar=".|,", help="The decimal mark, where the file leaves it open."),
@@ -73,7 +74,9 @@ def read_options(command: Command) -> Command:
 def reading_from(options: dict[str, Any]) -> "ReadOptions":
     from silofit_client.tables.options import ReadOptions
 
-    return ReadOptions(*(options[name] for name in ("separator", "decimal", "encoding", "sheet", "missing_markers")))
+    return ReadOptions(
+        *(options[name] for name in ("separator", "decimal", "encoding", "sheet", "missing_markers", "header_row"))
+    )
 
 
 def out_option(

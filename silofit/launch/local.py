@@ -88,5 +88,5 @@ def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> I
 
 def add_complaints(error: SilofitError, complaints: list[str]) -> None:
     """The user of a local run owns every site, so one message can hold what the sites kept to themselves."""
-    news = [line for line in dict.fromkeys(complaints) if line.lower() not in str(error).lower()]
+    news = [line for line in dict.fromkeys(complaints) if not line.startswith("Refused, by")]
     error.args = ("\n  ".join([str(error), *news[:4]]),)

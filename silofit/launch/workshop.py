@@ -61,6 +61,7 @@ class Workshop:
                 "throwaway-kit": "yes",
                 "log": str(self.folder / "complaints"),
             }
+            given |= {"header-row": str(options.header_row or "")}
             settings.append({option: value for option, value in given.items() if value})
         return settings
 

@@ -57,6 +57,8 @@ SAVED = {
     "no last line end": text().rstrip(),
     "decomposed": unicodedata.normalize("NFD", text()),
     "title": "Ward export, March\n\n" + text(),
+    "title as wide as the table": "Report,Ward 3,2024,March,final\n\n" + text(),
+    "comment": "# exported today, ward 3, v2, final, checked, signed\n" + text(),
     "padded title": "Ward export,,,,\n,,,,\n" + text(),
     "excel separator line": "sep=;\n" + text(separator=";"),
     "blank rows": "\n" + text(OWN[:5]) + "\n  \n,,,,\n,,\n" + text(OWN[5:]) + "\n\n",
@@ -212,3 +214,24 @@ def test_a_quote_that_never_closes_and_a_header_one_field_short_are_errors(fit):
 def test_a_missing_code_is_found_in_a_float32_column():
     table = pd.DataFrame({"x": np.float32([1, 2, -99.9, 4]), "y": [2, 4, 0, 8]})
     assert silofit.fit(table, "y", strategy="exact", na="x=-99.9").coefficients["x"] == pytest.approx(2)
+
+
+def test_a_last_row_that_only_says_total_is_kept_with_a_note(tmp_path):
+    (path := tmp_path / "t.csv").write_text("hip,x\npartial,1\npartial,2\ntotal,9\n")
+    table = Source(path).read()
+    assert len(table) == 3 and "kept as data" in table.notes[0]
+
+
+def test_a_header_of_years_can_be_named_as_the_header(tmp_path):
+    (path := tmp_path / "t.csv").write_text("2022,2023,y\n1,2,3\n")
+    with pytest.raises(InputError, match="--header-row 1"):
+        Source(path).read()
+    assert Source(path, ReadOptions(header_row=1)).read().names == ["2022", "2023", "y"]
+
+
+def test_durations_are_days_whatever_their_storage_and_long_codes_do_not_merge():
+    stays = pd.Series(pd.to_timedelta([1, 2, 5], unit="D"))
+    tables = [pd.DataFrame({"stay": stays.dt.as_unit(unit), "y": [2, 4, 10]}) for unit in ("s", "ns")]
+    assert silofit.fit(tables, "y", strategy="exact").coefficients["stay"] == pytest.approx(2)
+    with pytest.raises(InputError, match="too long to tell"):
+        silofit.fit(pd.DataFrame({"ward": [10**18 + 1, 10**18 + 2], "y": [1, 2]}), "y", categorical="ward")

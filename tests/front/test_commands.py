@@ -62,11 +62,11 @@ def test_bad_input_gets_one_message_and_status_two(cli, files, tmp_path, argumen
 
 def test_predict_gives_one_row_for_each_input_row(cli, model, files, sites, tmp_path):
     new = tmp_path / "new.csv"
-    new.write_text("Ref;WARD;dose;age\n007;West;1,5;40\n008;south;2;50\n009;east;;60\n")
+    new.write_text("Ref;WARD;dose;age\n007;West;1,5;40\n12E3;south;2;50\n009;east;;60\n")
     status, out, err = cli("predict", model, new, files[0], "--interval")
     table, (terms, target) = pd.read_csv(io.StringIO(out), dtype={"Ref": str}), pooled(sites)
     oracle = oracles.least_squares(terms, target)
-    assert status == 0 and table.Ref[:3].tolist() == ["007", "008", "009"]
+    assert status == 0 and table.Ref[:3].tolist() == ["007", "12E3", "009"]
     np.testing.assert_allclose(
         table.prediction, [oracle @ [1, 40, 1.5, 0, 1], np.nan, np.nan, *(oracle[0] + terms[:120] @ oracle[1:])]
     )

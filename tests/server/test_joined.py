@@ -84,7 +84,7 @@ def test_vertical_cross_validation_equals_the_joined_tables(parties, monkeypatch
 def test_a_column_that_two_parties_both_hold_is_named_as_dependent(parties):
     parties, _ = parties
     parties["shop"] = parties["shop"].merge(parties["bank"].assign(months=12 * parties["bank"].age)[["id", "months"]])
-    assert "no standard errors: age, months" in Wiring(parties).fit(**VERTICAL).notes[0]
+    assert "no standard errors: age, months" in Wiring(parties).fit(**VERTICAL).notes[-1]
 
 
 def test_nothing_that_anybody_receives_holds_an_id_a_value_or_anything_correlated(parties, monkeypatch):

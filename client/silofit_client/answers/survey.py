@@ -49,7 +49,13 @@ def hello(site: Site, request: Hello) -> Answer:
         # Only a word that stands over numbers is surely a name, and may be suggested.
         headings = (c.name for c in table.columns.values() if c.kind == "number" and as_number(c.name) is None)
         near = suggestion(request.anchor, headings)
-        raise FaultError("input", f"{text}.{near}", None if near else f"{table.origin} has {listing(table.names, 30)}.")
+        raise FaultError(
+            "input",
+            f"{text}.{near}",
+            None
+            if near
+            else f"{table.origin} has {listing(table.names, 30)}. If that is no header, give --header-row.",
+        )
     codes = by_column((*request.na, *site.na))
     kinds: dict[str, ColumnKind] = {}
     for name, column in table.columns.items():

@@ -118,7 +118,7 @@ def _find_layout(path: Path, options: ReadOptions) -> _Layout:
 
     separator = options.separator or max(SEPARATORS, key=tidiness)
     rows, lines = sample_rows(separator)
-    header = find_header(rows, str(path))
+    header = find_header(rows, str(path), options.header_row)
     if not any(filled(row) for row in rows[header.position + 1 :]):
         raise InputError(f"{path} has a header but no rows.")
     return _Layout(path, encoding, separator, lines[header.position], header.names)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from silofit_client.tables.options import MISSING_MARKERS
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_COLUMNS, MAX_LABEL_CHARS
 from silofit_common.names import as_number, tidy
@@ -37,27 +38,23 @@ def column_name(cell: str) -> str:
     return "" if _INDEX_NAMES.fullmatch(name) else name
 
 
-def find_header(rows: Sequence[Row], origin: str) -> Header:
-    """The first row that names the columns in use. Titles above it are narrower."""
-    width, _ = usual_width(rows)
+def find_header(rows: Sequence[Row], origin: str, given: int | None) -> Header:
+    """`given` is the header's row number, if the user has said it."""
+    if given is not None and not (given <= len(rows) and filled(rows[given - 1])):
+        raise InputError(f"--header-row {given}: that row of {origin} is empty.")
+    width, _ = usual_width(rows[(given or 1) - 1 :])
     if not width:
         raise InputError(f"{origin} is empty.")
     if width > MAX_COLUMNS:
         raise InputError(f"{origin} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
-    used = {index for row in rows if len(row) == width for index in filled(row)}
-    sizes = [len(filled(row)) for row in rows]
-    position = next((i for i, size in enumerate(sizes) if 2 * size > len(used)), sizes.index(max(sizes)))
-    # A title or a row of group headings can be wide too. The header is the last of the word-only rows that widen.
-    for below in range(position + 1, min(position + 6, len(rows))):
-        if any(_is_number(cell) for cell in rows[below]) or sizes[position] >= len(used) - (
-            not rows[position][0].strip()
-        ):
-            break
-        if sizes[below] > sizes[position] and len(rows[position]) != width - 1:
-            position = below
+    used = {index for row in rows[(given or 1) - 1 :] if len(row) == width for index in filled(row)}
+    position = given - 1 if given else _below_titles(rows, width, len(used))
     names = [column_name(cell) for cell in rows[position]]
-    if 2 * sum(_is_number(name) for name in names) > sizes[position] and not _counts_up(names):
-        raise InputError(f"{origin}, row {position + 1}: this holds numbers, not column names. Add a header row.")
+    if not given and 2 * sum(map(_is_number, names)) > len(filled(rows[position])) and not _counts_up(names):
+        raise InputError(
+            f"{origin}, row {position + 1}: this holds numbers, not column names. Add a header row, or if this is "
+            f"the header, say so with --header-row {position + 1}."
+        )
     if (
         len(names) == width - 1
         and width - 1 in used
@@ -67,7 +64,7 @@ def find_header(rows: Sequence[Row], origin: str) -> Header:
     if any(names[width:]):
         raise InputError(
             f"{origin}, row {position + 1}: the header has {len(names)} fields, but most rows have {width}. "
-            "Check the header, or give --separator."
+            "Check the header, or give --separator or --header-row."
         )
     if max(map(len, names)) > MAX_LABEL_CHARS:
         raise InputError(f"{origin}, row {position + 1}: a column's name is over {MAX_LABEL_CHARS} characters.")
@@ -77,6 +74,21 @@ def find_header(rows: Sequence[Row], origin: str) -> Header:
             "If numbers hold the separator, as in 1,234, save the file with quotes or with semicolons."
         )
     return Header(position, (names + [""] * width)[:width])
+
+
+def _below_titles(rows: Sequence[Row], width: int, columns: int) -> int:
+    """The first row that names most of the columns, unless it looks like a title and a row of words follows it."""
+    sizes = {index: len(filled(row)) for index, row in enumerate(rows) if filled(row)}
+    wide = [index for index, size in sizes.items() if 2 * size > columns] or [max(sizes, key=lambda i: sizes[i])]
+    has_numbers = any(_is_number(cell) for cell in rows[wide[-1]])
+    for position, below in pairwise(wide[:6]):
+        row = rows[position]
+        incomplete = sizes[position] < columns - (not row[0].strip()) and len(row) != width - 1
+        set_apart = has_numbers and (below > position + 1 or row[0].startswith("#") or sizes[position] > width)
+        is_words = not any(_is_number(cell) or cell.strip().lower() in MISSING_MARKERS[1:] for cell in rows[below])
+        if not (is_words and (set_apart or (incomplete and sizes[below] > sizes[position]))):
+            return position
+    return wide[:6][-1]
 
 
 def _is_number(cell: str) -> bool:

@@ -15,6 +15,7 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     missing_markers: tuple[str, ...] = ()
+    header_row: int | None = None
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):
@@ -23,6 +24,8 @@ class ReadOptions:
             raise InputError("--separator takes one character, or 'tab'.")
         if self.decimal not in (None, ".", ","):
             raise InputError("--decimal takes '.' or ','.")
+        if self.header_row is not None and not 1 <= self.header_row <= 100:
+            raise InputError("--header-row takes a row number from 1 to 100.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

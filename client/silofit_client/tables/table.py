@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from silofit_client.tables.column import Column
-from silofit_common.arrays import Flags, Ints
+from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.errors import InputError
 from silofit_common.names import key, spell, suggestion
 
-TOTAL_LABEL = re.compile(r"(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|tổng( cộng)?):?", re.IGNORECASE)
+TOTAL_LABEL = re.compile(
+    r"(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|tổng( cộng)?|average|mean):?", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -69,29 +71,35 @@ def assemble(origin: str, columns: Iterable[Column], places: Ints, notes: Iterab
 
 
 def without_totals(table: Table) -> Table:
-    """Leave out a last row that is labelled as a total, or that holds the sums of the rows above."""
+    """Leave out a last row that sums up the others. A label alone may be an honest level, as in a total hip."""
     last = len(table) - 1
     if last < 2:
         return table
     numeric = [c.numbers for c in table.columns.values() if not c.problem and abs(c.numbers[last]) > 0]
-    summed = sum(_ends_in_its_sum(numbers) for numbers in numeric)
-    labelled = any(_ends_in_a_total_label(column) for column in table.columns.values())
-    if not labelled and (summed < 2 or 2 * summed < len(numeric)):
-        return table
-    note = f"{table.place(last)} is a totals row and is left out."
-    return replace(table.take(np.arange(last)), notes=(*table.notes, note))
+    summed = sum(_ends_in(np.nansum, numbers, 1e-5) for numbers in numeric)
+    labels = [column for column in table.columns.values() if _ends_in_a_total_label(column)]
+    if labels:
+        averaged = sum(_ends_in(np.nanmean, numbers, 1e-3) for numbers in numeric)
+        is_summary = summed or averaged or any(column.kind != "text" for column in labels)
+    else:
+        is_summary = summed >= max(2, len(numeric) / 2) and last >= 5
+    if is_summary:
+        note = f"{table.place(last)} is a totals row and is left out."
+        return replace(table.take(np.arange(last)), notes=(*table.notes, note))
+    doubts = [f"{table.place(last)} says '{c.cell(last)}' but sums nothing up, so it is kept as data." for c in labels]
+    return replace(table, notes=(*table.notes, *doubts))
 
 
-def _ends_in_its_sum(numbers: Any) -> bool:
-    above = numbers[:-1]
+def _ends_in(statistic: Callable[[Floats], Any], numbers: Floats, tolerance: float) -> bool:
     with np.errstate(invalid="ignore", over="ignore"):
-        total = above.sum()
-        total = np.nansum(above) if np.isnan(total) else total
-        return bool(abs(total - numbers[-1]) <= 1e-5 * abs(total) < np.inf and np.count_nonzero(np.abs(above) > 0) >= 4)
+        if np.count_nonzero(np.abs(numbers[:-1]) > 0) < 2:
+            return False
+        expected = statistic(numbers[:-1])
+        return bool(abs(expected - numbers[-1]) <= tolerance * abs(expected) < np.inf)
 
 
 def _ends_in_a_total_label(column: Column) -> bool:
-    """'Total' may also be an honest level, as in a total hip replacement. Then it stands in other rows too."""
+    """Whether the last cell is such a word, and no other cell of the column is."""
     if not column.is_word[-1] or not TOTAL_LABEL.fullmatch(label := column.cell(len(column.numbers) - 1)):
         return False
     return bool(column.without([label]).is_word.sum() == column.is_word.sum() - 1)

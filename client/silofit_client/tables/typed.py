@@ -16,6 +16,8 @@ from silofit_client.tables.table import Table, assemble
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_COLUMNS, MAX_LABEL_CHARS
 
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
 
 def read_parquet(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
@@ -60,9 +62,13 @@ def _from_arrays(
 ) -> Table:
     if len(names) > MAX_COLUMNS or any(len(name) > MAX_LABEL_CHARS for name in names):
         raise InputError(f"{origin} has over {MAX_COLUMNS:,} columns, or a name of over {MAX_LABEL_CHARS} characters.")
-    columns = []
+    columns, notes = [], []
     for name, array in zip(map(column_name, names), arrays, strict=True):
         kind = array.type
+        if pa.types.is_duration(kind):
+            notes.append(f"{origin}: column '{name}' holds durations, which are read as days.")
+            columns.append(Column(name, floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])))
+            continue
         is_number = any(test(kind) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean))
         if is_number and not is_verbatim(name):
             columns.append(Column(name, floats(array)))
@@ -72,10 +78,16 @@ def _from_arrays(
                 array = pa.array(floats(array), from_pandas=True).cast(pa.int64())  # ids that a gap turned into floats
             cells = trimmed(pa.chunked_array([array.cast(pa.string())]).combine_chunks())
         except pa.ArrowException:
-            columns.append(Column(name, np.zeros(rows), problem=f"its type, {kind}, is neither a number nor text"))
+            columns.append(
+                Column(
+                    name,
+                    np.zeros(rows),
+                    problem=f"its type, {kind}, is neither a number nor text. Leave it out with --features",
+                )
+            )
             continue
         if is_verbatim(name):
             columns.append(verbatim_column(name, cells))
         else:
             columns += read_spelled([Spelled.of(name, blank_missing(cells, options))], options)
-    return assemble(origin, columns, np.arange(1, rows + 1))
+    return assemble(origin, columns, np.arange(1, rows + 1), notes)

@@ -18,7 +18,7 @@ from silofit_common.names import key, listing, spell
 
 def read_workbook(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
     rows = _sheet_rows(path, options.sheet)
-    header = find_header([[_text(cell) for cell in row] for row in rows[:200]], str(path))
+    header = find_header([[_text(cell) for cell in row] for row in rows[:200]], str(path), options.header_row)
     places = [i for i in range(header.position + 1, len(rows)) if any(_text(cell).strip() for cell in rows[i])]
     columns = []
     for index, name in enumerate(header.names):

@@ -27,7 +27,8 @@ def fit_vertical(session: Session) -> ModelFile:
     job = session.job
     holder, selections = _divide_columns(session, greet(session, str(job.id_column)))
     overlap = match_ids(session, selections)
-    session.setup.progress.say(f"The parties share {overlap.rows:,} ids.")
+    offered = listing(f"{each.count:,} at {party}" for party, each in overlap.offered.items())
+    session.note(f"The parties share {overlap.rows:,} ids among their complete rows ({offered}).")
     surveys = {party: survey_party(session, party, each.but(matched=True)) for party, each in selections.items()}
     for party, each in surveys.items():
         if party != holder and not each.plan.terms:

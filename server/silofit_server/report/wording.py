@@ -167,7 +167,8 @@ def facts(model: ModelFile) -> list[str]:
         )
         fit = [f"Residual standard error {number(inference.sigma, 4)}"]
         if inference.r2 is not None:
-            fit.append(f"R² {inference.r2:.4f}, adjusted R² {inference.adjusted_r2:.4f}")
+            kind = "uncentred " if model.job.get("no_intercept") else ""
+            fit.append(f"{kind}R² {inference.r2:.4f}, adjusted R² {inference.adjusted_r2:.4f}")
         lines.append(", ".join([*fit, *([_test(inference.overall)] if inference.overall else [])]) + ".")
         if differ := inference.slopes_differ:
             verdict = "They do" if differ.p < 0.05 else "There is no clear sign of it"

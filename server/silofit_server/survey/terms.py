@@ -36,6 +36,9 @@ def plan_terms(
                 raise InputError(f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.")
         levels[column], references[column] = found, reference
         terms += [Term(column=column, level=level) for level in found if level != reference]
+    if job.no_intercept and references:
+        forced = listing(f"{column}={level}" for column, level in references.items())
+        note(f"With --no-intercept a category still has a reference level, so the fit is through zero at {forced}.")
     check_terms(terms, len(declared) if job.site_effects else 0)
     return Plan.unscaled(selection, tuple(terms), levels), references
 
