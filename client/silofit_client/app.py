@@ -13,7 +13,8 @@ from silofit_client.masking import Masker, offer_key
 from silofit_client.memory import Memory
 from silofit_client.site import Site
 from silofit_client.stock import answer_stock
-from silofit_common.protocol.envelope import RECORD, parts_of, reply
+from silofit_common.protocol.envelope import parts_of
+from silofit_common.protocol.flower import RECORD, reply
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import Request
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from flwr.app import Message
 
 from silofit_client.answers import ANSWERS
-from silofit_common.protocol.envelope import RECORD, parts_of, size_of
+from silofit_common.protocol.envelope import parts_of, size_of
+from silofit_common.protocol.flower import RECORD
 from silofit_common.protocol.request import Fault
 
 _SENDS = {request.route: request.sends for request in ANSWERS}

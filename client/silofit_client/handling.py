@@ -9,7 +9,7 @@ from silofit_common.crypto import ring
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.protocol import PROTOCOL
-from silofit_common.protocol.envelope import Parts
+from silofit_common.protocol.flower import Parts
 from silofit_common.protocol.request import Fault, FaultError, PlanRequest, Request
 from silofit_common.protocol.survey import Below, Means, Spread
 from silofit_common.protocol.training import Gram

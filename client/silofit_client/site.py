@@ -54,6 +54,7 @@ class Site:
     finished: Finish | None = field(default=None, init=False)
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _rows: Rows | None = field(default=None, init=False)
+    _selection: Selection | None = field(default=None, init=False)
     _design: tuple[bytes, Design] | None = field(default=None, init=False)
     _allowed_folds: int = field(default=1, init=False)
 
@@ -120,11 +121,12 @@ class Site:
         return replace(rows, digest_key=derive(self.kit.key_pem, "fingerprint"))
 
     def rows(self, selection: Selection, terms: int = 0) -> Rows:
-        if self._rows is None or not (self._rows.selection is selection or self._rows.selection == selection):
+        if self._rows is None or not (self._selection is selection or self._selection == selection):
             self._rows = self._design = None
             rows = self.unchecked_rows(selection)
             self.policy.check_rows(rows, rows.train)
             self._rows, self._allowed_folds = rows, 1
+        self._selection = selection  # the next round brings this very object, which is quicker to recognise
         if len(self._rows.train) < self.policy.min_rows_per_term * terms:
             self.policy.check_rows(self._rows, self._rows.train, terms)
         return self._rows

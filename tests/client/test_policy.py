@@ -7,7 +7,8 @@ from flwr.app import Message
 from silofit_client.policy import Policy
 from silofit_common.errors import InputError
 from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import content, parts_of, request_parts
+from silofit_common.protocol.envelope import parts_of, request_parts
+from silofit_common.protocol.flower import content
 from silofit_common.protocol.plan import Plan, Selection, Term
 from silofit_common.protocol.request import Fault
 from silofit_common.protocol.training import Gram, Measure, Newton

@@ -7,7 +7,7 @@ import scipy.optimize
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from sklearn.linear_model import ElasticNet, Lasso, QuantileRegressor, Ridge
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.model_selection import PredefinedSplit
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import silofit
@@ -80,10 +80,12 @@ def test_cross_validation_equals_scikit_learns_on_the_same_folds(sites, penalty)
     model = exact(sites, cv=5, **penalty)
     folds = np.concatenate([generator(0, "folds", name).permutation(len(table)) % 5 for name, table in sites.items()])
     for l1, l2, loss in model.validation.path[5::18]:
-        oracle = ElasticNet(l1 / 2 + l2, l1_ratio=l1 / 2 / (l1 / 2 + l2) or 1e-12, tol=1e-12, max_iter=10**5)
-        assert loss == pytest.approx(
-            np.mean((cross_val_predict(oracle, z, target, cv=PredefinedSplit(folds)) - target) ** 2), rel=1e-7
-        )
+        squares = 0.0
+        for train, test in PredefinedSplit(folds).split():
+            net = ElasticNet(l1 / 2 + l2, l1_ratio=l1 / 2 / (l1 / 2 + l2), tol=1e-12, max_iter=10**5)
+            oracle = (net if l1 else Ridge(l2 * len(train))).fit(z.iloc[train], target.iloc[train])
+            squares += np.sum((oracle.predict(z.iloc[test]) - target.iloc[test]) ** 2)
+        assert loss == pytest.approx(squares / len(target), rel=1e-7)
     chosen = model.validation
     assert (chosen.l1, chosen.l2) == min(chosen.path, key=lambda point: point[2])[:2]
     assert model.coefficients == pytest.approx(exact(sites, l1=chosen.l1, l2=chosen.l2).coefficients)

@@ -11,7 +11,8 @@ from silofit_client.answers import ANSWERS
 from silofit_client.policy import Policy
 from silofit_common.errors import InputError, RunError
 from silofit_common.model import ModelFile
-from silofit_common.protocol.envelope import parts_of, reply
+from silofit_common.protocol.envelope import parts_of
+from silofit_common.protocol.flower import reply
 from silofit_common.protocol.training import Train
 from silofit_server import store
 from support import oracles

@@ -15,7 +15,8 @@ from silofit_common.crypto.keys import derive, new_key
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import make_job
-from silofit_common.protocol.envelope import content, parts_of
+from silofit_common.protocol.envelope import parts_of
+from silofit_common.protocol.flower import content
 from silofit_common.protocol.masking import Group, KeyShare, Masked, Seeds, Unmask
 from silofit_server.federation.secrecy import reason_not_to_mask
 from support.tables import make_sites

@@ -10,11 +10,12 @@ from silofit_common.maths.penalty import shrink
 def make_stepper(design: Design, descent: Descent) -> Stepper:
     derivative, size, penalised = LOSSES[descent.loss].derivative, descent.batch_size, descent.penalty.active
     usual = descent.penalty.proximal_terms(descent.step) if penalised else ()
+    whole = size >= len(design)
 
     def take_steps(weights: Floats, order: Ints) -> Floats:
         for start in range(0, len(order), size):
             batch = order[start : start + size]
-            z, y = (design.z.take(batch, axis=0), design.y[batch]) if size < len(design) else (design.z, design.y)
+            z, y = (design.z, design.y) if whole else (design.z.take(batch, axis=0), design.y[batch])
             slopes = derivative(z @ weights - y, descent.delta)
             if descent.baseline is not None:
                 slopes -= descent.baseline[batch]

@@ -27,11 +27,11 @@ class Request(Packet):
 
     @cached_property
     def size(self) -> int:
-        return sum(math.prod(shape) for shape in self.shapes().values())
+        return sum(map(math.prod, self.shapes().values()))
 
     def flatten(self, sums: Mapping[str, Any]) -> Floats:
-        fields = [np.asarray(sums[name]).reshape(math.prod(shape)) for name, shape in self.shapes().items()]
-        return np.concatenate(fields, dtype=np.float64)
+        vector = np.concatenate([sums[name] for name in self.shapes()], axis=None, dtype=np.float64)
+        return vector.reshape(self.size)
 
     def split(self, vector: Floats) -> Sums:
         sums, start = {}, 0

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from silofit_common.arrays import Floats
 from silofit_common.crypto import ring
 from silofit_common.errors import InputError
-from silofit_common.protocol.envelope import Parts, content, parts_of, request_parts, size_of
+from silofit_common.protocol import flower
+from silofit_common.protocol.envelope import parts_of, request_parts, size_of
+from silofit_common.protocol.flower import Parts, content
 from silofit_common.protocol.masking import Group, KeyShare, Masked
 from silofit_common.protocol.request import Fault, Request
 from silofit_common.protocol.survey import Identify
@@ -64,17 +66,17 @@ class Courier:
     def exchange(
         self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None
     ) -> tuple[dict[str, Reply], Faults]:
-        packed: dict[int, tuple[Parts, RecordDict]] = {}
+        packed: dict[int, Message] = {}
         messages, sites = [], {}
         faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
         for site, request in requests.items():
             if id(request) not in packed:
-                packed[id(request)] = (parts := request_parts(request)), content(parts)
-            parts, body = packed[id(request)]
+                packed[id(request)] = Message(content(request_parts(request)), 0, request.route)
             if site in self._nodes:
                 sites[self._nodes[site]] = site
-                body = content(parts | {"group": groups[site].pack()}) if groups else body
-                messages.append(Message(body, self._nodes[site], request.route))
+                messages += flower.copies(packed[id(request)], [self._nodes[site]])
+                if groups:
+                    messages[-1].content = content(parts_of(messages[-1]) | {"group": groups[site].pack()})
         self.exchanges += 1
         replies = {}
         for message in self.grid.send_and_receive(messages, timeout=timeout or self.timeout):

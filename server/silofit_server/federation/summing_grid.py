@@ -6,7 +6,8 @@ import numpy as np
 from flwr.app import Message
 
 from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import content, parts_of, reply, request_parts
+from silofit_common.protocol.envelope import parts_of, request_parts
+from silofit_common.protocol.flower import content, reply
 from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import Measure, Train
 from silofit_server.federation.federation import Federation
@@ -17,8 +18,7 @@ _REQUESTS: dict[str, type[Request]] = {kind.route: kind for kind in (Measure, Tr
 
 
 def messages_for(request: Request, sites: Iterable[str]) -> list[Message]:
-    body = content(request_parts(request))
-    return [Message(body, flower.node_id(site), request.route) for site in sites]
+    return flower.copies(Message(content(request_parts(request)), 0, request.route), map(flower.node_id, sites))
 
 
 def sums_in(request: Request, replies: Iterable[Message]) -> Sums:
