@@ -1,12 +1,14 @@
 """The errors that users see. Each carries the exit status of the command that it ends."""
 
+from typing import Literal
+
 from pydantic import ValidationError
 
 
 class SilofitError(Exception):
     """A problem with a message that is fit to show as it is."""
 
-    status = 1
+    status: Literal[1, 2] = 1
 
 
 class InputError(SilofitError, ValueError):

@@ -1,15 +1,16 @@
 """One run from start to end, on any Grid: gather the sites, fit, write the model, and tell the sites how it went."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flwr.serverapp import Grid
 
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
 from silofit_common.job import make_job
-from silofit_common.limits import MAX_SITES
+from silofit_common.limits import MAX_MESSAGE_BYTES, MAX_SITES
 from silofit_common.model import ModelFile
 from silofit_common.names import listing
+from silofit_common.protocol.envelope import request_parts, size_of
 from silofit_common.protocol.survey import Finish
 from silofit_server.federation.courier import Courier, Reply
 from silofit_server.federation.federation import Federation, ForgottenError, RefusalError, describe
@@ -28,6 +29,7 @@ RESUME_PATIENCE = 30.0  # for every site to come back, before a resumed run sett
 FAREWELL_SECONDS = 30.0
 LATE_FAREWELL_PATIENCE = 8.0
 MOST_RESTARTS = 10
+LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 4096  # leaves room for Flower's metadata
 Result = TypeVar("Result")
 
 
@@ -64,7 +66,7 @@ def run(grid: Grid, setup: Setup) -> ModelFile:
         trained = store.checkpoint.training is not None and store.checkpoint.training.round > 0
         if isinstance(error, DivergenceError) or (isinstance(error, InputError) and not trained):
             store.discard()
-        _tell_sites(session, status=error.status, message=str(error))
+        _tell_sites(session, Finish(status=error.status, message=str(error)))
         raise
     finally:
         setup.progress.close()
@@ -131,20 +133,24 @@ def _with_restarts(session: Session, work: Callable[[Session], Result]) -> Resul
             )
 
 
-def _tell_sites(session: Session, **outcome: Any) -> set[str]:
+def _tell_sites(session: Session, outcome: Finish) -> set[str]:
     """Returns those that heard."""
     courier, replies = session.federation.courier, dict[str, Reply]()
     if sites := courier.present():
         replies, faults = courier.exchange(
-            dict.fromkeys(sites, Finish(**outcome)), timeout=min(FAREWELL_SECONDS, 10 * courier.timeout)
+            dict.fromkeys(sites, outcome), timeout=min(FAREWELL_SECONDS, 10 * courier.timeout)
         )
-        if faults and outcome["status"] == 0:
+        if faults and outcome.status == 0:
             session.setup.progress.say(f"Not every site took the result. {describe(faults)}")
     return set(replies)
 
 
 def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> None:
-    told = _tell_sites(session, status=0, model=None if session.setup.score else model.to_json())
+    outcome = Finish(status=0, model=None if session.setup.score else model.to_json())
+    if size_of(request_parts(outcome)) > LARGEST_FAREWELL:
+        outcome = Finish(status=0, message="The model is over the message limit, so only the server has model.json.")
+        session.setup.progress.say(outcome.message)
+    told = _tell_sites(session, outcome)
     session.setup.store.checkpoint.sites_told = last_try or told >= set(session.setup.store.checkpoint.invited)
     session.setup.store.save()
 

@@ -213,3 +213,14 @@ def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
     with pytest.raises(InputError, match="require_secure"):
         wiring.fit(rounds=9, out=tmp_path)
     assert Wiring(sites).setup(rounds=9, out=tmp_path, resume=True).store.resumed
+
+
+def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_finish(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr("silofit_server.run.LARGEST_FAREWELL", 1000)
+    wiring, told = Wiring(sites), []
+    site = wiring.sites["site0"]
+    site.out, site.say = tmp_path / "site", told.append
+    model = wiring.fit(out=tmp_path / "server", strategy="exact")
+    assert ModelFile.load(tmp_path / "server").coefficients == model.coefficients
+    assert site.finished.status == 0 and not site.out.exists()
+    assert "only the server has model.json" in wiring.heard and "only the server has model.json" in told[-1]

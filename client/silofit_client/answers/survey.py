@@ -120,6 +120,8 @@ def below(site: Site, request: Below) -> Answer:
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("key", "sum", "secret", "hashes", "matched", "teacher", "used")
     site.finished = request
+    if request.status == 0 and request.message:
+        site.say(request.message)
     if request.model is not None and site.out is not None:
         try:
             site.say(f"The model is in {_keep_model(site.out, request.model, site.overwrite)}.")
