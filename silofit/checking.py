@@ -6,6 +6,7 @@ import numpy as np
 
 from silofit.prediction import local_faults
 from silofit.summary import table_text
+from silofit_client.answers.survey import declared_columns
 from silofit_client.ids import distinct_ids
 from silofit_client.policy import Policy
 from silofit_client.rows import select_rows, usable_column
@@ -81,11 +82,7 @@ def rehearse(source: Source, job: Job, policy: Policy) -> str:
     table = source.read([] if horizontal else [str(job.id_column)])
     target = job.target if horizontal or job.target in table else None
     features = job.features if horizontal or not job.features else [name for name in job.features if name in table]
-    codes = by_column(job.na)
-    kinds = {
-        c.name: c.without(codes.get(name, [])).kind.replace("mixed", "number") for name, c in table.columns.items()
-    }
-    catalogue = Catalogue({"this site": survey.Columns.model_validate({"kinds": kinds, "min_group": policy.min_group})})
+    catalogue = Catalogue({"this site": declared_columns(table, job.na, policy)})
     selection = select(job, catalogue, features, target, say)
     with local_faults(table.origin):
         try:

@@ -14,7 +14,7 @@ from silofit.study.shards import write_table
 from silofit.summary import summary_text, table_text
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
-from silofit_common.errors import InputError
+from silofit_common.files import refuse_finished_model
 from silofit_common.job import Job, make_job
 from silofit_common.model import INTERCEPT, ModelFile
 from silofit_common.seeds import generator
@@ -49,8 +49,8 @@ def write_islands(folder: Path) -> dict[str, Source]:
 
 def run_demo(mode: str, out: Path | None, overwrite: bool) -> str:
     out = out or Path(tempfile.mkdtemp(prefix="silofit-demo-"))
-    if (out / "model.json").exists() and not overwrite:
-        raise InputError(f"{out} holds a finished model. Choose another --out, or replace it with --overwrite.")
+    if not overwrite:
+        refuse_finished_model(out)
     text = {"horizontal": _horizontal, "vertical": _vertical, "transfer": _transfer}[mode](out)
     return f"\n{text}\n\n{CREDIT}\nThe sites' files are in {out / 'sites'}, and the report is {out / 'report.html'}."
 

@@ -35,8 +35,11 @@ def answer_parts(site: Site, request: Request, masked: bool) -> Parts:
         parts["sums"] = [vector.astype("<f8", copy=False).tobytes()]
     if answer.clear is not None:
         parts["clear"] = answer.clear.pack()
-    if answer.digest is not None:
-        parts["digest"] = [answer.digest.encode()]
+    digest = answer.digest
+    if request.size and isinstance(request, PlanRequest):
+        digest = site.rows(request.plan.selection).digest
+    if digest is not None:
+        parts["digest"] = [digest.encode()]
     if answer.offer_key:
         parts["key"] = offer_key(site)
     return parts

@@ -27,6 +27,11 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
+def refuse_finished_model(folder: Path) -> None:
+    if (folder / "model.json").exists():
+        raise InputError(f"{folder} holds a finished model. Choose another --out, or replace it with --overwrite.")
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")

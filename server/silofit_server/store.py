@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError, first_problem
-from silofit_common.files import read_text, write_atomically
+from silofit_common.files import read_text, refuse_finished_model, write_atomically
 from silofit_common.job import Job, flag
 from silofit_common.model import ModelFile, versioned
 from silofit_common.protocol.packet import Array
@@ -83,9 +83,7 @@ class Store:
             self.checkpoint, self.resumed = found.model_copy(update={"job": self.checkpoint.job}), True
         elif (folder / "model.json").exists() and not overwrite:
             if not resume:
-                raise InputError(
-                    f"{folder} holds a finished model. Choose another --out, or replace it with --overwrite."
-                )
+                refuse_finished_model(folder)
             self.checkpoint = found or Checkpoint(job=self.checkpoint.job, finished=True, sites_told=True)
         try:
             folder.mkdir(parents=True, exist_ok=True)

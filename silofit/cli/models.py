@@ -10,7 +10,7 @@ import click
 from silofit.cli import options as shared
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
-from silofit_common.files import write_atomically, write_csv
+from silofit_common.files import refuse_finished_model, write_atomically, write_csv
 
 
 @click.command(short_help="Score the rows of one or more files.")
@@ -65,8 +65,8 @@ def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: 
     from silofit_client.tables.reading import Source
     from silofit_server.report.page import render
 
-    if (out / "model.json").exists() and not overwrite:
-        raise InputError(f"{out} holds a finished model. Choose another --out, or replace it with --overwrite.")
+    if not overwrite:
+        refuse_finished_model(out)
     model = adaptation.adapt(model_path, Source(file, shared.reading_from(options)), site, say)
     write_atomically(out / "report.html", render(model, [], {}).encode())
     model.save(out / "model.json")

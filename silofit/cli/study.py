@@ -8,6 +8,7 @@ import click
 from silofit.cli import options as shared
 from silofit_common.console import say
 from silofit_common.errors import InputError
+from silofit_common.limits import MAX_SITES
 
 
 @click.command(short_help="Write non-IID shards, from a table or from a generator.")
@@ -15,7 +16,7 @@ from silofit_common.errors import InputError
 @shared.out_option(text="The folder for the shards.")
 @click.option("--target", metavar="COLUMN", help="The target column of FILE.")
 @click.option(
-    "--sites", type=click.IntRange(1, 2000), metavar="K", help="How many shards.  [default: 30 with --synthetic]"
+    "--sites", type=click.IntRange(1, MAX_SITES), metavar="K", help="How many shards.  [default: 30 with --synthetic]"
 )
 @click.option(
     "--shift", "shifts", multiple=True, metavar="KIND[:STRENGTH]",

@@ -10,5 +10,5 @@ from silofit_common.protocol.packet import Packet
 class Answer:
     sums: dict[str, Any] = field(default_factory=dict)
     clear: Packet | None = None
-    digest: str | None = None  # of the rows behind the answer
+    digest: str | None = None  # of the rows behind an answer without sums; `answer_parts` adds it to all sums
     offer_key: bool = False

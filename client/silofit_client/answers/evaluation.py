@@ -38,7 +38,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
         means = {term.column: float(v.mean()) for term, v in zip(plan.terms, filled, strict=True) if term.level is None}
         means[str(plan.selection.target)] = float(design.y.mean()) + plan.offset
         summary = Summary(metrics=metrics_from(train), test_metrics=metrics_from(test), means=means)
-    return Answer(sums, summary, rows.digest)
+    return Answer(sums, summary)
 
 
 def _sandwich(design: Design, weights: Floats) -> Floats:

@@ -30,7 +30,7 @@ def gram(site: Site, request: Gram) -> Answer:
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
         "gram": [upper(gram_of(design, keep)) for keep in parts],
     }
-    return Answer(sums, digest=site.rows(request.plan.selection).digest)
+    return Answer(sums)
 
 
 def newton(site: Site, request: Newton) -> Answer:
@@ -44,7 +44,7 @@ def newton(site: Site, request: Newton) -> Answer:
         gradient += residuals / sizes @ block.z
         hessian += (block.z.T * ((request.smoothing / sizes) ** 2 / sizes)) @ block.z
     sums = {"rows": rows, "gradient": gradient, "hessian": upper(hessian)}
-    return Answer(sums, digest=site.rows(request.plan.selection).digest)
+    return Answer(sums)
 
 
 def trials(site: Site, request: Trials) -> Answer:
@@ -53,4 +53,4 @@ def trials(site: Site, request: Trials) -> Answer:
     chosen = slice(None) if keep is None else keep
     residuals, change = design.residuals(request.weights)[chosen], (design.z @ request.direction)[chosen]
     losses = [np.hypot(residuals + step * change, request.smoothing).sum() for step in request.steps]
-    return Answer({"losses": losses}, digest=site.rows(request.plan.selection).digest)
+    return Answer({"losses": losses})

@@ -7,7 +7,9 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer
 from silofit_client.design import TermReader
+from silofit_client.policy import Policy
 from silofit_client.site import Site
+from silofit_client.tables.table import Table
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
 from silofit_common.job import by_column
@@ -56,12 +58,16 @@ def hello(site: Site, request: Hello) -> Answer:
             if near
             else f"{table.origin} has {listing(table.names, 30)}. If that is no header, give --header-row.",
         )
-    codes = by_column((*request.na, *site.na))
+    return Answer(clear=declared_columns(table, (*request.na, *site.na), site.policy), offer_key=request.secure)
+
+
+def declared_columns(table: Table, na: tuple[str, ...], policy: Policy) -> Columns:
+    codes = by_column(na)
     kinds: dict[str, ColumnKind] = {}
     for name, column in table.columns.items():
         kind = column.without(codes.get(name, [])).kind
         kinds[column.name] = "number" if kind == "mixed" else kind
-    return Answer(clear=Columns(kinds=kinds, min_group=site.policy.min_group), offer_key=request.secure)
+    return Columns(kinds=kinds, min_group=policy.min_group)
 
 
 def declare(site: Site, request: Declare) -> Answer:
@@ -90,7 +96,7 @@ def means(site: Site, request: Means) -> Answer:
         counts.append(len(values) - np.count_nonzero(gaps))
         totals.append((values[~gaps] if gaps.any() else values).sum())
     sums = {"counts": [*counts, len(rows.train)], "totals": [*totals, rows.target(rows.train).sum()]}
-    return Answer(sums, digest=rows.digest)
+    return Answer(sums)
 
 
 def spread(site: Site, request: Spread) -> Answer:
@@ -103,7 +109,7 @@ def spread(site: Site, request: Spread) -> Answer:
         deviations = (rows.target(rows.train) if values is None else values) - mean
         totals.append(deviations.sum())
         squares.append(deviations @ deviations)
-    return Answer({"totals": totals, "squares": squares}, digest=rows.digest)
+    return Answer({"totals": totals, "squares": squares})
 
 
 def below(site: Site, request: Below) -> Answer:
@@ -114,7 +120,7 @@ def below(site: Site, request: Below) -> Answer:
     counts = [
         np.searchsorted(np.sort(values), edges) for values, edges in zip(numeric, request.thresholds, strict=True)
     ]
-    return Answer({"counts": counts}, digest=rows.digest)
+    return Answer({"counts": counts})
 
 
 def finish(site: Site, request: Finish) -> Answer:

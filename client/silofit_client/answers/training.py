@@ -22,7 +22,7 @@ def curvature(site: Site, request: Curvature) -> Answer:
         bound += np.einsum("ij,ij->i", z, z).max() / request.batch_size
     marks = np.zeros(len(CURVATURE_GRID))
     marks[min(int(np.searchsorted(CURVATURE_GRID, bound * (1 - 1e-9))), len(marks) - 1)] = 1
-    return Answer({"marks": marks}, digest=site.rows(request.plan.selection).digest)
+    return Answer({"marks": marks})
 
 
 def _loss_sums(request: LossRequest, residuals: Floats) -> dict[str, Any]:
@@ -39,9 +39,7 @@ def measure(site: Site, request: Measure) -> Answer:
         site.policy.check_full_gradient(request.loss, request.delta, counted)
         slopes = LOSSES[request.loss].derivative(residuals, request.delta)
         gradient = (slopes if keep is None else slopes * keep) @ design.z
-    return Answer(
-        _loss_sums(request, counted) | {"gradient": gradient}, digest=site.rows(request.plan.selection).digest
-    )
+    return Answer(_loss_sums(request, counted) | {"gradient": gradient})
 
 
 def train_locally(site: Site, request: Train) -> Answer:
@@ -67,4 +65,4 @@ def train_locally(site: Site, request: Train) -> Answer:
     epochs = request.stragglers.get(site.name, request.epochs)
     weights, partial = train(site.backend or request.backend, design, descent, epochs, random, request.budget)
     sums = _loss_sums(request, residuals) | {"weights": len(design) * weights}
-    return Answer(sums, Effort(partial=partial), site.rows(request.plan.selection).digest)
+    return Answer(sums, Effort(partial=partial))

@@ -1,6 +1,7 @@
 """FedAvg (McMahan et al. 2017): E epochs of mini-batches at each picked site, then w ← Σ (n_k/n)·w_k."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ STEPS_THAT_REPAY_NUMBA = 150_000
 
 
 class FedAvg(SummingStrategy):
+    keeps_partial_work: ClassVar[bool] = False
+
     def safe_step(self) -> float:
         return min(super().safe_step(), self.reach * self.newton_step / self.local_steps)
 
@@ -46,8 +49,9 @@ class FedAvg(SummingStrategy):
         return sums["weights"] / sums["rows"]
 
     def participants(self, server_round: int) -> list[str]:
-        """FedAvg has no use for partial work, so it goes on without the stragglers. One site always remains."""
-        picked, slow = super().participants(server_round), self.stragglers(server_round)
+        """A strategy with no use for partial work goes on without the stragglers. One site always remains."""
+        picked = super().participants(server_round)
+        slow = {} if self.keeps_partial_work else self.stragglers(server_round)
         return [site for site in picked if site not in slow] or picked[:1]
 
     def stragglers(self, server_round: int) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 from silofit_common.arrays import Floats
 from silofit_common.protocol.training import Train
-from silofit_server.strategies.base import SummingStrategy
 from silofit_server.strategies.fedavg import FedAvg
 
 MU_STEP = 0.1
@@ -11,6 +10,8 @@ SHARE_OF_TIMEOUT = 0.7  # the rest is for the answer's way back
 
 
 class FedProx(FedAvg):
+    keeps_partial_work = True
+
     def request(self, server_round: int, weights: Floats) -> Train:
         budget = SHARE_OF_TIMEOUT * self.job.round_timeout
         return (
@@ -18,9 +19,6 @@ class FedProx(FedAvg):
             .request(server_round, weights)
             .but(mu=self.mu, budget=budget, stragglers=self.stragglers(server_round))
         )
-
-    def participants(self, server_round: int) -> list[str]:
-        return SummingStrategy.participants(self, server_round)
 
     @property
     def mu(self) -> float:

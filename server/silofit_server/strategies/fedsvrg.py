@@ -11,11 +11,11 @@ from silofit_common.maths.penalty import Penalty
 from silofit_common.protocol.plan import Plan
 from silofit_common.protocol.request import symmetric
 from silofit_common.protocol.training import Gram, Train
-from silofit_server.strategies.base import SummingStrategy
 from silofit_server.strategies.fedavg import FedAvg
 
 
 class FedSVRG(FedAvg):
+    keeps_partial_work = True
     wants_gradient = True
 
     @property
@@ -44,9 +44,6 @@ class FedSVRG(FedAvg):
         gradient = self.measured["gradient"] / self.measured["rows"]
         request = super().request(server_round, weights)
         return request.but(pooled_gradient=gradient, thresholds=(), stragglers=self.stragglers(server_round))
-
-    def participants(self, server_round: int) -> list[str]:
-        return SummingStrategy.participants(self, server_round)
 
     @property
     def is_noisy(self) -> bool:
