@@ -13,6 +13,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 # ONLY="epoch rounds" picks benchmarks; docs/performance.md lists them.
 bench: .venv/installed

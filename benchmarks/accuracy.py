@@ -1,7 +1,6 @@
 """how far the slopes (and in brackets the MSE) are from the pooled fit on the public data sets, by rounds"""
 
 import numpy as np
-import pytest
 
 from support import oracles
 from support.tables import REAL_SETS, real_set, weights, with_ones
@@ -20,10 +19,7 @@ RUNS = [
 def main():
     print("| Data | " + " | ".join(f"{strategy}, {rounds}" for strategy, rounds in RUNS) + " |")
     for name in REAL_SETS:
-        try:
-            data = real_set(name)
-        except pytest.skip.Exception:
-            continue
+        data = real_set(name)
         terms, target = data.pooled()
         design, best, cells = with_ones(terms), oracles.least_squares(terms, target), []
         for strategy, rounds in RUNS:

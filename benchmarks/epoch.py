@@ -7,8 +7,9 @@ import torch
 from sklearn.linear_model import SGDRegressor
 
 from benchmarks.measure import medians, report
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
+from silofit_common.losses.huber import Huber
 from silofit_common.maths.penalty import Penalty
 
 DELTA, STEP, BATCH = 1.35, 0.01, 32
@@ -48,8 +49,8 @@ def problem(rows, features):
     random = np.random.default_rng(0)
     x = random.normal(size=(rows, features))
     y, zeros = x @ np.linspace(-1, 1, features) + random.normal(size=rows), np.zeros(features + 1)
-    design = Design(np.column_stack([np.ones(rows), x]), y)
-    descent = Descent("huber", DELTA, STEP, BATCH, Penalty(zeros, zeros), zeros)
+    design = Block(np.column_stack([np.ones(rows), x]), y)
+    descent = Descent(loss=Huber(delta=DELTA), step=STEP, batch_size=BATCH, penalty=Penalty(zeros, zeros), anchor=zeros)
 
     def ours(backend):
         return train(backend, design, descent, 1, random)[0]

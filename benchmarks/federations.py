@@ -7,13 +7,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.measure import SILOFIT, Clock, table
-from silofit.launch.local import Launch, launch
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
 from silofit_common.job import make_job
-from silofit_server.app import serve
 from silofit_server.grids.grpc_grid import GrpcGrid
-from silofit_server.session import Setup
-from silofit_server.store import Store
+from silofit_server.run import run
+from silofit_server.session.session import Setup
+from silofit_server.session.store import Store
 
 JOB = {"target": "y", "local_epochs": 1, "lr": 0.02, "backend": "numpy"}
 
@@ -44,7 +45,7 @@ def plain_round(paths, rounds):
     with GrpcGrid("127.0.0.1:0", None) as grid, tempfile.TemporaryDirectory() as out:
         clients = ([*SILOFIT, "client", path, "--server", f"127.0.0.1:{grid.port}", "--insecure"] for path in paths)
         with running(clients):
-            serve(grid, Setup(Store(Path(out), job), len(paths), wait=120, progress=clock))
+            run(grid, Setup(store=Store(Path(out), job), sites=len(paths), wait=120, progress=clock))
     return clock.median_round()
 
 
@@ -54,7 +55,7 @@ def local_round(paths, rounds, runtime="grpc", **job):
     launch(
         {path.stem: Source(path) for path in paths},
         make_job(rounds=rounds, **JOB | job),
-        Launch(runtime, progress=clock),
+        Launch(runtime=runtime, progress=clock),
     )
     return clock.median_round()
 

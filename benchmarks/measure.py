@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import USER_ENVIRONMENT
-from silofit_server.progress import Progress
+from silofit_server.session.progress import Progress
 
 SILOFIT = [sys.executable, "-m", "silofit"]
 

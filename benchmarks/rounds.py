@@ -10,25 +10,30 @@ import numpy as np
 
 from benchmarks.federations import JOB, module_command, plain_round, running, site_files
 from benchmarks.measure import Clock, report
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
+from silofit_common.losses.mse import Squared
 from silofit_common.maths.penalty import Penalty
 
-ROUNDS = 150
+ROUNDS, LOSS = 150, Squared()
 
 
 class FlowerSite(flwr.client.NumPyClient):
     def __init__(self, path):
         values = np.loadtxt(path, delimiter=",", skiprows=1)
         self.design, self.random = (
-            Design(np.column_stack([np.ones(len(values)), values[:, :-1]]), values[:, -1]),
+            Block(np.column_stack([np.ones(len(values)), values[:, :-1]]), values[:, -1]),
             np.random.default_rng(0),
         )
 
     def fit(self, parameters, config):
         zeros, loss = np.zeros(21), float(np.mean(self.design.residuals(parameters[0]) ** 2))
         weights, _ = train(
-            "numpy", self.design, Descent("mse", 1, JOB["lr"], 32, Penalty(zeros, zeros), parameters[0]), 1, self.random
+            "numpy",
+            self.design,
+            Descent(loss=LOSS, step=JOB["lr"], batch_size=32, penalty=Penalty(zeros, zeros), anchor=parameters[0]),
+            1,
+            self.random,
         )
         return [weights], len(self.design), {"loss": loss}
 

@@ -10,10 +10,11 @@ import psutil
 import silofit
 from benchmarks.federations import JOB, local_round, site_files
 from benchmarks.measure import SILOFIT, shown, table
-from silofit.launch.local import Launch, launch
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
 from silofit_common.job import make_job
-from silofit_server.progress import Progress
+from silofit_server.session.progress import Progress
 
 
 def peak_megabytes(process):
@@ -101,7 +102,7 @@ def main():
             launch(
                 {p.stem: Source(p) for p in paths[:2]},
                 make_job(rounds=10_000, **JOB),
-                Launch("grpc", Path(out), progress=(memory := Memory())),
+                Launch(runtime="grpc", out=Path(out), progress=(memory := Memory())),
             )
         print(f"  server memory: {memory.at[1000]:.1f} MB after 1,000 rounds, {memory.at[10_000]:.1f} MB after 10,000")
     start = time.perf_counter()

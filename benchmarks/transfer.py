@@ -50,7 +50,7 @@ def show(what, views):
 def main():
     show("related source", lambda seed: latent_views(seed, related=True))
     show("unrelated source", lambda seed: latent_views(seed, related=False))
-    if (DATA / "wine").exists():
+    if DATA:
         show("white wine, alternate columns", wine_views)
     found = []
     for seed in range(6):

@@ -12,7 +12,7 @@ from pathlib import Path
 import tomli_w
 
 from silofit.demo import write_islands
-from silofit.provisioning import Provisioner, kit_name
+from silofit.deploy.provisioning import Provisioner, kit_name
 from silofit_client.tables.reading import Source
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.job import make_job

@@ -6,17 +6,23 @@ from typing import TYPE_CHECKING, Any
 from silofit_common.errors import InputError, RunError, SilofitError
 
 if TYPE_CHECKING:
-    from silofit.adaptation import adapt as adapt
     from silofit.api import fit as fit
     from silofit.api import load as load
     from silofit.estimator import FederatedRegressor as FederatedRegressor
-    from silofit.model import Model as Model
+    from silofit.models.adaptation import adapt as adapt
+    from silofit.models.model import Model as Model
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "fit", "load"]
 
 # Imported on first use, so that `silofit --help` and a site do not pay for them.
-_HOMES = {"fit": "api", "load": "api", "Model": "model", "adapt": "adaptation", "FederatedRegressor": "estimator"}
+_HOMES = {
+    "fit": "api",
+    "load": "api",
+    "Model": "models.model",
+    "adapt": "models.adaptation",
+    "FederatedRegressor": "estimator",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from silofit.launch.local import Launch, launch
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
 from silofit.launch.sources import site_sources
-from silofit.model import Model
+from silofit.models.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.job import make_job
-from silofit_server.progress import Progress, on_standard_error
+from silofit_server.session.progress import Progress, on_standard_error
 
 
 def fit(
@@ -36,7 +37,14 @@ def fit(
     made = make_job(Path(config) if config else None, target=target, **job)
     sources = site_sources(data, made, site_column, ReadOptions(**(read or {})))
     progress = on_standard_error() if verbose else Progress()
-    where = Launch(runtime, Path(out) if out else None, Path(policy) if policy else None, resume, overwrite, progress)
+    where = Launch(
+        runtime=runtime,
+        out=Path(out) if out else None,
+        policy=Path(policy) if policy else None,
+        resume=resume,
+        overwrite=overwrite,
+        progress=progress,
+    )
     return Model.of(launch(sources, made, where).model)
 
 

@@ -3,23 +3,25 @@
 import csv
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from silofit import prediction
-from silofit.launch.local import Launch, launch
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
+from silofit.models import prediction
 from silofit.study.baselines import errors_everywhere, fit_alone, pooled_fit
 from silofit.study.shards import write_table
-from silofit.summary import summary_text, table_text
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
 from silofit_common.files import refuse_finished_model
 from silofit_common.job import Job, make_job
-from silofit_common.model import INTERCEPT, ModelFile
+from silofit_common.results.model import INTERCEPT, ModelFile
 from silofit_common.seeds import generator
-from silofit_server.progress import on_standard_error
+from silofit_server.report.summary import summary_text, table_text
 from silofit_server.report.wording import STRATEGY_NAMES, number
+from silofit_server.session.progress import Progress, on_standard_error
 
 PENGUINS = Path(__file__).parent / "data" / "penguins.csv"
 TARGET = "body_mass_g"
@@ -55,16 +57,37 @@ def run_demo(mode: str, out: Path | None, overwrite: bool) -> str:
     return f"\n{text}\n\n{CREDIT}\nThe sites' files are in {out / 'sites'}, and the report is {out / 'report.html'}."
 
 
-def _federate(sources: Mapping[str, Source], job: Job, out: Path) -> ModelFile:
-    return launch(sources, job, Launch("grpc", out, overwrite=True, progress=on_standard_error())).model
+@dataclass
+class _NoRepeats(Progress):
+    """The demo's fits share their sites, and so most of their notes."""
+
+    said: set[str]
+    shown: Progress = field(default_factory=on_standard_error)
+
+    def say(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            self.shown.say(message)
+
+    def round(self, done: int, total: int, loss: float) -> None:
+        self.shown.round(done, total, loss)
+
+    def close(self) -> None:
+        self.shown.close()
+
+
+def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str] | None = None) -> ModelFile:
+    progress = _NoRepeats(set() if said is None else said)
+    return launch(sources, job, Launch(runtime="grpc", out=out, overwrite=True, progress=progress)).model
 
 
 def _horizontal(out: Path) -> str:
     islands, job = write_islands(out / "sites"), make_job(target=TARGET)
     say("Three islands weigh their own penguins. Each runs as its own process, and sends only masked sums.")
     models: dict[str, ModelFile | None] = {}
+    said: set[str] = set()
     for strategy, folder in (("fedavg", out), ("fedprox", out / "fedprox"), ("exact", out / "exact")):
-        models[STRATEGY_NAMES[strategy]] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder)
+        models[STRATEGY_NAMES[strategy]] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder, said)
     with tempfile.TemporaryDirectory() as folder_name:
         pooled, _ = pooled_fit({"all": _write(Path(folder_name) / "all.csv", penguins(), (*FEATURES, TARGET))}, job)
     models |= {"pooled": pooled} | {name: fit_alone(name, source, job, pooled) for name, source in islands.items()}

@@ -51,8 +51,9 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             site: dict(zip(names, X[sites == site].T, strict=True)) | {"y": y[sites == site].astype(np.float64)}
             for site in np.unique(sites).tolist()
         }
-        options = self.get_params()
-        self.model_ = fit(tables, "y", no_intercept=not options.pop("fit_intercept"), **options)
+        options, usual = self.get_params(), FederatedRegressor().get_params()
+        given = {name: value for name, value in options.items() if name == "strategy" or value != usual[name]}
+        self.model_ = fit(tables, "y", no_intercept=not given.pop("fit_intercept", True), **given)
         self.coef_ = np.array([self.model_.coefficients.get(name, 0.0) for name in names])
         self.intercept_ = self.model_.intercept
         return self

@@ -11,27 +11,31 @@ import silofit_common  # noqa: F401  (switches off Flower's telemetry before Flo
 # isort: split
 from flwr.app import ArrayRecord, ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Strategy
 from threadpoolctl import threadpool_limits
 
-from silofit.launch.local import local_grid
+from silofit.launch.local import local_grid, starting_model
 from silofit.launch.sources import site_sources
-from silofit.launch.start import starting_model
-from silofit.model import Model
-from silofit.summary import summary_text
-from silofit_client.policy import Policy
+from silofit.models.model import Model
+from silofit_client.release.policy import Policy
 from silofit_client.tables.options import ReadOptions
-from silofit_common.errors import SilofitError
+from silofit_common.errors import InputError, SilofitError
 from silofit_common.job import make_job
-from silofit_common.model import ModelFile
 from silofit_common.protocol.training import JOB_ENTRY
-from silofit_server.app import serve
-from silofit_server.horizontal import take_survey
-from silofit_server.outcome import evaluated_model
-from silofit_server.progress import Lines
-from silofit_server.run import convene, open_session, scoring_setup
-from silofit_server.session import Fit, Setup
-from silofit_server.store import Store
-from silofit_server.strategies.fedavg import FedAvg
+from silofit_common.results.model import ModelFile
+from silofit_server.compile import compile_regression
+from silofit_server.grids.base import NamedGrid
+from silofit_server.grids.flower_grid import FlowerGrid
+from silofit_server.report.summary import summary_text
+from silofit_server.rounds import ALGORITHMS
+from silofit_server.rounds.algorithm import Round
+from silofit_server.rounds.fedavg import FedAvg
+from silofit_server.rounds.strategy import AlgorithmStrategy
+from silofit_server.run import convene, open_session, run, scoring_setup
+from silofit_server.session.method import Fit
+from silofit_server.session.progress import Lines
+from silofit_server.session.session import Setup
+from silofit_server.session.store import Store
 
 app = ServerApp()
 
@@ -66,9 +70,9 @@ def _main(grid: Grid, context: Context) -> None:
         else:
             job = make_job(Path(config["job"]))
             store = Store(Path(config["out"]), job, config["resume"], config["overwrite"])
-            setup = Setup(store, sites, (), wait, starting_model(job), progress=events)
+            setup = Setup(store=store, sites=sites, wait=wait, start=starting_model(job), progress=events)
         with threadpool_limits(1):
-            model = serve(grid, setup)
+            model = run(FlowerGrid(grid, setup.store.checkpoint.job.round_timeout), setup)
     except SilofitError as error:
         events.emit("end", error.status, str(error))
         raise
@@ -80,27 +84,38 @@ def _main(grid: Grid, context: Context) -> None:
 class Sites:
     """Surveyed sites, ready for `strategy.start(sites.grid, sites.arrays, train_config=sites.config, ...)`."""
 
-    def __init__(self, grid: Grid, setup: Setup) -> None:
+    def __init__(self, grid: NamedGrid, setup: Setup) -> None:
         self._session = open_session(grid, setup)
         convene(self._session)
-        self._survey = take_survey(self._session)
-        self._ours = FedAvg(self._session, self._survey, None)
-        weights = self._ours.state.weights
-        self.grid, self.count, self.arrays = grid, len(self._session.federation.roster), ArrayRecord([weights])
-        self.config = ConfigRecord({JOB_ENTRY: self._ours.request(1, weights).pack(), "lr": self._ours.step(1)})
+        self._regression = compile_regression(self._session.job)
+        self._survey = self._regression.survey(self._session)
+        ours = FedAvg(self._session.job, self._regression.loss, self._survey)
+        self._state = ours.start(self._session.federation.ask)
+        request = ours.request(self._state, Round(number=1))
+        self.grid, self.count, self.arrays = grid, len(self._survey.sites), ArrayRecord([self._state.weights])
+        self.config = ConfigRecord({JOB_ENTRY: request.pack(), "lr": request.step})
+
+    def strategy(self) -> Strategy:
+        """The job's own strategy as one of Flower's. Call this before reading `arrays`, whose basis it may change."""
+        job, federation = self._session.job, self._session.federation
+        if job.exact:
+            raise InputError("The exact strategy has no rounds, so it is no Flower Strategy. Use silofit.fit.")
+        algorithm = ALGORITHMS[job.strategy](job, self._regression.loss, self._survey)
+        self._state = algorithm.start(federation.ask)
+        self.arrays = ArrayRecord([self._state.weights])
+        return AlgorithmStrategy(algorithm, self._state, federation)
 
     def model(self, arrays: ArrayRecord) -> Model:
         """The model that these weights stand for, evaluated at the sites."""
-        state, job = self._ours.state, self._session.job
         fit = Fit(
-            state.plan,
-            arrays.to_numpy_ndarrays()[0],
-            self._survey.target_size,
-            {},
-            0,
-            state.delta if job.loss == "huber" else None,
+            plan=self._state.plan,
+            weights=arrays.to_numpy_ndarrays()[0],
+            loss=self._regression.loss.rescaled(self._state.delta),
+            spread=self._survey.target_size,
+            participation={},
+            rounds=0,
         )
-        model = evaluated_model(self._session, self._survey, fit)
+        model = self._regression.evaluate(self._session, self._survey, fit)
         return Model.of(model.model_copy(update={"job": model.job | {"strategy": "custom"}}))
 
 
@@ -112,4 +127,6 @@ def federation(
     made = make_job(None, target=target, **job | {"secure": "off"})
     sources = site_sources(data, made, site_column, ReadOptions())
     with local_grid(runtime, sources, Policy.unrestricted()) as grid:
-        yield Sites(grid, Setup(Store(None, made), len(sources), tuple(sources), 20.0 + len(sources)))
+        yield Sites(
+            grid, Setup(store=Store(None, made), sites=len(sources), names=tuple(sources), wait=20.0 + len(sources))
+        )

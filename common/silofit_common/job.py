@@ -1,16 +1,18 @@
 """The job. Each option is declared here once; the command line, job files and docs/options.md come from this."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_LABEL_CHARS
+from silofit_common.losses import LOSSES
 from silofit_common.names import key, suggestion, tidy
 
 
@@ -29,11 +31,18 @@ def _as_pairs(value: object) -> object:
     return pairs
 
 
+def _known_loss(name: str) -> str:
+    if name not in LOSSES:
+        *others, last = (f"'{each}'" for each in LOSSES)
+        raise ValueError(f"should be {', '.join(others)} or {last}")
+    return name
+
+
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
 Positive = Annotated[float, Field(gt=0, le=1e300)]
-LossName = Literal["mse", "huber", "mae"]
+LossName = Annotated[str, AfterValidator(_known_loss)]
 Backend = Literal["numpy", "numba", "torch"]
 
 
@@ -56,7 +65,7 @@ class Job(BaseModel):
     scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
         "standard", None, "The shared scaler. Penalties act on the scaled features."
     )
-    loss: LossName = _option("mse", None, "What to minimise.")
+    loss: LossName = _option("mse", "|".join(LOSSES), "What to minimise.")
     delta: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "Huber's δ, in the target's units.")
     l1: float = _option(0.0, "NUMBER", "The lasso penalty.", ge=0)
     l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
@@ -93,16 +102,20 @@ class Job(BaseModel):
 
     @property
     def exact(self) -> bool:
-        return self.strategy == "exact" or self.mode != "horizontal"
+        return self.strategy == "exact" or self.joined
+
+    @property
+    def joined(self) -> bool:
+        """Whether the parties hold different columns, and are joined by id."""
+        return self.mode != "horizontal"
+
+    @property
+    def lacks_source(self) -> bool:
+        return self.mode == "transfer" and not self.source
 
     @property
     def penalised(self) -> bool:
         return bool(self.l1 or self.l2 or self.cv)
-
-    @property
-    def gradient_rows(self) -> int:
-        """The rows behind one gradient, where 0 is all of a site's."""
-        return self.batch_size if self.strategy in ("fedavg", "fedprox") else 0
 
     def picked(self, sites: int) -> int:
         """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
@@ -110,34 +123,44 @@ class Job(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        joined, features = self.mode != "horizontal", [key(name) for name in self.features or ()]
-        conflicts = {
-            "The target cannot also be a feature.": key(self.target) in features,
-            "--features names a column twice.": len(set(features)) < len(features),
-            "The id column cannot be a feature or the target.": key(self.id_column or "")
-            in [*features, key(self.target)],
-            "The target is a number, so it cannot be in --categorical.": key(self.target) in map(key, self.categorical),
-            "--cv needs --strategy exact.": self.cv and not self.exact,
-            "--site-effects needs --strategy exact in horizontal mode.": self.site_effects
-            and (joined or not self.exact),
-            "--site-effects gives each site an intercept, so it cannot go with --no-intercept.": self.site_effects
-            and self.no_intercept,
-            "--errors hc1 needs --strategy exact in horizontal mode, with the mse loss and no penalty.": self.errors
-            == "hc1"
-            and (joined or not self.exact or self.loss != "mse" or self.penalised),
-            f"--mode {self.mode} needs --id-column.": joined and not self.id_column,
-            f"--mode {self.mode} fits the mse loss only. Huber and MAE need each row's residual, and sharing those "
-            "would show one party's values to another.": joined and self.loss != "mse",
-            f"--mode {self.mode} holds no rows out, so it cannot take --test-fraction. It validates by "
-            "cross-validation.": joined and self.test_fraction,
-            "--mode transfer chooses its own penalty and fits an intercept. Leave out --l1, --l2, --cv and "
-            "--no-intercept.": self.mode == "transfer" and (self.penalised or self.no_intercept),
-            "--source needs --mode transfer.": self.source and self.mode != "transfer",
-        }
-        for message, found in conflicts.items():
-            if found:
-                raise ValueError(message)
+        if conflict := next(chain(self._column_conflicts(), self._method_conflicts()), None):
+            raise ValueError(conflict)
         return self
+
+    def _column_conflicts(self) -> Iterator[str]:
+        features = [key(name) for name in self.features or ()]
+        if key(self.target) in features:
+            yield "The target cannot also be a feature."
+        if len(set(features)) < len(features):
+            yield "--features names a column twice."
+        if key(self.id_column or "") in [*features, key(self.target)]:
+            yield "The id column cannot be a feature or the target."
+        if key(self.target) in map(key, self.categorical):
+            yield "The target is a number, so it cannot be in --categorical."
+
+    def _method_conflicts(self) -> Iterator[str]:
+        pooled_exactly, mode = self.exact and not self.joined, f"--mode {self.mode}"
+        if self.cv and not self.exact:
+            yield "--cv needs --strategy exact."
+        if self.site_effects and not pooled_exactly:
+            yield "--site-effects needs --strategy exact in horizontal mode."
+        if self.site_effects and self.no_intercept:
+            yield "--site-effects gives each site an intercept, so it cannot go with --no-intercept."
+        if self.errors == "hc1" and (not pooled_exactly or self.loss != "mse" or self.penalised):
+            yield "--errors hc1 needs --strategy exact in horizontal mode, with the mse loss and no penalty."
+        if self.joined and not self.id_column:
+            yield f"{mode} needs --id-column."
+        if self.joined and self.loss != "mse":
+            yield (
+                f"{mode} fits the mse loss only. Huber and MAE need each row's residual, and sharing those would show "
+                "one party's values to another."
+            )
+        if self.joined and self.test_fraction:
+            yield f"{mode} holds no rows out, so it cannot take --test-fraction. It validates by cross-validation."
+        if self.mode == "transfer" and (self.penalised or self.no_intercept):
+            yield f"{mode} chooses its penalty and fits an intercept. Leave out --l1, --l2, --cv and --no-intercept."
+        if self.source and self.mode != "transfer":
+            yield "--source needs --mode transfer."
 
 
 def flag(option: str) -> str:

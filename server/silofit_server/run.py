@@ -1,30 +1,26 @@
 """One run from start to end, on any Grid: gather the sites, fit, write the model, and tell the sites how it went."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TypeVar
-
-from flwr.serverapp import Grid
 
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
 from silofit_common.job import make_job
 from silofit_common.limits import MAX_MESSAGE_BYTES, MAX_SITES
-from silofit_common.model import ModelFile
 from silofit_common.names import listing
 from silofit_common.protocol.envelope import request_parts, size_of
 from silofit_common.protocol.survey import Finish
+from silofit_common.results.model import ModelFile
+from silofit_server.analyses.analysis import Analysis, analyse
+from silofit_server.analyses.scoring import Scoring
+from silofit_server.compile import compile
 from silofit_server.federation.courier import Courier, Reply
 from silofit_server.federation.federation import Federation, ForgottenError, RefusalError, describe
-from silofit_server.federation.secrecy import reason_not_to_mask
-from silofit_server.grids.inline import InlineGrid
-from silofit_server.horizontal import fit_horizontal
-from silofit_server.joined.scoring import score_jointly
-from silofit_server.joined.transfer import fit_transfer
-from silofit_server.joined.vertical import fit_vertical
-from silofit_server.progress import Progress
-from silofit_server.session import Session, Setup
-from silofit_server.store import Store
+from silofit_server.federation.mask_decision import reason_not_to_mask
+from silofit_server.grids.base import NamedGrid
+from silofit_server.session.progress import Progress
+from silofit_server.session.session import Session, Setup
+from silofit_server.session.store import Store
 
-MODES = {"horizontal": fit_horizontal, "vertical": fit_vertical, "transfer": fit_transfer}
 RESUME_PATIENCE = 30.0  # for every site to come back, before a resumed run settles for a quorum
 FAREWELL_SECONDS = 30.0
 LATE_FAREWELL_PATIENCE = 8.0
@@ -36,20 +32,27 @@ Result = TypeVar("Result")
 def scoring_setup(
     model: ModelFile, sites: int | None, names: tuple[str, ...], wait: float, progress: Progress
 ) -> Setup:
-    if model.mode != "vertical":
+    if not model.needs_every_party:
         raise InputError(f"--score is for vertical models. Score this {model.mode} one with `silofit predict`.")
     names = names or tuple(model.sites)
-    return Setup(Store(None, make_job(**model.job)), sites or len(names), names, wait, score=model, progress=progress)
+    return Setup(
+        store=Store(None, make_job(**model.job)),
+        sites=sites or len(names),
+        names=names,
+        wait=wait,
+        score=model,
+        progress=progress,
+    )
 
 
-def open_session(grid: Grid, setup: Setup) -> Session:
+def open_session(grid: NamedGrid, setup: Setup) -> Session:
     if not 1 <= setup.sites <= MAX_SITES:
         raise InputError(f"A run takes 1 to {MAX_SITES:,} sites, not {setup.sites:,}.")
     courier = Courier(grid, setup.store.checkpoint.job.round_timeout)
     return Session(setup, Federation(courier, setup.wait, setup.progress.say))
 
 
-def run(grid: Grid, setup: Setup) -> ModelFile:
+def run(grid: NamedGrid, setup: Setup) -> ModelFile:
     session, store = open_session(grid, setup), setup.store
     try:
         if store.checkpoint.finished:
@@ -76,61 +79,62 @@ def run(grid: Grid, setup: Setup) -> ModelFile:
 
 def convene(session: Session) -> None:
     """Fix the roster, and decide on masking before any data is sent."""
-    setup, federation, checkpoint = session.setup, session.federation, session.setup.store.checkpoint
+    setup, federation, checkpoint = session.setup, session.federation, session.checkpoint
     if setup.store.resumed:
         if setup.sites != len(checkpoint.invited) or not set(setup.names) <= set(checkpoint.invited):
             raise InputError(f"Cannot resume with other sites. The run began with {listing(checkpoint.invited)}.")
         federation.gather(setup.sites, checkpoint.invited, patience=RESUME_PATIENCE)
     else:
         checkpoint.invited = federation.gather(setup.sites, setup.names)
-        checkpoint.secure_reason = reason_not_to_mask(
-            session.job, setup.sites, isinstance(federation.courier.grid, InlineGrid)
-        )
+        checkpoint.secure_reason = reason_not_to_mask(session.job, setup.sites, federation.courier.grid.in_one_process)
     federation.secure = checkpoint.secure_reason is None
     if checkpoint.secure_reason:
         setup.progress.say(f"Secure aggregation is off: {checkpoint.secure_reason}.")
-    elif session.job.secure == "off":
-        session.note(f"--mode {session.job.mode} always masks its cross products, so --secure off has no effect.")
 
 
 def _fit(session: Session) -> ModelFile:
-    model = _with_restarts(session, MODES[session.job.mode])
-    model.notes, model.exchanges = session.setup.store.checkpoint.notes, session.federation.courier.exchanges
-    session.setup.store.checkpoint.traffic = session.federation.courier.traffic
-    session.setup.store.finish(model)
+    compiled, store = compile(session.job), session.setup.store
+    for note in () if store.resumed else compiled.notes:
+        session.note(note)
+    [model] = with_restarts(session, [compiled.analysis])
+    model.notes, model.exchanges = session.checkpoint.notes, session.federation.courier.exchanges
+    session.checkpoint.traffic = session.federation.courier.traffic
+
+    def report() -> str:
+        from silofit_server.report.page import render
+
+        return render(model, store.history(), store.checkpoint.traffic, compiled.unused)
+
+    store.finish(model, report)
     return model
 
 
 def _score(session: Session, model: ModelFile) -> ModelFile:
-    rows = _with_restarts(session, lambda each: score_jointly(each, model))
-    session.setup.progress.say(f"Scored {rows:,} shared rows. The predictions are at '{model.label_holder}'.")
+    [rows] = with_restarts(session, [Scoring(model)])
+    session.say(f"Scored {rows:,} shared rows. The predictions are at '{model.label_holder}'.")
     return model
 
 
-def _with_restarts(session: Session, work: Callable[[Session], Result]) -> Result:
+def with_restarts(session: Session, analyses: Sequence[Analysis[Result]]) -> list[Result]:
     """Start over without sites that refuse, if the job allows, or with a new secret after a party restarts."""
-    job, federation, checkpoint = session.job, session.federation, session.setup.store.checkpoint
+    job, federation, checkpoint = session.job, session.federation, session.checkpoint
     restarts = 0
     while True:
         try:
-            return work(session)
+            return analyse(session, analyses)
         except ForgottenError as error:
             if (restarts := restarts + 1) > MOST_RESTARTS:
                 raise
-            session.setup.progress.say(f"{error} Starting over with new keys.")
+            session.say(f"{error} Starting over with new keys.")
         except RefusalError as error:
             remaining = [site for site in federation.roster if site not in error.sites]
-            if job.mode != "horizontal" or not remaining:
+            if job.joined or not remaining:
                 raise
             if not job.skip_refusing_sites:
                 raise InputError(f"{error} Change the job, or go on without with --skip-refusing-sites.") from None
             session.note(f"{error} The run goes on without {listing(error.sites)}.")
-            federation.roster, checkpoint.survey, checkpoint.training, checkpoint.history_bytes = (
-                remaining,
-                None,
-                None,
-                0,
-            )
+            federation.roster = remaining
+            checkpoint.survey, checkpoint.training, checkpoint.history_bytes = None, None, 0
 
 
 def _tell_sites(session: Session, outcome: Finish) -> set[str]:
@@ -141,7 +145,7 @@ def _tell_sites(session: Session, outcome: Finish) -> set[str]:
             dict.fromkeys(sites, outcome), timeout=min(FAREWELL_SECONDS, 10 * courier.timeout)
         )
         if faults and outcome.status == 0:
-            session.setup.progress.say(f"Not every site took the result. {describe(faults)}")
+            session.say(f"Not every site took the result. {describe(faults)}")
     return set(replies)
 
 
@@ -149,9 +153,9 @@ def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> Non
     outcome = Finish(status=0, model=None if session.setup.score else model.to_json())
     if size_of(request_parts(outcome)) > LARGEST_FAREWELL:
         outcome = Finish(status=0, message="The model is over the message limit, so only the server has model.json.")
-        session.setup.progress.say(outcome.message)
+        session.say(outcome.message)
     told = _tell_sites(session, outcome)
-    session.setup.store.checkpoint.sites_told = last_try or told >= set(session.setup.store.checkpoint.invited)
+    session.checkpoint.sites_told = last_try or told >= set(session.checkpoint.invited)
     session.setup.store.save()
 
 

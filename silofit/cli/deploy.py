@@ -77,8 +77,8 @@ def provision(
     **actions: tuple[str, ...],
 ) -> None:
     """Write kits in DIR/server and DIR/sites/NAME, and their CA in DIR/ca. A rerun replaces nothing."""
-    from silofit.authority import host_name
-    from silofit.provisioning import Provisioner, kit_name, request_signature
+    from silofit.deploy.authority import host_name
+    from silofit.deploy.provisioning import Provisioner, kit_name, request_signature
 
     chosen = [action for action, values in actions.items() if values] + ["sign"] * bool(sign)
     if len(chosen) > 1:
@@ -113,23 +113,23 @@ def provision(
 @shared.read_options
 def check(file: Path, address: str | None, **options: Any) -> None:
     """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
-    from silofit.checking import describe_table, rehearse
-    from silofit_client.policy import Policy
+    from silofit.deploy.checking import describe_table, rehearse
+    from silofit_client.release.policy import Policy
     from silofit_client.tables.reading import Source
 
     has_job = options["config"] or shared.given_job_options(options).keys() - {"na"}
     job = shared.job_from(options) if has_job else None
     source, policy = Source(file, shared.reading_from(options)), Policy.load(options["policy"])
     click.echo(printable(describe_table(source.read(), policy, job.na if job else options["na"])))
+    kit = _kit(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
+    name = kit.name if kit else site_name(options["name"] or str(source.stem))
     if address:
-        from silofit_client.connection import Dial, probe
+        from silofit_client.runtime.connection import Dial, probe
 
-        kit = _kit(options["kit"], options["insecure"], site=True)
-        name = kit.name if kit else site_name(options["name"] or str(source.stem))
         probe(Dial(address, name, kit))
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
     if job:
-        click.echo(printable("\n" + rehearse(source, job, policy)))
+        click.echo(printable("\n" + rehearse(source, job, policy, name)))
 
 
 @click.command(short_help="Coordinate a run. The sites dial in.")
@@ -153,15 +153,14 @@ def server(
     listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
 ) -> None:
     """Wait for the sites, run the job, and write the model."""
-    from silofit.summary import summary_text
     from silofit_common.limits import MAX_SITES
-    from silofit_common.model import ModelFile
-    from silofit_server.app import serve
+    from silofit_common.results.model import ModelFile
     from silofit_server.grids.grpc_grid import GrpcGrid
-    from silofit_server.progress import on_standard_error
-    from silofit_server.run import scoring_setup
-    from silofit_server.session import Setup
-    from silofit_server.store import Store
+    from silofit_server.report.summary import summary_text
+    from silofit_server.run import run, scoring_setup
+    from silofit_server.session.progress import on_standard_error
+    from silofit_server.session.session import Setup
+    from silofit_server.session.store import Store
 
     split_address(listen)
     names, progress = tuple(dict.fromkeys(map(site_name, names))), on_standard_error()
@@ -171,24 +170,26 @@ def server(
     if options["score"]:
         setup = scoring_setup(ModelFile.load(options["score"]), count, names, wait, progress)
     else:
-        from silofit.launch.start import starting_model
+        from silofit.launch.local import starting_model
 
         job = shared.job_from(options)
         if not (count or names) or (count and names and count != len(names)):
             raise InputError("Give either --sites K, or a --site NAME for each site.")
         if out is None:
             raise InputError("Give --out DIR, the folder for the model.")
-        if job.mode == "transfer" and not job.source:
+        if job.lacks_source:
             raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
         store = Store(out, job, options["resume"], options["overwrite"])
         if store.checkpoint.sites_told:
             return say(f"The run in {out} has already finished.")
-        setup = Setup(store, count or len(names), names, wait, starting_model(job), progress=progress)
+        setup = Setup(
+            store=store, sites=count or len(names), names=names, wait=wait, start=starting_model(job), progress=progress
+        )
     with GrpcGrid(
         listen, kit, setup.store.checkpoint.invited or setup.names or None, options["keepalive"], progress.say
     ) as grid:
         say(f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}.")
-        model = serve(grid, setup)
+        model = run(grid, setup)
     if out and not options["score"]:
         click.echo(summary_text(model))
         say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")
@@ -219,35 +220,31 @@ def server(
 @shared.read_options
 def client(file: Path, address: str, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
-    from silofit_client.connection import Dial
-    from silofit_client.policy import Policy
-    from silofit_client.serving import serve_one_run
-    from silofit_client.site import Site
-    from silofit_client.tables.reading import Source
+    from silofit_client.runtime.connection import Dial
+    from silofit_client.runtime.serving import serve_one_run
+    from silofit_client.settings import SiteSettings
     from silofit_common.job import by_column
 
     split_address(address)
-    kit, source = _kit(options["kit"], options["insecure"], site=True), Source(file, shared.reading_from(options))
-    name = site_name(options["name"] or (kit.name if kit else str(source.stem)))
-    if kit and name != kit.name:
-        raise InputError(f"A site's name is its certificate's, which is '{kit.name}'. Leave out --name.")
-    if options["predictions"] and options["predictions"].resolve() == file.resolve():
+    _kit(options["kit"], options["insecure"], site=True)
+    gate = SiteSettings(data=file, reading=shared.reading_from(options), **options).open()
+    site = gate.site
+    if options["name"] and site_name(options["name"]) != site.name:
+        raise InputError(f"A site's name is its certificate's, which is '{site.name}'. Leave out --name.")
+    if site.predictions and site.predictions.resolve() == file.resolve():
         raise InputError("--predictions would replace the site's own table. Choose another file.")
-    backend = None if options["backend"] == "auto" else options["backend"]
-    own = {each: options[each] for each in ("na", "audit", "out", "overwrite", "predictions", "device")}
-    site = Site(name, source, Policy.load(options["policy"]), kit=kit, backend=backend, **own)
     for column in by_column(site.na):
         say(f"--na applies to column '{site.table()[column].name}'.")
-    for doubt in site.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
+    for doubt in gate.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
         say(doubt)
-    if site.audit:
-        site.audit.parent.mkdir(parents=True, exist_ok=True)
-        site.audit.touch()
-    dial = Dial(address, name, kit, options["wait"], options["keepalive"])
+    if gate.audit:
+        gate.audit.parent.mkdir(parents=True, exist_ok=True)
+        gate.audit.touch()
+    dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"])
     while True:
         if options["keep_serving"]:
             site.forget()
-        finished = serve_one_run(site, dial, say)
+        finished = serve_one_run(gate, dial, say)
         say(f"error: The run failed. {finished.message}" if finished.status else "The run has finished.")
         if not options["keep_serving"]:
             return finished.status

@@ -38,14 +38,14 @@ def fit(files: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Run a whole federation on this machine. Each file is a site, named by its stem."""
     job = shared.job_from(options)
 
-    from silofit.launch.local import Launch, launch
+    from silofit.launch.local import launch
+    from silofit.launch.order import Launch
     from silofit.launch.sources import site_sources
-    from silofit.summary import summary_text
-    from silofit_server.progress import on_standard_error
+    from silofit_server.report.summary import summary_text
+    from silofit_server.session.progress import on_standard_error
 
     sources = site_sources(files, job, options["site_column"], shared.reading_from(options))
-    how = Launch(
-        options["runtime"], out, options["policy"], options["resume"], options["overwrite"], on_standard_error()
-    )
+    chosen = {name: options[name] for name in ("runtime", "policy", "resume", "overwrite")}
+    how = Launch(out=out, progress=on_standard_error(), **chosen)
     click.echo(summary_text(launch(sources, job, how).model))
     say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")

@@ -34,9 +34,9 @@ def predict(
     **options: Any,
 ) -> None:
     """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
-    from silofit.prediction import scored_rows
+    from silofit.models.prediction import scored_rows
     from silofit_client.tables.reading import Source
-    from silofit_common.model import ModelFile
+    from silofit_common.results.model import ModelFile
 
     if out and out.resolve() in (path.resolve() for path in (model_path, *files)):
         raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
@@ -61,7 +61,7 @@ def predict(
 @shared.read_options
 def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: bool, **options: Any) -> None:
     """Fit FILE while shrinking toward MODEL, as far as cross-validation advises. Nothing leaves this machine."""
-    from silofit import adaptation
+    from silofit.models import adaptation
     from silofit_client.tables.reading import Source
     from silofit_server.report.page import render
 

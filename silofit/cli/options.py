@@ -1,6 +1,7 @@
 """Options that several commands share. The job's come from its declaration in silofit_common/job.py."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
@@ -74,9 +75,7 @@ def read_options(command: Command) -> Command:
 def reading_from(options: dict[str, Any]) -> "ReadOptions":
     from silofit_client.tables.options import ReadOptions
 
-    return ReadOptions(
-        *(options[name] for name in ("separator", "decimal", "encoding", "sheet", "missing_markers", "header_row"))
-    )
+    return ReadOptions(**{field.name: options[field.name] for field in fields(ReadOptions)})
 
 
 def out_option(

@@ -15,18 +15,18 @@ import pyarrow
 
 import silofit_client.tables.delimited
 import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
-from silofit_client.connection import Dial
-from silofit_client.serving import serve_one_run
-from silofit_client.site import Site
+from silofit_client.runtime.connection import Dial
+from silofit_client.runtime.serving import serve_one_run
+from silofit_client.settings import SiteSettings
 from silofit_common.console import stay_quiet
 from silofit_common.errors import SilofitError
 
 
-def run_site(settings: dict[str, str], address: str, keepalive: float) -> None:
+def run_site(settings: dict[str, Any], address: str, keepalive: float) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    site = Site.from_settings(settings)
+    gate = SiteSettings.model_validate(settings).open()
     with contextlib.suppress(SilofitError):  # the server reports it
-        serve_one_run(site, Dial(address, site.name, site.kit, 60.0, keepalive), stay_quiet)
+        serve_one_run(gate, Dial(address, gate.site.name, gate.site.kit, 60.0, keepalive), stay_quiet)
 
 
 def main() -> None:

@@ -7,36 +7,36 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from silofit.launch.workshop import HOST, workshop
-from silofit_client.policy import Policy
+from silofit.launch.sandbox import HOST, sandbox
+from silofit_client.release.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import Kit
 
 if TYPE_CHECKING:
-    from flwr.serverapp import Grid
+    from silofit_server.grids.base import NamedGrid
 
 # Loopback does not fail silently, and a busy machine may be slow to answer a ping.
 KEEPALIVE = 300.0
 
 
 @contextmanager
-def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator["Grid"]:
-    with workshop() as shop:
-        clients = shop.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE)
+def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator["NamedGrid"]:
+    with sandbox() as box:
+        clients = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE)
         from silofit_server.grids.grpc_grid import GrpcGrid
 
-        sites = shop.prepare(sources, policy)
+        sites = box.prepare(sources, policy)
         try:
-            with GrpcGrid(f"{HOST}:0", Kit.load(shop.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:
+            with GrpcGrid(f"{HOST}:0", Kit.load(box.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:
                 assert clients.stdin is not None
                 order = {
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,
-                    "sites": sites,
-                    "folder": str(shop.folder),
+                    "sites": [each.model_dump(mode="json") for each in sites],
+                    "folder": str(box.folder),
                 }
                 clients.stdin.write(json.dumps(order).encode() + b"\n")
                 clients.stdin.flush()
                 yield grid
         finally:
-            complaints += shop.complaints()
+            complaints += box.complaints()

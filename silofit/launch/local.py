@@ -2,38 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
-from silofit.launch.start import starting_model
-from silofit_client.policy import Policy
-from silofit_client.tables.reading import Source
+from silofit.launch.order import Launch, add_complaints
+from silofit_client.release.policy import Policy
+from silofit_client.tables.reading import Source, require_file
 from silofit_common.errors import InputError, SilofitError
-from silofit_common.job import Job
-from silofit_common.model import ModelFile
-from silofit_server.progress import Progress
+from silofit_common.job import Job, make_job
+from silofit_common.results.model import ModelFile
 
 if TYPE_CHECKING:
-    from flwr.serverapp import Grid
-
-    from silofit_server.store import Store
+    from silofit_server.grids.base import NamedGrid
+    from silofit_server.session.store import Store
 
 RUNTIMES = ("grpc", "inline", "superlink")
 MOST_PROCESSES_BY_DEFAULT = 16
-
-
-@dataclass(frozen=True)
-class Launch:
-    runtime: str | None = None
-    out: Path | None = None
-    policy: Path | None = None  # without one, the sites refuse nothing
-    resume: bool = False
-    overwrite: bool = False
-    progress: Progress = field(default_factory=Progress)
-    stragglers: float = 0.0
+TINY_RIDGE = 1e-6  # enough to fit a table with fewer rows than terms
 
 
 @dataclass(frozen=True)
@@ -46,14 +34,14 @@ def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
     runtime = how.runtime or ("grpc" if len(sources) <= MOST_PROCESSES_BY_DEFAULT else "inline")
     if runtime not in RUNTIMES:
         raise InputError(f"The runtime is one of {', '.join(RUNTIMES)}, not '{runtime}'.")
-    if job.mode == "transfer" and job.source is None:
+    if job.lacks_source:
         job = job.model_copy(update={"source": next(iter(sources))})
     policy = Policy.load(how.policy) if how.policy else Policy.unrestricted()
     # The clients start first, so that they import Flower while this process does.
     with nullcontext() if runtime == "superlink" else local_grid(runtime, sources, policy) as grid:
-        from silofit_server.app import serve
-        from silofit_server.session import Setup
-        from silofit_server.store import Store
+        from silofit_server.run import run
+        from silofit_server.session.session import Setup
+        from silofit_server.session.store import Store
 
         store, start = Store(how.out, job, how.resume, how.overwrite), starting_model(job)
         if store.checkpoint.finished:
@@ -65,13 +53,19 @@ def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
             return Outcome(run_on_superlink(sources, job, policy, how), store)
         # A local site that has died will not come back, so the wait only has to cover start-up.
         setup = Setup(
-            store, len(sources), tuple(sources), 20.0 + len(sources), start, None, how.stragglers, how.progress
+            store=store,
+            sites=len(sources),
+            names=tuple(sources),
+            wait=20.0 + len(sources),
+            start=start,
+            stragglers=how.stragglers,
+            progress=how.progress,
         )
-        return Outcome(serve(grid, setup), store)
+        return Outcome(run(grid, setup), store)
 
 
 @contextmanager
-def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> Iterator["Grid"]:
+def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> Iterator["NamedGrid"]:
     """A Grid with a site for each source. One BLAS thread each suits a shared machine, and gives the same bits."""
     complaints: list[str] = []
     if runtime == "grpc":
@@ -86,7 +80,14 @@ def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> I
         raise
 
 
-def add_complaints(error: SilofitError, complaints: list[str]) -> None:
-    """The user of a local run owns every site, so one message can hold what the sites kept to themselves."""
-    news = [line for line in dict.fromkeys(complaints) if not line.startswith("Refused, by")]
-    error.args = ("\n  ".join([str(error), *news[:4]]),)
+def starting_model(job: Job) -> ModelFile | None:
+    """What --init FILE stands for."""
+    if job.init is None or job.init == "random" or job.exact:
+        return None
+    path = Path(job.init)
+    if path.is_dir() or path.suffix.lower() == ".json":
+        return ModelFile.load(path)
+    require_file(path)
+    shared = job.model_dump(include={"target", "features", "categorical", "na", "missing", "no_intercept", "id_column"})
+    ridge = make_job(**shared, strategy="exact", l2=TINY_RIDGE)
+    return launch({"--init": Source(path)}, ridge, Launch(runtime="inline")).model

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from silofit.prediction import local_faults
-from silofit_client.rows import usable_column
+from silofit_client.design.rows import usable_column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
@@ -15,6 +14,7 @@ from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import counted, key, site_name
+from silofit_common.protocol.request import local_faults
 
 
 def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
@@ -30,7 +30,7 @@ def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOpti
         if source.path:
             require_file(source.path)
     if site_column:
-        if len(named) > 1 or job.mode != "horizontal":
+        if len(named) > 1 or job.joined:
             raise InputError("--site-column splits one table into the sites of a horizontal run. Give one file.")
         named = _split(named[0][1], job, site_column)
     names = [site_name(name) for name, _ in named]

@@ -13,47 +13,50 @@ from pathlib import Path
 
 import tomli_w
 
-from silofit.authority import SUPERNODE_KEY
-from silofit.launch.local import Launch, add_complaints
-from silofit.launch.workshop import HOST, Workshop, workshop
-from silofit_client.policy import Policy
+from silofit.deploy.authority import SUPERNODE_KEY
+from silofit.launch.order import Launch, add_complaints
+from silofit.launch.sandbox import HOST, Sandbox, sandbox
+from silofit_client.release.policy import Policy
+from silofit_client.settings import SiteSettings
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import Job
-from silofit_common.model import ModelFile
+from silofit_common.results.model import ModelFile
 
 APP_FOLDER = Path(__file__).parent.parent / "flower_app"
 START_SECONDS = 180.0
 
 
 def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, how: Launch) -> ModelFile:
-    with workshop() as shop:
-        engine, out = _Engine(shop), (how.out or shop.folder / "out").resolve()
+    with sandbox() as box:
+        engine, out = _Engine(box), (how.out or box.folder / "out").resolve()
         how.progress.say("Starting Flower's SuperLink and SuperNodes. An exchange takes several seconds on them.")
-        engine.start(shop.prepare(sources, policy))
-        (shop.folder / "job.toml").write_text(tomli_w.dumps(job.model_dump(exclude_none=True)), encoding="utf-8")
-        events = shop.folder / "events"
+        engine.start(box.prepare(sources, policy))
+        (box.folder / "job.toml").write_text(
+            tomli_w.dumps(job.model_dump(exclude_unset=True, exclude_none=True)), encoding="utf-8"
+        )
+        events = box.folder / "events"
         events.touch()
-        config = {"job": str(shop.folder / "job.toml"), "sites": len(sources), "out": str(out), "wait": START_SECONDS}
+        config = {"job": str(box.folder / "job.toml"), "sites": len(sources), "out": str(out), "wait": START_SECONDS}
         config |= {"resume": how.resume, "overwrite": how.overwrite, "events": str(events)}
-        (shop.folder / "run.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-        engine.spawn("flwr", "run", str(APP_FOLDER), "--stream", "--run-config", str(shop.folder / "run.toml"))
+        (box.folder / "run.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+        engine.spawn("flwr", "run", str(APP_FOLDER), "--stream", "--run-config", str(box.folder / "run.toml"))
         status, message = engine.follow(events, how)
         if status:
             error = (InputError if status == InputError.status else RunError)(message)
-            add_complaints(error, shop.complaints())
+            add_complaints(error, box.complaints())
             raise error
         return ModelFile.load(out)
 
 
 class _Engine:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop, self._log = shop, shop.folder / "flower.log"
+    def __init__(self, box: Sandbox) -> None:
+        self._box, self._log = box, box.folder / "flower.log"
         self._running: list[subprocess.Popen[bytes]] = []
         scripts = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), os.environ.get("PATH", "")]
         self._env = {
-            "FLWR_HOME": str(shop.folder / "flwr"),
+            "FLWR_HOME": str(box.folder / "flwr"),
             "PATH": os.pathsep.join(scripts),
             "NO_PROXY": HOST,
             "no_proxy": HOST,
@@ -62,12 +65,12 @@ class _Engine:
     def spawn(self, *command: str, home: Path | None = None) -> "subprocess.Popen[bytes]":
         with self._log.open("ab") as log:
             env = self._env | ({"FLWR_HOME": str(home)} if home else {})
-            self._running.append(self._shop.start(command, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+            self._running.append(self._box.start(command, env, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
         return self._running[-1]
 
-    def start(self, sites: list[dict[str, str]]) -> None:
+    def start(self, sites: list[SiteSettings]) -> None:
         port, *node_ports = _free_ports(1 + len(sites))
-        kit, address = self._shop.folder / "server", f"{HOST}:{port}"
+        kit, address = self._box.folder / "server", f"{HOST}:{port}"
         tls = (
             "--ssl-ca-certfile",
             str(kit / CA_FILE),
@@ -90,11 +93,11 @@ class _Engine:
         (home / "config.toml").write_text(tomli_w.dumps({"superlink": connection}), encoding="utf-8")
         self._await_port(port)
         for settings, node_port in zip(sites, node_ports, strict=True):
-            key = Path(settings["kit"]) / SUPERNODE_KEY
+            key = Path(settings.kit or "") / SUPERNODE_KEY
             if self.spawn("flwr", "supernode", "register", str(key.with_suffix(".pub"))).wait():
                 raise self._failure()
             self._running.pop()
-            (config := key.with_name("node.toml")).write_text(tomli_w.dumps(settings), encoding="utf-8")
+            (config := key.with_name("node.toml")).write_text(tomli_w.dumps(settings.node_config()), encoding="utf-8")
             trust = "--root-certificates", str(kit / CA_FILE), "--auth-supernode-private-key", str(key)
             node = "--superlink", address, "--port", str(node_port), "--node-config", str(config)
             self.spawn("flower-supernode", *node, *trust, home=key.with_name("flwr"))

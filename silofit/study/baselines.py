@@ -5,21 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit import prediction
-from silofit.launch.local import Launch, launch
-from silofit_client.rows import select_rows
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
+from silofit.models import prediction
+from silofit_client.design.rows import select_rows
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
+from silofit_common.design.plan import Selection
 from silofit_common.errors import SilofitError
 from silofit_common.job import Job
-from silofit_common.model import ModelFile
-from silofit_common.protocol.plan import Selection
+from silofit_common.results.model import ModelFile
 
 
 def pooled_fit(sources: Mapping[str, Source], job: Job) -> tuple[ModelFile, float]:
     """The fit of the pooled rows, which the exact strategy gives, and its loss."""
     outcome = launch(
-        sources, job.model_copy(update={"strategy": "exact", "fraction": 1.0, "min_sites": None}), Launch("inline")
+        sources,
+        job.model_copy(update={"strategy": "exact", "fraction": 1.0, "min_sites": None}),
+        Launch(runtime="inline"),
     )
     return outcome.model, next(outcome.store.history())["loss"]
 

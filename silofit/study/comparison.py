@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from silofit.launch.local import Launch, launch
+from silofit.launch.local import launch
+from silofit.launch.order import Launch
 from silofit.study.baselines import Errors, coefficient_error, errors_everywhere, fit_alone, pooled_fit
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
 from silofit_common.errors import DivergenceError, InputError
 from silofit_common.files import read_toml
 from silofit_common.job import Job, make_job
-from silofit_common.model import ModelFile
 from silofit_common.names import as_number
+from silofit_common.results.model import ModelFile
 
 # The options that take lists, with their short names in a label.
 LISTED = {
@@ -74,7 +75,7 @@ def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: s
         if (share := as_number(str(chosen.pop("stragglers", 0)))) is None or not 0 <= share < 1:
             raise InputError("--stragglers takes shares from 0 to below 1, such as 0,0.5,0.9.")
         job = make_job(None, **{name: value for name, value in given.items() if name not in LISTED} | chosen)
-        if job.mode != "horizontal":
+        if job.joined:
             raise InputError("compare is for horizontal runs.")
         label = " ".join([job.strategy, *parts.values()])
         settings[label] = Setting(
@@ -108,7 +109,7 @@ def _run(sources: Mapping[str, Source], setting: Setting, pooled: ModelFile, bes
     job = setting.job
     result = Result(setting.label, "federated", job.seed, job, setting.stragglers)
     try:
-        outcome = launch(sources, job, Launch("inline", stragglers=setting.stragglers))
+        outcome = launch(sources, job, Launch(runtime="inline", stragglers=setting.stragglers))
     except DivergenceError:
         return result
     model, curve = outcome.model, [entry["loss"] / (best or 1.0) - bool(best) for entry in outcome.store.history()]

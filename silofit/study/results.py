@@ -13,8 +13,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from silofit.study.comparison import IGNORED_BY, Result
-from silofit.summary import table_text
 from silofit_common.files import write_atomically, write_csv
+from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
 
 CSV_NAME = "results.csv"

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from silofit.prediction import cells_of, local_faults
+from silofit.models.prediction import cells_of
 from silofit.study import shifts
-from silofit.summary import table_text
-from silofit_client.rows import usable_column
+from silofit_client.design.rows import usable_column
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically, write_csv
 from silofit_common.names import listing
+from silofit_common.protocol.request import local_faults
+from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
 
 

@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
+from silofit_common.losses import LOSSES
 from silofit_common.maths.penalty import Penalty
 
 
@@ -13,17 +14,19 @@ def problem():
     random = np.random.default_rng(0)
     z = np.column_stack([np.ones(70), random.normal(size=(70, 4))])
     penalty = Penalty(np.array([0, 0.02, 0.02, 0.02, 0.9]), np.array([0, 0.1, 0.1, 0.1, 0.1]))
-    design = Design(z, z @ [1, 2, -1, 0.5, 0] + random.normal(size=70))
-    return design, Descent("mse", 0.7, 0.02, 8, penalty, random.normal(size=5), mu=0.3)
+    design = Block(z, z @ [1, 2, -1, 0.5, 0] + random.normal(size=70))
+    return design, Descent(
+        loss=LOSSES["mse"](), step=0.02, batch_size=8, penalty=penalty, anchor=random.normal(size=5), mu=0.3
+    )
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize("loss", ["mse", "huber", "mae"])
+@pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("batch_size", [1, 8, 70])
 @pytest.mark.parametrize("corrected", [False, True])
 def test_backends_agree_on_the_same_batches(problem, backend, loss, batch_size, corrected):
     design, descent = problem
-    descent = replace(descent, loss=loss, batch_size=batch_size)
+    descent = replace(descent, loss=LOSSES[loss]().rescaled(0.7), batch_size=batch_size)
     if corrected:
         descent = replace(descent, baseline=np.sin(design.y), drift=np.linspace(-1, 1, 5))
     theirs, ours = (train(each, design, descent, 3, np.random.default_rng(1))[0] for each in (backend, "numpy"))

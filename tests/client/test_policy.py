@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 from flwr.app import Message
 
-from silofit_client.policy import Policy
+from silofit_client.release.policy import Policy
+from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Number
 from silofit_common.errors import InputError
+from silofit_common.losses.mae import Absolute
+from silofit_common.losses.mse import Squared
 from silofit_common.protocol import flower
 from silofit_common.protocol.envelope import parts_of, request_parts
 from silofit_common.protocol.flower import content
-from silofit_common.protocol.plan import Plan, Selection, Term
 from silofit_common.protocol.request import Fault
 from silofit_common.protocol.training import Gram, Measure, Newton
 from support.wiring import Wiring
@@ -80,14 +83,14 @@ def fault_for(wiring, route, parts):
     return Fault.unpack(parts_of(reply)["fault"])
 
 
-PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Term(column="age"),), {})
+PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="age"),), {})
 
 
 @pytest.mark.parametrize(
     ("rules", "asked"),
     [
-        ({}, Measure(plan=PLAN, weights=np.zeros(2), loss="mae", gradient=True)),
-        ({}, Newton(plan=PLAN, weights=np.zeros(2), smoothing=1)),
+        ({}, Measure(plan=PLAN, weights=np.zeros(2), loss=Absolute(), gradient=True)),
+        ({}, Newton(plan=PLAN, weights=np.zeros(2), loss=Absolute(smoothing=1))),
         ({}, Gram(plan=PLAN, folds=20)),
         ({"require_secure": True}, Gram(plan=PLAN)),
         ({"deny_columns": ["y"]}, Gram(plan=PLAN)),
@@ -101,7 +104,7 @@ def test_a_server_that_skips_the_survey_meets_the_same_rules(sites, rules, asked
     "tamper",
     [
         lambda head, blobs: head.update(path="/etc/passwd"),
-        lambda head, blobs: head.update(loss="__import__('os')"),
+        lambda head, blobs: head.update(loss={"name": "os:system"}),
         lambda head, blobs: head["weights"].update(shape=[10**9, 10**9]),
         lambda head, blobs: head["weights"].update(blob=7),
         lambda head, blobs: blobs.__setitem__(1, np.array([1.0, np.nan]).tobytes()),
@@ -109,7 +112,7 @@ def test_a_server_that_skips_the_survey_meets_the_same_rules(sites, rules, asked
     ],
 )
 def test_a_site_checks_what_the_server_sends(sites, tamper):
-    parts = request_parts(Measure(plan=PLAN, weights=np.zeros(2), loss="mse"))
+    parts = request_parts(Measure(plan=PLAN, weights=np.zeros(2), loss=Squared()))
     head, blobs = json.loads(parts["request"][0]), parts["request"][1:]
     tamper(head, blobs)
     assert (
@@ -119,13 +122,13 @@ def test_a_site_checks_what_the_server_sends(sites, tamper):
 
 
 def test_another_protocol_is_refused_by_name(sites):
-    parts = request_parts(Gram(plan=PLAN)) | {"protocol": [b"2"]}
+    parts = request_parts(Gram(plan=PLAN)) | {"protocol": [b"1"]}
     assert "protocol" in fault_for(Wiring(sites), Gram.route, parts).text
 
 
 def test_the_audit_log_has_each_request_and_the_kind_and_size_of_its_answer(sites, tmp_path):
     wiring = Wiring(sites)
-    wiring.sites["site0"].audit = tmp_path / "audit.jsonl"
+    wiring.gates["site0"].audit = tmp_path / "audit.jsonl"
     wiring.fit(rounds=2, secure="on")
     entries = [json.loads(line) for line in (tmp_path / "audit.jsonl").read_text().splitlines()]
     exchanges = [each for each in wiring.log if each.site == "site0"]
@@ -133,7 +136,7 @@ def test_the_audit_log_has_each_request_and_the_kind_and_size_of_its_answer(site
     assert [entry["bytes"] for entry in entries] == [
         sum(len(b"".join(part)) for part in e.answered.values()) for e in exchanges
     ]
-    assert {entry["kind"] for entry in entries} == {"clear fields", "masked sums"}
+    assert {entry["kind"] for entry in entries} == {"clear fields", "masked sums", "masked sums and clear fields"}
 
 
 def test_a_misspelt_rule_is_an_error(tmp_path):

@@ -23,8 +23,8 @@ SAME_ARITHMETIC = recorded.arithmetic() == RECORD["arithmetic"]
 
 
 def assert_same(found, wanted, tolerance):
-    assert list(found) == list(wanted)
-    assert found == pytest.approx(wanted, rel=tolerance, abs=0)
+    assert [(name, value is None) for name, value in found.items()] == [(n, v is None) for n, v in wanted.items()]
+    np.testing.assert_allclose(*([value or 0 for value in each.values()] for each in (found, wanted)), rtol=tolerance)
 
 
 def tolerance_of(tables, job):
@@ -38,13 +38,21 @@ def estimates(model):
     return {"(intercept)": model.intercept} | model.coefficients
 
 
-@pytest.mark.parametrize("run", RECORD["runs"], ids=lambda run: " ".join(map(str, [run["tables"], *run["job"].values()])))
+@pytest.mark.parametrize(
+    "run", RECORD["runs"], ids=lambda run: " ".join(map(str, [run["tables"], *run["job"].values()]))
+)
 def test_a_recorded_job_gives_the_same_numbers(run):
     model = silofit.fit(getattr(recorded, run["tables"])(), "y", **run["job"])
     tolerance = tolerance_of(run["tables"], run["job"])
+    if run["job"].get("loss") == "mae" and not SAME_ARITHMETIC:  # its optimum may be a flat stretch, not a point
+        assert estimates(model) == pytest.approx(run["coefficients"], abs=0.005)
+        assert model.metrics.rmse == pytest.approx(run["rmse"], rel=1e-4)
+        return
     assert_same(estimates(model), run["coefficients"], tolerance)
     assert_same(model.standard_errors or {}, run["standard_errors"] or {}, tolerance)
-    assert (model.delta, model.rounds) == pytest.approx((run["delta"], run["rounds"]), rel=tolerance, abs=0)
+    assert_same(
+        model.model_dump(include={"delta", "rounds"}), {name: run[name] for name in ("rounds", "delta")}, tolerance
+    )
     assert model.exchanges <= run["exchanges"] or not SAME_ARITHMETIC
 
 
@@ -70,7 +78,8 @@ def test_a_stored_estimator_and_a_stored_vertical_model_predict():
     np.testing.assert_allclose(estimator.model_.predict({"x0": x[:, 0], "x1": x[:, 1]}), estimator.predict(x))
     assert "x1" in estimator.model_.summary()
     model, parties = silofit.load(FOLDER / "vertical.json"), recorded.parties()
-    errors = model.predict(list(parties.values())) - parties["bank"].y
+    with pytest.warns(UserWarning, match="30 rows cannot be scored"):
+        errors = model.predict(list(parties.values())) - parties["bank"].y
     assert np.nanmean(errors**2) ** 0.5 == pytest.approx(model.metrics.rmse)
 
 

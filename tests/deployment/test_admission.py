@@ -7,8 +7,8 @@ import socket
 import grpc
 import pytest
 
-from silofit.authority import Authority, host_name
-from silofit_client import connection
+from silofit.deploy.authority import Authority, host_name
+from silofit_client.runtime import connection
 from silofit_common.crypto.kit import Kit
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_server.grids.grpc_grid import GrpcGrid
@@ -96,7 +96,7 @@ def test_check_tells_the_causes_apart(processes, files, cli, monkeypatch):
         assert "uses TLS" in check(None)
         assert "the server's kit" in check(kits / "server")
         with monkeypatch.context() as patch:
-            patch.setattr(connection, "PROTOCOL", 2)
+            patch.setattr(connection, "PROTOCOL", 1)
             assert "incompatible version" in check(kits / "sites" / "a")
         wrong_host = processes.start("client", files[0], "--server", f"localhost:{port}", "--kit", kits / "sites" / "a")
         assert len(wrong_host.ends_with(1).splitlines()) == 1 and "provision --host localhost" in wrong_host.said

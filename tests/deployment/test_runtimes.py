@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 import silofit
-from silofit_client.connection import Connection, Dial
+from silofit_client.runtime.connection import Connection, Dial
 from silofit_common.console import stay_quiet
 from silofit_server.grids.grpc_grid import GrpcGrid
 from support.processes import wait_until

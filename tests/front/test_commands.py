@@ -99,24 +99,6 @@ def test_check_shows_how_a_file_is_read_and_what_would_leave(cli, sites, tmp_pat
     assert status == 2 and "min_level_rows" in err and "'attic'" in err
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        {"loss": "huber", "scaling": "robust"},
-        {"strategy": "exact", "loss": "mae"},
-        {"strategy": "fedsgd"},
-        {"strategy": "fedsvrg"},
-    ],
-)
-def test_check_lists_just_the_requests_that_a_run_makes(sites, job):
-    from silofit.checking import requests_of
-    from support.wiring import Wiring
-
-    wiring = Wiring(sites)
-    wiring.fit(rounds=1, **job)
-    assert {request.route for request in requests_of(wiring.store.checkpoint.job)} == wiring.routes() - {"query.finish"}
-
-
 def test_hostile_names_stay_text_in_the_terminal_and_in_csv_files(cli, sites, tmp_path):
     names = {"age": "=1+1", "dose": "[bold]\x1b[2J$x^$"}
     hostile = {
@@ -138,7 +120,8 @@ def test_hostile_names_stay_text_in_the_terminal_and_in_csv_files(cli, sites, tm
 
 
 def test_the_demo_prints_each_fit_beside_the_pooled_one(cli, tmp_path):
-    status, out, _ = cli("demo", "--out", tmp_path)
+    status, out, err = cli("demo", "--out", tmp_path)
+    assert err.count("Site 'Biscoe' drops") == 1
     terms, target = real_set("penguins").pooled()
     row = next(line for line in out.splitlines() if line.startswith("sex=male")).split()
     assert status == 0 and out.count("Torgersen") == 1 and "Gorman" in out and len(row) == 8
@@ -166,7 +149,7 @@ def test_help_imports_no_flower_and_the_maths_no_network():
         "from silofit.cli import status_of; status_of(['fit', '--help'])"
     )
     assert not {"flwr", "grpc"} & imported_by(
-        "import silofit_common.maths.losses, silofit_server.solvers.huber, silofit_client.training.numpy_backend"
+        "import silofit_common.losses.huber, silofit_server.exact.quasi_newton, silofit_client.training.numpy_backend"
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import silofit
 from silofit.cli.reference import options_table
-from silofit_client.policy import Policy
+from silofit_client.release.policy import Policy
 from silofit_common.job import make_job
 from support.processes import free_address
 from support.tables import ROOT

@@ -12,9 +12,9 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import silofit
 from silofit_common.errors import InputError, RunError
+from silofit_common.results.coefficients import coefficients
 from silofit_common.seeds import generator
-from silofit_server.report.wording import coefficients
-from silofit_server.solvers import huber
+from silofit_server.exact import quasi_newton
 from support import oracles
 from support.tables import errors, make_sites, pooled, weights, with_ones
 from support.wiring import Wiring
@@ -152,7 +152,7 @@ def test_robust_fits_survive_a_perfect_line_with_enormous_outliers(loss):
 
 
 def test_a_fit_that_has_not_converged_fails(sites, monkeypatch):
-    monkeypatch.setattr(huber, "MOST_STEPS", 2)
+    monkeypatch.setattr(quasi_newton, "MOST_STEPS", 2)
     with pytest.raises(RunError, match="did not converge"):
         exact(sites, loss="huber", delta=0.5)
 

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 from silofit_client.answers import ANSWERS
-from silofit_client.policy import Policy
+from silofit_client.release.gate import Gate
+from silofit_client.release.policy import Policy
 from silofit_common.errors import InputError, RunError
-from silofit_common.model import ModelFile
 from silofit_common.protocol.envelope import parts_of
 from silofit_common.protocol.flower import reply
 from silofit_common.protocol.training import Train
-from silofit_server import store
+from silofit_common.results.model import ModelFile
+from silofit_server.session import store
 from support import oracles
 from support.processes import history
-from support.tables import pooled, real_set, weights, with_ones
+from support.tables import among, pooled, real_set, weights, with_ones
 from support.wiring import Wiring, lost
 
 
@@ -107,8 +108,9 @@ def test_a_site_that_returns_with_changed_data_is_noticed(sites, secure):
     assert "its data has changed" in wiring.heard
 
 
-def test_california_stays_within_two_percent_when_three_in_ten_sites_keep_restarting():
-    data = real_set("california")
+@pytest.mark.parametrize("name", among("randhie", "california"))
+def test_the_loss_stays_within_two_percent_when_three_in_ten_sites_keep_restarting(name):
+    data = real_set(name)
     terms, target = pooled(data.sites, data.target)
     best, excess = np.mean((with_ones(terms) @ oracles.least_squares(terms, target) - target) ** 2), []
     for seed in range(5):
@@ -120,7 +122,7 @@ def test_california_stays_within_two_percent_when_three_in_ten_sites_keep_restar
             return lost(message) if first_try and random.random() < 0.3 else answer(message)
 
         model = Wiring(data.sites, meddle=meddle).fit(target=data.target, seed=seed, backend="numba", wait=30)
-        assert sum(site.rounds for site in model.sites.values()) < 420
+        assert sum(site.rounds for site in model.sites.values()) < 90 * len(data.sites)
         excess.append(np.mean((with_ones(terms) @ weights(model, terms) - target) ** 2) / best - 1)
     assert np.median(excess) <= 0.02
 
@@ -198,15 +200,15 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(sites, tmp_path, monkeypatc
 @pytest.mark.parametrize("name", ["model.json", "checkpoint.json"])
 def test_a_newer_format_is_refused(sites, tmp_path, name):
     Wiring(sites).fit(out=tmp_path, rounds=1)
-    (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"format": 2}))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"format": 99}))
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         ModelFile.load(tmp_path) and Wiring(sites).fit(out=tmp_path, resume=True, rounds=1)
 
 
 def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
     def meddle(site, message, answer):
         if (site, round_of(message)) == ("site0", 5):
-            wiring.sites[site].policy = Policy(require_secure=True)
+            wiring.gates[site] = Gate(site=wiring.sites[site], policy=Policy(require_secure=True))
         return answer(message)
 
     wiring = Wiring(sites, meddle=meddle)

@@ -10,14 +10,13 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 import silofit
 from silofit_client.answers import matching as site_matching
-from silofit_client.policy import Policy
+from silofit_client.release.policy import Policy
 from silofit_common.errors import InputError
 from silofit_common.protocol.joined import Cross, MaskedBlock, ScoreShare
 from silofit_common.seeds import generator
-from silofit_server.app import serve
-from silofit_server.joined import crossing, matching
-from silofit_server.run import scoring_setup
-from support.tables import data_file, errors, make_sites, pooled, weights
+from silofit_server.federation import crossing, matching
+from silofit_server.run import run, scoring_setup
+from support.tables import among, errors, make_sites, pooled, real_set, weights
 from support.views import latent_views, split_by_columns
 from support.wiring import Wiring
 
@@ -31,11 +30,9 @@ def parties():
 
 
 @pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize(
-    ("name", "target"), [("california_housing.csv", "median_house_value"), ("cps1988.csv", "wage")]
-)
-def test_vertical_over_grpc_equals_the_joined_table(name, target, count):
-    table = pd.read_csv(data_file(name))
+@pytest.mark.parametrize("name", among("randhie", "fair", "california", "cps1988"))
+def test_vertical_over_grpc_equals_the_joined_table(name, count):
+    table, target = pd.concat(real_set(name).sites.values(), ignore_index=True), real_set(name).target
     parties, joined = split_by_columns(table, {f"party{n}": list(table.columns[n::count]) for n in range(count)})
     terms, y = pooled({"all": joined}, target)
     model, oracle = silofit.fit(parties, target, runtime="grpc", **VERTICAL), sm.OLS(y, sm.add_constant(terms)).fit()
@@ -75,7 +72,7 @@ def test_vertical_equals_exact_on_the_joined_table(parties, job, monkeypatch):
 def test_vertical_cross_validation_equals_the_joined_tables(parties, monkeypatch):
     parties, joined = parties
     model = silofit.fit(parties, "y", cv=4, **VERTICAL)
-    monkeypatch.setattr("silofit_client.rows.generator", lambda seed, what, label: generator(seed, what, ""))
+    monkeypatch.setattr("silofit_client.design.rows.generator", lambda seed, what, label: generator(seed, what, ""))
     np.testing.assert_allclose(
         model.validation.path, silofit.fit(joined, "y", strategy="exact", cv=4).validation.path, rtol=1e-6
     )
@@ -172,7 +169,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     wiring = Wiring(parties)
     for name, site in wiring.sites.items():
         site.predictions = tmp_path / f"{name}.csv"
-    serve(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
+    run(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
     assert [path.name for path in tmp_path.iterdir()] == ["bank.csv"]
     np.testing.assert_allclose(
         pd.read_csv(tmp_path / "bank.csv").prediction, model.predict(list(parties.values())), atol=1e-8
@@ -183,7 +180,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     assert abs(np.corrcoef(np.frombuffer(share, np.int64), joined.dose)[0, 1]) < 6 / len(joined) ** 0.5
     unwilling = Wiring(parties, policies={"telco": Policy()})
     with pytest.raises(InputError, match="'telco': refused, by allow_scoring"):
-        serve(unwilling.grid, scoring_setup(model, None, (), 1, unwilling.heard))
+        run(unwilling.grid, scoring_setup(model, None, (), 1, unwilling.heard))
 
 
 def transfer_errors(seed, related):

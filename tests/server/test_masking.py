@@ -8,8 +8,8 @@ from flwr.app import Message
 from scipy.stats import chisquare
 
 import silofit
-from silofit.authority import Authority, new_site_key
-from silofit_client.policy import Policy
+from silofit.deploy.authority import Authority, new_site_key
+from silofit_client.release.policy import Policy
 from silofit_common.crypto import ring
 from silofit_common.crypto.keys import derive, new_key
 from silofit_common.crypto.kit import Kit
@@ -18,7 +18,7 @@ from silofit_common.job import make_job
 from silofit_common.protocol.envelope import parts_of
 from silofit_common.protocol.flower import content
 from silofit_common.protocol.masking import Group, KeyShare, Masked, Seeds, Unmask
-from silofit_server.federation.secrecy import reason_not_to_mask
+from silofit_server.federation.mask_decision import reason_not_to_mask
 from support.tables import make_sites
 from support.wiring import Wiring, lost
 

@@ -1,4 +1,4 @@
-"""Every strategy on the public data sets, against the pooled fit."""
+"""Every strategy on the real data sets, against the pooled fit."""
 
 import json
 
@@ -10,7 +10,7 @@ from sklearn.linear_model import ElasticNet, Ridge
 
 import silofit
 from support import oracles
-from support.tables import REAL_SETS, data_file, errors, real_set, weights, with_ones
+from support.tables import DATA, REAL_SETS, errors, real_set, shipped, weights, with_ones
 
 every_set = pytest.mark.parametrize("name", REAL_SETS)
 
@@ -110,24 +110,53 @@ def test_masked_and_clear_runs_have_the_same_bits(name, strategy):
     assert (masked.coefficients, masked.standard_errors) == (clear.coefficients, clear.standard_errors)
 
 
-NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley", *(f"Wampler{n}" for n in range(1, 6))]
+def powers(x, degree):
+    return pd.DataFrame({f"x{n}": x**n for n in range(1, degree + 1)})
 
 
-@pytest.mark.parametrize("name", NIST)
+def ill_conditioned(name):
+    """Longley's table, and polynomials after those of Wampler, Pontius and Filip in NIST's reference sets."""
+    random = np.random.default_rng(0)
+    if name == "longley":
+        return shipped("longley").rename(columns={"TOTEMP": "y"})
+    if name.startswith("wampler"):
+        table = powers(np.arange(21.0), 5)
+        return table.assign(y=1 + table.sum(axis=1) + float(name[7:]) * random.normal(size=21).round(2))
+    if name == "pontius":
+        table = powers(np.repeat(np.arange(1, 21) * 150_000.0, 2), 2)
+        return table.assign(y=7e-4 + 7e-7 * table.x1 - 3e-15 * table.x2 + random.normal(0, 2e-4, 40))
+    table = powers(random.uniform(-9, -3, 82), 10)
+    return table.assign(y=0.85 + 0.06 * np.tanh(2 * (table.x1 + 6.3)) + random.normal(0, 0.003, 82))
+
+
+@pytest.mark.parametrize("name", ["longley", "wampler1", "wampler1e4", "wampler1e7", "pontius", "filip"])
 @pytest.mark.parametrize("secure", ["off", "on"])
-def test_nist_sets_keep_six_digits(name, secure, tmp_path):
-    certified = json.loads(data_file("nist/certified.json").read_text())[name]
-    header, *rows = data_file(f"nist/{name}.csv").read_text().splitlines()
-    for site in range(3):
-        (tmp_path / f"{site}.csv").write_text("\n".join([header, *rows[site::3]]))
+@pytest.mark.parametrize("intercept", [True, False])
+def test_ill_conditioned_sets_keep_six_digits(name, secure, intercept):
+    table = ill_conditioned(name)
     model = silofit.fit(
-        sorted(tmp_path.iterdir()), "y", strategy="exact", secure=secure, no_intercept=not certified["intercept"]
+        [table[n::3] for n in range(3)], "y", strategy="exact", secure=secure, no_intercept=not intercept
     )
-    ours = [model.intercept] * certified["intercept"] + list(model.coefficients.values())
-    for found, wanted in zip(
-        [*ours, *model.standard_errors.values()], certified["coef"] + certified["se"], strict=True
-    ):
-        assert abs(found - wanted) < 1e-6 * (abs(wanted) or 1)
+    terms = table.drop(columns="y")
+    wanted = oracles.rational_least_squares(with_ones(terms) if intercept else terms.to_numpy(), table.y)
+    ours = [model.intercept] * intercept + list(model.coefficients.values()), list(model.standard_errors.values())
+    np.testing.assert_allclose(ours, wanted, rtol=1e-6)
+
+
+if DATA:
+
+    @pytest.mark.parametrize("name", sorted(path.stem for path in DATA.glob("nist/*.csv")))
+    def test_nist_sets_keep_six_digits(name, tmp_path):
+        certified = json.loads((DATA / "nist" / "certified.json").read_text())[name]
+        header, *rows = (DATA / "nist" / f"{name}.csv").read_text().splitlines()
+        for site in range(3):
+            (tmp_path / f"{site}.csv").write_text("\n".join([header, *rows[site::3]]))
+        model = silofit.fit(sorted(tmp_path.iterdir()), "y", strategy="exact", no_intercept=not certified["intercept"])
+        ours = [model.intercept] * certified["intercept"] + list(model.coefficients.values())
+        for found, wanted in zip(
+            [*ours, *model.standard_errors.values()], certified["coef"] + certified["se"], strict=True
+        ):
+            assert abs(found - wanted) < 1e-6 * (abs(wanted) or 1)
 
 
 @pytest.mark.parametrize(
@@ -140,18 +169,14 @@ def test_nist_sets_keep_six_digits(name, secure, tmp_path):
     ],
 )
 def test_textbook_robust_fits(name, loss, expected):
-    table = pd.read_csv(data_file(f"robust/{name}.csv"))
-    model = silofit.fit([table[0::2], table[1::2]], table.columns[-1], strategy="exact", loss=loss)
+    table, target = shipped(name), {"stackloss": "STACKLOSS", "engel": "foodexp"}[name]
+    model = silofit.fit([table[0::2], table[1::2]], target, strategy="exact", loss=loss)
     np.testing.assert_allclose([model.intercept, *model.coefficients.values()], expected, rtol=2e-4)
 
 
-def test_row_losses_are_shown_by_site_and_the_empty_site_is_named():
-    model = silofit.fit(sorted(data_file("heart").glob("*.csv")), "thalach", strategy="exact")
-    assert {name: site.rows for name, site in model.sites.items()} == {
-        "cleveland": 297,
-        "hungarian": 1,
-        "switzerland": 0,
-        "va": 1,
-    }
-    assert any("'switzerland' has no usable row" in note and "ca 118" in note for note in model.notes)
-    assert any("'va' drops 199 of 200" in note for note in model.notes)
+def test_row_losses_are_shown_by_site_and_the_empty_site_is_named(sites):
+    sites["site1"].loc[1:, "dose"] = sites["site2"]["dose"] = np.nan
+    model = silofit.fit(sites, "y", strategy="exact")
+    assert [site.rows for site in model.sites.values()] == [120, 1, 0, 171]
+    assert any("'site2' has no usable row" in note and "dose 154" in note for note in model.notes)
+    assert any("'site1' drops 136 of 137" in note for note in model.notes)

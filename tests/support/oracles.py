@@ -1,5 +1,7 @@
 """Pooled fits that share no code with silofit."""
 
+from fractions import Fraction
+
 import numpy as np
 import scipy.optimize
 
@@ -44,3 +46,16 @@ def scaled(terms):
     """Standard scaling, with indicators left as they are. Returns the terms and their scales."""
     scale = np.where(["=" in name for name in terms.columns], 1.0, terms.std(ddof=0))
     return (terms - terms.mean()) / scale, scale
+
+
+def rational_least_squares(design, target):
+    """The coefficients and their standard errors, from the normal equations in exact arithmetic."""
+    x, y = (np.vectorize(Fraction)(np.asarray(each, dtype=float)) for each in (design, target))
+    rows, width = x.shape
+    system = np.column_stack([x.T @ x, x.T @ y, np.eye(width, dtype=int).astype(object)])
+    for pivot in range(width):
+        row = system[pivot] / system[pivot, pivot]
+        system -= np.outer(system[:, pivot], row)
+        system[pivot] = row
+    variance = ((y - x @ system[:, width]) ** 2).sum() / (rows - width)
+    return system[:, width].astype(float), np.sqrt((variance * np.diag(system[:, width + 1 :])).astype(float))

@@ -1,4 +1,4 @@
-"""Generated sites, and the public data sets. A test of a public set skips when the set is absent."""
+"""Generated sites and real data sets. Most come with the test dependencies; SILOFIT_DATA names a folder of more."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
+import statsmodels.api as sm
+from sklearn.datasets import load_diabetes
 
 ROOT = Path(__file__).parents[2]
-DATA = Path(os.environ.get("SILOFIT_DATA", ROOT.parent / "shared" / "data"))
+DATA = Path(os.environ["SILOFIT_DATA"]) if "SILOFIT_DATA" in os.environ else None
 
 
 def make_sites(count=4, rows=120, seed=0, noise=1.0):
@@ -59,12 +60,6 @@ def with_ones(terms):
     return np.column_stack([np.ones(len(terms)), terms])
 
 
-def data_file(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"the public data set {name} is absent; SILOFIT_DATA names its folder")
-    return DATA / name
-
-
 @dataclass
 class RealSet:
     data: object
@@ -82,29 +77,65 @@ class RealSet:
 
 
 def _split(path, target, site_column, features=None):
-    table = pd.read_csv(path)
+    table = path if isinstance(path, pd.DataFrame) else pd.read_csv(path)
     columns = [*features, target] if features else table.columns.drop(site_column)
     sites = {str(name): rows[columns] for name, rows in table.groupby(site_column)}
     return RealSet(path, target, sites, {"site_column": site_column, "features": features})
 
 
+def shipped(name):
+    return getattr(sm.datasets, name).load_pandas().data
+
+
+def _randhie():
+    """RAND's health insurance experiment, with a site for each rate of coinsurance."""
+    table = shipped("randhie")
+    return table, "mdvis", table.lncoins.round(1)
+
+
+def _fair():
+    table = shipped("fair")
+    return table, "rate_marriage", table.occupation
+
+
+def _anes96():
+    table = shipped("anes96").drop(columns="logpopul")
+    return table, "selfLR", table.educ
+
+
+def _diabetes():
+    table = load_diabetes(as_frame=True, scaled=False).frame
+    return table, "target", table.age // 20
+
+
+SHIPPED = {"randhie": _randhie, "fair": _fair, "anes96": _anes96, "diabetes": _diabetes}
+
+
 @cache
 def real_set(name):
+    if name in SHIPPED:
+        table, target, site = SHIPPED[name]()
+        return _split(table.drop(columns=site.name).assign(site=site.to_numpy()), target, "site")
     if name == "heart":
-        paths, features = sorted(data_file("heart").glob("*.csv")), ["age", "sex", "cp", "trestbps", "exang", "oldpeak"]
+        paths, features = sorted((DATA / "heart").glob("*.csv")), ["age", "sex", "cp", "trestbps", "exang", "oldpeak"]
         sites = {path.stem: pd.read_csv(path, na_values="?")[[*features, "thalach"]] for path in paths}
         return RealSet(paths, "thalach", sites, {"features": features, "categorical": ["cp"]})
     if name == "wine":
-        paths = sorted(data_file("wine").glob("*.csv"))
+        paths = sorted((DATA / "wine").glob("*.csv"))
         return RealSet(paths, "quality", {path.stem: pd.read_csv(path, sep=";") for path in paths})
     if name == "penguins":
         features = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "sex"]
         return _split(ROOT / "silofit" / "data" / "penguins.csv", "body_mass_g", "island", features)
     if name == "exam":
-        return _split(data_file("exam.csv"), "normexam", "school", ["standLRT", "sex", "schavg", "intake"])
+        return _split(DATA / "exam.csv", "normexam", "school", ["standLRT", "sex", "schavg", "intake"])
     if name == "cps1988":
-        return _split(data_file("cps1988.csv"), "wage", "region")
-    return _split(data_file("california_housing.csv"), "median_house_value", "ocean_proximity")
+        return _split(DATA / "cps1988.csv", "wage", "region")
+    return _split(DATA / "california_housing.csv", "median_house_value", "ocean_proximity")
 
 
-REAL_SETS = ["california", "heart", "exam", "cps1988", "wine", "penguins"]
+REAL_SETS = [*SHIPPED, "penguins", *(["california", "heart", "exam", "cps1988", "wine"] if DATA else [])]
+
+
+def among(*names):
+    """Those of these sets that are at hand."""
+    return [name for name in names if name in REAL_SETS]

@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 from flwr.app import Error, Message
 
 from silofit_client.app import client_app
-from silofit_client.policy import Policy
+from silofit_client.release.gate import Gate
+from silofit_client.release.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
+from silofit_common.crypto.keys import derive
 from silofit_common.job import make_job
 from silofit_common.protocol import flower
 from silofit_common.protocol.envelope import parts_of
-from silofit_server.app import serve
 from silofit_server.grids.base import LOST
 from silofit_server.grids.inline import InlineGrid
-from silofit_server.progress import Progress
-from silofit_server.session import Setup
-from silofit_server.store import Store
+from silofit_server.run import run
+from silofit_server.session.progress import Progress
+from silofit_server.session.session import Setup
+from silofit_server.session.store import Store
 
 
 @dataclass
@@ -54,18 +56,13 @@ class Wiring:
     reverse: bool = False
 
     def __post_init__(self):
-        self.log, self.heard, self.complaints = [], Heard(), []
-        self.sites = {
-            name: Site(
-                name,
-                Source(table),
-                self.policies.get(name, self.policy),
-                kit=self.kits.get(name),
-                complain=self.complaints.append,
-            )
-            for name, table in self.tables.items()
+        self.log, self.heard, self.at_sites, self.complaints = [], Heard(), Heard(), []
+        self.sites = {name: self._site(name) for name in self.tables}
+        self.gates = {
+            name: Gate(site=site, policy=self.policies.get(name, self.policy), complain=self.complaints.append)
+            for name, site in self.sites.items()
         }
-        app, self.contexts = client_app(lambda context: self.sites[context.node_config["name"]]), {}
+        app, self.contexts = client_app(lambda context: self.gates[context.node_config["name"]]), {}
 
         def call(message, context):
             name = context.node_config["name"]
@@ -83,6 +80,11 @@ class Wiring:
             pull = self.grid.pull_messages
             self.grid.pull_messages = lambda ids: pull(ids)[::-1]
 
+    def _site(self, name):
+        kit = self.kits.get(name)
+        key = derive(kit.key_pem, "fingerprint") if kit else b""
+        return Site(name=name, source=Source(self.tables[name]), kit=kit, digest_key=key, say=self.at_sites.say)
+
     def restart(self, name):
         """The site forgets all that a process would."""
         self.contexts[name].state.clear()
@@ -90,10 +92,10 @@ class Wiring:
 
     def setup(self, out=None, resume=False, wait=0.3, **job):
         self.store = Store(out, make_job(**{"target": "y"} | job), resume)
-        return Setup(self.store, len(self.tables), tuple(self.tables), wait, progress=self.heard)
+        return Setup(store=self.store, sites=len(self.tables), names=tuple(self.tables), wait=wait, progress=self.heard)
 
     def fit(self, **job):
-        return serve(self.grid, self.setup(**job))
+        return run(self.grid, self.setup(**job))
 
     def routes(self):
         return {each.route for each in self.log}

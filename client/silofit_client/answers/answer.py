@@ -1,14 +1,32 @@
-"""What a site has worked out, before it is checked, masked and sent."""
+"""What a site has worked out, before it is masked and sent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from silofit_common.protocol.packet import Packet
+from silofit_client.site import Site
+from silofit_common.packet import Packet
+from silofit_common.protocol.request import Request
+
+Asked = TypeVar("Asked", bound=Request)
 
 
 @dataclass(frozen=True)
 class Answer:
     sums: dict[str, Any] = field(default_factory=dict)
     clear: Packet | None = None
-    digest: str | None = None  # of the rows behind an answer without sums; `answer_parts` adds it to all sums
+    digest: str | None = None  # of the rows behind an answer without sums; the gate adds it to all sums
     offer_key: bool = False
+
+
+ANSWERS: dict[type[Request], Callable[[Site, Any], Answer]] = {}
+
+
+def answers(kind: type[Asked]) -> Callable[[Callable[[Site, Asked], Answer]], Callable[[Site, Asked], Answer]]:
+    """Registers the function that answers a kind of request."""
+
+    def register(function: Callable[[Site, Asked], Answer]) -> Callable[[Site, Asked], Answer]:
+        ANSWERS[kind] = function
+        return function
+
+    return register

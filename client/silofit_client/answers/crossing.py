@@ -8,7 +8,7 @@ import json
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
+from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.matching import run_secret, use_once
 from silofit_client.answers.teaching import teacher_columns
 from silofit_client.site import Site
@@ -20,15 +20,12 @@ from silofit_common.protocol.joined import CROSS_BITS, Cross, MaskedBlock
 from silofit_common.seeds import generator
 
 
+@answers(Cross)
 def cross(site: Site, request: Cross) -> Answer:
     secret, parties = run_secret(site)
     if not request.plan.selection.matched or sorted(request.widths) != parties:
         raise ValueError("cross products are for the matched rows of the agreed parties")
     use_once(site, f"cross {request.nonce.hex()}", request.but(chunk=0).pack())
-    terms = sum(request.widths.values()) - 1  # of the whole model
-    rows = site.rows(request.plan.selection, terms)
-    if request.fold is not None and request.chunk == request.fold.index == 0:
-        site.policy.check_folds(rows, request.fold.folds, terms)
     own = _quantised(site, request)
     shape = json.dumps([sorted(request.widths.items()), request.chunks])
 
@@ -51,12 +48,12 @@ def cross(site: Site, request: Cross) -> Answer:
         )
         corrections[peer] = (product(masked, columns_mask(peer)) + hiding + this - following).tobytes()
     clear = MaskedBlock(block=masked.tobytes(), corrections=corrections)
-    return Answer(clear=clear, digest=rows.digest)
+    return Answer(clear=clear, digest=site.rows(request.plan.selection).digest)
 
 
 def _quantised(site: Site, request: Cross) -> Words:
     """The chunk's columns at norm 1, as integers. Random rounding keeps indicator columns from erring all one way."""
-    plan, design = request.plan, site.design(request.plan)
+    plan, design = request.plan, site.design(request.plan).whole
     keep = site.in_fold(plan, request.fold)
     rows = np.arange(len(design)) if keep is None else np.flatnonzero(keep)
     rows = rows[slice(*chunk_bounds(len(rows), request.chunks, request.chunk))]

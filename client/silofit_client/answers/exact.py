@@ -1,56 +1,55 @@
 """Answers of the exact strategy."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
-from silofit_client.answers.answer import Answer
-from silofit_client.design import Design
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.matrix import Block, fold
 from silofit_client.site import Site
-from silofit_common.arrays import Flags, Floats
+from silofit_common.arrays import Floats
 from silofit_common.protocol.request import upper
 from silofit_common.protocol.training import Fold, Gram, Newton, Trials
 
 
-def gram_of(design: Design, keep: Flags | None = None) -> Floats:
+def gram_of(blocks: Iterable[Block]) -> Floats:
     """[Z y]'[Z y]"""
-    width = design.z.shape[1]
-    total = np.zeros((width + 1, width + 1))
-    for block in design.blocks(keep):
-        total[:width, :width] += block.z.T @ block.z
-        total[:width, width] += block.y @ block.z
-        total[width, width] += block.y @ block.y
-    total[width, :width] = total[:width, width]
-    return total
+    total = fold(lambda block: {"zz": block.z.T @ block.z, "yz": block.y @ block.z, "yy": block.y @ block.y}, blocks)
+    return np.block([[total["zz"], total["yz"][:, None]], [total["yz"], total["yy"]]])
 
 
+@answers(Gram)
 def gram(site: Site, request: Gram) -> Answer:
     design, count = site.design(request.plan), request.folds
     folds = [Fold(folds=count, index=index, held_out=True) if count > 1 else None for index in range(count)]
-    parts = [site.in_fold(request.plan, fold) for fold in folds]
+    parts = [site.in_fold(request.plan, each) for each in folds]
     sums = {
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
-        "gram": [upper(gram_of(design, keep)) for keep in parts],
+        "gram": [upper(gram_of(design.blocks(keep))) for keep in parts],
     }
     return Answer(sums)
 
 
+@answers(Newton)
 def newton(site: Site, request: Newton) -> Answer:
-    site.policy.check_full_batch_mae()
-    width = request.plan.width
-    rows, gradient, hessian = 0, np.zeros(width), np.zeros((width, width))
-    for block in site.design(request.plan).blocks(site.in_fold(request.plan, request.fold)):
-        residuals = block.residuals(request.weights)
-        sizes = np.hypot(residuals, request.smoothing)
-        rows += len(block)
-        gradient += residuals / sizes @ block.z
-        hessian += (block.z.T * ((request.smoothing / sizes) ** 2 / sizes)) @ block.z
-    sums = {"rows": rows, "gradient": gradient, "hessian": upper(hessian)}
-    return Answer(sums)
+    def sums_of(block: Block) -> dict[str, Any]:
+        eta = block.z @ request.weights
+        return {
+            "rows": len(block),
+            "gradient": request.loss.gradient(block.y, eta) @ block.z,
+            "hessian": upper((block.z.T * request.loss.curvature(block.y, eta)) @ block.z),
+        }
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
+@answers(Trials)
 def trials(site: Site, request: Trials) -> Answer:
-    site.policy.check_full_batch_mae()
-    design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
-    chosen = slice(None) if keep is None else keep
-    residuals, change = design.residuals(request.weights)[chosen], (design.z @ request.direction)[chosen]
-    losses = [np.hypot(residuals + step * change, request.smoothing).sum() for step in request.steps]
-    return Answer({"losses": losses})
+    def sums_of(block: Block) -> dict[str, Any]:
+        y, eta, change = block.y, block.z @ request.weights, block.z @ request.direction
+        if request.loss.of_residual:  # then a tiny step is not lost in the rounding of a large η
+            y, eta = np.zeros(1), eta - y
+        return {"losses": [request.loss.value(y, eta + step * change).sum() for step in request.steps]}
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))

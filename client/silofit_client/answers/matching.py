@@ -7,18 +7,18 @@ import os
 import numpy as np
 import pyarrow.compute as pc
 
-from silofit_client.answers.answer import Answer
-from silofit_client.design import with_known_levels
-from silofit_client.ids import distinct_ids
-from silofit_client.masking import agree_with
-from silofit_client.policy import refusal
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.ids import distinct_ids
+from silofit_client.keys import agree_with
 from silofit_client.site import Site
+from silofit_common.arrays import Ints
 from silofit_common.crypto.keys import derive, seal, unseal
 from silofit_common.limits import MAX_IDS
 from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
-from silofit_common.protocol.request import FaultError
+from silofit_common.protocol.request import FaultError, refusal
 
 
+@answers(Agree)
 def agree_on_secret(site: Site, request: Agree) -> Answer:
     site.memory.erase("secret", "hashes", "matched", "teacher", "used")
     site.rematch()
@@ -50,13 +50,14 @@ def use_once(site: Site, mask: str, purpose: list[bytes]) -> None:
     site.memory.keep("used", used)
 
 
+@answers(Hashes)
 def hashes(site: Site, request: Hashes) -> Answer:
     kept = site.memory.recall("secret")
     if "secret" not in kept:
         site.memory.keep("secret", kept | {"secret": unseal(kept["opener"], request.sealed)})
-    rows = site.unchecked_rows(request.selection)
+    rows = site.rows(request.selection)
     if "hashes" not in site.memory:
-        _hash_ids(site, str(request.selection.id_column), with_known_levels(rows, request.levels, rows.train))
+        _hash_ids(site, str(request.selection.id_column), rows.with_known_levels(request.levels, rows.train))
     everything, size = site.memory.recall("hashes")["sorted"], HASH_BYTES * HASHES_PER_CHUNK
     chunk = everything[request.chunk * size : (request.chunk + 1) * size]
     return Answer(
@@ -81,14 +82,15 @@ def _hash_ids(site: Site, id_column: str, rows: np.ndarray) -> None:
     site.memory.keep("hashes", kept)
 
 
+def shared_rows(site: Site, request: Match) -> Ints:
+    rows = np.frombuffer(site.memory.recall("hashes")["rows"], np.int64)
+    return rows.compress(np.unpackbits(np.frombuffer(request.shared, np.uint8), count=len(rows)))
+
+
+@answers(Match)
 def match(site: Site, request: Match) -> Answer:
-    kept = site.memory.recall("hashes")
+    rows, id_column = shared_rows(site, request), site.memory.recall("hashes")["column"].decode()
     use_once(site, "match", [request.shared])
-    rows = np.frombuffer(kept["rows"], np.int64)
-    rows = rows[np.unpackbits(np.frombuffer(request.shared, np.uint8), count=len(rows)).astype(bool)]
-    if len(rows) < site.policy.min_rows:
-        raise refusal(f"min_rows = {site.policy.min_rows}", "the overlap is too small")
-    id_column = kept["column"].decode()
     by_id = pc.sort_indices(pc.utf8_normalize(site.table(id_column)[id_column].words.take(rows), "NFC")).to_numpy()
     site.memory.keep("matched", {"rows": rows[by_id].tobytes()})
     site.rematch()

@@ -4,9 +4,9 @@ import io
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
+from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.matching import run_secret, use_once
-from silofit_client.design import build_design
+from silofit_client.design.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Words
 from silofit_common.crypto.keys import derive
@@ -16,11 +16,11 @@ from silofit_common.protocol.joined import MAX_PARTIES, SCORE_BITS, Score, Score
 from silofit_common.protocol.request import FaultError
 
 
+@answers(Score)
 def score(site: Site, request: Score) -> Answer:
-    site.policy.check_scoring()
     secret, parties = run_secret(site)
-    rows = site.unchecked_rows(request.plan.selection.but(matched=True))
-    parts = build_design(rows, request.plan, site.name, rows.train).z @ request.weights
+    rows = site.rows(request.plan.selection.but(matched=True))
+    parts = np.concatenate([block.z @ request.weights for block in Design(rows, rows.train, request.plan).blocks()])
 
     def mask(party: str) -> Words:
         return random_words(derive(secret, "score", request.receiver, party), 1, len(parts))

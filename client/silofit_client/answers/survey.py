@@ -1,25 +1,29 @@
 """Answers that open a run, describe the columns, and close it."""
 
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
-from silofit_client.design import TermReader
-from silofit_client.policy import Policy
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.matrix import fold
+from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.design.terms import Cells
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
 from silofit_common.job import by_column
-from silofit_common.model import ModelFile
 from silofit_common.names import as_number, listing, suggestion
 from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import (
-    Below,
     ColumnKind,
     Columns,
+    CountsBelow,
     Declaration,
     Declare,
     Finish,
@@ -30,17 +34,16 @@ from silofit_common.protocol.survey import (
     Spread,
     Verify,
 )
+from silofit_common.results.model import ModelFile
 
 
+@answers(Identify)
 def identify(site: Site, request: Identify) -> Answer:
     return Answer(clear=Identity(name=site.name))
 
 
+@answers(Hello)
 def hello(site: Site, request: Hello) -> Answer:
-    if not request.secure:
-        site.policy.check_unmasked()
-    if request.scoring:
-        site.policy.check_scoring()
     if site.greeted:  # the last run never ended, and this is a new one
         site.forget()
     site.greeted = True
@@ -58,71 +61,85 @@ def hello(site: Site, request: Hello) -> Answer:
             if near
             else f"{table.origin} has {listing(table.names, 30)}. If that is no header, give --header-row.",
         )
-    return Answer(clear=declared_columns(table, (*request.na, *site.na), site.policy), offer_key=request.secure)
+    return Answer(clear=declared_columns(table, (*request.na, *site.na)), offer_key=request.secure)
 
 
-def declared_columns(table: Table, na: tuple[str, ...], policy: Policy) -> Columns:
+def declared_columns(table: Table, na: tuple[str, ...]) -> Columns:
     codes = by_column(na)
     kinds: dict[str, ColumnKind] = {}
     for name, column in table.columns.items():
         kind = column.without(codes.get(name, [])).kind
         kinds[column.name] = "number" if kind == "mixed" else kind
-    return Columns(kinds=kinds, min_group=policy.min_group)
+    return Columns(kinds=kinds)
 
 
+@answers(Declare)
 def declare(site: Site, request: Declare) -> Answer:
-    rows = site.rows(request.selection)
-    site.policy.check_intent(request.intent, rows)
-    declaration = Declaration(
+    return Answer(clear=declaration(site.rows(request.selection)))
+
+
+def declaration(rows: Rows) -> Declaration:
+    return Declaration(
         rows=len(rows.train),
         held_out=len(rows.test),
         dropped=rows.dropped,
         missing=rows.missing,
-        levels={name: tuple(rows.level_counts(name, rows.train)) for name in request.selection.categorical},
+        levels={name: tuple(rows.level_counts(name, rows.train)) for name in rows.selection.categorical},
         digest=rows.digest,
     )
-    return Answer(clear=declaration)
 
 
+@answers(Verify)
 def verify(site: Site, request: Verify) -> Answer:
     return Answer(digest=site.rows(request.selection).digest, offer_key=request.secure)
 
 
+def _with_target(plan: Plan, terms: Iterable[Floats], cells: Cells) -> Iterator[Floats]:
+    yield from terms
+    yield np.zeros(len(cells)) if plan.selection.target is None else cells.numbers(plan.selection.target)
+
+
+@answers(Means)
 def means(site: Site, request: Means) -> Answer:
-    rows = site.rows(request.plan.selection, len(request.plan.terms))
-    counts, totals = [], []
-    for values in TermReader(rows.columns, request.plan.terms).read(rows.train):
-        gaps = np.isnan(values)
-        counts.append(len(values) - np.count_nonzero(gaps))
-        totals.append((values[~gaps] if gaps.any() else values).sum())
-    sums = {"counts": [*counts, len(rows.train)], "totals": [*totals, rows.target(rows.train).sum()]}
-    return Answer(sums)
+    def sums_of(cells: Cells) -> dict[str, Any]:
+        counts, totals = [], []
+        for values in _with_target(request.plan, (term.values(cells) for term in request.plan.terms), cells):
+            gaps = np.isnan(values)
+            counts.append(len(values) - np.count_nonzero(gaps))
+            totals.append((values[~gaps] if gaps.any() else values).sum())
+        return {"counts": counts, "totals": totals}
+
+    return Answer(fold(sums_of, site.rows(request.plan.selection).cells()))
 
 
+@answers(Spread)
 def spread(site: Site, request: Spread) -> Answer:
     plan = request.plan
-    rows = site.rows(plan.selection, len(plan.terms))
-    filled = TermReader(rows.columns, plan.terms).filled(rows.train, plan.fill)
-    totals, squares = [], []
-    for mean in [*plan.fill, plan.offset]:
-        values = next(filled, None)
-        deviations = (rows.target(rows.train) if values is None else values) - mean
-        totals.append(deviations.sum())
-        squares.append(deviations @ deviations)
-    return Answer({"totals": totals, "squares": squares})
+
+    def sums_of(cells: Cells) -> dict[str, Any]:
+        totals, squares = [], []
+        for values, mean in zip(_with_target(plan, plan.filled(cells), cells), [*plan.fill, plan.offset], strict=True):
+            deviations = values - mean
+            totals.append(deviations.sum())
+            squares.append(deviations @ deviations)
+        return {"totals": totals, "squares": squares}
+
+    return Answer(fold(sums_of, site.rows(plan.selection).cells()))
 
 
-def below(site: Site, request: Below) -> Answer:
+@answers(CountsBelow)
+def counts_below(site: Site, request: CountsBelow) -> Answer:
     plan = request.plan
-    rows = site.rows(plan.selection, len(plan.terms))
-    filled = TermReader(rows.columns, plan.terms).filled(rows.train, plan.fill)
-    numeric = (values for term, values in zip(plan.terms, filled, strict=True) if term.level is None)
-    counts = [
-        np.searchsorted(np.sort(values), edges) for values, edges in zip(numeric, request.thresholds, strict=True)
-    ]
-    return Answer({"counts": counts})
+
+    def sums_of(cells: Cells) -> dict[str, Any]:
+        scaled = (values for term, values in zip(plan.terms, plan.filled(cells), strict=True) if term.scaled)
+        pairs = zip(scaled, request.thresholds, strict=True)
+        return {"counts": [np.searchsorted(np.sort(values), edges) for values, edges in pairs]}
+
+    return Answer(fold(sums_of, site.rows(plan.selection).cells()))
 
 
+@answers(Finish)
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("key", "sum", "secret", "hashes", "matched", "teacher", "used")
     site.finished = request

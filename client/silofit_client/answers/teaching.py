@@ -2,39 +2,36 @@
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
-from silofit_client.design import Design, build_design
-from silofit_client.policy import refusal
-from silofit_client.rows import Rows
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.matrix import Block, Design
+from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
 from silofit_common.maths.shrinkage import Candidate, blend, ridge_from_gram, shrinkage_path
 from silofit_common.protocol.joined import Learn, Lesson, Teach, Teaching
-from silofit_common.protocol.plan import Plan
-from silofit_common.protocol.request import FaultError
 
 TRUST_GRID = np.linspace(0.0, 1.5, 7)
 FEWEST_LABELS = 5
 MOST_STRETCH = 3.0
 
 
-def _on_overlap(site: Site, plan: Plan) -> Design:
-    return site.design(plan.but(selection=plan.selection.but(matched=True)))
+def _on_overlap(site: Site, plan: Plan) -> Block:
+    return site.design(plan.but(selection=plan.selection.but(matched=True))).whole
 
 
+@answers(Teach)
 def teach(site: Site, request: Teach) -> Answer:
     """Fit ridge to all the source's labelled rows. The weights stay here."""
-    design = site.design(request.plan)
+    design = site.design(request.plan).whole
     weights = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
     site.memory.keep("teacher", {"weights": weights.tobytes()})
     overlap = _on_overlap(site, request.plan)
-    if 0 < len(design) - len(overlap) < site.policy.min_rows:  # two means would differ by just these rows
-        raise refusal(f"min_rows = {site.policy.min_rows}", "too few rows lie outside the overlap")
     norms = np.linalg.norm(teacher_columns(site, overlap), axis=1)
     return Answer(clear=Teaching(mean=float(overlap.y.mean()) + request.plan.offset, norms=tuple(norms.tolist())))
 
 
-def teacher_columns(site: Site, overlap: Design) -> Floats:
+def teacher_columns(site: Site, overlap: Block) -> Floats:
     """The source model's scores on the overlap, and the labels there, both centred."""
     columns = np.array([overlap.z @ np.frombuffer(site.memory.recall("teacher")["weights"]), overlap.y])
     return np.asarray(columns - columns.mean(axis=1, keepdims=True))
@@ -50,31 +47,26 @@ def _taught_weights(centred: Floats, request: Learn) -> Floats:
     return weights + ridge_from_gram(gram, with_labels - gram @ weights, float(left), rows)
 
 
+@answers(Learn)
 def learn(site: Site, request: Learn) -> Answer:
     plan, overlap = request.plan, _on_overlap(site, request.plan)
     means = overlap.z.mean(axis=0)
     taught = _taught_weights(overlap.z - means, request)
     intercept = request.teaching.mean - float(means @ taught)
     lesson = Lesson(intercept=intercept, weights=taught, labels=0, trust=1.0, rmse=None, rmse_alone=None)
-    if request.target in site.table(plan.selection.id_column):
-        rows = site.unchecked_rows(plan.selection.but(target=request.target))
-        if _may_validate_on(site, rows):
-            lesson = _weigh_against_labels(intercept, taught, build_design(rows, plan, site.name, rows.train))
-    return Answer(clear=lesson if site.policy.share_summaries else lesson.but(rmse=None, rmse_alone=None))
+    if request.own_labels and (rows := labelled_rows(site, request)) and len(rows.train) >= FEWEST_LABELS:
+        lesson = _weigh_against_labels(intercept, taught, Design(rows, rows.train, plan).whole)
+    return Answer(clear=lesson)
 
 
-def _may_validate_on(site: Site, rows: Rows) -> bool:
-    """Labels are scarce by definition, so min_rows_per_term binds the overlap only. The other rules bind these too."""
-    try:
-        site.policy.check_rows(rows, rows.train, scope=" among the labelled rows")
-    except FaultError as error:
-        if len(rows.train):
-            site.say(f"This site's own labels are not used, by {error.fault.text}.")
-        return False
-    return len(rows.train) >= FEWEST_LABELS
+def labelled_rows(site: Site, request: Learn) -> Rows | None:
+    selection = request.plan.selection
+    return (
+        site.rows(selection.but(target=request.target)) if request.target in site.table(selection.id_column) else None
+    )
 
 
-def _weigh_against_labels(intercept: float, taught: Floats, labelled: Design) -> Lesson:
+def _weigh_against_labels(intercept: float, taught: Floats, labelled: Block) -> Lesson:
     """Blend candidate models by how well they predict the learner's own labels.
 
     Half the prior weight is on the source's model being right, intercept and all. The other half is on ridge fits with

@@ -4,65 +4,61 @@ from typing import Any
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.matrix import Block, fold
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, train
 from silofit_common.arrays import Floats
-from silofit_common.maths.losses import LOSSES
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, LossRequest, Measure, Train
+from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, MeasuringRequest, Train
 from silofit_common.seeds import generator
 
 
+@answers(Curvature)
 def curvature(site: Site, request: Curvature) -> Answer:
     """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
-    z = site.design(request.plan).z
-    bound = np.linalg.eigvalsh(z.T @ z / len(z))[-1]
-    if 0 < request.batch_size < len(z):
-        bound += np.einsum("ij,ij->i", z, z).max() / request.batch_size
+    design = site.design(request.plan)
+    bound = np.linalg.eigvalsh(sum(block.z.T @ block.z for block in design.blocks()) / np.float64(len(design)))[-1]
+    if 0 < request.batch_size < len(design):
+        bound += max(np.einsum("ij,ij->i", block.z, block.z).max() for block in design.blocks()) / request.batch_size
     marks = np.zeros(len(CURVATURE_GRID))
     marks[min(int(np.searchsorted(CURVATURE_GRID, bound * (1 - 1e-9))), len(marks) - 1)] = 1
     return Answer({"marks": marks})
 
 
-def _loss_sums(request: LossRequest, residuals: Floats) -> dict[str, Any]:
-    below = np.searchsorted(np.sort(np.abs(residuals)), request.thresholds) if request.thresholds else ()
-    return {"rows": len(residuals), "loss": LOSSES[request.loss].value(residuals, request.delta).sum(), "below": below}
+def _loss_sums(request: MeasuringRequest, y: Floats, eta: Floats) -> dict[str, Any]:
+    below = np.searchsorted(np.sort(np.abs(eta - y)), request.thresholds) if request.thresholds else ()
+    return {"rows": len(y), "loss": request.loss.value(y, eta).sum(), "below": below}
 
 
+@answers(Measure)
 def measure(site: Site, request: Measure) -> Answer:
-    design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
-    residuals = design.residuals(request.weights)
-    counted = residuals if keep is None else residuals[keep]
-    gradient = np.zeros(0)
-    if request.gradient:
-        site.policy.check_full_gradient(request.loss, request.delta, counted)
-        slopes = LOSSES[request.loss].derivative(residuals, request.delta)
-        gradient = (slopes if keep is None else slopes * keep) @ design.z
-    return Answer(_loss_sums(request, counted) | {"gradient": gradient})
+    def sums_of(block: Block) -> dict[str, Any]:
+        eta = block.z @ request.weights
+        return _loss_sums(request, block.y, eta) | {
+            "gradient": request.loss.gradient(block.y, eta) @ block.z if request.gradient else (),
+            "curvature": request.loss.curvature(block.y, eta).sum() if request.curvature else (),
+        }
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
+@answers(Train)
 def train_locally(site: Site, request: Train) -> Answer:
-    design = site.design(request.plan)
-    residuals = design.residuals(request.weights)
-    batch_size = min(request.batch_size or len(design), len(design))
-    if batch_size == len(design):
-        site.policy.check_full_gradient(request.loss, request.delta, residuals)
-    corrected = request.pooled_gradient is not None
+    rows = site.design(request.plan).whole
+    eta = rows.z @ request.weights
     descent = Descent(
-        request.loss,
-        request.delta,
-        request.step,
-        batch_size,
-        Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
+        loss=request.loss,
+        step=request.step,
+        batch_size=min(request.batch_size or len(rows), len(rows)),
+        penalty=Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
         anchor=request.weights,
         mu=request.mu,
-        baseline=LOSSES[request.loss].derivative(residuals, request.delta) if corrected else None,
+        baseline=None if request.pooled_gradient is None else request.loss.gradient(rows.y, eta),
         drift=request.pooled_gradient,
         device=site.device,
     )
     random = generator(request.plan.selection.seed, "train", site.name, request.round)
     epochs = request.stragglers.get(site.name, request.epochs)
-    weights, partial = train(site.backend or request.backend, design, descent, epochs, random, request.budget)
-    sums = _loss_sums(request, residuals) | {"weights": len(design) * weights}
-    return Answer(sums, Effort(partial=partial))
+    weights, partial = train(site.backend or request.backend, rows, descent, epochs, random, request.budget)
+    return Answer(_loss_sums(request, rows.y, eta) | {"weights": len(rows) * weights}, Effort(partial=partial))

@@ -29,6 +29,11 @@ class Categories:
     labels: list[str]  # sorted, with one spelling for each level
     codes: Ints  # -1 where the cell is missing
 
+    @cached_property
+    def code_of(self) -> dict[str, int]:
+        """By each level's key."""
+        return {level_key(label): code for code, label in enumerate(self.labels)}
+
 
 @dataclass(frozen=True)
 class Column:

@@ -8,7 +8,7 @@ from silofit_common.errors import InputError
 MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", "#n/a")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     separator: str | None = None
     decimal: str | None = None

@@ -1,8 +1,8 @@
 """Proximal mini-batch descent on F_k(w) + (μ/2)·‖w − anchor‖².
 
-With ψ the loss's derivative, one step on a batch is
+With ψ the loss's gradient, one step on a batch is
 
-    g = Σ z·(ψ(z·w − y) − baseline) / B + drift + μ·(w − anchor)
+    g = Σ z·(ψ(y, z·w) − baseline) / B + drift + μ·(w − anchor)
     w = shrink(w − η·g)
 
 FedSVRG sets `baseline` to each row's ψ at the anchor and `drift` to the pooled gradient; otherwise both are zero.
@@ -17,8 +17,9 @@ from functools import cache
 
 import numpy as np
 
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_common.arrays import Floats, Ints
+from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.protocol.request import FaultError
 
@@ -26,10 +27,9 @@ from silofit_common.protocol.request import FaultError
 BATCHES_PER_LOOK = 2048
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Descent:
-    loss: str
-    delta: float
+    loss: Loss
     step: float
     batch_size: int
     penalty: Penalty
@@ -45,9 +45,9 @@ Stepper = Callable[[Floats, Ints], Floats]
 
 
 @cache
-def _backend(name: str) -> Callable[[Design, Descent], Stepper]:
+def _backend(name: str) -> Callable[[Block, Descent], Stepper]:
     try:
-        make_stepper: Callable[[Design, Descent], Stepper] = importlib.import_module(
+        make_stepper: Callable[[Block, Descent], Stepper] = importlib.import_module(
             f"{__package__}.{name}_backend"
         ).make_stepper
     except ImportError as error:
@@ -59,7 +59,7 @@ def _backend(name: str) -> Callable[[Design, Descent], Stepper]:
 
 def train(
     backend: str,
-    design: Design,
+    design: Block,
     descent: Descent,
     epochs: int,
     random: np.random.Generator,

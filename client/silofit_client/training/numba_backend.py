@@ -1,5 +1,7 @@
 """The compiled backend. It compiles the very loss and penalty functions that NumPy runs."""
 
+import hashlib
+import marshal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,10 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, Stepper
 from silofit_common.arrays import Floats, Ints
-from silofit_common.maths.losses import LOSSES
+from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import proximal_terms, shrink
 
 ROWS_AHEAD = 12
@@ -39,15 +41,16 @@ register_jitable(proximal_terms)
 
 
 @cache
-def _kernel(loss: str) -> Callable[..., None]:
-    derivative = register_jitable(LOSSES[loss].derivative)
+def _kernel(kind: type[Loss]) -> Callable[..., None]:
+    """For a loss of the residual, the dot product starts from −y, and the loss is asked about a target of 0."""
+    gradient_of, shift = register_jitable(kind.gradient), kind.of_residual
 
     def steps(
         z: Floats, y: Floats, order: Ints, weights: Floats, anchor: Floats, baseline: Floats, drift: Floats,
-        l1: Floats, l2: Floats, size: int, step: float, mu: float, delta: float,
+        l1: Floats, l2: Floats, size: int, step: float, mu: float, losses: Any,
     ) -> None:  # fmt: skip
         rows, width = len(order), len(weights)
-        gradient = np.zeros(width)
+        gradient, loss = np.zeros(width), losses[0]
         threshold, factor = proximal_terms(l1, l2, step)
         for start in range(0, rows, size):
             count = min(size, rows - start)
@@ -60,10 +63,10 @@ def _kernel(loss: str) -> Callable[..., None]:
                 for column in range(0, width + FLOATS_PER_CACHE_LINE - 1, FLOATS_PER_CACHE_LINE):
                     prefetch(np.intp(z.ctypes.data) + 8 * (coming * width + column))
                 row = np.uintp(order[place])
-                residual = -y[row]
+                eta = -y[row] if shift else 0.0
                 for column in range(width):
-                    residual += z[row, column] * weights[column]
-                slope = derivative(residual, delta)
+                    eta += z[row, column] * weights[column]
+                slope = gradient_of(loss, 0.0 if shift else y[row], eta)
                 if len(baseline):
                     slope -= baseline[row]
                 for column in range(width):
@@ -73,18 +76,23 @@ def _kernel(loss: str) -> Callable[..., None]:
                 weights[column] = shrink(weights[column] - step * slope, threshold[column], factor[column])
                 gradient[column] = 0.0
 
+    # numba names its cache files after the function, and notices a change to this file only.
+    codes = (marshal.dumps(each.__code__, 2) for each in (kind.gradient, shrink, proximal_terms))
+    steps.__qualname__ = f"steps_{hashlib.sha256(kind.name.encode() + b''.join(codes)).hexdigest()[:16]}"
     kernel: Any = numba.njit(steps, fastmath={"reassoc", "contract"}, error_model="numpy", nogil=True)
     with suppress(RuntimeError):  # with nowhere to write, each process compiles it
         kernel.enable_caching()
     return kernel  # type: ignore[no-any-return]
 
 
-def make_stepper(design: Design, descent: Descent) -> Stepper:
-    kernel, anchor = _kernel(descent.loss), descent.anchor.copy()
+def make_stepper(design: Block, descent: Descent) -> Stepper:
+    kernel, anchor = _kernel(type(descent.loss)), descent.anchor.copy()
     baseline = np.zeros(0) if descent.baseline is None else descent.baseline
     drift = np.zeros_like(anchor) if descent.drift is None else descent.drift.copy()
     l1, l2 = descent.penalty.l1.copy(), descent.penalty.l2.copy()
-    numbers = descent.batch_size, float(descent.step), float(descent.mu), float(descent.delta)
+    fields = dict(descent.loss) or {"unused": 0.0}
+    losses = np.array([tuple(fields.values())], [(name, np.float64) for name in fields])
+    numbers = descent.batch_size, float(descent.step), float(descent.mu), losses
 
     def take_steps(weights: Floats, order: Ints) -> Floats:
         weights = weights.copy()

@@ -1,14 +1,13 @@
 """The reference backend."""
 
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, Stepper
 from silofit_common.arrays import Floats, Ints
-from silofit_common.maths.losses import LOSSES
 from silofit_common.maths.penalty import shrink
 
 
-def make_stepper(design: Design, descent: Descent) -> Stepper:
-    derivative, size, penalised = LOSSES[descent.loss].derivative, descent.batch_size, descent.penalty.active
+def make_stepper(design: Block, descent: Descent) -> Stepper:
+    gradient_of, size, penalised = descent.loss.gradient, descent.batch_size, descent.penalty.active
     usual = descent.penalty.proximal_terms(descent.step) if penalised else ()
     whole = size >= len(design)
 
@@ -16,7 +15,7 @@ def make_stepper(design: Design, descent: Descent) -> Stepper:
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             z, y = (design.z, design.y) if whole else (design.z.take(batch, axis=0), design.y[batch])
-            slopes = derivative(z @ weights - y, descent.delta)
+            slopes = gradient_of(y, z @ weights)
             if descent.baseline is not None:
                 slopes -= descent.baseline[batch]
             gradient, step = slopes @ z / len(y), descent.step * (len(y) / size)

@@ -1,24 +1,15 @@
 """The same objective, differentiated by autograd, on a CPU or a GPU."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
-from torch.nn import functional
 
-from silofit_client.design import Design
+from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, Stepper
 from silofit_common.arrays import Floats, Ints
 from silofit_common.errors import InputError
 
-TOTAL_LOSSES: dict[str, Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]] = {
-    "mse": lambda fitted, y, delta: functional.mse_loss(fitted, y, reduction="sum"),
-    "huber": lambda fitted, y, delta: functional.huber_loss(fitted, y, reduction="sum", delta=delta),
-    "mae": lambda fitted, y, delta: functional.l1_loss(fitted, y, reduction="sum"),
-}
 
-
-def make_stepper(design: Design, descent: Descent) -> Stepper:
+def make_stepper(design: Block, descent: Descent) -> Stepper:
     def tensor(array: Floats | Ints) -> torch.Tensor:
         return torch.as_tensor(np.require(array, requirements="W"), device=descent.device)
 
@@ -35,7 +26,7 @@ def make_stepper(design: Design, descent: Descent) -> Stepper:
         for batch in tensor(order).split(descent.batch_size):
             weights = weights.detach().requires_grad_()
             fitted = z[batch] @ weights
-            total = TOTAL_LOSSES[descent.loss](fitted, y[batch], descent.delta)
+            total = descent.loss.in_torch(y[batch], fitted)
             if baseline is not None:
                 total = total - baseline[batch] @ fitted
             objective = total / len(batch) + drift @ weights + descent.mu / 2 * (weights - anchor).square().sum()

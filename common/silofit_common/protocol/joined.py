@@ -1,14 +1,15 @@
 """Requests of vertical and transfer runs, where parties hold different columns about the same people."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from silofit_common.design.plan import Selection, SentPlan
 from silofit_common.limits import MAX_IDS, MAX_MESSAGE_BYTES, MAX_TERMS
+from silofit_common.packet import Array, Blob, Count, Label, Packet
 from silofit_common.protocol.masking import KeyShare
-from silofit_common.protocol.packet import Array, Blob, Count, Label, Packet
-from silofit_common.protocol.plan import Selection, SentPlan
-from silofit_common.protocol.request import PlanRequest, Request
+from silofit_common.protocol.request import PlanRequest, Request, Says
+from silofit_common.protocol.survey import ROW_COUNTS
 from silofit_common.protocol.training import Fold
 
 MAX_PARTIES = 16
@@ -20,29 +21,31 @@ SCORE_BITS = 36  # for scores in units of the target's sd
 
 
 class Sealed(Packet):
-    secrets: dict[Label, Blob] = Field(max_length=MAX_PARTIES)
+    secrets: Annotated[
+        dict[Label, Blob],
+        Field(max_length=MAX_PARTIES),
+        Says("a secret, sealed for the other parties", from_data=False),
+    ]
 
 
 class Agree(Request):
     """The first party by name draws the run's secret and seals it for each of the others."""
 
     route = "query.agree"
-    sends = "a secret, sealed for the other parties"
     clear = Sealed
 
     keys: dict[Label, KeyShare] = Field(min_length=2, max_length=MAX_PARTIES)
 
 
 class IdHashes(Packet):
-    count: int = Field(ge=0, le=MAX_IDS)
-    dropped: Count
-    missing: dict[Label, Count]
-    hashes: Blob
+    count: Annotated[int, Field(ge=0, le=MAX_IDS), ROW_COUNTS]
+    dropped: Annotated[Count, ROW_COUNTS]
+    missing: Annotated[dict[Label, Count], ROW_COUNTS]
+    hashes: Annotated[Blob, Says("sorted keyed hashes of the ids")]
 
 
 class Hashes(Request):
     route = "query.hashes"
-    sends = "sorted keyed hashes of the ids, and counts of rows and missing cells"
     clear = IdHashes
 
     selection: Selection
@@ -53,21 +56,19 @@ class Hashes(Request):
 
 class Match(Request):
     route = "query.match"
-    sends = "nothing"
 
     shared: Blob  # a bit for each hash that the party sent
 
 
 class MaskedBlock(Packet):
-    block: Blob
-    corrections: dict[Label, Blob] = Field(max_length=MAX_PARTIES)
+    block: Annotated[Blob, Says("columns under one-time masks")]
+    corrections: Annotated[dict[Label, Blob], Field(max_length=MAX_PARTIES), Says("masked correction terms")]
 
 
 class Cross(PlanRequest):
     """One chunk of the matched rows under a one-time mask, with terms that let only the cross products out."""
 
     route = "query.cross"
-    sends = "masked columns and masked correction terms"
     clear = MaskedBlock
 
     nonce: Blob
@@ -77,6 +78,10 @@ class Cross(PlanRequest):
     chunk: Count
     fold: Fold | None = None
     teacher: bool = False  # send the scores of the party's own model, and its labels, instead of its columns
+
+    @property
+    def fold_count(self) -> int:
+        return self.fold.folds if self.fold else 1
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,44 +93,42 @@ class Cross(PlanRequest):
 
 
 class Teaching(Packet):
-    mean: float  # of the source's labels on the overlap
-    norms: tuple[float, float]  # of its scores and of those labels, both centred
+    mean: Annotated[float, Says("the mean of the labels on the overlap")]
+    norms: Annotated[tuple[float, float], Says("the spread of the source model's scores and of the labels there")]
 
 
 class Teach(PlanRequest):
     route = "query.teach"
-    sends = "the mean of the labels on the overlap, and the spread of those and of the source model's scores"
     clear = Teaching
 
 
 class Lesson(Packet):
-    intercept: float
-    weights: Array
-    labels: Count
-    trust: float
-    rmse: float | None  # leave-one-out, with the source
-    rmse_alone: float | None
+    intercept: Annotated[float, Says("the fitted weights")]
+    weights: Annotated[Array, Says("the fitted weights")]
+    labels: Annotated[Count, Says("the number of own labels")]
+    trust: Annotated[float, Says("how far the source is trusted")]
+    rmse: Annotated[float | None, Says("validation errors", summary=True)]  # leave-one-out, with the source
+    rmse_alone: Annotated[float | None, Says("validation errors", summary=True)]
 
 
 class Learn(PlanRequest):
     route = "train.learn"
-    sends = "the fitted weights, the number of own labels, and validation errors if the policy allows"
     clear = Lesson
 
     target: Label
     teaching: Teaching
     cross: Array  # the terms times the source's scores and times its labels, summed over the overlap
+    own_labels: bool = True  # weigh the source against the learner's own labels
 
 
 class ScoreShare(Packet):
-    share: Blob
+    share: Annotated[Blob, Says("masked parts of the predictions")]
 
 
 class Score(Request):
     """A party's part of each matched row's prediction. The label holder also gets the others' masked total."""
 
     route = "query.score"
-    sends = "masked parts of the predictions"
     clear = ScoreShare
 
     plan: SentPlan

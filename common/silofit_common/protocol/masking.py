@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import Field
 
 from silofit_common.limits import MAX_SITES
-from silofit_common.protocol.packet import Blob, Label, Packet
-from silofit_common.protocol.request import Request
+from silofit_common.packet import Blob, Label, Packet
+from silofit_common.protocol.request import Request, Says
 
 NEIGHBOURS = 16
 
@@ -37,18 +38,16 @@ class Masked(Packet):
 
 class NewKey(Request):
     route = "query.new_key"
-    sends = "a public key"
 
 
 class Seeds(Packet):
-    seeds: dict[Label, Blob] = Field(max_length=NEIGHBOURS)
+    seeds: Annotated[dict[Label, Blob], Field(max_length=NEIGHBOURS), Says("seeds of self-masks", from_data=False)]
 
 
 class Unmask(Request):
     """Sent once every member has answered. The site gives up its self-mask's seed; the pairwise masks stay."""
 
     route = "query.unmask"
-    sends = "the seed of the site's self-mask"
     clear = Seeds
 
     nonce: Blob
@@ -58,7 +57,6 @@ class Recover(Request):
     """Asks for shares of the seeds of neighbours that answered and then dropped out."""
 
     route = "query.recover"
-    sends = "shares of neighbours' self-mask seeds"
     clear = Seeds
 
     nonce: Blob

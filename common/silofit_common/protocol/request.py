@@ -1,48 +1,120 @@
-"""The contract of a request: the sums that answer it, and the fields that stay in the clear."""
+"""The contract of a request: the sums that answer it, and the fields that stay in the clear.
+
+Each of those is declared with the words for it. A site's audit log, `silofit check` and the report take their lists of
+what leaves a site from these declarations, and a site can send nothing that is not declared.
+"""
 
 import math
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
 
 from silofit_common.arrays import Floats
-from silofit_common.protocol.packet import Array, Packet
-from silofit_common.protocol.plan import SentPlan
+from silofit_common.design.plan import SentPlan
+from silofit_common.errors import InputError
+from silofit_common.packet import Array, Packet
 
-Shapes = dict[str, tuple[int, ...]]
 Sums = dict[str, Floats]
+
+
+class Sum(NamedTuple):
+    """A field that the server only adds up, and that secure aggregation masks."""
+
+    says: str
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Says:
+    """Annotates a field that the server reads site by site."""
+
+    text: str
+    summary: bool = False  # it is one of the site's own figures, and is None unless the policy shares those
+    from_data: bool = True  # false for keys and the like
+
+
+@cache
+def clear_fields(kind: type[Packet] | None) -> dict[str, Says]:
+    """Raises StopIteration for a field that has no words."""
+    fields = kind.model_fields if kind else {}
+    return {name: next(each for each in field.metadata if isinstance(each, Says)) for name, field in fields.items()}
+
+
+REQUESTS: dict[str, type["Request"]] = {}
 
 
 class Request(Packet):
     route: ClassVar[str]  # Flower's message type
-    sends: ClassVar[str]  # what leaves the site, in words for its audit log and the report
-    clear: ClassVar[type[Packet] | None] = None  # the fields that the server reads site by site
+    clear: ClassVar[type[Packet] | None] = None
 
-    def shapes(self) -> Shapes:
-        """The fields that the server only adds up, and that secure aggregation masks."""
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "route" in vars(cls):
+            REQUESTS[cls.route] = cls
+
+    def sums(self) -> dict[str, Sum]:
         return {}
+
+    @property
+    def parts(self) -> tuple["Request", ...]:
+        """This request, and any others that are answered in the same exchange."""
+        return (self,)
+
+    @cached_property
+    def all_sums(self) -> dict[str, Sum]:
+        return {name: each for part in self.parts for name, each in part.sums().items()}
 
     @cached_property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes().values()))
+        return sum(math.prod(each.shape) for each in self.all_sums.values())
+
+    @cached_property
+    def summed(self) -> tuple[str, ...]:
+        """The sums in words."""
+        return tuple(dict.fromkeys(each.says for each in self.all_sums.values() if each.shape[-1:] != (0,)))
 
     def flatten(self, sums: Mapping[str, Any]) -> Floats:
-        vector = np.concatenate([sums[name] for name in self.shapes()], axis=None, dtype=np.float64)
+        vector = np.concatenate([sums[name] for name in self.all_sums], axis=None, dtype=np.float64)
         return vector.reshape(self.size)
 
     def split(self, vector: Floats) -> Sums:
         sums, start = {}, 0
-        for name, shape in self.shapes().items():
+        for name, (_, shape) in self.all_sums.items():
             sums[name] = vector[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
         return sums
 
 
+def _take_request(value: Any, info: ValidationInfo) -> Request:
+    if isinstance(value, Request):
+        return value
+    if not isinstance(value, dict) or not isinstance(route := value.get("route"), str) or route not in REQUESTS:
+        raise ValueError("is no request that is known here")
+    return REQUESTS[route].model_validate(value.get("fields"), context=info.context)
+
+
+def _put_request(request: Request, info: SerializationInfo) -> dict[str, Any]:
+    return {"route": request.route, "fields": request.model_dump(mode="json", context=info.context)}
+
+
+# A request inside another.
+SentRequest = Annotated[Request, PlainValidator(_take_request), PlainSerializer(_put_request)]
+
+
 class PlanRequest(Request):
+    """A question about the rows and terms of a plan."""
+
     plan: SentPlan
+
+    @property
+    def fold_count(self) -> int:
+        """Above 1 if it concerns cross-validation folds, which the policy then binds one by one."""
+        return 1
 
 
 class ModelRequest(PlanRequest):
@@ -74,6 +146,19 @@ class FaultError(Exception):
         super().__init__(text)
         self.fault = Fault(kind=kind, text=text[:2000])
         self.local = local
+
+
+def refusal(rule: str, reason: str, local: str | None = None) -> FaultError:
+    return FaultError("refused", f"{rule}: {reason}", local)
+
+
+@contextmanager
+def local_faults(origin: str) -> Iterator[None]:
+    """On one machine there is no server to keep the details from."""
+    try:
+        yield
+    except FaultError as error:
+        raise InputError(error.local or f"{origin}: {error.fault.text}.") from None
 
 
 def upper(matrix: Floats) -> Floats:

@@ -1,19 +1,19 @@
-"""Requests that train and evaluate."""
+"""Requests that train."""
 
 from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from silofit_common.job import Backend, LossName
+from silofit_common.job import Backend
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
-from silofit_common.maths.metrics import ERROR_SUMS
-from silofit_common.model import Metrics
-from silofit_common.protocol.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import ModelRequest, PlanRequest, Shapes, upper_size
+from silofit_common.losses.loss import SentLoss
+from silofit_common.packet import Array, Count, Label, Packet
+from silofit_common.protocol.request import ModelRequest, PlanRequest, Says, Sum, upper_size
 
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Thresholds = Annotated[tuple[float, ...], Field(max_length=1024)]
+ROWS, LOSS = Sum("a count of rows"), Sum("a total loss")
 
 # The entry of a Flower strategy's config that holds a packed Train request.
 JOB_ENTRY = "silofit-job"
@@ -32,41 +32,74 @@ class Fold(Packet):
 
 class Curvature(PlanRequest):
     route = "query.curvature"
-    sends = "one mark on a coarse grid, to set the step size"
 
     batch_size: Count
 
-    def shapes(self) -> Shapes:
-        return {"marks": CURVATURE_GRID.shape}
+    def sums(self) -> dict[str, Sum]:
+        return {"marks": Sum("one mark on a coarse grid, to set the step size", CURVATURE_GRID.shape)}
+
+
+class Gram(PlanRequest):
+    route = "query.gram"
+
+    folds: int = Field(default=1, ge=1, le=MAX_FOLDS)
+
+    @property
+    def fold_count(self) -> int:
+        return self.folds
+
+    def sums(self) -> dict[str, Sum]:
+        says = "the Gram matrix of the terms and the target" + ", for each fold" * (self.folds > 1)
+        return {"rows": Sum(ROWS.says, (self.folds,)), "gram": Sum(says, (self.folds, upper_size(self.plan.width + 1)))}
 
 
 class LossRequest(ModelRequest):
-    loss: LossName
-    delta: float = Field(default=1.0, gt=0)
-    thresholds: Thresholds = ()  # count the residuals whose size is below each
-
-
-class Measure(LossRequest):
-    route = "evaluate.measure"
-    sends = "a total loss, counts of residual sizes, and a total gradient where asked"
-
-    gradient: bool = False
+    loss: SentLoss
     fold: Fold | None = None
 
-    def shapes(self) -> Shapes:
-        gradient = self.plan.width if self.gradient else 0
-        return {"rows": (), "loss": (), "below": (len(self.thresholds),), "gradient": (gradient,)}
+    @property
+    def fold_count(self) -> int:
+        return self.fold.folds if self.fold else 1
+
+    @property
+    def gradient_rows(self) -> int | None:
+        """The rows behind each gradient that the answer shows: 0 for all the site's, and None if it shows none."""
+        return None
+
+
+class MeasuringRequest(LossRequest):
+    thresholds: Thresholds = ()  # count the residuals whose size is below each
+
+    def sums(self) -> dict[str, Sum]:
+        return {"rows": ROWS, "loss": LOSS, "below": Sum("counts of residual sizes", (len(self.thresholds),))}
+
+
+class Measure(MeasuringRequest):
+    route = "evaluate.measure"
+
+    gradient: bool = False
+    curvature: bool = False
+
+    @property
+    def gradient_rows(self) -> int | None:
+        return 0 if self.gradient else None
+
+    def sums(self) -> dict[str, Sum]:
+        return super().sums() | {
+            "gradient": Sum("a total gradient", (self.plan.width * self.gradient,)),
+            "curvature": Sum("the total curvature of the loss", (int(self.curvature),)),
+        }
 
 
 class Effort(Packet):
-    partial: bool
+    partial: Annotated[bool, Says("whether the site's time ran out", from_data=False)]
 
 
-class Train(LossRequest):
+class Train(MeasuringRequest):
     route = "train.local"
-    sends = "the trained weights times the row count, a total loss, and counts of residual sizes"
     clear = Effort
 
+    fold: None = None
     round: Count
     epochs: Epochs
     batch_size: Count
@@ -78,8 +111,12 @@ class Train(LossRequest):
     budget: float | None = Field(default=None, gt=0)  # seconds, after which the site sends what it has
     stragglers: dict[Label, Epochs] = {}  # simulated: these sites stop after fewer epochs
 
-    def shapes(self) -> Shapes:
-        return {"rows": (), "loss": (), "below": (len(self.thresholds),), "weights": (self.plan.width,)}
+    @property
+    def gradient_rows(self) -> int:
+        return self.batch_size
+
+    def sums(self) -> dict[str, Sum]:
+        return super().sums() | {"weights": Sum("the trained weights times the row count", (self.plan.width,))}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -90,67 +127,31 @@ class Train(LossRequest):
         return self
 
 
-class Gram(PlanRequest):
-    route = "query.gram"
-    sends = "the Gram matrix of the terms and the target"
-
-    folds: int = Field(default=1, ge=1, le=MAX_FOLDS)
-
-    def shapes(self) -> Shapes:
-        return {"rows": (self.folds,), "gram": (self.folds, upper_size(self.plan.width + 1))}
-
-
-class SmoothedRequest(ModelRequest):
-    """About the loss sqrt(r² + smoothing²), which tends to MAE. A policy must allow it, as it must full-batch MAE."""
-
-    smoothing: float = Field(gt=0)
-    fold: Fold | None = None
-
-
-class Newton(SmoothedRequest):
+class Newton(LossRequest):
     route = "query.newton"
-    sends = "a gradient and a Hessian that depend on the residuals"
 
-    def shapes(self) -> Shapes:
-        return {"rows": (), "gradient": (self.plan.width,), "hessian": (upper_size(self.plan.width),)}
+    @property
+    def gradient_rows(self) -> int:
+        return 0
+
+    def sums(self) -> dict[str, Sum]:
+        return {
+            "rows": ROWS,
+            "gradient": Sum("a total gradient", (self.plan.width,)),
+            "hessian": Sum("a Hessian matrix, which depends on the fit", (upper_size(self.plan.width),)),
+        }
 
 
-class Trials(SmoothedRequest):
+class Trials(LossRequest):
     route = "query.trials"
-    sends = "total losses at trial weights"
 
     direction: Array
     steps: Thresholds
 
-    def shapes(self) -> Shapes:
-        return {"losses": (len(self.steps),)}
+    @property
+    def gradient_rows(self) -> int:
+        """Losses that are close together give a gradient."""
+        return 0
 
-
-class Summary(Packet):
-    """A site's own figures. Each is left out unless its policy allows it."""
-
-    metrics: Metrics | None = None
-    test_metrics: Metrics | None = None
-    means: dict[Label, float] | None = None
-
-
-class Evaluate(LossRequest):
-    """Here the thresholds are the edges of a histogram of signed residuals."""
-
-    route = "evaluate.final"
-    sends = "error totals, a residual histogram, and the site's own error and column means if its policy allows"
-    clear = Summary
-
-    sandwich: bool = False  # Σ r²·zz', for HC1 standard errors
-    own_fit: bool = False  # the squares and degrees of freedom left by the site's own fit
-
-    def shapes(self) -> Shapes:
-        return {
-            "loss": (),
-            "train": (ERROR_SUMS,),
-            "test": (ERROR_SUMS,),
-            "below": (len(self.thresholds),),
-            "huber": (2 * (self.loss == "huber"),),  # rows inside ±δ, and Σψ²
-            "sandwich": (upper_size(self.plan.width) * self.sandwich,),
-            "own_fit": (2 * self.own_fit,),
-        }
+    def sums(self) -> dict[str, Sum]:
+        return {"losses": Sum("total losses at trial weights", (len(self.steps),))}

@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
 
 from silofit_common.arrays import Floats
 from silofit_common.crypto import ring
-from silofit_common.errors import InputError
+from silofit_common.packet import Packet
 from silofit_common.protocol import flower
 from silofit_common.protocol.envelope import parts_of, request_parts, size_of
 from silofit_common.protocol.flower import Parts, content
 from silofit_common.protocol.masking import Group, KeyShare, Masked
-from silofit_common.protocol.request import Fault, Request
-from silofit_common.protocol.survey import Identify
+from silofit_common.protocol.request import Fault, Request, clear_fields
 from silofit_server.grids.base import MALFORMED, NamedGrid
 
 Faults = dict[str, Fault]
@@ -32,36 +31,18 @@ class Reply:
 
 @dataclass
 class Courier:
-    grid: Grid
+    grid: NamedGrid
     timeout: float
     exchanges: int = 0
     traffic: Traffic = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # what each site's data looked like at the survey
     keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
-    _names: dict[int, str] = field(default_factory=dict)
     _nodes: dict[str, int] = field(default_factory=dict)
 
     def present(self) -> dict[str, int]:
         """The node id of each site that can be reached now."""
-        self._nodes = self.grid.connected() if isinstance(self.grid, NamedGrid) else self._identify()
+        self._nodes = self.grid.connected()
         return self._nodes
-
-    def _identify(self) -> dict[str, int]:
-        nodes = list(self.grid.get_node_ids())
-        asked = content(request_parts(Identify()))
-        messages = [Message(asked, node, Identify.route) for node in nodes if node not in self._names]
-        for message in self.grid.send_and_receive(messages, timeout=self.timeout) if messages else ():
-            outcome = self._read("", Identify(), message, masked=False)
-            if not isinstance(outcome, Fault):
-                self._names[message.metadata.src_node_id] = outcome.clear.name
-            elif self.exchanges:  # the run is under way, and a stray node must not end it
-                self._names[message.metadata.src_node_id] = ""
-            else:
-                raise InputError(
-                    f"A SuperNode cannot act as a site: {outcome.text}. Check its --node-config and its log."
-                )
-        # A SuperNode that restarts gets a new id. The later one wins.
-        return {name: node for node, name in self._names.items() if name and node in nodes}
 
     def exchange(
         self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None
@@ -103,8 +84,7 @@ class Courier:
                 self.keys[site] = KeyShare.unpack(parts["key"])
             if "digest" in parts and site in self.digests and parts["digest"][0] != self.digests[site].encode():
                 return Fault(kind="changed", text="its data has changed since the survey")
-            if site:
-                self._count(site, f"{request.sends} (sums masked)" if masked else request.sends, size_of(parts))
+            self._count(site, _words(request.summed, request.clear, masked), size_of(parts))
             return _reply(request, parts, masked)
         except (ValueError, KeyError):
             return Fault(kind="error", text="its answer was malformed")
@@ -112,6 +92,14 @@ class Courier:
     def _count(self, site: str, sent: str, size: int) -> None:
         answers, total = self.traffic.setdefault(site, {}).get(sent, (0, 0))
         self.traffic[site][sent] = answers + 1, total + size
+
+
+@cache
+def _words(sums: tuple[str, ...], clear: type[Packet] | None, masked: bool) -> str:
+    fields = dict.fromkeys(each.text + " if its policy allows" * each.summary for each in clear_fields(clear).values())
+    parts = [f"{'masked' if masked else 'not masked'}: {', '.join(sums)}"] if sums else []
+    parts += [f"in the clear: {', '.join(fields)}"] if fields else []
+    return "; ".join(parts) or "nothing from the data"
 
 
 def _reply(request: Request, parts: Parts, masked: bool) -> Reply | Fault:

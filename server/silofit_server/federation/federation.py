@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from silofit_common.console import Say
 from silofit_common.crypto import ring
@@ -14,14 +14,23 @@ from silofit_common.protocol.request import Fault, Request
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
-from silofit_server.grids.base import NamedGrid
 
-POLL_SECONDS = 0.02
 REMIND_SECONDS = 30.0
 MOST_STALE_ANSWERS = 5
 MOST_REPORTS_OF_A_SITE = 5
 _ABSENT = Fault(kind="lost", text="it is not connected")
 Attempt = Callable[[Sequence[str]], tuple[Total | None, Faults]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Where the run is, for messages."""
+
+    name: str
+    trains: bool = False  # so a result that is not finite means that training has diverged
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class RefusalError(InputError):
@@ -54,7 +63,7 @@ class Federation:
         self.courier, self._wait, self._say = courier, wait or float("inf"), say
         self.roster: list[str] = []
         self.secure, self.smallest_group = False, 1
-        self.stage = "the survey"
+        self.stage = Stage("the survey")
         self._reports: Counter[str] = Counter()
         self._away: set[str] = set()
 
@@ -76,10 +85,9 @@ class Federation:
             if now - shown_at > (REMIND_SECONDS if state == shown else 2.0):
                 shown, shown_at = state, now
                 self._say(f"Waiting for {state}.")
-            time.sleep(POLL_SECONDS if isinstance(self.courier.grid, NamedGrid) else 0.5)
+            time.sleep(self.courier.grid.poll_seconds)
         self.roster = sorted(names or here[:count])
-        if isinstance(self.courier.grid, NamedGrid):
-            self.courier.grid.fix_roster(self.roster)
+        self.courier.grid.fix_roster(self.roster)
         return self.roster
 
     def ask(
@@ -154,12 +162,12 @@ class Federation:
             raise RunError(
                 f"Gave up on {self.stage} after {self._wait:g} s. {describe(missing)} Continue with --resume."
             )
-        time.sleep(POLL_SECONDS if isinstance(self.courier.grid, NamedGrid) else 0.5)
+        time.sleep(self.courier.grid.poll_seconds)
         return since
 
     def _failure(self, failed: Faults) -> Exception:
         kinds = {fault.kind for fault in failed.values()}
-        if kinds == {"diverged"} and self.stage.startswith("round"):
+        if kinds == {"diverged"} and self.stage.trains:
             return DivergenceError(f"in {self.stage} the result from {listing(failed)} was not finite")
         if "input" in kinds:
             return InputError(describe(failed))

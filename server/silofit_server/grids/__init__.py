@@ -1,1 +1,1 @@
-"""Flower Grids for the `grpc` and `inline` runtimes. The `superlink` runtime uses Flower's own."""
+"""A Flower Grid for each runtime, with the sites known by name."""

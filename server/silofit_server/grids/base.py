@@ -14,6 +14,11 @@ LOST, MALFORMED = 101, 102
 
 
 class NamedGrid(Grid):
+    """A Grid that knows its sites by name."""
+
+    poll_seconds = 0.02  # between two looks for a site that is away
+    in_one_process = False
+
     def __init__(self) -> None:
         self._run = flower.begin_run()
         self._serial = itertools.count(1)

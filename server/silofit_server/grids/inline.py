@@ -11,6 +11,8 @@ App = Callable[[Message, Context], Message]
 
 
 class InlineGrid(NamedGrid):
+    in_one_process = True
+
     def __init__(self, apps: Mapping[str, App]) -> None:
         super().__init__()
         self._nodes = {name: flower.node_id(name) for name in apps}

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from silofit_common.model import ModelFile
-from silofit_server.report.wording import coefficients, number
+from silofit_common.results.coefficients import coefficients
+from silofit_common.results.model import ModelFile
+from silofit_server.report.wording import number
 
 MOST_POINTS = 200
 MOST_COMPARED_COLUMNS = 8

@@ -1,38 +1,42 @@
 """report.html: one file with no script and nothing to fetch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from silofit_common.model import ModelFile
+from silofit_common.results.model import ModelFile
 from silofit_server.federation.courier import Traffic
 from silofit_server.report import charts, wording
 
 
-def job_file(model: ModelFile) -> str:
-    """The whole job as TOML, defaults included, so that it repeats the run in later releases too."""
+def job_file(model: ModelFile, unused: Collection[str]) -> str:
+    """The options that the job read, as TOML with the defaults, so that it repeats the run in later releases too."""
     return tomli_w.dumps(
-        {name.replace("_", "-"): value for name, value in model.job.items() if value not in (None, [])}
+        {
+            name.replace("_", "-"): value
+            for name, value in model.job.items()
+            if value not in (None, []) and name not in unused
+        }
     )
 
 
-def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic) -> str:
+def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str] = ()) -> str:
     environment = Environment(
         loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"number": wording.number, "commas": "{:,}".format}
     rounds = charts.Rounds.read(history, model.rounds)
     path = sorted((l1 or l2, loss) for l1, l2, loss in model.validation.path) if model.validation else []
-    losses = tuple(f"Site '{site}' drops" for site in model.sites)  # these have a part of their own
+    losses = {site.losses(name) for name, site in model.sites.items() if site.rows}  # these have a part of their own
     kinds: dict[str, list[int]] = {}
     for sent in traffic.values():
         for kind, (answers, size) in sent.items():
             kinds[kind] = [a + b for a, b in zip(kinds.get(kind, [0, 0, 0]), (1, answers, size), strict=True)]
     return environment.get_template("report.html.j2").render(
         model=model,
-        notes=[note for note in model.notes if not note.startswith(losses)],
+        notes=[note for note in model.notes if note not in losses],
         wording=wording,
         rounds=rounds,
         loss=charts.line(rounds.losses) if len(rounds.losses) > 1 else None,
@@ -46,5 +50,5 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
             for site in model.sites
             if (own := traffic.get(site))
         },
-        job=job_file(model),
+        job=job_file(model, unused),
     )

@@ -1,13 +1,13 @@
 """A model in words and in a coefficient table."""
 
 import math
-from dataclasses import dataclass
 
-from silofit_common.model import INTERCEPT, FTest, Metrics, ModelFile
+from silofit_common.losses import LOSSES
 from silofit_common.names import counted
+from silofit_common.results.coefficients import coefficients
+from silofit_common.results.model import FTest, Metrics, ModelFile
 
 STRATEGY_NAMES = {"fedavg": "FedAvg", "fedprox": "FedProx", "fedsgd": "FedSGD", "fedsvrg": "FedSVRG", "exact": "Exact"}
-LOSS_NAMES = {"mse": "squared error", "huber": "Huber loss", "mae": "absolute error"}
 ERROR_NAMES = {"classical": "classical", "hc1": "HC1", "huber": "Huber's H1"}
 
 
@@ -19,49 +19,6 @@ def number(value: float | None, digits: int = 5) -> str:
 
 def p_value(value: float | None) -> str:
     return "" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
-
-
-@dataclass(frozen=True)
-class Coefficient:
-    term: str
-    estimate: float
-    error: float | None = None
-    t: float | None = None
-    p: float | None = None
-    low: float | None = None  # of the 95% interval
-    high: float | None = None
-    vif: float | None = None
-
-
-def coefficients(model: ModelFile) -> list[Coefficient]:
-    estimates = {} if model.job.get("no_intercept") else {INTERCEPT: model.intercept}
-    estimates |= {
-        f"(intercept {site})": value for site, value in (model.site_intercepts or {}).items()
-    } | model.coefficients
-    if not model.standard_errors or not model.inference or not model.df_resid:
-        return [Coefficient(term, estimate) for term, estimate in estimates.items()]
-    from scipy.special import stdtr, stdtrit
-
-    reach, rows = float(stdtrit(model.df_resid, 0.975)), []
-    for term, estimate in estimates.items():
-        if (error := model.standard_errors.get(term)) is None:
-            rows.append(Coefficient(term, estimate))
-            continue
-        t = estimate / error if error else None
-        p = None if t is None else 2 * float(stdtr(model.df_resid, -abs(t)))
-        rows.append(
-            Coefficient(
-                term,
-                estimate,
-                error,
-                t,
-                p,
-                estimate - reach * error,
-                estimate + reach * error,
-                model.inference.vif.get(term),
-            )
-        )
-    return rows
 
 
 def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
@@ -80,7 +37,7 @@ def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
                 number(row.high, 4),
                 number(row.vif, 3),
             ]
-    if model.owners and model.mode == "vertical":
+    if model.owners and model.needs_every_party:
         headings.append("held by")
         for line, row in zip(cells, rows, strict=True):
             line.append(model.owners.get(row.term, ""))
@@ -109,7 +66,7 @@ def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     def held_out(metrics: Metrics | None) -> list[str]:
         return [f"{metrics.rows:,}" if metrics else "", *errors(metrics)]
 
-    iterative = model.mode == "horizontal" and model.rounds > 1
+    iterative = not model.joined and model.rounds > 1
     cells = [
         [
             name,
@@ -121,7 +78,7 @@ def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
         ]
         for name, s in model.sites.items()
     ]
-    if model.mode == "horizontal" and len(cells) > 1:
+    if not model.joined and len(cells) > 1:
         rows, dropped = (sum(getattr(site, count) for site in model.sites.values()) for count in ("rows", "dropped"))
         cells.append(
             [
@@ -143,11 +100,11 @@ def _fixed(value: float | None) -> str:
 
 def method(model: ModelFile) -> str:
     job, chosen = model.job, model.validation
-    name = (
-        STRATEGY_NAMES.get(job.get("strategy", ""), "Custom") if model.mode == "horizontal" else model.mode.capitalize()
-    )
+    name = STRATEGY_NAMES.get(job.get("strategy", ""), "Custom") if not model.joined else model.mode.capitalize()
     name = "Adapted" if model.adapted_to else name
-    parts = [LOSS_NAMES[job.get("loss", "mse")] + (f" (δ = {number(model.delta, 4)})" if model.delta else "")]
+    loss = job.get("loss", "mse")
+    title = LOSSES[loss].title if loss in LOSSES else f"the {loss} loss"
+    parts = [title + (f" (δ = {number(model.delta, 4)})" if model.delta else "")]
     strengths = {"l1": chosen.l1 if chosen else job.get("l1"), "l2": chosen.l2 if chosen else job.get("l2")}
     if penalties := " and ".join(f"{kind} = {number(value, 4)}" for kind, value in strengths.items() if value):
         parts.append(penalties + (f" by {chosen.folds}-fold cross-validation" if chosen else ""))
@@ -162,9 +119,8 @@ def facts(model: ModelFile) -> list[str]:
             "Reference levels: " + ", ".join(f"{c}={level}" for c, level in model.reference_levels.items()) + "."
         )
     if inference := model.inference:
-        lines.append(
-            f"Standard errors are {ERROR_NAMES[inference.kind]}, with {model.df_resid:,} residual degrees of freedom."
-        )
+        kind = ERROR_NAMES.get(inference.kind, inference.kind)
+        lines.append(f"Standard errors are {kind}, with {model.df_resid:,} residual degrees of freedom.")
         fit = [f"Residual standard error {number(inference.sigma, 4)}"]
         if inference.r2 is not None:
             kind = "uncentred " if model.job.get("no_intercept") else ""
@@ -175,7 +131,7 @@ def facts(model: ModelFile) -> list[str]:
             lines.append(f"Do the slopes differ between sites? {verdict}: {_test(differ)}.")
     elif model.no_inference_reason:
         lines.append(f"No standard errors: {model.no_inference_reason}.")
-        if model.mode == "vertical" and model.metrics:
+        if model.needs_every_party and model.metrics:
             lines.append(f"RMSE {number(model.metrics.rmse, 4)}, R² {_fixed(model.metrics.r2)}.")
     return lines
 
@@ -187,8 +143,8 @@ def _test(test: FTest) -> str:
     )
 
 
-def secrecy(model: ModelFile) -> str:
-    if model.mode != "horizontal":
+def masking(model: ModelFile) -> str:
+    if model.joined:
         return "Ids and cross products were masked: the server saw no id and no row."
     if model.secure:
         return "Secure aggregation was on: of the sums, the server saw only the totals."
@@ -210,7 +166,7 @@ def lead(model: ModelFile) -> list[str]:
         where = "On rows that it was not fitted to" if model.test_metrics else "On the rows that it was fitted to"
         explains = f", and it explains {metrics.r2:.0%} of the variation" if metrics.r2 and metrics.r2 > 0 else ""
         sentences.append(f"{where}, its predictions are typically off by {number(metrics.rmse, 3)}{explains}.")
-    if model.terms:
+    if model.terms and model.link == "identity":
         name = max(model.terms, key=lambda each: abs(model.coefficients[each]) * model.terms[each].sd)
         term, slope = model.terms[name], model.coefficients[name]
         change = (

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from silofit_common.console import Say
+from silofit_common.design.plan import Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column
 from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key, listing, suggestion
-from silofit_common.protocol.plan import Selection
 from silofit_common.protocol.survey import Columns
 
 
@@ -83,7 +83,7 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
         missing=job.missing,
         test_fraction=job.test_fraction,
         seed=job.seed,
-        id_column=job.id_column if job.mode != "horizontal" else None,
+        id_column=job.id_column if job.joined else None,
     )
 
 

@@ -52,7 +52,9 @@ def robust(pooled: Pooled) -> tuple[Floats, Floats]:
     return found[:, 1], np.where(spread > 4 * doubt.max(axis=1), spread, pooled.sd)
 
 
-SCALERS: dict[str, Callable[[Pooled], tuple[Floats, Floats]]] = {
+Scaler = Callable[[Pooled], tuple[Floats, Floats]]
+COUNTING = (minmax, minmax_symmetric, robust)  # these ask for counts below thresholds
+SCALERS: dict[str, Scaler] = {
     "standard": standard,
     "minmax": minmax,
     "minmax-symmetric": minmax_symmetric,

@@ -6,15 +6,17 @@ import numpy as np
 
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say
+from silofit_common.design.plan import Plan, Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job
+from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.names import counted, listing
-from silofit_common.protocol.packet import Array, Packet
-from silofit_common.protocol.plan import Plan, Selection
-from silofit_common.protocol.survey import Below, Declaration, Means, Spread
+from silofit_common.packet import Array, Packet
+from silofit_common.protocol.request import Request
+from silofit_common.protocol.survey import CountsBelow, Declaration, Means, Spread
+from silofit_common.results.model import SiteRecord
 from silofit_server.federation.totals import Ask
-from silofit_server.survey.scalers import SCALERS, Pooled
+from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled, Scaler
 from silofit_server.survey.terms import plan_terms
 
 
@@ -31,6 +33,11 @@ class Survey(Packet):
         return sum(site.rows for site in self.declared.values())
 
     @property
+    def sites(self) -> list[str]:
+        """Those that have rows."""
+        return [site for site, each in self.declared.items() if each.rows]
+
+    @property
     def target_size(self) -> float:
         """The size of the residuals before training. It is never 0."""
         return float(np.hypot(self.target_sd, self.target_mean - self.plan.offset)) or 1.0
@@ -40,22 +47,41 @@ class Survey(Packet):
         centre = self.plan.fill if self.plan.intercept else np.zeros_like(self.sd)
         return self.plan.but(centre=centre, scale=np.hypot(self.sd, self.plan.fill - centre))
 
+    def flat_weights(self, loss: Loss, plan: Plan) -> Floats:
+        """Those that predict the target's mean for every row."""
+        weights = np.zeros(plan.intercepts + len(plan.terms))
+        weights[: plan.intercepts] = loss.start(self.target_mean) - plan.offset
+        return plan.rotated(weights)
+
     def penalty(self, plan: Plan, l1: float, l2: float) -> Penalty:
         """The job's penalty, which acts on its own scaler's weights, restated for the weights of another plan."""
         factor = np.concatenate([np.zeros(plan.intercepts), self.plan.scale / plan.scale])
         return Penalty(l1 * factor, l2 * factor**2)
 
 
+def site_record(declared: Declaration) -> SiteRecord:
+    return SiteRecord(**declared.model_dump(include={"rows", "dropped", "held_out", "missing"}))
+
+
+def outline(job: Job, selection: Selection) -> Plan:
+    """Stands for the job's plan in a manifest, before the terms are known."""
+    return Plan.unscaled(selection, (), {}).but(sites=("each site",) * job.site_effects)
+
+
+def survey_requests(job: Job, plan: Plan) -> list[Request]:
+    """What `survey_terms` asks."""
+    asked: list[Request] = [Means(plan=plan), Spread(plan=plan)]
+    return [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))] if _scaler(job) in COUNTING else asked
+
+
+def _scaler(job: Job) -> Scaler:
+    """An exact fit with no penalty is the same under every scaler, so it is spared their exchanges."""
+    return SCALERS["standard" if job.exact and not job.penalised else job.scaling]
+
+
 def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
     """Tell of dropped rows and their causes. Returns the sites that still have rows."""
-    losses = []
-    for site, each in declared.items():
-        causes = listing(f"{name} {count:,}" for name, count in sorted(each.missing.items(), key=lambda item: -item[1]))
-        if not each.rows:
-            losses.append(f"Site '{site}' has no usable row and takes no part (missing: {causes}).")
-        elif each.dropped:
-            total = counted(each.rows + each.held_out + each.dropped, "row")
-            losses.append(f"Site '{site}' drops {each.dropped:,} of {total} (missing: {causes}).")
+    losses = [text for site, each in declared.items() if (text := site_record(each).losses(site))]
     remaining = [site for site, each in declared.items() if each.rows]
     if not remaining:
         raise InputError(
@@ -66,7 +92,9 @@ def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
     return remaining
 
 
-def survey_terms(job: Job, ask: Ask, selection: Selection, declared: dict[str, Declaration], note: Say) -> Survey:
+def survey_terms(
+    job: Job, loss: Loss, ask: Ask, selection: Selection, declared: dict[str, Declaration], note: Say
+) -> Survey:
     plan, references = plan_terms(job, selection, declared, note)
     rows = sum(site.rows for site in declared.values())
     first = ask(Means(plan=plan))
@@ -85,7 +113,7 @@ def survey_terms(job: Job, ask: Ask, selection: Selection, declared: dict[str, D
         selection, tuple(t for t, keep in zip(plan.terms, useful, strict=True) if keep), plan.levels
     ).but(
         fill=mean[:-1][useful],
-        offset=0.0 if job.no_intercept else mean[-1],
+        offset=mean[-1] if loss.of_residual and not job.no_intercept else 0.0,
         intercept=not job.no_intercept,
         sites=tuple(site for site, each in declared.items() if each.rows) if job.site_effects else (),
     )
@@ -96,15 +124,13 @@ def survey_terms(job: Job, ask: Ask, selection: Selection, declared: dict[str, D
 
 
 def _scaled(job: Job, ask: Ask, plan: Plan, rows: int, sd: Floats) -> Plan:
-    numeric: Flags = np.array([term.level is None for term in plan.terms], dtype=bool)
+    numeric: Flags = np.array([term.scaled for term in plan.terms], dtype=bool)
     if not numeric.any():
         return plan
     size = np.where(sd > 0, sd, np.abs(plan.fill))
     pooled = Pooled(
-        rows, plan.fill[numeric], size[numeric], lambda edges: ask(Below(plan=plan, thresholds=edges))["counts"]
+        rows, plan.fill[numeric], size[numeric], lambda edges: ask(CountsBelow(plan=plan, thresholds=edges))["counts"]
     )
-    # An exact fit with no penalty is the same under every scaler, so it is spared their exchanges.
-    scaler = SCALERS["standard" if job.exact and not job.penalised else job.scaling]
     centre, scale = plan.centre.copy(), plan.scale.copy()
-    centre[numeric], scale[numeric] = scaler(pooled)
+    centre[numeric], scale[numeric] = _scaler(job)(pooled)
     return plan.but(centre=centre * plan.intercept, scale=scale)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from silofit_common.console import Say
+from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
-from silofit_common.model import INTERCEPT
 from silofit_common.names import key, level_key, level_order, listing
-from silofit_common.protocol.plan import Plan, Selection, Term
 from silofit_common.protocol.survey import Declaration
+from silofit_common.results.model import INTERCEPT
 from silofit_server.survey.columns import commonest
 
 
@@ -18,12 +19,12 @@ def plan_terms(
 ) -> tuple[Plan, dict[str, str]]:
     """An unscaled plan, and each category's reference level."""
     wanted = by_column(job.reference)
-    terms, levels, references = [], {}, {}
+    terms, levels, references = list[Term](), {}, {}
     for column in selection.features:
         if column not in selection.categorical:
             if key(column) in wanted:
                 raise InputError(f"--reference names '{column}', which is not a category. Add it to --categorical.")
-            terms.append(Term(column=column))
+            terms.append(Number(column=column))
             continue
         found = _shared_levels(column, declared)
         if len(found) < 2:
@@ -35,7 +36,7 @@ def plan_terms(
             if not reference:
                 raise InputError(f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.")
         levels[column], references[column] = found, reference
-        terms += [Term(column=column, level=level) for level in found if level != reference]
+        terms += [Level(column=column, level=level) for level in found if level != reference]
     if job.no_intercept and references:
         forced = listing(f"{column}={level}" for column, level in references.items())
         note(f"With --no-intercept a category still has a reference level, so the fit is through zero at {forced}.")

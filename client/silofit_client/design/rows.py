@@ -1,0 +1,145 @@
+"""The rows and columns that a job uses. What is wrong with them is told in full here, and without values elsewhere."""
+
+import hmac
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from silofit_client.design.cells import RowCells, in_blocks, unknown_levels
+from silofit_client.tables.column import Column
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.plan import Selection
+from silofit_common.job import by_column
+from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS, MAX_LEVELS, SMALLEST_MAGNITUDE
+from silofit_common.names import key, level_key
+from silofit_common.protocol.request import FaultError
+from silofit_common.seeds import generator
+
+ROWS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Rows:
+    selection: Selection
+    columns: dict[str, Column]  # the features and the target, under the job's names
+    train: Ints
+    test: Ints
+    dropped: int
+    missing: dict[str, int]
+    shuffle_label: str
+    digest_key: bytes = b""
+
+    def target(self, rows: Ints) -> Floats:
+        name = self.selection.target
+        return np.zeros(len(rows)) if name is None else self.columns[name].numbers[rows]
+
+    def cells(self) -> Iterator[RowCells]:
+        """The training rows, for work on one term at a time."""
+        return in_blocks(self.columns, self.train, ROWS_AT_ONCE)
+
+    def with_known_levels(self, levels: Mapping[str, Sequence[str]], chosen: Ints) -> Ints:
+        for name, known in levels.items():
+            chosen = chosen[~unknown_levels(self.columns[name], known)[chosen]]
+        return chosen
+
+    def level_counts(self, name: str, rows: Ints) -> dict[str, int]:
+        categories = self.columns[name].categories
+        counts = np.bincount(categories.codes[rows] + 1, minlength=len(categories.labels) + 1)[1:]
+        return {label: count for label, count in zip(categories.labels, counts.tolist(), strict=True) if count}
+
+    def fold_of(self, folds: int) -> Ints:
+        """The fold of each training row."""
+        return generator(self.selection.seed, "folds", self.shuffle_label).permutation(len(self.train)) % folds
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
+        digest = hmac.new(self.digest_key, np.concatenate([self.train, self.test]).tobytes(), "sha256")
+        for name, column in self.columns.items():
+            if name in self.selection.categorical:
+                digest.update(json.dumps([level_key(label) for label in column.categories.labels]).encode())
+                digest.update(column.categories.codes.data)
+            else:
+                digest.update(np.ascontiguousarray(column.numbers).data)
+        return digest.hexdigest()[:16]
+
+
+def select_rows(table: Table, selection: Selection, site: str, na: Sequence[str], matched: Ints | None = None) -> Rows:
+    names = [*selection.features, *([selection.target] if selection.target else [])]
+    codes = by_column((*selection.na, *na))
+    columns = {
+        name: usable_column(table, name, codes.get(key(name), []), name in selection.categorical) for name in names
+    }
+    for name in selection.categorical:
+        if name in columns:
+            _refuse_ids(table, columns[name])
+    needed = {
+        name: column for name, column in columns.items() if selection.missing == "drop" or name == selection.target
+    }
+    if selection.id_column:
+        needed[selection.id_column] = _present(table, selection.id_column)
+    complete = np.ones(len(table), bool)
+    for column in needed.values():
+        complete &= ~column.is_missing
+    kept = np.flatnonzero(complete) if matched is None else matched[complete[matched]]
+    label = site if matched is None else ""  # parties must deal their matched rows alike
+    held_out = np.zeros(len(kept), bool)
+    if count := int(selection.test_fraction * len(kept) + 1e-9):
+        held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
+    missing = {name: count for name, column in needed.items() if (count := int(column.is_missing.sum()))}
+    return Rows(selection, columns, kept[~held_out], kept[held_out], int((~complete).sum()), missing, label)
+
+
+def usable_column(table: Table, name: str, codes: Sequence[str], categorical: bool) -> Column:
+    column = _present(table, name).without(codes)
+    if categorical:
+        if (rounded := np.abs(column.numbers) >= 2.0**53).any():
+            trouble = "a number too long to tell from its neighbours"
+            raise _cell_fault(table, column, rounded, trouble, "Put a letter before such codes")
+        return column
+    if column.kind == "date":
+        raise FaultError("input", f"column '{name}' holds dates. Turn them into a number, such as days since a start")
+    if column.is_word.any():
+        cure = "Mend it, declare it missing with --na, or list the column under --categorical"
+        raise _cell_fault(table, column, column.is_word, "text where a number is expected", cure)
+    sizes = np.abs(column.numbers)
+    largest = np.fmax.reduce(sizes, initial=0.0)
+    if largest > LARGEST_MAGNITUDE:
+        trouble = "an infinity" if np.isinf(largest) else f"a value beyond {LARGEST_MAGNITUDE:g}"
+        raise _cell_fault(table, column, sizes == largest, trouble, "Mend it, or declare it missing with --na")
+    if 0 < largest < SMALLEST_MAGNITUDE:
+        raise FaultError("input", f"column '{name}' is below {SMALLEST_MAGNITUDE:g} throughout. Change its unit")
+    return column
+
+
+def _present(table: Table, name: str) -> Column:
+    if name not in table:
+        raise FaultError("input", f"its table has no column '{name}'")
+    if problem := table[name].problem:
+        text = f"column '{name}' cannot be read without doubt"
+        raise FaultError("input", text, f"{table.origin}, column '{name}': {problem}")
+    return table[name]
+
+
+def _cell_fault(table: Table, column: Column, where: Flags, trouble: str, cure: str) -> FaultError:
+    row = int(where.argmax())
+    local = f"{table.place(row)}, column '{column.name}': '{column.cell(row)[:80]}' is {trouble}. {cure}."
+    return FaultError("input", f"column '{column.name}' holds {trouble}", local)
+
+
+def _refuse_ids(table: Table, column: Column) -> None:
+    levels = column.distinct()
+    if levels <= 10 * MAX_LEVELS:
+        levels = len(column.categories.labels)
+    if levels > MAX_LEVELS or levels > max(20, 0.8 * len(table)):
+        raise FaultError(
+            "input",
+            f"column '{column.name}' has too many different values to be a category (the limit is {MAX_LEVELS}, and "
+            "most rows must share theirs). If it is an id, name it with --id-column or leave it out of --features",
+        )
+    if any(len(label) > MAX_LABEL_CHARS for label in column.categories.labels):
+        raise FaultError("input", f"column '{column.name}' holds text of over {MAX_LABEL_CHARS} characters")

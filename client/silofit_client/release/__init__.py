@@ -1,0 +1,1 @@
+"""The gate through which everything leaves a site: policy, sum, mask, audit."""

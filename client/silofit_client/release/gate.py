@@ -1,0 +1,125 @@
+"""The one way out of a site. Every answer goes policy → sum → mask → audit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from silofit_client.answers import ANSWERS, Answer
+from silofit_client.keys import offer_key
+from silofit_client.release.audit import Leaving, record_answer, record_fault
+from silofit_client.release.masking import Masker
+from silofit_client.release.policy import Policy
+from silofit_client.release.rules import Rules
+from silofit_client.site import Site
+from silofit_common.console import Say, say
+from silofit_common.crypto import ring
+from silofit_common.errors import InputError
+from silofit_common.limits import MAX_MESSAGE_BYTES
+from silofit_common.packet import Packet
+from silofit_common.protocol import PROTOCOL
+from silofit_common.protocol.envelope import size_of
+from silofit_common.protocol.flower import Parts
+from silofit_common.protocol.masking import Group
+from silofit_common.protocol.request import Fault, FaultError, PlanRequest, Request, clear_fields
+from silofit_common.protocol.survey import FINGERPRINT, Columns
+
+
+@dataclass(kw_only=True)
+class Gate:
+    site: Site
+    policy: Policy
+    audit: Path | None = None
+    complain: Say = say  # takes the details of a fault, which stay at the site
+    announce: Say = say  # takes what the server's console shows too
+
+    def __post_init__(self) -> None:
+        self.rules = Rules(self.site, self.policy)
+
+    def answer(self, kind: type[Request], asked: Parts) -> Parts:
+        """The parts of the answer to a message, or of a fault."""
+
+        def unpacked() -> tuple[Request, Parts]:
+            if asked.get("protocol") != [str(PROTOCOL).encode()]:
+                text = f"it speaks protocol {PROTOCOL} and the server another. Install one version on both"
+                raise FaultError("input", text)
+            return kind.unpack(asked["request"]), asked
+
+        return self.release(kind.route, unpacked)
+
+    def release(self, route: str, unpacked: Callable[[], tuple[Request, Parts]]) -> Parts:
+        """No error leaves as it is, not even one from reading the request, and nothing leaves unrecorded."""
+        try:
+            request, asked = unpacked()
+            parts = self._parts(request, asked)
+        except Exception as error:
+            fault = self._fault_for(error)
+            parts = {"fault": fault.pack()}
+            if self.audit:
+                record_fault(self.audit, route, fault, size_of(parts))
+            return parts
+        if self.audit:
+            record_answer(self.audit, route, self.leaving(request), "masked" in parts, size_of(parts))
+        return parts
+
+    def leaving(self, request: Request) -> Leaving:
+        """What the answer to this request holds."""
+        clear = [
+            says for says in clear_fields(request.clear).values() if self.policy.share_summaries or not says.summary
+        ]
+        return Leaving(request.summed, list(dict.fromkeys([*clear, *[FINGERPRINT] * bool(request.size)])))
+
+    def _parts(self, request: Request, asked: Parts) -> Parts:
+        site, group = self.site, Group.unpack(asked["group"]) if "group" in asked else None
+        if request.size * (ring.SLOT_BYTES if group else 8) > MAX_MESSAGE_BYTES:
+            raise FaultError("input", "the answer would be over the message limit")
+        self.rules.check_group(request, len(set(group.members)) if group else None)
+        masker = Masker(site, group, asked["request"]) if group else None
+        with np.errstate(all="ignore"):
+            admitted = [self.rules.admit(part) for part in request.parts]
+            answer, *others = (ANSWERS[type(part)](site, part) for part in admitted)
+        parts: Parts = {}
+        if request.size:
+            sums = _checked_sums(request, [answer, *others])
+            parts = {"masked": masker.mask(sums).pack()} if masker else {"sums": [sums]}
+        if request.clear:
+            parts["clear"] = self._as_shared(request.clear, answer.clear).pack()
+        digest = answer.digest
+        if request.size and isinstance(request, PlanRequest):
+            digest = site.rows(request.plan.selection).digest
+        if digest:
+            parts["digest"] = [digest.encode()]
+        if answer.offer_key or masker:
+            parts["key"] = offer_key(site)
+        return parts
+
+    def _as_shared(self, declared: type[Packet], clear: Packet | None) -> Packet:
+        if clear is None or type(clear) is not declared:
+            raise TypeError("the clear fields are not those that the request declares")
+        if isinstance(clear, Columns):
+            return clear.but(min_group=self.policy.min_group)
+        summaries = [name for name, says in clear_fields(declared).items() if says.summary]
+        return clear if self.policy.share_summaries or not summaries else clear.but(**dict.fromkeys(summaries))
+
+    def _fault_for(self, error: Exception) -> Fault:
+        """What the server is told about an error. Anything that might quote a row is shown only here."""
+        if isinstance(error, FaultError):
+            fault, local = error.fault, error.local
+        elif isinstance(error, InputError):
+            fault, local = Fault(kind="input", text="its table or its settings cannot be used"), str(error)
+        else:
+            fault = Fault(kind="error", text=f"it could not answer the request ({type(error).__name__})")
+            local = f"{type(error).__name__}: {str(error)[:500]}"
+        if fault.kind == "refused":
+            self.announce(f"Refused, by {fault.text}.")
+        if local:
+            self.complain(f"At '{self.site.name}': {local}" if fault.kind == "refused" else local)
+        return fault
+
+
+def _checked_sums(request: Request, answers: list[Answer]) -> bytes:
+    vector = request.flatten({name: each for answer in answers for name, each in answer.sums.items()})
+    if not (np.abs(vector) < ring.LARGEST).all():
+        raise FaultError("diverged", "its result is not finite, or is too large to add up")
+    return vector.astype("<f8", copy=False).tobytes()

@@ -1,0 +1,56 @@
+"""A site's policy file. The server cannot relax it. rules.py applies it to requests."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from silofit_client.tables.table import Table
+from silofit_common.errors import InputError, first_problem
+from silofit_common.files import read_toml
+from silofit_common.job import Names
+from silofit_common.names import suggestion
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    min_rows: int = Field(default=10, ge=0)
+    min_level_rows: int = Field(default=3, ge=0)
+    min_rows_per_term: float = Field(default=3, ge=0)
+    min_group: int = Field(default=3, ge=0)
+    require_secure: bool = False
+    share_summaries: bool = True
+    allow_full_batch_mae: bool = False
+    allow_scoring: bool = False
+    allow_columns: Names | None = None
+    deny_columns: Names = ()
+
+    @classmethod
+    def load(cls, path: Path | None) -> Self:
+        rules = read_toml(path) if path else {}
+        for name in rules.keys() - cls.model_fields.keys():
+            raise InputError(f"{path}: a policy has no rule '{name}'.{suggestion(name, cls.model_fields)}")
+        try:
+            return cls(**rules)
+        except ValidationError as error:
+            raise InputError(f"{path}: {first_problem(error)}.") from None
+
+    @classmethod
+    def unrestricted(cls) -> Self:
+        """For a federation on one machine, whose user already holds every file."""
+        return cls(
+            min_rows=0,
+            min_level_rows=0,
+            min_rows_per_term=0,
+            min_group=0,
+            allow_full_batch_mae=True,
+            allow_scoring=True,
+        )
+
+    def doubts(self, table: Table) -> list[str]:
+        """A misspelt name in deny_columns would protect nothing."""
+        unknown = (name for name in self.deny_columns if name not in table)
+        return [
+            f"deny_columns lists '{name}', which is no column here.{suggestion(name, table.names)}" for name in unknown
+        ]

@@ -1,0 +1,1 @@
+"""A site as a process: its settings, and its end of the gRPC runtime."""

@@ -1,0 +1,151 @@
+"""The site's end of the gRPC runtime. The site dials out, and dials again whenever the stream breaks."""
+
+import queue
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from silofit_client.runtime.diagnosis import diagnose
+from silofit_common.console import Say, say
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import RunError
+from silofit_common.limits import MAX_MESSAGE_BYTES
+from silofit_common.protocol import PROTOCOL, flower, transport
+
+RETRY_SECONDS = 0.1
+DIAGNOSE_EVERY = 10.0
+_FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+@dataclass(frozen=True)
+class Dial:
+    address: str
+    name: str
+    kit: Kit | None
+    wait: float = 3600.0  # 0 is forever
+    keepalive: float = transport.KEEPALIVE
+
+    def channel(self) -> grpc.Channel:
+        transport.split_address(self.address)
+        options = [
+            *transport.channel_options(self.keepalive),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.enable_retries", 0),
+        ]
+        if self.kit is None:
+            return grpc.insecure_channel(f"dns:///{self.address}", options)
+        credentials = grpc.ssl_channel_credentials(self.kit.ca_pem, self.kit.key_pem, self.kit.cert_pem)
+        return grpc.secure_channel(f"dns:///{self.address}", credentials, options)
+
+    def metadata(self, process: str = "") -> tuple[tuple[str, str | bytes], ...]:
+        name = (transport.NAME_KEY, self.name.encode())
+        return (transport.PROTOCOL_KEY, str(PROTOCOL)), name, (transport.PROCESS_KEY, process)
+
+
+def probe(dial: Dial) -> None:
+    """Raises RunError, with the cause and the cure, unless the server would admit this site."""
+    with dial.channel() as channel:
+        call: Any = channel.unary_unary(f"/{transport.SERVICE}/{transport.PROBE}")
+        try:
+            call(b"", metadata=dial.metadata(), timeout=10)
+        except grpc.RpcError as error:
+            raise RunError(_refusal(dial, error) or diagnose(dial.address, dial.kit).text) from None
+
+
+def _refusal(dial: Dial, error: grpc.RpcError) -> str | None:
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return f"{dial.address} is a gRPC server, but not a silofit server of a compatible version."
+    if error.code() in (*_FINAL, grpc.StatusCode.ALREADY_EXISTS):
+        return f"The server at {dial.address} refused this site: {error.details()}"
+    return None
+
+
+class Connection:
+    def __init__(self, app: ClientApp, dial: Dial, tell: Say = say) -> None:
+        self._app, self._dial, self._tell = app, dial, tell
+        self._process = secrets.token_hex(16)
+        self._context = Context(flower.RUN_ID, flower.node_id(dial.name), {}, RecordDict(), {})
+        self._alone_since = self._diagnosed_at = time.monotonic()
+        self._trouble = ""
+
+    def serve(self, done: Callable[[], bool]) -> None:
+        """Answer the server until `done`. Raises RunError if it refuses the site or stays away for too long."""
+        flower.begin_run()
+        self._alone_since = time.monotonic()
+        self._diagnosed_at = self._alone_since - DIAGNOSE_EVERY
+        with self._dial.channel() as channel:
+            while not done():
+                try:
+                    self._stream(channel, done)
+                except grpc.RpcError as error:
+                    if not done():
+                        self._judge(error)
+                if not done():
+                    time.sleep(RETRY_SECONDS)
+
+    def _stream(self, channel: grpc.Channel, done: Callable[[], bool]) -> None:
+        answers: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        join: Any = channel.stream_stream(f"/{transport.SERVICE}/{transport.JOIN}")
+        call = join(iter(answers.get, None), metadata=self._dial.metadata(self._process))
+        joined = False
+        try:
+            if joined := transport.WELCOME in dict(call.initial_metadata() or ()):
+                self._trouble = ""
+                self._tell(f"Joined {self._dial.address} as '{self._dial.name}'.")
+            for data in call:
+                answers.put(self._answer(data))
+                if done():
+                    answers.put(None)
+        finally:
+            answers.put(None)
+            call.cancel()
+            if joined:
+                self._alone_since = self._diagnosed_at = time.monotonic()
+                if not done():
+                    self._tell("The connection broke. Dialling again.")
+
+    def _answer(self, data: bytes) -> bytes:
+        try:
+            message = flower.from_bytes(data)
+        except ValueError:
+            raise RunError(f"The server at {self._dial.address} sent something that is not a Flower message.") from None
+        try:
+            answer = flower.to_bytes(self._app(message, self._context))
+            if len(answer) > MAX_MESSAGE_BYTES:
+                raise ValueError("the answer is over the message limit")
+        except ValueError as error:  # also how a ClientApp rejects a type of message that it has no function for
+            self._tell(f"Could not answer the server: {str(error)[:200]}")
+            return flower.to_bytes(Message(Error(0, "it could not answer the request"), reply_to=message))
+        return answer
+
+    def _judge(self, error: grpc.RpcError) -> None:
+        """Raise if dialling again cannot help."""
+        dial, now = self._dial, time.monotonic()
+        patience = dial.wait or float("inf")
+        if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+            # The twin may be this site's last process, dead without a goodbye. The server's keepalive settles that.
+            patience = min(patience, 3 * dial.keepalive + 1)
+        out_of_time = now - self._alone_since > patience
+        if refusal := _refusal(dial, error):
+            trouble, final = refusal, error.code() != grpc.StatusCode.ALREADY_EXISTS
+        elif out_of_time or now - self._diagnosed_at >= DIAGNOSE_EVERY:
+            self._diagnosed_at = now
+            finding = diagnose(dial.address, dial.kit)
+            trouble, final = finding.text, finding.final
+        else:
+            return
+        if final or out_of_time:
+            raise RunError(trouble if final or refusal else f"Gave up after {dial.wait:g} s. {trouble}")
+        if trouble != self._trouble:
+            self._trouble = trouble
+            self._tell(f"{refusal} Trying again for a moment." if refusal else "Waiting for the server.")

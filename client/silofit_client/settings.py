@@ -1,0 +1,86 @@
+"""A site's settings, which never come from the server. `silofit client`, a SuperNode and a local run all use these."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from silofit_client.release.gate import Gate
+from silofit_client.release.policy import Policy
+from silofit_client.site import Site
+from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.reading import Source
+from silofit_common.console import say, stay_quiet
+from silofit_common.crypto.keys import derive
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import InputError, first_problem
+from silofit_common.names import site_name
+
+
+class SiteSettings(BaseModel):
+    """The fields are the options of `silofit client`. Others are ignored: a SuperNode may serve other apps too."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    data: Path
+    reading: ReadOptions = ReadOptions()
+    name: str | None = None
+    kit: Path | None = None
+    policy: Path | None = None
+    na: tuple[str, ...] = ()
+    audit: Path | None = None
+    out: Path | None = None
+    overwrite: bool = False
+    predictions: Path | None = None
+    backend: str = "auto"
+    device: str = "cpu"
+    log: Path | None = None  # takes the details of faults, instead of the console
+    local: bool = False  # one user runs the server and every site, with kits that last for one run
+
+    @classmethod
+    def from_node_config(cls, config: Mapping[str, Any]) -> Self:
+        """A SuperNode's --node-config is flat, and separates repeated values with |."""
+        if "data" not in config:
+            raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
+        given = {_FIELDS.get(name, name.replace("-", "_")): value for name, value in config.items() if value != ""}
+        given |= {name: list(filter(None, str(given[name]).split("|"))) for name in _REPEATED if name in given}
+        reading = {field.name: given[field.name] for field in fields(ReadOptions) if field.name in given}
+        try:
+            return cls.model_validate(given | {"reading": reading})
+        except ValidationError as error:
+            raise InputError(f"--node-config: {first_problem(error)}.") from None
+
+    def node_config(self) -> dict[str, str]:
+        given = self.model_dump(exclude={"reading"}, exclude_defaults=True) | asdict(self.reading)
+        return {name: "|".join(value) if name in _REPEATED else str(value) for name, value in given.items() if value}
+
+    def open(self) -> Gate:
+        kit, source = Kit.load(self.kit, site=True) if self.kit else None, Source(self.data, self.reading)
+        site = Site(
+            name=kit.name if kit else site_name(self.name or str(source.stem)),
+            source=source,
+            kit=kit,
+            # A resumed local run has new kits, so they cannot key its fingerprints.
+            digest_key=derive(kit.key_pem, "fingerprint") if kit and not self.local else b"",
+            backend=None if self.backend == "auto" else self.backend,
+            **self.model_dump(include={"na", "out", "overwrite", "predictions", "device"}),
+        )
+        return Gate(
+            site=site,
+            policy=Policy.load(self.policy),
+            audit=self.audit,
+            complain=partial(_append_line, self.log) if self.log else say,
+            announce=stay_quiet if self.local else say,
+        )
+
+
+_FIELDS = {"missing-marker": "missing_markers"}
+_REPEATED = ("na", "missing_markers")
+
+
+def _append_line(path: Path, line: str) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")

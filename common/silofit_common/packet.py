@@ -1,0 +1,76 @@
+"""Typed values on the wire: validated JSON, with arrays and bytes carried beside it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    ValidationInfo,
+)
+
+from silofit_common.arrays import Floats
+from silofit_common.job import Label as Label
+
+
+def put_blob(value: bytes, info: SerializationInfo) -> int:
+    blobs: Any = info.context
+    for index, earlier in enumerate(blobs):
+        if earlier is value:  # such as the plan of several requests that travel together
+            return index
+    blobs.append(value)
+    return len(blobs) - 1
+
+
+def take_blob(value: object, info: ValidationInfo) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    blobs: Any = info.context
+    if not isinstance(value, int) or not 0 <= value < len(blobs or ()):
+        raise ValueError("refers to bytes that were not sent")
+    return bytes(blobs[value])
+
+
+def _put_array(value: Floats, info: SerializationInfo) -> Any:
+    if info.context is None:
+        return value.tolist()
+    return {"blob": put_blob(value.astype("<f8", copy=False).tobytes(), info), "shape": value.shape}
+
+
+def _take_array(value: Any, info: ValidationInfo) -> Floats:
+    try:
+        if isinstance(value, dict):
+            value = np.frombuffer(take_blob(value["blob"], info), "<f8").reshape(value["shape"])
+        array = np.asarray(value, dtype=np.float64)
+    except (KeyError, TypeError):
+        raise ValueError("is not an array") from None
+    if not np.isfinite(array).all():
+        raise ValueError("holds a value that is not finite")
+    return array
+
+
+Blob = Annotated[bytes, PlainValidator(take_blob), PlainSerializer(put_blob)]
+Array = Annotated[Floats, PlainValidator(_take_array), PlainSerializer(_put_array)]
+Count = Annotated[int, Field(ge=0, le=10**15)]
+
+
+class Packet(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def pack(self) -> list[bytes]:
+        blobs: list[bytes] = []
+        return [self.model_dump_json(context=blobs).encode(), *blobs]
+
+    @classmethod
+    def unpack(cls, parts: Sequence[bytes]) -> Self:
+        """Raises ValueError if the parts are not a valid packet of this type."""
+        return cls.model_validate_json(parts[0], context=parts[1:])
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return type(self)(**({name: getattr(self, name) for name in type(self).model_fields} | changes))

@@ -1,0 +1,1 @@
+"""What a run leaves: the model file, and the figures that are worked out from it."""

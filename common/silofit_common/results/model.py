@@ -1,0 +1,191 @@
+"""model.json: everything that prediction and the report need. docs/files.md describes it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from silofit_common.errors import InputError, first_problem
+from silofit_common.files import read_text, write_atomically
+from silofit_common.names import counted, listing
+
+# A model is written in the oldest format whose readers would predict rightly from it.
+MODEL_FORMAT = 2
+INTERCEPT = "(intercept)"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """An estimator that an earlier release pickled lacks the fields that have come since."""
+        super().__setstate__(state | {"__dict__": vars(self.model_construct(**state["__dict__"]))})
+
+
+class Metrics(Record):
+    rows: int
+    rmse: float
+    mae: float | None = None
+    r2: float | None = None
+
+
+class SiteRecord(Record):
+    rows: int
+    dropped: int
+    held_out: int = 0
+    rounds: int = 0
+    missing: dict[str, int] = {}
+    metrics: Metrics | None = None
+    test_metrics: Metrics | None = None
+    means: dict[str, float] | None = None
+
+    def losses(self, site: str) -> str | None:
+        """A sentence on the rows that the site dropped, and why."""
+        causes = listing(f"{name} {count:,}" for name, count in sorted(self.missing.items(), key=lambda item: -item[1]))
+        if not self.rows:
+            return f"Site '{site}' has no usable row and takes no part (missing: {causes})."
+        total = counted(self.rows + self.held_out + self.dropped, "row")
+        return f"Site '{site}' drops {self.dropped:,} of {total} (missing: {causes})." if self.dropped else None
+
+
+class TermRecord(Record):
+    """A numeric column, or one level of a category. `mean` fills missing cells under `--missing mean`."""
+
+    column: str
+    level: str | None = None
+    mean: float
+    sd: float
+
+
+class FTest(Record):
+    f: float
+    df: tuple[int, int]
+    p: float
+
+
+class Inference(Record):
+    kind: str  # of covariance
+    sigma: float
+    r2: float | None = None
+    adjusted_r2: float | None = None
+    overall: FTest | None = None
+    slopes_differ: FTest | None = None
+    vif: dict[str, float] = {}
+    # The covariance with the intercepts taken at the terms' means. Intervals from it survive a column's large offset.
+    centred_covariance: list[list[float]]
+
+
+class Covariance(Record):
+    terms: list[str]
+    matrix: list[list[float]]
+
+
+class Validation(Record):
+    """The path that cross-validation tried, and the penalty that it chose."""
+
+    folds: int
+    l1: float
+    l2: float
+    path: list[tuple[float, float, float]]  # l1, l2, held-out loss
+
+
+class Histogram(Record):
+    edges: list[float]
+    counts: list[int]  # one more than the edges: the outer bins are open
+
+
+class ModelFile(Record):
+    format: int = 1
+    target: str
+    link: str = "identity"
+    intercept: float
+    coefficients: dict[str, float]
+    standard_errors: dict[str, float | None] | None = None
+    sites: dict[str, SiteRecord]
+    rounds: int
+    exchanges: int
+    secure: bool
+    secure_reason: str | None = None
+    delta: float | None = None
+    job: dict[str, Any]
+    mode: Literal["horizontal", "vertical", "transfer"] = "horizontal"
+    terms: dict[str, TermRecord]
+    levels: dict[str, list[str]] = {}
+    reference_levels: dict[str, str] = {}
+    target_mean: float = 0.0
+    target_sd: float = 0.0
+    site_intercepts: dict[str, float] | None = None
+    covariance: Covariance | None = None
+    df_resid: int | None = None
+    inference: Inference | None = None
+    no_inference_reason: str | None = None
+    validation: Validation | None = None
+    metrics: Metrics | None = None
+    test_metrics: Metrics | None = None
+    residuals: Histogram | None = None
+    id_column: str | None = None
+    label_holder: str | None = None
+    owners: dict[str, str] | None = None
+    overlap: int | None = None
+    adapted_to: str | None = None
+    trust: float | None = None
+    notes: list[str] = []
+
+    @model_validator(mode="after")
+    def _check_terms(self) -> Self:
+        if self.terms.keys() != self.coefficients.keys():
+            raise ValueError("its terms and its coefficients have different names")
+        if self.link != "identity":
+            self.format = max(self.format, 2)
+        return self
+
+    @property
+    def joined(self) -> bool:
+        """Whether its parties held different columns, and were joined by id."""
+        return self.mode != "horizontal"
+
+    @property
+    def needs_every_party(self) -> bool:
+        """Whether a prediction needs columns from several parties."""
+        return self.mode == "vertical"
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that prediction reads."""
+        return list(dict.fromkeys(term.column for term in self.terms.values()))
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
+
+    def save(self, path: Path | str) -> None:
+        write_atomically(Path(path), self.to_json().encode())
+
+    @classmethod
+    def from_json(cls, text: str, origin: str) -> Self:
+        try:
+            return cls.model_validate(versioned(text, origin, "model", MODEL_FORMAT))
+        except ValidationError as error:
+            raise InputError(f"{origin} is not a whole silofit model ({first_problem(error)}).") from None
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        """Read a model.json, or the one in a run's folder."""
+        path = Path(path) / "model.json" if Path(path).is_dir() else Path(path)
+        return cls.from_json(read_text(path), str(path))
+
+
+def versioned(text: str, origin: str, kind: str, newest: int) -> dict[str, Any]:
+    """A stored JSON object whose format number this release can read."""
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise InputError(f"{origin} is not a silofit {kind}: it should be a JSON object with a format number.")
+    if stored["format"] > newest:
+        raise InputError(
+            f"{origin} is a {kind} of format {stored['format']}, and this silofit reads up to format {newest}. "
+            "Upgrade silofit."
+        )
+    return stored

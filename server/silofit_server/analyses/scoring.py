@@ -1,0 +1,65 @@
+"""Joint scoring of a vertical model. The server adds masked parts and learns no prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from silofit_common.crypto.words import from_bytes
+from silofit_common.design.plan import Plan
+from silofit_common.design.stored import plan_of
+from silofit_common.errors import InputError, RunError
+from silofit_common.names import listing
+from silofit_common.protocol.joined import Score
+from silofit_common.protocol.request import Request
+from silofit_common.results.model import ModelFile
+from silofit_server.analyses.analysis import Analysis
+from silofit_server.federation.federation import Stage
+from silofit_server.federation.matching import greet, match_ids, matching_requests
+from silofit_server.session.session import Session
+
+
+@dataclass(frozen=True)
+class Scoring(Analysis[int]):
+    """The result is the number of rows that were scored."""
+
+    model: ModelFile
+
+    def asks(self, plan: Plan) -> list[Request]:
+        return [*matching_requests(plan.selection), Score(plan=plan, weights=np.zeros(0), unit=1.0, receiver="")]
+
+    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> int:
+        federation, model, holder = session.federation, self.model, str(self.model.label_holder)
+        if set(federation.roster) != model.sites.keys():
+            raise InputError(
+                f"The model was fitted by {listing(model.sites)}, but the parties are {listing(federation.roster)}."
+            )
+        greet(federation, session.job, str(model.id_column), scoring=True)
+        plans = {party: _plan_of(model, party) for party in federation.roster}
+        rows = match_ids(
+            federation, {p: plan.selection for p, plan in plans.items()}, {p: plan.levels for p, plan in plans.items()}
+        ).rows
+        federation.stage = Stage("the scoring")
+        requests = {
+            party: Score(
+                plan=plan,
+                weights=np.array([model.coefficients[t.name] for t in plan.terms]),
+                unit=model.target_sd or 1.0,
+                receiver=holder,
+            )
+            for party, plan in plans.items()
+        }
+        shares = federation.ask_each({party: request for party, request in requests.items() if party != holder}).clear
+        try:
+            total = np.sum([from_bytes(each.share, 1, rows) for each in shares.values()], axis=0, dtype=np.uint64)
+        except ValueError:
+            raise RunError("A party sent the wrong number of scores.") from None
+        at_means = model.intercept + sum(model.coefficients[name] * term.mean for name, term in model.terms.items())
+        federation.ask_each({holder: requests[holder].but(intercept=at_means, others=total.tobytes())})
+        return rows
+
+
+def _plan_of(model: ModelFile, party: str) -> Plan:
+    plan = plan_of(model, {name for name, owner in (model.owners or {}).items() if owner == party})
+    return plan.but(selection=plan.selection.but(id_column=model.id_column), centre=plan.fill)

@@ -1,0 +1,79 @@
+"""Analyses of rows that have the same columns at every site. Those of one session share one survey."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from silofit_common.design.plan import Plan
+from silofit_common.errors import InputError
+from silofit_common.job import Job
+from silofit_common.losses.loss import Loss
+from silofit_common.protocol.request import Request
+from silofit_common.protocol.survey import Declare, Hello, Verify
+from silofit_server.analyses.analysis import Analysis, Result, manifest_of
+from silofit_server.federation.federation import Stage, describe
+from silofit_server.federation.mask_decision import smallest_group
+from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.survey import Survey, outline, report_rows, survey_requests, survey_terms
+
+
+@dataclass(frozen=True)
+class Surveyed(Analysis[Result]):
+    job: Job
+    loss: Loss
+
+    @abstractmethod
+    def asks_after_survey(self, plan: Plan) -> list[Request]: ...
+
+    @abstractmethod
+    def run_on(self, session: Session, survey: Survey) -> Result: ...
+
+    def asks(self, plan: Plan) -> list[Request]:
+        opening = Hello(anchor=self.job.target, secure=self.job.secure != "off"), Declare(selection=plan.selection)
+        return [*opening, *survey_requests(self.job, plan), *self.asks_after_survey(plan)]
+
+    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Result:
+        return self.run_on(session, self.survey(session, others))
+
+    def survey(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Survey:
+        checkpoint, federation = session.checkpoint, session.federation
+        if checkpoint.survey is None:
+            checkpoint.survey = self._take_survey(session, others)
+            checkpoint.roster, checkpoint.smallest_group = federation.roster, federation.smallest_group
+            session.save()
+        elif not federation.courier.digests:
+            _rejoin(session, checkpoint.survey)
+        return checkpoint.survey
+
+    def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
+        job, federation = self.job, session.federation
+        federation.stage, federation.courier.digests = Stage("the survey"), {}
+        greetings = federation.ask(Hello(anchor=job.target, na=job.na, secure=federation.secure)).clear
+        catalogue = Catalogue(greetings)
+        catalogue.check_named(job)
+        selection = select(job, catalogue, job.features, job.target, session.note)
+        manifest = manifest_of([self, *others], outline(job, selection))
+        declared = federation.ask(Declare(selection=selection, manifest=manifest)).clear
+        federation.roster = report_rows(declared, session.note)
+        federation.courier.digests = {site: each.digest for site, each in declared.items()}
+        if federation.secure:
+            federation.smallest_group = smallest_group(
+                job, {site: greetings[site].min_group for site in federation.roster}
+            )
+        return survey_terms(job, self.loss, federation.ask, selection, declared, session.note)
+
+
+def _rejoin(session: Session, survey: Survey) -> None:
+    """Pick up from the checkpoint, once the sites that are here have shown that their data is the same."""
+    checkpoint, federation = session.checkpoint, session.federation
+    federation.roster, federation.smallest_group = checkpoint.roster, checkpoint.smallest_group
+    courier = federation.courier
+    courier.digests = {site: each.digest for site, each in survey.declared.items()}
+    request = Verify(selection=survey.plan.selection, secure=federation.secure)
+    _, faults = courier.exchange({site: request for site in courier.present() if site in federation.roster})
+    if changed := {site: fault for site, fault in faults.items() if fault.kind in ("changed", "input")}:
+        raise InputError(f"Cannot resume. {describe(changed)} Restore the data, or start over with --overwrite alone.")
+    courier.exchanges, courier.traffic = checkpoint.exchanges, checkpoint.traffic
+    session.say(f"Resuming after round {checkpoint.training.round if checkpoint.training else 0}.")

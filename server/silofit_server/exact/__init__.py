@@ -1,0 +1,1 @@
+"""The exact strategy: the pooled answer, from sums over every site."""

@@ -1,0 +1,90 @@
+"""Finding the shared ids, from hashes whose key the server does not have."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.design.plan import Selection
+from silofit_common.errors import InputError, RunError
+from silofit_common.job import Job
+from silofit_common.names import listing
+from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, MAX_PARTIES, Agree, Hashes, IdHashes, Match
+from silofit_common.protocol.request import Request
+from silofit_common.protocol.survey import Columns, Hello
+from silofit_server.federation.federation import Federation, Stage
+
+
+@dataclass(frozen=True)
+class Overlap:
+    rows: int
+    offered: dict[str, IdHashes]  # each party's counts
+
+
+def greet(federation: Federation, job: Job, id_column: str, scoring: bool = False) -> dict[str, Columns]:
+    if not 2 <= len(federation.roster) <= MAX_PARTIES:
+        raise InputError(f"--mode {job.mode} needs 2 to {MAX_PARTIES} parties, and has {len(federation.roster)}.")
+    federation.stage = Stage("the matching of ids")
+    return federation.ask(Hello(anchor=id_column, na=job.na, secure=True, joined=True, scoring=scoring)).clear
+
+
+def match_ids(
+    federation: Federation,
+    selections: Mapping[str, Selection],
+    levels: Mapping[str, dict[str, tuple[str, ...]]] | None = None,
+) -> Overlap:
+    parties = federation.roster
+    if keyless := [party for party in parties if party not in federation.courier.keys]:
+        raise RunError(f"No key share came from {listing(keyless)}.")
+    sealed = (
+        federation.ask(Agree(keys={party: federation.courier.keys.pop(party) for party in parties}))
+        .clear[parties[0]]
+        .secrets
+    )
+
+    def chunk(number: int) -> dict[str, IdHashes]:
+        requests = {
+            party: Hashes(
+                selection=selections[party],
+                levels=(levels or {}).get(party, {}),
+                sealed=sealed.get(party, b""),
+                chunk=number,
+            )
+            for party in parties
+        }
+        return federation.ask_each(requests).clear
+
+    chunks = [chunk(0)]
+    chunks += [chunk(n) for n in range(1, math.ceil(max(each.count for each in chunks[0].values()) / HASHES_PER_CHUNK))]
+    hashes = {}
+    for party in parties:
+        data = b"".join(each[party].hashes for each in chunks)
+        if len(data) != HASH_BYTES * chunks[0][party].count:
+            raise RunError(f"Site '{party}' sent the wrong number of hashes.")
+        hashes[party] = np.frombuffer(data, f"S{HASH_BYTES}")
+    shared = hashes[parties[0]]
+    for party in parties[1:]:
+        shared = shared[_among(shared, hashes[party])]
+    if not len(shared):
+        raise InputError(
+            f"The overlap is empty: {listing(parties)} share no id among their complete rows. Ids are "
+            "compared as text, "
+            "so 007 is not 7."
+        )
+    federation.ask_each(
+        {party: Match(shared=np.packbits(_among(hashes[party], shared)).tobytes()) for party in parties}
+    )
+    return Overlap(len(shared), {party: each.but(hashes=b"") for party, each in chunks[0].items()})
+
+
+def matching_requests(selection: Selection) -> list[Request]:
+    """What a party answers while the ids are matched."""
+    hello = Hello(anchor=str(selection.id_column), secure=True, joined=True)
+    return [hello, Hashes(selection=selection, sealed=b"", chunk=0)]
+
+
+def _among(wanted: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    if not len(ordered):
+        return np.zeros(len(wanted), bool)
+    return np.asarray(ordered[np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)] == wanted)

@@ -1,0 +1,57 @@
+"""Flower's own Grid, whose nodes have no names until they are asked."""
+
+from collections.abc import Collection, Iterable
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from silofit_common.errors import InputError
+from silofit_common.protocol.envelope import parts_of, request_parts
+from silofit_common.protocol.flower import content
+from silofit_common.protocol.request import Fault
+from silofit_common.protocol.survey import Identify, Identity
+from silofit_server.grids.base import NamedGrid
+
+
+class FlowerGrid(NamedGrid):
+    poll_seconds = 0.5
+
+    def __init__(self, grid: Grid, timeout: float) -> None:
+        self._grid, self._timeout, self._run = grid, timeout, grid.run
+        self._names: dict[int, str] = {}
+        self._under_way = False
+
+    def connected(self) -> dict[str, int]:
+        nodes, asked = list(self._grid.get_node_ids()), content(request_parts(Identify()))
+        messages = [Message(asked, node, Identify.route) for node in nodes if node not in self._names]
+        for message in self._grid.send_and_receive(messages, timeout=self._timeout) if messages else ():
+            try:
+                self._names[message.metadata.src_node_id] = _name_in(message)
+            except (ValueError, KeyError) as error:
+                if not self._under_way:  # later, a stray node must not end the run
+                    raise InputError(
+                        f"A SuperNode cannot act as a site: {error}. Check its --node-config and its log."
+                    ) from None
+                self._names[message.metadata.src_node_id] = ""
+        # A SuperNode that restarts gets a new id. The later one wins.
+        return {name: node for node, name in self._names.items() if name and node in nodes}
+
+    def fix_roster(self, names: Collection[str]) -> None:
+        self._under_way = True
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        return self._grid.send_and_receive(messages, timeout=timeout)
+
+
+def _name_in(message: Message) -> str:
+    if message.has_error():
+        raise ValueError((message.error.reason or "it failed")[:300])
+    if "fault" in (parts := parts_of(message)):
+        raise ValueError(Fault.unpack(parts["fault"]).text)
+    return Identity.unpack(parts["clear"]).name

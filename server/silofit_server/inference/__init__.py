@@ -1,0 +1,1 @@
+"""Standard errors and tests, from totals alone."""

@@ -1,0 +1,100 @@
+"""Standard errors and tests of an exact fit with no penalty."""
+
+import numpy as np
+
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan
+from silofit_common.maths.whitening import Basis
+from silofit_common.names import listing
+from silofit_common.results.model import INTERCEPT, FTest, Inference, ModelFile
+from silofit_common.results.model import Covariance as CovarianceRecord
+from silofit_server.inference.covariance import Covariance, Evidence
+from silofit_server.session.method import Fit
+from silofit_server.survey.survey import Survey
+
+
+def parameter_names(plan: Plan) -> list[str]:
+    intercepts = [f"(intercept {site})" for site in plan.sites] or [INTERCEPT] * plan.intercepts
+    return [*intercepts, *(term.name for term in plan.terms)]
+
+
+def reason_for_none(fit: Fit, kind: Covariance | None, rows: int) -> str | None:
+    if fit.basis is None:
+        return "a penalty biases the coefficients, so the usual standard errors would not be valid"
+    if kind is None:
+        return fit.loss.why_no_errors
+    if rows <= fit.basis.rank:
+        return "there are as many terms as rows, so nothing is left to estimate the error from"
+    return None
+
+
+def add_inference(
+    model: ModelFile, survey: Survey, fit: Fit, kind: Covariance | None, evidence: Evidence, note: Say
+) -> None:
+    basis, plan, rows = fit.basis, fit.plan, survey.rows
+    names = np.array(parameter_names(plan))
+    if basis is not None and basis.dependent.any():
+        note(
+            f"These columns are linearly dependent and get no standard errors: {listing(names[basis.dependent], 30)}. "
+            f"The coefficient of {listing(names[basis.aliased])} is set to 0. Drop a column, or add --l2."
+        )
+    model.no_inference_reason = reason_for_none(fit, kind, rows)
+    if kind and basis and (obstacle := kind.obstacle(fit.loss, evidence)):
+        model.no_inference_reason = obstacle[0]
+        note(obstacle[1])
+    if model.no_inference_reason or basis is None or kind is None:
+        return
+    rank, first = basis.rank, plan.intercepts
+    freedom = rows - rank
+    whitened = kind.whitened(basis, evidence)
+    centred = basis.full / np.concatenate([np.ones(first), plan.scale])[:, None]
+    raw = centred.copy()
+    raw[:first] -= plan.centre @ centred[first:]
+    covariance = raw @ whitened @ raw.T
+    errors = dict(zip(names.tolist(), np.sqrt(np.abs(np.diag(covariance))).tolist(), strict=True))
+    # An intercept in the data's units takes up whatever a dependent column's mean leaves open.
+    unsure = set(names[basis.dependent]) | set(
+        names[:first] if basis.dependent.any() and _moves_intercept(plan, basis) else ()
+    )
+    model.standard_errors = {name: None if name in unsure else error for name, error in errors.items()}
+    if plan.sites:
+        shares = np.array([survey.declared[site].rows for site in plan.sites]) / rows
+        mean_error = float(np.sqrt(abs(shares @ covariance[:first, :first] @ shares)))
+        model.standard_errors = {INTERCEPT: None if unsure & set(names[:first]) else mean_error} | model.standard_errors
+    model.covariance, model.df_resid = CovarianceRecord(terms=names.tolist(), matrix=covariance.tolist()), freedom
+    model.inference = inference = Inference(
+        kind=kind.name,
+        sigma=(evidence.squares / freedom) ** 0.5,
+        centred_covariance=(centred @ whitened @ centred.T).tolist(),
+    )
+    if plan.intercept:
+        inflation = (basis.full**2).sum(axis=1)
+        inference.vif = {str(names[j]): float(inflation[j]) for j in range(first, len(names)) if not basis.dependent[j]}
+    if (total := rows * basis.gram[-1, -1]) > 0:  # about the mean, or about zero with no intercept
+        inference.r2 = 1 - evidence.squares / total
+        inference.adjusted_r2 = 1 - evidence.squares / freedom / (total / (rows - plan.intercept))
+    if rank > first and evidence.squares > 1e-28 * total:
+        # The basis is triangular with the intercepts first, so the slopes are all zero just when these are.
+        slopes = (basis.step.T @ basis.gram[:-1, :-1] @ fit.weights)[first:]
+        wald = float(slopes @ np.linalg.lstsq(whitened[first:, first:], slopes)[0])
+        inference.overall = _f_test(wald / len(slopes), len(slopes), freedom)
+    if "own_squares" in evidence.sums:
+        squares, left = float(evidence.sums["own_squares"]), round(float(evidence.sums["own_freedom"]))
+        if 0 < left < freedom and squares > 1e-28 * total:
+            inference.slopes_differ = _f_test(
+                (evidence.squares - squares) / (freedom - left) / (squares / left), freedom - left, left
+            )
+
+
+def _moves_intercept(plan: Plan, basis: Basis) -> bool:
+    """Whether the dependence involves a constant, as when two indicators sum to 1."""
+    first = plan.intercepts
+    shifts = basis.nulls[:, :first] - (basis.nulls[:, first:] @ (plan.centre / plan.scale))[:, None]
+    bulk = np.abs(basis.nulls[:, first:]) @ (1 + np.abs(plan.centre) / plan.scale)
+    return bool((np.abs(shifts) > 1e-6 * bulk[:, None]).any())
+
+
+def _f_test(f: float, numerator: int, denominator: int) -> FTest:
+    from scipy.special import fdtrc
+
+    return FTest(f=max(f, 0.0), df=(numerator, denominator), p=float(fdtrc(numerator, denominator, max(f, 0.0))))

@@ -1,0 +1,37 @@
+"""Tables for the terminal. They are padded text with no markup, so a name can never be taken for anything else."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from silofit_common.console import printable
+from silofit_common.names import counted
+from silofit_common.results.model import ModelFile
+from silofit_server.report import wording
+
+
+def table_text(headings: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are text, and the others are set to the right."""
+    widths = [max(cell_len(cell) for cell in column) for column in zip(headings, *lines, strict=True)]
+
+    def padded(line: Sequence[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        return "  ".join(
+            cell + gap if i < left else gap + cell for i, (cell, gap) in enumerate(zip(line, gaps, strict=True))
+        ).rstrip()
+
+    return printable("\n".join(padded(line) for line in (headings, ["-" * width for width in widths], *lines)))
+
+
+def summary_text(model: ModelFile) -> str:
+    effort = [counted(model.rounds, "round")] * (model.rounds > 1) + [counted(model.exchanges, "exchange")] * (
+        model.exchanges > 0
+    )
+    blocks = [
+        ", ".join([wording.method(model), *effort]) + ".",
+        table_text(*wording.coefficient_table(model)),
+        "\n".join(wording.facts(model)),
+        table_text(*wording.site_table(model)),
+        wording.masking(model),
+    ]
+    return printable("\n\n".join(block for block in blocks if block))

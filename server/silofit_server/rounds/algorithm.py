@@ -1,0 +1,145 @@
+"""An algorithm says how to start, what to ask in a round, and what to do with the total.
+
+It keeps nothing itself. All that changes is in `Training`, which is checkpointed, so a resumed run gets the same bits.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.job import Job
+from silofit_common.losses.huber import DELTA_PER_MEDIAN
+from silofit_common.losses.loss import Loss
+from silofit_common.maths.penalty import Penalty
+from silofit_common.protocol.request import Request, Sums
+from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Measure, MeasuringRequest
+from silofit_common.results.model import ModelFile
+from silofit_server.federation.totals import Ask
+from silofit_server.rounds.start import starting_weights
+from silofit_server.session.checkpoint import Training
+from silofit_server.survey.survey import Survey
+
+AUTO_DECAY = 0.2
+MEDIAN_GRID = 2.0 ** np.linspace(-3, 3, 25)  # times the last median, for an automatic δ
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    number: int
+    gradient: Floats | None = None  # the pooled one at the present weights, if the algorithm wants it
+    stragglers: dict[str, int] = field(default_factory=dict)  # simulated: the epochs that these sites will finish
+
+
+@dataclass(frozen=True)
+class Algorithm(ABC):
+    job: Job
+    loss: Loss
+    survey: Survey
+
+    options: ClassVar[tuple[str, ...]] = ()  # the job options that it reads, besides those that all algorithms do
+    wants_gradient: ClassVar[bool] = False  # from every site, before each round
+    keeps_partial_work: ClassVar[bool] = True  # if not, a round goes on without its stragglers
+
+    @classmethod
+    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
+        """One request of each kind that `start` and the rounds make."""
+        thresholds = (1.0,) * _follows_scale(job, loss)
+        measure = Measure(plan=plan, weights=np.zeros(plan.width), loss=loss, thresholds=thresholds)
+        curvature = [Curvature(plan=plan, batch_size=0)] if job.lr == "auto" else []
+        return [*curvature, measure.but(gradient=cls.wants_gradient)]
+
+    def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
+        job, (plan, penalty) = self.job, self.design(ask)
+        curvature = 1.0
+        if job.lr == "auto":
+            marks = ask(Curvature(plan=plan, batch_size=self.batch_size))["marks"]
+            curvature = float(CURVATURE_GRID[marks > 0.5].max(initial=CURVATURE_GRID[0]))
+        return Training(
+            plan=plan,
+            l1=penalty.l1,
+            l2=penalty.l2,
+            curvature=curvature,
+            weights=starting_weights(job, self.loss, self.survey, plan, model),
+            delta=1.345 * self.survey.target_size if job.delta == "auto" else job.delta,
+            mu=0.1 if job.mu == "adaptive" else job.mu,
+        )
+
+    @abstractmethod
+    def request(self, state: Training, this: Round) -> MeasuringRequest:
+        """What a picked site is asked."""
+
+    @abstractmethod
+    def step(self, state: Training, this: Round, sums: Sums) -> Floats:
+        """The next weights."""
+
+    def design(self, ask: Ask) -> tuple[Plan, Penalty]:
+        return self.survey.plan, self.survey.penalty(self.survey.plan, self.job.l1, self.job.l2)
+
+    def observe(self, state: Training, loss: float) -> None:  # noqa: B027  (most algorithms have no use for it)
+        """Told each round's pooled loss, before the state's `last_loss` moves on."""
+
+    def remarks(self, state: Training) -> dict[str, Any]:
+        """For the round's line of history."""
+        return {}
+
+    def doubts(self) -> list[str]:
+        """For the user, before training starts."""
+        sizes = self.survey.standardised().scale
+        if self.job.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
+            return ["The features differ widely in size, so with --scaling none training will be very slow."]
+        return []
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the next request depends on the last evaluation."""
+        return self.wants_gradient
+
+    @property
+    def batch_size(self) -> int:
+        return 0
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether only a shrinking step would let the weights settle."""
+        return True
+
+    @property
+    def unit(self) -> float:
+        """The gradient of a loss with a kink has no unit, so its step takes the target's."""
+        return 1.0 if self.loss.smooth else self.survey.target_size
+
+    @property
+    def newton_step(self) -> float:
+        """The step that would reach the optimum at once if the features were white."""
+        return self.unit / self.loss.steepest
+
+    def safe_step(self, state: Training) -> float:
+        """1/L"""
+        return self.newton_step / state.curvature
+
+    def step_size(self, state: Training, this: Round) -> float:
+        job = self.job
+        decay = job.lr_decay if job.lr_decay is not None else AUTO_DECAY * (job.lr == "auto" and self.is_noisy)
+        return max((self.safe_step(state) if job.lr == "auto" else job.lr) / (1 + decay * (this.number - 1)), 1e-300)
+
+    def measured(self, state: Training) -> dict[str, Any]:
+        """The fields with which a request measures the present weights."""
+        follows = _follows_scale(self.job, self.loss)
+        thresholds = tuple((state.delta / DELTA_PER_MEDIAN * MEDIAN_GRID).tolist()) if follows else ()
+        loss = self.loss.rescaled(state.delta)
+        return {"plan": state.plan, "weights": state.weights, "loss": loss, "thresholds": thresholds}
+
+    def follow_scale(self, state: Training, asked: MeasuringRequest, sums: Sums) -> None:
+        """An automatic δ follows the median size of the residuals."""
+        if asked.thresholds:
+            shares = sums["below"] / max(float(sums["rows"]), 1.0) + 1e-12 * np.arange(len(MEDIAN_GRID))  # no ties
+            median = float(np.interp(0.5, shares, asked.thresholds))
+            state.delta = max(DELTA_PER_MEDIAN * median, 1e-12 * self.survey.target_size)
+
+
+def _follows_scale(job: Job, loss: Loss) -> bool:
+    return loss.scale is not None and job.delta == "auto"

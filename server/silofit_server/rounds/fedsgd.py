@@ -1,0 +1,30 @@
+"""FedSGD: w ← w − η·Σ (n_k/n)·g_k, then the penalty's proximal step. With every site it is pooled gradient descent."""
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.job import Job
+from silofit_common.losses.loss import Loss
+from silofit_common.protocol.request import Request, Sums
+from silofit_common.protocol.training import Measure
+from silofit_server.rounds.algorithm import Algorithm, Round
+from silofit_server.session.checkpoint import Training
+
+
+class FedSGD(Algorithm):
+    @classmethod
+    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
+        gradient = Measure(plan=plan, weights=np.zeros(plan.width), loss=loss, gradient=True)
+        return [*super().asks(job, loss, plan), gradient]
+
+    def request(self, state: Training, this: Round) -> Measure:
+        return Measure(**self.measured(state), gradient=True)
+
+    def step(self, state: Training, this: Round, sums: Sums) -> Floats:
+        size = self.step_size(state, this)
+        return state.penalty.proximal(state.weights - size * sums["gradient"] / sums["rows"], size)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.job.picked(len(self.survey.sites)) < len(self.survey.sites) or not self.loss.smooth

@@ -1,0 +1,66 @@
+"""Any of our algorithms as a Flower Strategy, for Flower's own loop. Its sums are not masked."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from silofit_common.errors import RunError
+from silofit_common.protocol.envelope import parts_of, request_parts
+from silofit_common.protocol.flower import content
+from silofit_common.protocol.request import Fault
+from silofit_common.protocol.training import Measure, MeasuringRequest
+from silofit_server.federation.federation import Federation
+from silofit_server.federation.totals import add
+from silofit_server.rounds.algorithm import Algorithm, Round
+from silofit_server.rounds.sampling import draw
+from silofit_server.session.checkpoint import Training
+
+
+class AlgorithmStrategy(Strategy):
+    def __init__(self, algorithm: Algorithm, state: Training, federation: Federation) -> None:
+        self.algorithm, self.state, self.federation = algorithm, state, federation
+        self._round: Round
+        self._asked: MeasuringRequest
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        algorithm, state, gradient = self.algorithm, self.state, None
+        [state.weights] = arrays.to_numpy_ndarrays()
+        if algorithm.adapts:
+            measure = Measure(**algorithm.measured(state), gradient=algorithm.wants_gradient)
+            total = self.federation.ask(measure)
+            loss = float(total["loss"] / total["rows"]) + state.penalty.value(state.weights)
+            algorithm.observe(state, loss)
+            algorithm.follow_scale(state, measure, total.sums)
+            state.last_loss, gradient = loss, total["gradient"] / total["rows"] if algorithm.wants_gradient else None
+        self._round = Round(number=server_round, gradient=gradient)
+        self._asked, nodes = algorithm.request(state, self._round), self.federation.courier.present()
+        picked = draw(algorithm.job, self.federation.roster, server_round).picked
+        return [Message(content(request_parts(self._asked)), nodes[site], self._asked.route) for site in picked]
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+        """The loss is that of the weights that the round began with."""
+        answers = [parts_of(reply) for reply in replies if reply.has_content()]
+        faults = [Fault.unpack(parts["fault"]).text for parts in answers if "fault" in parts]
+        if faults or not answers:
+            raise RunError(f"Round {server_round} failed at a site: {faults[0] if faults else 'none answered'}.")
+        sums = self._asked.split(add([np.frombuffer(parts["sums"][0], "<f8") for parts in answers]))
+        weights = self.algorithm.step(self.state, self._round, sums)
+        if not self.algorithm.adapts:
+            self.algorithm.follow_scale(self.state, self._asked, sums)
+        return ArrayRecord([weights]), MetricRecord({"loss": float(sums["loss"] / sums["rows"])})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def summary(self) -> None:
+        """Flower's loop logs the rest."""

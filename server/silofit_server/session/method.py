@@ -1,0 +1,35 @@
+"""A way to find the weights of a horizontal run, and what it hands back."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.losses.loss import Loss
+from silofit_common.maths.whitening import Basis
+from silofit_common.protocol.request import Request
+from silofit_common.results.model import Validation
+from silofit_server.session.session import Session
+from silofit_server.survey.survey import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    plan: Plan
+    weights: Floats
+    loss: Loss  # at its final scale
+    spread: float  # roughly the size of a residual
+    participation: dict[str, int]
+    rounds: int = 1
+    quorum: int | None = None  # the fewest sites that may evaluate it; None is all
+    basis: Basis | None = None  # set by exact fits with no penalty
+    validation: Validation | None = None
+
+
+class Method(ABC):
+    @abstractmethod
+    def asks(self, plan: Plan) -> list[Request]:
+        """One request of each kind that `fit` makes."""
+
+    @abstractmethod
+    def fit(self, session: Session, survey: Survey) -> Fit: ...

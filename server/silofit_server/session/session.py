@@ -1,0 +1,50 @@
+"""What a run is given, and what its analyses share."""
+
+from dataclasses import dataclass, field
+
+from silofit_common.job import Job
+from silofit_common.results.model import ModelFile
+from silofit_server.federation.federation import Federation
+from silofit_server.session.checkpoint import Checkpoint
+from silofit_server.session.progress import Progress
+from silofit_server.session.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    store: Store
+    sites: int
+    names: tuple[str, ...] = ()  # the roster, if it is known by name
+    wait: float = 3600.0
+    start: ModelFile | None = None  # what --init stands for
+    score: ModelFile | None = None  # score with this vertical model instead of fitting
+    stragglers: float = 0.0  # simulated, for `silofit compare`
+    progress: Progress = field(default_factory=Progress)
+
+
+@dataclass(frozen=True)
+class Session:
+    setup: Setup
+    federation: Federation
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.setup.store.checkpoint
+
+    @property
+    def job(self) -> Job:
+        return self.checkpoint.job
+
+    def say(self, text: str) -> None:
+        self.setup.progress.say(text)
+
+    def note(self, text: str) -> None:
+        """Tell the user now, and keep it for the model and the report."""
+        if text not in self.checkpoint.notes:
+            self.checkpoint.notes.append(text)
+            self.say(text)
+
+    def save(self, at_once: bool = True) -> None:
+        courier = self.federation.courier
+        self.checkpoint.exchanges, self.checkpoint.traffic = courier.exchanges, courier.traffic
+        self.setup.store.save(at_once)

@@ -1,0 +1,133 @@
+"""`silofit check`: how a site's file is read, and what a job would take from it. No data is sent anywhere."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from silofit_client.answers.survey import declaration, declared_columns
+from silofit_client.design.ids import distinct_ids
+from silofit_client.design.rows import usable_column
+from silofit_client.release.gate import Gate
+from silofit_client.release.policy import Policy
+from silofit_client.release.rules import Rules
+from silofit_client.site import Site
+from silofit_client.tables.column import Column
+from silofit_client.tables.reading import Source
+from silofit_client.tables.table import Table
+from silofit_common.console import say, stay_quiet
+from silofit_common.design.plan import Selection
+from silofit_common.errors import InputError
+from silofit_common.job import Job, by_column
+from silofit_common.names import counted, listing
+from silofit_common.protocol.request import FaultError, Request, local_faults
+from silofit_server.compile import compile
+from silofit_server.report.summary import table_text
+from silofit_server.report.wording import number
+from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.survey import outline
+from silofit_server.survey.terms import plan_terms
+
+
+def describe_table(table: Table, policy: Policy, na: Sequence[str]) -> str:
+    codes, lines = by_column(tuple(na)), []
+    for name, column in table.columns.items():
+        column = column.without(codes.get(name, []))
+        kind = {"text": "category", "mixed": "number"}.get(column.kind, column.kind)
+        remarks = "; ".join(_remarks(table, column, policy, codes.get(name, [])))
+        lines.append([column.name, kind, f"{int(column.is_missing.sum()):,}", _values(column), remarks])
+    heading = f"{table.origin}: {counted(len(table), 'row')}, {counted(len(table.columns), 'column')}."
+    return "\n".join(
+        [
+            heading,
+            *table.notes,
+            *policy.doubts(table),
+            "",
+            table_text(["column", "read as", "missing", "values", "remarks"], lines, left=5),
+        ]
+    )
+
+
+def _values(column: Column) -> str:
+    if column.problem or column.kind == "empty":
+        return ""
+    if column.kind in ("number", "mixed") and not np.isnan(column.numbers).all():
+        return f"{number(np.nanmin(column.numbers))} to {number(np.nanmax(column.numbers))}"
+    return f"{column.distinct():,} different" if column.distinct() > 12 else listing(column.categories.labels, 4)
+
+
+def _remarks(table: Table, column: Column, policy: Policy, codes: list[str]) -> list[str]:
+    remarks = []
+    if not column.problem and column.distinct() == 1:
+        remarks.append("constant here")
+    if column.is_missing.mean() > 0.5:
+        remarks.append("mostly missing")
+    site = Site(name="", source=Source(table), na=tuple(f"{column.name}={code}" for code in codes), say=stay_quiet)
+    rules, names = Rules(site, policy.model_copy(update={"min_rows": 0})), (column.name,)
+    try:
+        rules.check_columns(names)
+        usable_column(table, column.name, codes, column.kind == "text")
+        if column.kind != "empty" and (column.kind == "text" or column.distinct() <= 2):
+            rules.rows(Selection(target=None, features=names, categorical=names * (column.kind == "text")))
+    except FaultError as error:
+        remarks.append(
+            f"refused by {error.fault.text}" if error.fault.kind == "refused" else error.local or error.fault.text
+        )
+    return remarks
+
+
+def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
+    """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
+    gate = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy)
+    table, compiled = gate.site.table(job.id_column if job.joined else None), compile(job)
+    for note in compiled.notes:
+        say(note)
+    learns = job.source not in (None, name)  # in a transfer run, a party that is not the source
+    target = job.target if not job.joined or (job.target in table and not learns) else None
+    features = [each for each in job.features if each in table] if job.joined and job.features else job.features
+    selection = select(job, Catalogue({"this site": declared_columns(table, job.na)}), features, target, say)
+    requests = compiled.analysis.asks(outline(job, selection))
+    with local_faults(table.origin):
+        try:
+            if job.joined:
+                distinct_ids(table, str(job.id_column))
+            for request in requests:
+                gate.rules.foresee(request)
+            rows = gate.site.rows(selection)
+            declared = {gate.site.name: declaration(rows)}
+            plan, _ = plan_terms(job.model_copy(update={"reference": ()}), selection, declared, stay_quiet)
+            gate.rules.rows(selection, len(plan.terms), job.cv or 1)
+        except FaultError as error:
+            if error.fault.kind != "refused":
+                raise
+            raise InputError(
+                f"This site would refuse the job, by {error.fault.text}. {error.local or ''}".strip()
+            ) from None
+    causes = (
+        f" (missing: {listing(f'{name} {count:,}' for name, count in rows.missing.items())})" if rows.dropped else ""
+    )
+    lines = [
+        f"The policy allows this job. It would use {counted(len(rows.train), 'row')} and drop "
+        f"{rows.dropped:,}{causes}.",
+        "Other sites' levels may add terms, and the overlap of a vertical run may be smaller.",
+        "",
+        *_leaving(gate, job, requests),
+        f"Column names: {listing(table.names, 50)}.",
+        *(f"Levels of {name}: {listing(rows.level_counts(name, rows.train), 50)}." for name in selection.categorical),
+    ]
+    if not policy.share_summaries:
+        lines.append("The site's own error and column means would stay here.")
+    return "\n".join(lines)
+
+
+def _leaving(gate: Gate, job: Job, requests: list[Request]) -> list[str]:
+    leaving = [gate.leaving(request) for request in requests]
+    if job.joined:
+        masking = "not masked, since no other party has these columns"
+    else:
+        masking = "not masked" if job.secure == "off" else "masked if each has at least three sites"
+    return [
+        "What would leave this site, for the server to read:",
+        *dict.fromkeys(f"  - {says.text}" for each in leaving for says in each.clear),
+        f"What would leave as sums, {masking}:",
+        *dict.fromkeys(f"  - {words}" for each in leaving for words in each.sums),
+    ]

@@ -1,0 +1,111 @@
+"""What `silofit provision` does. Each step returns a line for the user."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography import x509
+
+from silofit.deploy.authority import Authority, host_name, new_key, new_site_key, signing_request
+from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE, common_name, is_site, load_key
+from silofit_common.errors import InputError
+from silofit_common.files import read_text, write_atomically
+from silofit_common.names import key, listing, site_name, suggestion
+
+SERVER_NAME = "silofit server"
+
+
+def kit_name(name: str) -> str:
+    name = site_name(name)
+    if name.startswith(".") or "/" in name or "\\" in name:
+        raise InputError(f"'{name}' cannot name a kit's folder. Leave out slashes and a leading dot.")
+    return name
+
+
+class Provisioner:
+    def __init__(self, root: Path, days: int, create: bool) -> None:
+        if not create and not (root / "ca" / CA_FILE).exists():
+            raise InputError(f"{root} holds no federation. Make one with `silofit provision --host HOST --site NAME`.")
+        self.authority, self.root, self.days = Authority(root), root, days
+
+    def sites(self, revoked_too: bool = False) -> dict[str, x509.Certificate]:
+        """Each site's latest certificate."""
+        return {common_name(each): each for each in self.authority.issued(revoked_too) if is_site(each)}
+
+    def _known(self, name: str) -> x509.Certificate:
+        if name not in (sites := self.sites()):
+            if name in self.sites(revoked_too=True):
+                raise InputError(f"Site '{name}' is revoked. Use --add to give it a new kit.")
+            raise InputError(
+                f"No site '{name}' has a valid kit.{suggestion(name, sites)} The sites are {listing(sites)}."
+            )
+        return sites[name]
+
+    def server(self, hosts: Sequence[str], renew: bool = False) -> str:
+        """The server's kit. New hosts are added to those that its certificate already names."""
+        folder, names = self.root / "server", [host_name(host) for host in hosts]
+        earlier = [each for each in self.authority.issued() if not is_site(each)][-1:]
+        named = [
+            name
+            for each in earlier
+            for name in each.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        ]
+        if (folder / CERT_FILE).exists() and not renew and set(names) <= set(named):
+            return f"Kept {folder}."
+        names = list(dict.fromkeys([*named, *names]))
+        private = load_key((folder / KEY_FILE).read_bytes()) if (folder / KEY_FILE).exists() else new_key(folder)
+        self.authority.issue(folder, SERVER_NAME, private.public_key(), self.days, names)
+        return f"Wrote {folder}, for {listing(str(name.value) for name in names)}."
+
+    def ensure(self, name: str) -> str:
+        """A rerun of the first command keeps what exists, and does not bring a revoked site back."""
+        if name in self.sites():
+            return f"Kept the kit of '{name}'."
+        return (
+            f"'{name}' stays revoked. Use --add to let it back in."
+            if name in self.sites(revoked_too=True)
+            else self.add(name)
+        )
+
+    def _check_free(self, name: str) -> None:
+        if twin := next((site for site in self.sites() if key(site) == key(name)), None):
+            raise InputError(f"Site '{twin}' already has a kit. Use --renew, or --revoke it first.")
+
+    def add(self, name: str) -> str:
+        self._check_free(name)
+        folder = self.root / "sites" / name
+        self.authority.issue(folder, name, new_site_key(folder).public_key(), self.days)
+        return f"Wrote {folder}. Hand it to that site alone."
+
+    def renew(self, name: str) -> str:
+        folder = self.root / "sites" / name
+        self.authority.issue(folder, name, self._known(name).public_key(), self.days)
+        return f"Wrote {folder / CERT_FILE}. Send it to the site, which keeps its key."
+
+    def revoke(self, name: str) -> str:
+        self._known(name)
+        self.authority.revoke(name)
+        return (
+            f"Revoked '{name}'. Copy {self.root / 'server' / REVOKED_FILE} into the server's kit; it needs no restart."
+        )
+
+    def sign(self, path: Path) -> str:
+        try:
+            request = x509.load_pem_x509_csr(read_text(path).encode())
+        except ValueError as error:
+            raise error if isinstance(error, InputError) else InputError(f"{path} is not a signing request.") from None
+        if not request.is_signature_valid:
+            raise InputError(f"The signature of {path} is not valid.")
+        name = kit_name(common_name(request))
+        self._check_free(name)
+        folder = self.root / "sites" / name
+        self.authority.issue(folder, name, request.public_key(), self.days)
+        (folder / KEY_FILE).unlink(missing_ok=True)  # that of a revoked kit of the same name
+        return f"Signed for '{name}'. Send {CERT_FILE} and {CA_FILE} from {folder} back, to lie beside the site's key."
+
+
+def request_signature(folder: Path, name: str) -> str:
+    """Run at the site, so that its key never leaves it."""
+    if (folder / KEY_FILE).exists():
+        raise InputError(f"{folder} already holds a key. Choose another --out.")
+    write_atomically(folder / f"{name}.csr", signing_request(name, new_site_key(folder)))
+    return f"Send {folder / f'{name}.csr'} to whoever holds the CA. The key stays in {folder}."

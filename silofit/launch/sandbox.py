@@ -1,0 +1,87 @@
+"""A private temporary folder with throwaway kits, and the processes that use it. All of it goes when the run ends."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli_w
+
+from silofit.deploy.authority import Authority, host_name, new_key, new_site_key
+from silofit_client.release.policy import Policy
+from silofit_client.tables.reading import Source
+
+if TYPE_CHECKING:
+    from silofit_client.settings import SiteSettings
+
+HOST = "127.0.0.1"
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    folder: Path
+    _stack: ExitStack
+
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str] | None = None, **streams: Any
+    ) -> "subprocess.Popen[bytes]":
+        """In a process group of its own, which is ended with the sandbox."""
+        process = subprocess.Popen(
+            command, env={**os.environ, **ONE_THREAD, **(env or {})}, start_new_session=True, **streams
+        )
+        self._stack.callback(_end, process)
+        return process
+
+    def prepare(self, sources: Mapping[str, Source], policy: Policy) -> list["SiteSettings"]:
+        """Write the kits, and return each site's settings."""
+        from silofit_client.settings import SiteSettings  # it imports Flower, which the clients do meanwhile
+
+        authority = Authority(self.folder)
+        authority.issue(
+            self.folder / "server", "server", new_key(self.folder / "server").public_key(), 30, [host_name(HOST)]
+        )
+        (self.folder / "policy.toml").write_text(tomli_w.dumps(policy.model_dump(exclude_none=True)), encoding="utf-8")
+        settings = []
+        for number, (name, source) in enumerate(sources.items()):
+            kit = self.folder / "sites" / str(number)
+            authority.issue(kit, name, new_site_key(kit).public_key(), 30)
+            source = source if source.path else _on_disk(source, kit / "table.parquet")
+            own = {"data": source.path, "reading": source.options, "kit": kit}
+            shared = {"policy": self.folder / "policy.toml", "log": self.folder / "complaints", "local": True}
+            settings.append(SiteSettings.model_validate(own | shared))
+        return settings
+
+    def complaints(self) -> list[str]:
+        path = self.folder / "complaints"
+        return sorted(path.read_text(encoding="utf-8").splitlines()) if path.exists() else []
+
+
+@contextmanager
+def sandbox() -> Iterator[Sandbox]:
+    with tempfile.TemporaryDirectory(prefix="silofit-") as folder, ExitStack() as stack:
+        yield Sandbox(Path(folder), stack)
+
+
+def _on_disk(source: Source, path: Path) -> Source:
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(source.to_arrow(), path)
+    return replace(source, data=path)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    for request, patience in ((signal.SIGTERM, 5.0), (signal.SIGKILL, None)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, request)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+    if process.stdin:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()

@@ -1,0 +1,1 @@
+"""Using a finished model on one machine."""

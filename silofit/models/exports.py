@@ -1,0 +1,81 @@
+"""A model as an object of torch or scikit-learn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from silofit.models.prediction import intercept_for
+from silofit_common.arrays import Floats
+from silofit_common.design.stored import plan_of
+from silofit_common.errors import InputError
+from silofit_common.names import as_number
+from silofit_common.results.model import ModelFile
+
+
+def to_torch(model: ModelFile, site: str | None) -> Any:
+    import torch
+
+    _check_linear(model)
+    layer = torch.nn.Linear(len(model.coefficients), 1, dtype=torch.float64)
+    weight = torch.tensor([list(model.coefficients.values())], dtype=torch.float64)
+    layer.load_state_dict({"weight": weight, "bias": torch.tensor([intercept_for(model, site)], dtype=torch.float64)})
+    return layer
+
+
+def _check_linear(model: ModelFile) -> None:
+    if model.link != "identity":
+        raise InputError(f"A model with the {model.link} link is not linear, so it cannot be exported. Use predict.")
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """Rows in which one column takes these values, with None for a missing one, and every other column is zero."""
+
+    column: str
+    values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def numbers(self, column: str) -> Floats:
+        return np.array(self.values, dtype=float) if column == self.column else np.zeros(len(self))
+
+    def is_level(self, column: str, level: str) -> Floats:
+        found = [np.nan if value is None else value == level for value in self.values]
+        return np.array(found, dtype=float) if column == self.column else np.zeros(len(self))
+
+
+def to_sklearn(model: ModelFile, site: str | None) -> Any:
+    """Only scikit-learn's own classes, so that the pipeline can be stored and used without silofit.
+
+    The weight of each of its inputs is what the model's own plan gives for a row that has only that input.
+    """
+    import pandas as pd
+    from sklearn.compose import ColumnTransformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import LinearRegression
+    from sklearn.pipeline import Pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    _check_linear(model)
+    plan, slopes = plan_of(model), np.array(list(model.coefficients.values()))
+    gap = [None] if plan.selection.missing == "mean" else []
+    steps: list[tuple[str, Any, list[str]]] = []
+    example: dict[str, list[Any]] = {}
+    weights: list[float] = []
+    for index, column in enumerate(plan.selection.features):
+        if column not in plan.levels:
+            steps.append((f"number{index}", SimpleImputer() if gap else "passthrough", [column]))
+            example[column] = [model.terms[column].mean]
+            weights += (plan.block(_Probe(column, [1.0])) @ slopes).tolist()
+            continue
+        weights += (plan.block(_Probe(column, [*plan.levels[column], *gap])) @ slopes).tolist()
+        levels: list[Any] = [as_number(level) for level in plan.levels[column]]
+        levels = (list(plan.levels[column]) if None in levels else levels) + [np.nan] * len(gap)
+        steps.append((f"category{index}", OneHotEncoder(categories=[levels], sparse_output=False), [column]))
+        example[column] = levels[:1]
+    regression = LinearRegression()
+    regression.coef_, regression.intercept_ = np.array(weights), intercept_for(model, site)
+    regression.n_features_in_ = len(weights)
+    return Pipeline([("terms", ColumnTransformer(steps).fit(pd.DataFrame(example))), ("regression", regression)])

@@ -1,0 +1,17 @@
+import pytest
+
+from silofit_client.answers import ANSWERS, answers
+from silofit_common.design.terms import TERMS
+from silofit_common.losses import LOSSES
+from support import outside
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    for registry in (LOSSES, TERMS):
+        monkeypatch.setattr(registry, "_kinds", dict(registry._kinds))
+    LOSSES.register("counts", outside.Counts)
+    TERMS.register("product", outside.Product)
+    answers(outside.Cubes)(outside.cubes)
+    yield
+    del ANSWERS[outside.Cubes]

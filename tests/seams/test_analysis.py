@@ -1,0 +1,92 @@
+"""The contract of an Analysis: what it declares, what `check` lists and what the audit log shows are the same."""
+
+import json
+
+import pytest
+
+from silofit.deploy.checking import rehearse
+from silofit_client.release.policy import Policy
+from silofit_client.tables.reading import Source
+from silofit_server.analyses.scoring import Scoring
+from silofit_server.compile import compile
+from silofit_server.run import run, scoring_setup
+from silofit_server.survey.survey import outline
+from support import recorded
+from support.wiring import Wiring
+
+PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")}
+JOINED = {"id_column": "id"}
+JOBS = [
+    *({"strategy": name, "rounds": 2} for name in ("fedavg", "fedprox", "fedsgd", "fedsvrg")),
+    {"loss": "huber", "scaling": "robust", "rounds": 2, "lr": 0.01},
+    {"strategy": "fedsvrg", "l1": 0.1, "rounds": 2},
+    *({"strategy": "exact", "loss": loss} for loss in ("mse", "huber", "mae")),
+    {"strategy": "exact", "loss": "huber", "delta": 2.0, "l2": 0.1},
+    {"strategy": "exact", "errors": "hc1", "site_effects": True},
+    {"strategy": "exact", "cv": 3, "scaling": "minmax"},
+    JOINED | {"mode": "vertical"},
+    JOINED | {"mode": "vertical", "cv": 2},
+    JOINED | {"mode": "transfer", "source": "source"},
+]
+
+
+def entries_of(path):
+    entries = [json.loads(line) for line in path.read_text().splitlines()]
+    return [each for each in entries if each["request"] not in PLUMBING]
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: " ".join(map(str, job.values())))
+@pytest.mark.parametrize("shares", [True, False])
+def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_path):
+    tables = {"vertical": recorded.parties, "transfer": recorded.pupils}.get(job.get("mode"), recorded.wards)()
+    policy = Policy(allow_full_batch_mae=True, share_summaries=shares or "site_effects" in job)
+    wiring = Wiring(tables, policy)
+    for name, gate in wiring.gates.items():
+        gate.audit = tmp_path / name
+    wiring.fit(secure="on", **job)
+    for name, table in list(tables.items())[:2]:
+        shown = rehearse(Source(table), wiring.store.checkpoint.job, policy, name)
+        logged = {words for each in entries_of(tmp_path / name) for words in (*each["masked"], *each["clear"])}
+        assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
+
+
+def test_the_hc1_matrix_the_own_fit_and_clear_means_are_named(sites, tmp_path):
+    wiring = Wiring(sites, Policy())
+    wiring.gates["site0"].audit = tmp_path / "audit"
+    wiring.fit(strategy="exact", errors="hc1", site_effects=True, secure="on")
+    last = entries_of(tmp_path / "audit")[-1]
+    assert last["kind"] == "masked sums and clear fields" and "the site's own column means" in last["clear"]
+    assert "HC1" in " ".join(last["masked"]) and "own fit" in " ".join(last["masked"])
+
+
+def test_scoring_asks_just_what_it_declares(tmp_path):
+    model, wiring = Wiring(recorded.parties()).fit(mode="vertical", **JOINED), Wiring(recorded.parties())
+    wiring.sites["bank"].predictions = tmp_path / "scores.csv"
+    run(wiring.grid, setup := scoring_setup(model, None, (), 1, wiring.heard))
+    plan = outline(setup.store.checkpoint.job, wiring.sites["bank"]._selection)
+    assert {each.route for each in Scoring(model).asks(plan)} == wiring.routes() - PLUMBING
+
+
+@pytest.mark.parametrize(
+    ("job", "note"),
+    [
+        (
+            {"strategy": "exact", "init": "random", "lr": 0.1, "patience": 3},
+            "--patience, --lr and --init have no effect",
+        ),
+        (JOINED | {"mode": "vertical", "strategy": "fedavg", "rounds": 100}, "--strategy and --rounds have no effect"),
+        (JOINED | {"mode": "vertical", "secure": "off"}, "--secure has no effect"),
+        ({"rounds": 1, "delta": 2}, "--delta has no effect without --loss huber."),
+        ({"rounds": 1, "mu": 0}, "--mu has no effect without --strategy fedprox."),
+        ({"rounds": 1, "strategy": "fedsgd", "batch_size": 0}, "--batch-size has no effect with --strategy fedsgd."),
+        ({"strategy": "exact", "scaling": "robust"}, "--scaling has no effect"),
+    ],
+)
+def test_an_option_without_effect_gets_a_note_and_the_job_still_runs(job, note):
+    wiring = Wiring(recorded.parties() if "mode" in job else recorded.wards())
+    assert wiring.fit(**job).notes[0].startswith(note) and note in wiring.heard
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_options_that_are_read_get_no_note(job):
+    assert compile(Wiring({}).setup(**job).store.checkpoint.job).notes == []

@@ -1,0 +1,30 @@
+"""The contract of a Covariance."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+
+from silofit_server.inference.covariance import COVARIANCES
+from support.tables import pooled
+from support.wiring import Wiring
+
+ORACLES = {
+    "classical": ({}, lambda y, x: sm.OLS(y, x).fit(), 1e-9),
+    "hc1": ({"errors": "hc1"}, lambda y, x: sm.OLS(y, x).fit(cov_type="HC1"), 1e-9),
+    "huber": ({"loss": "huber"}, lambda y, x: sm.RLM(y, x).fit(), 1e-3),
+}
+
+
+@pytest.mark.parametrize("name", COVARIANCES)
+def test_from_masked_sums_it_gives_the_pooled_matrix_in_no_extra_exchange(sites, name):
+    (job, oracle, tolerance), (terms, target), wiring = ORACLES[name], pooled(sites), Wiring(sites)
+    model = wiring.fit(strategy="exact", secure="on", **job)
+    assert model.inference.kind == name
+    np.testing.assert_allclose(
+        model.covariance.matrix, oracle(target, sm.add_constant(terms)).cov_params(), rtol=tolerance
+    )
+    assert [each.route for each in wiring.log if each.site == "site0"][-3:] == [
+        "evaluate.final",
+        "query.unmask",
+        "query.finish",
+    ]

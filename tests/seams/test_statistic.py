@@ -1,0 +1,90 @@
+"""The contract of a statistic: a sum over rows that is declared, and that leaves through the gate alone."""
+
+import inspect
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import skew
+
+from silofit_client.answers import ANSWERS
+from silofit_client.release.policy import Policy
+from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Number
+from silofit_common.losses.huber import Huber
+from silofit_common.protocol.envelope import request_parts
+from silofit_common.protocol.request import REQUESTS, Fault, clear_fields
+from silofit_server.compile import compile
+from silofit_server.run import convene, open_session, with_restarts
+from support import outside
+from support.wiring import Wiring
+
+PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="age"),), {})
+AT = {"weights": np.array([1.0, 0.2])}
+LOSS = AT | {"loss": Huber(delta=3.0)}
+STATISTICS = {
+    "query.means": {},
+    "query.spread": {},
+    "query.below": {"thresholds": np.array([[45.0, 55.0]])},
+    "query.gram": {},
+    "query.newton": LOSS,
+    "query.trials": LOSS | {"direction": np.ones(2), "steps": (0.0, 0.1)},
+    "query.cubes": {},
+    "evaluate.measure": LOSS | {"gradient": True, "curvature": True, "thresholds": (2.0,)},
+    "evaluate.final": LOSS | {"edges": (-1.0, 1.0)},
+    "evaluate.sandwich": AT,
+    "evaluate.slopes": LOSS,
+}
+# These are summed over the sites, but each site works its part out from all its rows at once.
+OF_A_WHOLE_SITE = {
+    "query.curvature": {"batch_size": 0},
+    "evaluate.own_fit": AT,
+    "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
+}
+
+
+def ask(table, route, policy=None):
+    request = REQUESTS[route](plan=PLAN, **(STATISTICS | OF_A_WHOLE_SITE)[route])
+    gate = Wiring({"a": table}, policy or Policy.unrestricted()).gates["a"]
+    return request, gate.answer(type(request), request_parts(request))
+
+
+def test_every_statistic_has_an_example_and_every_clear_field_has_words():
+    summing = {kind.route for kind in ANSWERS if kind.sums is not REQUESTS["query.hello"].sums}
+    assert summing == STATISTICS.keys() | OF_A_WHOLE_SITE.keys()
+    assert all(says.text for kind in ANSWERS for says in clear_fields(kind.clear).values())
+
+
+@pytest.mark.parametrize("route", STATISTICS)
+def test_a_statistic_adds_up_over_rows(sites, route):
+    table = sites["site0"]
+    (request, whole), (_, first), (_, second) = (ask(each, route) for each in (table, table[:50], table[50:]))
+    whole, first, second = (np.frombuffer(each["sums"][0]) for each in (whole, first, second))
+    assert len(whole) == request.size and whole.any() and request.summed
+    np.testing.assert_allclose(first + second, whole, rtol=1e-12)
+
+
+@pytest.mark.parametrize("route", STATISTICS | OF_A_WHOLE_SITE)
+@pytest.mark.parametrize(
+    "rule", [{"min_rows": 121}, {"min_rows_per_term": 121}, {"deny_columns": ["age"]}, {"require_secure": True}]
+)
+def test_the_gate_holds_every_statistic_to_the_policy(sites, route, rule):
+    _, parts = ask(sites["site0"], route, Policy(**rule))
+    assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).text.startswith(*rule)
+
+
+def test_a_statistic_from_outside_is_masked_and_logged_and_shares_the_survey(sites, tmp_path):
+    wiring = Wiring(sites, Policy())
+    wiring.gates["site0"].audit = tmp_path / "audit"
+    session = open_session(wiring.grid, wiring.setup(strategy="exact", secure="on"))
+    convene(session)
+    regression = compile(session.job).analysis
+    model, skewness = with_restarts(session, [regression, outside.Skewness(session.job, regression.loss)])
+    assert skewness["dose"] == pytest.approx(skew(pd.concat(sites.values()).dose)) and model.standard_errors
+    assert not any("sums" in each.answered for each in wiring.log)
+    entries = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    assert [each["request"] for each in entries].count("query.means") == 1
+    assert ["the sum of the cubes of each term"] in [each["masked"] for each in entries]
+    assert b"query.cubes" in next(each for each in wiring.log if each.route == "query.declare").asked["request"][0]
+    assert sum(len(inspect.getsourcelines(each)[0]) for each in (outside.Cubes, outside.cubes, outside.Skewness)) < 40
