@@ -4,6 +4,7 @@ Usage: prepare.py VOLUMES SHARDS JOB OUT UID:GID
 """
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -13,12 +14,12 @@ import tomli_w
 
 from silofit.demo import write_islands
 from silofit.deploy.provisioning import Provisioner, kit_name
-from silofit_client.tables.reading import Source
+from silofit_client.tables.reading import READERS, Source
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.job import make_job
 
 HOSTS = ["server", "superlink", "localhost", "127.0.0.1"]
-TABLES = (".csv", ".tsv", ".gz", ".parquet", ".xlsx")
+NOT_TABLES = ("readme.md", "policy.toml")
 
 
 def emptied(volume: Path) -> Path:
@@ -29,7 +30,11 @@ def emptied(volume: Path) -> Path:
 
 def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
     make_job(job)
-    tables = sorted(path for path in shards.iterdir() if path.suffix.lower() in TABLES)
+    tables = sorted(path for path in shards.iterdir() if path.name.lower() not in NOT_TABLES and path.name[0] != ".")
+    known = [path for path in tables if path.suffix.lower() in READERS and path.suffix.lower() != ".txt"]
+    if tables and not known:
+        raise InputError(f"{tables[0].name} is not a kind of table that silofit reads. Save it as CSV or Parquet.")
+    tables = known
     tables = tables or [source.data for source in write_islands(scratch).values()]
     homes = sorted(volumes.glob("site*"))
     if len(tables) != len(homes):
@@ -44,7 +49,7 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
         kits.renew(name) if name in kits.sites() else kits.add(name)
         shutil.copytree(kits.root / "sites" / name, emptied(home) / "kit")
         shutil.copy(home / "kit" / "supernode.pub", volumes / "operator" / f"{home.name}.pub")
-        copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix == '.gz' else table.suffix}"
+        copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix.lower() == '.gz' else table.suffix}"
         shutil.copy(table, copy)
         policy = shards / "policy.toml"
         (home / "policy.toml").write_bytes(policy.read_bytes() if policy.exists() else b"")
@@ -53,6 +58,8 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
 
 
 def main(volumes: Path, shards: Path, job: Path, out: Path, owner: str) -> None:
+    if not re.fullmatch(r"\d+:\d+", owner):
+        raise InputError(f"SILOFIT_USER is a user's and a group's number, such as 1000:1000, not '{owner}'.")
     with tempfile.TemporaryDirectory() as scratch:
         prepare(volumes, shards, job, Path(scratch))
     if os.geteuid() == 0:  # Docker makes volumes for root, and the services are not root

@@ -30,8 +30,8 @@ def fit(
     """Run a whole federation on this machine.
 
     `data` is a list of paths or data frames, one for each site; a dict of them by site name; or one table with
-    `site_column`. Other keywords are the job's options, with underscores for hyphens. `read` takes `separator`,
-    `decimal`, `encoding`, `sheet`, `header_row` and `missing_markers`. Raises InputError for bad input, and RunError
+    `site_column`. Other keywords are the job's options, with underscores for hyphens. `read` takes the options
+    for reading files, such as `decimal`, `sheet` and `missing_markers`. Raises InputError for bad input, and RunError
     for a run that failed.
     """
     made = make_job(Path(config) if config else None, target=target, **job)

@@ -36,7 +36,7 @@ def penguins() -> list[dict[str, str]]:
 
 
 def _write(path: Path, rows: list[dict[str, str]], columns: tuple[str, ...]) -> Source:
-    write_table(path, {name: [row[name] for row in rows] for name in columns})
+    write_table(path, {name: [row[name].replace("NA", "") for row in rows] for name in columns})
     return Source(path)
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from silofit_client.release.gate import Gate
 from silofit_client.release.policy import Policy
 from silofit_client.site import Site
-from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.options import REPEATABLE, ReadOptions
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
 from silofit_common.crypto.keys import derive
@@ -78,7 +78,7 @@ class SiteSettings(BaseModel):
 
 
 _FIELDS = {"missing-marker": "missing_markers"}
-_REPEATED = ("na", "missing_markers")
+_REPEATED = ("na", *REPEATABLE)
 
 
 def _append_line(path: Path, line: str) -> None:

@@ -16,7 +16,7 @@ from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.plan import Cleaning, Plan, Selection
 from silofit_common.protocol.survey import Finish
 from silofit_common.protocol.training import Fold
 
@@ -40,13 +40,14 @@ class Site:
     greeted: bool = field(default=False, init=False)
     finished: Finish | None = field(default=None, init=False)
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
+    _told: set[str] = field(default_factory=set, init=False)
     _rows: Rows | None = field(default=None, init=False)
     _selection: Selection | None = field(default=None, init=False)
     _design: Design | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
-        self.greeted = False
+        self.greeted, self._told = False, set()
         self.finished = self._table = self._rows = self._design = None
 
     def rematch(self) -> None:
@@ -61,11 +62,22 @@ class Site:
                 self.say(note)
         return self._table[1]
 
+    def cleaned(self, cleaning: Cleaning, id_column: str | None = None) -> Table:
+        return self.source.clean(self.table(id_column), cleaning, self.na)
+
+    def tell(self, remark: str) -> None:
+        """Say it once in a run."""
+        if remark not in self._told:
+            self._told.add(remark)
+            self.say(f"At '{self.name}', {remark}")
+
     def rows(self, selection: Selection) -> Rows:
         if self._rows is None or not (self._selection is selection or self._selection == selection):
             self._rows = self._design = None
             matched = self.memory.matched_rows() if selection.matched else None
-            rows = select_rows(self.table(selection.id_column), selection, self.name, self.na, matched)
+            rows = select_rows(self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched)
+            for remark in rows.remarks():
+                self.tell(remark)
             self._rows = replace(rows, digest_key=self.digest_key)
         self._selection = selection  # the next round brings this very object, which is quicker to recognise
         return self._rows

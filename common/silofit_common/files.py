@@ -1,11 +1,14 @@
 """Reading settings and writing results without losing what was there."""
 
 import csv
+import io
 import os
+import sys
+import time
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from silofit_common.errors import InputError
 from silofit_common.names import as_number
@@ -21,7 +24,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
@@ -45,14 +48,32 @@ def read_toml(path: Path) -> dict[str, Any]:
     """The file's keys, in lower case and with underscores for hyphens."""
     try:
         settings = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     return {name.lower().replace("-", "_"): value for name, value in settings.items()}
 
 
-def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
-    """Write rows so that a spreadsheet shows text as text: what it would run as a formula gets an apostrophe."""
-    csv.writer(file, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+def csv_text(rows: Iterable[Sequence[object]], separator: str = ",") -> str:
+    """Rows in which a spreadsheet shows text as text: what it would run as a formula gets an apostrophe."""
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def csv_bytes(rows: Iterable[Sequence[object]], separator: str = ",") -> bytes:
+    """On Windows, Excel takes a file for UTF-8 only if it starts with a byte-order mark."""
+    return csv_text(rows, separator).encode("utf-8-sig" if sys.platform == "win32" else "utf-8")
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows replaces no file that another program has open, as a virus scanner may for a moment."""
+    for pause in (0.01, 0.1, 0.5, 1.0, 2.0) if sys.platform == "win32" else ():
+        try:
+            draft.replace(path)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    draft.replace(path)
 
 
 def _inert(cell: object) -> object:

@@ -1,6 +1,7 @@
 """The job. Each option is declared here once; the command line, job files and docs/options.md come from this."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import chain
@@ -38,9 +39,22 @@ def _known_loss(name: str) -> str:
     return name
 
 
+def _as_recodings(value: object) -> object:
+    """COLUMN:OLD=NEW texts from one text, a list of them, or a table of tables."""
+    if isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values()):
+        return [f"{column}:{old}={new}" for column, each in value.items() for old, new in each.items()]
+    texts = [value] if isinstance(value, str) else value
+    if isinstance(texts, list | tuple) and not all(_RECODING.fullmatch(str(text)) for text in texts):
+        raise ValueError("should look like COLUMN:OLD=NEW")
+    return texts
+
+
+_RECODING = re.compile(r"([^:]+):(.*?[^<>])=(.*)")
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
+Recodings = Annotated[tuple[Label, ...], BeforeValidator(_as_recodings)]
+IdMatching = Literal["exact", "loose"]
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 LossName = Annotated[str, AfterValidator(_known_loss)]
 Backend = Literal["numpy", "numba", "torch"]
@@ -60,6 +74,8 @@ class Job(BaseModel):
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
+    recode: Recodings = _option((), "COLUMN:OLD=NEW", "Merge or rename levels. An empty NEW means missing.")
+    keep_case: Names = _option((), "A,B", "Categories in which letter case counts, as with the genotypes Aa and aa.")
     missing: Literal["drop", "mean"] = _option("drop", None, "Drop incomplete rows, or fill in the pooled mean.")
     no_intercept: bool = _option(False, None, "Fit through the origin. Nothing is centred.")
     scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
@@ -98,6 +114,9 @@ class Job(BaseModel):
         "horizontal", None, "Whether the sites share columns, people, or only a few people."
     )
     id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
+    match_ids: IdMatching = _option(
+        "exact", None, "Loose ignores letter case, and matches numbers such as 007 and 7.0."
+    )
     source: str | None = _option(None, "NAME", "The site that teaches, for transfer.")
 
     @property
@@ -199,3 +218,13 @@ def by_column(pairs: tuple[str, ...]) -> dict[str, list[str]]:
             raise InputError(f"'{pair}' should look like COLUMN=VALUE.")
         values.setdefault(key(column), []).append(value)
     return values
+
+
+def recodings(texts: tuple[str, ...]) -> dict[str, dict[str, str]]:
+    """COLUMN:OLD=NEW texts as each column's key, with the new spelling of each old level."""
+    found: dict[str, dict[str, str]] = {}
+    for text in texts:
+        if not (parts := _RECODING.fullmatch(text)):
+            raise InputError(f"--recode '{text}' should look like COLUMN:OLD=NEW.")
+        found.setdefault(key(parts[1]), {})[parts[2]] = parts[3].strip()
+    return found

@@ -10,6 +10,12 @@ MAX_FOLDS = 20
 MAX_EPOCHS = 100_000
 MAX_NAME_BYTES = 64  # a site's name is its certificate's common name
 MAX_LABEL_CHARS = 300  # a column's name, or a level
+MAX_CELL_BYTES = 10**6  # a cell, or a row of a text file
+
+# A compressed file may expand to this many times its size, or to the given amount if that is more.
+MAX_EXPANSION = 150
+ALWAYS_ALLOWED_BYTES = 64 * 2**20
+ALWAYS_ALLOWED_CELLS = 20_000_000
 
 # The size of a column's largest value. Inside this range its sum of squares fits the masking ring at full precision.
 SMALLEST_MAGNITUDE = 1e-22

@@ -32,15 +32,19 @@ def as_number(text: str) -> float | None:
     return None if math.isnan(number) or "_" in text else number
 
 
-def level_key(level: str) -> str:
+def level_key(level: str, cased: bool = False) -> str:
+    """What two spellings of one level have in common. With `cased`, Aa is not aa."""
     number = as_number(level)
-    return key(level) if number is None else spell(number)
+    if number is None:
+        return tidy(level) if cased else key(level)
+    is_long_code = abs(number) >= 2.0**53 and level.strip().isdecimal()  # a float would lose its last digits
+    return level.strip().lstrip("0") if is_long_code else spell(number)
 
 
-def level_order(level: str) -> tuple[bool, float, str]:
+def level_order(level: str) -> tuple[bool, float, str, str]:
     """Sort key: numbers first and as numbers, then text."""
     number = as_number(level)
-    return number is None, number or 0.0, key(level)
+    return number is None, number or 0.0, key(level), level
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

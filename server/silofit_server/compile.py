@@ -58,6 +58,8 @@ def _unused(job: Job, loss: Loss) -> Iterator[tuple[str, str]]:
         yield "skip_refusing_sites", f"{mode}, which needs every party"
         if job.secure != "on":
             yield "secure", f"{mode}, which always masks its cross products"
+    else:
+        yield "match_ids", "in horizontal mode, which joins nothing"
     if job.exact:
         reason = "with --strategy exact, which uses every site and trains in no rounds"
         yield from ((option, reason) for option in (*ROUND_OPTIONS, *of_algorithms))

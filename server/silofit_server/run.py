@@ -1,6 +1,7 @@
 """One run from start to end, on any Grid: gather the sites, fit, write the model, and tell the sites how it went."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TypeVar
 
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
@@ -8,6 +9,7 @@ from silofit_common.job import make_job
 from silofit_common.limits import MAX_MESSAGE_BYTES, MAX_SITES
 from silofit_common.names import listing
 from silofit_common.protocol.envelope import request_parts, size_of
+from silofit_common.protocol.joined import MAX_PARTIES
 from silofit_common.protocol.survey import Finish
 from silofit_common.results.model import ModelFile
 from silofit_server.analyses.analysis import Analysis, analyse
@@ -23,6 +25,7 @@ from silofit_server.session.store import Store
 
 RESUME_PATIENCE = 30.0  # for every site to come back, before a resumed run settles for a quorum
 FAREWELL_SECONDS = 30.0
+SLOWEST_BYTES_PER_SECOND = 16_000  # a link that is dead, and not just slow, is found by keepalive
 LATE_FAREWELL_PATIENCE = 8.0
 MOST_RESTARTS = 10
 LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 4096  # leaves room for Flower's metadata
@@ -48,11 +51,18 @@ def scoring_setup(
 def open_session(grid: NamedGrid, setup: Setup) -> Session:
     if not 1 <= setup.sites <= MAX_SITES:
         raise InputError(f"A run takes 1 to {MAX_SITES:,} sites, not {setup.sites:,}.")
-    courier = Courier(grid, setup.store.checkpoint.job.round_timeout)
+    if (job := setup.store.checkpoint.job).joined and not 2 <= setup.sites <= MAX_PARTIES:
+        raise InputError(f"--mode {job.mode} needs 2 to {MAX_PARTIES} parties, and has {setup.sites}.")
+    courier = Courier(grid, job.round_timeout)
     return Session(setup, Federation(courier, setup.wait, setup.progress.say))
 
 
 def run(grid: NamedGrid, setup: Setup) -> ModelFile:
+    with closing(setup.store):
+        return _run(grid, setup)
+
+
+def _run(grid: NamedGrid, setup: Setup) -> ModelFile:
     session, store = open_session(grid, setup), setup.store
     try:
         if store.checkpoint.finished:
@@ -94,7 +104,7 @@ def convene(session: Session) -> None:
 
 def _fit(session: Session) -> ModelFile:
     compiled, store = compile(session.job), session.setup.store
-    for note in () if store.resumed else compiled.notes:
+    for note in store.repairs if store.resumed else compiled.notes:
         session.note(note)
     [model] = with_restarts(session, [compiled.analysis])
     model.notes, model.exchanges = session.checkpoint.notes, session.federation.courier.exchanges
@@ -141,9 +151,9 @@ def _tell_sites(session: Session, outcome: Finish) -> set[str]:
     """Returns those that heard."""
     courier, replies = session.federation.courier, dict[str, Reply]()
     if sites := courier.present():
-        replies, faults = courier.exchange(
-            dict.fromkeys(sites, outcome), timeout=min(FAREWELL_SECONDS, 10 * courier.timeout)
-        )
+        sending = len(sites) * len(outcome.model or "") / SLOWEST_BYTES_PER_SECOND
+        timeout = min(FAREWELL_SECONDS, 10 * courier.timeout) + sending
+        replies, faults = courier.exchange(dict.fromkeys(sites, outcome), timeout=timeout)
         if faults and outcome.status == 0:
             session.say(f"Not every site took the result. {describe(faults)}")
     return set(replies)

@@ -22,7 +22,7 @@ def cli() -> None:
 
 
 for _command in (
-    local.demo, local.fit, deploy.provision, deploy.check, deploy.server, deploy.client,
+    local.demo, local.fit, deploy.provision, deploy.dictionary, deploy.check, deploy.server, deploy.client,
     models.predict, models.adapt, study.partition, study.compare,
 ):  # fmt: skip
     cli.add_command(_command)
@@ -32,11 +32,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    sys.exit(status_of(sys.argv[1:]))
+    sys.exit(status_of(None))
 
 
-def status_of(arguments: list[str]) -> int:
-    """Run a command. Every failure that a user can cause ends in one message and an exit status."""
+def status_of(arguments: list[str] | None) -> int:
+    """Run a command. Every failure that a user can cause ends in one message and an exit status.
+
+    With None, click takes the process's own arguments, and expands wildcards in them on Windows.
+    """
     try:
         return int(cli.main(arguments, "silofit", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -51,6 +54,9 @@ def status_of(arguments: list[str]) -> int:
     except SilofitError as error:
         say(f"error: {error}")
         return error.status
+    except MemoryError:
+        say("error: This machine has run out of memory. Use fewer rows or columns.")
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -1,5 +1,6 @@
 """Commands for a federation on separate machines."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,13 @@ import click
 from silofit.cli import options as shared
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
-from silofit_common.names import site_name
+from silofit_common.names import counted, site_name
 from silofit_common.protocol.transport import KEEPALIVE, split_address
 
 if TYPE_CHECKING:
     from silofit_common.crypto.kit import Kit
+
+PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be going on
 
 kit_option = click.option("--kit", type=shared.PATH, metavar="DIR", help="The kit from `silofit provision`.")
 insecure_option = click.option(
@@ -115,12 +118,20 @@ def check(file: Path, address: str | None, **options: Any) -> None:
     """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
     from silofit.deploy.checking import describe_table, rehearse
     from silofit_client.release.policy import Policy
+    from silofit_client.tables.cures import cleaned
     from silofit_client.tables.reading import Source
+    from silofit_common.design.plan import Cleaning
+    from silofit_common.job import make_job
 
-    has_job = options["config"] or shared.given_job_options(options).keys() - {"na"}
+    has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case"}
     job = shared.job_from(options) if has_job else None
     source, policy = Source(file, shared.reading_from(options)), Policy.load(options["policy"])
-    click.echo(printable(describe_table(source.read(), policy, job.na if job else options["na"])))
+    table = source.read()
+    cleaning = Cleaning.of(job or make_job(None, **shared.given_job_options(options) | {"target": "any"}))
+    click.echo(printable(describe_table(cleaned(table, cleaning), policy)))
+    if source.options.dictionary:
+        source.clean(table, cleaning)
+        click.echo("\nThe file fits the dictionary.")
     kit = _kit(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
     name = kit.name if kit else site_name(options["name"] or str(source.stem))
     if address:
@@ -130,6 +141,35 @@ def check(file: Path, address: str | None, **options: Any) -> None:
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
     if job:
         click.echo(printable("\n" + rehearse(source, job, policy, name)))
+
+
+@click.command(short_help="Write a data dictionary from a sample table.")
+@click.argument("file", type=shared.PATH)
+@click.option("--out", type=shared.PATH, metavar="TOML", help="Default: standard output.")
+@click.option("--overwrite", is_flag=True, help="Replace the file in --out.")
+@click.option("--categorical", default="", metavar="A,B", help="Treat these as categories too.")
+@click.option("--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing. Repeatable.")
+@shared.recode_option
+@shared.read_options
+def dictionary(file: Path, out: Path | None, **options: Any) -> None:
+    """Write FILE's columns, types, ranges and levels, for every site to hold its own file to with --dictionary."""
+    from silofit_client.tables.dictionary import Dictionary
+    from silofit_client.tables.reading import Source
+    from silofit_common.design.plan import Cleaning
+    from silofit_common.files import write_atomically
+
+    if out and out.exists() and not options["overwrite"]:
+        raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
+    source = Source(file, shared.reading_from(options))
+    table = source.clean(source.read(), Cleaning(), options["na"])
+    categories = filter(None, map(str.strip, options["categorical"].split(",")))
+    text = Dictionary.of(
+        table.changed({name: replace(table[name], typed_category=True) for name in categories})
+    ).to_toml()
+    if out is None:
+        return click.echo(text, nl=False)
+    write_atomically(out, text.encode())
+    return say(f"Wrote {out}. Fill in the units, and read it through before you pass it on.")
 
 
 @click.command(short_help="Coordinate a run. The sites dial in.")
@@ -180,6 +220,7 @@ def server(
         if job.lacks_source:
             raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
         store = Store(out, job, options["resume"], options["overwrite"])
+        click.get_current_context().call_on_close(store.close)
         if store.checkpoint.sites_told:
             return say(f"The run in {out} has already finished.")
         setup = Setup(
@@ -217,12 +258,14 @@ def server(
 @click.option("--device", default="cpu", show_default=True, help="For the torch backend, such as cuda.")
 @wait_option
 @keepalive_option
+@shared.recode_option
 @shared.read_options
 def client(file: Path, address: str, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
     from silofit_client.runtime.connection import Dial
     from silofit_client.runtime.serving import serve_one_run
     from silofit_client.settings import SiteSettings
+    from silofit_common.design.plan import Cleaning
     from silofit_common.job import by_column
 
     split_address(address)
@@ -233,14 +276,16 @@ def client(file: Path, address: str, **options: Any) -> int:
         raise InputError(f"A site's name is its certificate's, which is '{site.name}'. Leave out --name.")
     if site.predictions and site.predictions.resolve() == file.resolve():
         raise InputError("--predictions would replace the site's own table. Choose another file.")
-    for column in by_column(site.na):
-        say(f"--na applies to column '{site.table()[column].name}'.")
+    for column, codes in by_column(site.na).items():
+        cells = sum(int(site.table()[column].holding(code).sum()) for code in codes)
+        say(f"--na matches {counted(cells, 'cell')} of column '{site.table()[column].name}'.")
+    site.cleaned(Cleaning())
     for doubt in gate.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
         say(doubt)
     if gate.audit:
         gate.audit.parent.mkdir(parents=True, exist_ok=True)
         gate.audit.touch()
-    dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"])
+    dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"], options["keep_serving"])
     while True:
         if options["keep_serving"]:
             site.forget()
@@ -249,3 +294,4 @@ def client(file: Path, address: str, **options: Any) -> int:
         if not options["keep_serving"]:
             return finished.status
         dial = replace(dial, wait=0)
+        time.sleep(PAUSE_AFTER_FAILURE if finished.status else 0)

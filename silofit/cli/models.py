@@ -1,6 +1,5 @@
 """Commands that use a finished model."""
 
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import click
 from silofit.cli import options as shared
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
-from silofit_common.files import refuse_finished_model, write_atomically, write_csv
+from silofit_common.files import csv_text, refuse_finished_model, write_atomically
 
 
 @click.command(short_help="Score the rows of one or more files.")
@@ -20,10 +19,19 @@ from silofit_common.files import refuse_finished_model, write_atomically, write_
 @click.option(
     "--interval", type=float, is_flag=False, flag_value=0.95, metavar="[LEVEL]", help="Add prediction intervals (0.95)."
 )
-@click.option("--out", type=shared.PATH, metavar="CSV", help="Default: standard output.")
+@click.option(
+    "--out",
+    type=shared.PATH,
+    metavar="FILE",
+    help="CSV, or by its ending TSV, .gz or Parquet. Default: standard output.",
+)
 @click.option(
     "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing, besides the job's. Repeatable."
 )
+@click.option(
+    "--match-ids", type=click.Choice(["exact", "loose"]), help="For a vertical model. Default: as it was fitted."
+)
+@shared.recode_option
 @shared.read_options
 def predict(
     model_path: Path,
@@ -35,6 +43,7 @@ def predict(
 ) -> None:
     """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
     from silofit.models.prediction import scored_rows
+    from silofit.models.writing import write_scores
     from silofit_client.tables.reading import Source
     from silofit_common.results.model import ModelFile
 
@@ -42,14 +51,13 @@ def predict(
         raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
     model = ModelFile.load(model_path)
     model.job["na"] = [*model.job.get("na", ()), *options["na"]]
-    text = io.StringIO()
-    write_csv(
-        text, scored_rows(model, [Source(file, shared.reading_from(options)) for file in files], site, interval, say)
-    )
+    model.job["match_ids"] = options["match_ids"] or model.job.get("match_ids", "exact")
+    rows = scored_rows(model, [Source(file, shared.reading_from(options)) for file in files], site, interval, say)
     if out:
-        write_atomically(out, text.getvalue().encode())
+        write_scores(out, rows)
     else:
-        print(printable(text.getvalue()) if sys.stdout.isatty() else text.getvalue(), end="", flush=True)
+        text = csv_text(rows)
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 @click.command(short_help="Tune a shared model to one site, locally.")
@@ -58,6 +66,7 @@ def predict(
 @shared.out_option(text="The folder for the adapted model and its report.")
 @click.option("--site", metavar="NAME", help="Start from this site's intercept, for a model with site effects.")
 @shared.overwrite_option
+@shared.recode_option
 @shared.read_options
 def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: bool, **options: Any) -> None:
     """Fit FILE while shrinking toward MODEL, as far as cross-validation advises. Nothing leaves this machine."""

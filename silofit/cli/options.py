@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
-REPEATED = ("reference", "na")
+REPEATED = ("reference", "na", "recode")
 
 
 def metavar(field: FieldInfo) -> str:
@@ -54,28 +54,41 @@ def job_from(options: dict[str, Any]) -> Job:
 
 
 def read_options(command: Command) -> Command:
-    for option in (
-        click.option(
-            "--missing-marker",
-            "missing_markers",
-            metavar="TEXT",
-            multiple=True,
-            help="Text that means missing in any column. Repeatable.",
-        ),
-        click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
-        click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
-        click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
-        click.option("--decimal", metavar=".|,", help="The decimal mark, where the file leaves it open."),
+    def repeated(*names: str, metavar: str, text: str) -> Callable[[Command], Command]:
+        return click.option(*names, metavar=metavar, multiple=True, help=f"{text} Repeatable.")
+
+    options: list[Callable[[Command], Command]] = [
         click.option("--separator", metavar="CHARACTER", help="The field separator, or 'tab'."),
-    ):
+        click.option("--decimal", metavar=".|,", help="The decimal mark, where the file leaves it open."),
+        click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
+        click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
+        click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
+        click.option("--skip-rows", type=int, metavar="N", help="Rows to skip between the header and the data."),
+        click.option("--row-names", is_flag=True, help="The first field of each row is its name, and no column."),
+        repeated(
+            "--missing-marker", "missing_markers", metavar="TEXT", text="A value that means missing in any column."
+        ),
+        repeated("--not-missing", metavar="TEXT", text="A level that looks like a missing marker, such as NA."),
+        repeated("--rename", metavar="OLD=NEW", text="Read a column under another name."),
+        repeated("--multiply", metavar="COLUMN=FACTOR", text="Change a column's unit, as with age=1/12."),
+        click.option("--dictionary", type=PATH, metavar="TOML", help="Hold the file to this data dictionary."),
+    ]
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+# For commands that take no job, which has this option too.
+recode_option = click.option(
+    "--recode", "own_recode", metavar="COLUMN:OLD=NEW", multiple=True, help="Read a level as another. Repeatable."
+)
 
 
 def reading_from(options: dict[str, Any]) -> "ReadOptions":
     from silofit_client.tables.options import ReadOptions
 
-    return ReadOptions(**{field.name: options[field.name] for field in fields(ReadOptions)})
+    given = options | {"recode": options.get("own_recode", ())}
+    return ReadOptions(**{field.name: given[field.name] for field in fields(ReadOptions)})
 
 
 def out_option(

@@ -17,12 +17,22 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE, common_name, is_site, load_key
+from silofit_common.crypto.kit import (
+    CA_FILE,
+    CERT_FILE,
+    KEY_FILE,
+    REVOKED_FILE,
+    common_name,
+    is_site,
+    load_key,
+    revocations,
+)
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
 
 CA_DAYS = 20 * 365
 CLOCK_SKEW = timedelta(hours=1)
+TLS_CURVES = ("secp256r1", "secp384r1")
 SUPERNODE_KEY = "supernode.key"
 
 
@@ -83,7 +93,7 @@ class Authority:
         try:
             self.key = load_key((self.folder / KEY_FILE).read_bytes())
             self.certificate = x509.load_pem_x509_certificate((self.folder / CA_FILE).read_bytes())
-            self.revoked = list(x509.load_pem_x509_crl((self.folder / REVOKED_FILE).read_bytes()))
+            self.revoked = revocations((self.folder / REVOKED_FILE).read_bytes(), self.certificate)
         except (OSError, ValueError) as error:
             raise InputError(f"The CA in {self.folder} is damaged ({error}). Restore it from a backup.") from None
 
@@ -109,9 +119,10 @@ class Authority:
         self, folder: Path, name: str, public: object, days: float, hosts: Sequence[x509.GeneralName] = ()
     ) -> None:
         """Write the certificates of a kit: the server's if there are hosts, and otherwise a site's."""
-        if not isinstance(public, ec.EllipticCurvePublicKey):
+        if not isinstance(public, ec.EllipticCurvePublicKey) or public.curve.name not in TLS_CURVES:
             raise InputError(
-                f"The key of '{name}' is not an elliptic-curve key. Make it with `silofit provision --request`."
+                f"gRPC's TLS cannot use the key of '{name}', which is not P-256 or P-384. "
+                "Make it with `silofit provision --request`."
             )
         usage = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
         builder = self._builder(_subject(name), self.certificate.subject, public, days)
@@ -130,9 +141,9 @@ class Authority:
     def issued(self, revoked_too: bool = False) -> list[x509.Certificate]:
         """Oldest first."""
         gone = set() if revoked_too else {entry.serial_number for entry in self.revoked}
-        paths = sorted(self.folder.glob("issued/*.pem"), key=lambda path: path.stat().st_mtime_ns)
-        certificates = (x509.load_pem_x509_certificate(path.read_bytes()) for path in paths)
-        return [each for each in certificates if each.serial_number not in gone]
+        certificates = (x509.load_pem_x509_certificate(path.read_bytes()) for path in self.folder.glob("issued/*.pem"))
+        kept = (each for each in certificates if each.serial_number not in gone)
+        return sorted(kept, key=lambda each: (each.not_valid_before_utc, each.serial_number))
 
     def revoke(self, name: str) -> None:
         """Revoke every certificate that the site has had."""

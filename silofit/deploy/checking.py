@@ -1,10 +1,11 @@
 """`silofit check`: how a site's file is read, and what a job would take from it. No data is sent anywhere."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from silofit_client.answers.survey import declaration, declared_columns
+from silofit_client.answers import ANSWERS
+from silofit_client.answers.survey import declared_columns
 from silofit_client.design.ids import distinct_ids
 from silofit_client.design.rows import usable_column
 from silofit_client.release.gate import Gate
@@ -15,11 +16,13 @@ from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
 from silofit_common.console import say, stay_quiet
-from silofit_common.design.plan import Selection
+from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job, by_column
+from silofit_common.job import Job
+from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import counted, listing
 from silofit_common.protocol.request import FaultError, Request, local_faults
+from silofit_common.protocol.survey import CATEGORY_KINDS, Declare
 from silofit_server.compile import compile
 from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
@@ -28,12 +31,11 @@ from silofit_server.survey.survey import outline
 from silofit_server.survey.terms import plan_terms
 
 
-def describe_table(table: Table, policy: Policy, na: Sequence[str]) -> str:
-    codes, lines = by_column(tuple(na)), []
-    for name, column in table.columns.items():
-        column = column.without(codes.get(name, []))
-        kind = {"text": "category", "mixed": "number"}.get(column.kind, column.kind)
-        remarks = "; ".join(_remarks(table, column, policy, codes.get(name, [])))
+def describe_table(table: Table, policy: Policy) -> str:
+    lines = []
+    for column in table.columns.values():
+        kind = "category" if column.kind in CATEGORY_KINDS else "number" if column.kind == "mixed" else column.kind
+        remarks = "; ".join(_remarks(table, column, policy))
         lines.append([column.name, kind, f"{int(column.is_missing.sum()):,}", _values(column), remarks])
     heading = f"{table.origin}: {counted(len(table), 'row')}, {counted(len(table.columns), 'column')}."
     return "\n".join(
@@ -55,19 +57,21 @@ def _values(column: Column) -> str:
     return f"{column.distinct():,} different" if column.distinct() > 12 else listing(column.categories.labels, 4)
 
 
-def _remarks(table: Table, column: Column, policy: Policy, codes: list[str]) -> list[str]:
-    remarks = []
+def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
+    remarks, is_category = [*filter(None, [column.label]), *column.remarks], column.kind in CATEGORY_KINDS
+    if is_category and column.distinct() <= MAX_LEVELS and column.categories.merged:
+        remarks.append(f"{listing(column.categories.merged, 4)} merge with other spellings, unless under --keep-case")
     if not column.problem and column.distinct() == 1:
         remarks.append("constant here")
     if column.is_missing.mean() > 0.5:
         remarks.append("mostly missing")
-    site = Site(name="", source=Source(table), na=tuple(f"{column.name}={code}" for code in codes), say=stay_quiet)
+    site = Site(name="", source=Source(table), say=stay_quiet)
     rules, names = Rules(site, policy.model_copy(update={"min_rows": 0})), (column.name,)
     try:
         rules.check_columns(names)
-        usable_column(table, column.name, codes, column.kind == "text")
-        if column.kind != "empty" and (column.kind == "text" or column.distinct() <= 2):
-            rules.rows(Selection(target=None, features=names, categorical=names * (column.kind == "text")))
+        usable_column(table, column.name, is_category)
+        if column.kind != "empty" and (is_category or column.distinct() <= 2):
+            rules.rows(Selection(target=None, features=names, categorical=names * is_category))
     except FaultError as error:
         remarks.append(
             f"refused by {error.fault.text}" if error.fault.kind == "refused" else error.local or error.fault.text
@@ -78,22 +82,22 @@ def _remarks(table: Table, column: Column, policy: Policy, codes: list[str]) -> 
 def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
     gate = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy)
-    table, compiled = gate.site.table(job.id_column if job.joined else None), compile(job)
+    table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_column if job.joined else None), compile(job)
     for note in compiled.notes:
         say(note)
     learns = job.source not in (None, name)  # in a transfer run, a party that is not the source
     target = job.target if not job.joined or (job.target in table and not learns) else None
     features = [each for each in job.features if each in table] if job.joined and job.features else job.features
-    selection = select(job, Catalogue({"this site": declared_columns(table, job.na)}), features, target, say)
+    selection = select(job, Catalogue({"this site": declared_columns(table)}), features, target, say)
     requests = compiled.analysis.asks(outline(job, selection))
     with local_faults(table.origin):
         try:
             if job.joined:
-                distinct_ids(table, str(job.id_column))
+                distinct_ids(table, str(job.id_column), job.match_ids)
             for request in requests:
                 gate.rules.foresee(request)
             rows = gate.site.rows(selection)
-            declared = {gate.site.name: declaration(rows)}
+            declared: dict[str, Any] = {gate.site.name: ANSWERS[Declare](gate.site, Declare(selection=selection)).clear}
             plan, _ = plan_terms(job.model_copy(update={"reference": ()}), selection, declared, stay_quiet)
             gate.rules.rows(selection, len(plan.terms), job.cv or 1)
         except FaultError as error:

@@ -1,5 +1,7 @@
 """What `silofit provision` does. Each step returns a line for the user."""
 
+import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,12 +14,15 @@ from silofit_common.files import read_text, write_atomically
 from silofit_common.names import key, listing, site_name, suggestion
 
 SERVER_NAME = "silofit server"
+_NOT_ON_WINDOWS = re.compile(r'^(con|prn|aux|nul|com\d|lpt\d) *(\.|$)|[<>:"|?*]|\.$', re.IGNORECASE)
 
 
 def kit_name(name: str) -> str:
     name = site_name(name)
     if name.startswith(".") or "/" in name or "\\" in name:
         raise InputError(f"'{name}' cannot name a kit's folder. Leave out slashes and a leading dot.")
+    if sys.platform == "win32" and _NOT_ON_WINDOWS.search(name):
+        raise InputError(f"Windows cannot have a folder named '{name}'. Give the site another name.")
     return name
 
 
@@ -43,7 +48,7 @@ class Provisioner:
     def server(self, hosts: Sequence[str], renew: bool = False) -> str:
         """The server's kit. New hosts are added to those that its certificate already names."""
         folder, names = self.root / "server", [host_name(host) for host in hosts]
-        earlier = [each for each in self.authority.issued() if not is_site(each)][-1:]
+        earlier = [each for each in self.authority.issued() if not is_site(each)]
         named = [
             name
             for each in earlier
@@ -74,7 +79,8 @@ class Provisioner:
         self._check_free(name)
         folder = self.root / "sites" / name
         self.authority.issue(folder, name, new_site_key(folder).public_key(), self.days)
-        return f"Wrote {folder}. Hand it to that site alone."
+        doubt = " Windows cannot have a folder of that name, so rename it there." * bool(_NOT_ON_WINDOWS.search(name))
+        return f"Wrote {folder}. Hand it to that site alone.{doubt}"
 
     def renew(self, name: str) -> str:
         folder = self.root / "sites" / name

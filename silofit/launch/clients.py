@@ -9,11 +9,11 @@ import multiprocessing
 import shutil
 import signal
 import sys
+from importlib import import_module
 from typing import Any
 
 import pyarrow
 
-import silofit_client.tables.delimited
 import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
 from silofit_client.runtime.connection import Dial
 from silofit_client.runtime.serving import serve_one_run
@@ -34,6 +34,8 @@ def main() -> None:
     if not (line := sys.stdin.readline()):
         return
     order = json.loads(line)
+    if any(not each["data"].lower().endswith((".parquet", ".silofit-table")) for each in order["sites"]):
+        import_module("silofit_client.tables.delimited")
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     clients = [
         context.Process(target=run_site, args=(each, order["address"], order["keepalive"])) for each in order["sites"]

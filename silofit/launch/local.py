@@ -43,7 +43,10 @@ def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
         from silofit_server.session.session import Setup
         from silofit_server.session.store import Store
 
-        store, start = Store(how.out, job, how.resume, how.overwrite), starting_model(job)
+        start = starting_model(job)
+        store = Store(how.out, job, how.resume, how.overwrite)
+        if store.checkpoint.finished or grid is None:  # a SuperLink's ServerApp opens the folder for itself
+            store.close()
         if store.checkpoint.finished:
             how.progress.say(f"The run in {how.out} has already finished.")
             return Outcome(ModelFile.load(how.out or ""), store)
@@ -88,6 +91,18 @@ def starting_model(job: Job) -> ModelFile | None:
     if path.is_dir() or path.suffix.lower() == ".json":
         return ModelFile.load(path)
     require_file(path)
-    shared = job.model_dump(include={"target", "features", "categorical", "na", "missing", "no_intercept", "id_column"})
+    shared = job.model_dump(
+        include={
+            "target",
+            "features",
+            "categorical",
+            "na",
+            "recode",
+            "keep_case",
+            "missing",
+            "no_intercept",
+            "id_column",
+        }
+    )
     ridge = make_job(**shared, strategy="exact", l2=TINY_RIDGE)
     return launch({"--init": Source(path)}, ridge, Launch(runtime="inline")).model

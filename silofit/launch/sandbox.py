@@ -4,10 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,7 @@ class Sandbox:
         for number, (name, source) in enumerate(sources.items()):
             kit = self.folder / "sites" / str(number)
             authority.issue(kit, name, new_site_key(kit).public_key(), 30)
-            source = source if source.path else _on_disk(source, kit / "table.parquet")
+            source = source.on_disk(kit)
             own = {"data": source.path, "reading": source.options, "kit": kit}
             shared = {"policy": self.folder / "policy.toml", "log": self.folder / "complaints", "local": True}
             settings.append(SiteSettings.model_validate(own | shared))
@@ -69,17 +70,13 @@ def sandbox() -> Iterator[Sandbox]:
         yield Sandbox(Path(folder), stack)
 
 
-def _on_disk(source: Source, path: Path) -> Source:
-    import pyarrow.parquet
-
-    pyarrow.parquet.write_table(source.to_arrow(), path)
-    return replace(source, data=path)
-
-
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    for request, patience in ((signal.SIGTERM, 5.0), (signal.SIGKILL, None)):
+    for force, patience in ((False, 5.0), (True, None)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, request)
+            if sys.platform == "win32":  # it has no process groups to signal
+                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+            else:
+                os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(patience)
     if process.stdin:

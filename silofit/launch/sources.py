@@ -10,11 +10,13 @@ from silofit_client.design.rows import usable_column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
+from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import Job, by_column
+from silofit_common.job import Job
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import counted, key, site_name
 from silofit_common.protocol.request import local_faults
+from silofit_common.protocol.survey import CATEGORY_KINDS
 
 
 def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
@@ -50,17 +52,26 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
     if (count := table[site_column].distinct()) > MAX_SITES:
         raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
     # Faults in cells are found before the split, while their row numbers are still the file's.
-    codes, categorical = by_column(job.na), {key(name) for name in job.categorical}
+    seen, categorical = source.clean(table, Cleaning.of(job)), {key(name) for name in job.categorical}
     with local_faults(table.origin):
-        usable_column(table, site_column, [], categorical=True)
+        usable_column(table, site_column, categorical=True)
         for name in (job.target, *(job.features or table.names)):
-            column = table[name].without(codes.get(key(name), []))
-            if column.kind in ("number", "mixed") and key(name) not in (key(site_column), key(job.id_column or "")):
-                usable_column(table, name, codes.get(key(name), []), key(name) in categorical)
+            if seen[name].kind != "date" and key(name) not in (key(site_column), key(job.id_column or "")):
+                usable_column(seen, name, key(name) in categorical or seen[name].kind in CATEGORY_KINDS)
     for note in table.notes:
         say(note)
     sites = table[site_column].categories
     if homeless := int(np.count_nonzero(sites.codes < 0)):
         say(f"{table.origin}: {counted(homeless, 'row')} without a value in '{site_column}' will be left out.")
-    rest = replace(table, columns={name: c for name, c in table.columns.items() if name != key(site_column)}, notes=())
+    columns = {}
+    for name, column in table.columns.items():
+        if name != key(site_column):  # what the reader and the dictionary have to say is said once, here
+            columns[name] = replace(
+                column, remarks=(), label=seen[name].label, typed_category=seen[name].typed_category
+            )
+            for remark in column.remarks if not job.features or name in map(key, (job.target, *job.features)) else ():
+                say(f"{table.origin}, column '{column.name}': {remark}.")
+    if (target := columns[key(job.target)]).coded is not None:
+        columns[key(job.target)] = replace(target, numbers=target.coded, words=None, coded=None)
+    rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]

@@ -11,9 +11,7 @@ from silofit_client.design.rows import usable_column
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say, stay_quiet
 from silofit_common.errors import InputError
-from silofit_common.job import by_column
 from silofit_common.maths.shrinkage import blend, shrinkage_path
-from silofit_common.names import key
 from silofit_common.protocol.request import local_faults
 from silofit_common.results.metrics import error_sums, metrics_from
 from silofit_common.results.model import Metrics, ModelFile, SiteRecord
@@ -29,10 +27,9 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
     if shared.link != "identity":
         raise InputError(f"adapt fits least squares, so it cannot take a model with the {shared.link} link.")
     source = data if isinstance(data, Source) else Source(data)
-    table = source.read()
-    codes = by_column(tuple(shared.job.get("na", ()))).get(key(shared.target), [])
+    table = prediction.read_for(shared, source)
     with local_faults(table.origin):
-        target = usable_column(table, table[shared.target].name, codes, categorical=False).numbers
+        target = usable_column(table, table[shared.target].name, categorical=False).numbers
     terms = prediction.terms_of(shared, table, say)
     residuals = target - prediction.predict(shared, terms, site)
     usable = ~np.isnan(residuals)
@@ -58,7 +55,17 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
     )
     say(note)
     kept = shared.model_dump(
-        include={"target", "job", "terms", "levels", "reference_levels", "target_mean", "target_sd", "id_column"}
+        include={
+            "target",
+            "job",
+            "terms",
+            "levels",
+            "reference_levels",
+            "target_mean",
+            "target_sd",
+            "id_column",
+            "labels",
+        }
     )
     kept["job"] |= {"loss": "mse", "l1": 0.0, "l2": 0.0}
     return Model(

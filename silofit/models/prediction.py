@@ -9,15 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silofit_client.design.cells import RowCells, unknown_levels
-from silofit_client.design.ids import distinct_ids
+from silofit_client.design.ids import comparable_ids, distinct_ids
 from silofit_client.design.rows import usable_column
+from silofit_client.tables.column import flags
+from silofit_client.tables.options import MISSING_MARKERS
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.plan import Cleaning
 from silofit_common.design.stored import plan_of
 from silofit_common.errors import InputError
-from silofit_common.job import by_column
 from silofit_common.losses.links import LINKS
 from silofit_common.names import as_number, counted, key, listing, spell, suggestion
 from silofit_common.protocol.request import local_faults
@@ -28,28 +30,31 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
+def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
+    """A table as the model's own sites saw theirs. A marker that the model knows as a level is one."""
+    known = (level for levels in model.levels.values() for level in levels if level.lower() in (*MISSING_MARKERS, "."))
+    source = replace(source, options=replace(source.options, not_missing=(*source.options.not_missing, *known)))
+    return source.clean(source.read(verbatim), Cleaning.of(model.job.items()))
+
+
 def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
     """The tables one after another, or for a vertical model joined by id onto the rows of the first."""
     if not model.needs_every_party or len(sources) == 1:
-        return [source.read() for source in sources]
-    id_column = str(model.id_column)
-    joined, *others = (source.read([id_column]) for source in sources)
+        return [read_for(model, source) for source in sources]
+    id_column, matching = str(model.id_column), model.job.get("match_ids", "exact")
+    joined, *others = (read_for(model, source, [id_column]) for source in sources)
+    ids, unmatched = comparable_ids(joined, id_column, matching), np.zeros(len(joined), bool)
     for other in others:
         with local_faults(other.origin):
-            found = pc.index_in(
-                pc.utf8_normalize(joined[id_column].words, "NFC"), distinct_ids(other, id_column), skip_nulls=True
-            )
-        rows, absent = found.fill_null(0).to_numpy(), found.is_null().to_numpy(zero_copy_only=False)
-        columns = {
-            name: replace(c, numbers=np.where(absent, np.nan, c.numbers[rows]), words=c.words and c.words.take(found))
-            for name, c in other.columns.items()
-        }
-        joined = replace(
-            joined,
-            columns=columns | joined.columns,
-            unmatched=absent if joined.unmatched is None else absent | joined.unmatched,
-        )
-    return [joined]
+            found = pc.index_in(ids, distinct_ids(other, id_column, matching), skip_nulls=True)
+        rows, absent = found.fill_null(0).to_numpy(), flags(found.is_null())
+        columns = {name: column.take(rows).with_value(absent, "") for name, column in other.columns.items()}
+        joined, unmatched = replace(joined, columns=columns | joined.columns), unmatched | absent
+    cure = " Ids are compared as text, so 007 is not 7, unless you give --match-ids loose." * (matching == "exact")
+    if unmatched.all():
+        raise InputError(f"No id of {joined.origin} is in all the other files.{cure}")
+    notes = [f"{joined.origin}: {counted(int(unmatched.sum()), 'id')} cannot be found in the other files.{cure}"]
+    return [replace(joined, unmatched=unmatched, notes=(*joined.notes, *notes * bool(unmatched.any())))]
 
 
 def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False) -> Floats:
@@ -58,11 +63,9 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
             f"No file has the column '{absent[0]}'. This model needs a file from each of {listing(model.sites)}."
         )
     plan = plan_of(model)
-    codes = by_column(plan.selection.na)
     with local_faults(table.origin):
         columns = {
-            name: usable_column(table, table[name].name, codes.get(key(name), []), name in plan.levels)
-            for name in plan.selection.features
+            name: usable_column(table, table[name].name, name in plan.levels) for name in plan.selection.features
         }
     terms, lacking = plan.block(RowCells(columns, np.arange(len(table)))), np.zeros(len(table), bool)
     for column in columns.values() if plan.selection.missing == "drop" else ():
@@ -128,12 +131,15 @@ def interval_reach(model: ModelFile, terms: Floats, level: float, site: str | No
     return np.asarray(stdtrit(model.df_resid, (1 + level) / 2) * np.sqrt(variance))
 
 
-def cells_of(source: Source, table: Table) -> dict[str, list[str]]:
+def cells_of(source: Source) -> dict[str, list[str]]:
     """A table's cells for writing out: as they were, but with decimal commas and the like in plain form."""
+    source = replace(source, options=replace(source.options, recode=(), multiply=()))
+    table = source.read()
     verbatim = source.read(table.names)
     cells = {}
     for name, column in table.columns.items():
         spelled = verbatim.columns[name].words if name in verbatim.columns else None
+        spelled = column.words if column.coded is not None else spelled
         texts = (spelled or pa.nulls(len(table), pa.string())).to_pylist()
         numbers = column.numbers.tolist()
         cells[column.name] = [
@@ -153,14 +159,17 @@ def scored_rows(
     added = ["prediction", *(("lower", "upper") if level is not None else ())]
     blocks, names = [], dict[str, str]()
     for source, table in zip(sources, tables, strict=False):
-        for note in table.notes:
+        remarks = (
+            f"{table.origin}, column '{c}': {each}." for c in model.columns if c in table for each in table[c].remarks
+        )
+        for note in (*table.notes, *remarks):
             say(note)
         terms = terms_of(model, table, say)
         scores = [predict(model, terms, site)]
         if level is not None:
             reach = interval_reach(model, terms, level, site)
             scores += [scores[0] - reach, scores[0] + reach]
-        cells = cells_of(source, table if table.unmatched is None else source.read())
+        cells = cells_of(source)
         names |= {
             key(name): f"input {name}" if key(name) in added else name for name in cells if key(name) not in names
         }

@@ -11,7 +11,7 @@ from silofit.models import prediction
 from silofit_client.design.rows import select_rows
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
-from silofit_common.design.plan import Selection
+from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import SilofitError
 from silofit_common.job import Job
 from silofit_common.results.model import ModelFile
@@ -52,12 +52,12 @@ def errors_everywhere(model: ModelFile, sources: Mapping[str, Source], job: Job,
     """A model's errors on every site's rows. A level that it never saw counts as its reference level."""
     selection = Selection(
         target=pooled.target, features=tuple(pooled.columns), categorical=tuple(pooled.levels),
-        na=job.na, missing=job.missing, test_fraction=job.test_fraction, seed=job.seed,
+        cleaning=Cleaning.of(job), missing=job.missing, test_fraction=job.test_fraction, seed=job.seed,
     )  # fmt: skip
     train, test = [], []
     for site, source in sources.items():
-        table = source.read()
-        rows = select_rows(table, selection, site, ())
+        table = source.clean(source.read(), selection.cleaning)
+        rows = select_rows(table, selection, site)
         fitted = prediction.predict(
             model, prediction.terms_of(model, table, stay_quiet, unseen_as_reference=True), None
         )

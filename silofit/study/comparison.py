@@ -89,7 +89,7 @@ def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: s
 def compare(
     sources: Mapping[str, Source], settings: list[Setting], seeds: int, say: Say, alone: bool = True
 ) -> list[Result]:
-    sources = {site: Source(source.read()) for site, source in sources.items()}
+    sources = {site: Source(source.read(), source.options) for site, source in sources.items()}
     results: list[Result] = []
     baselines: list[Result] = []
     pooled: dict[tuple[str, int], tuple[ModelFile, float]] = {}

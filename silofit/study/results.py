@@ -1,6 +1,5 @@
 """A comparison as a table, a CSV file and two plots."""
 
-import io
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from silofit.study.comparison import IGNORED_BY, Result
-from silofit_common.files import write_atomically, write_csv
+from silofit_common.files import csv_bytes, write_atomically
 from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
 
@@ -30,7 +29,7 @@ def write_results(results: Sequence[Result], out: Path) -> str:
     groups: Groups = {}
     for result in results:
         groups.setdefault(result.label, []).append(result)
-    table, text = _table(groups), io.StringIO()
+    table = _table(groups)
     heading = [
         "setting",
         "kind",
@@ -45,8 +44,7 @@ def write_results(results: Sequence[Result], out: Path) -> str:
         "coefficient_error",
         "exchanges",
     ]
-    write_csv(text, [heading, *map(_csv_row, results)])
-    write_atomically(out / CSV_NAME, text.getvalue().encode())
+    write_atomically(out / CSV_NAME, csv_bytes([heading, *map(_csv_row, results)]))
     write_atomically(out / "table.txt", f"{table}\n".encode())
     with (
         matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}),

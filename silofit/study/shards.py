@@ -1,6 +1,5 @@
 """One file for each site."""
 
-import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from silofit_client.design.rows import usable_column
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
 from silofit_common.errors import InputError
-from silofit_common.files import write_atomically, write_csv
+from silofit_common.files import csv_bytes, write_atomically
 from silofit_common.names import listing
 from silofit_common.protocol.request import local_faults
 from silofit_server.report.summary import table_text
@@ -38,12 +37,14 @@ def site_label(index: int, sites: int) -> str:
 
 def split_table(source: Source, target: str, sites: int, strengths: shifts.Strengths, seed: int, say: Say) -> Shards:
     table = source.read()
+    if source.options.recode or source.options.multiply:
+        raise InputError("partition copies the cells as they are, so it takes no --recode or --multiply.")
     for note in table.notes:
         say(note)
     with local_faults(table.origin):
-        column = usable_column(table, table[target].name, [], categorical=False)
+        column = usable_column(table, table[target].name, categorical=False)
         numeric = [
-            usable_column(table, c.name, [], False)
+            usable_column(table, c.name, False)
             for c in table.columns.values()
             if c.kind == "number" and c.name != column.name
         ]
@@ -52,7 +53,7 @@ def split_table(source: Source, target: str, sites: int, strengths: shifts.Stren
     if not numeric and strengths.keys() & {"covariate", "concept-drift"}:
         raise InputError("Covariate shift and concept drift need a numeric column besides the target.")
     features, y = np.array([c.numbers for c in numeric]).reshape(len(numeric), len(table)).T, column.numbers
-    cells = {name: np.array(texts, dtype=object) for name, texts in cells_of(source, table).items()}
+    cells = {name: np.array(texts, dtype=object) for name, texts in cells_of(source).items()}
     dealt = shifts.deal(features, y, sites, strengths, seed)
     tables = [{name: texts[rows] for name, texts in cells.items()} for rows in dealt]
     if "concept-shift" in strengths:
@@ -102,7 +103,5 @@ def write_shards(shards: Shards, out: Path) -> str:
 
 
 def write_table(path: Path, columns: dict[str, Any]) -> None:
-    text = io.StringIO()
     cells = (["" if cell != cell else cell for cell in np.asarray(column).tolist()] for column in columns.values())
-    write_csv(text, [list(columns), *zip(*cells, strict=True)])
-    write_atomically(path, text.getvalue().encode())
+    write_atomically(path, csv_bytes([list(columns), *zip(*cells, strict=True)]))

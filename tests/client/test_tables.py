@@ -234,4 +234,4 @@ def test_durations_are_days_whatever_their_storage_and_long_codes_do_not_merge()
     tables = [pd.DataFrame({"stay": stays.dt.as_unit(unit), "y": [2, 4, 10]}) for unit in ("s", "ns")]
     assert silofit.fit(tables, "y", strategy="exact").coefficients["stay"] == pytest.approx(2)
     with pytest.raises(InputError, match="too long to tell"):
-        silofit.fit(pd.DataFrame({"ward": [10**18 + 1, 10**18 + 2], "y": [1, 2]}), "y", categorical="ward")
+        silofit.fit(pd.DataFrame({"ward": [1e18, 1e18 + 200], "y": [1, 2]}), "y", categorical="ward")

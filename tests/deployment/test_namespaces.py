@@ -4,10 +4,13 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import silofit
 from support.processes import rounds_done
+from support.tables import write_sites
 
 
 def ip(*arguments):
@@ -58,3 +61,38 @@ def test_a_tls_run_completes_across_a_partition_that_heals(hosts, processes, fil
     for process in (server, *clients):
         process.ends_with(0)
     assert silofit.load(processes.out).coefficients == silofit.fit(files, "y", rounds=300).coefficients
+
+
+def test_a_link_that_moves_bytes_is_alive_however_slow(hosts, processes, tmp_path):
+    """The Gram matrix going up and the model coming down each take many keepalive periods."""
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(900, 200))).add_prefix("x").rename(columns={"x0": "y"})
+    files, processes.address = write_sites(tmp_path, {"slow": table, "quick": table[::-1]}), "10.77.0.1:7443"
+    for host, device in ((hosts[0], "port1"), (hosts[1], "eth0")):
+        limit = (
+            "tc",
+            "qdisc",
+            "add",
+            "dev",
+            device,
+            "root",
+            "tbf",
+            "rate",
+            "3mbit",
+            "burst",
+            "32kbit",
+            "latency",
+            "200ms",
+        )
+        if subprocess.run(["ip", "netns", "exec", host, *limit], capture_output=True).returncode:
+            pytest.skip("this kernel cannot limit a link's rate")
+    inside, quick = [("ip", "netns", "exec", name) for name in hosts], ("--keepalive", 0.5)
+    (tmp_path / "policy.toml").write_text("min_group = 2")
+    job = "--target", "y", "--strategy", "exact", "--secure", "on", "--round-timeout", 60
+    server = processes.server("--sites", 2, *job, *quick, prefix=inside[0])
+    own = "--policy", "policy.toml", *quick
+    for client in [
+        processes.client(path, "--out", path.stem, *own, prefix=each)
+        for path, each in zip(files, inside[1:], strict=False)
+    ]:
+        assert "broke" not in client.ends_with(0)
+    assert "waits" not in server.ends_with(0) and silofit.load(tmp_path / "slow").target == "y"

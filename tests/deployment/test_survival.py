@@ -1,6 +1,7 @@
 """Servers and clients that start in any order, stall, crash and come back."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -10,7 +11,7 @@ import pytest
 
 import silofit
 from support.processes import history, rounds_done, wait_until
-from support.tables import make_sites, write_sites
+from support.tables import ROOT, make_sites, write_sites
 
 # All 20 moments run with SILOFIT_KILLS=20.
 KILLS = int(os.environ.get("SILOFIT_KILLS", "4"))
@@ -147,3 +148,27 @@ def test_a_server_killed_at_seeded_moments_resumes_to_the_same_model(processes, 
     silofit.fit(files, "y", loss="huber", rounds=rounds, runtime="grpc", out=tmp_path / "whole")
     for name in ("model.json", "history.jsonl"):
         assert (processes.out / name).read_text() == (tmp_path / "whole" / name).read_text()
+
+
+def test_a_site_that_keeps_serving_stays_when_one_runs_roster_lacks_it_and_stops_cleanly(processes, files):
+    left_off = processes.client(files[1], "--keep-serving")
+    server = processes.server("--site", "site0", "--target", "y", "--rounds", 1)
+    left_off.await_text("Waiting for the next run")
+    assert "is locked" in processes.start("fit", files[0], "--target", "y", "--out", processes.out).ends_with(2)
+    processes.client(files[0]).ends_with(0)
+    server.ends_with(0)
+    processes.server("--site", "site1", "--target", "y", "--rounds", 1, "--overwrite").ends_with(0)
+    left_off.terminate()
+    clean = re.search(r"SuccessExitStatus=(\d+)", (ROOT / "docs" / "deploy.md").read_text())
+    assert "The run has finished" in left_off.ends_with(int(clean[1]))
+
+
+def test_a_site_that_comes_back_with_changed_data_is_told_and_so_is_the_analyst(processes, files, sites):
+    server = processes.server("--sites", 3, "--target", "y", "--rounds", 10**6, "--backend", "numpy", "--secure", "off")
+    clients = [processes.client(path) for path in files[:3]]
+    processes.await_round(2)
+    clients[1].kill()
+    server.await_text("Site 'site1' is left out of round")
+    sites["site1"][1:].to_csv(files[1], index=False)
+    assert "data has changed" in processes.client(files[1]).ends_with(2)
+    server.await_text("its data has changed")

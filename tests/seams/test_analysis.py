@@ -50,13 +50,13 @@ def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_p
         assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
 
 
-def test_the_hc1_matrix_the_own_fit_and_clear_means_are_named(sites, tmp_path):
+def test_the_hc1_matrix_the_own_slopes_and_clear_means_are_named(sites, tmp_path):
     wiring = Wiring(sites, Policy())
     wiring.gates["site0"].audit = tmp_path / "audit"
     wiring.fit(strategy="exact", errors="hc1", site_effects=True, secure="on")
     last = entries_of(tmp_path / "audit")[-1]
     assert last["kind"] == "masked sums and clear fields" and "the site's own column means" in last["clear"]
-    assert "HC1" in " ".join(last["masked"]) and "own fit" in " ".join(last["masked"])
+    assert "HC1" in " ".join(last["masked"]) and "own slopes" in " ".join(last["masked"])
 
 
 def test_scoring_asks_just_what_it_declares(tmp_path):

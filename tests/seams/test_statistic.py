@@ -40,6 +40,7 @@ STATISTICS = {
 OF_A_WHOLE_SITE = {
     "query.curvature": {"batch_size": 0},
     "evaluate.own_fit": AT,
+    "evaluate.own_slopes": AT,
     "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
 }
 

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from silofit_server.session import store
 from support import oracles
 from support.processes import history
 from support.tables import among, pooled, real_set, weights, with_ones
-from support.wiring import Wiring, lost
+from support.wiring import Killed, Wiring, dying_after, lost
 
 
 def round_of(message):
@@ -106,6 +107,8 @@ def test_a_site_that_returns_with_changed_data_is_noticed(sites, secure):
     wiring = Wiring(sites, meddle=meddle)
     assert wiring.fit(rounds=4, secure=secure).sites["site3"].rounds == 1
     assert "its data has changed" in wiring.heard
+    told = [each.asked["request"][0] for each in wiring.log if (each.site, each.route) == ("site3", "query.finish")]
+    assert b"data has changed" in told[0]
 
 
 @pytest.mark.parametrize("name", among("randhie", "california"))
@@ -122,26 +125,16 @@ def test_the_loss_stays_within_two_percent_when_three_in_ten_sites_keep_restarti
             return lost(message) if first_try and random.random() < 0.3 else answer(message)
 
         model = Wiring(data.sites, meddle=meddle).fit(target=data.target, seed=seed, backend="numba", wait=30)
-        assert sum(site.rounds for site in model.sites.values()) < 90 * len(data.sites)
+        assert (
+            sum(site.rounds for site in model.sites.values()) < {"california": 420, "randhie": 380}[name]
+        )  # 100 for each site
         excess.append(np.mean((with_ones(terms) @ weights(model, terms) - target) ** 2) / best - 1)
     assert np.median(excess) <= 0.02
 
 
-class Killed(BaseException):
-    pass
-
-
 def killed_at(count, sites, out, **job):
-    remaining = iter(range(count))
-
-    def meddle(site, message, answer):
-        if next(remaining, None) is None:
-            raise Killed
-        return answer(message)
-
-    wiring = Wiring(sites, meddle=meddle)
     with pytest.raises(Killed):
-        wiring.fit(out=out, **job)
+        Wiring(sites, meddle=dying_after(count)).fit(out=out, **job)
 
 
 @pytest.mark.parametrize(
@@ -226,3 +219,59 @@ def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_
     assert ModelFile.load(tmp_path / "server").coefficients == model.coefficients
     assert site.finished.status == 0 and not site.out.exists()
     assert "only the server has model.json" in wiring.heard and "only the server has model.json" in told[-1]
+
+
+def test_a_folder_that_another_run_is_using_is_refused(sites, tmp_path):
+    first = Wiring(sites).setup(out=tmp_path, rounds=1)
+    with pytest.raises(InputError, match="is locked"):
+        Wiring(sites).fit(out=tmp_path, rounds=1, resume=True)
+    first.store.close()
+    assert Wiring(sites).fit(out=tmp_path, rounds=1).rounds == 1
+
+
+def test_a_torn_history_is_mended_and_the_lost_rounds_are_named(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "CHECKPOINT_SECONDS", 0)
+    killed_at(49, sites, tmp_path, rounds=9, lr=0.01)
+    lines = (tmp_path / "history.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "history.jsonl").write_text("".join(lines[:3]) + lines[3][:20])
+    model = Wiring(sites).fit(out=tmp_path, resume=True, rounds=9, lr=0.01)
+    assert model.coefficients == Wiring(sites).fit(rounds=9, lr=0.01).coefficients
+    assert "history of rounds 4 to 7 is lost" in model.notes[0]
+    assert [entry["round"] for entry in history(tmp_path)] == [1, 2, 3, 8, 9]
+
+
+@pytest.mark.parametrize(
+    "spoil", [None, lambda training: training["weights"].pop(), lambda training: training.update(round=10, entry=None)]
+)
+def test_a_damaged_checkpoint_is_called_that_with_the_cure(sites, tmp_path, spoil):
+    killed_at(40, sites, tmp_path, rounds=9)
+    stored = json.loads((path := tmp_path / "checkpoint.json").read_text())
+    if spoil:
+        spoil(stored["training"])
+    path.write_text(json.dumps(stored)[: None if spoil else 500])
+    with pytest.raises(InputError, match=r"is damaged.*--overwrite"):
+        Wiring(sites).fit(out=tmp_path, resume=True, rounds=9)
+
+
+@pytest.mark.parametrize("lacks_checkpoint", [False, True])
+def test_resuming_a_finished_run_with_another_job_is_refused(sites, tmp_path, lacks_checkpoint):
+    Wiring(sites).fit(out=tmp_path, rounds=1)
+    if lacks_checkpoint:
+        (tmp_path / "checkpoint.json").unlink()
+    with pytest.raises(InputError, match=r"job differs.*--rounds was 1 and is 2"):
+        Wiring(sites).fit(out=tmp_path, resume=True, rounds=2)
+
+
+def test_nothing_leaves_a_site_whose_audit_log_is_full_and_no_line_is_torn(sites, tmp_path):
+    wiring, usual = Wiring(sites), resource.getrlimit(resource.RLIMIT_FSIZE)
+    wiring.gates["site0"].audit = log = tmp_path / "audit.jsonl"
+    log.write_text("{}\n" * 10**6)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 10**6 + 1000, usual[1]))
+    try:
+        with pytest.raises(RunError, match="'site0': it cannot write its audit log"):
+            wiring.fit(strategy="exact")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    logged = [json.loads(line) for line in log.read_text().splitlines()[10**6 :]]
+    sent = [each.route for each in wiring.log if each.site == "site0" and "fault" not in each.answered]
+    assert sent == [each["request"] for each in logged if each["kind"] != "error"] and str(log) in wiring.complaints[0]

@@ -44,6 +44,22 @@ def lost(message):
     return Message(Error(LOST, "its connection closed"), reply_to=message)
 
 
+class Killed(BaseException):
+    pass
+
+
+def dying_after(count):
+    """The server dies once this many answers have come."""
+    remaining = iter(range(count))
+
+    def meddle(site, message, answer):
+        if next(remaining, None) is None:
+            raise Killed
+        return answer(message)
+
+    return meddle
+
+
 @dataclass
 class Wiring:
     """`meddle(site, message, answer)` returns the reply; `answer(message)` gives the site's own."""

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.ids import distinct_ids
+from silofit_client.design.ids import comparable_ids, distinct_ids, id_styles
 from silofit_client.keys import agree_with
 from silofit_client.site import Site
 from silofit_common.arrays import Ints
 from silofit_common.crypto.keys import derive, seal, unseal
+from silofit_common.design.plan import Selection
 from silofit_common.limits import MAX_IDS
 from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
 from silofit_common.protocol.request import FaultError, refusal
@@ -57,18 +58,27 @@ def hashes(site: Site, request: Hashes) -> Answer:
         site.memory.keep("secret", kept | {"secret": unseal(kept["opener"], request.sealed)})
     rows = site.rows(request.selection)
     if "hashes" not in site.memory:
-        _hash_ids(site, str(request.selection.id_column), rows.with_known_levels(request.levels, rows.train))
+        _hash_ids(site, request.selection, rows.with_known_levels(request.levels, rows.train))
+    id_column = str(request.selection.id_column)
+    spelling = id_styles(site.table(id_column), id_column) if not request.chunk else ()
     everything, size = site.memory.recall("hashes")["sorted"], HASH_BYTES * HASHES_PER_CHUNK
     chunk = everything[request.chunk * size : (request.chunk + 1) * size]
     return Answer(
-        clear=IdHashes(count=len(everything) // HASH_BYTES, dropped=rows.dropped, missing=rows.missing, hashes=chunk)
+        clear=IdHashes(
+            count=len(everything) // HASH_BYTES,
+            dropped=rows.dropped,
+            missing=rows.missing,
+            hashes=chunk,
+            spelling=spelling,
+        )
     )
 
 
-def _hash_ids(site: Site, id_column: str, rows: np.ndarray) -> None:
+def _hash_ids(site: Site, selection: Selection, rows: Ints) -> None:
+    id_column = str(selection.id_column)
     if len(rows) > MAX_IDS:
         raise FaultError("input", f"it has more than the limit of {MAX_IDS:,} ids")
-    ids = distinct_ids(site.table(id_column), id_column)
+    ids = distinct_ids(site.table(id_column), id_column, selection.match_ids)
     keyed = hashlib.blake2b(key=derive(run_secret(site)[0], "ids"), digest_size=HASH_BYTES)
     digests = bytearray()
     for start in range(0, len(rows), 2**16):
@@ -78,7 +88,7 @@ def _hash_ids(site: Site, id_column: str, rows: np.ndarray) -> None:
             digests += one.digest()
     halves = np.frombuffer(digests, ">u8").reshape(-1, 2)
     order = np.argsort(halves[:, 0])
-    kept = {"sorted": halves[order].tobytes(), "rows": rows[order].tobytes(), "column": id_column.encode()}
+    kept = {"sorted": halves[order].tobytes(), "rows": rows[order].tobytes(), "selection": selection.pack()[0]}
     site.memory.keep("hashes", kept)
 
 
@@ -89,9 +99,10 @@ def shared_rows(site: Site, request: Match) -> Ints:
 
 @answers(Match)
 def match(site: Site, request: Match) -> Answer:
-    rows, id_column = shared_rows(site, request), site.memory.recall("hashes")["column"].decode()
+    rows, selection = shared_rows(site, request), Selection.unpack([site.memory.recall("hashes")["selection"]])
     use_once(site, "match", [request.shared])
-    by_id = pc.sort_indices(pc.utf8_normalize(site.table(id_column)[id_column].words.take(rows), "NFC")).to_numpy()
+    ids = comparable_ids(site.table(selection.id_column), str(selection.id_column), selection.match_ids)
+    by_id = pc.sort_indices(ids.take(rows)).to_numpy()
     site.memory.keep("matched", {"rows": rows[by_id].tobytes()})
     site.rematch()
     return Answer()

@@ -1,7 +1,5 @@
 """Joint scoring. The server adds the other parties' masked parts, and only the label holder can unmask the total."""
 
-import io
-
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
@@ -11,7 +9,7 @@ from silofit_client.site import Site
 from silofit_common.arrays import Words
 from silofit_common.crypto.keys import derive
 from silofit_common.crypto.words import from_bytes, random_words
-from silofit_common.files import write_atomically, write_csv
+from silofit_common.files import csv_bytes, write_atomically
 from silofit_common.protocol.joined import MAX_PARTIES, SCORE_BITS, Score, ScoreShare
 from silofit_common.protocol.request import FaultError
 
@@ -38,10 +36,7 @@ def score(site: Site, request: Score) -> Answer:
     id_column = str(request.plan.selection.id_column)
     ids = site.table(id_column)[id_column]
     known = dict(zip(rows.train.tolist(), totals.tolist(), strict=True))
-    text = io.StringIO()
-    write_csv(
-        text, [(ids.name, "prediction"), *((each, known.get(row)) for row, each in enumerate(ids.words.to_pylist()))]
-    )
-    write_atomically(site.predictions, text.getvalue().encode())
+    lines = [(ids.name, "prediction"), *((each, known.get(row)) for row, each in enumerate(ids.words.to_pylist()))]
+    write_atomically(site.predictions, csv_bytes(lines))
     site.say(f"{len(known):,} of {len(ids.words):,} rows are scored in {site.predictions}.")
     return Answer(clear=ScoreShare(share=b""))

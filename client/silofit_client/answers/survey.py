@@ -9,7 +9,6 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.design.matrix import fold
-from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
@@ -17,11 +16,9 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.terms import Cells
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
-from silofit_common.job import by_column
-from silofit_common.names import as_number, listing, suggestion
+from silofit_common.names import as_number, key, listing, suggestion
 from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import (
-    ColumnKind,
     Columns,
     CountsBelow,
     Declaration,
@@ -61,32 +58,37 @@ def hello(site: Site, request: Hello) -> Answer:
             if near
             else f"{table.origin} has {listing(table.names, 30)}. If that is no header, give --header-row.",
         )
-    return Answer(clear=declared_columns(table, (*request.na, *site.na)), offer_key=request.secure)
+    table = site.cleaned(request.cleaning, request.anchor if request.joined else None)
+    return Answer(clear=declared_columns(table), offer_key=request.secure)
 
 
-def declared_columns(table: Table, na: tuple[str, ...]) -> Columns:
-    codes = by_column(na)
-    kinds: dict[str, ColumnKind] = {}
-    for name, column in table.columns.items():
-        kind = column.without(codes.get(name, [])).kind
-        kinds[column.name] = "number" if kind == "mixed" else kind
-    return Columns(kinds=kinds)
+def declared_columns(table: Table) -> Columns:
+    return Columns(kinds={c.name: "number" if c.kind == "mixed" else c.kind for c in table.columns.values()})
 
 
 @answers(Declare)
 def declare(site: Site, request: Declare) -> Answer:
-    return Answer(clear=declaration(site.rows(request.selection)))
-
-
-def declaration(rows: Rows) -> Declaration:
-    return Declaration(
+    selection = request.selection
+    rows, table = site.rows(selection), site.table(selection.id_column)
+    codes = (code.partition("=") for code in selection.cleaning.na)
+    used = {key(name): column for name, column in rows.columns.items()}
+    declaration = Declaration(
         rows=len(rows.train),
         held_out=len(rows.test),
         dropped=rows.dropped,
         missing=rows.missing,
-        levels={name: tuple(rows.level_counts(name, rows.train)) for name in rows.selection.categorical},
+        levels={name: tuple(rows.level_counts(name, rows.train)) for name in selection.categorical},
         digest=rows.digest,
+        filled={name: n for name, column in rows.columns.items() if (n := int(column.is_missing[rows.train].sum()))}
+        if selection.missing == "mean"
+        else {},
+        merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
+        unmatched_codes=tuple(
+            f"{name}={value}" for name, _, value in codes if key(name) in used and not table[name].holding(value).any()
+        ),
+        labels={name: column.label for name, column in rows.columns.items() if column.label},
     )
+    return Answer(clear=declaration)
 
 
 @answers(Verify)

@@ -6,7 +6,6 @@ import numpy as np
 
 from silofit_client.tables.column import Column
 from silofit_common.arrays import Flags, Floats, Ints
-from silofit_common.names import level_key
 
 
 class RowCells:
@@ -26,7 +25,7 @@ class RowCells:
     def is_level(self, column: str, level: str) -> Floats:
         categories = self._columns[column].categories
         codes = categories.codes[self._rows]
-        return np.where(codes == -1, np.nan, codes == categories.code_of.get(level_key(level), -2))
+        return np.where(codes == -1, np.nan, codes == categories.code_of(level))
 
 
 def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[RowCells]:
@@ -36,6 +35,4 @@ def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[
 
 def unknown_levels(column: Column, known: Sequence[str]) -> Flags:
     """The rows whose level is not among the known ones."""
-    keys = {level_key(level) for level in known}
-    categories = column.categories
-    return np.array([*(level_key(label) not in keys for label in categories.labels), False])[categories.codes]
+    return ~np.isin(column.categories.codes, [-1, *map(column.categories.code_of, known)])

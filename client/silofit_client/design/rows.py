@@ -9,13 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from silofit_client.design.cells import RowCells, in_blocks, unknown_levels
-from silofit_client.tables.column import Column
+from silofit_client.tables.column import DOT, LONG, Column, flags
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Selection
-from silofit_common.job import by_column
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS, MAX_LEVELS, SMALLEST_MAGNITUDE
-from silofit_common.names import key, level_key
+from silofit_common.names import level_key, listing
 from silofit_common.protocol.request import FaultError
 from silofit_common.seeds import generator
 
@@ -46,6 +45,14 @@ class Rows:
             chosen = chosen[~unknown_levels(self.columns[name], known)[chosen]]
         return chosen
 
+    def remarks(self) -> Iterator[str]:
+        """On how these columns were read. They stay at the site."""
+        for name, column in self.columns.items():
+            yield from (f"column '{name}': {remark}." for remark in column.remarks)
+            if name in self.selection.categorical and (merged := column.categories.merged):
+                spellings = listing(f"'{text}' ({count:,})" for text, count in merged.items())
+                yield f"column '{name}': the spellings {spellings} merge with others that differ in letter case."
+
     def level_counts(self, name: str, rows: Ints) -> dict[str, int]:
         categories = self.columns[name].categories
         counts = np.bincount(categories.codes[rows] + 1, minlength=len(categories.labels) + 1)[1:]
@@ -68,12 +75,10 @@ class Rows:
         return digest.hexdigest()[:16]
 
 
-def select_rows(table: Table, selection: Selection, site: str, na: Sequence[str], matched: Ints | None = None) -> Rows:
+def select_rows(table: Table, selection: Selection, site: str, matched: Ints | None = None) -> Rows:
+    """The table has been cleaned for this selection."""
     names = [*selection.features, *([selection.target] if selection.target else [])]
-    codes = by_column((*selection.na, *na))
-    columns = {
-        name: usable_column(table, name, codes.get(key(name), []), name in selection.categorical) for name in names
-    }
+    columns = {name: usable_column(table, name, name in selection.categorical) for name in names}
     for name in selection.categorical:
         if name in columns:
             _refuse_ids(table, columns[name])
@@ -94,17 +99,26 @@ def select_rows(table: Table, selection: Selection, site: str, na: Sequence[str]
     return Rows(selection, columns, kept[~held_out], kept[held_out], int((~complete).sum()), missing, label)
 
 
-def usable_column(table: Table, name: str, codes: Sequence[str], categorical: bool) -> Column:
-    column = _present(table, name).without(codes)
+def usable_column(table: Table, name: str, categorical: bool) -> Column:
+    column = _present(table, name)
+    if not column.dot_is_level and (dots := column.matching(DOT)).any():
+        dot = column.cell(int(dots.argmax()))
+        cure = f"Give --missing-marker {dot} if it means missing, or --not-missing . if it is a level"
+        raise _cell_fault(table, column, dots, "a bare dot", cure)
     if categorical:
-        if (rounded := np.abs(column.numbers) >= 2.0**53).any():
+        exact = False if column.digits is None else flags(column.digits.is_valid())
+        if (rounded := (np.abs(column.numbers) >= LONG) > exact).any():
             trouble = "a number too long to tell from its neighbours"
-            raise _cell_fault(table, column, rounded, trouble, "Put a letter before such codes")
+            raise _cell_fault(table, column, rounded, trouble, "Store such codes as text")
         return column
+    if column.coded is not None:
+        column = Column(column.name, column.coded, label=column.label)
     if column.kind == "date":
         raise FaultError("input", f"column '{name}' holds dates. Turn them into a number, such as days since a start")
     if column.is_word.any():
         cure = "Mend it, declare it missing with --na, or list the column under --categorical"
+        if 0 < (extra := int(column.is_word.argmin())) <= 5 and extra == column.is_word.sum():
+            cure = f"If the header takes more than one row, give --skip-rows {extra}. Otherwise: {cure.lower()}"
         raise _cell_fault(table, column, column.is_word, "text where a number is expected", cure)
     sizes = np.abs(column.numbers)
     largest = np.fmax.reduce(sizes, initial=0.0)

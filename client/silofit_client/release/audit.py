@@ -1,11 +1,12 @@
 """The site's record of each request, and of what its answer held. It holds no values."""
 
+import errno
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from silofit_common.protocol.request import Fault, Says
+from silofit_common.protocol.request import Fault, FaultError, Says
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ def record_fault(path: Path, route: str, fault: Fault, size: int) -> None:
 
 def _append(path: Path, route: str, entry: dict[str, object]) -> None:
     entry = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "request": route} | entry
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as log:
-        log.write(json.dumps(entry, ensure_ascii=False) + "\n")
+    line = (json.dumps(entry, ensure_ascii=False) + "\n").encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab", buffering=0) as log:
+            if (written := log.write(line)) < len(line):
+                log.truncate(log.tell() - written)
+                raise OSError(errno.ENOSPC, "there is no room for the whole line")
+    except OSError as error:
+        raise FaultError(
+            "error",
+            "it cannot write its audit log, so it sends nothing",
+            f"Cannot write the audit log {path}: {error.strerror}.",
+        ) from None

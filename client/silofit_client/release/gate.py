@@ -1,6 +1,7 @@
 """The one way out of a site. Every answer goes policy → sum → mask → audit."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,14 +54,14 @@ class Gate:
         try:
             request, asked = unpacked()
             parts = self._parts(request, asked)
+            if self.audit:
+                record_answer(self.audit, route, self.leaving(request), "masked" in parts, size_of(parts))
         except Exception as error:
             fault = self._fault_for(error)
             parts = {"fault": fault.pack()}
-            if self.audit:
-                record_fault(self.audit, route, fault, size_of(parts))
-            return parts
-        if self.audit:
-            record_answer(self.audit, route, self.leaving(request), "masked" in parts, size_of(parts))
+            with suppress(FaultError):  # a fault holds no data, and may be that the log cannot be written
+                if self.audit:
+                    record_fault(self.audit, route, fault, size_of(parts))
         return parts
 
     def leaving(self, request: Request) -> Leaving:

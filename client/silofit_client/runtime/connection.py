@@ -30,6 +30,7 @@ class Dial:
     kit: Kit | None
     wait: float = 3600.0  # 0 is forever
     keepalive: float = transport.KEEPALIVE
+    stays: bool = False  # if this run's roster lacks the site, wait for the next run
 
     def channel(self) -> grpc.Channel:
         transport.split_address(self.address)
@@ -65,7 +66,7 @@ def probe(dial: Dial) -> None:
 def _refusal(dial: Dial, error: grpc.RpcError) -> str | None:
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return f"{dial.address} is a gRPC server, but not a silofit server of a compatible version."
-    if error.code() in (*_FINAL, grpc.StatusCode.ALREADY_EXISTS):
+    if error.code() in (*_FINAL, grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.NOT_FOUND):
         return f"The server at {dial.address} refused this site: {error.details()}"
     return None
 
@@ -132,6 +133,12 @@ class Connection:
         """Raise if dialling again cannot help."""
         dial, now = self._dial, time.monotonic()
         patience = dial.wait or float("inf")
+        if dial.stays and error.code() == grpc.StatusCode.NOT_FOUND:
+            if self._trouble != (trouble := f"{_refusal(dial, error)} Waiting for the next run."):
+                self._tell(trouble)
+            self._trouble, self._alone_since = trouble, now
+            time.sleep(1.0)
+            return
         if error.code() == grpc.StatusCode.ALREADY_EXISTS:
             # The twin may be this site's last process, dead without a goodbye. The server's keepalive settles that.
             patience = min(patience, 3 * dial.keepalive + 1)

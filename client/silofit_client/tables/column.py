@@ -1,7 +1,9 @@
 """One column, held as numbers and, for the cells that are not numbers, as words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,7 +14,9 @@ import pyarrow.compute as pc
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.names import as_number, key, level_key, level_order, spell, tidy
 
-Kind = Literal["number", "text", "date", "empty", "mixed"]
+Kind = Literal["number", "text", "category", "labelled", "date", "empty", "mixed"]
+LONG = 2.0**53  # from here on, a float cannot tell whole numbers apart
+DOT = r"^\.[a-z_]?$"  # how SAS and Stata write a missing value
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
@@ -28,11 +32,16 @@ _NEARLY_A_NUMBER = r"^[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' ]*([%$€£¥)]|EUR|
 class Categories:
     labels: list[str]  # sorted, with one spelling for each level
     codes: Ints  # -1 where the cell is missing
+    cased: bool
+    merged: dict[str, int]  # the other spellings, with their counts
 
     @cached_property
-    def code_of(self) -> dict[str, int]:
-        """By each level's key."""
-        return {level_key(label): code for code, label in enumerate(self.labels)}
+    def _code_of(self) -> dict[str, int]:
+        return {level_key(label, self.cased): code for code, label in enumerate(self.labels)}
+
+    def code_of(self, level: str) -> int:
+        """-2 if no row has the level."""
+        return self._code_of.get(level_key(level, self.cased), -2)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,17 @@ class Column:
     name: str
     numbers: Floats  # NaN where the cell is missing or is a word
     words: Any = None  # an Arrow string array, null where the cell is missing or is a number
+    _: KW_ONLY
     problem: str | None = None  # why no job can use the column
+    remarks: tuple[str, ...] = ()  # on how it was read, for whoever uses it
+    label: str | None = None
+    typed_category: bool = False
+    single: bool = False  # stored as float32, so a level is spelled with that precision
+    cased: bool = False  # letter case tells its levels apart
+    dot_is_level: bool = False
+    factor: Fraction = Fraction(1)  # for its unit, not yet applied
+    digits: Any = None  # Arrow strings for the whole numbers that are too long for a float, and otherwise null
+    coded: Floats | None = None  # the codes behind value labels
 
     @cached_property
     def is_word(self) -> Flags:
@@ -54,51 +73,96 @@ class Column:
     def kind(self) -> Kind:
         filled, words = np.count_nonzero(~self.is_missing), np.count_nonzero(self.is_word)
         if not words:
-            return "number" if filled else "empty"
-        if 2 * self._matching(_DATE) > filled:
+            return "empty" if not filled else "category" if self.typed_category else "number"
+        if self.coded is not None or self.typed_category:
+            return "text" if self.coded is None else "labelled"
+        if 2 * self.matching(_DATE).sum() > filled:
             return "date"
-        return "mixed" if 2 * (filled - words + self._matching(_NEARLY_A_NUMBER)) >= filled else "text"
+        nearly = self.matching(_NEARLY_A_NUMBER).sum() + (0 if self.dot_is_level else self.matching(DOT).sum())
+        return "mixed" if 2 * (filled - words + nearly) >= filled else "text"
 
-    def _matching(self, pattern: str) -> int:
-        return int(pc.match_substring_regex(self.words, pattern, ignore_case=True).true_count)
+    def matching(self, pattern: str) -> Flags:
+        return (
+            self.is_word
+            if self.words is None
+            else flags(pc.match_substring_regex(self.words, pattern, ignore_case=True))
+        )
 
     def distinct(self) -> int:
         """An upper bound on the levels that is cheap even for an id column."""
-        words = 0 if self.words is None else pc.count_distinct(self.words).as_py()
-        return int(len(np.unique(self.numbers[~np.isnan(self.numbers)])) + words)
+        texts = sum(pc.count_distinct(each).as_py() for each in (self.words, self.digits) if each is not None)
+        numbers = self.numbers[np.abs(self.numbers) < LONG] if self.digits else self.numbers[~np.isnan(self.numbers)]
+        return int(len(np.unique(numbers)) + texts)
 
     @cached_property
     def categories(self) -> Categories:
         is_number = ~np.isnan(self.numbers)
         values, positions = np.unique(self.numbers[is_number], return_inverse=True)
-        spellings = [spell(value) for value in values.tolist()]
+        spellings = [spell(float(str(np.float32(value))) if self.single else value) for value in values.tolist()]
         codes = np.full(len(self.numbers), -1)
         codes[is_number] = positions
-        if self.words is not None:
-            encoded = self.words.drop_null().dictionary_encode()
-            codes[self.is_word] = encoded.indices.to_numpy() + len(spellings)
+        for texts in (each for each in (self.words, self.digits) if each is not None):
+            encoded = texts.drop_null().dictionary_encode()
+            codes[flags(texts.is_valid())] = encoded.indices.to_numpy() + len(spellings)
             spellings += [tidy(word) for word in encoded.dictionary.to_pylist()]
-        counts = np.bincount(codes + 1, minlength=len(spellings) + 1)[1:].tolist()
-        commonest = {level_key(text): text for _, text in sorted(zip(counts, spellings, strict=True))}
+        counts = Counter[str]()
+        for text, count in zip(
+            spellings, np.bincount(codes + 1, minlength=len(spellings) + 1)[1:].tolist(), strict=True
+        ):
+            counts[text] += count
+        ranked = sorted((count, text) for text, count in counts.items() if count)
+        commonest = {level_key(text, self.cased): text for _, text in ranked}
         labels = sorted(commonest.values(), key=level_order)
-        place = {level_key(label): index for index, label in enumerate(labels)}
-        return Categories(labels, np.array([*(place[level_key(text)] for text in spellings), -1])[codes])
+        place = {level_key(label, self.cased): index for index, label in enumerate(labels)}
+        merged = {text: count for count, text in ranked if text != commonest[level_key(text, self.cased)]}
+        codes = np.array([*(place.get(level_key(text, self.cased), -1) for text in spellings), -1])[codes]
+        return Categories(labels, codes, self.cased, merged)
 
     def take(self, rows: Ints) -> "Column":
-        return replace(self, numbers=self.numbers[rows], words=None if self.words is None else self.words.take(rows))
+        words, digits, coded = (
+            None if each is None else each.take(rows) for each in (self.words, self.digits, self.coded)
+        )
+        return replace(self, numbers=self.numbers[rows], words=words, digits=digits, coded=coded)
+
+    def holding(self, value: str) -> Flags:
+        """The cells that hold this value, however it is spelled."""
+        found = np.zeros(len(self.numbers), bool)
+        if (number := as_number(value)) is not None:
+            # The second is how a float32 column holds it.
+            forms = [number, float(np.float32(number))] if abs(number) < 1e38 else [number]
+            found = np.isin(self.numbers if self.coded is None else self.coded, forms)
+            if self.digits is not None and abs(number) >= LONG:
+                return flags(pc.equal(self.digits, value.strip()))
+        if self.words is not None:
+            same = tidy if self.cased else key
+            spellings = [word for word in pc.unique(self.words.drop_null()).to_pylist() if same(word) == same(value)]
+            found = found | flags(pc.is_in(self.words, pa.array(spellings, pa.string())))
+        return found
 
     def without(self, codes: Sequence[str]) -> "Column":
         """The column with these values missing."""
-        if not codes:
-            return self
-        values = [number for code in codes if (number := as_number(code)) is not None]
-        values += [float(np.float32(value)) for value in values if abs(value) < 1e38]  # as a float32 column holds them
-        numbers, words = np.where(np.isin(self.numbers, values), np.nan, self.numbers), self.words
-        if words is not None:
-            unwanted = {key(code) for code in codes}
-            spellings = [word for word in pc.unique(words.drop_null()).to_pylist() if key(word) in unwanted]
-            words = blank_out(words, pc.is_in(words, pa.array(spellings, pa.string())))
-        return replace(self, numbers=numbers, words=words)
+        return self.recoded(dict.fromkeys(codes, ""))
+
+    def recoded(self, changes: Mapping[str, str]) -> "Column":
+        """All the changes apply at once, so two levels can swap. An empty new value means missing."""
+        column = self
+        for where, new in [(self.holding(old), new) for old, new in changes.items()]:
+            column = column.with_value(where, new) if where.any() else column
+        return column
+
+    def with_value(self, where: Flags, value: str) -> "Column":
+        number, words = as_number(value), self.words
+        if value and number is None:
+            words = pc.if_else(where, value, pa.nulls(len(where), pa.string()) if words is None else words)
+        elif words is not None:
+            words = blank_out(words, where)
+        return replace(
+            self,
+            numbers=np.where(where, np.nan if number is None else number, self.numbers),
+            words=words,
+            digits=None if self.digits is None else blank_out(self.digits, where),
+            coded=None if self.coded is None or value else np.where(where, np.nan, self.coded),
+        )
 
     def cell(self, row: int) -> str:
         return str(self.words[row].as_py()) if self.is_word[row] else spell(self.numbers[row])

@@ -1,52 +1,30 @@
-"""CSV and TSV, plain or gzipped. Arrow decodes and splits the text; this finds the table in it."""
+"""CSV and TSV, plain or gzipped. Arrow splits the text, a chunk of whole rows at a time."""
 
-import atexit
 import csv
 import io
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from silofit_client.tables.column import Column, flags, floats
-from silofit_client.tables.header import filled, find_header, usual_width
-from silofit_client.tables.options import ReadOptions
-from silofit_client.tables.spelling import (
-    Spelled,
-    blank_missing,
-    read_spelled,
-    reads_either_way,
-    trimmed,
-    verbatim_column,
-)
+from silofit_client.tables.cells import Stored, interpret
+from silofit_client.tables.column import LONG, flags, floats
+from silofit_client.tables.layout import Layout, find_layout, open_bytes, too_long
+from silofit_client.tables.options import MISSING_MARKERS, SPREADSHEET_ERRORS, ReadOptions
+from silofit_client.tables.spelling import blank_missing, reads_either_way, trimmed
 from silofit_client.tables.table import TOTAL_LABEL, Table, assemble
 from silofit_common.arrays import Floats, Ints
 from silofit_common.errors import InputError
+from silofit_common.limits import MAX_CELL_BYTES
 
-SAMPLE_BYTES = 2**20
-SAMPLE_ROWS = 200
-SEPARATORS = "\t;,|"
-
-# Arrow's reading threads need the interpreter to let go of our callbacks, and abort the process if it is shutting down.
-atexit.register(time.sleep, 0.02)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    path: Path
-    encoding: str
-    separator: str
-    lines_above: int  # up to and including the header
-    names: list[str]
+CHUNK_CHARACTERS = 2**21
+_SILENT_MARKERS = [marker for marker in MISSING_MARKERS if marker not in SPREADSHEET_ERRORS]
 
 
 @dataclass
@@ -56,133 +34,133 @@ class _Plain:
     pieces: list[Floats] = field(default_factory=list)
     dotted: bool = False
     either_way: bool = True
+    empty: bool = True
 
     def add(self, cells: Any) -> None:
+        """Raises ValueError if the cells need to be read as text."""
         self.pieces.append(floats(cells))
+        self.empty &= cells.null_count == len(cells)
+        if np.fmax.reduce(np.abs(self.pieces[-1]), initial=0.0) >= LONG:
+            raise ValueError("a float would lose digits")
         if self.either_way and pc.match_substring(cells, ".").true_count:
             self.dotted, self.either_way = True, reads_either_way(cells)
 
 
 def read_delimited(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
     """Plain numbers are converted as they stream by. Only the other columns are read again and held as text."""
-    layout = _find_layout(path, options)
-    named = [index for index, name in enumerate(layout.names) if name]
-    plain = {index: _Plain() for index in named if not is_verbatim(layout.names[index])}
-    places, notes = [np.zeros(0, np.int64)], list[str]()
+    layout = find_layout(path, options)
+    names = {index: name for index, name in enumerate(layout.header.names) if name}
+    plain = {index: _Plain() for index, name in names.items() if not is_verbatim(name)}
+    places, notes = [np.zeros(0, np.int64)], list(layout.header.notes)
     for cells, numbers in _batches(layout, notes):
         places.append(numbers)
         for index in list(plain):
             try:
-                plain[index].add(blank_missing(cells[index], options))
-            except pa.ArrowInvalid:
+                plain[index].add(blank_missing(cells[index], _SILENT_MARKERS))
+            except ValueError:
                 del plain[index]
-    plain = {index: each for index, each in plain.items() if not (each.dotted and each.either_way)}
+    plain = {index: each for index, each in plain.items() if not (each.empty or (each.dotted and each.either_way))}
     seen_point = any(each.dotted for each in plain.values())
-    columns = {i: Column(layout.names[i], np.concatenate([np.zeros(0), *plain.pop(i).pieces])) for i in list(plain)}
+    stored = {i: Stored(name=names[i], numbers=np.concatenate(plain.pop(i).pieces)) for i in list(plain)}
 
-    pieces: dict[int, list[Any]] = {index: [] for index in named if index not in columns}
+    pieces: dict[int, list[Any]] = {index: [] for index in names if index not in stored}
     for cells, _ in _batches(layout, []) if pieces else ():
         for index, gathered in pieces.items():
-            gathered.append(cells[index] if is_verbatim(layout.names[index]) else blank_missing(cells[index], options))
-    texts = {index: pa.chunked_array(pieces.pop(index), pa.string()).combine_chunks() for index in list(pieces)}
-    columns |= {i: verbatim_column(layout.names[i], texts.pop(i)) for i in list(texts) if is_verbatim(layout.names[i])}
-    spelled = [Spelled.of(layout.names[index], cells) for index, cells in texts.items()]
-    read = read_spelled(spelled, options, seen_point=seen_point, plain_point=layout.separator != ";")
-    columns |= dict(zip(texts, read, strict=True))
-    if layout.encoding == "cp1252" and not options.encoding:
+            gathered.append(cells[index])
+    for index in list(pieces):
+        texts = pa.chunked_array(pieces.pop(index), pa.string()).combine_chunks()
+        stored[index] = Stored(name=names[index], texts=texts, verbatim=is_verbatim(names[index]))
+    if layout.encoding in ("cp1252", "latin-1") and not options.encoding:
         notes.append(f"{path} is not UTF-8 and is read as Windows-1252. If its names look wrong, give --encoding.")
-    return assemble(str(path), (columns[index] for index in named), np.concatenate(places), notes)
-
-
-def _find_layout(path: Path, options: ReadOptions) -> _Layout:
-    with pa.input_stream(str(path)) as stream:
-        sample = stream.read(SAMPLE_BYTES)
-    if len(sample) == SAMPLE_BYTES:
-        sample = sample[: max(sample.rfind(b"\n"), sample.rfind(b"\r"))]
-    encoding = options.encoding
-    if encoding is None:
-        best = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=9).best()
-        encoding = best.encoding if best else "utf_8"
-    text = sample.decode(encoding).removeprefix("\ufeff")
-    if "\0" in text:
-        raise InputError(f"{path} is not a text table. Give --encoding, or save it as CSV, .xlsx or Parquet.")
-
-    def sample_rows(separator: str) -> tuple[list[list[str]], list[int]]:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != " ")
-        numbered = [(row, reader.line_num) for row in islice(reader, SAMPLE_ROWS)]
-        return [row for row, _ in numbered], [line for _, line in numbered]
-
-    def tidiness(separator: str) -> tuple[bool, float]:
-        width, share = usual_width(sample_rows(separator)[0])
-        return width > 1, share + 0.25 * (separator in "\t;")  # commas also occur inside numbers and names
-
-    separator = options.separator or max(SEPARATORS, key=tidiness)
-    rows, lines = sample_rows(separator)
-    header = find_header(rows, str(path), options.header_row)
-    if not any(filled(row) for row in rows[header.position + 1 :]):
-        raise InputError(f"{path} has a header but no rows.")
-    return _Layout(path, encoding, separator, lines[header.position], header.names)
-
-
-def _batches(layout: _Layout, notes: list[str]) -> Iterator[tuple[list[Any], Ints]]:
-    """The trimmed cells of the rows that are not blank, with their row numbers."""
-    skipped: list[int] = []
-    ragged: list[Any] = []
-
-    def on_ragged(row: Any) -> str:
-        skipped.append(row.number)
-        if row.text.replace(layout.separator, "").strip(' \t"\x1a'):
-            ragged.append(row)
-        return "skip"
-
-    fields = [str(index) for index in range(len(layout.names))]
-    reader = pyarrow.csv.open_csv(
-        str(layout.path),
-        pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=2**21,
-            skip_rows=layout.lines_above,
-            column_names=fields,
-            encoding=layout.encoding,
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=layout.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string())),
+    # Between commas, a point is a decimal mark. Between anything else, it may separate thousands.
+    columns = interpret(
+        [stored.pop(i) for i in names], options, seen_point=seen_point, plain_point=layout.separator == ","
     )
-    following, last_filled = layout.lines_above + 1, 0
-    for batch in reader:
-        candidates = np.arange(following, following + len(batch) + len(skipped))
-        numbers = np.setdiff1d(candidates, skipped, assume_unique=True)[: len(batch)]
-        following = int(numbers.max(initial=following - 1)) + 1
-        cells = [trimmed(column) for column in batch.columns]
+    return assemble(str(path), columns, np.concatenate(places), notes)
+
+
+def _batches(layout: Layout, notes: list[str]) -> Iterator[tuple[list[Any], Ints]]:
+    """The trimmed cells of the rows that are not blank, with their row numbers."""
+    first, remarks = layout.lines_above + 1, list[tuple[int, int]]()
+    for chunk, is_whole in _chunks(layout):
+        cells = [trimmed(column) for column in _split(layout, chunk, first, remarks)]
+        numbers = np.arange(first, first + len(cells[0]))
         for column in cells:
-            _refuse_swallowed_rows(layout, column, numbers)
-        keep = np.logical_or.reduce([flags(pc.not_equal(column, "")) for column in cells])
-        last_filled = int(numbers[keep].max(initial=last_filled))
-        if ragged and ragged[0].number < last_filled:
-            break
+            _refuse_runaway_cells(layout, column, numbers)
+        if not is_whole:
+            raise _open_quote(layout, int(numbers[-1]))
+        keep, first = np.logical_or.reduce([flags(pc.not_equal(column, "")) for column in cells]), first + len(numbers)
+        if remarks and remarks[0][0] < numbers[keep].max(initial=0):
+            raise _ragged(layout, *remarks[0])
         yield (cells if keep.all() else [column.filter(keep) for column in cells]), numbers[keep]
-    for row in ragged:
-        first = row.text.split(layout.separator)[0].strip(' "')
-        is_remark = row.actual_columns == 1 and any(character.isalpha() for character in first)
-        if row.number < last_filled or not (is_remark or TOTAL_LABEL.fullmatch(first)):
-            raise InputError(
-                f"{layout.path}, row {row.number}: it has {row.actual_columns} fields where the table has "
-                f"{row.expected_columns}. Mend or remove that row, or give --separator."
-            )
-        notes.append(f"{layout.path}, row {row.number} is below the table and is left out.")
+    notes += [f"{layout.path}, row {row} is below the table and is left out." for row, _ in remarks[:20]]
 
 
-def _refuse_swallowed_rows(layout: _Layout, cells: Any, numbers: Ints) -> None:
+def _chunks(layout: Layout) -> Iterator[tuple[str, bool]]:
+    """Pieces of the text that end with a row, unless the flag says that a quote is still open at the end."""
+    closed = re.compile(rf'(?:[^"]++|(?<=[^{re.escape(layout.separator)}\r\n])"|"(?:[^"]++|"")*+")*+')
+    with io.TextIOWrapper(open_bytes(layout.path), layout.encoding, newline="") as text:
+        for _ in range(layout.lines_above):
+            text.readline()
+        while chunk := text.read(CHUNK_CHARACTERS) + text.readline(2 * MAX_CELL_BYTES):
+            start = 0
+            while '"' in chunk and (found := closed.match(chunk, start)) and (start := found.end()) < len(chunk):
+                if len(chunk) - start > MAX_CELL_BYTES or not (
+                    more := text.read(2**12) + text.readline(MAX_CELL_BYTES)
+                ):
+                    yield chunk, False
+                    return
+                chunk += more
+            yield chunk, True
+
+
+def _split(layout: Layout, chunk: str, first: int, remarks: list[tuple[int, int]]) -> list[Any]:
+    """A row of another width is blank, or a remark that may yet prove to be below the table, or an error."""
+    fields, held = [str(index) for index in range(len(layout.header.names))], pa.BufferOutputStream()
+    held.write(chunk.encode())  # in Arrow's own memory, so that its threads never need the interpreter
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(held.getvalue()),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=4 * len(chunk) + 16, column_names=fields),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator, newlines_in_values=True, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string())),
+        )
+        return [column.combine_chunks() for column in table.columns]
+    except pa.ArrowInvalid:
+        rows = list(csv.reader(io.StringIO(chunk, newline=""), delimiter=layout.separator))
+    for index, row in enumerate(rows):
+        if len(row) == len(fields):
+            continue
+        rows[index] = [""] * len(fields)
+        if sum(map(len, row)) > MAX_CELL_BYTES:
+            raise _open_quote(layout, first + index) if "\n" in row[-1] else too_long(layout.path, first + index)
+        if "".join(row).strip(' \t"\x1a'):
+            label = row[0].strip(' "')
+            if not ((len(row) == 1 and any(map(str.isalpha, label))) or TOTAL_LABEL.fullmatch(label)):
+                raise _ragged(layout, *(remarks[0] if remarks else (first + index, len(row))))
+            remarks.append((first + index, len(row)))
+    return [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+
+
+def _ragged(layout: Layout, row: int, fields: int) -> InputError:
+    return InputError(
+        f"{layout.path}, row {row}: it has {fields} fields where the table has {len(layout.header.names)}. "
+        "Mend or remove that row, or give --separator."
+    )
+
+
+def _open_quote(layout: Layout, row: int) -> InputError:
+    return InputError(f"{layout.path}, row {row}: a quote opens here and runs into the next rows. Close or remove it.")
+
+
+def _refuse_runaway_cells(layout: Layout, cells: Any, numbers: Ints) -> None:
     """A quote that is never closed turns the rows after it into one cell."""
-    others = len(layout.names) - 1
-    if (pc.max(pc.binary_length(cells)).as_py() or 0) <= 2 * others:
+    others, lengths = len(layout.header.names) - 1, pc.binary_length(cells)
+    if (longest := pc.max(lengths).as_py() or 0) <= 2 * others:
         return
     separator = re.escape(layout.separator)
     swallowed = flags(pc.match_substring_regex(cells, rf"[\r\n]([^\r\n{separator}]*{separator}){{{min(others, 100)}}}"))
     if others and swallowed.any():
-        raise InputError(
-            f"{layout.path}, row {numbers[swallowed.argmax()]}: a quote opens here and runs into the next "
-            "rows. Close or remove it."
-        )
+        raise _open_quote(layout, int(numbers[swallowed.argmax()]))
+    if longest > MAX_CELL_BYTES:
+        raise too_long(layout.path, int(numbers[lengths.to_numpy().argmax()]))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from silofit_client.tables.options import MISSING_MARKERS
+from silofit_client.tables.options import MISSING_MARKERS, ReadOptions
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_COLUMNS, MAX_LABEL_CHARS
 from silofit_common.names import as_number, tidy
@@ -17,8 +17,9 @@ _INDEX_NAMES = re.compile(r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+")
 
 @dataclass(frozen=True)
 class Header:
-    position: int
+    first_row: int  # the index of the first row of data
     names: list[str]  # one for each field of a data row; empty where a column has no name
+    notes: tuple[str, ...] = ()
 
 
 def filled(row: Row) -> list[int]:
@@ -38,8 +39,9 @@ def column_name(cell: str) -> str:
     return "" if _INDEX_NAMES.fullmatch(name) else name
 
 
-def find_header(rows: Sequence[Row], origin: str, given: int | None) -> Header:
-    """`given` is the header's row number, if the user has said it."""
+def find_header(rows: Sequence[Row], origin: str, options: ReadOptions, quoted: bool = False) -> Header:
+    """`quoted` says that every line starts with a quote."""
+    given, notes = options.header_row, []
     if given is not None and not (given <= len(rows) and filled(rows[given - 1])):
         raise InputError(f"--header-row {given}: that row of {origin} is empty.")
     width, _ = usual_width(rows[(given or 1) - 1 :])
@@ -55,12 +57,13 @@ def find_header(rows: Sequence[Row], origin: str, given: int | None) -> Header:
             f"{origin}, row {position + 1}: this holds numbers, not column names. Add a header row, or if this is "
             f"the header, say so with --header-row {position + 1}."
         )
-    if (
-        len(names) == width - 1
-        and width - 1 in used
-        and _are_row_names([r[0] for r in rows[position + 1 :] if len(r) == width])
-    ):
-        names.insert(0, "")  # R writes no heading over its row names
+    first_row = position + 1 + (options.skip_rows or 0)
+    if len(names) == width - 1 and width - 1 in used:  # R writes no heading over its row names
+        if options.row_names or _are_row_names([row[0] for row in rows[first_row:] if len(row) == width], quoted):
+            names.insert(0, "")
+            notes.append(f"{origin}: the header is one name short, so the first field is taken for R's row names.")
+    elif options.row_names:
+        names[0] = ""
     if any(names[width:]):
         raise InputError(
             f"{origin}, row {position + 1}: the header has {len(names)} fields, but most rows have {width}. "
@@ -71,9 +74,10 @@ def find_header(rows: Sequence[Row], origin: str, given: int | None) -> Header:
     if len(names) < width and any(index >= len(names) for index in used):
         raise InputError(
             f"{origin}, row {position + 1}: the header has {len(names)} fields, but most rows have {width}. "
-            "If numbers hold the separator, as in 1,234, save the file with quotes or with semicolons."
+            "Add the missing name. If the first field holds row names, give --row-names. If numbers hold the "
+            "separator, as in 1,234, save the file with quotes or with semicolons."
         )
-    return Header(position, (names + [""] * width)[:width])
+    return Header(first_row, (names + [""] * width)[:width], tuple(notes))
 
 
 def _below_titles(rows: Sequence[Row], width: int, columns: int) -> int:
@@ -101,7 +105,9 @@ def _counts_up(names: Row) -> bool:
     return numbers == [str(index) for index in range(len(numbers))]
 
 
-def _are_row_names(cells: Row) -> bool:
-    if all(cell.isdecimal() for cell in cells):
-        return all(int(a) < int(b) for a, b in pairwise(cells)) and int(cells[0]) < 10
-    return len(set(cells)) == len(cells) and not any(map(_is_number, cells))
+def _are_row_names(cells: Row, quoted: bool) -> bool:
+    """R quotes them, or else they count the rows. Anything else could be a column that has lost its name."""
+    if quoted:
+        return len(set(cells)) == len(cells)
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10]
+    return len(numbers) == len(cells) > 0 and numbers[0] < 10 and all(a < b for a, b in pairwise(numbers))

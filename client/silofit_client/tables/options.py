@@ -1,11 +1,16 @@
-"""What a reader cannot always know about a file."""
+"""What a reader cannot know about a file, and what a site changes in it without editing it."""
 
 import codecs
 from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
 
 from silofit_common.errors import InputError
+from silofit_common.job import by_column, recodings
 
-MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", "#n/a")
+SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!")
+MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", *SPREADSHEET_ERRORS)
+REPEATABLE = ("missing_markers", "not_missing", "rename", "recode", "multiply")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +20,19 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     missing_markers: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
     header_row: int | None = None
+    skip_rows: int | None = None
+    row_names: bool = False
+    rename: tuple[str, ...] = ()
+    recode: tuple[str, ...] = ()
+    multiply: tuple[str, ...] = ()
+    dictionary: Path | None = None
 
     def __post_init__(self) -> None:
+        for name in REPEATABLE:
+            given = getattr(self, name)
+            object.__setattr__(self, name, tuple(map(str, given if isinstance(given, list | tuple) else [given])))
         if self.separator in ("tab", "\\t"):
             object.__setattr__(self, "separator", "\t")
         if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '\r\n"'):
@@ -26,12 +41,28 @@ class ReadOptions:
             raise InputError("--decimal takes '.' or ','.")
         if self.header_row is not None and not 1 <= self.header_row <= 100:
             raise InputError("--header-row takes a row number from 1 to 100.")
+        if not 0 <= (self.skip_rows or 0) <= 50:
+            raise InputError("--skip-rows takes a number from 0 to 50.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"--encoding: '{self.encoding}' is unknown. Try utf-8, utf-16 or windows-1252.") from None
+        by_column(self.rename), recodings(self.recode), self.factors
 
     @property
     def markers(self) -> list[str]:
         """Every cell text that means missing, in lower case."""
         return [*MISSING_MARKERS, *(marker.strip().lower() for marker in self.missing_markers)]
+
+    @property
+    def factors(self) -> dict[str, Fraction]:
+        factors = {}
+        for column, texts in by_column(self.multiply).items():
+            try:
+                above, _, below = texts[-1].partition("/")
+                factors[column] = Fraction(str(float(above))) / Fraction(str(float(below or 1)))
+            except (ValueError, ZeroDivisionError):
+                factors[column] = Fraction(0)
+            if not 1e-30 < abs(factors[column]) < 1e30:
+                raise InputError(f"--multiply takes a factor such as 2.54 or 1/12, not '{texts[-1]}'.")
+        return factors

@@ -1,6 +1,6 @@
 """From the text of cells to numbers: decimal marks, thousands separators, TRUE and FALSE."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_client.tables.column import Column, blank_out, flags, floats
-from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.column import LONG, Column, blank_out, flags, floats
 from silofit_common.arrays import Flags
 
 _SPACES = " '’\u00a0\u202f"
@@ -32,8 +31,8 @@ def trimmed(cells: Any) -> Any:
     return cells
 
 
-def blank_missing(cells: Any, options: ReadOptions) -> Any:
-    return blank_out(cells, pc.is_in(pc.utf8_lower(cells), pa.array(options.markers)))
+def blank_missing(cells: Any, markers: Collection[str]) -> Any:
+    return blank_out(cells, pc.is_in(pc.utf8_lower(cells), pa.array(markers, pa.string())))
 
 
 def reads_either_way(cells: Any) -> bool:
@@ -61,6 +60,7 @@ class Spelled:
         return None if point == comma else "." if point > comma else ","
 
     def read(self, file_mark: str | None, plain_point: bool) -> Column:
+        """`plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
         if mark is None:
             doubtful = self.fits["."] & flags(pc.match_substring_regex(self.cells, "," if plain_point else "[.,]"))
@@ -77,23 +77,13 @@ class Spelled:
         named = pc.index_in(pc.utf8_lower(self.cells), pa.array(list(_NAMED)))
         is_named = flags(named.is_valid())
         numbers[is_named] = np.array(list(_NAMED.values()))[named.drop_null().to_numpy()]
-        return Column(self.name, numbers, blank_out(self.cells, pa.array(is_number | is_named)))
+        is_long, digits = np.abs(numbers) >= LONG, None
+        if is_long.any():
+            digits = blank_out(self.cells, ~(is_long & flags(pc.utf8_is_decimal(self.cells))))
+        return Column(self.name, numbers, blank_out(self.cells, is_number | is_named), digits=digits)
 
 
-def read_spelled(
-    columns: Iterable[Spelled], options: ReadOptions, *, seen_point: bool = False, plain_point: bool = True
-) -> list[Column]:
-    """A column that fits both marks follows the option, or else the rest of its file.
-
-    `plain_point` says that with no other evidence 1.234 is a decimal, which is not so in a file of semicolons.
-    """
-    columns = list(columns)
+def marks_shown(columns: Iterable[Spelled], seen_point: bool) -> set[str]:
+    """The decimal marks that a file's columns of numbers show."""
     marks = {column.mark for column in columns if 2 * max(f.sum() for f in column.fits.values()) > len(column.cells)}
-    marks = (marks | {"." if seen_point else None}) - {None}
-    file_mark = options.decimal or (marks.pop() if len(marks) == 1 else None)
-    return [column.read(file_mark, plain_point and not marks) for column in columns]
-
-
-def verbatim_column(name: str, cells: Any) -> Column:
-    """Cells kept as text, so that 007 is not 7."""
-    return Column(name, np.full(len(cells), np.nan), cells)
+    return {mark for mark in (*marks, "." if seen_point else None) if mark}

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from silofit_client.tables.column import Column
 from silofit_common.arrays import Flags, Floats, Ints
@@ -49,15 +50,28 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.origin}, row {self.places[row]}"
 
+    def changed(self, columns: Mapping[str, Column]) -> "Table":
+        return replace(self, columns=self.columns | {key(name): column for name, column in columns.items()})
+
     def to_arrow(self) -> Any:
-        return pa.table({column.name: _to_arrow(column) for column in self.columns.values()})
+        arrays = [_to_arrow(column) for column in self.columns.values()]
+        fields = [
+            pa.field(column.name, array.type, metadata={"label": column.label or ""})
+            for column, array in zip(self.columns.values(), arrays, strict=True)
+        ]
+        return pa.table(arrays, pa.schema(fields))
 
 
 def _to_arrow(column: Column) -> Any:
-    if not column.is_word.any():
-        return pa.array(column.numbers, mask=column.is_missing)
-    cells = zip(column.words.to_pylist(), column.numbers.tolist(), column.is_missing.tolist(), strict=True)
-    return pa.array([None if missing else word or spell(number) for word, number, missing in cells], pa.string())
+    if column.problem:
+        return pa.nulls(len(column.numbers), pa.list_(pa.null()))
+    if column.is_word.any() or column.digits is not None:
+        spelled = (None if np.isnan(number) else spell(number) for number in column.numbers.tolist())
+        texts = (each for each in (column.words, column.digits) if each is not None)
+        array = pc.coalesce(*texts, pa.array(spelled, pa.string()))
+    else:
+        array = pa.array(column.numbers.astype(np.float32 if column.single else np.float64), mask=column.is_missing)
+    return array.dictionary_encode() if column.typed_category or column.coded is not None else array
 
 
 def assemble(origin: str, columns: Iterable[Column], places: Ints, notes: Iterable[str] = ()) -> Table:
@@ -68,6 +82,21 @@ def assemble(origin: str, columns: Iterable[Column], places: Ints, notes: Iterab
     twice = "two columns have this name. Rename or remove one"
     by_key = {key(c.name): replace(c, problem=twice) if repeats[key(c.name)] > 1 else c for c in named}
     return Table(origin, by_key, places, tuple(notes))
+
+
+def without_remarks(table: Table) -> Table:
+    """Leave out last rows that hold one text alone, if they follow a blank row or end a column of numbers."""
+    columns, end = list(table.columns.values()), len(table)
+    while end > 1 and len(columns) > 1 and len(table) - end < 20:
+        filled = [column for column in columns if not column.is_missing[end - 1]]
+        if len(filled) != 1 or not filled[0].is_word[end - 1]:
+            break
+        end -= 1
+    among_words = any(column.is_word[end:].any() and column.is_word[:end].any() for column in columns)
+    if end == len(table) or (among_words and table.places[end] == table.places[end - 1] + 1):
+        return table
+    notes = (f"{table.place(row)} is below the table and is left out." for row in range(end, len(table)))
+    return replace(table.take(np.arange(end)), notes=(*table.notes, *notes))
 
 
 def without_totals(table: Table) -> Table:

@@ -1,93 +1,158 @@
-"""Parquet files and data frames, whose columns already have types."""
+"""Parquet and Arrow files, and data frames. Their columns already have types, and a number is never read as text."""
 
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
-from silofit_client.tables.column import Column, floats
+from silofit_client.tables.cells import Stored, interpret
+from silofit_client.tables.column import LONG, Column, blank_out, floats
 from silofit_client.tables.header import column_name
 from silofit_client.tables.options import ReadOptions
-from silofit_client.tables.spelling import Spelled, blank_missing, read_spelled, trimmed, verbatim_column
+from silofit_client.tables.sizes import check_cells, check_expansion
 from silofit_client.tables.table import Table, assemble
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_COLUMNS, MAX_LABEL_CHARS
+from silofit_common.limits import MAX_CELL_BYTES, MAX_COLUMNS, MAX_LABEL_CHARS
 
+IN_DAYS = "it holds durations, which are read as days"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+IsVerbatim = Callable[[str], bool]
 
 
-def read_parquet(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
-    with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
-        names = file.schema_arrow.names
-        arrays = (file.read([name], use_threads=False).column(0) for name in names)  # one at a time, to save memory
-        return _from_arrays(str(path), names, arrays, file.metadata.num_rows, options, is_verbatim)
+def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    metadata = pyarrow.parquet.read_metadata(path)
+    schema, groups = metadata.schema.to_arrow_schema(), map(metadata.row_group, range(metadata.num_row_groups))
+    check_names(str(path), schema.names)
+    check_cells(path, metadata.num_rows * len(schema))
+    check_expansion(path, sum(group.total_byte_size for group in groups) - 8 * metadata.num_rows * len(schema))
+    from_pandas = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("columns", [])
+    categories = {each.get("field_name") for each in from_pandas if each.get("pandas_type") == "categorical"}
+    texts = [field.name for field in schema if _is_text(field.type) and not is_verbatim(field.name)]
+
+    def stored(file: Any, field: Any) -> Stored:
+        if pa.types.is_nested(field.type) and not _is_interval(field.type):
+            return _unusable(field.name, metadata.num_rows, field.type)
+        array = file.read([field.name], use_threads=False).column(0)  # one at a time, to save memory
+        if pa.types.is_dictionary(array.type) and _is_text(array.type.value_type):  # measured before it is expanded
+            sizes = (pc.binary_length(chunk.dictionary).take(chunk.indices).sum().as_py() for chunk in array.chunks)
+            check_expansion(path, sum(filter(None, sizes)) - 64 * len(array))
+        is_category = field.name in categories or pa.types.is_dictionary(field.type)
+        return stored_array(field.name, array, is_category, is_verbatim)
+
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, read_dictionary=texts) as file:
+        return _table(str(path), (stored(file, field) for field in schema), metadata.num_rows, options)
 
 
-def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
-    names, arrays = frame_columns(frame, origin)
-    return _from_arrays(origin, names, arrays, len(arrays[0]), options, is_verbatim)
+def read_arrow(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    """The file in which a local run hands a site a table from memory."""
+    return read_frame(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), str(path), options, is_verbatim)
 
 
-def frame_columns(frame: Any, origin: str) -> tuple[list[str], list[Any]]:
+def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    table = as_arrow(frame, origin)
+    check_names(origin, table.column_names)
+    stored = (
+        stored_array(
+            field.name, array, pa.types.is_dictionary(field.type), is_verbatim, (field.metadata or {}).get(b"label")
+        )
+        for field, array in zip(table.schema, table.columns, strict=True)
+    )
+    return _table(origin, stored, len(table), options)
+
+
+def as_arrow(frame: Any, origin: str) -> Any:
     """A pandas frame, a mapping of names to columns, or anything else that Arrow takes as a table."""
     try:
         if not hasattr(frame, "items"):
-            table = pa.table(frame)
-            frame = dict(zip(table.column_names, table.columns, strict=True))
+            return pa.table(frame)
         names, arrays = [str(name) for name, _ in frame.items()], [_to_arrow(cells) for _, cells in frame.items()]
     except (TypeError, ValueError) as error:
         raise InputError(f"{origin} is neither a path nor a data frame ({error}).") from None
     if len({len(array) for array in arrays}) != 1:
         raise InputError(f"{origin} has no columns, or columns of different lengths.")
-    return names, arrays
+    return pa.table(arrays, names=names)
 
 
 def _to_arrow(cells: Any) -> Any:
     try:
         return cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers and text in one column
-        return pa.array([None if cell is None else str(cell) for cell in cells])
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # numbers and text in one column
+        return pa.array([None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell) for cell in cells])
 
 
-def _from_arrays(
-    origin: str,
-    names: list[str],
-    arrays: Iterable[Any],
-    rows: int,
-    options: ReadOptions,
-    is_verbatim: Callable[[str], bool],
-) -> Table:
+def check_names(origin: str, names: list[str]) -> None:
     if len(names) > MAX_COLUMNS or any(len(name) > MAX_LABEL_CHARS for name in names):
         raise InputError(f"{origin} has over {MAX_COLUMNS:,} columns, or a name of over {MAX_LABEL_CHARS} characters.")
-    columns, notes = [], []
-    for name, array in zip(map(column_name, names), arrays, strict=True):
-        kind = array.type
-        if pa.types.is_duration(kind):
-            notes.append(f"{origin}: column '{name}' holds durations, which are read as days.")
-            columns.append(Column(name, floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])))
-            continue
-        is_number = any(test(kind) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean))
-        if is_number and not is_verbatim(name):
-            columns.append(Column(name, floats(array)))
-            continue
-        try:
-            if pa.types.is_floating(kind) and np.all(np.nan_to_num(floats(array)) % 1 == 0):
-                array = pa.array(floats(array), from_pandas=True).cast(pa.int64())  # ids that a gap turned into floats
-            cells = trimmed(pa.chunked_array([array.cast(pa.string())]).combine_chunks())
-        except pa.ArrowException:
-            columns.append(
-                Column(
-                    name,
-                    np.zeros(rows),
-                    problem=f"its type, {kind}, is neither a number nor text. Leave it out with --features",
-                )
-            )
-            continue
-        if is_verbatim(name):
-            columns.append(verbatim_column(name, cells))
-        else:
-            columns += read_spelled([Spelled.of(name, blank_missing(cells, options))], options)
-    return assemble(origin, columns, np.arange(1, rows + 1), notes)
+
+
+def _table(origin: str, stored: Iterable[Stored], rows: int, options: ReadOptions) -> Table:
+    """Each column is judged alone: the types of the others say nothing about how its texts are spelled."""
+    columns: list[Column] = [column for each in stored for column in interpret([each], options)]
+    if any(len(column.numbers) != rows for column in columns):
+        raise InputError(f"{origin} is damaged: its columns differ in length.")
+    return assemble(origin, columns, np.arange(1, rows + 1))
+
+
+def stored_array(
+    name: str, array: Any, is_category: bool, is_verbatim: IsVerbatim, label: bytes | None = None
+) -> Stored:
+    name, array = column_name(name), pa.chunked_array([array]) if isinstance(array, pa.Array) else array
+    traits: dict[str, Any] = {"typed_category": is_category, "label": label and label.decode()}
+    if pa.types.is_dictionary(array.type):
+        array = pa.chunked_array([each.dictionary.take(each.indices) for each in array.chunks], array.type.value_type)
+    array, kind = array.combine_chunks(), array.type
+    if pa.types.is_duration(kind):
+        days = floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])
+        return Stored(name=name, numbers=days, traits=traits | {"remarks": (IN_DAYS,)})
+    if _is_interval(kind):
+        return Stored(name=name, texts=_interval_texts(array), traits=traits | {"typed_category": True})
+    try:
+        if _is_number(kind) and not is_verbatim(name):
+            numbers = floats(array.cast(pa.string()) if pa.types.is_decimal(kind) else array)
+            if not pa.types.is_floating(kind) and (is_long := np.abs(numbers) >= LONG).any():
+                traits["digits"] = blank_out(array.cast(pa.string()), ~is_long)
+            return Stored(name=name, numbers=numbers, traits=traits | {"single": pa.types.is_float32(kind)})
+        if pa.types.is_floating(kind) and np.all(np.nan_to_num(floats(array)) % 1 == 0):
+            array = pa.array(floats(array), from_pandas=True).cast(pa.int64())  # ids that a gap turned into floats
+        texts = array.cast(pa.string())
+    except pa.ArrowException:
+        return _unusable(name, len(array), kind)
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_CELL_BYTES:
+        problem = f"a cell is over the limit of {MAX_CELL_BYTES:,} bytes. Leave it out with --features"
+        return Stored(name=name, numbers=np.zeros(len(texts)), traits={"problem": problem})
+    traits["typed_category"] &= not pa.types.is_temporal(kind)
+    return Stored(name=name, texts=texts, verbatim=is_verbatim(name), traits=traits)
+
+
+def _unusable(name: str, rows: int, kind: Any) -> Stored:
+    problem = f"its type, {kind}, is neither a number nor text. Leave it out with --features"
+    return Stored(name=name, numbers=np.zeros(rows), traits={"problem": problem})
+
+
+def _is_text(kind: Any) -> bool:
+    return any(test(kind) for test in (pa.types.is_string, pa.types.is_large_string, pa.types.is_binary))
+
+
+def _is_number(kind: Any) -> bool:
+    types = pa.types
+    return any(test(kind) for test in (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal))
+
+
+def _is_interval(kind: Any) -> bool:
+    """What `pandas.cut` makes."""
+    kind = getattr(kind, "storage_type", kind)
+    return bool(pa.types.is_struct(kind)) and [field.name for field in kind] == ["left", "right"]
+
+
+def _interval_texts(array: Any) -> Any:
+    """As pandas writes them in a CSV file."""
+    opens, closes = {"left": ("[", ")"), "both": ("[", "]"), "neither": ("(", ")")}.get(
+        getattr(array.type, "closed", ""), ("(", "]")
+    )
+    ends = getattr(array, "storage", array).to_pylist()
+    return pa.array([each and f"{opens}{each['left']}, {each['right']}{closes}" for each in ends], pa.string())

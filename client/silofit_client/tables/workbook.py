@@ -1,54 +1,94 @@
-"""Excel workbooks."""
+"""Excel and OpenDocument workbooks."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from datetime import time, timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from silofit_client.tables.cells import Stored, interpret
 from silofit_client.tables.header import find_header
 from silofit_client.tables.options import ReadOptions
-from silofit_client.tables.spelling import Spelled, blank_missing, read_spelled, trimmed, verbatim_column
+from silofit_client.tables.sheet_scan import Scan, scan_sheet, sheet_parts
 from silofit_client.tables.table import Table, assemble
+from silofit_client.tables.typed import IN_DAYS
 from silofit_common.errors import InputError
-from silofit_common.names import key, listing, spell
+from silofit_common.names import counted, key, listing, spell
 
 
 def read_workbook(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
-    rows = _sheet_rows(path, options.sheet)
-    header = find_header([[_text(cell) for cell in row] for row in rows[:200]], str(path), options.header_row)
-    places = [i for i in range(header.position + 1, len(rows)) if any(_text(cell).strip() for cell in rows[i])]
+    sheet, scan = _chosen_sheet(path, options.sheet)
+    if scan.uncomputed:
+        raise InputError(
+            f"{path}: formulas such as the one in {scan.uncomputed} have no stored values. Open the workbook in a "
+            "spreadsheet program and save it, so that they are worked out."
+        )
+    rows = sheet.to_python(skip_empty_area=False)
+    header = find_header([[_text(cell) for cell in row] for row in rows[:200]], str(path), options)
+    places = [i for i in range(header.first_row, len(rows)) if any(_text(cell).strip() for cell in rows[i])]
+    notes = list(header.notes)
+    if filled := _fill_merged(rows, sheet.merged_cell_ranges or [], header.first_row):
+        notes.append(f"{path}: merged cells give their value to {counted(filled, 'cell')} below them.")
+    if scan.hidden_rows:
+        notes.append(f"{path} has {counted(scan.hidden_rows, 'hidden row')}. They are read like the others.")
     columns = []
     for index, name in enumerate(header.names):
-        cells = [rows[place][index] for place in places]
-        if is_verbatim(name):
-            columns.append(verbatim_column(name, trimmed(pa.array([_text(cell) for cell in cells], pa.string()))))
-            continue
-        numbers = np.array([cell if isinstance(cell, int | float) else np.nan for cell in cells], dtype=np.float64)
-        texts = pa.array([None if isinstance(cell, int | float) else str(cell) for cell in cells], pa.string())
-        [column] = read_spelled([Spelled.of(name, blank_missing(trimmed(texts), options))], options)
-        columns.append(replace(column, numbers=np.where(np.isnan(numbers), column.numbers, numbers)))
-    return assemble(str(path), columns, np.array(places, dtype=np.int64) + 1)
+        columns += interpret([_stored(name, [rows[place][index] for place in places], is_verbatim(name))], options)
+    return assemble(str(path), columns, np.array(places, dtype=np.int64) + 1, notes)
+
+
+def _stored(name: str, cells: list[Any], verbatim: bool) -> Stored:
+    if verbatim:
+        return Stored(name=name, texts=pa.array([_text(cell) for cell in cells], pa.string()), verbatim=True)
+    if elapsed := any(isinstance(cell, timedelta) for cell in cells):
+        cells = [_days(cell) for cell in cells]
+    return Stored(
+        name=name,
+        numbers=np.array([cell if isinstance(cell, int | float) else np.nan for cell in cells], dtype=np.float64),
+        texts=pa.array([None if isinstance(cell, int | float) else str(cell) for cell in cells], pa.string()),
+        traits={"remarks": (IN_DAYS,) * elapsed},
+    )
+
+
+def _days(cell: Any) -> Any:
+    if isinstance(cell, time):  # under a day, an elapsed time may come as a time of day
+        cell = timedelta(hours=cell.hour, minutes=cell.minute, seconds=cell.second, microseconds=cell.microsecond)
+    return cell / timedelta(days=1) if isinstance(cell, timedelta) else cell
 
 
 def _text(cell: object) -> str:
     return spell(cell) if isinstance(cell, float) else str(cell)
 
 
-def _sheet_rows(path: Path, wanted: str | None) -> list[list[object]]:
+def _fill_merged(rows: list[list[Any]], ranges: list[Any], first_row: int) -> int:
+    filled = 0
+    for (top, left), (bottom, _) in ranges:
+        for row in rows[top + 1 : bottom + 1] if first_row <= top < len(rows) and left < len(rows[top]) else ():
+            row[left], filled = rows[top][left], filled + 1
+    return filled
+
+
+def _chosen_sheet(path: Path, wanted: str | None) -> tuple[Any, Scan]:
+    parts = sheet_parts(path)
     try:
         with CalamineWorkbook.from_path(path) as book:
-            names = book.sheet_names
-            sheets = [book.get_sheet_by_name(name) for name in names if wanted is None or key(name) == key(wanted)]
+            every = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+            shown = [each for each in every if each.visible == SheetVisibleEnum.Visible] or every
+            names = [
+                each.name for each in (shown if wanted is None else every) if key(wanted or each.name) == key(each.name)
+            ]
+            scans = {name: scan_sheet(path, parts[name]) if name in parts else Scan() for name in names}
+            sheets = [book.get_sheet_by_name(name) for name in names]
     except CalamineError as error:
         raise InputError(f"{path} cannot be read as a workbook: {error}.") from None
     if not sheets:
-        raise InputError(f"{path} has no sheet '{wanted}'. Its sheets are {listing(names)}.")
+        raise InputError(f"{path} has no sheet '{wanted}'. Its sheets are {listing(each.name for each in every)}.")
     tables = [sheet for sheet in sheets if sheet.height > 1 and sheet.width > 1] or sheets[:1]
     if len(tables) > 1:
         raise InputError(
             f"{path} has tables on several sheets: {listing(s.name for s in tables)}. Choose with --sheet."
         )
-    return [list(row) for row in tables[0].to_python(skip_empty_area=False)]
+    return tables[0], scans[tables[0].name]

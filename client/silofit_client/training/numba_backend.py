@@ -3,7 +3,6 @@
 import hashlib
 import marshal
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -79,10 +78,19 @@ def _kernel(kind: type[Loss]) -> Callable[..., None]:
     # numba names its cache files after the function, and notices a change to this file only.
     codes = (marshal.dumps(each.__code__, 2) for each in (kind.gradient, shrink, proximal_terms))
     steps.__qualname__ = f"steps_{hashlib.sha256(kind.name.encode() + b''.join(codes)).hexdigest()[:16]}"
-    kernel: Any = numba.njit(steps, fastmath={"reassoc", "contract"}, error_model="numpy", nogil=True)
-    with suppress(RuntimeError):  # with nowhere to write, each process compiles it
+    compile_steps = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy", nogil=True)
+    vector, nothing = np.zeros(1), np.zeros(0, np.int64)
+    try:
+        kernel: Any = compile_steps(steps)
         kernel.enable_caching()
+        kernel(np.zeros((1, 1)), vector, nothing, *[vector] * 6, 1, 0.0, 0.0, np.zeros(1, _record_type(kind)))
+    except Exception:  # a cache that is read-only or damaged fails in many ways, and the kernel needs none
+        kernel = compile_steps(steps)
     return kernel  # type: ignore[no-any-return]
+
+
+def _record_type(kind: type[Loss]) -> np.dtype[Any]:
+    return np.dtype([(name, np.float64) for name in kind.model_fields or ["unused"]])
 
 
 def make_stepper(design: Block, descent: Descent) -> Stepper:
@@ -90,8 +98,7 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
     baseline = np.zeros(0) if descent.baseline is None else descent.baseline
     drift = np.zeros_like(anchor) if descent.drift is None else descent.drift.copy()
     l1, l2 = descent.penalty.l1.copy(), descent.penalty.l2.copy()
-    fields = dict(descent.loss) or {"unused": 0.0}
-    losses = np.array([tuple(fields.values())], [(name, np.float64) for name in fields])
+    losses = np.array([tuple(dict(descent.loss).values()) or (0.0,)], _record_type(type(descent.loss)))
     numbers = descent.batch_size, float(descent.step), float(descent.mu), losses
 
     def take_steps(weights: Floats, order: Ints) -> Floats:

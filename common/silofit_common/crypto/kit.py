@@ -31,6 +31,18 @@ def is_current(certificate: x509.Certificate) -> bool:
     return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
 
 
+def revocations(pem: bytes, authority: x509.Certificate) -> list[x509.RevokedCertificate]:
+    """Raises ValueError unless this authority signed the list."""
+    listed, public = x509.load_pem_x509_crl(pem), authority.public_key()
+    if (
+        listed.issuer != authority.subject
+        or not isinstance(public, ec.EllipticCurvePublicKey)
+        or not listed.is_signature_valid(public)
+    ):
+        raise ValueError("its revocation list is signed by somebody else")
+    return list(listed)
+
+
 def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
     key = serialization.load_pem_private_key(pem, password=None)
     if not isinstance(key, ec.EllipticCurvePrivateKey):

@@ -1,18 +1,32 @@
 """How a site turns its table into a design matrix. Every request carries this, so a site needs no memory of the run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
 
 from silofit_common.arrays import Floats
 from silofit_common.design.terms import Cells, SentTerm, Term
+from silofit_common.job import IdMatching, Recodings
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Array, Label, Packet, put_blob, take_blob
 
 Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
+
+
+class Cleaning(Packet):
+    """What a job does to cells before it looks at them."""
+
+    na: tuple[Label, ...] = ()
+    recode: Recodings = ()
+    keep_case: tuple[Label, ...] = ()
+
+    @classmethod
+    def of(cls, job: Iterable[tuple[str, Any]]) -> Self:
+        """From the fields of a job."""
+        return cls(**{name: value for name, value in job if name in cls.model_fields})
 
 
 class Selection(Packet):
@@ -21,11 +35,12 @@ class Selection(Packet):
     target: Label | None
     features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
     categorical: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)
-    na: tuple[Label, ...] = ()
+    cleaning: Cleaning = Cleaning()
     missing: Literal["drop", "mean"] = "drop"
     test_fraction: float = Field(default=0.0, ge=0, lt=1)
     seed: int = 0
     id_column: Label | None = None  # set in vertical and transfer runs only
+    match_ids: IdMatching = "exact"
     matched: bool = False  # only the rows whose ids the other parties have too, in order of id
 
 
@@ -38,7 +53,7 @@ class Plan(Packet):
     fill: Array
     centre: Array
     scale: Array
-    offset: float = 0.0
+    offset: float = Field(default=0.0, ge=-1e100, le=1e100)
     intercept: bool = True
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None

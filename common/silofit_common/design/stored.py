@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.plan import Cleaning, Plan, Selection
 from silofit_common.design.terms import Level, Number, Term
 from silofit_common.results.model import ModelFile, TermRecord
 
@@ -28,7 +28,8 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         target=None,
         features=columns,
         categorical=tuple(levels),
-        na=tuple(model.job.get("na", ())),
+        cleaning=Cleaning.of(model.job.items()),
+        match_ids=model.job.get("match_ids", "exact"),
         missing=model.job.get("missing", "drop"),
     )
     return Plan.unscaled(selection, terms, levels).but(fill=np.array([each.mean for each in records]), intercept=False)

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from silofit_common.packet import Label, Packet
+from silofit_common.packet import Array, Count, Label, Packet
 from silofit_common.protocol.request import ModelRequest, PlanRequest, Request, Says, SentRequest, Sum, upper_size
 from silofit_common.protocol.training import LOSS, LossRequest, Thresholds
 from silofit_common.results.metrics import ERROR_SUMS
@@ -17,6 +17,21 @@ class Summary(Packet):
     metrics: Annotated[Metrics | None, _OWN_ERROR] = None
     test_metrics: Annotated[Metrics | None, _OWN_ERROR] = None
     means: Annotated[dict[Label, float] | None, Says("the site's own column means", summary=True)] = None
+    far: Annotated[tuple[Label, ...] | None, Says("the columns that lie far from the other sites'", summary=True)] = (
+        None
+    )
+
+
+def far_cure(column: str) -> str:
+    return f"If its unit or its coding differs, give that site's client --multiply {column}=FACTOR or --recode."
+
+
+class Pooled(Packet):
+    """Of each term and then the target. With these, a site can tell for itself whether it stands apart."""
+
+    rows: Count
+    mean: Array
+    sd: Array
 
 
 class Evaluate(LossRequest):
@@ -26,6 +41,7 @@ class Evaluate(LossRequest):
     fold: None = None
     edges: Thresholds = ()  # of a histogram of y minus its prediction
     held_out: bool = True  # if false, the totals over the held-out rows are zero
+    pooled: Pooled | None = None
     also: tuple[SentRequest, ...] = Field(default=(), max_length=8)  # further sums over the same plan
 
     @property
@@ -66,6 +82,17 @@ class Slopes(LossRequest):
     def sums(self) -> dict[str, Sum]:
         each = Sum("totals of the loss's curvature and squared gradient")
         return {"curvature": each, "squared_gradient": each}
+
+
+class OwnSlopes(ModelRequest):
+    """For a robust test of equal slopes: P, P·b and b'·P·b, where the site's own slopes b have the precision P."""
+
+    route = "evaluate.own_slopes"
+
+    def sums(self) -> dict[str, Sum]:
+        says, width = "the site's own slopes, weighted by their robust precision, and that precision", self.plan.width
+        shapes = {"precision": (upper_size(width),), "pull": (width,), "distance": (), "own_slopes": ()}
+        return {name: Sum(says, shape) for name, shape in shapes.items()}
 
 
 class OwnFit(ModelRequest):

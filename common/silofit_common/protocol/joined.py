@@ -1,6 +1,6 @@
 """Requests of vertical and transfer runs, where parties hold different columns about the same people."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,8 @@ HASHES_PER_CHUNK = 2**20
 CHUNK_BYTES = MAX_MESSAGE_BYTES // 4
 CROSS_BITS = 31  # for columns of norm 1, so that a product of two fits a 64-bit ring
 SCORE_BITS = 36  # for scores in units of the target's sd
+
+IdStyle = Literal["leading zeros", "decimal points", "capitals"]
 
 
 class Sealed(Packet):
@@ -42,6 +44,9 @@ class IdHashes(Packet):
     dropped: Annotated[Count, ROW_COUNTS]
     missing: Annotated[dict[Label, Count], ROW_COUNTS]
     hashes: Annotated[Blob, Says("sorted keyed hashes of the ids")]
+    spelling: Annotated[
+        tuple[IdStyle, ...], Says("whether the ids have leading zeros, decimal points or capitals")
+    ] = ()
 
 
 class Hashes(Request):

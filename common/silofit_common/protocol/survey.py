@@ -4,12 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from silofit_common.design.plan import Levels, Selection
+from silofit_common.design.plan import Cleaning, Levels, Selection
 from silofit_common.limits import MAX_COLUMNS
 from silofit_common.packet import Array, Count, Label, Packet
 from silofit_common.protocol.request import PlanRequest, Request, Says, SentRequest, Sum
 
-ColumnKind = Literal["number", "text", "date", "empty"]
+# A "category" holds numbers that its file marks as levels. A "labelled" column has a word for each of its codes.
+ColumnKind = Literal["number", "text", "category", "labelled", "date", "empty"]
+CATEGORY_KINDS = ("text", "category", "labelled")
 ROW_COUNTS = Says("counts of rows and missing cells")
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
 
@@ -35,7 +37,7 @@ class Hello(Request):
     clear = Columns
 
     anchor: Label  # a column that must be there, which shows that the header was found
-    na: tuple[Label, ...] = ()
+    cleaning: Cleaning = Cleaning()
     secure: bool
     joined: bool = False
     scoring: bool = False
@@ -48,6 +50,10 @@ class Declaration(Packet):
     missing: Annotated[dict[Label, Count], ROW_COUNTS]
     levels: Annotated[dict[Label, Levels], Says("the levels of each category")]
     digest: Annotated[Label, FINGERPRINT]
+    filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
+    merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
+    unmatched_codes: Annotated[tuple[Label, ...], Says("the job's missing codes that match no cell")] = ()
+    labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
 
 
 # What a job will ask: one request of each kind that it makes, on a plan that has no terms yet.

@@ -15,13 +15,17 @@ KEEPALIVE = 5.0
 
 
 def channel_options(keepalive: float) -> list[tuple[str, int]]:
-    """A silent peer is pinged after `keepalive` seconds, and dropped if it stays silent for twice as long again."""
+    """A silent peer is pinged after `keepalive` seconds, and dropped if it stays silent for twice as long again.
+
+    Any bytes count as a sign of life. On a slow link the answer to a ping waits behind a large message, so the ping
+    itself has no limit to speak of.
+    """
     period = int(keepalive * 1000)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.keepalive_time_ms", period),
         ("grpc.keepalive_timeout_ms", 2 * period),
-        ("grpc.http2.ping_timeout_ms", 2 * period),
+        ("grpc.http2.ping_timeout_ms", 2**30),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),

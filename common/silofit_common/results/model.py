@@ -36,9 +36,15 @@ class SiteRecord(Record):
     held_out: int = 0
     rounds: int = 0
     missing: dict[str, int] = {}
+    filled: dict[str, int] = {}  # cells that got the pooled mean
+    unmatched: int = 0  # of the dropped rows, those whose ids another party lacks
     metrics: Metrics | None = None
     test_metrics: Metrics | None = None
     means: dict[str, float] | None = None
+
+    def fills(self, site: str) -> str | None:
+        cells = listing((f"{name} {count:,}" for name, count in self.filled.items()), 50)
+        return f"Site '{site}' has missing cells filled with the pooled mean: {cells}." if cells else None
 
     def losses(self, site: str) -> str | None:
         """A sentence on the rows that the site dropped, and why."""
@@ -62,11 +68,13 @@ class FTest(Record):
     f: float
     df: tuple[int, int]
     p: float
+    robust: bool = False  # a Wald test with the fit's own covariance, instead of the classical F test
 
 
 class Inference(Record):
     kind: str  # of covariance
     sigma: float
+    about_mean: bool | None = None  # whether R² and the overall test compare with a constant, or with zero
     r2: float | None = None
     adjusted_r2: float | None = None
     overall: FTest | None = None
@@ -113,6 +121,7 @@ class ModelFile(Record):
     terms: dict[str, TermRecord]
     levels: dict[str, list[str]] = {}
     reference_levels: dict[str, str] = {}
+    labels: dict[str, str] = {}  # of the columns, from the sites' files
     target_mean: float = 0.0
     target_sd: float = 0.0
     site_intercepts: dict[str, float] | None = None
@@ -136,7 +145,7 @@ class ModelFile(Record):
     def _check_terms(self) -> Self:
         if self.terms.keys() != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
-        if self.link != "identity":
+        if self.link != "identity" or self.job.get("recode") or self.job.get("keep_case"):
             self.format = max(self.format, 2)
         return self
 
@@ -183,9 +192,12 @@ def versioned(text: str, origin: str, kind: str, newest: int) -> dict[str, Any]:
         stored = None
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise InputError(f"{origin} is not a silofit {kind}: it should be a JSON object with a format number.")
-    if stored["format"] > newest:
-        raise InputError(
-            f"{origin} is a {kind} of format {stored['format']}, and this silofit reads up to format {newest}. "
-            "Upgrade silofit."
-        )
+    check_format(stored["format"], origin, kind, newest)
     return stored
+
+
+def check_format(number: int, origin: str, kind: str, newest: int) -> None:
+    if number > newest:
+        raise InputError(
+            f"{origin} is a {kind} of format {number}, and this silofit reads up to format {newest}. Upgrade silofit."
+        )

@@ -12,6 +12,7 @@ from silofit_common.results.model import ModelFile
 from silofit_server.analyses.analysis import Analysis, manifest_of
 from silofit_server.federation.matching import matching_requests
 from silofit_server.session.session import Session
+from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.survey import Survey, outline, report_rows, survey_requests, survey_terms
 
 
@@ -31,4 +32,5 @@ class Joined(Analysis[ModelFile]):
         ask, manifest = session.federation.alone(party), manifest_of([self], outline(self.job, selection))
         declared: dict[str, Declaration] = ask(Declare(selection=selection, manifest=manifest)).clear
         report_rows(declared, session.note)
+        report_disagreements(self.job, selection, declared, session.note)
         return survey_terms(self.job, self.loss, ask, selection, declared, session.note)

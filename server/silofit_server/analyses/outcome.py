@@ -37,6 +37,7 @@ def bare_model(session: Session, survey: Survey, fit: Fit) -> ModelFile:
             for term, mean, sd in zip(plan.terms, plan.fill.tolist(), survey.sd.tolist(), strict=True)
         },
         levels={column: list(levels) for column, levels in plan.levels.items()},
+        labels={name: label for each in survey.declared.values() for name, label in each.labels.items()},
         reference_levels=survey.references,
         target_mean=survey.target_mean,
         target_sd=survey.target_sd,

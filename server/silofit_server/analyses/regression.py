@@ -9,7 +9,7 @@ from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.losses.loss import Loss
 from silofit_common.names import listing
-from silofit_common.protocol.evaluation import Evaluate, OwnFit
+from silofit_common.protocol.evaluation import Evaluate, Pooled, far_cure
 from silofit_common.protocol.request import Request
 from silofit_common.results.metrics import metrics_from
 from silofit_common.results.model import Histogram, ModelFile
@@ -44,14 +44,21 @@ class Regression(Surveyed[ModelFile]):
     def _evaluation(self, plan: Plan, weights: Floats, loss: Loss, edges: tuple[float, ...]) -> Evaluate:
         also = self.covariance.needs(plan, weights, loss) if self.covariance else []
         if self.covariance and self.job.site_effects and loss.quadratic:  # for the test of equal slopes
-            also.append(OwnFit(plan=plan, weights=weights))
+            also += self.covariance.needs_to_compare_sites(plan, weights)
         return Evaluate(plan=plan, weights=weights, loss=loss, edges=edges, also=tuple(also))
 
     def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
         job = self.job
         session.federation.stage = Stage("the evaluation")
         edges = (HISTOGRAM_EDGES * max(fit.spread, 1e-9 * survey.target_size)).tolist()
-        total = session.federation.ask(self._evaluation(fit.plan, fit.weights, fit.loss, tuple(edges)), need=fit.quorum)
+        mean, sd = np.append(survey.plan.fill, survey.target_mean), np.append(survey.sd, survey.target_sd)
+        request = self._evaluation(fit.plan, fit.weights, fit.loss, tuple(edges))
+        total = session.federation.ask(request.but(pooled=Pooled(rows=survey.rows, mean=mean, sd=sd)), need=fit.quorum)
+        for column in dict.fromkeys(name for summary in total.clear.values() for name in summary.far or ()):
+            apart = listing(f"'{site}'" for site, summary in total.clear.items() if column in (summary.far or ()))
+            session.note(
+                f"Warning: column '{column}' at {apart} lies far from the other sites' values. {far_cure(column)}"
+            )
         if total.left_out:
             session.note(f"The error figures leave out {listing(total.left_out)}, which did not answer at the end.")
         model = bare_model(session, survey, fit)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from silofit_common.design.plan import Plan
+from silofit_common.design.plan import Cleaning, Plan
 from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
@@ -16,6 +16,7 @@ from silofit_server.federation.federation import Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.survey import Survey, outline, report_rows, survey_requests, survey_terms
 
 
@@ -50,13 +51,14 @@ class Surveyed(Analysis[Result]):
     def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
         job, federation = self.job, session.federation
         federation.stage, federation.courier.digests = Stage("the survey"), {}
-        greetings = federation.ask(Hello(anchor=job.target, na=job.na, secure=federation.secure)).clear
+        greetings = federation.ask(Hello(anchor=job.target, cleaning=Cleaning.of(job), secure=federation.secure)).clear
         catalogue = Catalogue(greetings)
         catalogue.check_named(job)
         selection = select(job, catalogue, job.features, job.target, session.note)
         manifest = manifest_of([self, *others], outline(job, selection))
         declared = federation.ask(Declare(selection=selection, manifest=manifest)).clear
         federation.roster = report_rows(declared, session.note)
+        report_disagreements(job, selection, declared, session.note)
         federation.courier.digests = {site: each.digest for site, each in declared.items()}
         if federation.secure:
             federation.smallest_group = smallest_group(

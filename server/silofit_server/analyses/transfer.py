@@ -49,7 +49,10 @@ class Transfer(Joined):
             selections[party] = select(
                 job, Catalogue({party: columns}), own, job.target if party == source else None, session.note
             )
-        rows = match_ids(federation, selections).rows
+        overlap = match_ids(federation, selections)
+        rows = overlap.rows
+        for doubt in overlap.doubts(job):
+            session.note(doubt)
         session.say(f"The parties share {rows:,} ids.")
         surveys = {party: self.survey_party(session, party, selection) for party, selection in selections.items()}
         if featureless := [party for party, each in surveys.items() if not each.plan.terms]:

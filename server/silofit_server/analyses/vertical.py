@@ -40,6 +40,8 @@ class Vertical(Joined):
         overlap = match_ids(session.federation, selections)
         offered = listing(f"{each.count:,} at {party}" for party, each in overlap.offered.items())
         session.note(f"The parties share {overlap.rows:,} ids among their complete rows ({offered}).")
+        for doubt in overlap.doubts(job):
+            session.note(doubt)
         surveys = {
             party: self.survey_party(session, party, each.but(matched=True)) for party, each in selections.items()
         }
@@ -80,6 +82,9 @@ class Vertical(Joined):
             rows=rows, rmse=error**0.5, r2=1 - error / survey.target_sd**2 if survey.target_sd else None
         )
         model.owners = {term.name: party for party, each in surveys.items() for term in each.plan.terms}
+        for party, record in model.sites.items():
+            record.unmatched = overlap.offered[party].count - rows
+            record.dropped += record.unmatched
         model.label_holder, model.overlap = holder, rows
         add_inference(model, survey, fit, Classical(), Evidence(rows=rows, squares=error * rows, sums={}), session.note)
         return model

@@ -11,6 +11,7 @@ from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
 from silofit_common.protocol.request import Fault, Request
+from silofit_common.protocol.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
@@ -18,6 +19,7 @@ from silofit_server.federation.totals import Ask, Total, sum_in_clear
 REMIND_SECONDS = 30.0
 MOST_STALE_ANSWERS = 5
 MOST_REPORTS_OF_A_SITE = 5
+CHANGED = "This site's data has changed since the survey, so it is left out. Restore the file, and start it again."
 _ABSENT = Fault(kind="lost", text="it is not connected")
 Attempt = Callable[[Sequence[str]], tuple[Total | None, Faults]]
 
@@ -177,7 +179,10 @@ class Federation:
         """Name those left out, but an absent site only once while it stays away, and no site without end."""
         self._away.difference_update(total.clear)
         for site, fault in left_out.items():
-            if site not in self._away and self._reports[site] < MOST_REPORTS_OF_A_SITE:
+            if fault.kind == "changed":
+                self._say(f"Site '{site}' is left out of {self.stage}: {fault.text}.")
+                self.courier.exchange({site: Finish(status=2, message=CHANGED)})
+            elif site not in self._away and self._reports[site] < MOST_REPORTS_OF_A_SITE:
                 self._reports[site] += 1
                 self._say(f"Site '{site}' is left out of {self.stage}: {fault.text}.")
             if fault.kind == "lost":

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit_common.design.plan import Selection
+from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import Job
 from silofit_common.names import listing
-from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, MAX_PARTIES, Agree, Hashes, IdHashes, Match
+from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match
 from silofit_common.protocol.request import Request
 from silofit_common.protocol.survey import Columns, Hello
 from silofit_server.federation.federation import Federation, Stage
@@ -21,12 +21,27 @@ class Overlap:
     rows: int
     offered: dict[str, IdHashes]  # each party's counts
 
+    def doubts(self, job: Job) -> list[str]:
+        everywhere = set.intersection(*(set(each.spelling) for each in self.offered.values()))
+        own = [
+            f"'{party}' has {style}"
+            for party, each in self.offered.items()
+            for style in each.spelling
+            if style not in everywhere
+        ]
+        if not own or job.match_ids != "exact" or self.rows == min(each.count for each in self.offered.values()):
+            return []
+        return [
+            f"Warning: the ids in column '{job.id_column}' are spelled differently: {listing(own)}. To match them as "
+            "numbers and without letter case, give --match-ids loose."
+        ]
+
 
 def greet(federation: Federation, job: Job, id_column: str, scoring: bool = False) -> dict[str, Columns]:
-    if not 2 <= len(federation.roster) <= MAX_PARTIES:
-        raise InputError(f"--mode {job.mode} needs 2 to {MAX_PARTIES} parties, and has {len(federation.roster)}.")
     federation.stage = Stage("the matching of ids")
-    return federation.ask(Hello(anchor=id_column, na=job.na, secure=True, joined=True, scoring=scoring)).clear
+    return federation.ask(
+        Hello(anchor=id_column, cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring)
+    ).clear
 
 
 def match_ids(
@@ -69,8 +84,7 @@ def match_ids(
     if not len(shared):
         raise InputError(
             f"The overlap is empty: {listing(parties)} share no id among their complete rows. Ids are "
-            "compared as text, "
-            "so 007 is not 7."
+            "compared as text, so 007 is not 7, unless the job has --match-ids loose."
         )
     federation.ask_each(
         {party: Match(shared=np.packbits(_among(hashes[party], shared)).tobytes()) for party in parties}

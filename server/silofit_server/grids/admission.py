@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from silofit_common.crypto.kit import REVOKED_FILE, Kit, common_name, is_current
+from silofit_common.crypto.kit import REVOKED_FILE, Kit, common_name, is_current, revocations
 from silofit_common.errors import InputError
 from silofit_common.names import site_name
 from silofit_common.protocol import PROTOCOL, transport
@@ -29,21 +29,26 @@ class Caller:
 class Door:
     def __init__(self, kit: Kit | None, roster: Collection[str] | None) -> None:
         self._kit, self.roster = kit, roster
-        self._revoked: tuple[int, frozenset[int]] = (0, frozenset())
+        self._list, self._revoked = b"", frozenset[int]()
         self.refresh()
 
     def refresh(self) -> None:
-        """Read the revocation list again if it has changed, so that a revocation needs no restart."""
+        """Read the revocation list again, so that a revocation needs no restart."""
         if self._kit is None:
             return
         path = self._kit.folder / REVOKED_FILE
         try:
-            if (changed := path.stat().st_mtime_ns) != self._revoked[0]:
-                listed = x509.load_pem_x509_crl(path.read_bytes())
-                self._revoked = changed, frozenset(entry.serial_number for entry in listed)
+            if not (text := path.read_bytes()) or text != self._list:
+                self._list, self._revoked = (
+                    text,
+                    frozenset(each.serial_number for each in revocations(text, self._kit.authority)),
+                )
         except (OSError, ValueError):
-            if not self._revoked[0]:  # later, as while a new list is copied in, the last good one stands
-                raise InputError(f"Cannot read {path}. Copy the whole server kit from `silofit provision`.") from None
+            if not self._list:  # later, as while a new list is copied in, the last good one stands
+                raise InputError(
+                    f"{path} cannot be read, or is not signed by this federation's CA. Copy the whole server kit from "
+                    "`silofit provision`."
+                ) from None
 
     def identify(self, context: grpc.ServicerContext) -> Caller:
         metadata: dict[str, Any] = dict(context.invocation_metadata())
@@ -69,7 +74,7 @@ class Door:
 
     def check(self, caller: Caller) -> None:
         if caller.certificate is not None:
-            if caller.certificate.serial_number in self._revoked[1]:
+            if caller.certificate.serial_number in self._revoked:
                 raise RefusedError(
                     caller.name, "its certificate is revoked. A new kit comes from `silofit provision --add`."
                 )
@@ -78,4 +83,4 @@ class Door:
                     caller.name, "its certificate has expired. Renew it with `silofit provision --renew`."
                 )
         if self.roster is not None and caller.name not in self.roster:
-            raise RefusedError(caller.name, f"'{caller.name}' is not on this run's roster.")
+            raise RefusedError(caller.name, f"'{caller.name}' is not on this run's roster.", grpc.StatusCode.NOT_FOUND)

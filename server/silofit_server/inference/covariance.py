@@ -11,7 +11,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.whitening import Basis
-from silofit_common.protocol.evaluation import Sandwich, Slopes
+from silofit_common.protocol.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes
 from silofit_common.protocol.request import Request, symmetric
 
 
@@ -26,9 +26,14 @@ class Evidence:
 
 class Covariance(ABC):
     name: ClassVar[str]
+    robust: ClassVar[bool] = True  # its tests are Wald tests
 
     def needs(self, plan: Plan, weights: Floats, loss: Loss) -> list[Request]:
         return []
+
+    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
+        """For the test of whether the slopes differ between sites."""
+        return [OwnFit(plan=plan, weights=weights)]
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
         """Why these totals give no valid errors, and a note on it for the user."""
@@ -41,6 +46,7 @@ class Covariance(ABC):
 
 class Classical(Covariance):
     name = "classical"
+    robust = False
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
         return np.diag(np.full(basis.rank, evidence.squares / (evidence.rows - basis.rank) / evidence.rows))
@@ -51,6 +57,9 @@ class HC1(Covariance):
 
     def needs(self, plan: Plan, weights: Floats, loss: Loss) -> list[Request]:
         return [Sandwich(plan=plan, weights=weights)]
+
+    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
+        return [OwnSlopes(plan=plan, weights=weights)]
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
         meat = basis.step.T @ symmetric(evidence.sums["sandwich"]) @ basis.step

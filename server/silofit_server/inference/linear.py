@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.maths.whitening import Basis
 from silofit_common.names import listing
+from silofit_common.protocol.request import symmetric
 from silofit_common.results.model import INTERCEPT, FTest, Inference, ModelFile
 from silofit_common.results.model import Covariance as CovarianceRecord
 from silofit_server.inference.covariance import Covariance, Evidence
@@ -70,20 +72,42 @@ def add_inference(
     if plan.intercept:
         inflation = (basis.full**2).sum(axis=1)
         inference.vif = {str(names[j]): float(inflation[j]) for j in range(first, len(names)) if not basis.dependent[j]}
-    if (total := rows * basis.gram[-1, -1]) > 0:  # about the mean, or about zero with no intercept
+    # A model that can fit a constant, by an intercept or by columns of its own, is compared with the best constant.
+    constant = basis.full.T @ _column_means(survey, plan)
+    about_mean = inference.about_mean = bool(plan.intercept or constant @ constant > 1 - 1e-9)
+    total = rows * (survey.target_sd**2 if about_mean and not plan.intercept else basis.gram[-1, -1])
+    if total > 0:
         inference.r2 = 1 - evidence.squares / total
-        inference.adjusted_r2 = 1 - evidence.squares / freedom / (total / (rows - plan.intercept))
-    if rank > first and evidence.squares > 1e-28 * total:
-        # The basis is triangular with the intercepts first, so the slopes are all zero just when these are.
-        slopes = (basis.step.T @ basis.gram[:-1, :-1] @ fit.weights)[first:]
-        wald = float(slopes @ np.linalg.lstsq(whitened[first:, first:], slopes)[0])
-        inference.overall = _f_test(wald / len(slopes), len(slopes), freedom)
-    if "own_squares" in evidence.sums:
-        squares, left = float(evidence.sums["own_squares"]), round(float(evidence.sums["own_freedom"]))
-        if 0 < left < freedom and squares > 1e-28 * total:
-            inference.slopes_differ = _f_test(
-                (evidence.squares - squares) / (freedom - left) / (squares / left), freedom - left, left
-            )
+        inference.adjusted_r2 = 1 - evidence.squares / freedom / (total / (rows - about_mean))
+    if evidence.squares <= 1e-28 * total:
+        return
+    if rank > about_mean:
+        others = np.linalg.qr(constant[:, None], "complete").Q[:, 1:] if about_mean else np.eye(rank)
+        tested = others.T @ basis.step.T @ basis.gram[:-1, :-1] @ fit.weights
+        wald = float(tested @ np.linalg.lstsq(others.T @ whitened @ others, tested)[0])
+        inference.overall = _f_test(wald / len(tested), len(tested), freedom, kind.robust)
+    inference.slopes_differ = _slopes_differ(evidence, basis, first, 1e-28 * total)
+
+
+def _column_means(survey: Survey, plan: Plan) -> Floats:
+    shares = [survey.declared[site].rows / survey.rows for site in plan.sites] or [1.0] * plan.intercepts
+    return np.concatenate([shares, (plan.fill - plan.centre) / plan.scale])
+
+
+def _slopes_differ(evidence: Evidence, basis: Basis, intercepts: int, floor: float) -> FTest | None:
+    """Against the model in which each site has its own slopes too."""
+    sums, freedom = evidence.sums, evidence.rows - basis.rank
+    if "own_squares" in sums:
+        squares, left = float(sums["own_squares"]), round(float(sums["own_freedom"]))
+        if 0 < left < freedom and squares > floor:
+            return _f_test((evidence.squares - squares) / (freedom - left) / (squares / left), freedom - left, left)
+    if "precision" in sums:
+        left = evidence.rows - intercepts - round(float(sums["own_slopes"]))
+        common = np.linalg.lstsq(symmetric(sums["precision"]), sums["pull"], rcond=1e-12)[0]
+        if 0 < left < freedom:
+            wald = float(sums["distance"] - sums["pull"] @ common) * left / evidence.rows
+            return _f_test(wald / (freedom - left), freedom - left, left, robust=True)
+    return None
 
 
 def _moves_intercept(plan: Plan, basis: Basis) -> bool:
@@ -94,7 +118,9 @@ def _moves_intercept(plan: Plan, basis: Basis) -> bool:
     return bool((np.abs(shifts) > 1e-6 * bulk[:, None]).any())
 
 
-def _f_test(f: float, numerator: int, denominator: int) -> FTest:
+def _f_test(f: float, numerator: int, denominator: int, robust: bool = False) -> FTest:
     from scipy.special import fdtrc
 
-    return FTest(f=max(f, 0.0), df=(numerator, denominator), p=float(fdtrc(numerator, denominator, max(f, 0.0))))
+    return FTest(
+        f=max(f, 0.0), df=(numerator, denominator), p=float(fdtrc(numerator, denominator, max(f, 0.0))), robust=robust
+    )

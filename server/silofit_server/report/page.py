@@ -29,7 +29,9 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
     environment.filters |= {"number": wording.number, "commas": "{:,}".format}
     rounds = charts.Rounds.read(history, model.rounds)
     path = sorted((l1 or l2, loss) for l1, l2, loss in model.validation.path) if model.validation else []
-    losses = {site.losses(name) for name, site in model.sites.items() if site.rows}  # these have a part of their own
+    losses = {
+        each for name, site in model.sites.items() if site.rows for each in (site.losses(name), site.fills(name))
+    }  # these have a part of their own
     kinds: dict[str, list[int]] = {}
     for sent in traffic.values():
         for kind, (answers, size) in sent.items():

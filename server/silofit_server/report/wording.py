@@ -113,7 +113,7 @@ def method(model: ModelFile) -> str:
 
 def facts(model: ModelFile) -> list[str]:
     """The lines under the coefficient table."""
-    lines = []
+    lines = [text for name, site in model.sites.items() if (text := site.fills(name))]
     if model.reference_levels:
         lines.append(
             "Reference levels: " + ", ".join(f"{c}={level}" for c, level in model.reference_levels.items()) + "."
@@ -123,9 +123,11 @@ def facts(model: ModelFile) -> list[str]:
         lines.append(f"Standard errors are {kind}, with {model.df_resid:,} residual degrees of freedom.")
         fit = [f"Residual standard error {number(inference.sigma, 4)}"]
         if inference.r2 is not None:
-            kind = "uncentred " if model.job.get("no_intercept") else ""
+            kind = "uncentred " if model.job.get("no_intercept") and not inference.about_mean else ""
             fit.append(f"{kind}R² {inference.r2:.4f}, adjusted R² {inference.adjusted_r2:.4f}")
         lines.append(", ".join([*fit, *([_test(inference.overall)] if inference.overall else [])]) + ".")
+        if model.site_intercepts and inference.about_mean:
+            lines.append("R² and that test cover the sites' intercepts as well as the slopes.")
         if differ := inference.slopes_differ:
             verdict = "They do" if differ.p < 0.05 else "There is no clear sign of it"
             lines.append(f"Do the slopes differ between sites? {verdict}: {_test(differ)}.")
@@ -138,9 +140,8 @@ def facts(model: ModelFile) -> list[str]:
 
 def _test(test: FTest) -> str:
     p = p_value(test.p)
-    return (
-        f"F({test.df[0]:,}, {test.df[1]:,}) = {number(test.f, 4)}, p {p.replace('<', '< ') if '<' in p else '= ' + p}"
-    )
+    name = f"{'robust Wald ' * test.robust}F({test.df[0]:,}, {test.df[1]:,})"
+    return f"{name} = {number(test.f, 4)}, p {p.replace('<', '< ') if '<' in p else '= ' + p}"
 
 
 def masking(model: ModelFile) -> str:

@@ -17,6 +17,7 @@ from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Algorithm, Round
 from silofit_server.rounds.sampling import draw
+from silofit_server.rounds.start import doubts_about_start
 from silofit_server.session.method import Fit, Method
 from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
@@ -36,7 +37,7 @@ class InRounds(Method):
 
     def fit(self, session: Session, survey: Survey) -> Fit:
         algorithm = self.kind(self.job, self.loss, survey)
-        for doubt in algorithm.doubts():
+        for doubt in [*algorithm.doubts(), *doubts_about_start(survey, session.setup.start)]:
             session.note(doubt)
         if session.checkpoint.training is None:
             session.checkpoint.training = algorithm.start(session.federation.ask, session.setup.start)

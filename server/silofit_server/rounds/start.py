@@ -52,3 +52,13 @@ def starting_weights(job: Job, loss: Loss, survey: Survey, plan: Plan, model: Mo
 def _meaning(term: Term) -> object:
     """What two spellings of a term have in common."""
     return term.kind, *((key(column), level and level_key(level)) for column, level in term.reads)
+
+
+def doubts_about_start(survey: Survey, model: ModelFile | None) -> list[str]:
+    if (
+        model is None
+        or not survey.plan.terms
+        or set(map(key, model.columns)) & set(map(key, survey.plan.selection.features))
+    ):
+        return []
+    return ["Warning: the model in --init shares no feature with this job, so training starts from its mean alone."]

@@ -1,18 +1,19 @@
 """checkpoint.json: all the state of a run."""
 
+import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, first_problem
-from silofit_common.files import read_text
 from silofit_common.job import Job
 from silofit_common.maths.penalty import Penalty
+from silofit_common.names import key
 from silofit_common.packet import Array
-from silofit_common.results.model import versioned
+from silofit_common.results.model import check_format
 from silofit_server.federation.courier import Traffic
 from silofit_server.survey.survey import Survey
 
@@ -22,14 +23,16 @@ CHECKPOINT_FORMAT = 2
 class Training(BaseModel):
     """All the state of a round-based strategy. The sites hold none."""
 
+    model_config = ConfigDict(allow_inf_nan=False)
+
     plan: Plan
     l1: Array
     l2: Array
-    curvature: float
+    curvature: float = Field(gt=0)
     weights: Array
-    delta: float
-    mu: float
-    round: int = 0
+    delta: float = Field(gt=0)
+    mu: float = Field(ge=0)
+    round: int = Field(default=0, ge=0)
     entry: dict[str, Any] | None = None  # the last round's line of history, until its loss is known
     participation: dict[str, int] = {}
     first_loss: float | None = None
@@ -37,6 +40,16 @@ class Training(BaseModel):
     best_loss: float | None = None
     rounds_since_best: int = 0
     falls: int = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(vector.shape != (self.plan.width,) for vector in (self.weights, self.l1, self.l2)):
+            raise ValueError("the weights do not fit the terms")
+        if self.entry is not None and (
+            self.entry.get("round") != self.round or not isinstance(self.entry.get("sites"), list)
+        ):
+            raise ValueError("the last round's line of history is not that of the last round")
+        return self
 
     @cached_property
     def penalty(self) -> Penalty:
@@ -55,24 +68,46 @@ class Checkpoint(BaseModel):
     exchanges: int = 0
     traffic: Traffic = {}
     notes: list[str] = []
-    history_bytes: int = 0
+    history_bytes: int = Field(default=0, ge=0)
     finished: bool = False
     sites_told: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.training and (not self.survey or self.training.plan.terms != self.survey.plan.terms):
+            raise ValueError("its training does not fit its survey")
+        if self.training and self.training.round > self.job.rounds:
+            raise ValueError("it is past its last round")
+        if self.survey and not (self.roster and set(self.roster) == set(self.survey.sites) <= set(self.invited)):
+            raise ValueError("its sites do not fit its survey")
+        if self.survey and key(self.survey.plan.selection.target or "") != key(self.job.target):
+            raise ValueError("its survey does not fit its job")
+        if self.sites_told and not self.finished:
+            raise ValueError("it has both finished and not")
+        return self
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
     if not path.exists():
         return None
-    stored = versioned(read_text(path), str(path), "checkpoint", CHECKPOINT_FORMAT)
     try:
+        stored = json.loads(path.read_bytes())
+        check_format(stored["format"], str(path), "checkpoint", CHECKPOINT_FORMAT)
         return Checkpoint.model_validate(_from_format_1(stored) if stored["format"] == 1 else stored)
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged ({first_problem(error)}). Start over with --overwrite.") from None
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else "it is cut short, or is no checkpoint"
+        raise InputError(
+            f"{path} is damaged ({problem}). Restore it from a backup, or start over with --overwrite and no --resume."
+        ) from None
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """There a term was a column with or without a level, and had no kind."""
+    """There a term was a column with or without a level, and had no kind. Missing codes were the only cleaning."""
     for holder in filter(None, (stored.get("survey"), stored.get("training"))):
+        selection = holder["plan"]["selection"]
+        selection["cleaning"] = {"na": selection.pop("na")}
         holder["plan"]["terms"] = [
             {"kind": "number", "column": term["column"]} if term["level"] is None else {"kind": "level"} | term
             for term in holder["plan"]["terms"]

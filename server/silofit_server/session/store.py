@@ -3,18 +3,30 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
 from silofit_common.errors import InputError
 from silofit_common.files import refuse_finished_model, write_atomically
-from silofit_common.job import Job, flag
+from silofit_common.job import Job, flag, make_job
 from silofit_common.results.model import ModelFile
 from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
 
+LOCK_FILE = ".lock"
 PREVIOUS_MODEL = "model.previous.json"
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
+
+
+class _Line(BaseModel):
+    round: int
+    sites: list[str]
+    loss: float | None
+    left_out: dict[str, str] = {}
 
 
 class Store:
@@ -24,28 +36,73 @@ class Store:
         self.folder, self.checkpoint, self.resumed = folder, Checkpoint(job=job), False
         self._entries: list[dict[str, Any]] = []
         self._saved_at, self._wrote = 0.0, False
+        self.repairs: list[str] = []  # for the user
+        self._lock: FileLock | None = None
         if folder is not None:
-            self._open(folder, resume, overwrite)
+            self._take(folder)
+            try:
+                self._open(folder, resume, overwrite)
+            except BaseException:
+                self.close()
+                raise
 
-    def _open(self, folder: Path, resume: bool, overwrite: bool) -> None:
+    def _take(self, folder: Path) -> None:
+        """The system lets go of the lock when its process ends, so a crash leaves no stale one."""
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out {folder} is a file, not a folder.")
-        found = read_checkpoint(folder / "checkpoint.json") if resume or not overwrite else None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(folder / LOCK_FILE, blocking=False, thread_local=False)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        if self._lock is not None and self._lock.is_locked:
+            with suppress(OSError):
+                Path(self._lock.lock_file).unlink()
+            self._lock.release()
+
+    def _open(self, folder: Path, resume: bool, overwrite: bool) -> None:
+        job, found = (
+            self.checkpoint.job,
+            read_checkpoint(folder / "checkpoint.json") if resume or not overwrite else None,
+        )
         if found is not None and not found.finished:
             if not resume:
                 raise InputError(
                     f"{folder} holds an unfinished run. Continue it with --resume, or start over with --overwrite."
                 )
-            _check_same_job(found.job, self.checkpoint.job, folder)
-            self.checkpoint, self.resumed = found.model_copy(update={"job": self.checkpoint.job}), True
+            _check_same_job(found.job, job, folder)
+            self.checkpoint, self.resumed = found.model_copy(update={"job": job}), True
+            self._mend_history(folder / "history.jsonl")
         elif (folder / "model.json").exists() and not overwrite:
             if not resume:
                 refuse_finished_model(folder)
-            self.checkpoint = found or Checkpoint(job=self.checkpoint.job, finished=True, sites_told=True)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot make {folder}: {error.strerror}.") from None
+            _check_same_job(found.job if found else make_job(**ModelFile.load(folder).job), job, folder)
+            self.checkpoint = found or Checkpoint(job=job, finished=True, sites_told=True)
+
+    def _mend_history(self, path: Path) -> None:
+        """A power cut may have torn lines that the checkpoint counts on. Keep the whole ones, and name the others."""
+        checkpoint, whole = self.checkpoint, {}
+        expected = range(1, checkpoint.training.round if checkpoint.training else 0)
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValidationError):
+                if (number := _Line.model_validate_json(line).round) in expected:
+                    whole[number] = line + b"\n"
+        if lost := [number for number in expected if number not in whole]:
+            rounds = f"rounds {lost[0]} to {lost[-1]}" if len(lost) > 1 else f"round {lost[0]}"
+            self.repairs = [
+                f"The history of {rounds} is lost, because {path.name} was damaged. The model is not affected."
+            ]
+        text = b"".join(whole[number] for number in sorted(whole))
+        checkpoint.history_bytes = len(text)
+        if path.exists():
+            write_atomically(path, text)
 
     def save(self, at_once: bool = True) -> None:
         if self.folder is not None and (at_once or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
@@ -102,5 +159,6 @@ def _check_same_job(old: Job, new: Job, folder: Path) -> None:
             f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}" for name in changed
         )
         raise InputError(
-            f"The job differs from the one in {folder}: {differences}. Restore it, or use --overwrite alone."
+            f"The job differs from the one in {folder}: {differences}. "
+            "Restore it, choose another --out, or use --overwrite alone."
         )

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from silofit_common.console import Say
-from silofit_common.design.plan import Selection
+from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job, by_column
+from silofit_common.job import Job, by_column, recodings
 from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key, listing, suggestion
-from silofit_common.protocol.survey import Columns
+from silofit_common.protocol.survey import CATEGORY_KINDS, Columns
 
 
 def commonest(spellings: Iterable[str]) -> str:
@@ -40,7 +40,14 @@ class Catalogue:
         return self.names[key(column)]
 
     def check_named(self, job: Job) -> None:
-        for column in (*(job.features or ()), *job.categorical, *by_column(job.na), *by_column(job.reference)):
+        for column in (
+            *(job.features or ()),
+            *job.categorical,
+            *by_column(job.na),
+            *by_column(job.reference),
+            *recodings(job.recode),
+            *job.keep_case,
+        ):
             self.spelling(column)
         if job.id_column:
             self.spelling(job.id_column)
@@ -61,6 +68,8 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
         if lacking := [site for site in catalogue.sites if site not in catalogue.having(name)]:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
         numeric, text = catalogue.having(name, "number"), catalogue.having(name, "text")
+        if name != target:  # for the target, the codes behind value labels count
+            text += catalogue.having(name, "labelled")
         if key(name) in declared:
             continue
         if dated := catalogue.having(name, "date"):
@@ -73,13 +82,18 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
             raise InputError(
                 f"Column '{name}' holds text at {listing(text)} but numbers at {listing(numeric)}. Code "
                 "it the same way "
-                "everywhere, or list it under --categorical."
+                "everywhere, with --recode at a client, or list it under --categorical."
             )
     return Selection(
         target=target,
         features=tuple(chosen),
-        categorical=tuple(name for name in chosen if key(name) in declared or catalogue.having(name, "text")),
-        na=job.na,
+        categorical=tuple(
+            name
+            for name in chosen
+            if key(name) in declared or any(catalogue.having(name, kind) for kind in CATEGORY_KINDS)
+        ),
+        cleaning=Cleaning.of(job),
+        match_ids=job.match_ids,
         missing=job.missing,
         test_fraction=job.test_fraction,
         seed=job.seed,

@@ -1,8 +1,10 @@
 """The survey's exchanges, and what it leaves for the strategies."""
 
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say
@@ -25,8 +27,20 @@ class Survey(Packet):
     references: dict[str, str]
     declared: dict[str, Declaration]
     sd: Array
-    target_mean: float
-    target_sd: float
+    target_mean: float = Field(ge=-1e100, le=1e100)
+    target_sd: float = Field(ge=0, le=1e100)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sd.shape != (len(self.plan.terms),) or self.plan.rotation is not None:
+            raise ValueError("the survey does not fit its terms")
+        if (
+            not self.rows
+            or not set(self.plan.sites) <= self.declared.keys()
+            or self.references.keys() != self.plan.levels.keys()
+        ):
+            raise ValueError("the survey does not fit its sites or its levels")
+        return self
 
     @property
     def rows(self) -> int:
@@ -60,7 +74,7 @@ class Survey(Packet):
 
 
 def site_record(declared: Declaration) -> SiteRecord:
-    return SiteRecord(**declared.model_dump(include={"rows", "dropped", "held_out", "missing"}))
+    return SiteRecord(**declared.model_dump(include={"rows", "dropped", "held_out", "missing", "filled"}))
 
 
 def outline(job: Job, selection: Selection) -> Plan:
@@ -87,8 +101,9 @@ def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
         raise InputError(
             " ".join(["No rows are left anywhere.", *losses[:8], "Use fewer --features, or --missing mean."])
         )
-    for loss in losses:
-        note(loss)
+    fills = (site_record(each).fills(site) for site, each in declared.items())
+    for text in filter(None, [*losses, *fills]):
+        note(text)
     return remaining
 
 

@@ -26,13 +26,14 @@ def plan_terms(
                 raise InputError(f"--reference names '{column}', which is not a category. Add it to --categorical.")
             terms.append(Number(column=column))
             continue
-        found = _shared_levels(column, declared)
+        cased = key(column) in map(key, job.keep_case)
+        found = _shared_levels(column, declared, cased)
         if len(found) < 2:
             note(f"Column '{column}' is left out: it is constant.")
             continue
         reference = found[0]
         for level in wanted.get(key(column), []):
-            reference = next((each for each in found if level_key(each) == level_key(level)), "")
+            reference = next((each for each in found if level_key(each, cased) == level_key(level, cased)), "")
             if not reference:
                 raise InputError(f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.")
         levels[column], references[column] = found, reference
@@ -52,11 +53,11 @@ def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
         raise InputError(f"Two terms would be named '{max(names, key=names.count)}'. Rename the column.")
 
 
-def _shared_levels(column: str, declared: Mapping[str, Declaration]) -> tuple[str, ...]:
+def _shared_levels(column: str, declared: Mapping[str, Declaration], cased: bool) -> tuple[str, ...]:
     spellings: dict[str, list[str]] = {}
     for declaration in declared.values():
         for level in declaration.levels.get(column, ()):
-            spellings.setdefault(level_key(level), []).append(level)
+            spellings.setdefault(level_key(level, cased), []).append(level)
     if len(spellings) > MAX_LEVELS:
         raise InputError(
             f"Column '{column}' has {len(spellings):,} levels, and the limit is {MAX_LEVELS}. Leave it out."

@@ -1,0 +1,91 @@
+"""The one rule for what a cell is, whatever file or frame it came from.
+
+A stored number is that number. A text is a number if it is spelled as one, and otherwise a word. Either is missing if
+it is a marker.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from silofit_client.tables.column import Column
+from silofit_client.tables.options import SPREADSHEET_ERRORS, ReadOptions
+from silofit_client.tables.spelling import Spelled, blank_missing, marks_shown, trimmed
+from silofit_common.arrays import Floats
+from silofit_common.names import as_number, counted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """A column as its file holds it. A workbook's may have both numbers and texts, each in its own cells."""
+
+    name: str
+    numbers: Floats | None = None
+    texts: Any = None  # Arrow strings
+    verbatim: bool = False  # it stays text, as ids do, so that 007 is not 7
+    traits: dict[str, Any] = field(default_factory=dict)  # further fields of its Column
+
+
+def interpret(
+    stored: Sequence[Stored], options: ReadOptions, *, seen_point: bool = False, plain_point: bool = True
+) -> list[Column]:
+    """Texts that fit both decimal marks follow the option, or else the rest of their file."""
+    texts = {index: trimmed(each.texts) for index, each in enumerate(stored) if each.texts is not None}
+    spelled = {
+        index: Spelled.of(stored[index].name, blank_missing(cells, options.markers))
+        for index, cells in texts.items()
+        if not stored[index].verbatim
+    }
+    marks = marks_shown(spelled.values(), seen_point)
+    mark, columns = options.decimal or (min(marks) if len(marks) == 1 else None), []
+    for index, each in enumerate(stored):
+        if each.verbatim:
+            cells = texts[index]
+            columns.append(Column(each.name, np.full(len(cells), np.nan), blank_missing(cells, _for_words(options))))
+            continue
+        if index not in spelled:
+            column = Column(each.name, np.zeros(0) if each.numbers is None else each.numbers)
+        else:
+            column = spelled.pop(index).read(mark, plain_point and not marks)
+            if each.numbers is not None:
+                column = replace(column, numbers=np.where(np.isnan(each.numbers), column.numbers, each.numbers))
+        column = replace(column, dot_is_level="." in options.not_missing, **each.traits)
+        columns.append(_with_markers(column, texts.pop(index, None), options))
+    return columns
+
+
+def _for_words(options: ReadOptions) -> set[str]:
+    return set(options.markers) - {text.strip().lower() for text in options.not_missing} | {""}
+
+
+def _with_markers(column: Column, texts: Any, options: ReadOptions) -> Column:
+    """Numbers that are markers go missing, and among words, markers that are meant as levels come back."""
+    was_missing, remarks = column.is_missing, list(column.remarks)
+    spelled = (marker.replace(",", ".") for marker in options.missing_markers)
+    column = column.without([marker for marker in spelled if as_number(marker) is not None])
+    marked = int(column.is_missing.sum() - was_missing.sum())
+    for text, count in ({} if texts is None else _counts(texts.filter(was_missing))).items():
+        if text.lower() in (marker.strip().lower() for marker in options.missing_markers):
+            marked += count
+        elif text.lower() in SPREADSHEET_ERRORS:
+            remarks.append(f"the error {text} in {counted(count, 'cell')} is read as missing")
+        elif column.kind not in ("text", "empty"):
+            continue
+        elif text.lower() not in _for_words(options):
+            words = pa.nulls(len(texts), pa.string()) if column.words is None else column.words
+            column = replace(column, words=pc.if_else(pc.equal(texts, text).fill_null(False), texts, words))
+        else:
+            remarks.append(
+                f"'{text}' in {counted(count, 'cell')} is read as missing. If it is a level, give --not-missing {text}"
+            )
+    if marked:
+        remarks.append(f"a missing marker is in {counted(marked, 'cell')}")
+    return replace(column, remarks=tuple(remarks)) if len(remarks) > len(column.remarks) else column
+
+
+def _counts(texts: Any) -> dict[str, int]:
+    return {each["values"]: each["counts"] for each in pc.value_counts(texts).to_pylist() if each["values"]}

@@ -1,0 +1,32 @@
+"""Signs in the sites' declarations that their files do not mean the same."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from silofit_common.console import Say
+from silofit_common.design.plan import Selection
+from silofit_common.job import Job
+from silofit_common.names import level_key, listing
+from silofit_common.protocol.survey import Declaration
+
+
+def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, Declaration], note: Say) -> None:
+    for code in job.na:
+        if all(code in each.unmatched_codes for each in declared.values()):
+            note(f"--na {code} matches no cell. It takes one value, not a range or a condition.")
+    for column in selection.categorical:
+        if merging := [f"'{site}'" for site, each in declared.items() if column in each.merged]:
+            note(
+                f"In column '{column}', spellings that differ only in letter case are merged into one level at "
+                f"{listing(merging)}. To keep them apart, give --keep-case {column}."
+            )
+        levels = {site: set(map(level_key, each.levels.get(column, ()))) for site, each in declared.items()}
+        levels = {site: each for site, each in levels.items() if each}
+        if len(levels) < 2 or max(map(len, levels.values())) < 2:  # a column may describe the sites themselves
+            continue
+        holders = Counter(level for each in levels.values() for level in each)
+        if apart := [f"'{site}'" for site, each in levels.items() if all(holders[level] == 1 for level in each)]:
+            note(
+                f"Warning: in column '{column}', no other site shares a level with {listing(apart)}. If that is "
+                f"another coding, give --recode {column}:OLD=NEW to the job or to that site's client."
+            )
