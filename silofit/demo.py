@@ -78,7 +78,11 @@ class _NoRepeats(Progress):
 
 def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str] | None = None) -> ModelFile:
     progress = _NoRepeats(set() if said is None else said)
-    return launch(sources, job, Launch(runtime="grpc", out=out, overwrite=True, progress=progress)).model
+    with tempfile.TemporaryDirectory() as folder:
+        (policy := Path(folder) / "policy.toml").write_text('disclosure = "refuse"')
+        return launch(
+            sources, job, Launch(runtime="grpc", out=out, policy=policy, overwrite=True, progress=progress)
+        ).model
 
 
 def _horizontal(out: Path) -> str:

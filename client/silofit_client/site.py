@@ -65,11 +65,11 @@ class Site:
     def cleaned(self, cleaning: Cleaning, id_column: str | None = None) -> Table:
         return self.source.clean(self.table(id_column), cleaning, self.na)
 
-    def tell(self, remark: str) -> None:
+    def tell(self, remark: str, opening: str = "At") -> None:
         """Say it once in a run."""
         if remark not in self._told:
             self._told.add(remark)
-            self.say(f"At '{self.name}', {remark}")
+            self.say(f"{opening} '{self.name}', {remark}")
 
     def rows(self, selection: Selection) -> Rows:
         if self._rows is None or not (self._selection is selection or self._selection == selection):

@@ -10,6 +10,11 @@ class SilofitError(Exception):
 
     status: Literal[1, 2] = 1
 
+    def __init__(self, message: str = "", *, for_sites: str | None = None) -> None:
+        """`for_sites` is what the sites are told instead, if the message holds what some of them may not know."""
+        super().__init__(message)
+        self.for_sites = for_sites
+
 
 class InputError(SilofitError, ValueError):
     """Bad options or input."""

@@ -54,7 +54,7 @@ Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
 Recodings = Annotated[tuple[Label, ...], BeforeValidator(_as_recodings)]
-IdMatching = Literal["exact", "loose"]
+IdMatching = Literal["strict", "loose"]
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 LossName = Annotated[str, AfterValidator(_known_loss)]
 Backend = Literal["numpy", "numba", "torch"]
@@ -115,7 +115,7 @@ class Job(BaseModel):
     )
     id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
     match_ids: IdMatching = _option(
-        "exact", None, "Loose ignores letter case, and matches numbers such as 007 and 7.0."
+        "strict", None, "Loose ignores letter case, and matches numbers such as 007 and 7.0."
     )
     source: str | None = _option(None, "NAME", "The site that teaches, for transfer.")
 
@@ -135,6 +135,12 @@ class Job(BaseModel):
     @property
     def penalised(self) -> bool:
         return bool(self.l1 or self.l2 or self.cv)
+
+    def in_words(self) -> dict[str, str]:
+        """The options that are not at their defaults. A path on the server is not the sites' business."""
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        given |= {"init": "a file"} if self.init not in (None, "random") else {}
+        return {name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in given.items()}
 
     def picked(self, sites: int) -> int:
         """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""

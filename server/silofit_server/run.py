@@ -1,6 +1,6 @@
 """One run from start to end, on any Grid: gather the sites, fit, write the model, and tell the sites how it went."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TypeVar
 
@@ -8,14 +8,14 @@ from silofit_common.errors import DivergenceError, InputError, RunError, Silofit
 from silofit_common.job import make_job
 from silofit_common.limits import MAX_MESSAGE_BYTES, MAX_SITES
 from silofit_common.names import listing
-from silofit_common.protocol.envelope import request_parts, size_of
 from silofit_common.protocol.joined import MAX_PARTIES
 from silofit_common.protocol.survey import Finish
 from silofit_common.results.model import ModelFile
+from silofit_common.results.site_copy import shared_copy, with_own_intercept
 from silofit_server.analyses.analysis import Analysis, analyse
 from silofit_server.analyses.scoring import Scoring
 from silofit_server.compile import compile
-from silofit_server.federation.courier import Courier, Reply
+from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation, ForgottenError, RefusalError, describe
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.grids.base import NamedGrid
@@ -28,7 +28,7 @@ FAREWELL_SECONDS = 30.0
 SLOWEST_BYTES_PER_SECOND = 16_000  # a link that is dead, and not just slow, is found by keepalive
 LATE_FAREWELL_PATIENCE = 8.0
 MOST_RESTARTS = 10
-LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 4096  # leaves room for Flower's metadata
+LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 2**20  # leaves room for a site's own figures
 Result = TypeVar("Result")
 
 
@@ -79,7 +79,8 @@ def _run(grid: NamedGrid, setup: Setup) -> ModelFile:
         trained = store.checkpoint.training is not None and store.checkpoint.training.round > 0
         if isinstance(error, DivergenceError) or (isinstance(error, InputError) and not trained):
             store.discard()
-        _tell_sites(session, Finish(status=error.status, message=str(error)))
+        outcome = Finish(status=error.status, message=error.for_sites or str(error))
+        _tell_sites(session, lambda site: outcome)
         raise
     finally:
         setup.progress.close()
@@ -127,7 +128,7 @@ def _score(session: Session, model: ModelFile) -> ModelFile:
 
 def with_restarts(session: Session, analyses: Sequence[Analysis[Result]]) -> list[Result]:
     """Start over without sites that refuse, if the job allows, or with a new secret after a party restarts."""
-    job, federation, checkpoint = session.job, session.federation, session.checkpoint
+    job, federation = session.job, session.federation
     restarts = 0
     while True:
         try:
@@ -140,31 +141,45 @@ def with_restarts(session: Session, analyses: Sequence[Analysis[Result]]) -> lis
             remaining = [site for site in federation.roster if site not in error.sites]
             if job.joined or not remaining:
                 raise
+            if federation.has_summed or session.setup.store.resumed:
+                raise InputError(
+                    f"{error} Totals with that site have been opened, and opening them again without it would show its "
+                    "own sums. So the run ends here."
+                ) from None
             if not job.skip_refusing_sites:
                 raise InputError(f"{error} Change the job, or go on without with --skip-refusing-sites.") from None
             session.note(f"{error} The run goes on without {listing(error.sites)}.")
             federation.roster = remaining
-            checkpoint.survey, checkpoint.training, checkpoint.history_bytes = None, None, 0
 
 
-def _tell_sites(session: Session, outcome: Finish) -> set[str]:
+def _tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[str]:
     """Returns those that heard."""
-    courier, replies = session.federation.courier, dict[str, Reply]()
-    if sites := courier.present():
-        sending = len(sites) * len(outcome.model or "") / SLOWEST_BYTES_PER_SECOND
-        timeout = min(FAREWELL_SECONDS, 10 * courier.timeout) + sending
-        replies, faults = courier.exchange(dict.fromkeys(sites, outcome), timeout=timeout)
-        if faults and outcome.status == 0:
-            session.say(f"Not every site took the result. {describe(faults)}")
+    courier = session.federation.courier
+    if not (outcomes := {site: outcome_for(site) for site in courier.present()}):
+        return set()
+    sending = sum(len(each.model or b"") for each in outcomes.values()) / SLOWEST_BYTES_PER_SECOND
+    replies, faults = courier.exchange(outcomes, timeout=min(FAREWELL_SECONDS, 10 * courier.timeout) + sending)
+    if faults and not any(each.status for each in outcomes.values()):
+        session.say(f"Not every site took the result. {describe(faults)}")
     return set(replies)
 
 
 def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> None:
-    outcome = Finish(status=0, model=None if session.setup.score else model.to_json())
-    if size_of(request_parts(outcome)) > LARGEST_FAREWELL:
-        outcome = Finish(status=0, message="The model is over the message limit, so only the server has model.json.")
-        session.say(outcome.message)
-    told = _tell_sites(session, outcome)
+    shared = shared_copy(model)
+    text = None if session.setup.score else shared.to_json().encode()
+    too_large = "The model is over the message limit, so only the server has model.json." * (
+        len(text or b"") > LARGEST_FAREWELL
+    )
+    if too_large:
+        session.say(too_large)
+
+    def outcome_for(site: str) -> Finish:
+        if text is None or too_large:
+            return Finish(status=0, message=too_large)
+        own = with_own_intercept(shared, site).to_json().encode() if model.site_intercepts else text
+        return Finish(status=0, model=own, own=model.sites.get(site))
+
+    told = _tell_sites(session, outcome_for)
     session.checkpoint.sites_told = last_try or told >= set(session.checkpoint.invited)
     session.setup.store.save()
 

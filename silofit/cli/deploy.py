@@ -112,6 +112,7 @@ def provision(
 @kit_option
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@click.option("--sites", type=click.IntRange(1), metavar="K", help="The sites in the run, which decides on masking.")
 @shared.job_options
 @shared.read_options
 def check(file: Path, address: str | None, **options: Any) -> None:
@@ -140,7 +141,7 @@ def check(file: Path, address: str | None, **options: Any) -> None:
         probe(Dial(address, name, kit))
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
     if job:
-        click.echo(printable("\n" + rehearse(source, job, policy, name)))
+        click.echo(printable("\n" + rehearse(source, job, policy, name, options["sites"])))
 
 
 @click.command(short_help="Write a data dictionary from a sample table.")
@@ -282,6 +283,9 @@ def client(file: Path, address: str, **options: Any) -> int:
     site.cleaned(Cleaning())
     for doubt in gate.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
         say(doubt)
+    if gate.rules.guards and gate.policy.ledger:
+        with gate.rules.ledger.transaction():
+            pass  # one that cannot be used fails here too
     if gate.audit:
         gate.audit.parent.mkdir(parents=True, exist_ok=True)
         gate.audit.touch()

@@ -29,7 +29,7 @@ from silofit_common.files import csv_text, refuse_finished_model, write_atomical
     "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing, besides the job's. Repeatable."
 )
 @click.option(
-    "--match-ids", type=click.Choice(["exact", "loose"]), help="For a vertical model. Default: as it was fitted."
+    "--match-ids", type=click.Choice(["strict", "loose"]), help="For a vertical model. Default: as it was fitted."
 )
 @shared.recode_option
 @shared.read_options
@@ -51,7 +51,7 @@ def predict(
         raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
     model = ModelFile.load(model_path)
     model.job["na"] = [*model.job.get("na", ()), *options["na"]]
-    model.job["match_ids"] = options["match_ids"] or model.job.get("match_ids", "exact")
+    model.job["match_ids"] = options["match_ids"] or model.job.get("match_ids", "strict")
     rows = scored_rows(model, [Source(file, shared.reading_from(options)) for file in files], site, interval, say)
     if out:
         write_scores(out, rows)

@@ -87,6 +87,7 @@ def partition(
     metavar="F",
     help="The share of the picked sites that finish only part of their epochs.",
 )
+@click.option("--policy", type=shared.PATH, metavar="TOML", help="Hold the sites to this policy in each setting.")
 @shared.overwrite_option
 @shared.job_options
 @shared.read_options
@@ -103,5 +104,5 @@ def compare(files: tuple[Path, ...], out: Path, seeds: int, stragglers: str, **o
     if (out / results.CSV_NAME).exists() and not options["overwrite"]:
         raise InputError(f"{out} holds a comparison. Choose another --out, or replace it with --overwrite.")
     sources = site_sources(files, settings[0].job, options["site_column"], shared.reading_from(options))
-    click.echo(results.write_results(comparison.compare(sources, settings, seeds, say), out))
+    click.echo(results.write_results(comparison.compare(sources, settings, seeds, say, policy=options["policy"]), out))
     say(f"The table, {results.CSV_NAME}, loss.png and error.png are in {out}.")

@@ -1,10 +1,7 @@
 """`silofit check`: how a site's file is read, and what a job would take from it. No data is sent anywhere."""
 
-from typing import Any
-
 import numpy as np
 
-from silofit_client.answers import ANSWERS
 from silofit_client.answers.survey import declared_columns
 from silofit_client.design.ids import distinct_ids
 from silofit_client.design.rows import usable_column
@@ -19,16 +16,16 @@ from silofit_common.console import say, stay_quiet
 from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job
-from silofit_common.limits import MAX_LEVELS
+from silofit_common.limits import MAX_LEVELS, MAX_SITES
 from silofit_common.names import counted, listing
 from silofit_common.protocol.request import FaultError, Request, local_faults
 from silofit_common.protocol.survey import CATEGORY_KINDS, Declare
 from silofit_server.compile import compile
+from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
 from silofit_server.survey.columns import Catalogue, select
 from silofit_server.survey.survey import outline
-from silofit_server.survey.terms import plan_terms
 
 
 def describe_table(table: Table, policy: Policy) -> str:
@@ -66,12 +63,13 @@ def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
     if column.is_missing.mean() > 0.5:
         remarks.append("mostly missing")
     site = Site(name="", source=Source(table), say=stay_quiet)
-    rules, names = Rules(site, policy.model_copy(update={"min_rows": 0})), (column.name,)
+    rules, names = Rules(site, policy.model_copy(update={"min_rows": 0, "min_rows_per_term": 0})), (column.name,)
     try:
         rules.check_columns(names)
         usable_column(table, column.name, is_category)
         if column.kind != "empty" and (is_category or column.distinct() <= 2):
             rules.rows(Selection(target=None, features=names, categorical=names * is_category))
+        remarks += [f"a risk, by {risk.rule}" for risk in rules.warnings]
     except FaultError as error:
         remarks.append(
             f"refused by {error.fault.text}" if error.fault.kind == "refused" else error.local or error.fault.text
@@ -79,7 +77,7 @@ def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
     return remarks
 
 
-def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
+def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | None = None) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
     gate = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy)
     table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_column if job.joined else None), compile(job)
@@ -90,16 +88,17 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
     features = [each for each in job.features if each in table] if job.joined and job.features else job.features
     selection = select(job, Catalogue({"this site": declared_columns(table)}), features, target, say)
     requests = compiled.analysis.asks(outline(job, selection))
+    why_unmasked = reason_not_to_mask(job, sites or MAX_SITES, inline=False)
     with local_faults(table.origin):
         try:
             if job.joined:
                 distinct_ids(table, str(job.id_column), job.match_ids)
-            for request in requests:
-                gate.rules.foresee(request)
+            if why_unmasked:
+                gate.rules.check_unmasked()
+            elif sites and not job.joined:
+                gate.rules.check_group_size(job.picked(sites))
+            gate.rules.admit(Declare(selection=selection, manifest=tuple(requests)))
             rows = gate.site.rows(selection)
-            declared: dict[str, Any] = {gate.site.name: ANSWERS[Declare](gate.site, Declare(selection=selection)).clear}
-            plan, _ = plan_terms(job.model_copy(update={"reference": ()}), selection, declared, stay_quiet)
-            gate.rules.rows(selection, len(plan.terms), job.cv or 1)
         except FaultError as error:
             if error.fault.kind != "refused":
                 raise
@@ -112,9 +111,14 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
     lines = [
         f"The policy allows this job. It would use {counted(len(rows.train), 'row')} and drop "
         f"{rows.dropped:,}{causes}.",
-        "Other sites' levels may add terms, and the overlap of a vertical run may be smaller.",
+        "The overlap with the other parties may be smaller." if job.joined else "Other sites' levels may add terms.",
+        *(
+            f"Warning: a person could be singled out ({risk.rule}): {risk.reason}. {risk.local}"
+            for risk in dict.fromkeys(gate.rules.warnings)
+        ),
+        *(["The policy names no ledger, so earlier runs are not known."] * (gate.rules.guards and not policy.ledger)),
         "",
-        *_leaving(gate, job, requests),
+        *_leaving(gate, job, requests, why_unmasked),
         f"Column names: {listing(table.names, 50)}.",
         *(f"Levels of {name}: {listing(rows.level_counts(name, rows.train), 50)}." for name in selection.categorical),
     ]
@@ -123,12 +127,12 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str) -> str:
     return "\n".join(lines)
 
 
-def _leaving(gate: Gate, job: Job, requests: list[Request]) -> list[str]:
+def _leaving(gate: Gate, job: Job, requests: list[Request], why_unmasked: str | None) -> list[str]:
     leaving = [gate.leaving(request) for request in requests]
     if job.joined:
         masking = "not masked, since no other party has these columns"
     else:
-        masking = "not masked" if job.secure == "off" else "masked if each has at least three sites"
+        masking = f"not masked, since {why_unmasked}" if why_unmasked else "masked if each has at least three sites"
     return [
         "What would leave this site, for the server to read:",
         *dict.fromkeys(f"  - {says.text}" for each in leaving for says in each.clear),

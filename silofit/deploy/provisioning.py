@@ -26,6 +26,11 @@ def kit_name(name: str) -> str:
     return name
 
 
+def _add_policy(kit: Path) -> None:
+    if not (path := kit / "policy.toml").exists():
+        write_atomically(path, Path(__file__).with_name(path.name).read_bytes())
+
+
 class Provisioner:
     def __init__(self, root: Path, days: int, create: bool) -> None:
         if not create and not (root / "ca" / CA_FILE).exists():
@@ -79,6 +84,7 @@ class Provisioner:
         self._check_free(name)
         folder = self.root / "sites" / name
         self.authority.issue(folder, name, new_site_key(folder).public_key(), self.days)
+        _add_policy(folder)
         doubt = " Windows cannot have a folder of that name, so rename it there." * bool(_NOT_ON_WINDOWS.search(name))
         return f"Wrote {folder}. Hand it to that site alone.{doubt}"
 
@@ -114,4 +120,5 @@ def request_signature(folder: Path, name: str) -> str:
     if (folder / KEY_FILE).exists():
         raise InputError(f"{folder} already holds a key. Choose another --out.")
     write_atomically(folder / f"{name}.csr", signing_request(name, new_site_key(folder)))
+    _add_policy(folder)
     return f"Send {folder / f'{name}.csr'} to whoever holds the CA. The key stays in {folder}."

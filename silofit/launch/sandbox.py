@@ -48,7 +48,9 @@ class Sandbox:
         authority.issue(
             self.folder / "server", "server", new_key(self.folder / "server").public_key(), 30, [host_name(HOST)]
         )
-        (self.folder / "policy.toml").write_text(tomli_w.dumps(policy.model_dump(exclude_none=True)), encoding="utf-8")
+        (self.folder / "policy.toml").write_text(
+            tomli_w.dumps(policy.model_dump(mode="json", exclude_none=True)), encoding="utf-8"
+        )
         settings = []
         for number, (name, source) in enumerate(sources.items()):
             kit = self.folder / "sites" / str(number)

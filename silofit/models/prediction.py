@@ -41,7 +41,7 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
     """The tables one after another, or for a vertical model joined by id onto the rows of the first."""
     if not model.needs_every_party or len(sources) == 1:
         return [read_for(model, source) for source in sources]
-    id_column, matching = str(model.id_column), model.job.get("match_ids", "exact")
+    id_column, matching = str(model.id_column), model.job.get("match_ids", "strict")
     joined, *others = (read_for(model, source, [id_column]) for source in sources)
     ids, unmatched = comparable_ids(joined, id_column, matching), np.zeros(len(joined), bool)
     for other in others:
@@ -50,7 +50,7 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
         rows, absent = found.fill_null(0).to_numpy(), flags(found.is_null())
         columns = {name: column.take(rows).with_value(absent, "") for name, column in other.columns.items()}
         joined, unmatched = replace(joined, columns=columns | joined.columns), unmatched | absent
-    cure = " Ids are compared as text, so 007 is not 7, unless you give --match-ids loose." * (matching == "exact")
+    cure = " Ids are compared as text, so 007 is not 7, unless you give --match-ids loose." * (matching == "strict")
     if unmatched.all():
         raise InputError(f"No id of {joined.origin} is in all the other files.{cure}")
     notes = [f"{joined.origin}: {counted(int(unmatched.sum()), 'id')} cannot be found in the other files.{cure}"]

@@ -87,7 +87,12 @@ def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: s
 
 
 def compare(
-    sources: Mapping[str, Source], settings: list[Setting], seeds: int, say: Say, alone: bool = True
+    sources: Mapping[str, Source],
+    settings: list[Setting],
+    seeds: int,
+    say: Say,
+    alone: bool = True,
+    policy: Path | None = None,
 ) -> list[Result]:
     sources = {site: Source(source.read(), source.options) for site, source in sources.items()}
     results: list[Result] = []
@@ -101,15 +106,17 @@ def compare(
             if which not in pooled:
                 pooled[which] = pooled_fit(sources, job)
                 baselines += _baselines(sources, job, setting.objective, pooled[which][0], alone)
-            results.append(_run(sources, replace(setting, job=job), *pooled[which]))
+            results.append(_run(sources, replace(setting, job=job), policy, *pooled[which]))
     return results + sorted(baselines, key=lambda each: each.kind != "pooled")
 
 
-def _run(sources: Mapping[str, Source], setting: Setting, pooled: ModelFile, best: float) -> Result:
+def _run(
+    sources: Mapping[str, Source], setting: Setting, policy: Path | None, pooled: ModelFile, best: float
+) -> Result:
     job = setting.job
     result = Result(setting.label, "federated", job.seed, job, setting.stragglers)
     try:
-        outcome = launch(sources, job, Launch(runtime="inline", stragglers=setting.stragglers))
+        outcome = launch(sources, job, Launch(runtime="inline", stragglers=setting.stragglers, policy=policy))
     except DivergenceError:
         return result
     model, curve = outcome.model, [entry["loss"] / (best or 1.0) - bool(best) for entry in outcome.store.history()]

@@ -60,3 +60,10 @@ def test_the_reader_survives_damaged_files_of_every_kind(tmp_path):
 
 def test_the_checkpoint_loader_survives_damaged_checkpoints(tmp_path):
     assert {"finished", "refused"} == set(fuzz("checkpoints", tmp_path).split())
+
+
+def test_a_crash_of_the_reader_of_statistical_files_is_a_plain_message(tmp_path, monkeypatch):
+    (tmp_path / "pyreadstat.py").write_text("import os; os.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"t\.sav: it is damaged"):
+        fit(save(clean(), tmp_path / "t.sav"))

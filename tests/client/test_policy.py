@@ -51,9 +51,12 @@ def test_a_refusal_names_the_site_and_the_rule_before_any_sum_is_sent(sites, rul
     assert b"secret" not in wiring.received()
 
 
-def test_a_tiny_delta_counts_as_mae(sites):
+@pytest.mark.parametrize("strategy", ["exact", "fedsvrg"])
+def test_a_tiny_delta_counts_as_mae_before_any_sum(sites, strategy):
+    wiring = Wiring(sites, Policy())
     with pytest.raises(InputError, match="acts as MAE"):
-        Wiring(sites, Policy()).fit(strategy="exact", loss="huber", delta=1e-5)
+        wiring.fit(strategy=strategy, loss="huber", delta=1e-5)
+    assert wiring.routes() == {"query.hello", "query.declare", "query.finish"}
 
 
 def test_the_default_policy_allows_ordinary_jobs(sites):

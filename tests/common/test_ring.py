@@ -30,7 +30,7 @@ def test_a_mask_that_is_left_over_is_caught():
 
 @pytest.mark.parametrize("size", [2, 3, 4, 16, 17, 18, 100])
 def test_neighbours_are_mutual_and_the_threshold_is_a_majority(size):
-    order = circle([str(n) for n in range(size)], b"nonce")
+    order = circle(frozenset(map(str, range(size))))
     peers = {name: neighbours(order, position) for position, name in enumerate(order)}
     assert all(name in peers[peer] for name in order for peer in peers[name])
     assert {len(each) for each in peers.values()} == {min(size - 1, NEIGHBOURS)}

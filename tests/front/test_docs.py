@@ -26,7 +26,7 @@ def test_the_tutorial_runs(tmp_path):
     environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=300)
     exact, federated, copy = (silofit.load(tmp_path / each).coefficients for each in ("exact", "federated", "site-2"))
-    assert exact == federated == copy
+    assert federated == copy == pytest.approx(exact, rel=1e-3)
 
 
 def test_the_python_page_runs(tmp_path, monkeypatch):

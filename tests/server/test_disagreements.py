@@ -156,3 +156,8 @@ def test_with_site_effects_the_tests_are_those_of_site_as_a_factor(sites, errors
 def test_a_cure_that_cannot_apply_is_an_error(options):
     with pytest.raises(InputError):
         Source(clean(), ReadOptions(**options)).read()
+
+
+@pytest.mark.parametrize("twin", ["east.", "ｅａｓｔ"])
+def test_levels_that_nearly_match_are_named(twin):
+    assert f"'east' and '{twin}'" in warnings_of(fit(clean().assign(ward=[twin, *clean().ward[1:]])))[0]

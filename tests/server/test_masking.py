@@ -11,7 +11,7 @@ import silofit
 from silofit.deploy.authority import Authority, new_site_key
 from silofit_client.release.policy import Policy
 from silofit_common.crypto import ring
-from silofit_common.crypto.keys import derive, new_key
+from silofit_common.crypto.keys import derive, key_share, new_pair
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import make_job
@@ -193,8 +193,8 @@ def test_below_the_smallest_group_the_run_waits_and_fails_by_name_without_unmask
     assert not any("sums" in each.answered for each in wiring.log)
 
 
-@pytest.mark.parametrize("forger", [None, "site3", "stranger"])
-def test_a_swapped_key_share_is_refused(sites, tmp_path, forger):
+@pytest.mark.parametrize("forger", [None, "site3", "stranger", "site2"])
+def test_a_key_share_that_is_swapped_or_signed_for_another_run_is_refused(sites, tmp_path, forger):
     def kit(authority, name):
         authority.issue(folder := authority.root / name, name, new_site_key(folder).public_key(), 1)
         return Kit.load(folder, site=True)
@@ -205,7 +205,10 @@ def test_a_swapped_key_share_is_refused(sites, tmp_path, forger):
 
     def meddle(site, message, answer):
         if site == "site0" and "group" in (parts := parts_of(message)):
-            group, forged = Group.unpack(parts["group"]), new_key(signer)[1]
+            group, forged = (
+                Group.unpack(parts["group"]),
+                key_share(new_pair()[1], new_pair()[1], b"old" if forger == "site2" else parts["run"][0], signer),
+            )
             forged = forged if signer else group.keys["site2"].but(public=forged.public)
             parts["group"] = group.but(keys=group.keys | {"site2": forged}).pack()
             message = Message(metadata=message.metadata, content=content(parts))
@@ -232,3 +235,25 @@ def test_a_swapped_key_share_is_refused(sites, tmp_path, forger):
 def test_auto_masks_when_every_sum_has_three_sites(job, count, inline, reason):
     found = reason_not_to_mask(make_job(target="y", **job), count, inline)
     assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda asked: {"survivors": asked.survivors[:-1]},
+        lambda asked: {"sealed": {}},
+        lambda asked: {"sealed": dict.fromkeys(asked.sealed, bytes(45))},
+    ],
+)
+def test_a_seed_is_given_up_only_with_proof_that_all_have_answered(sites, change):
+    def meddle(site, message, answer):
+        if site == "site0" and message.metadata.message_type == Unmask.route:
+            asked = Unmask.unpack((parts := parts_of(message))["request"])
+            message = Message(
+                metadata=message.metadata, content=content(parts | {"request": asked.but(**change(asked)).pack()})
+            )
+        return answer(message)
+
+    wiring = Wiring(sites, meddle=meddle)
+    wiring.fit(secure="on", rounds=1)  # the neighbours, who did get proof, rebuild its seed
+    assert {tuple(e.answered) for e in wiring.log if (e.site, e.route) == ("site0", Unmask.route)} == {("fault",)}

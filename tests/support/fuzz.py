@@ -53,7 +53,7 @@ def outcome(work, success):
 def tables(*paths):
     for path in map(Path, paths):
         whole = path.read_bytes()
-        for seed in range(TRIES):
+        for seed in range(TRIES // (20 if path.suffix in (".sav", ".dta", ".xpt") else 1)):  # each takes a process
             spoil = damaged_inside if path.suffix == ".xlsx" and seed % 4 else damaged
             path.write_bytes(spoil(whole, random.Random(seed)))
             print(path.name, seed, file=sys.stderr)

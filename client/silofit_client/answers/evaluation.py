@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import gram_of
 from silofit_client.answers.standing import far_columns
 from silofit_client.design.matrix import Block, Design, fold
@@ -25,10 +26,11 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
         return {
             "loss": loss.value(block.y, eta).sum(),
             "train": error_sums(residuals, block.y),
-            "below": np.searchsorted(np.sort(-residuals), request.edges),
         }
 
     rows, sums = site.rows(plan.selection), fold(sums_of, site.design(plan).blocks())
+    errors = (block.y - loss.link.to_mean(block.z @ request.weights) for block in site.design(plan).blocks())
+    sums["below"] = count_below(errors, request.edges, request.least)
     held_out = rows.with_known_levels(plan.levels, rows.test if request.held_out else rows.test[:0])
     sums["test"] = fold(sums_of, Design(rows, held_out, plan, site.name).blocks())["train"]
     totals = fold(

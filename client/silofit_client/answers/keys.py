@@ -1,10 +1,12 @@
 """Answers that finish a masked sum. The masking itself is in the release gate."""
 
+import json
+
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.site import Site
 from silofit_common.crypto.keys import unseal
 from silofit_common.protocol.masking import NewKey, Recover, Seeds, Unmask
-from silofit_common.protocol.request import FaultError
+from silofit_common.protocol.request import FaultError, refusal
 
 
 @answers(NewKey)
@@ -19,12 +21,31 @@ def _last_sum(site: Site, nonce: bytes) -> dict[str, bytes]:
     return kept
 
 
+def _opened(kept: dict[str, bytes], sealed: dict[str, bytes]) -> dict[str, bytes]:
+    """A share opens only if its sender was shown the same group and the same request."""
+    try:
+        return {name: unseal(kept[f"with {name}"], box, name) for name, box in sealed.items()}
+    except (KeyError, ValueError):
+        raise refusal("masks", "a neighbour's share is not for this sum") from None
+
+
 @answers(Unmask)
 def unmask(site: Site, request: Unmask) -> Answer:
-    return Answer(clear=Seeds(seeds={site.name: _last_sum(site, request.nonce)["seed"]}))
+    kept = _last_sum(site, request.nonce)
+    unproven = {name for name in kept if name.startswith("with ")} - {
+        f"with {name}" for name in _opened(kept, request.sealed)
+    }
+    if unproven or sorted(request.survivors) != json.loads(kept["members"]):
+        raise refusal("masks", "the server asked to open a sum that not all its members have answered")
+    if mark := kept["mark"]:
+        opened = site.memory.recall("opened") if "opened" in site.memory else {}
+        site.memory.keep("opened", opened | {mark[:32].hex(): mark[32:]})
+    site.memory.keep("sum", kept | {"open": b"yes"})
+    return Answer(clear=Seeds(seeds={site.name: kept["seed"]}))
 
 
 @answers(Recover)
 def recover(site: Site, request: Recover) -> Answer:
-    kept = _last_sum(site, request.nonce)
-    return Answer(clear=Seeds(seeds={name: unseal(kept[f"from {name}"], box) for name, box in request.sealed.items()}))
+    if "open" not in (kept := _last_sum(site, request.nonce)):
+        raise refusal("masks", "the server asked for shares of a sum that is not being opened")
+    return Answer(clear=Seeds(seeds=_opened(kept, request.sealed)))

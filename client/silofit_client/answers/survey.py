@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.counting import count_below
 from silofit_client.design.matrix import fold
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
@@ -131,33 +132,34 @@ def spread(site: Site, request: Spread) -> Answer:
 
 @answers(CountsBelow)
 def counts_below(site: Site, request: CountsBelow) -> Answer:
-    plan = request.plan
-
-    def sums_of(cells: Cells) -> dict[str, Any]:
-        scaled = (values for term, values in zip(plan.terms, plan.filled(cells), strict=True) if term.scaled)
-        pairs = zip(scaled, request.thresholds, strict=True)
-        return {"counts": [np.searchsorted(np.sort(values), edges) for values, edges in pairs]}
-
-    return Answer(fold(sums_of, site.rows(plan.selection).cells()))
+    plan, rows = request.plan, site.rows(request.plan.selection)
+    scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
+    counts = [
+        count_below((np.nan_to_num(term.values(cells), nan=fill) for cells in rows.cells()), edges, request.least)
+        for (term, fill), edges in zip(scaled, request.thresholds, strict=True)
+    ]
+    return Answer({"counts": counts})
 
 
 @answers(Finish)
 def finish(site: Site, request: Finish) -> Answer:
-    site.memory.erase("key", "sum", "secret", "hashes", "matched", "teacher", "used")
+    site.memory.erase("key", "sealing", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
     site.finished = request
     if request.status == 0 and request.message:
         site.say(request.message)
     if request.model is not None and site.out is not None:
         try:
-            site.say(f"The model is in {_keep_model(site.out, request.model, site.overwrite)}.")
+            site.say(f"The model is in {_keep_model(site, site.out, request)}.")
         except (OSError, InputError) as error:
             site.finished = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
     return Answer()
 
 
-def _keep_model(folder: Path, model: str, overwrite: bool) -> Path:
-    text = ModelFile.from_json(model, "The server's model").to_json().encode()
+def _keep_model(site: Site, folder: Path, request: Finish) -> Path:
+    model = ModelFile.from_json((request.model or b"").decode(errors="replace"), "The server's model")
+    model.sites |= {site.name: request.own} if request.own else {}
+    text = model.to_json().encode()
     paths = (folder / ("model.json" if number == 1 else f"model-{number}.json") for number in count(1))
-    path = next(path for path in paths if overwrite or not path.exists() or path.read_bytes() == text)
+    path = next(path for path in paths if site.overwrite or not path.exists() or path.read_bytes() == text)
     write_atomically(path, text)
     return path

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.counting import count_below
 from silofit_client.design.matrix import Block, fold
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, train
-from silofit_common.arrays import Floats
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, MeasuringRequest, Train
+from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
 from silofit_common.seeds import generator
 
 
@@ -26,21 +26,20 @@ def curvature(site: Site, request: Curvature) -> Answer:
     return Answer({"marks": marks})
 
 
-def _loss_sums(request: MeasuringRequest, y: Floats, eta: Floats) -> dict[str, Any]:
-    below = np.searchsorted(np.sort(np.abs(eta - y)), request.thresholds) if request.thresholds else ()
-    return {"rows": len(y), "loss": request.loss.value(y, eta).sum(), "below": below}
-
-
 @answers(Measure)
 def measure(site: Site, request: Measure) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         eta = block.z @ request.weights
-        return _loss_sums(request, block.y, eta) | {
+        return {
+            "rows": len(block),
+            "loss": request.loss.value(block.y, eta).sum(),
             "gradient": request.loss.gradient(block.y, eta) @ block.z if request.gradient else (),
             "curvature": request.loss.curvature(block.y, eta).sum() if request.curvature else (),
         }
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
+    design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
+    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep))
+    return Answer(fold(sums_of, design.blocks(keep)) | {"below": count_below(sizes, request.thresholds, request.least)})
 
 
 @answers(Train)
@@ -61,4 +60,6 @@ def train_locally(site: Site, request: Train) -> Answer:
     random = generator(request.plan.selection.seed, "train", site.name, request.round)
     epochs = request.stragglers.get(site.name, request.epochs)
     weights, partial = train(site.backend or request.backend, rows, descent, epochs, random, request.budget)
-    return Answer(_loss_sums(request, rows.y, eta) | {"weights": len(rows) * weights}, Effort(partial=partial))
+    below = count_below([np.abs(eta - rows.y)], request.thresholds, request.least) if request.thresholds else ()
+    sums = {"rows": len(rows), "loss": request.loss.value(rows.y, eta).sum(), "below": below}
+    return Answer(sums | {"weights": len(rows) * weights}, Effort(partial=partial))

@@ -15,7 +15,7 @@ _STYLES: dict[IdStyle, str] = {"leading zeros": r"^0\d+$", "decimal points": r"^
 def comparable_ids(table: Table, id_column: str, matching: IdMatching) -> Any:
     """Arrow text, in composed Unicode form."""
     ids = pc.utf8_normalize(table[id_column].words, "NFC")
-    return ids if matching == "exact" else pc.replace_substring_regex(pc.utf8_lower(ids), r"^0*(\d+)(\.0*)?$", r"\1")
+    return ids if matching == "strict" else pc.replace_substring_regex(pc.utf8_lower(ids), r"^0*(\d+)(\.0*)?$", r"\1")
 
 
 def id_styles(table: Table, id_column: str) -> tuple[IdStyle, ...]:

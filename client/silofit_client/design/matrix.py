@@ -48,9 +48,9 @@ class Design:
     def __len__(self) -> int:
         return len(self.chosen)
 
-    def blocks(self, keep: Flags | None = None) -> Iterator[Block]:
-        """All the rows, or those to `keep`."""
-        kept = "whole" in vars(self) or len(self) * self.plan.width <= MOST_KEPT_CELLS
+    def blocks(self, keep: Flags | None = None, hold: bool = True) -> Iterator[Block]:
+        """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit."""
+        kept = "whole" in vars(self) or (hold and len(self) * self.plan.width <= MOST_KEPT_CELLS)
         for piece in block_slices(len(self), self.plan.width):
             block = self.whole.take(piece) if kept else self._build(piece)
             yield block if keep is None else block.take(keep[piece])

@@ -21,7 +21,7 @@ from silofit_common.seeds import generator
 ROWS_AT_ONCE = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rows:
     selection: Selection
     columns: dict[str, Column]  # the features and the target, under the job's names
@@ -30,6 +30,7 @@ class Rows:
     dropped: int
     missing: dict[str, int]
     shuffle_label: str
+    places: Ints  # each row's number in the file
     digest_key: bytes = b""
 
     def target(self, rows: Ints) -> Floats:
@@ -96,7 +97,16 @@ def select_rows(table: Table, selection: Selection, site: str, matched: Ints | N
     if count := int(selection.test_fraction * len(kept) + 1e-9):
         held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
     missing = {name: count for name, column in needed.items() if (count := int(column.is_missing.sum()))}
-    return Rows(selection, columns, kept[~held_out], kept[held_out], int((~complete).sum()), missing, label)
+    return Rows(
+        selection=selection,
+        columns=columns,
+        train=kept[~held_out],
+        test=kept[held_out],
+        dropped=int((~complete).sum()),
+        missing=missing,
+        shuffle_label=label,
+        places=table.places,
+    )
 
 
 def usable_column(table: Table, name: str, categorical: bool) -> Column:

@@ -1,4 +1,4 @@
-"""The site's record of each request, and of what its answer held. It holds no values."""
+"""The site's record of each request, and of what its answer held. It holds no value from the data."""
 
 import errno
 import json
@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from silofit_common.protocol.request import Fault, FaultError, Says
+from silofit_client.design.rows import Rows
+from silofit_common.design.plan import Cleaning, Selection
+from silofit_common.losses.loss import Loss
+from silofit_common.protocol.masking import Group
+from silofit_common.protocol.request import FaultError, PlanRequest, Request, Says
+from silofit_common.protocol.training import Fold
 
 
 @dataclass(frozen=True)
@@ -17,22 +22,43 @@ class Leaving:
     clear: list[Says]
 
 
-def record_answer(path: Path, route: str, leaving: Leaving, masked: bool, size: int) -> None:
+def subject(request: Request, group: Group | None, rows: Rows | None) -> dict[str, object]:
+    """What was asked, of which rows, and in whose company."""
+    entry: dict[str, object] = {}
+    selection = request.plan.selection if isinstance(request, PlanRequest) else getattr(request, "selection", None)
+    if isinstance(selection, Selection):
+        entry["columns"] = [name for name in (selection.target, *selection.features, selection.id_column) if name]
+        entry["selection"] = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features"})
+    if rows is not None:
+        entry |= {"rows": len(rows.train), "held_out": len(rows.test), "fingerprint": rows.digest}
+    options = {name: _setting(value) for name, value in request if name != "selection"}
+    entry["options"] = {name: value for name, value in options.items() if value is not None}
+    return entry | ({"group": sorted(group.members)} if group else {})
+
+
+def _setting(value: object) -> object:
+    """Numbers and words, but no weights, keys or models."""
+    if isinstance(value, Loss):
+        return {"name": value.name} | dict(value)
+    if isinstance(value, Fold | Cleaning):
+        return value.model_dump(mode="json", exclude_defaults=True) or None
+    if isinstance(value, dict) and all(isinstance(each, str) for each in value.values()):
+        return value or None
+    return value if isinstance(value, int | float) or (isinstance(value, str) and value) else None
+
+
+def answered(leaving: Leaving, masked: bool, warnings: list[str]) -> dict[str, object]:
     kinds = ["masked sums" if masked else "sums"] if leaving.sums else []
     if not kinds or any(each.from_data for each in leaving.clear):
         kinds.append("clear fields")
     words = [*leaving.sums, *(each.text for each in leaving.clear)]
     hidden = leaving.sums if masked else ()
-    entry = {"kind": " and ".join(kinds), "sent": "; ".join(words) or "nothing from the data"}
-    _append(path, route, entry | {"masked": hidden, "clear": words[len(hidden) :], "bytes": size})
+    entry: dict[str, object] = {"kind": " and ".join(kinds), "sent": "; ".join(words) or "nothing from the data"}
+    return entry | {"masked": hidden, "clear": words[len(hidden) :]} | ({"warnings": warnings} if warnings else {})
 
 
-def record_fault(path: Path, route: str, fault: Fault, size: int) -> None:
-    _append(path, route, {"kind": fault.kind, "sent": fault.text, "bytes": size})
-
-
-def _append(path: Path, route: str, entry: dict[str, object]) -> None:
-    entry = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "request": route} | entry
+def record(path: Path, route: str, entry: dict[str, object], size: int) -> None:
+    entry = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "request": route} | entry | {"bytes": size}
     line = (json.dumps(entry, ensure_ascii=False) + "\n").encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

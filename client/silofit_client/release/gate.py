@@ -9,7 +9,7 @@ import numpy as np
 
 from silofit_client.answers import ANSWERS, Answer
 from silofit_client.keys import offer_key
-from silofit_client.release.audit import Leaving, record_answer, record_fault
+from silofit_client.release.audit import Leaving, answered, record, subject
 from silofit_client.release.masking import Masker
 from silofit_client.release.policy import Policy
 from silofit_client.release.rules import Rules
@@ -24,7 +24,7 @@ from silofit_common.protocol.envelope import size_of
 from silofit_common.protocol.flower import Parts
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import Fault, FaultError, PlanRequest, Request, clear_fields
-from silofit_common.protocol.survey import FINGERPRINT, Columns
+from silofit_common.protocol.survey import FINGERPRINT, Columns, Hello, Verify
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ class Gate:
     announce: Say = say  # takes what the server's console shows too
 
     def __post_init__(self) -> None:
-        self.rules = Rules(self.site, self.policy)
+        self.rules, self._told_unmasked = Rules(self.site, self.policy), False
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
         """The parts of the answer to a message, or of a fault."""
@@ -51,18 +51,48 @@ class Gate:
 
     def release(self, route: str, unpacked: Callable[[], tuple[Request, Parts]]) -> Parts:
         """No error leaves as it is, not even one from reading the request, and nothing leaves unrecorded."""
+        request, group = None, None
         try:
             request, asked = unpacked()
-            parts = self._parts(request, asked)
+            group = Group.unpack(asked["group"]) if "group" in asked else None
+            parts = self._parts(request, group, asked)
+            warned = self._warn()
             if self.audit:
-                record_answer(self.audit, route, self.leaving(request), "masked" in parts, size_of(parts))
+                rows = (
+                    self.site.rows(request.plan.selection)
+                    if request.size and isinstance(request, PlanRequest)
+                    else None
+                )
+                entry = subject(request, group, rows) | answered(self.leaving(request), "masked" in parts, warned)
+                record(self.audit, route, entry, size_of(parts))
         except Exception as error:
             fault = self._fault_for(error)
             parts = {"fault": fault.pack()}
             with suppress(FaultError):  # a fault holds no data, and may be that the log cannot be written
                 if self.audit:
-                    record_fault(self.audit, route, fault, size_of(parts))
+                    entry = subject(request, group, None) if request else {}
+                    record(self.audit, route, entry | {"kind": fault.kind, "sent": fault.text}, size_of(parts))
         return parts
+
+    def _warn(self) -> list[str]:
+        risks, self.rules.warnings = list(dict.fromkeys(self.rules.warnings)), []
+        for risk in risks:
+            self.site.tell(f"a person could be singled out ({risk.rule}): {risk.reason}. {risk.local}", "Warning: at")
+        return [f"{risk.rule}: {risk.reason}" for risk in risks]
+
+    def _say_if_unmasked(self, request: Request) -> None:
+        if isinstance(request, Hello | Verify):
+            self._told_unmasked, why = not request.secure, request.why_unmasked
+            if request.secure:
+                return
+        elif not request.size or self._told_unmasked:
+            return
+        else:
+            self._told_unmasked = True
+            why = "no other party has these columns" if self.rules.is_own_block(request) else ""
+        self.announce(
+            f"This site's sums are not masked, so the server sees them: {why or 'the server gave no reason'}."
+        )
 
     def leaving(self, request: Request) -> Leaving:
         """What the answer to this request holds."""
@@ -71,12 +101,16 @@ class Gate:
         ]
         return Leaving(request.summed, list(dict.fromkeys([*clear, *[FINGERPRINT] * bool(request.size)])))
 
-    def _parts(self, request: Request, asked: Parts) -> Parts:
-        site, group = self.site, Group.unpack(asked["group"]) if "group" in asked else None
+    def _parts(self, request: Request, group: Group | None, asked: Parts) -> Parts:
+        site, run = self.site, asked.get("run", [b""])[0]
         if request.size * (ring.SLOT_BYTES if group else 8) > MAX_MESSAGE_BYTES:
             raise FaultError("input", "the answer would be over the message limit")
-        self.rules.check_group(request, len(set(group.members)) if group else None)
-        masker = Masker(site, group, asked["request"]) if group else None
+        self.rules.check_group(request, group)
+        if group:
+            masker = Masker(site, group, asked["request"], self.rules.check_reopening(request, asked["request"], group))
+        else:
+            masker = None
+            self._say_if_unmasked(request)
         with np.errstate(all="ignore"):
             admitted = [self.rules.admit(part) for part in request.parts]
             answer, *others = (ANSWERS[type(part)](site, part) for part in admitted)
@@ -92,14 +126,14 @@ class Gate:
         if digest:
             parts["digest"] = [digest.encode()]
         if answer.offer_key or masker:
-            parts["key"] = offer_key(site)
+            parts["key"] = offer_key(site, run)
         return parts
 
     def _as_shared(self, declared: type[Packet], clear: Packet | None) -> Packet:
         if clear is None or type(clear) is not declared:
             raise TypeError("the clear fields are not those that the request declares")
         if isinstance(clear, Columns):
-            return clear.but(min_group=self.policy.min_group)
+            return clear.but(min_group=self.policy.min_group, min_rows_per_term=self.policy.min_rows_per_term)
         summaries = [name for name, says in clear_fields(declared).items() if says.summary]
         return clear if self.policy.share_summaries or not summaries else clear.but(**dict.fromkeys(summaries))
 

@@ -1,7 +1,7 @@
 """A site's policy file. The server cannot relax it. rules.py applies it to requests."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -11,14 +11,21 @@ from silofit_common.files import read_toml
 from silofit_common.job import Names
 from silofit_common.names import suggestion
 
+LEDGER_FILE = "ledger.sqlite"
+
 
 class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    disclosure: Literal["warn", "refuse", "ignore"] = "warn"
+    ledger: Path | None = None
     min_rows: int = Field(default=10, ge=0)
     min_level_rows: int = Field(default=3, ge=0)
     min_rows_per_term: float = Field(default=3, ge=0)
     min_group: int = Field(default=3, ge=0)
+    max_levels: int = Field(default=40, ge=0)
+    max_level_share: float = Field(default=1 / 3, ge=0)
+    max_level_length: int = Field(default=80, ge=0)
     require_secure: bool = False
     share_summaries: bool = True
     allow_full_batch_mae: bool = False
@@ -32,14 +39,19 @@ class Policy(BaseModel):
         for name in rules.keys() - cls.model_fields.keys():
             raise InputError(f"{path}: a policy has no rule '{name}'.{suggestion(name, cls.model_fields)}")
         try:
-            return cls(**rules)
+            policy = cls(**rules)
         except ValidationError as error:
             raise InputError(f"{path}: {first_problem(error)}.") from None
+        if path is None or (policy.ledger is None and policy.disclosure != "refuse"):
+            return policy
+        # Beside the policy, so that the same ledger is found from any working folder.
+        return policy.model_copy(update={"ledger": (path.parent / (policy.ledger or LEDGER_FILE)).absolute()})
 
     @classmethod
     def unrestricted(cls) -> Self:
         """For a federation on one machine, whose user already holds every file."""
         return cls(
+            disclosure="ignore",
             min_rows=0,
             min_level_rows=0,
             min_rows_per_term=0,

@@ -1,43 +1,58 @@
-"""The policy, applied to requests. A refusal names the rule and carries no data."""
+"""The policy, applied to each kind of request. A refusal names the rule and carries no data."""
 
-from collections.abc import Iterable
+import hashlib
 from functools import singledispatchmethod
-from weakref import ref
+from typing import TypeVar, cast
 
 import numpy as np
 
 from silofit_client.answers.matching import shared_rows
 from silofit_client.answers.teaching import labelled_rows
 from silofit_client.design.rows import Rows
-from silofit_client.release.policy import Policy
-from silofit_client.site import Site
-from silofit_common.arrays import Ints
-from silofit_common.design.plan import Selection
-from silofit_common.names import key
-from silofit_common.protocol.evaluation import Evaluate
+from silofit_client.release.guards import dominant_residual
+from silofit_client.release.risk import Risk
+from silofit_client.release.row_rules import RowRules
+from silofit_common.arrays import Floats
+from silofit_common.protocol.evaluation import Evaluate, OwnSlopes, Sandwich
 from silofit_common.protocol.joined import Cross, Hashes, Learn, Match, Score, Teach
-from silofit_common.protocol.request import FaultError, PlanRequest, Request, refusal
+from silofit_common.protocol.masking import Group
+from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
 from silofit_common.protocol.survey import CountsBelow, Declare, Hello, Means, Spread, Verify
-from silofit_common.protocol.training import Gram, LossRequest
+from silofit_common.protocol.training import Gram, LossRequest, Measure, MeasuringRequest
+
+Counting = TypeVar("Counting", bound=CountsBelow | MeasuringRequest)
 
 
-class Rules:
-    def __init__(self, site: Site, policy: Policy) -> None:
-        self.site, self.policy = site, policy
-        self._judged: ref[Rows] | None = None
-        self._allowed: set[tuple[int, int]] = set()  # numbers of terms and of folds, for the rows last judged
-
-    def check_group(self, request: Request, members: int | None) -> None:
-        """`members` is the number of sites in the masked sum, or None if it is not masked."""
-        if members is None:
-            if request.size and not self._is_own_block(request):
+class Rules(RowRules):
+    def check_group(self, request: Request, group: Group | None) -> None:
+        if group is None:
+            if request.size and not self.is_own_block(request):
                 self.check_unmasked()
-        elif members < 2:
+            return
+        self.check_group_size(len(set(group.members)))
+
+    def check_group_size(self, members: int) -> None:
+        if members < 2:
             raise refusal("min_group", "a masked sum needs at least two sites")
-        elif members < self.policy.min_group:
+        if members < self.policy.min_group:
             raise refusal(f"min_group = {self.policy.min_group}", f"a masked sum would have only {members} sites")
 
-    def _is_own_block(self, request: Request) -> bool:
+    def check_reopening(self, request: Request, packed: list[bytes], group: Group) -> bytes | None:
+        """The same sum over two groups shows the sites between them. Returns a mark to keep once this one is opened."""
+        if isinstance(request, ModelRequest):  # these are many, and each has weights of its own
+            return None
+        mark, members = (
+            hashlib.sha256(b"\0".join(each)).digest() for each in (packed, map(str.encode, sorted(group.members)))
+        )
+        opened = self.site.memory.recall("opened") if "opened" in self.site.memory else {}
+        if opened.get(mark.hex(), members) != members:
+            reason = (
+                "this sum was already opened over another group of sites. Start a new run with the sites that remain"
+            )
+            self.meet([Risk("one group", reason, "The difference would show the sites that left or joined.")])
+        return mark + members
+
+    def is_own_block(self, request: Request) -> bool:
         """In a vertical or transfer run, nobody else has this party's columns, so their sums cannot be masked."""
         joined = isinstance(request, PlanRequest) and request.plan.selection.id_column is not None
         if joined:
@@ -71,14 +86,28 @@ class Rules:
         return request
 
     def foresee(self, request: Request) -> None:
-        """Judge a request of a manifest, whose terms and weights are not known yet."""
+        """Judge a request of a manifest. The site's own levels and its own fit stand in for the pooled ones."""
         for part in request.parts:
-            if isinstance(part, PlanRequest):
-                self._check_rows_of(part)
-            elif isinstance(part, Hello):
-                self.admit(part)
-            if isinstance(part, LossRequest):
-                self._check_exposure(part, np.zeros(0), np.zeros(0))
+            if not isinstance(part, PlanRequest):
+                continue
+            selection, rows = part.plan.selection, self._check_rows_of(part)
+            # Until the ids are matched, as in `silofit check`, the rows of a joined run are not known.
+            if selection.id_column is None or "matched" in self.site.memory:
+                self.compare_with_ledger(selection, part.fold_count)
+                if isinstance(part, Teach | Learn):
+                    self._check_overlap(part, record=False)
+            if isinstance(part, CountsBelow | MeasuringRequest):
+                self._in_groups(part)
+            if isinstance(part, Sandwich | OwnSlopes) and self.guards:
+                look = self.look(rows, rows.train)
+                self.meet(dominant_residual(look.own_fit() - look.sample.y))
+            if isinstance(part, LossRequest) and self._may_expose(part):
+                look = self.look(rows, rows.train)
+                y = look.sample.y[: 0 if isinstance(part, MeasuringRequest) and part.thresholds else None]  # no δ yet
+                starts_fitted = isinstance(part, Measure) and part.curvature
+                self._check_exposure(
+                    part, y, look.own_fit()[: len(y)] if starts_fitted else y * 0 + look.sample.y.mean()
+                )
 
     @admit.register
     def _verify(self, request: Verify) -> Request:
@@ -87,23 +116,43 @@ class Rules:
 
     @admit.register
     def _any_statistic(self, request: PlanRequest) -> Request:
-        self._check_rows_of(request)
+        self._release_rows_of(request)
+        return request
+
+    @admit.register
+    def _counts(self, request: CountsBelow) -> Request:
+        self._release_rows_of(request)
+        return self._in_groups(request)
+
+    @admit.register
+    def _squared_residuals(self, request: Sandwich | OwnSlopes) -> Request:
+        self._release_rows_of(request)
+        if self.guards:
+            blocks = self.site.design(request.plan).blocks()
+            self.meet(dominant_residual(np.concatenate([block.residuals(request.weights) for block in blocks])))
         return request
 
     @admit.register
     def _loss(self, request: LossRequest) -> Request:
-        self._check_rows_of(request)
-        if self._shows_whole_gradient(request) and not request.loss.quadratic:
+        self._release_rows_of(request)
+        if self._may_expose(request):
             blocks = self.site.design(request.plan).blocks(self.site.in_fold(request.plan, request.fold))
             y, eta = map(np.concatenate, zip(*((block.y, block.z @ request.weights) for block in blocks), strict=True))
             self._check_exposure(request, y, eta)
-        return request
+        return self._in_groups(request) if isinstance(request, MeasuringRequest) else request
 
     @admit.register
     def _evaluate(self, request: Evaluate) -> Request:
-        rows = self._check_rows_of(request)
-        enough = len(rows.with_known_levels(request.plan.levels, rows.test)) >= self.policy.min_rows
-        return request if enough else request.but(held_out=False)
+        """The histogram decides nothing, so its bins are merged under "warn" too."""
+        rows = self._release_rows_of(request)
+        held_out = rows.with_known_levels(request.plan.levels, rows.test)
+        allowed = len(held_out) >= max(self.policy.min_rows, 1)
+        if allowed and self.refuses:
+            target = rows.target(held_out)
+            allowed = not any(dominant_residual(target - target.mean()))
+        return request.but(
+            held_out=allowed and request.held_out, least=max(self.policy.min_level_rows * self.guards, 1)
+        )
 
     @admit.register
     def _hashes(self, request: Hashes) -> Request:
@@ -118,26 +167,30 @@ class Rules:
 
     @admit.register
     def _cross(self, request: Cross) -> Request:
-        terms = sum(request.widths.values()) - 1  # of the whole model
-        self.rows(request.plan.selection, terms, request.fold_count)
+        self.rows(
+            request.plan.selection, sum(request.widths.values()) - 1, request.fold_count
+        )  # the whole model's terms
+        self._release_rows_of(request)
         return request
 
     @admit.register
     def _teach(self, request: Teach) -> Request:
-        everybody, overlap = self._check_rows_of(request), self._check_overlap(request)
-        if 0 < len(everybody.train) - len(overlap.train) < self.policy.min_rows:  # two means would differ by just these
-            raise refusal(f"min_rows = {self.policy.min_rows}", "too few rows lie outside the overlap")
+        self._release_rows_of(request)
+        self._check_overlap(request, record=True)
         return request
 
     @admit.register
     def _learn(self, request: Learn) -> Request:
         """Labels are scarce by definition, so min_rows_per_term binds the overlap only. Other rules bind both."""
-        self._check_overlap(request)
+        self._check_overlap(request, record=True)
         if not (labelled := labelled_rows(self.site, request)):
             return request
         self.check_columns([request.target])
         try:
             self.check_rows(labelled, labelled.train, scope=" among the labelled rows")
+            look = self.look(labelled, labelled.train, " among the labelled rows")
+            self.meet([*look.dominant_rows(), *look.small_cells()])
+            self.meet(self.ledger_risks(labelled, [labelled.train], record=True))
         except FaultError as error:
             if len(labelled.train):
                 self.site.say(f"This site's own labels are not used, by {error.fault.text}.")
@@ -154,82 +207,44 @@ class Rules:
         if not self.policy.allow_scoring:
             raise refusal("allow_scoring = false", "this site takes no part in joint scoring")
 
-    def _check_overlap(self, request: PlanRequest) -> Rows:
-        return self.rows(request.plan.selection.but(matched=True), len(request.plan.terms))
+    def _check_overlap(self, request: Teach | Learn, record: bool) -> None:
+        everybody, selection = (
+            len(self.site.rows(request.plan.selection).train),
+            request.plan.selection.but(matched=True),
+        )
+        outside = everybody - len(self.rows(selection, len(request.plan.terms)).train)
+        if isinstance(request, Teach) and 0 < outside < self.policy.min_rows:  # two means would differ by just these
+            raise refusal(f"min_rows = {self.policy.min_rows}", "too few rows lie outside the overlap")
+        self.compare_with_ledger(selection, record=record)
 
     def _check_rows_of(self, request: PlanRequest) -> Rows:
         if request.plan.sites and not self.policy.share_summaries:
             raise refusal("share_summaries = false", "site effects would show this site's own means")
         return self.rows(request.plan.selection, len(request.plan.terms), request.fold_count)
 
-    def _shows_whole_gradient(self, request: LossRequest) -> bool:
-        if request.gradient_rows is None or self.policy.allow_full_batch_mae:
-            return False
-        return not 0 < request.gradient_rows < len(self.site.rows(request.plan.selection).train)
-
-    def _check_exposure(self, request: LossRequest, y: np.ndarray, eta: np.ndarray) -> None:
-        if self._shows_whole_gradient(request) and (reason := request.loss.exposure(y, eta)):
-            raise refusal("allow_full_batch_mae = false", reason)
-
-    def rows(self, selection: Selection, terms: int = 0, folds: int = 1) -> Rows:
-        """The selected rows, if sums over them, or over each of their folds, may leave."""
-        self.check_selection(selection)
-        rows = self.site.rows(selection)
-        if self._judged is None or self._judged() is not rows:
-            self.check_rows(rows, rows.train)
-            self._judged, self._allowed = ref(rows), set()
-        if (terms, folds) not in self._allowed:
-            self._check_terms(len(rows.train), terms, _scope(rows))
-            fold_of = rows.fold_of(folds) if folds > 1 else None
-            for fold in range(folds) if folds > 1 else ():
-                self.check_rows(rows, rows.train[fold_of == fold], terms, " in a cross-validation fold")
-            self._allowed.add((terms, folds))
+    def _release_rows_of(self, request: PlanRequest) -> Rows:
+        rows = self._check_rows_of(request)
+        self.compare_with_ledger(request.plan.selection, request.fold_count, record=True)
         return rows
 
-    def check_selection(self, selection: Selection) -> None:
-        if self.policy.deny_columns or self.policy.allow_columns is not None:
-            self.check_columns(name for name in (*selection.features, selection.target, selection.id_column) if name)
+    def _in_groups(self, request: Counting) -> Counting:
+        """Counts below thresholds that the server chooses can close in on one row's value."""
+        least = self.policy.min_level_rows
+        if not self.guards or least < 2 or (isinstance(request, MeasuringRequest) and not request.thresholds):
+            return request
+        if self.refuses:
+            return cast(Counting, request.but(least=least))
+        what = "value, as for a median" if isinstance(request, CountsBelow) else "residual, as for an automatic δ"
+        self.meet([Risk("counts", f"counts below thresholds can show one row's {what}", '"refuse" would merge them.')])
+        return request
 
-    def check_columns(self, names: Iterable[str]) -> None:
-        policy = self.policy
-        for name in names:
-            if key(name) in map(key, policy.deny_columns):
-                raise refusal("deny_columns", f"column '{name}' may not be used")
-            if policy.allow_columns is not None and key(name) not in map(key, policy.allow_columns):
-                raise refusal("allow_columns", f"column '{name}' is not on the list")
+    def _may_expose(self, request: LossRequest) -> bool:
+        return not (request.gradient_rows is None or self.policy.allow_full_batch_mae or request.loss.quadratic)
 
-    def check_rows(self, rows: Rows, chosen: Ints, terms: int = 0, scope: str = "") -> None:
-        policy, scope = self.policy, scope or _scope(rows)
-        if len(chosen) < policy.min_rows:
-            causes = ", ".join(f"{name} ({count:,})" for name, count in rows.missing.items())
-            local = f"{len(chosen):,} usable rows{scope}." + (f" Missing cells: {causes}." if causes else "")
-            raise refusal(f"min_rows = {policy.min_rows}", f"too few usable rows{scope}", local)
-        self._check_terms(len(chosen), terms, scope)
-        for name in rows.columns if policy.min_level_rows > 1 else ():
-            for group, count in _groups(rows, name, chosen).items():
-                if 0 < count < policy.min_level_rows:
-                    raise refusal(
-                        f"min_level_rows = {policy.min_level_rows}",
-                        f"column '{name}' has a rare level{scope}",
-                        f"'{name}' is {group} in {count} row(s){scope}.",
-                    )
-
-    def _check_terms(self, rows: int, terms: int, scope: str) -> None:
-        if rows < (each := self.policy.min_rows_per_term) * terms:
-            raise refusal(f"min_rows_per_term = {each:g}", f"too few rows{scope} for {terms} terms")
-
-
-def _scope(rows: Rows) -> str:
-    return " in the overlap" if rows.selection.matched else ""
-
-
-def _groups(rows: Rows, name: str, chosen: Ints) -> dict[str, int]:
-    """The sets of rows that this column singles out. A number that is nearly constant does so as a category would."""
-    column = rows.columns[name]
-    gaps = int(column.is_missing[chosen].sum())
-    groups = {"filled in": len(chosen) - gaps} if gaps else {}
-    if name in rows.selection.categorical:
-        return groups | {f"'{level}'": count for level, count in rows.level_counts(name, chosen).items()}
-    values = column.numbers[chosen][~column.is_missing[chosen]]
-    usual = np.sort(values[:255])[len(values[:255]) // 2] if len(values) else 0.0
-    return groups | {f"other than {usual:g}": int(np.count_nonzero(values != usual))}
+    def _check_exposure(self, request: LossRequest, y: Floats, eta: Floats) -> None:
+        if not (reason := request.loss.exposure(y, eta)):
+            return
+        if not 0 < (request.gradient_rows or 0) < len(self.site.rows(request.plan.selection).train):
+            raise refusal("allow_full_batch_mae = false", reason)
+        # With short or few steps, the batches of an epoch add up to the whole table's gradient, whatever their size.
+        self.meet([Risk("allow_full_batch_mae = false", reason, "Batches do not hide that, since they add up to it.")])

@@ -18,18 +18,29 @@ from silofit_common.crypto.kit import Kit, common_name, is_current, is_site
 from silofit_common.protocol.masking import KeyShare
 
 SEED_BYTES = 16
-_SIGNED_PREFIX = b"silofit key share 1\0"
 _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
-def new_key(kit: Kit | None) -> tuple[bytes, KeyShare]:
-    """A private key and its public share."""
+def new_pair() -> tuple[bytes, bytes]:
+    """A private and a public X25519 key."""
     private = X25519PrivateKey.generate()
-    public = private.public_key().public_bytes_raw()
+    return private.private_bytes_raw(), private.public_key().public_bytes_raw()
+
+
+def _signed(share: KeyShare, run: bytes) -> bytes:
+    return b"silofit key share 2\0" + b"".join(
+        len(each).to_bytes(4) + each for each in (run, share.public, share.sealing)
+    )
+
+
+def key_share(public: bytes, sealing: bytes, run: bytes, kit: Kit | None) -> KeyShare:
+    """Signed for this run alone."""
+    share = KeyShare(public=public, sealing=sealing)
     if kit is None:
-        return private.private_bytes_raw(), KeyShare(public=public)
-    signature, certificate = kit.key.sign(_SIGNED_PREFIX + public, _ECDSA), kit.certificate.public_bytes(Encoding.DER)
-    return private.private_bytes_raw(), KeyShare(public=public, signature=signature, certificate=certificate)
+        return share
+    return share.but(
+        signature=kit.key.sign(_signed(share, run), _ECDSA), certificate=kit.certificate.public_bytes(Encoding.DER)
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -42,11 +53,11 @@ def _signer(der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate, ec.Ellipt
     return common_name(certificate), certificate, public
 
 
-def is_signed_by(name: str, share: KeyShare, kit: Kit) -> bool:
+def is_signed_by(name: str, share: KeyShare, run: bytes, kit: Kit) -> bool:
     """Whether the site of this name, in the kit's federation, signed the share."""
     try:
         signer, certificate, public = _signer(share.certificate, kit.ca_pem)
-        public.verify(share.signature, _SIGNED_PREFIX + share.public, _ECDSA)
+        public.verify(share.signature, _signed(share, run), _ECDSA)
     except (ValueError, TypeError, InvalidSignature):
         return False
     return signer == name and is_current(certificate)
@@ -56,6 +67,12 @@ def agree(private: bytes, publics: dict[str, bytes]) -> dict[str, bytes]:
     """The secret shared with each peer."""
     key = X25519PrivateKey.from_private_bytes(private)
     return {name: key.exchange(X25519PublicKey.from_public_bytes(public)) for name, public in publics.items()}
+
+
+@lru_cache(maxsize=1024)
+def lasting_secret(private: bytes, public: bytes) -> bytes:
+    """For the key pairs that last a whole run."""
+    return agree(private, {"": public})[""]
 
 
 def derive(secret: bytes, *labels: str | int | bytes) -> bytes:
@@ -70,14 +87,14 @@ def stream(key: bytes, length: int) -> bytes:
     return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor().update(bytes(length))
 
 
-def seal(key: bytes, secret: bytes) -> bytes:
+def seal(key: bytes, secret: bytes, sender: str = "") -> bytes:
     nonce = os.urandom(12)
-    return nonce + ChaCha20Poly1305(key).encrypt(nonce, secret, None)
+    return nonce + ChaCha20Poly1305(key).encrypt(nonce, secret, sender.encode())
 
 
-def unseal(key: bytes, sealed: bytes) -> bytes:
+def unseal(key: bytes, sealed: bytes, sender: str = "") -> bytes:
     try:
-        return ChaCha20Poly1305(key).decrypt(sealed[:12], sealed[12:], None)
+        return ChaCha20Poly1305(key).decrypt(sealed[:12], sealed[12:], sender.encode())
     except InvalidTag:
         raise ValueError("the sealed secret was altered or is for somebody else") from None
 

@@ -40,7 +40,7 @@ class Selection(Packet):
     test_fraction: float = Field(default=0.0, ge=0, lt=1)
     seed: int = 0
     id_column: Label | None = None  # set in vertical and transfer runs only
-    match_ids: IdMatching = "exact"
+    match_ids: IdMatching = "strict"
     matched: bool = False  # only the rows whose ids the other parties have too, in order of id
 
 

@@ -29,7 +29,7 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         features=columns,
         categorical=tuple(levels),
         cleaning=Cleaning.of(model.job.items()),
-        match_ids=model.job.get("match_ids", "exact"),
+        match_ids=model.job.get("match_ids", "strict"),
         missing=model.job.get("missing", "drop"),
     )
     return Plan.unscaled(selection, terms, levels).but(fill=np.array([each.mean for each in records]), intercept=False)

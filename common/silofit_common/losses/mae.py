@@ -8,7 +8,7 @@ from pydantic import Field
 from silofit_common.arrays import Floats
 from silofit_common.losses.loss import Loss
 
-EXPOSURE = "MAE gradients over a whole table can expose a row. Use Huber, or fedavg with smaller batches"
+EXPOSURE = "MAE gradients over a whole table can expose a row. Use Huber at its automatic δ"
 
 
 class Absolute(Loss):

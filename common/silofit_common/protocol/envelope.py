@@ -1,7 +1,7 @@
 """Packets inside a Flower Message: one ConfigRecord whose values are lists of bytes.
 
-A request has the parts `protocol`, `request` and, under masking, `group`. An answer has `fault`, or any of `clear`,
-`digest` and `sums`. Under masking `masked` takes the place of `sums`, and `key` brings the next sum's key share.
+A request has the parts `protocol`, `request`, `run` and, under masking, `group`. An answer has `fault`, or any of
+`clear`, `digest` and `sums`. Under masking `masked` takes the place of `sums`, and `key` brings the next key share.
 """
 
 from flwr.app import Message

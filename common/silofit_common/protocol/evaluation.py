@@ -5,7 +5,16 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from silofit_common.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import ModelRequest, PlanRequest, Request, Says, SentRequest, Sum, upper_size
+from silofit_common.protocol.request import (
+    Least,
+    ModelRequest,
+    PlanRequest,
+    Request,
+    Says,
+    SentRequest,
+    Sum,
+    upper_size,
+)
 from silofit_common.protocol.training import LOSS, LossRequest, Thresholds
 from silofit_common.results.metrics import ERROR_SUMS
 from silofit_common.results.model import Metrics
@@ -40,6 +49,7 @@ class Evaluate(LossRequest):
 
     fold: None = None
     edges: Thresholds = ()  # of a histogram of y minus its prediction
+    least: Least = 1
     held_out: bool = True  # if false, the totals over the held-out rows are zero
     pooled: Pooled | None = None
     also: tuple[SentRequest, ...] = Field(default=(), max_length=8)  # further sums over the same plan

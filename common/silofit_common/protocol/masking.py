@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
@@ -14,9 +15,10 @@ NEIGHBOURS = 16
 
 
 class KeyShare(Packet):
-    """A single-use X25519 public key, signed with the site's kit if it has one."""
+    """Two X25519 public keys, signed with the site's kit if it has one."""
 
-    public: Blob
+    public: Blob  # for the pairwise masks of one sum
+    sealing: Blob  # for sealing shares, throughout the run
     signature: Blob = b""
     certificate: Blob = b""
 
@@ -51,6 +53,8 @@ class Unmask(Request):
     clear = Seeds
 
     nonce: Blob
+    survivors: tuple[Label, ...] = Field(max_length=MAX_SITES)
+    sealed: dict[Label, Blob] = Field(max_length=NEIGHBOURS)  # each neighbour's share, which proves that it answered
 
 
 class Recover(Request):
@@ -63,9 +67,10 @@ class Recover(Request):
     sealed: dict[Label, Blob] = Field(max_length=NEIGHBOURS)
 
 
-def circle(members: Sequence[str], nonce: bytes) -> list[str]:
-    """The members in an order that is new for each sum."""
-    return sorted(members, key=lambda name: hashlib.sha256(nonce + name.encode()).digest())
+@lru_cache(maxsize=8)
+def circle(members: frozenset[str]) -> tuple[str, ...]:
+    """The members in an order that depends on their names alone, so the server cannot shuffle until it suits."""
+    return tuple(sorted(members, key=lambda name: hashlib.sha256(name.encode()).digest()))
 
 
 def neighbours(order: Sequence[str], position: int) -> list[str]:

@@ -20,6 +20,8 @@ from silofit_common.errors import InputError
 from silofit_common.packet import Array, Packet
 
 Sums = dict[str, Floats]
+# Counts take the sorted values in groups of this many, each at its mean. A site's policy may raise it.
+Least = Annotated[int, Field(ge=1, le=10**9)]
 
 
 class Sum(NamedTuple):

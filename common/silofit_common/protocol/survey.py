@@ -6,13 +6,15 @@ from pydantic import Field, model_validator
 
 from silofit_common.design.plan import Cleaning, Levels, Selection
 from silofit_common.limits import MAX_COLUMNS
-from silofit_common.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import PlanRequest, Request, Says, SentRequest, Sum
+from silofit_common.packet import Array, Blob, Count, Label, Packet
+from silofit_common.protocol.request import Least, PlanRequest, Request, Says, SentRequest, Sum
+from silofit_common.results.model import SiteRecord
 
 # A "category" holds numbers that its file marks as levels. A "labelled" column has a word for each of its codes.
 ColumnKind = Literal["number", "text", "category", "labelled", "date", "empty"]
 CATEGORY_KINDS = ("text", "category", "labelled")
 ROW_COUNTS = Says("counts of rows and missing cells")
+_LIMITS = Says("the limits that the policy sets", from_data=False)
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
 
 
@@ -29,7 +31,8 @@ class Identify(Request):
 
 class Columns(Packet):
     kinds: Annotated[dict[Label, ColumnKind], Field(max_length=MAX_COLUMNS), Says("column names and kinds")]
-    min_group: Annotated[Count, Says("the limits that the policy sets", from_data=False)] = 0
+    min_group: Annotated[Count, _LIMITS] = 0
+    min_rows_per_term: Annotated[float, _LIMITS] = 0
 
 
 class Hello(Request):
@@ -39,6 +42,8 @@ class Hello(Request):
     anchor: Label  # a column that must be there, which shows that the header was found
     cleaning: Cleaning = Cleaning()
     secure: bool
+    why_unmasked: Label = ""
+    job: dict[Label, str] = Field(default={}, max_length=200)  # its options in words, for the audit log
     joined: bool = False
     scoring: bool = False
 
@@ -77,6 +82,7 @@ class Verify(Request):
 
     selection: Selection
     secure: bool
+    why_unmasked: Label = ""
 
 
 class Means(PlanRequest):
@@ -101,6 +107,7 @@ class CountsBelow(PlanRequest):
     route = "query.below"
 
     thresholds: Array  # one row for each term that the scaler applies to
+    least: Least = 1
 
     def sums(self) -> dict[str, Sum]:
         return {"counts": Sum("counts of values below shared thresholds", self.thresholds.shape)}
@@ -117,4 +124,5 @@ class Finish(Request):
 
     status: Literal[0, 1, 2]
     message: str = ""
-    model: str | None = None
+    model: Blob | None = None  # JSON, with no site's own figures
+    own: SiteRecord | None = None  # the figures of the site that gets this

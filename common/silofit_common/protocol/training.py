@@ -9,7 +9,7 @@ from silofit_common.job import Backend
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
 from silofit_common.losses.loss import SentLoss
 from silofit_common.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import ModelRequest, PlanRequest, Says, Sum, upper_size
+from silofit_common.protocol.request import Least, ModelRequest, PlanRequest, Says, Sum, upper_size
 
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Thresholds = Annotated[tuple[float, ...], Field(max_length=1024)]
@@ -69,6 +69,7 @@ class LossRequest(ModelRequest):
 
 class MeasuringRequest(LossRequest):
     thresholds: Thresholds = ()  # count the residuals whose size is below each
+    least: Least = 1
 
     def sums(self) -> dict[str, Sum]:
         return {"rows": ROWS, "loss": LOSS, "below": Sum("counts of residual sizes", (len(self.thresholds),))}

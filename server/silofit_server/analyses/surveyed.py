@@ -17,7 +17,15 @@ from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue, select
 from silofit_server.survey.disagreements import report_disagreements
-from silofit_server.survey.survey import Survey, outline, report_rows, survey_requests, survey_terms
+from silofit_server.survey.survey import (
+    Survey,
+    check_rows_per_term,
+    count_terms,
+    outline,
+    report_rows,
+    survey_requests,
+    survey_terms,
+)
 
 
 @dataclass(frozen=True)
@@ -51,12 +59,17 @@ class Surveyed(Analysis[Result]):
     def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
         job, federation = self.job, session.federation
         federation.stage, federation.courier.digests = Stage("the survey"), {}
-        greetings = federation.ask(Hello(anchor=job.target, cleaning=Cleaning.of(job), secure=federation.secure)).clear
+        why = session.checkpoint.secure_reason or ""
+        hello = Hello(
+            anchor=job.target, cleaning=Cleaning.of(job), secure=not why, why_unmasked=why, job=job.in_words()
+        )
+        greetings = federation.ask(hello).clear
         catalogue = Catalogue(greetings)
         catalogue.check_named(job)
         selection = select(job, catalogue, job.features, job.target, session.note)
         manifest = manifest_of([self, *others], outline(job, selection))
         declared = federation.ask(Declare(selection=selection, manifest=manifest)).clear
+        check_rows_per_term(job, greetings, declared, count_terms(job, selection, declared))
         federation.roster = report_rows(declared, session.note)
         report_disagreements(job, selection, declared, session.note)
         federation.courier.digests = {site: each.digest for site, each in declared.items()}
@@ -73,7 +86,9 @@ def _rejoin(session: Session, survey: Survey) -> None:
     federation.roster, federation.smallest_group = checkpoint.roster, checkpoint.smallest_group
     courier = federation.courier
     courier.digests = {site: each.digest for site, each in survey.declared.items()}
-    request = Verify(selection=survey.plan.selection, secure=federation.secure)
+    request = Verify(
+        selection=survey.plan.selection, secure=federation.secure, why_unmasked=checkpoint.secure_reason or ""
+    )
     _, faults = courier.exchange({site: request for site in courier.present() if site in federation.roster})
     if changed := {site: fault for site, fault in faults.items() if fault.kind in ("changed", "input")}:
         raise InputError(f"Cannot resume. {describe(changed)} Restore the data, or start over with --overwrite alone.")

@@ -54,7 +54,7 @@ class Transfer(Joined):
         for doubt in overlap.doubts(job):
             session.note(doubt)
         session.say(f"The parties share {rows:,} ids.")
-        surveys = {party: self.survey_party(session, party, selection) for party, selection in selections.items()}
+        surveys = self.survey_parties(session, greetings, selections, one_model=False)
         if featureless := [party for party, each in surveys.items() if not each.plan.terms]:
             raise InputError(f"Transfer needs a feature at each party, and {listing(featureless)} has none.")
         plans = {party: each.standardised().but(intercept=False) for party, each in surveys.items()}

@@ -36,15 +36,15 @@ class Vertical(Joined):
 
     def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> ModelFile:
         job = self.job
-        holder, selections = _divide_columns(session, greet(session.federation, job, str(job.id_column)))
+        greetings = greet(session.federation, job, str(job.id_column))
+        holder, selections = _divide_columns(session, greetings)
         overlap = match_ids(session.federation, selections)
         offered = listing(f"{each.count:,} at {party}" for party, each in overlap.offered.items())
         session.note(f"The parties share {overlap.rows:,} ids among their complete rows ({offered}).")
         for doubt in overlap.doubts(job):
             session.note(doubt)
-        surveys = {
-            party: self.survey_party(session, party, each.but(matched=True)) for party, each in selections.items()
-        }
+        matched = {party: each.but(matched=True) for party, each in selections.items()}
+        surveys = self.survey_parties(session, greetings, matched, one_model=True)
         for party, each in surveys.items():
             if party != holder and not each.plan.terms:
                 raise InputError(

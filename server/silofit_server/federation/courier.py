@@ -1,5 +1,6 @@
 """One round trip. Each site comes back with an answer that has been checked, or with a fault."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -37,6 +38,7 @@ class Courier:
     traffic: Traffic = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # what each site's data looked like at the survey
     keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
+    run: bytes = field(default_factory=lambda: os.urandom(16))  # key shares are signed for it
     _nodes: dict[str, int] = field(default_factory=dict)
 
     def present(self) -> dict[str, int]:
@@ -52,7 +54,7 @@ class Courier:
         faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
         for site, request in requests.items():
             if id(request) not in packed:
-                packed[id(request)] = Message(content(request_parts(request)), 0, request.route)
+                packed[id(request)] = Message(content(request_parts(request) | {"run": [self.run]}), 0, request.route)
             if site in self._nodes:
                 sites[self._nodes[site]] = site
                 messages += flower.copies(packed[id(request)], [self._nodes[site]])

@@ -65,7 +65,7 @@ class Federation:
         self.courier, self._wait, self._say = courier, wait or float("inf"), say
         self.roster: list[str] = []
         self.secure, self.smallest_group = False, 1
-        self.stage = Stage("the survey")
+        self.stage, self.has_summed = Stage("the survey"), False
         self._reports: Counter[str] = Counter()
         self._away: set[str] = set()
 
@@ -102,6 +102,7 @@ class Federation:
             raise InputError(
                 f"An answer would be over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Use fewer terms or folds."
             )
+        self.has_summed |= request.size > 0
         method = sum_under_masks if masked else sum_in_clear
         need = max(len(sites) if need is None else need, self.smallest_group if masked else 1)
         return self._insist(lambda group: method(self.courier, request, group), sites, need, standby, masked)

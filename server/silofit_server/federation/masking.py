@@ -32,7 +32,7 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
         if unready := [site for site in keyless if site not in courier.keys]:
             return None, dict.fromkeys(unready, Fault(kind="error", text="it sent no key share")) | faults
     nonce, keys = os.urandom(16), {site: courier.keys.pop(site) for site in group}
-    order = circle(group, nonce)
+    order = circle(frozenset(group))
     peers = {site: neighbours(order, position) for position, site in enumerate(order)}
     groups = {
         site: Group(nonce=nonce, members=tuple(group), keys={each: keys[each] for each in (site, *peers[site])})
@@ -57,7 +57,10 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
 def _open_self_masks(
     courier: Courier, nonce: bytes, answers: Mapping[str, Masked], peers: Mapping[str, list[str]]
 ) -> tuple[dict[str, bytes], Faults]:
-    replies, faults = courier.exchange(dict.fromkeys(answers, Unmask(nonce=nonce)))
+    proofs = {site: {peer: answers[peer].shares.get(site, b"") for peer in peers[site]} for site in answers}
+    replies, faults = courier.exchange(
+        {site: Unmask(nonce=nonce, survivors=tuple(answers), sealed=sealed) for site, sealed in proofs.items()}
+    )
     seeds = {
         site: seed for site, reply in replies.items() if len(seed := reply.clear.seeds.get(site, b"")) == SEED_BYTES
     }

@@ -29,7 +29,7 @@ class Overlap:
             for style in each.spelling
             if style not in everywhere
         ]
-        if not own or job.match_ids != "exact" or self.rows == min(each.count for each in self.offered.values()):
+        if not own or job.match_ids != "strict" or self.rows == min(each.count for each in self.offered.values()):
             return []
         return [
             f"Warning: the ids in column '{job.id_column}' are spelled differently: {listing(own)}. To match them as "
@@ -40,7 +40,9 @@ class Overlap:
 def greet(federation: Federation, job: Job, id_column: str, scoring: bool = False) -> dict[str, Columns]:
     federation.stage = Stage("the matching of ids")
     return federation.ask(
-        Hello(anchor=id_column, cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring)
+        Hello(
+            anchor=id_column, cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring, job=job.in_words()
+        )
     ).clear
 
 

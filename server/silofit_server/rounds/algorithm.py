@@ -47,10 +47,8 @@ class Algorithm(ABC):
     @classmethod
     def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
         """One request of each kind that `start` and the rounds make."""
-        thresholds = (1.0,) * _follows_scale(job, loss)
-        measure = Measure(plan=plan, weights=np.zeros(plan.width), loss=loss, thresholds=thresholds)
         curvature = [Curvature(plan=plan, batch_size=0)] if job.lr == "auto" else []
-        return [*curvature, measure.but(gradient=cls.wants_gradient)]
+        return [*curvature, Measure(**outline_of_measure(job, loss, plan), gradient=cls.wants_gradient)]
 
     def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
         job, (plan, penalty) = self.job, self.design(ask)
@@ -139,6 +137,16 @@ class Algorithm(ABC):
             shares = sums["below"] / max(float(sums["rows"]), 1.0) + 1e-12 * np.arange(len(MEDIAN_GRID))  # no ties
             median = float(np.interp(0.5, shares, asked.thresholds))
             state.delta = max(DELTA_PER_MEDIAN * median, 1e-12 * self.survey.target_size)
+
+
+def outline_of_measure(job: Job, loss: Loss, plan: Plan) -> dict[str, Any]:
+    """Stands for `Algorithm.measured` in a manifest."""
+    return {
+        "plan": plan,
+        "weights": np.zeros(plan.width),
+        "loss": loss,
+        "thresholds": (1.0,) * _follows_scale(job, loss),
+    }
 
 
 def _follows_scale(job: Job, loss: Loss) -> bool:

@@ -11,7 +11,7 @@ from silofit_common.job import Backend, Job
 from silofit_common.losses.loss import Loss
 from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import Train
-from silofit_server.rounds.algorithm import Algorithm, Round
+from silofit_server.rounds.algorithm import Algorithm, Round, outline_of_measure
 from silofit_server.session.checkpoint import Training
 
 # The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
@@ -24,11 +24,10 @@ class FedAvg(Algorithm):
 
     @classmethod
     def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
-        work = {"round": 1, "epochs": job.local_epochs, "batch_size": job.batch_size, "step": 1.0}
-        return [
-            *super().asks(job, loss, plan),
-            Train.model_validate({"plan": plan, "weights": np.zeros(plan.width), "loss": loss} | work),
-        ]
+        train = Train(
+            **outline_of_measure(job, loss, plan), round=1, epochs=job.local_epochs, batch_size=job.batch_size, step=1.0
+        )
+        return [*super().asks(job, loss, plan), train]
 
     def request(self, state: Training, this: Round) -> Train:
         return Train(

@@ -1,21 +1,19 @@
 """FedSGD: w ← w − η·Σ (n_k/n)·g_k, then the penalty's proximal step. With every site it is pooled gradient descent."""
 
-import numpy as np
-
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
 from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import Measure
-from silofit_server.rounds.algorithm import Algorithm, Round
+from silofit_server.rounds.algorithm import Algorithm, Round, outline_of_measure
 from silofit_server.session.checkpoint import Training
 
 
 class FedSGD(Algorithm):
     @classmethod
     def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
-        gradient = Measure(plan=plan, weights=np.zeros(plan.width), loss=loss, gradient=True)
+        gradient = Measure(**outline_of_measure(job, loss, plan), gradient=True)
         return [*super().asks(job, loss, plan), gradient]
 
     def request(self, state: Training, this: Round) -> Measure:

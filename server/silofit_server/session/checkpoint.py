@@ -82,6 +82,8 @@ class Checkpoint(BaseModel):
             raise ValueError("its sites do not fit its survey")
         if self.survey and key(self.survey.plan.selection.target or "") != key(self.job.target):
             raise ValueError("its survey does not fit its job")
+        if self.survey:
+            self.survey.standardised()  # raises if its sds are impossible
         if self.sites_told and not self.finished:
             raise ValueError("it has both finished and not")
         return self

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from unicodedata import normalize
 
 from silofit_common.console import Say
 from silofit_common.design.plan import Selection
 from silofit_common.job import Job
-from silofit_common.names import level_key, listing
+from silofit_common.names import key, level_key, listing
 from silofit_common.protocol.survey import Declaration
 
 
@@ -20,6 +21,11 @@ def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, 
                 f"In column '{column}', spellings that differ only in letter case are merged into one level at "
                 f"{listing(merging)}. To keep them apart, give --keep-case {column}."
             )
+        alike: dict[str, dict[str, str]] = {}
+        for level in (level for each in declared.values() for level in each.levels.get(column, ())):
+            alike.setdefault(key(normalize("NFKC", level)).rstrip(".,;:"), {})[level_key(level)] = level
+        for first, second, *_ in (sorted(each.values()) for each in alike.values() if len(each) > 1):
+            note(f"Warning: '{first}' and '{second}' are two levels of '{column}'. To merge them, give --recode.")
         levels = {site: set(map(level_key, each.levels.get(column, ()))) for site, each in declared.items()}
         levels = {site: each for site, each in levels.items() if each}
         if len(levels) < 2 or max(map(len, levels.values())) < 2:  # a column may describe the sites themselves

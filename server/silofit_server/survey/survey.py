@@ -7,16 +7,17 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Flags, Floats
-from silofit_common.console import Say
+from silofit_common.console import Say, stay_quiet
 from silofit_common.design.plan import Plan, Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.packet import Array, Packet
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import CountsBelow, Declaration, Means, Spread
+from silofit_common.protocol.request import Fault, Request
+from silofit_common.protocol.survey import Columns, CountsBelow, Declaration, Means, Spread
 from silofit_common.results.model import SiteRecord
+from silofit_server.federation.federation import RefusalError
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled, Scaler
 from silofit_server.survey.terms import plan_terms
@@ -93,13 +94,33 @@ def _scaler(job: Job) -> Scaler:
     return SCALERS["standard" if job.exact and not job.penalised else job.scaling]
 
 
+def check_rows_per_term(
+    job: Job, limits: Mapping[str, Columns], declared: Mapping[str, Declaration], terms: int
+) -> None:
+    """A site has judged its own levels. It would refuse the pooled ones only after others had sent sums."""
+    folds, faults = job.cv or 1, {}
+    for site, each in declared.items():
+        if each.rows and each.rows // folds < (least := limits[site].min_rows_per_term) * terms:
+            scope = " in a cross-validation fold" * (folds > 1)
+            faults[site] = Fault(
+                kind="refused", text=f"min_rows_per_term = {least:g}: too few rows{scope} for {terms} terms"
+            )
+    if faults:
+        raise RefusalError(faults)
+
+
+def count_terms(job: Job, selection: Selection, declared: Mapping[str, Declaration]) -> int:
+    return len(plan_terms(job, selection, declared, stay_quiet)[0].terms)
+
+
 def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
     """Tell of dropped rows and their causes. Returns the sites that still have rows."""
     losses = [text for site, each in declared.items() if (text := site_record(each).losses(site))]
     remaining = [site for site, each in declared.items() if each.rows]
     if not remaining:
         raise InputError(
-            " ".join(["No rows are left anywhere.", *losses[:8], "Use fewer --features, or --missing mean."])
+            " ".join(["No rows are left anywhere.", *losses[:8], "Use fewer --features, or --missing mean."]),
+            for_sites="No rows are left anywhere.",
         )
     fills = (site_record(each).fills(site) for site, each in declared.items())
     for text in filter(None, [*losses, *fills]):

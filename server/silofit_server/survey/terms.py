@@ -35,7 +35,10 @@ def plan_terms(
         for level in wanted.get(key(column), []):
             reference = next((each for each in found if level_key(each, cased) == level_key(level, cased)), "")
             if not reference:
-                raise InputError(f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.")
+                raise InputError(
+                    f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.",
+                    for_sites=f"--reference names a level that column '{column}' does not have.",
+                )
         levels[column], references[column] = found, reference
         terms += [Level(column=column, level=level) for level in found if level != reference]
     if job.no_intercept and references:
@@ -50,7 +53,10 @@ def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
         raise InputError(f"The model would have {count:,} terms, and the limit is {MAX_TERMS:,}. Use fewer columns.")
     names = [INTERCEPT, *(term.name for term in terms)]
     if len(set(names)) < len(names):
-        raise InputError(f"Two terms would be named '{max(names, key=names.count)}'. Rename the column.")
+        raise InputError(
+            f"Two terms would be named '{max(names, key=names.count)}'. Rename the column.",
+            for_sites="Two terms would have one name.",
+        )
 
 
 def _shared_levels(column: str, declared: Mapping[str, Declaration], cased: bool) -> tuple[str, ...]:

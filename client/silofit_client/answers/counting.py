@@ -1,0 +1,23 @@
+"""Counts of values below thresholds."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from silofit_common.arrays import Floats, Ints
+
+
+def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, least: int) -> Ints:
+    """The sorted values count in groups of `least`, each group at its mean, and the last takes what is left over.
+
+    So an interval holds no row or at least that many. The groups do not depend on the thresholds, so that closing in on
+    a step in the counts finds a group's mean, and not one row's value.
+    """
+    if not len(thresholds):
+        return np.zeros(0, np.int64)
+    if least == 1:
+        return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
+    values = np.sort(np.concatenate(list(pieces)))
+    edges = np.append(np.arange(max(len(values) // least, 1)) * least, len(values))
+    means = np.maximum.accumulate(np.add.reduceat(values, edges[:-1]) / np.diff(edges))
+    return np.asarray(edges[np.searchsorted(means, thresholds)])

@@ -1,0 +1,119 @@
+"""The sets of rows that a site has answered for. Sums over two sets that differ by one row show that row.
+
+It is an SQLite file, whose transactions keep two processes apart and survive a crash. A set is kept as sorted keyed
+hashes, twice: of its rows' cells in all the table's columns, and in the job's. A later export may have other columns,
+and either is enough to know the rows again.
+"""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from silofit_client.release.row_hashes import RowHasher
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Ints, Words
+from silofit_common.errors import InputError
+
+LEDGER_FORMAT = 1
+LOCK_SECONDS = 120.0
+_TABLES = (
+    "CREATE TABLE secret (key BLOB NOT NULL)",
+    "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL)",
+    f"PRAGMA user_version = {LEDGER_FORMAT}",
+)
+
+
+class Ledger:
+    def __init__(self, path: Path | None) -> None:
+        """With no path, it lasts as long as this process."""
+        self.path, self._memory = path, sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._hasher: tuple[bytes, Table, RowHasher] | None = None
+
+    @contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        """Only one process at a time is inside. Without `writes`, a ledger that does not exist yet is not made."""
+        try:
+            with self._connect(writes) as database:
+                database.execute("BEGIN IMMEDIATE")
+                try:
+                    self._prepare(database)
+                    yield database
+                except BaseException:
+                    database.rollback()
+                    raise
+                database.commit()
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(
+                f"Cannot use the ledger {self.path}: {error}. Mend that, or restore it from a backup."
+            ) from None
+
+    @contextmanager
+    def _connect(self, writes: bool) -> Iterator[sqlite3.Connection]:
+        if self.path is None or not (writes or self.path.exists()):
+            yield self._memory
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self.path.exists():
+            self.path.touch(0o600)
+        with closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as database:
+            yield database
+
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        if version > LEDGER_FORMAT:
+            raise InputError(f"The ledger {self.path} is of format {version}, which is newer. Upgrade silofit.")
+        if not version:
+            for statement in _TABLES:
+                database.execute(statement)
+            database.execute("INSERT INTO secret VALUES (?)", (os.urandom(32),))
+
+    def near(
+        self, table: Table, columns: Iterable[str], sets: list[Ints], least: int, record: bool, despite: bool = False
+    ) -> tuple[int, str] | None:
+        """If one of the sets differs from an earlier one by 1 to `least` − 1 rows: by how many, and when that was.
+
+        With `record` the sets are entered in the same step, if none is near or `despite` that.
+        """
+        with self.transaction(record) as database:
+            hasher, found = self._hasher_for(database, table), None
+            own = {hasher.tag(name) for name in columns} & hasher.columns.keys()
+            fresh: list[tuple[str, int, str, bytes]] = []
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            for rows in sets if hasher.columns else ():
+                known, query = set(), "SELECT time, size, columns, hashes FROM row_sets WHERE abs(size - ?) < ?"
+                for time, size, view, stored in [*database.execute(query, (len(rows), least)), *fresh]:
+                    if abs(size - len(rows)) < least and hasher.columns.keys() >= set(view.split()):
+                        apart = _apart(np.frombuffer(stored, "<u8"), np.sort(hasher.hashes(view.split())[rows]))
+                        known |= set() if apart else {view}
+                        found = found or ((apart, time) if 0 < apart < least else None)
+                for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, own) if each):
+                    if view not in known and (record or len(sets) > 1):
+                        hashes = np.sort(hasher.hashes(view.split())[rows])
+                        # Unrelated sets of rows can look alike in a few columns of few values.
+                        if view.count(" ") + 1 == len(hasher.columns) or 2 * np.count_nonzero(np.diff(hashes)) >= len(
+                            rows
+                        ):
+                            fresh.append((now, len(rows), view, hashes.tobytes()))
+            if record and (despite or not found):
+                database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?)", fresh)
+            return found
+
+    def _hasher_for(self, database: sqlite3.Connection, table: Table) -> RowHasher:
+        [secret] = database.execute("SELECT key FROM secret").fetchone()
+        if self._hasher is None or self._hasher[0] != secret or self._hasher[1] is not table:
+            self._hasher = secret, table, RowHasher(secret, table)
+        return self._hasher[2]
+
+
+def _apart(first: Words, second: Words) -> int:
+    """The rows that only one of two sorted sets has. Equal rows count as often as they occur."""
+    if np.array_equal(first, second):
+        return 0
+    values, counts = np.unique(first, return_counts=True)
+    theirs = np.searchsorted(second, values, "right") - np.searchsorted(second, values)
+    return len(first) + len(second) - 2 * int(np.minimum(counts, theirs).sum())

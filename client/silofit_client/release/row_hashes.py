@@ -1,0 +1,55 @@
+"""Keyed hashes that know a row again, whatever the order of the rows and columns, the file's kind and its spellings."""
+
+import hmac
+from collections.abc import Collection
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from silofit_client.tables.column import Column
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Words
+from silofit_common.crypto.keys import derive
+from silofit_common.names import key, level_key
+
+MOST_WORDS = 2000  # a text column with more, such as an id, is slow to hash and is passed over
+
+
+class RowHasher:
+    """A row is first folded into one word by a random linear map of its cells, and that word is enciphered.
+
+    A hash of each row's bytes would take longer than the fit.
+    """
+
+    def __init__(self, secret: bytes, table: Table) -> None:
+        self._secret, self._views = secret, dict[frozenset[str], Words]()
+        usable = (
+            c for c in table.columns.values() if not c.problem and (not c.is_word.any() or c.distinct() <= MOST_WORDS)
+        )
+        self.columns = {self.tag(column.name): column for column in usable}
+
+    def tag(self, column: str) -> str:
+        return hmac.digest(self._secret, key(column).encode(), "sha256")[:8].hex()
+
+    def hashes(self, tags: Collection[str]) -> Words:
+        """For every row of the table, from the columns with these tags."""
+        if (view := frozenset(tags)) not in self._views:
+            blocks = np.zeros((len(next(iter(self.columns.values())).numbers), 2), "<u8")
+            total = np.zeros(len(blocks), np.uint64)
+            for tag in view:
+                total += self._cells(self.columns[tag]) * np.uint64(int(tag, 16) | 1)
+            blocks[:, 0] = total
+            cipher = Cipher(algorithms.AES(derive(self._secret, "rows")), modes.ECB()).encryptor()
+            self._views[view] = np.frombuffer(cipher.update(blocks.tobytes()), "<u8")[::2]
+        return self._views[view]
+
+    def _cells(self, column: Column) -> np.ndarray:
+        """Single precision, which is all that some programs export. Adding zero makes −0 the same as 0."""
+        cells = (column.numbers.astype(np.float32) + np.float32(0)).view(np.uint32)
+        cells[column.is_missing] = 1
+        if column.is_word.any():
+            levels = np.array(
+                [int(self.tag(level_key(label))[:8], 16) for label in column.categories.labels], np.uint32
+            )
+            cells[column.is_word] = levels[column.categories.codes[column.is_word]]
+        return cells

@@ -1,0 +1,192 @@
+"""The policy, applied to the rows and columns behind a sum. A refusal names the rule and carries no data."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from weakref import ref
+
+import numpy as np
+
+from silofit_client.design.rows import Rows
+from silofit_client.release.guards import Look, level_risks, own_terms
+from silofit_client.release.ledger import Ledger
+from silofit_client.release.policy import Policy
+from silofit_client.release.risk import Risk
+from silofit_client.site import Site
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Ints
+from silofit_common.design.plan import Selection
+from silofit_common.job import recodings
+from silofit_common.names import key
+from silofit_common.protocol.request import refusal
+
+SAME_ROWS = (
+    "these rows are nearly, but not quite, those of an earlier answer, and the difference would single people out. Use "
+    "one set of complete rows for all models, with the same missing codes, filter and held-out share"
+)
+
+
+@dataclass
+class _Verdict:
+    """What has been allowed for one selection of one table."""
+
+    table: ref[Table]
+    digest: str
+    terms: int = 0
+    folds: set[int] = field(default_factory=set)
+    compared: set[int] = field(default_factory=set)  # with the ledger, by number of folds
+    recorded: set[int] = field(default_factory=set)
+
+
+class RowRules:
+    def __init__(self, site: Site, policy: Policy) -> None:
+        self.site, self.policy, self.ledger = site, policy, Ledger(policy.ledger)
+        self.warnings: list[Risk] = []  # since the gate last took them
+        self._verdicts: dict[Selection, _Verdict] = {}
+        self._last: tuple[ref[Rows], _Verdict] | None = None
+
+    @property
+    def guards(self) -> bool:
+        return self.policy.disclosure != "ignore"
+
+    @property
+    def refuses(self) -> bool:
+        return self.policy.disclosure == "refuse"
+
+    def meet(self, risks: Iterable[Risk], always: bool = False) -> None:
+        """Refuse or warn, as the policy says. With `always`, "warn" refuses too."""
+        for risk in risks if self.guards else ():
+            if self.refuses or always:
+                raise refusal(risk.rule, risk.reason, risk.local)
+            self.warnings.append(risk)
+
+    def rows(self, selection: Selection, terms: int = 0, folds: int = 1) -> Rows:
+        """The selected rows, if sums over them, or over each of their folds, single nobody out."""
+        self.check_selection(selection)
+        rows = self.site.rows(selection)
+        verdict = self._verdict_on(rows)
+        if terms > verdict.terms:
+            verdict.terms, verdict.folds = terms, set()
+        if folds not in verdict.folds:
+            self._check_terms(len(rows.train), verdict.terms, _scope(rows))
+            for chosen in _folds(rows, folds):
+                self.check_rows(rows, chosen, verdict.terms, " in a cross-validation fold")
+                self.meet(self.look(rows, chosen, " in a cross-validation fold").risks())
+            verdict.folds.add(folds)
+        return rows
+
+    def look(self, rows: Rows, chosen: Ints, scope: str = "") -> Look:
+        return Look(rows, chosen, self.policy.min_level_rows, scope or _scope(rows))
+
+    def _verdict_on(self, rows: Rows) -> _Verdict:
+        if self._last is None or self._last[0]() is not rows:
+            table, verdict = self.site.table(rows.selection.id_column), self._verdicts.get(rows.selection)
+            if verdict is None or verdict.table() is not table or verdict.digest != rows.digest:
+                terms = len(own_terms(rows))
+                self.check_rows(rows, rows.train, terms)
+                self.meet(self._rare_changes(rows, table), always=True)
+                self.meet(level_risks(rows, self.policy))
+                self.meet(self.look(rows, rows.train).risks())
+                self._verdicts = {each: v for each, v in self._verdicts.items() if v.table() is table}
+                verdict = self._verdicts[rows.selection] = _Verdict(ref(table), rows.digest, terms)
+            self._last = ref(rows), verdict
+        return self._last[1]
+
+    def _rare_changes(self, rows: Rows, table: Table) -> Iterator[Risk]:
+        """Sums with and without a change to a few cells differ by just those rows."""
+        for name, changes in recodings(rows.selection.cleaning.recode).items():
+            cells = [table[name].holding(old)[rows.train].sum() for old in changes if name in map(key, rows.columns)]
+            # Merging a rare level is the cure for it, so for a category the ledger judges instead.
+            if name not in map(key, rows.selection.categorical) and any(
+                0 < n < self.policy.min_level_rows for n in cells
+            ):
+                reason = f"--recode changes too few cells of column '{name}'"
+                yield Risk(
+                    f"min_level_rows = {self.policy.min_level_rows}", reason, f"It changes {min(filter(None, cells))}."
+                )
+
+    def compare_with_ledger(self, selection: Selection, folds: int = 1, record: bool = False) -> None:
+        """A set of rows must equal each earlier one, or differ from it by min_level_rows. `record` enters it."""
+        if not self.guards or self.policy.min_level_rows < 2:
+            return
+        rows = self.site.rows(selection)
+        verdict = self._verdict_on(rows)
+        if folds in (done := verdict.recorded if record else verdict.compared):
+            return
+        sets = [rows.train, *_folds(rows, folds)]
+        if len(rows.test):  # the error totals of the two parts add up to those of the whole
+            sets += [rows.test, np.concatenate([rows.train, rows.test])]
+        if selection.missing == "mean":  # a column's mean is over the rows that have it
+            sets += [rows.train[~gaps] for c in rows.columns.values() if (gaps := c.is_missing[rows.train]).any()]
+        for name in selection.categorical:  # two ways of merging a rare level would differ by its rows
+            if key(name) in recodings(selection.cleaning.recode):
+                codes = rows.columns[name].categories.codes[rows.train]
+                sets += [rows.train[codes == code] for code in np.unique(codes[codes >= 0])]
+        self.meet(self.ledger_risks(rows, sets, record))
+        done.add(folds)
+
+    def ledger_risks(self, rows: Rows, sets: list[Ints], record: bool) -> Iterator[Risk]:
+        least, table = self.policy.min_level_rows, self.site.table(rows.selection.id_column)
+        if found := self.ledger.near(table, rows.columns, sets, least, record, despite=not self.refuses):
+            local = (
+                f"They differ by {found[0]} row(s) from a set of {found[1]} in the ledger. Ask for the earlier "
+                f"rows, or for rows that differ by at least {least}. Start a new ledger only if no earlier result has "
+                "reached anybody."
+            )
+            yield Risk("ledger", SAME_ROWS, local)
+
+    def check_selection(self, selection: Selection) -> None:
+        if self.policy.deny_columns or self.policy.allow_columns is not None:
+            self.check_columns(name for name in (*selection.features, selection.target, selection.id_column) if name)
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        policy = self.policy
+        for name in names:
+            if key(name) in map(key, policy.deny_columns):
+                raise refusal("deny_columns", f"column '{name}' may not be used")
+            if policy.allow_columns is not None and key(name) not in map(key, policy.allow_columns):
+                raise refusal("allow_columns", f"column '{name}' is not on the list")
+
+    def check_rows(self, rows: Rows, chosen: Ints, terms: int = 0, scope: str = "") -> None:
+        policy, scope = self.policy, scope or _scope(rows)
+        if len(chosen) < policy.min_rows:
+            causes = ", ".join(f"{name} ({count:,})" for name, count in rows.missing.items())
+            local = f"{len(chosen):,} usable rows{scope}." + (f" Missing cells: {causes}." if causes else "")
+            raise refusal(f"min_rows = {policy.min_rows}", f"too few usable rows{scope}", local)
+        self._check_terms(len(chosen), terms, scope)
+        for name in rows.columns if policy.min_level_rows > 1 else ():
+            for group, count in _groups(rows, name, chosen).items():
+                if 0 < count < policy.min_level_rows:
+                    raise refusal(
+                        f"min_level_rows = {policy.min_level_rows}",
+                        f"column '{name}' has a rare level{scope}",
+                        f"'{name}' is {group} in {count} row(s){scope}.",
+                    )
+
+    def _check_terms(self, rows: int, terms: int, scope: str) -> None:
+        if rows < (each := self.policy.min_rows_per_term) * terms:
+            raise refusal(
+                f"min_rows_per_term = {each:g}",
+                f"too few rows{scope} for the job's terms",
+                f"{rows:,} rows for {terms:,} terms.",
+            )
+
+
+def _folds(rows: Rows, folds: int) -> list[Ints]:
+    fold_of = rows.fold_of(folds) if folds > 1 else None
+    return [rows.train[fold_of == fold] for fold in range(folds) if folds > 1]
+
+
+def _scope(rows: Rows) -> str:
+    return " in the overlap" if rows.selection.matched else ""
+
+
+def _groups(rows: Rows, name: str, chosen: Ints) -> dict[str, int]:
+    """The sets of rows that this column singles out. A number that is nearly constant does so as a category would."""
+    column = rows.columns[name]
+    gaps = int(column.is_missing[chosen].sum())
+    groups = {"filled in": len(chosen) - gaps} if gaps else {}
+    if name in rows.selection.categorical:
+        return groups | {f"'{level}'": count for level, count in rows.level_counts(name, chosen).items()}
+    values = column.numbers[chosen][~column.is_missing[chosen]]
+    usual = np.sort(values[:255])[len(values[:255]) // 2] if len(values) else 0.0
+    return groups | {f"other than {usual:g}": int(np.count_nonzero(values != usual))}
