@@ -3,7 +3,8 @@
 import numpy as np
 
 from silofit.study import generate
-from silofit.study.comparison import compare, settings_from
+from silofit.study.comparison import compare
+from silofit.study.settings import settings_from
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
 
@@ -26,7 +27,7 @@ def main():
             sources, settings_from(None, JOB | {"backend": "numba"}, "0,0.5,0.9"), 3, stay_quiet, alone=False
         ):
             if result.kind == "federated":
-                late = result.curve[-20:] or [np.inf]
+                late = [point.excess_loss for point in result.curve[-20:]] or [np.inf]
                 cells.setdefault(result.label, {}).setdefault(shape, []).append((np.mean(late), np.std(late)))
     print(
         "Loss above the pooled fit's over the last 20 rounds: mean ± sd between rounds, each the median of the seeds."

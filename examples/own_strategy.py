@@ -19,10 +19,6 @@ class Annealed(FedAvg):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write_islands(Path(folder))
-        with federation(sorted(Path(folder).glob("*.csv")), "body_mass_g") as sites:
-            strategy = Annealed(min_train_nodes=sites.count, min_evaluate_nodes=sites.count)
-            result = strategy.start(
-                sites.grid, sites.arrays, num_rounds=80, train_config=sites.config, evaluate_config=sites.config
-            )
-            model = sites.model(result.arrays)
+        with federation(sorted(Path(folder).glob("*.csv")), "body_mass_g", rounds=80) as sites:
+            model = sites.run(Annealed())
     print(model)

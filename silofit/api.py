@@ -35,7 +35,7 @@ def fit(
     for a run that failed.
     """
     made = make_job(Path(config) if config else None, target=target, **job)
-    sources = site_sources(data, made, site_column, ReadOptions(**(read or {})))
+    sources = site_sources(data, made, site_column, ReadOptions.of(read))
     progress = on_standard_error() if verbose else Progress()
     where = Launch(
         runtime=runtime,

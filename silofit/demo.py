@@ -106,7 +106,7 @@ def _horizontal(out: Path) -> str:
     return (
         f"Body mass in grams: three federated fits, the fit to the pooled rows, and each island alone.\n\n"
         f"{table_text(['term', *fits], lines)}\n\n"
-        "FedAvg and FedProx predict nearly as well as the pooled fit. Exact gives its very coefficients."
+        "FedAvg and FedProx come close to the pooled coefficients. Exact gives the very same, with standard errors."
     )
 
 

@@ -1,13 +1,14 @@
 """The Flower ClientApp. Every runtime runs this one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 
 from silofit_client.answers import ANSWERS
-from silofit_client.flower_strategies import answer_flower_strategy
+from silofit_client.flower_strategies import answer_flower_strategy, with_clipping
 from silofit_client.memory import Memory
 from silofit_client.release.gate import Gate
 from silofit_client.settings import SiteSettings
@@ -15,7 +16,9 @@ from silofit_common.protocol.flower import parts_in, reply
 from silofit_common.protocol.request import Request
 
 
-def client_app(gate_of: Callable[[Context], Gate]) -> ClientApp:
+def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> ClientApp:
+    """`mods` wrap the training that a Flower strategy asks for. They see the answer after the gate has passed it."""
+
     def opened(context: Context) -> Gate:
         gate = gate_of(context)
         gate.site.memory = Memory(context.state)
@@ -28,7 +31,7 @@ def client_app(gate_of: Callable[[Context], Gate]) -> ClientApp:
     for kind in ANSWERS:
         category, action = kind.route.split(".")
         getattr(made, category)(action)(partial(handle, kind))
-    for register in (made.train(), made.evaluate()):
+    for register in (made.train(mods=with_clipping(mods)), made.evaluate()):
         register(lambda message, context: answer_flower_strategy(opened(context), message))
     return made
 

@@ -85,18 +85,31 @@ class Job(BaseModel):
     delta: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "Huber's δ, in the target's units.")
     l1: float = _option(0.0, "NUMBER", "The lasso penalty.", ge=0)
     l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
-    strategy: Literal["fedavg", "fedprox", "fedsgd", "fedsvrg", "exact"] = _option(
-        "fedavg", None, "How to fit. Exact gives the pooled answer with standard errors."
-    )
+    strategy: Literal[
+        "fedavg", "fedprox", "fedsgd", "fedsvrg", "fedavgm", "fedadam", "fedyogi", "scaffold", "exact"
+    ] = _option("fedavg", None, "How to fit. Exact gives the pooled answer with standard errors.")
     rounds: int = _option(100, "T", "Training rounds.", ge=1)
     target_loss: float | None = _option(None, "NUMBER", "Stop once the loss is this low.", ge=0)
     patience: int | None = _option(None, "ROUNDS", "Stop after this many rounds without a lower loss.", ge=1)
     fraction: float = _option(1.0, "C", "The share of the sites that trains in each round.", gt=0, le=1)
+    sampling: Literal["auto", "shuffled", "independent"] = _option(
+        "auto", None, "Deal the sites from a shuffled deck, or draw anew each round. Auto deals under --lr auto."
+    )
     local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
     batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is the whole shard.", ge=0, le=10**12)
     lr: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "The step size η. A number is used as it is.")
     lr_decay: float | None = _option(None, "D", "Divide the step by 1 + D × (rounds done).", ge=0, le=1e6)
     mu: Annotated[float, Field(ge=0)] | Literal["adaptive"] = _option(0.1, "NUMBER|adaptive", "FedProx's μ.")
+    server_lr: Positive | Literal["auto"] = _option(
+        "auto", "NUMBER|auto", "The server's step, for fedavgm, fedadam, fedyogi and scaffold."
+    )
+    momentum: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = _option(
+        "auto", "NUMBER|auto", "The server's β, for fedavgm, fedadam and fedyogi."
+    )
+    aggregate: Literal["mean", "median", "trimmed-mean"] = _option(
+        "mean", None, "How updates combine. The last two resist a bad site, but show the server each site's update."
+    )
+    trim: float = _option(0.2, "SHARE", "The share of the sites that a trimmed mean cuts at each end.", gt=0, lt=0.5)
     init: str | None = _option(None, "FILE|random", "Start from a model.json, from a fit to a table, or at random.")
     test_fraction: float = _option(0.0, "SHARE", "The share of its rows that each site holds out.", ge=0, lt=1)
     seed: int = _option(0, "N", "Seeds the sampling, the shuffling and the splits.", ge=0, lt=2**63)
@@ -127,6 +140,11 @@ class Job(BaseModel):
     def joined(self) -> bool:
         """Whether the parties hold different columns, and are joined by id."""
         return self.mode != "horizontal"
+
+    @property
+    def sees_updates(self) -> bool:
+        """Whether the server needs each site's own update, and not just their total."""
+        return self.aggregate != "mean"
 
     @property
     def lacks_source(self) -> bool:
@@ -167,6 +185,11 @@ class Job(BaseModel):
         pooled_exactly, mode = self.exact and not self.joined, f"--mode {self.mode}"
         if self.cv and not self.exact:
             yield "--cv needs --strategy exact."
+        if self.sees_updates and (self.exact or self.strategy in ("fedsvrg", "scaffold")):
+            other = mode if self.joined else f"--strategy {self.strategy}"
+            yield f"--aggregate {self.aggregate} cannot go with {other}, which rests on plain sums over all the sites."
+        if self.sees_updates and self.secure == "on":
+            yield f"--aggregate {self.aggregate} shows the server each site's update, so it cannot go with --secure on."
         if self.site_effects and not pooled_exactly:
             yield "--site-effects needs --strategy exact in horizontal mode."
         if self.site_effects and self.no_intercept:

@@ -17,7 +17,19 @@ from silofit_server.inference.covariance import COVARIANCES
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.loop import InRounds
 
-ROUND_OPTIONS = ("rounds", "target_loss", "patience", "fraction", "lr", "lr_decay", "init", "min_sites")
+ROUND_OPTIONS = (
+    "rounds",
+    "target_loss",
+    "patience",
+    "fraction",
+    "lr",
+    "lr_decay",
+    "init",
+    "min_sites",
+    "sampling",
+    "aggregate",
+    "trim",
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,10 @@ def _unused(job: Job, loss: Loss) -> Iterator[tuple[str, str]]:
         users = [name for name, kind in ALGORITHMS.items() if option in kind.options]
         if job.strategy not in users:
             yield option, f"without --strategy {users[0]}" if len(users) == 1 else f"with --strategy {job.strategy}"
+    if job.aggregate != "trimmed-mean":
+        yield "trim", "without --aggregate trimmed-mean"
+    if job.fraction == 1:
+        yield "sampling", "when every site trains in every round"
     for name, kind in LOSSES.items():
         yield from ((option, f"without --loss {name}") for option in kind.options if option not in loss.options)
     if not job.exact or job.penalised or job.mode == "transfer" or loss.covariance != "classical":

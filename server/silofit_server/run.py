@@ -109,7 +109,8 @@ def _fit(session: Session) -> ModelFile:
         session.note(note)
     [model] = with_restarts(session, [compiled.analysis])
     model.notes, model.exchanges = session.checkpoint.notes, session.federation.courier.exchanges
-    session.checkpoint.traffic = session.federation.courier.traffic
+    store.checkpoint.traffic = session.federation.courier.traffic
+    store.checkpoint.bytes_down = session.federation.courier.bytes_down
 
     def report() -> str:
         from silofit_server.report.page import render

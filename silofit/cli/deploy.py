@@ -149,6 +149,7 @@ def check(file: Path, address: str | None, **options: Any) -> None:
 @click.option("--out", type=shared.PATH, metavar="TOML", help="Default: standard output.")
 @click.option("--overwrite", is_flag=True, help="Replace the file in --out.")
 @click.option("--categorical", default="", metavar="A,B", help="Treat these as categories too.")
+@click.option("--keep-case", default="", metavar="A,B", help="Categories in which letter case counts.")
 @click.option("--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing. Repeatable.")
 @shared.recode_option
 @shared.read_options
@@ -162,7 +163,16 @@ def dictionary(file: Path, out: Path | None, **options: Any) -> None:
     if out and out.exists() and not options["overwrite"]:
         raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
     source = Source(file, shared.reading_from(options))
-    table = source.clean(source.read(), Cleaning(), options["na"])
+    table = source.clean(source.read(), Cleaning(keep_case=tuple(options["keep_case"].split(","))), options["na"])
+    for column in table.columns.values():
+        if column.problem:
+            raise InputError(f"{file}, column '{column.name}': {column.problem}")
+        merges = column.kind == "text" and column.distinct() <= 1000 and column.categories.merged
+        for remark in (
+            *column.remarks,
+            *["spellings in another letter case merge, unless under --keep-case"] * bool(merges),
+        ):
+            say(f"Column '{column.name}': {remark}.")
     categories = filter(None, map(str.strip, options["categorical"].split(",")))
     text = Dictionary.of(
         table.changed({name: replace(table[name], typed_category=True) for name in categories})

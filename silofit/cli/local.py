@@ -29,7 +29,12 @@ def demo(out: Path | None, mode: str, overwrite: bool) -> None:
 @click.option(
     "--runtime", type=click.Choice(["grpc", "inline", "superlink"]), help="Default: grpc, or inline above 16 sites."
 )
-@click.option("--policy", type=shared.PATH, metavar="TOML", help="Hold every site to this policy. Default: no limits.")
+@click.option(
+    "--policy",
+    type=shared.PATH,
+    metavar="TOML",
+    help="Hold every site to this policy, and enter the run in its ledger.",
+)
 @shared.resume_option
 @shared.overwrite_option
 @shared.job_options

@@ -88,6 +88,9 @@ def partition(
     help="The share of the picked sites that finish only part of their epochs.",
 )
 @click.option("--policy", type=shared.PATH, metavar="TOML", help="Hold the sites to this policy in each setting.")
+@click.option(
+    "--truth", type=shared.PATH, metavar="JSON", help="The true slopes. Default: a truth.json beside the files."
+)
 @shared.overwrite_option
 @shared.job_options
 @shared.read_options
@@ -95,14 +98,22 @@ def compare(files: tuple[Path, ...], out: Path, seeds: int, stragglers: str, **o
     """Compare settings on the same sites, in this process.
 
     These take lists, such as --strategy fedavg,fedprox --mu 0.01,1: --strategy, --loss, --fraction, --local-epochs,
-    --batch-size, --mu, --lr, --rounds, --delta, --l1, --l2, --scaling and --stragglers.
+    --batch-size, --mu, --lr, --rounds, --delta, --l1, --l2, --scaling, --server-lr, --momentum, --aggregate, --sampling
+    and --stragglers. A strategy may be a Flower strategy of your own, as FILE.py:NAME or MODULE:NAME.
     """
     from silofit.launch.sources import site_sources
-    from silofit.study import comparison, results
+    from silofit.study import comparison, generate, results
+    from silofit.study.settings import settings_from
 
-    settings = comparison.settings_from(options["config"], shared.given_job_options(options), stragglers)
+    settings = settings_from(options["config"], shared.given_job_options(options), stragglers)
     if (out / results.CSV_NAME).exists() and not options["overwrite"]:
         raise InputError(f"{out} holds a comparison. Choose another --out, or replace it with --overwrite.")
     sources = site_sources(files, settings[0].job, options["site_column"], shared.reading_from(options))
-    click.echo(results.write_results(comparison.compare(sources, settings, seeds, say, policy=options["policy"]), out))
-    say(f"The table, {results.CSV_NAME}, loss.png and error.png are in {out}.")
+    beside = files[0].with_name("truth.json")
+    truth = generate.read_truth(options["truth"] or beside) if options["truth"] or beside.is_file() else None
+    click.echo(
+        results.write_results(
+            comparison.compare(sources, settings, seeds, say, policy=options["policy"], truth=truth), out
+        )
+    )
+    say(f"The table, {results.CSV_NAME}, rounds.csv and the figures are in {out}.")

@@ -116,6 +116,10 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | N
             f"Warning: a person could be singled out ({risk.rule}): {risk.reason}. {risk.local}"
             for risk in dict.fromkeys(gate.rules.warnings)
         ),
+        *(
+            [f"Rows are dealt by the site's name, here '{name}'. Give the run's with --kit or --name."]
+            * bool(job.cv or job.test_fraction)
+        ),
         *(["The policy names no ledger, so earlier runs are not known."] * (gate.rules.guards and not policy.ledger)),
         "",
         *_leaving(gate, job, requests, why_unmasked),

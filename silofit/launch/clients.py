@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import pyarrow
@@ -22,11 +23,13 @@ from silofit_common.console import stay_quiet
 from silofit_common.errors import SilofitError
 
 
-def run_site(settings: dict[str, Any], address: str, keepalive: float) -> None:
+def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: list[str]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gate = SiteSettings.model_validate(settings).open()
     with contextlib.suppress(SilofitError):  # the server reports it
-        serve_one_run(gate, Dial(address, gate.site.name, gate.site.kit, 60.0, keepalive), stay_quiet)
+        serve_one_run(
+            gate, Dial(address, gate.site.name, gate.site.kit, 60.0, keepalive), stay_quiet, [*map(resolve_name, mods)]
+        )
 
 
 def main() -> None:
@@ -38,7 +41,8 @@ def main() -> None:
         import_module("silofit_client.tables.delimited")
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     clients = [
-        context.Process(target=run_site, args=(each, order["address"], order["keepalive"])) for each in order["sites"]
+        context.Process(target=run_site, args=(each, order["address"], order["keepalive"], order["mods"]))
+        for each in order["sites"]
     ]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:

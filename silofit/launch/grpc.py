@@ -3,9 +3,9 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from silofit.launch.sandbox import HOST, sandbox
 from silofit_client.release.policy import Policy
@@ -20,7 +20,9 @@ KEEPALIVE = 300.0
 
 
 @contextmanager
-def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator["NamedGrid"]:
+def grpc_grid(
+    sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
+) -> Iterator["NamedGrid"]:
     with sandbox() as box:
         clients = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE)
         from silofit_server.grids.grpc_grid import GrpcGrid
@@ -33,6 +35,7 @@ def grpc_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[st
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,
                     "sites": [each.model_dump(mode="json") for each in sites],
+                    "mods": [f"{mod.__module__}:{mod.__name__}" for mod in mods],
                     "folder": str(box.folder),
                 }
                 clients.stdin.write(json.dumps(order).encode() + b"\n")

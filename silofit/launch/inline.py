@@ -1,7 +1,8 @@
 """Sites inside this process."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from silofit_client.app import client_app
 from silofit_client.release.gate import Gate
@@ -14,9 +15,11 @@ from silofit_server.grids.inline import InlineGrid
 
 
 @contextmanager
-def inline_grid(sources: Mapping[str, Source], policy: Policy, complaints: list[str]) -> Iterator[NamedGrid]:
+def inline_grid(
+    sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
+) -> Iterator[NamedGrid]:
     gates = {
         name: Gate(site=Site(name=name, source=source), policy=policy, complain=complaints.append, announce=stay_quiet)
         for name, source in sources.items()
     }
-    yield InlineGrid(dict.fromkeys(gates, client_app(lambda context: gates[str(context.node_config["name"])])))
+    yield InlineGrid(dict.fromkeys(gates, client_app(lambda context: gates[str(context.node_config["name"])], mods)))

@@ -1,10 +1,10 @@
 """The part of a local run that is the same for every runtime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
@@ -62,13 +62,16 @@ def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
             wait=20.0 + len(sources),
             start=start,
             stragglers=how.stragglers,
+            watch=how.watch,
             progress=how.progress,
         )
         return Outcome(run(grid, setup), store)
 
 
 @contextmanager
-def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> Iterator["NamedGrid"]:
+def local_grid(
+    runtime: str, sources: Mapping[str, Source], policy: Policy, mods: Sequence[Any] = ()
+) -> Iterator["NamedGrid"]:
     """A Grid with a site for each source. One BLAS thread each suits a shared machine, and gives the same bits."""
     complaints: list[str] = []
     if runtime == "grpc":
@@ -76,7 +79,7 @@ def local_grid(runtime: str, sources: Mapping[str, Source], policy: Policy) -> I
     else:
         from silofit.launch.inline import inline_grid as make_grid
     try:
-        with threadpool_limits(1), make_grid(sources, policy, complaints) as grid:
+        with threadpool_limits(1), make_grid(sources, policy, complaints, mods) as grid:
             yield grid
     except SilofitError as error:
         add_complaints(error, complaints)

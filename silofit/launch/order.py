@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from silofit_common.errors import SilofitError
 from silofit_server.session.progress import Progress
+
+if TYPE_CHECKING:
+    from silofit_server.session.session import Watch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +20,7 @@ class Launch:
     overwrite: bool = False
     progress: Progress = field(default_factory=Progress)
     stragglers: float = 0.0
+    watch: "Watch | None" = None
 
 
 def add_complaints(error: SilofitError, complaints: list[str]) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from silofit_client.design.rows import usable_column
+from silofit_client.tables.column import Column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import Job
+from silofit_common.job import Job, by_column, recodings
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import counted, key, site_name
 from silofit_common.protocol.request import local_faults
@@ -71,7 +72,21 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
             )
             for remark in column.remarks if not job.features or name in map(key, (job.target, *job.features)) else ():
                 say(f"{table.origin}, column '{column.name}': {remark}.")
-    if (target := columns[key(job.target)]).coded is not None:
-        columns[key(job.target)] = replace(target, numbers=target.coded, words=None, coded=None)
+    named = by_column(job.na), recodings(job.recode)
+    for name, column in columns.items():
+        if column.coded is not None:
+            columns[name] = _without_codes(
+                column, [each for found in named for each in found.get(name, ())], name == key(job.target)
+            )
     rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]
+
+
+def _without_codes(column: Column, named: list[str], is_target: bool) -> Column:
+    """A labelled column as its codes or as its labels. Cells that the job names by the other keep that spelling."""
+    plain = replace(column, coded=None, typed_category=True)
+    if is_target and column.coded is not None:
+        plain = Column(column.name, column.coded, label=column.label)
+    for value in named:
+        plain = plain.with_value(column.holding(value), value)
+    return plain

@@ -25,6 +25,8 @@ from silofit_common.names import as_number, counted, key, listing, spell, sugges
 from silofit_common.protocol.request import local_faults
 from silofit_common.results.model import ModelFile
 
+FAR_SDS = 100
+
 
 def warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
@@ -74,6 +76,11 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
     if gaps := int(lacking.sum()):
         causes = listing(name for name, column in columns.items() if column.is_missing.any())
         say(f"{table.origin}: {counted(gaps, 'row')} cannot be scored for a missing value in {causes}.")
+    for values, (name, term) in zip(terms.T, model.terms.items(), strict=True):
+        if term.sd and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd)) and term.level is None:
+            say(
+                f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. Is it a missing code?"
+            )
     if table.unmatched is not None:
         terms[table.unmatched] = np.nan
     for name in () if unseen_as_reference else sorted(columns.keys() & model.levels.keys()):

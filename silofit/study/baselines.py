@@ -21,7 +21,7 @@ def pooled_fit(sources: Mapping[str, Source], job: Job) -> tuple[ModelFile, floa
     """The fit of the pooled rows, which the exact strategy gives, and its loss."""
     outcome = launch(
         sources,
-        job.model_copy(update={"strategy": "exact", "fraction": 1.0, "min_sites": None}),
+        job.model_copy(update={"strategy": "exact", "fraction": 1.0, "min_sites": None, "aggregate": "mean"}),
         Launch(runtime="inline"),
     )
     return outcome.model, next(outcome.store.history())["loss"]
@@ -71,10 +71,8 @@ def errors_everywhere(model: ModelFile, sources: Mapping[str, Source], job: Job,
     )
 
 
-def coefficient_error(model: ModelFile, pooled: ModelFile) -> float:
-    """The distance between the slopes, each times its term's sd, relative to the size of the pooled ones."""
+def coefficient_error(slopes: Mapping[str, float], wanted: Mapping[str, float], pooled: ModelFile) -> float:
+    """The distance between the slopes, each times its term's sd, relative to the size of the wanted ones."""
     sds = np.array([term.sd for term in pooled.terms.values()])
-    ours, theirs = (
-        np.array([each.coefficients.get(name, 0.0) for name in pooled.terms]) * sds for each in (model, pooled)
-    )
+    ours, theirs = (np.array([each.get(name, 0.0) for name in pooled.terms]) * sds for each in (slopes, wanted))
     return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1.0))

@@ -1,89 +1,83 @@
 """Running many settings on the same sites."""
 
-import itertools
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
+from flwr.serverapp.strategy import Strategy
+
+from silofit.launch.hosting import hosted
 from silofit.launch.local import launch
 from silofit.launch.order import Launch
 from silofit.study.baselines import Errors, coefficient_error, errors_everywhere, fit_alone, pooled_fit
+from silofit.study.settings import Setting
+from silofit_client.release.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
 from silofit_common.errors import DivergenceError, InputError
-from silofit_common.files import read_toml
-from silofit_common.job import Job, make_job
-from silofit_common.names import as_number
+from silofit_common.job import Job
 from silofit_common.results.model import ModelFile
+from silofit_server.session.checkpoint import Training
 
-# The options that take lists, with their short names in a label.
-LISTED = {
-    "strategy": "", "loss": "", "fraction": "C=", "local_epochs": "E=", "batch_size": "B=", "mu": "μ=", "lr": "η=",
-    "rounds": "T=", "delta": "δ=", "l1": "l1=", "l2": "l2=", "scaling": "", "stragglers": "stragglers=",
-}  # fmt: skip
-_LOCAL_WORK = ("local_epochs", "batch_size", "stragglers")
-IGNORED_BY = {
-    "fedavg": ("mu",),
-    "fedsvrg": ("mu",),
-    "fedsgd": ("mu", *_LOCAL_WORK),
-    "exact": ("mu", "fraction", "lr", "rounds", *_LOCAL_WORK),
-}
-OBJECTIVE = ("loss", "delta", "l1", "l2", "scaling")
-MOST_SETTINGS = 500
+Slopes = Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Setting:
-    label: str
-    objective: str  # the part of the label that the pooled fit depends on
-    job: Job
-    stragglers: float
+class Cost(NamedTuple):
+    """So far, the survey included. Up is from the sites to the server."""
+
+    exchanges: int
+    bytes_up: int
+    bytes_down: int
 
 
-@dataclass(frozen=True)
+class Point(NamedTuple):
+    """After one round."""
+
+    excess_loss: float  # above the pooled fit's, as a share of it
+    coefficient_error: float
+    truth_error: float | None
+    cost: Cost
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     label: str
     kind: str  # federated, pooled or alone
-    seed: int
     job: Job
+    strategy: str = ""
     stragglers: float = 0.0
     errors: Errors | None = None  # None if it diverged, or if the site cannot fit alone
-    excess_loss: float | None = None  # above the pooled fit's, as a share of it
     coefficient_error: float | None = None
-    exchanges: int | None = None
-    curve: list[float] = field(default_factory=list)  # the excess loss after each round
+    truth_error: float | None = None
+    cost: Cost | None = None
+    curve: list[Point] = field(default_factory=list)
+
+    @property
+    def excess_loss(self) -> float | None:
+        return self.curve[-1].excess_loss if self.curve else None
 
 
-def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: str) -> list[Setting]:
-    given = (read_toml(config) if config else {}) | dict(options) | {"stragglers": stragglers}
-    lists = {
-        n: given[n] if isinstance(given[n], list) else [v.strip() for v in str(given[n]).split(",")]
-        for n in LISTED
-        if n in given
-    }
-    settings: dict[str, Setting] = {}
-    for values in itertools.product(*lists.values()):
-        chosen = dict(zip(lists, values, strict=True))
-        for name in IGNORED_BY.get(chosen.get("strategy", "fedavg"), ()):
-            chosen.pop(name, None)
-        parts = {
-            name: f"{LISTED[name]}{value}"
-            for name, value in chosen.items()
-            if len(lists[name]) > 1 and name != "strategy"
-        }
-        if (share := as_number(str(chosen.pop("stragglers", 0)))) is None or not 0 <= share < 1:
-            raise InputError("--stragglers takes shares from 0 to below 1, such as 0,0.5,0.9.")
-        job = make_job(None, **{name: value for name, value in given.items() if name not in LISTED} | chosen)
-        if job.joined:
-            raise InputError("compare is for horizontal runs.")
-        label = " ".join([job.strategy, *parts.values()])
-        settings[label] = Setting(
-            label, "".join(f" {part}" for name, part in parts.items() if name in OBJECTIVE), job, share
-        )
-        if len(settings) > MOST_SETTINGS:
-            raise InputError(f"The lists make more than the limit of {MOST_SETTINGS} settings.")
-    return list(settings.values())
+@dataclass(frozen=True, kw_only=True)
+class _Yardstick:
+    sources: Mapping[str, Source]
+    pooled: ModelFile
+    loss: float
+    truth: Slopes | None
+
+    def distances(self, slopes: Slopes) -> tuple[float, float | None]:
+        from_truth = None if self.truth is None else coefficient_error(slopes, self.truth, self.pooled)
+        return coefficient_error(slopes, self.pooled.coefficients, self.pooled), from_truth
+
+    def point(self, loss: float, slopes: Slopes, cost: Cost) -> Point:
+        return Point(loss / (self.loss or 1.0) - bool(self.loss), *self.distances(slopes), cost)
+
+    def judged(self, result: Result, model: ModelFile) -> Result:
+        from_pooled, from_truth = self.distances(model.coefficients)
+        errors = errors_everywhere(model, self.sources, result.job, self.pooled)
+        return replace(result, errors=errors, coefficient_error=from_pooled, truth_error=from_truth)
 
 
 def compare(
@@ -91,47 +85,96 @@ def compare(
     settings: list[Setting],
     seeds: int,
     say: Say,
+    *,
     alone: bool = True,
     policy: Path | None = None,
+    truth: Slopes | None = None,
 ) -> list[Result]:
     sources = {site: Source(source.read(), source.options) for site, source in sources.items()}
     results: list[Result] = []
     baselines: list[Result] = []
-    pooled: dict[tuple[str, int], tuple[ModelFile, float]] = {}
+    yardsticks: dict[tuple[str, int], _Yardstick] = {}
     for number, setting in enumerate(settings, 1):
         say(f"{number}/{len(settings)}  {setting.label}")
         for seed in range(setting.job.seed, setting.job.seed + seeds):
             job = setting.job.model_copy(update={"seed": seed})
             which = setting.objective, seed if job.test_fraction or job.cv else -1  # else the seed does not move it
-            if which not in pooled:
-                pooled[which] = pooled_fit(sources, job)
-                baselines += _baselines(sources, job, setting.objective, pooled[which][0], alone)
-            results.append(_run(sources, replace(setting, job=job), policy, *pooled[which]))
+            if which not in yardsticks:
+                pooled, loss = pooled_fit(sources, job)
+                yardsticks[which] = _Yardstick(sources=sources, pooled=pooled, loss=loss, truth=truth)
+                baselines += _baselines(yardsticks[which], job, setting.objective, alone)
+            results.append(_run(yardsticks[which], replace(setting, job=job), policy))
     return results + sorted(baselines, key=lambda each: each.kind != "pooled")
 
 
-def _run(
-    sources: Mapping[str, Source], setting: Setting, policy: Path | None, pooled: ModelFile, best: float
-) -> Result:
-    job = setting.job
-    result = Result(setting.label, "federated", job.seed, job, setting.stragglers)
+def _slopes(state: Training) -> Slopes:
+    plan = state.plan
+    slopes = plan.unrotated(state.weights)[plan.intercepts :] / plan.scale
+    return {term.name: slope for term, slope in zip(plan.terms, slopes.tolist(), strict=True)}
+
+
+def _run(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> Result:
+    strategy = setting.label.split()[0]
+    result = Result(
+        label=setting.label, kind="federated", job=setting.job, strategy=strategy, stragglers=setting.stragglers
+    )
     try:
-        outcome = launch(sources, job, Launch(runtime="inline", stragglers=setting.stragglers, policy=policy))
+        with np.errstate(all="ignore"):
+            model, curve, cost = (_run_own if setting.own else _run_ours)(yardstick, setting, policy)
     except DivergenceError:
         return result
-    model, curve = outcome.model, [entry["loss"] / (best or 1.0) - bool(best) for entry in outcome.store.history()]
-    errors, distance = errors_everywhere(model, sources, job, pooled), coefficient_error(model, pooled)
-    return replace(
-        result, errors=errors, excess_loss=curve[-1], coefficient_error=distance, exchanges=model.exchanges, curve=curve
+    return replace(yardstick.judged(result, model), curve=curve, cost=cost)
+
+
+def _run_ours(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> tuple[ModelFile, list[Point], Cost]:
+    seen: list[tuple[Slopes, Cost]] = []
+    how = Launch(
+        runtime="inline",
+        stragglers=setting.stragglers,
+        policy=policy,
+        watch=lambda state, courier: seen.append(
+            (_slopes(state), Cost(courier.exchanges, courier.bytes_up, courier.bytes_down))
+        ),
     )
+    outcome = launch(yardstick.sources, setting.job, how)
+    model, spent = outcome.model, outcome.store.checkpoint
+    cost = Cost(
+        model.exchanges, sum(size for sent in spent.traffic.values() for _, size in sent.values()), spent.bytes_down
+    )
+    rounds = zip(outcome.store.history(), seen or [(model.coefficients, cost)], strict=True)
+    return model, [yardstick.point(entry["loss"], *each) for entry, each in rounds], cost
 
 
-def _baselines(sources: Mapping[str, Source], job: Job, objective: str, pooled: ModelFile, alone: bool) -> list[Result]:
-    results = [
-        Result(f"pooled{objective}", "pooled", job.seed, job, errors=errors_everywhere(pooled, sources, job, pooled))
-    ]
-    for site, source in sources.items() if alone else ():
-        own = fit_alone(site, source, job, pooled)
-        errors = errors_everywhere(own, sources, job, pooled) if own else None
-        results.append(Result(f"{site} alone{objective}", "alone", job.seed, job, errors=errors))
+def _run_own(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> tuple[ModelFile, list[Point], Cost]:
+    """The loss after each round is measured for the plot alone, so it is not counted as a cost."""
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    try:
+        strategy = setting.own and setting.own()
+    except TypeError as error:
+        raise InputError(
+            f"{setting.label} cannot be made without arguments ({error}). Name a function that makes it."
+        ) from None
+    if not isinstance(strategy, Strategy):
+        raise InputError(f"{setting.label} gives no Strategy of flwr.serverapp.strategy.")
+    rules, curve = Policy.load(policy) if policy else Policy.unrestricted(), []
+    with hosted("inline", yardstick.sources, setting.job, rules) as sites:
+        grid, survey = sites.grid, Cost(*sites.spent)
+
+        def cost() -> Cost:
+            return Cost(
+                survey.exchanges + grid.exchanges, survey.bytes_up + grid.bytes_up, survey.bytes_down + grid.bytes_down
+            )
+
+        model = sites.run(strategy, lambda: curve.append(yardstick.point(sites.loss(), _slopes(sites.state), cost())))
+    return model, curve, cost()
+
+
+def _baselines(yardstick: _Yardstick, job: Job, objective: str, alone: bool) -> list[Result]:
+    results = [yardstick.judged(Result(label=f"pooled{objective}", kind="pooled", job=job), yardstick.pooled)]
+    for site, source in yardstick.sources.items() if alone else ():
+        own, result = (
+            fit_alone(site, source, job, yardstick.pooled),
+            Result(label=f"{site} alone{objective}", kind="alone", job=job),
+        )
+        results.append(yardstick.judged(result, own) if own else result)
     return results

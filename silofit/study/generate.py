@@ -1,5 +1,7 @@
 """Generated sites whose true coefficients are known."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from silofit.study import shifts
 from silofit.study.shards import Shards, site_label
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
+from silofit_common.files import read_text
 from silofit_common.names import as_number
 from silofit_common.seeds import generator
 
@@ -94,3 +97,14 @@ def _truth(intercept: float, slopes: Floats) -> dict[str, Any]:
         "intercept": float(intercept),
         "coefficients": {f"x{i + 1}": slope for i, slope in enumerate(slopes.tolist())},
     }
+
+
+def read_truth(path: Path) -> dict[str, float] | None:
+    """The slopes that all the sites share. Under synthetic(α, β) there are none."""
+    try:
+        slopes = json.loads(read_text(path)).get("coefficients")
+        return None if slopes is None else {name: float(slope) for name, slope in slopes.items()}
+    except InputError:
+        raise
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(f"{path} is not a truth.json from `silofit partition`.") from None

@@ -215,3 +215,18 @@ def test_statistical_files_bring_their_labels_and_missing_codes(tmp_path, ending
     assert "<b>bmi</b>: Body mass &lt;index&gt;" in (tmp_path / "out" / "report.html").read_text()
     if declared:  # as the target, a labelled column is its codes
         assert silofit.fit(path, "ward", features="age", strategy="exact").target_mean == 2
+
+
+@pytest.mark.parametrize("runtime", ["inline", "grpc"])
+def test_codes_behind_labels_can_be_named_in_a_split_table(tmp_path, runtime):
+    table = clean().assign(ward=lambda t: t.index // 15, site=np.arange(60) % 2)
+    path = save(table, tmp_path / "t.sav", variable_value_labels={"ward": {0: "10", 1: "20", 2: "50", 3: "refused"}})
+    model = fit(path, site_column="site", na="ward=3", runtime=runtime)
+    assert_fits_as(model, table[:45].assign(ward=lambda t: t.ward.map({0: "10", 1: "20", 2: "50"})))
+
+
+def test_a_misspelt_reading_option_and_a_forgotten_marker_are_named():
+    with pytest.raises(InputError, match="Did you mean 'decimal'"):
+        fit(clean(), read={"decimall": ","})
+    with pytest.warns(UserWarning, match="6 rows with 'bmi' over 100 sds"):
+        fit(clean()).predict(gaps(-999))

@@ -103,6 +103,20 @@ def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_re
     assert not any(form in stored for form in [*forms, b"west", b"dose"])
 
 
+def test_a_rare_value_that_one_job_counts_and_another_merges(hospitals):
+    for table in hospitals.tables.values():
+        table["stage"] = table.index % 3 + 1
+    hospitals.tables["site1"].loc[7, "stage"] = 4
+    hospitals.run("refuse", features="stage")
+    assert "one coding" in hospitals.refuses("ledger", features="stage", categorical="stage", recode="stage:4=3")
+
+
+def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hospitals):
+    hospitals.run("refuse")
+    hospitals.tables["site1"] = hospitals.tables["site1"][1:].drop(columns="age").replace({"east": "E"})
+    hospitals.refuses("ledger", features="dose,ward")
+
+
 def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
     script = f"""
 import sys, pathlib, numpy as np
@@ -110,7 +124,7 @@ from silofit_client.release.ledger import Ledger
 from silofit_client.tables.reading import Source
 table, ledger = Source({{"x": np.arange(900.0)}}).read(), Ledger(pathlib.Path({str(tmp_path / "ledger")!r}))
 print("ready", flush=True), input()
-print(*(int(not ledger.near(table, ["x"], [np.arange(20 * n + int(sys.argv[1]))], 3, True)) for n in range(1, 41)))
+print(*(int(not ledger.near(table, [["x"]], [np.arange(20 * n + int(sys.argv[1]))], 3, True)) for n in range(1, 41)))
 """
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     racers = [subprocess.Popen([sys.executable, "-c", script, str(extra)], **options) for extra in range(2)]

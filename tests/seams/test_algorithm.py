@@ -28,7 +28,7 @@ def test_its_state_is_all_in_the_checkpoint_and_its_rounds_lower_the_loss(sites,
 
     def advance(algorithm, state, number):
         this = Round(number=number, gradient=np.zeros(len(state.weights)) if algorithm.wants_gradient else None)
-        state.weights = algorithm.step(state, this, ask(algorithm.request(state, this)).sums)
+        state.weights = algorithm.step(state, this, ask(algorithm.request(state, this)))
         return state
 
     lasting = made()

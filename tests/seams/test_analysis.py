@@ -9,6 +9,7 @@ from silofit_client.release.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_server.analyses.scoring import Scoring
 from silofit_server.compile import compile
+from silofit_server.rounds import ALGORITHMS
 from silofit_server.run import run, scoring_setup
 from silofit_server.survey.survey import outline
 from support import recorded
@@ -17,7 +18,7 @@ from support.wiring import Wiring
 PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")}
 JOINED = {"id_column": "id"}
 JOBS = [
-    *({"strategy": name, "rounds": 2} for name in ("fedavg", "fedprox", "fedsgd", "fedsvrg")),
+    *({"strategy": name, "rounds": 2} for name in ALGORITHMS),
     {"loss": "huber", "scaling": "robust", "rounds": 2, "lr": 0.01},
     {"strategy": "fedsvrg", "l1": 0.1, "rounds": 2},
     *({"strategy": "exact", "loss": loss} for loss in ("mse", "huber", "mae")),

@@ -35,6 +35,7 @@ STATISTICS = {
     "evaluate.final": LOSS | {"edges": (-1.0, 1.0)},
     "evaluate.sandwich": AT,
     "evaluate.slopes": LOSS,
+    "evaluate.gradient": LOSS,
 }
 # These are summed over the sites, but each site works its part out from all its rows at once.
 OF_A_WHOLE_SITE = {

@@ -143,6 +143,9 @@ def killed_at(count, sites, out, **job):
         {"loss": "huber", "secure": "on"},
         {"strategy": "fedprox", "mu": "adaptive", "fraction": 0.5, "patience": 50},
         {"strategy": "fedsvrg", "l2": 0.1},
+        *({"strategy": name, "fraction": 0.75} for name in ("fedavgm", "fedadam", "fedyogi")),
+        {"strategy": "scaffold", "fraction": 0.75, "loss": "huber", "secure": "on"},
+        {"aggregate": "median", "fraction": 0.75},
         {"strategy": "exact", "loss": "huber", "secure": "on"},
     ],
 )

@@ -19,7 +19,7 @@ ITERATIVE = ["fedavg", "fedprox", "fedsgd", "fedsvrg"]
 @pytest.mark.parametrize("backend", ["numpy", "numba", "torch"])
 def test_fedprox_on_one_row_has_its_closed_form(mu, expected, backend):
     job = {"strategy": "fedprox", "mu": mu, "no_intercept": True, "scaling": "none", "rounds": 1, "local_epochs": 200}
-    model = silofit.fit(pd.DataFrame({"x": [1], "y": [4]}), "y", backend=backend, **job)
+    model = silofit.fit(pd.DataFrame({"x": [1], "y": [4]}), "y", backend=backend, lr=0.1, **job)
     assert model.coefficients["x"] == pytest.approx(expected, abs=1e-9)
 
 

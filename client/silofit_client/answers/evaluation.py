@@ -11,7 +11,16 @@ from silofit_client.answers.exact import gram_of
 from silofit_client.answers.standing import far_columns
 from silofit_client.design.matrix import Block, Design, fold
 from silofit_client.site import Site
-from silofit_common.protocol.evaluation import Evaluate, OwnFit, OwnSlopes, Sandwich, Slopes, Summary, far_cure
+from silofit_common.protocol.evaluation import (
+    Evaluate,
+    Gradient,
+    OwnFit,
+    OwnSlopes,
+    Sandwich,
+    Slopes,
+    Summary,
+    far_cure,
+)
 from silofit_common.protocol.request import upper
 from silofit_common.results.metrics import error_sums, metrics_from
 
@@ -55,6 +64,20 @@ def sandwich(site: Site, request: Sandwich) -> Answer:
         return {"sandwich": upper(weighted.T @ weighted)}
 
     return Answer(fold(sums_of, site.design(request.plan).blocks()))
+
+
+@answers(Gradient)
+def gradient(site: Site, request: Gradient) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        block = block.take(slice(0)) if request.withheld else block
+        eta = block.z @ request.weights
+        return {
+            "gradient": request.loss.gradient(block.y, eta) @ block.z,
+            "total_curvature": request.loss.curvature(block.y, eta).sum(),
+            "gradient_rows": len(block),
+        }
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
 @answers(Slopes)

@@ -9,18 +9,16 @@ from silofit_client.answers.counting import count_below
 from silofit_client.design.matrix import Block, fold
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, train
+from silofit_common.arrays import Floats
+from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
+from silofit_common.protocol.training import CURVATURE_GRID, Controls, Curvature, Effort, Measure, Train
 from silofit_common.seeds import generator
 
 
 @answers(Curvature)
 def curvature(site: Site, request: Curvature) -> Answer:
-    """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
-    design = site.design(request.plan)
-    bound = np.linalg.eigvalsh(sum(block.z.T @ block.z for block in design.blocks()) / np.float64(len(design)))[-1]
-    if 0 < request.batch_size < len(design):
-        bound += max(np.einsum("ij,ij->i", block.z, block.z).max() for block in design.blocks()) / request.batch_size
+    bound = site.design(request.plan).curvature(request.batch_size)
     marks = np.zeros(len(CURVATURE_GRID))
     marks[min(int(np.searchsorted(CURVATURE_GRID, bound * (1 - 1e-9))), len(marks) - 1)] = 1
     return Answer({"marks": marks})
@@ -44,22 +42,37 @@ def measure(site: Site, request: Measure) -> Answer:
 
 @answers(Train)
 def train_locally(site: Site, request: Train) -> Answer:
-    rows = site.design(request.plan).whole
-    eta = rows.z @ request.weights
+    design, loss = site.design(request.plan), request.loss
+    rows, step = design.whole, request.step
+    eta, batch_size = rows.z @ request.weights, min(request.batch_size or len(rows), len(rows))
+    if request.reach:
+        safe = 1 / (max(design.curvature(batch_size), 1e-300) / step + request.mu)
+        step = min(safe, request.reach * step * batch_size / (request.epochs * len(rows)))
+    drift, control = request.pooled_gradient, np.zeros(0)
+    if request.controls:
+        own = _control_variate(rows, loss, request.controls, site.name)
+        drift, control = request.controls.pooled - own, loss.gradient(rows.y, eta) @ rows.z - len(rows) * own
     descent = Descent(
-        loss=request.loss,
-        step=request.step,
-        batch_size=min(request.batch_size or len(rows), len(rows)),
+        loss=loss,
+        step=step,
+        batch_size=batch_size,
         penalty=Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
         anchor=request.weights,
         mu=request.mu,
-        baseline=None if request.pooled_gradient is None else request.loss.gradient(rows.y, eta),
-        drift=request.pooled_gradient,
+        baseline=None if request.pooled_gradient is None else loss.gradient(rows.y, eta),
+        drift=drift,
         device=site.device,
     )
     random = generator(request.plan.selection.seed, "train", site.name, request.round)
     epochs = request.stragglers.get(site.name, request.epochs)
     weights, partial = train(site.backend or request.backend, rows, descent, epochs, random, request.budget)
     below = count_below([np.abs(eta - rows.y)], request.thresholds, request.least) if request.thresholds else ()
-    sums = {"rows": len(rows), "loss": request.loss.value(rows.y, eta).sum(), "below": below}
+    sums = {"rows": len(rows), "loss": loss.value(rows.y, eta).sum(), "below": below, "control": control}
     return Answer(sums | {"weights": len(rows) * weights}, Effort(partial=partial))
+
+
+def _control_variate(rows: Block, loss: Loss, controls: Controls, site: str) -> Floats:
+    if site not in controls.last:
+        return np.zeros_like(controls.pooled)
+    *weights, scale = controls.points[controls.last[site]].tolist()
+    return np.asarray(loss.rescaled(scale).gradient(rows.y, rows.z @ weights) @ rows.z / len(rows))

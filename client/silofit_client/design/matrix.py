@@ -64,6 +64,18 @@ class Design:
             whole.z[piece], whole.y[piece] = block.z, block.y
         return whole
 
+    @cached_property
+    def _extremes(self) -> tuple[float, float]:
+        gram = sum(block.z.T @ block.z for block in self.blocks()) / np.float64(len(self))
+        return np.linalg.eigvalsh(gram)[-1], max(
+            np.einsum("ij,ij->i", block.z, block.z).max() for block in self.blocks()
+        )
+
+    def curvature(self, batch_size: int) -> float:
+        """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
+        top, largest_row = self._extremes
+        return top + largest_row / batch_size if 0 < batch_size < len(self) else top
+
     def _build(self, piece: slice) -> Block:
         chosen = self.chosen[piece]
         z = self.plan.block(RowCells(self.rows.columns, chosen), self.site)

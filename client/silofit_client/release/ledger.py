@@ -1,13 +1,13 @@
 """The sets of rows that a site has answered for. Sums over two sets that differ by one row show that row.
 
 It is an SQLite file, whose transactions keep two processes apart and survive a crash. A set is kept as sorted keyed
-hashes, twice: of its rows' cells in all the table's columns, and in the job's. A later export may have other columns,
-and either is enough to know the rows again.
+hashes under several views: of its rows' cells in all the table's columns, in the job's, in its numeric ones, and in the
+target alone. A later export may have other columns or codes, and any one view is enough to know the rows again.
 """
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +24,7 @@ LOCK_SECONDS = 120.0
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
     "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL)",
+    "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, UNIQUE (name, reading, rare))",
     f"PRAGMA user_version = {LEDGER_FORMAT}",
 )
 
@@ -73,7 +74,13 @@ class Ledger:
             database.execute("INSERT INTO secret VALUES (?)", (os.urandom(32),))
 
     def near(
-        self, table: Table, columns: Iterable[str], sets: list[Ints], least: int, record: bool, despite: bool = False
+        self,
+        table: Table,
+        views: Iterable[Iterable[str]],
+        sets: list[Ints],
+        least: int,
+        record: bool,
+        despite: bool = False,
     ) -> tuple[int, str] | None:
         """If one of the sets differs from an earlier one by 1 to `least` − 1 rows: by how many, and when that was.
 
@@ -81,7 +88,7 @@ class Ledger:
         """
         with self.transaction(record) as database:
             hasher, found = self._hasher_for(database, table), None
-            own = {hasher.tag(name) for name in columns} & hasher.columns.keys()
+            own = [{hasher.tag(name) for name in view} & hasher.columns.keys() for view in views]
             fresh: list[tuple[str, int, str, bytes]] = []
             now = datetime.now(UTC).isoformat(timespec="seconds")
             for rows in sets if hasher.columns else ():
@@ -91,7 +98,7 @@ class Ledger:
                         apart = _apart(np.frombuffer(stored, "<u8"), np.sort(hasher.hashes(view.split())[rows]))
                         known |= set() if apart else {view}
                         found = found or ((apart, time) if 0 < apart < least else None)
-                for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, own) if each):
+                for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, *own) if each):
                     if view not in known and (record or len(sets) > 1):
                         hashes = np.sort(hasher.hashes(view.split())[rows])
                         # Unrelated sets of rows can look alike in a few columns of few values.
@@ -101,6 +108,22 @@ class Ledger:
                             fresh.append((now, len(rows), view, hashes.tobytes()))
             if record and (despite or not found):
                 database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?)", fresh)
+            return found
+
+    def read_otherwise(
+        self, table: Table, readings: Mapping[str, tuple[str, bool]], record: bool, despite: bool
+    ) -> str | None:
+        """A column that an earlier job read in another way, where one of the two ways recodes only a few cells.
+
+        `readings` has each column's way in words, and whether it does that.
+        """
+        with self.transaction(record) as database:
+            tag = self._hasher_for(database, table).tag
+            entries = {name: (tag(name), tag(f"reading {way}"), rare) for name, (way, rare) in readings.items()}
+            query = "SELECT 1 FROM readings WHERE name = ? AND reading != ? AND (rare OR ?)"
+            found = next((name for name, entry in entries.items() if database.execute(query, entry).fetchone()), None)
+            if record and (despite or not found):
+                database.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?, ?)", entries.values())
             return found
 
     def _hasher_for(self, database: sqlite3.Connection, table: Table) -> RowHasher:

@@ -83,7 +83,7 @@ class RowRules:
             if verdict is None or verdict.table() is not table or verdict.digest != rows.digest:
                 terms = len(own_terms(rows))
                 self.check_rows(rows, rows.train, terms)
-                self.meet(self._rare_changes(rows, table), always=True)
+                self.meet(self._rare_changes(rows), always=True)
                 self.meet(level_risks(rows, self.policy))
                 self.meet(self.look(rows, rows.train).risks())
                 self._verdicts = {each: v for each, v in self._verdicts.items() if v.table() is table}
@@ -91,18 +91,39 @@ class RowRules:
             self._last = ref(rows), verdict
         return self._last[1]
 
-    def _rare_changes(self, rows: Rows, table: Table) -> Iterator[Risk]:
-        """Sums with and without a change to a few cells differ by just those rows."""
-        for name, changes in recodings(rows.selection.cleaning.recode).items():
-            cells = [table[name].holding(old)[rows.train].sum() for old in changes if name in map(key, rows.columns)]
-            # Merging a rare level is the cure for it, so for a category the ledger judges instead.
-            if name not in map(key, rows.selection.categorical) and any(
-                0 < n < self.policy.min_level_rows for n in cells
-            ):
+    def _fewest_recoded(self, rows: Rows, name: str) -> int:
+        """The fewest cells that one of the job's changes to this column touches, or 0 if that is not too few."""
+        cleaning = rows.selection.cleaning
+        if not (changes := recodings(cleaning.recode).get(key(name))):
+            return 0
+        column = self.site.cleaned(cleaning.but(recode=()), rows.selection.id_column)[name]
+        counts = (int(column.holding(old)[rows.train].sum()) for old in changes)
+        return min((count for count in counts if 0 < count < self.policy.min_level_rows), default=0)
+
+    def _rare_changes(self, rows: Rows) -> Iterator[Risk]:
+        """Sums with and without a change to a few cells differ by just those rows.
+
+        Merging a rare level is the cure for it, so for a category the ledger judges instead.
+        """
+        for name in rows.columns:
+            if name not in rows.selection.categorical and (count := self._fewest_recoded(rows, name)):
                 reason = f"--recode changes too few cells of column '{name}'"
-                yield Risk(
-                    f"min_level_rows = {self.policy.min_level_rows}", reason, f"It changes {min(filter(None, cells))}."
-                )
+                yield Risk(f"min_level_rows = {self.policy.min_level_rows}", reason, f"It changes {count}.")
+
+    def _other_readings(self, rows: Rows, record: bool) -> Iterator[Risk]:
+        selection, changes = rows.selection, recodings(rows.selection.cleaning.recode)
+        readings = {
+            name: (
+                repr((name in selection.categorical, c.cased, sorted(changes.get(key(name), {}).items()))),
+                self._fewest_recoded(rows, name) > 0,
+            )
+            for name, c in rows.columns.items()
+        }
+        if name := self.ledger.read_otherwise(self.site.table(selection.id_column), readings, record, not self.refuses):
+            reason = (
+                f"an earlier job read a rare value of column '{name}' in another way. Use one coding for all models"
+            )
+            yield Risk("ledger", reason, "The two sums would differ by the few rows that hold it.")
 
     def compare_with_ledger(self, selection: Selection, folds: int = 1, record: bool = False) -> None:
         """A set of rows must equal each earlier one, or differ from it by min_level_rows. `record` enters it."""
@@ -117,18 +138,17 @@ class RowRules:
             sets += [rows.test, np.concatenate([rows.train, rows.test])]
         if selection.missing == "mean":  # a column's mean is over the rows that have it
             sets += [rows.train[~gaps] for c in rows.columns.values() if (gaps := c.is_missing[rows.train]).any()]
-        for name in selection.categorical:  # two ways of merging a rare level would differ by its rows
-            if key(name) in recodings(selection.cleaning.recode):
-                codes = rows.columns[name].categories.codes[rows.train]
-                sets += [rows.train[codes == code] for code in np.unique(codes[codes >= 0])]
+        self.meet(self._other_readings(rows, record))
         self.meet(self.ledger_risks(rows, sets, record))
         done.add(folds)
 
     def ledger_risks(self, rows: Rows, sets: list[Ints], record: bool) -> Iterator[Risk]:
         least, table = self.policy.min_level_rows, self.site.table(rows.selection.id_column)
-        if found := self.ledger.near(table, rows.columns, sets, least, record, despite=not self.refuses):
+        numeric = [name for name in rows.columns if name not in rows.selection.categorical]
+        views = rows.columns, numeric, [rows.selection.target or ""]
+        if found := self.ledger.near(table, views, sets, least, record, despite=not self.refuses):
             local = (
-                f"They differ by {found[0]} row(s) from a set of {found[1]} in the ledger. Ask for the earlier "
+                f"They differ by {found[0]} row(s) from those answered for at {found[1]}. Ask for the earlier "
                 f"rows, or for rows that differ by at least {least}. Start a new ledger only if no earlier result has "
                 "reached anybody."
             )

@@ -13,7 +13,7 @@ from silofit_client.release.guards import dominant_residual
 from silofit_client.release.risk import Risk
 from silofit_client.release.row_rules import RowRules
 from silofit_common.arrays import Floats
-from silofit_common.protocol.evaluation import Evaluate, OwnSlopes, Sandwich
+from silofit_common.protocol.evaluation import Evaluate, Gradient, OwnSlopes, Sandwich
 from silofit_common.protocol.joined import Cross, Hashes, Learn, Match, Score, Teach
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
@@ -136,10 +136,23 @@ class Rules(RowRules):
     def _loss(self, request: LossRequest) -> Request:
         self._release_rows_of(request)
         if self._may_expose(request):
-            blocks = self.site.design(request.plan).blocks(self.site.in_fold(request.plan, request.fold))
-            y, eta = map(np.concatenate, zip(*((block.y, block.z @ request.weights) for block in blocks), strict=True))
-            self._check_exposure(request, y, eta)
+            self._check_exposure(request, *self._fitted(request))
         return self._in_groups(request) if isinstance(request, MeasuringRequest) else request
+
+    @admit.register
+    def _gradient(self, request: Gradient) -> Request:
+        self._release_rows_of(request)
+        safe = (
+            self.policy.allow_full_batch_mae
+            or request.loss.quadratic
+            or not request.loss.exposure(*self._fitted(request))
+        )
+        return request if safe else request.but(withheld=True)
+
+    def _fitted(self, request: LossRequest) -> tuple[Floats, Floats]:
+        blocks = self.site.design(request.plan).blocks(self.site.in_fold(request.plan, request.fold))
+        y, eta = map(np.concatenate, zip(*((block.y, block.z @ request.weights) for block in blocks), strict=True))
+        return y, eta
 
     @admit.register
     def _evaluate(self, request: Evaluate) -> Request:

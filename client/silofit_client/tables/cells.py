@@ -73,7 +73,7 @@ def _with_markers(column: Column, texts: Any, options: ReadOptions) -> Column:
             marked += count
         elif text.lower() in SPREADSHEET_ERRORS:
             remarks.append(f"the error {text} in {counted(count, 'cell')} is read as missing")
-        elif column.kind not in ("text", "empty"):
+        elif column.kind not in ("text", "labelled", "empty"):
             continue
         elif text.lower() not in _for_words(options):
             words = pa.nulls(len(texts), pa.string()) if column.words is None else column.words

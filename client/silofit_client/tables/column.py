@@ -72,10 +72,12 @@ class Column:
     @cached_property
     def kind(self) -> Kind:
         filled, words = np.count_nonzero(~self.is_missing), np.count_nonzero(self.is_word)
+        if filled and self.coded is not None:
+            return "labelled"
         if not words:
             return "empty" if not filled else "category" if self.typed_category else "number"
-        if self.coded is not None or self.typed_category:
-            return "text" if self.coded is None else "labelled"
+        if self.typed_category:
+            return "text"
         if 2 * self.matching(_DATE).sum() > filled:
             return "date"
         nearly = self.matching(_NEARLY_A_NUMBER).sum() + (0 if self.dot_is_level else self.matching(DOT).sum())

@@ -1,12 +1,15 @@
 """What a reader cannot know about a file, and what a site changes in it without editing it."""
 
 import codecs
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from pathlib import Path
+from typing import Any, Self
 
 from silofit_common.errors import InputError
 from silofit_common.job import by_column, recodings
+from silofit_common.names import suggestion
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!")
 MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", *SPREADSHEET_ERRORS)
@@ -48,6 +51,13 @@ class ReadOptions:
         except LookupError:
             raise InputError(f"--encoding: '{self.encoding}' is unknown. Try utf-8, utf-16 or windows-1252.") from None
         by_column(self.rename), recodings(self.recode), self.factors
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in (given or {}).keys() - set(known):
+            raise InputError(f"`read` has no option '{name}'.{suggestion(name, known)}")
+        return cls(**(given or {}))
 
     @property
     def markers(self) -> list[str]:

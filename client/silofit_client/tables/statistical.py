@@ -52,5 +52,6 @@ def _labelled(stored: Stored, values: list[Any], labels: dict[Any, str], options
         )
     if not (named := [f"{value} is '{labels[value]}'" for value in labels if value in present]):
         return stored
-    remark = f"only some values have labels ({', '.join(named[:4])}), so it stays as it is. --na makes a value missing"
+    cure = "If the others mean missing, give each as a --missing-marker, and the labels become levels"
+    remark = f"only some values have labels ({', '.join(named[:4])}), so it is read as it is stored. {cure}"
     return replace(stored, traits=stored.traits | {"remarks": (remark,)})

@@ -15,7 +15,7 @@ from silofit_common.protocol.request import (
     Sum,
     upper_size,
 )
-from silofit_common.protocol.training import LOSS, LossRequest, Thresholds
+from silofit_common.protocol.training import LOSS, ROWS, LossRequest, Thresholds
 from silofit_common.results.metrics import ERROR_SUMS
 from silofit_common.results.model import Metrics
 
@@ -84,6 +84,22 @@ class Sandwich(ModelRequest):
     def sums(self) -> dict[str, Sum]:
         says = "the HC1 matrix: a Gram matrix of the terms, weighted by squared residuals"
         return {"sandwich": Sum(says, (upper_size(self.plan.width),))}
+
+
+class Gradient(LossRequest):
+    """For judging how far a fit is from the optimum. A site whose policy would refuse it sends zeros instead."""
+
+    route = "evaluate.gradient"
+
+    withheld: bool = False
+
+    def sums(self) -> dict[str, Sum]:
+        curvature = Sum("the total curvature of the loss")
+        return {
+            "gradient": Sum("a total gradient", (self.plan.width,)),
+            "total_curvature": curvature,
+            "gradient_rows": ROWS,
+        }
 
 
 class Slopes(LossRequest):

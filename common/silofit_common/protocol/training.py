@@ -96,6 +96,14 @@ class Effort(Packet):
     partial: Annotated[bool, Says("whether the site's time ran out", from_data=False)]
 
 
+class Controls(Packet):
+    """SCAFFOLD's state. A site's control variate is its gradient where it last trained, which it works out anew."""
+
+    pooled: Array
+    points: Array  # in each row, weights and then the loss's scale
+    last: dict[Label, Count]  # the row of each site that has trained
+
+
 class Train(MeasuringRequest):
     route = "train.local"
     clear = Effort
@@ -105,6 +113,9 @@ class Train(MeasuringRequest):
     epochs: Epochs
     batch_size: Count
     step: float = Field(gt=0)
+    # If given, the site's step is this over its number of steps, or `step` over its own curvature if that is less.
+    reach: float | None = Field(default=None, gt=0)
+    controls: Controls | None = None
     penalty: Array | None = None  # each weight's l1 strength, over each weight's l2 strength
     mu: float = Field(default=0.0, ge=0)
     pooled_gradient: Array | None = None  # FedSVRG's correction
@@ -114,15 +125,24 @@ class Train(MeasuringRequest):
 
     @property
     def gradient_rows(self) -> int:
-        return self.batch_size
+        return 0 if self.controls else self.batch_size
 
     def sums(self) -> dict[str, Sum]:
-        return super().sums() | {"weights": Sum("the trained weights times the row count", (self.plan.width,))}
+        return super().sums() | {
+            "weights": Sum("the trained weights times the row count", (self.plan.width,)),
+            "control": Sum("the change in the total gradient", (self.plan.width * bool(self.controls),)),
+        }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pooled_gradient is not None and self.pooled_gradient.shape != self.weights.shape:
             raise ValueError("the pooled gradient does not fit the weights")
+        if (controls := self.controls) and (
+            controls.pooled.shape != self.weights.shape
+            or controls.points.shape[1:] != (len(self.weights) + 1,)
+            or max(controls.last.values(), default=-1) >= len(controls.points)
+        ):
+            raise ValueError("the control variates do not fit the weights")
         if self.penalty is not None and (self.penalty.shape != (2, len(self.weights)) or (self.penalty < 0).any()):
             raise ValueError("the penalty is negative, or does not fit the weights")
         return self

@@ -129,6 +129,7 @@ class ModelFile(Record):
     df_resid: int | None = None
     inference: Inference | None = None
     no_inference_reason: str | None = None
+    optimum_distance: float | None = None  # of the slopes, in standard units and as a share of the optimum's
     validation: Validation | None = None
     metrics: Metrics | None = None
     test_metrics: Metrics | None = None

@@ -9,11 +9,13 @@ from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.losses.loss import Loss
 from silofit_common.names import listing
-from silofit_common.protocol.evaluation import Evaluate, Pooled, far_cure
+from silofit_common.protocol.evaluation import Evaluate, Gradient, Pooled, far_cure
 from silofit_common.protocol.request import Request
+from silofit_common.protocol.training import Gram
 from silofit_common.results.metrics import metrics_from
 from silofit_common.results.model import Histogram, ModelFile
 from silofit_server.analyses.outcome import bare_model, record_exact_round
+from silofit_server.analyses.shortfall import distance_from_optimum, outlying_sites
 from silofit_server.analyses.surveyed import Surveyed
 from silofit_server.federation.federation import Stage
 from silofit_server.inference.covariance import Covariance, Evidence
@@ -45,6 +47,8 @@ class Regression(Surveyed[ModelFile]):
         also = self.covariance.needs(plan, weights, loss) if self.covariance else []
         if self.covariance and self.job.site_effects and loss.quadratic:  # for the test of equal slopes
             also += self.covariance.needs_to_compare_sites(plan, weights)
+        if not self.job.exact and loss.smooth:  # to judge how far the rounds have come
+            also += [Gradient(plan=plan, weights=weights, loss=loss), Gram(plan=plan)]
         return Evaluate(plan=plan, weights=weights, loss=loss, edges=edges, also=tuple(also))
 
     def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
@@ -73,13 +77,21 @@ class Regression(Surveyed[ModelFile]):
         for site, summary in total.clear.items():
             record = model.sites[site]
             record.metrics, record.test_metrics, record.means = summary.metrics, summary.test_metrics, summary.means
+        if not job.sees_updates and (warning := outlying_sites(model.sites)):
+            session.note(warning)
         if job.exact:
             record_exact_round(session, survey, fit, float(total["loss"]) / survey.rows)
             evidence = Evidence(rows=survey.rows, squares=float(total["train"][1]), sums=total.sums)
             add_inference(model, survey, fit, self.covariance, evidence, session.note)
             return model
         model.no_inference_reason = APPROXIMATE
-        if model.metrics and fit.loss.quadratic and (model.metrics.r2 or 0) < -0.01 and not job.no_intercept:
+        model.optimum_distance = None if job.sees_updates else distance_from_optimum(survey, fit, total.sums)
+        if (
+            model.metrics
+            and fit.loss.quadratic
+            and (model.metrics.r2 or 0) < -0.01
+            and not (job.no_intercept or job.sees_updates)
+        ):
             session.note(
                 "The model predicts worse than the target's mean would. Try more --rounds, or --strategy exact."
             )

@@ -35,11 +35,16 @@ class Courier:
     grid: NamedGrid
     timeout: float
     exchanges: int = 0
+    bytes_down: int = 0  # in all the requests
     traffic: Traffic = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # what each site's data looked like at the survey
     keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
     run: bytes = field(default_factory=lambda: os.urandom(16))  # key shares are signed for it
     _nodes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def bytes_up(self) -> int:
+        return sum(size for sent in self.traffic.values() for _, size in sent.values())
 
     def present(self) -> dict[str, int]:
         """The node id of each site that can be reached now."""
@@ -61,6 +66,8 @@ class Courier:
                 if groups:
                     messages[-1].content = content(parts_of(messages[-1]) | {"group": groups[site].pack()})
         self.exchanges += 1
+        sizes = {each: size_of(parts_of(message)) for each, message in packed.items()}
+        self.bytes_down += sum(sizes[id(requests[site])] for site in sites.values())
         replies = {}
         for message in self.grid.send_and_receive(messages, timeout=timeout or self.timeout):
             # Flower's SuperLink answers in its own name for a node that is gone.

@@ -16,6 +16,8 @@ def reason_not_to_mask(job: Job, sites: int, inline: bool) -> str | None:
         return None
     picked = job.picked(sites)
     fewest = picked if job.exact else min(picked, job.min_sites or picked)
+    if job.sees_updates:
+        return f"--aggregate {job.aggregate} shows the server each site's update"
     if job.secure == "off":
         return "--secure is off"
     if job.secure == "on":

@@ -1,7 +1,7 @@
 """Adding up answers that are not masked."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ class Total:
     sums: Sums
     clear: dict[str, Any]  # the request's clear fields, from each site that is in the total
     left_out: dict[str, str] = field(default_factory=dict)  # site -> why
+    each: Iterable[Sums] = ()  # the sites' own sums, if they were not masked. It can be read once
 
     def __getitem__(self, name: str) -> Floats:
         return self.sums[name]
@@ -40,4 +41,4 @@ def sum_in_clear(courier: Courier, request: Request, group: Sequence[str]) -> tu
     replies, faults = courier.exchange(dict.fromkeys(group, request))
     vectors = [reply.vector for reply in replies.values() if reply.vector is not None]
     sums = request.split(add(vectors)) if vectors else {}
-    return Total(sums, {site: reply.clear for site, reply in replies.items()}), faults
+    return Total(sums, {site: reply.clear for site, reply in replies.items()}, each=map(request.split, vectors)), faults

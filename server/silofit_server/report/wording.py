@@ -7,7 +7,17 @@ from silofit_common.names import counted
 from silofit_common.results.coefficients import coefficients
 from silofit_common.results.model import FTest, Metrics, ModelFile
 
-STRATEGY_NAMES = {"fedavg": "FedAvg", "fedprox": "FedProx", "fedsgd": "FedSGD", "fedsvrg": "FedSVRG", "exact": "Exact"}
+STRATEGY_NAMES = {
+    "fedavg": "FedAvg",
+    "fedprox": "FedProx",
+    "fedsgd": "FedSGD",
+    "fedsvrg": "FedSVRG",
+    "exact": "Exact",
+    "fedavgm": "FedAvgM",
+    "fedadam": "FedAdam",
+    "fedyogi": "FedYogi",
+    "scaffold": "SCAFFOLD",
+}
 ERROR_NAMES = {"classical": "classical", "hc1": "HC1", "huber": "Huber's H1"}
 
 
@@ -108,6 +118,8 @@ def method(model: ModelFile) -> str:
     strengths = {"l1": chosen.l1 if chosen else job.get("l1"), "l2": chosen.l2 if chosen else job.get("l2")}
     if penalties := " and ".join(f"{kind} = {number(value, 4)}" for kind, value in strengths.items() if value):
         parts.append(penalties + (f" by {chosen.folds}-fold cross-validation" if chosen else ""))
+    if job.get("aggregate", "mean") != "mean":
+        parts.append(f"the {job['aggregate'].replace('-', ' ')} of the sites' updates")
     return f"{name} fit of {model.target}, with {', '.join(parts)}"
 
 
@@ -118,6 +130,9 @@ def facts(model: ModelFile) -> list[str]:
         lines.append(
             "Reference levels: " + ", ".join(f"{c}={level}" for c, level in model.reference_levels.items()) + "."
         )
+    if (distance := model.optimum_distance) is not None:
+        amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
+        lines.append(f"Judged from the pooled gradient, the slopes are {amount} from the optimum, in standard units.")
     if inference := model.inference:
         kind = ERROR_NAMES.get(inference.kind, inference.kind)
         lines.append(f"Standard errors are {kind}, with {model.df_resid:,} residual degrees of freedom.")

@@ -1,14 +1,22 @@
 """Training by rounds. A new strategy is a file here, a line in ALGORITHMS, and its name in the job's `strategy`."""
 
 from silofit_server.rounds.algorithm import Algorithm
+from silofit_server.rounds.fedadam import FedAdam
 from silofit_server.rounds.fedavg import FedAvg
+from silofit_server.rounds.fedavgm import FedAvgM
 from silofit_server.rounds.fedprox import FedProx
 from silofit_server.rounds.fedsgd import FedSGD
 from silofit_server.rounds.fedsvrg import FedSVRG
+from silofit_server.rounds.fedyogi import FedYogi
+from silofit_server.rounds.scaffold import Scaffold
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "fedsgd": FedSGD,
     "fedsvrg": FedSVRG,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "scaffold": Scaffold,
 }

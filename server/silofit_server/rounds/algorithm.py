@@ -18,7 +18,7 @@ from silofit_common.maths.penalty import Penalty
 from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Measure, MeasuringRequest
 from silofit_common.results.model import ModelFile
-from silofit_server.federation.totals import Ask
+from silofit_server.federation.totals import Ask, Total
 from silofit_server.rounds.start import starting_weights
 from silofit_server.session.checkpoint import Training
 from silofit_server.survey.survey import Survey
@@ -31,6 +31,7 @@ MEDIAN_GRID = 2.0 ** np.linspace(-3, 3, 25)  # times the last median, for an aut
 class Round:
     number: int
     gradient: Floats | None = None  # the pooled one at the present weights, if the algorithm wants it
+    share: float = 1.0  # of the rows, at the picked sites
     stragglers: dict[str, int] = field(default_factory=dict)  # simulated: the epochs that these sites will finish
 
 
@@ -45,15 +46,20 @@ class Algorithm(ABC):
     keeps_partial_work: ClassVar[bool] = True  # if not, a round goes on without its stragglers
 
     @classmethod
+    def paces(cls, job: Job, loss: Loss) -> bool:
+        """Whether each site sets its own step, from the round's reach."""
+        return False
+
+    @classmethod
     def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
         """One request of each kind that `start` and the rounds make."""
-        curvature = [Curvature(plan=plan, batch_size=0)] if job.lr == "auto" else []
+        curvature = [Curvature(plan=plan, batch_size=0)] if job.lr == "auto" and not cls.paces(job, loss) else []
         return [*curvature, Measure(**outline_of_measure(job, loss, plan), gradient=cls.wants_gradient)]
 
     def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
         job, (plan, penalty) = self.job, self.design(ask)
-        curvature = 1.0
-        if job.lr == "auto":
+        curvature, paced = 1.0, self.paces(job, self.loss)
+        if job.lr == "auto" and not paced:
             marks = ask(Curvature(plan=plan, batch_size=self.batch_size))["marks"]
             curvature = float(CURVATURE_GRID[marks > 0.5].max(initial=CURVATURE_GRID[0]))
         return Training(
@@ -64,6 +70,8 @@ class Algorithm(ABC):
             weights=starting_weights(job, self.loss, self.survey, plan, model),
             delta=1.345 * self.survey.target_size if job.delta == "auto" else job.delta,
             mu=0.1 if job.mu == "adaptive" else job.mu,
+            paced=paced,
+            shuffled=job.lr == "auto" if job.sampling == "auto" else job.sampling == "shuffled",
         )
 
     @abstractmethod
@@ -71,8 +79,14 @@ class Algorithm(ABC):
         """What a picked site is asked."""
 
     @abstractmethod
-    def step(self, state: Training, this: Round, sums: Sums) -> Floats:
-        """The next weights."""
+    def step(self, state: Training, this: Round, total: Total) -> Floats:
+        """The next weights. It may change the state's `memory`."""
+
+    def combined(self, total: Total, name: str) -> Floats:
+        """The mean of a sum over the rows, or what the job's `aggregate` puts in its place."""
+        if not self.job.sees_updates:
+            return total[name] / total["rows"]
+        return resistant_mean(self.job, np.array([each[name] / each["rows"] for each in total.each]))
 
     def design(self, ask: Ask) -> tuple[Plan, Penalty]:
         return self.survey.plan, self.survey.penalty(self.survey.plan, self.job.l1, self.job.l2)
@@ -87,7 +101,11 @@ class Algorithm(ABC):
     def doubts(self) -> list[str]:
         """For the user, before training starts."""
         sizes = self.survey.standardised().scale
-        if self.job.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
+        if (
+            self.job.scaling == "none"
+            and not self.paces(self.job, self.loss)
+            and sizes.max(initial=1) > 30 * sizes.min(initial=1)
+        ):
             return ["The features differ widely in size, so with --scaling none training will be very slow."]
         return []
 
@@ -137,6 +155,13 @@ class Algorithm(ABC):
             shares = sums["below"] / max(float(sums["rows"]), 1.0) + 1e-12 * np.arange(len(MEDIAN_GRID))  # no ties
             median = float(np.interp(0.5, shares, asked.thresholds))
             state.delta = max(DELTA_PER_MEDIAN * median, 1e-12 * self.survey.target_size)
+
+
+def resistant_mean(job: Job, updates: Floats) -> Floats:
+    """Coordinate by coordinate, with every site counting alike (Yin et al. 2018). A trimmed mean cuts one at least."""
+    most = (len(updates) - 1) // 2
+    cut = most if job.aggregate == "median" else min(max(int(job.trim * len(updates) + 1e-9), 1), most)
+    return np.asarray(np.sort(updates, axis=0)[cut : len(updates) - cut].mean(axis=0))
 
 
 def outline_of_measure(job: Job, loss: Loss, plan: Plan) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""FedAvg (McMahan et al. 2017): E epochs of mini-batches at each picked site, then w ← Σ (n_k/n)·w_k."""
+"""FedAvg (McMahan et al. 2017): E epochs of mini-batches at each picked site, then w ← Σ (n_k/n)·w_k.
+
+Under `--lr auto` a smooth loss is paced. The features are whitened, and each round has a reach, in Newton steps, that
+every site divides among its own local steps. So large sites travel no further than small ones, and as the reach
+shrinks, the mean of their paths turns toward the pooled gradient.
+"""
 
 import math
 from typing import ClassVar
@@ -9,13 +14,17 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Backend, Job
 from silofit_common.losses.loss import Loss
-from silofit_common.protocol.request import Request, Sums
-from silofit_common.protocol.training import Train
-from silofit_server.rounds.algorithm import Algorithm, Round, outline_of_measure
+from silofit_common.maths.penalty import Penalty
+from silofit_common.protocol.request import Request
+from silofit_common.protocol.training import Gram, Train
+from silofit_server.federation.totals import Ask, Total
+from silofit_server.rounds.algorithm import AUTO_DECAY, Algorithm, Round, outline_of_measure
+from silofit_server.rounds.whitening import whitened
 from silofit_server.session.checkpoint import Training
 
 # The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
 STEPS_THAT_REPAY_NUMBA = 150_000
+FIRST_REACH, REACH_DECAY = 1.5, 0.5
 
 
 class FedAvg(Algorithm):
@@ -23,11 +32,28 @@ class FedAvg(Algorithm):
     keeps_partial_work: ClassVar[bool] = False
 
     @classmethod
+    def paces(cls, job: Job, loss: Loss) -> bool:
+        return job.lr == "auto" and loss.smooth
+
+    @classmethod
     def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
         train = Train(
             **outline_of_measure(job, loss, plan), round=1, epochs=job.local_epochs, batch_size=job.batch_size, step=1.0
         )
-        return [*super().asks(job, loss, plan), train]
+        whitening = [Gram(plan=plan)] if cls.paces(job, loss) and not job.l1 else []
+        return [*whitening, *super().asks(job, loss, plan), train]
+
+    def design(self, ask: Ask) -> tuple[Plan, Penalty]:
+        return whitened(self.job, self.survey, ask) if self.paces(self.job, self.loss) else super().design(ask)
+
+    def round_reach(self, this: Round) -> float:
+        """With a share of the rows, a round goes that share of the way, so that a whole deck makes one step."""
+        job = self.job
+        # Features that cannot be whitened need more steps.
+        first, decay = (self.reach, AUTO_DECAY) if job.l1 else (FIRST_REACH, REACH_DECAY)
+        share = 1.0 if job.sees_updates else this.share
+        passes = (this.number - 1) * job.picked(len(self.survey.sites)) / len(self.survey.sites)
+        return share * first / (1 + (decay if job.lr_decay is None else job.lr_decay) * passes)
 
     def request(self, state: Training, this: Round) -> Train:
         return Train(
@@ -35,14 +61,15 @@ class FedAvg(Algorithm):
             round=this.number,
             epochs=self.job.local_epochs,
             batch_size=self.batch_size,
-            step=self.step_size(state, this),
+            step=self.newton_step if state.paced else self.step_size(state, this),
+            reach=self.round_reach(this) if state.paced else None,
             penalty=np.array([state.l1, state.l2]) if state.penalty.active else None,
             backend=self.backend,
             stragglers=this.stragglers,
         )
 
-    def step(self, state: Training, this: Round, sums: Sums) -> Floats:
-        return sums["weights"] / sums["rows"]
+    def step(self, state: Training, this: Round, total: Total) -> Floats:
+        return self.combined(total, "weights")
 
     def safe_step(self, state: Training) -> float:
         return min(super().safe_step(state), self.reach * self.newton_step / self.local_steps)

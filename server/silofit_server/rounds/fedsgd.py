@@ -4,8 +4,9 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
-from silofit_common.protocol.request import Request, Sums
+from silofit_common.protocol.request import Request
 from silofit_common.protocol.training import Measure
+from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Algorithm, Round, outline_of_measure
 from silofit_server.session.checkpoint import Training
 
@@ -19,10 +20,19 @@ class FedSGD(Algorithm):
     def request(self, state: Training, this: Round) -> Measure:
         return Measure(**self.measured(state), gradient=True)
 
-    def step(self, state: Training, this: Round, sums: Sums) -> Floats:
+    def step(self, state: Training, this: Round, total: Total) -> Floats:
         size = self.step_size(state, this)
-        return state.penalty.proximal(state.weights - size * sums["gradient"] / sums["rows"], size)
+        move = (
+            size * self.combined(total, "gradient")
+            if self.job.sees_updates
+            else size * total["gradient"] / total["rows"]
+        )
+        return state.penalty.proximal(state.weights - move, size)
 
     @property
     def is_noisy(self) -> bool:
-        return self.job.picked(len(self.survey.sites)) < len(self.survey.sites) or not self.loss.smooth
+        return (
+            self.job.picked(len(self.survey.sites)) < len(self.survey.sites)
+            or not self.loss.smooth
+            or self.job.sees_updates
+        )

@@ -16,7 +16,7 @@ from silofit_common.protocol.training import Measure
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Algorithm, Round
-from silofit_server.rounds.sampling import draw
+from silofit_server.rounds.sampling import Sampler
 from silofit_server.rounds.start import doubts_about_start
 from silofit_server.session.method import Fit, Method
 from silofit_server.session.session import Session
@@ -52,6 +52,7 @@ class _Loop:
         self.picked = job.picked(len(federation.roster))
         if (job.min_sites or 0) > self.picked:
             raise InputError(f"--min-sites is {job.min_sites}, but a round picks only {self.picked} of the sites.")
+        self.sampler = Sampler(job, federation.roster, self.state.shuffled)
         self.quorum = job.min_sites or self.picked // 2 + 1
         # When every site trains and nothing waits on the loss, one exchange gives a round and the last round's loss.
         waits = job.target_loss is not None or job.patience or algorithm.adapts or session.setup.stragglers
@@ -85,23 +86,27 @@ class _Loop:
             participation=state.participation,
             rounds=state.round,
             quorum=self.quorum,
+            penalty=state.penalty,
         )
 
     def _train(self, gradient: Floats | None) -> None:
         state, algorithm, number = self.state, self.algorithm, self.state.round + 1
-        slow_share, roster = self.session.setup.stragglers, self.federation.roster
-        drawn = draw(self.job, roster, number, slow_share, algorithm.keeps_partial_work)
-        this = Round(number=number, gradient=gradient, stragglers=drawn.stragglers)
+        drawn = self.sampler.draw(number, self.session.setup.stragglers, algorithm.keeps_partial_work)
+        this = Round(
+            number=number, gradient=gradient, share=algorithm.survey.share(drawn.picked), stragglers=drawn.stragglers
+        )
         request = algorithm.request(state, this)
         with np.errstate(all="ignore"):
             total = self.federation.ask(request, drawn.picked, min(self.quorum, len(drawn.picked)), drawn.standby)
-            weights = algorithm.step(state, this, total.sums)
+            weights = algorithm.step(state, this, total)
         if self.merged:  # the total's loss is that of the weights that the round began with
             self._conclude_round(total)
             algorithm.follow_scale(state, request, total.sums)
         state.weights, state.round = weights, number
         if not np.isfinite(weights).all():
             raise DivergenceError(f"in round {number} the weights were no longer finite")
+        if watch := self.session.setup.watch:
+            watch(state, self.federation.courier)
         extras: dict[str, Any] = {
             "left_out": total.left_out,
             "partial": [site for site, effort in total.clear.items() if effort and effort.partial],

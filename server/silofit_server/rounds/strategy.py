@@ -13,15 +13,16 @@ from silofit_common.protocol.flower import content
 from silofit_common.protocol.request import Fault
 from silofit_common.protocol.training import Measure, MeasuringRequest
 from silofit_server.federation.federation import Federation
-from silofit_server.federation.totals import add
+from silofit_server.federation.totals import Total, add
 from silofit_server.rounds.algorithm import Algorithm, Round
-from silofit_server.rounds.sampling import draw
+from silofit_server.rounds.sampling import Sampler
 from silofit_server.session.checkpoint import Training
 
 
 class AlgorithmStrategy(Strategy):
     def __init__(self, algorithm: Algorithm, state: Training, federation: Federation) -> None:
         self.algorithm, self.state, self.federation = algorithm, state, federation
+        self._sampler = Sampler(algorithm.job, federation.roster, state.shuffled)
         self._round: Round
         self._asked: MeasuringRequest
 
@@ -37,19 +38,23 @@ class AlgorithmStrategy(Strategy):
             algorithm.observe(state, loss)
             algorithm.follow_scale(state, measure, total.sums)
             state.last_loss, gradient = loss, total["gradient"] / total["rows"] if algorithm.wants_gradient else None
-        self._round = Round(number=server_round, gradient=gradient)
+        picked = self._sampler.draw(server_round).picked
+        self._round = Round(number=server_round, gradient=gradient, share=algorithm.survey.share(picked))
         self._asked, nodes = algorithm.request(state, self._round), self.federation.courier.present()
-        picked = draw(algorithm.job, self.federation.roster, server_round).picked
         return [Message(content(request_parts(self._asked)), nodes[site], self._asked.route) for site in picked]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
         """The loss is that of the weights that the round began with."""
-        answers = [parts_of(reply) for reply in replies if reply.has_content()]
+        names = {node: site for site, node in self.federation.courier.present().items()}
+        by_site = {names[reply.metadata.src_node_id]: parts_of(reply) for reply in replies if reply.has_content()}
+        answers = list(by_site.values())
         faults = [Fault.unpack(parts["fault"]).text for parts in answers if "fault" in parts]
         if faults or not answers:
             raise RunError(f"Round {server_round} failed at a site: {faults[0] if faults else 'none answered'}.")
-        sums = self._asked.split(add([np.frombuffer(parts["sums"][0], "<f8") for parts in answers]))
-        weights = self.algorithm.step(self.state, self._round, sums)
+        vectors = [np.frombuffer(parts["sums"][0], "<f8") for parts in answers]
+        sums = self._asked.split(add(vectors))
+        total = Total(sums, dict.fromkeys(by_site), each=map(self._asked.split, vectors))
+        weights = self.algorithm.step(self.state, self._round, total)
         if not self.algorithm.adapts:
             self.algorithm.follow_scale(self.state, self._asked, sums)
         return ArrayRecord([weights]), MetricRecord({"loss": float(sums["loss"] / sums["rows"])})

@@ -40,11 +40,16 @@ class Training(BaseModel):
     best_loss: float | None = None
     rounds_since_best: int = 0
     falls: int = 0
+    paced: bool = False  # each site sets its step from the round's reach. Not so in a run that release 0.1 began
+    shuffled: bool = False
+    memory: dict[str, Array] = {}  # the algorithm's own vectors, such as its momentum
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if any(vector.shape != (self.plan.width,) for vector in (self.weights, self.l1, self.l2)):
             raise ValueError("the weights do not fit the terms")
+        if any(vector.shape not in ((self.plan.width,), (self.plan.width + 1,)) for vector in self.memory.values()):
+            raise ValueError("the algorithm's state does not fit the terms")
         if self.entry is not None and (
             self.entry.get("round") != self.round or not isinstance(self.entry.get("sites"), list)
         ):
@@ -67,6 +72,7 @@ class Checkpoint(BaseModel):
     training: Training | None = None
     exchanges: int = 0
     traffic: Traffic = {}
+    bytes_down: int = 0
     notes: list[str] = []
     history_bytes: int = Field(default=0, ge=0)
     finished: bool = False

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.whitening import Basis
 from silofit_common.protocol.request import Request
 from silofit_common.results.model import Validation
@@ -24,6 +25,7 @@ class Fit:
     quorum: int | None = None  # the fewest sites that may evaluate it; None is all
     basis: Basis | None = None  # set by exact fits with no penalty
     validation: Validation | None = None
+    penalty: Penalty | None = None  # on these weights, where they may fall short of the optimum
 
 
 class Method(ABC):

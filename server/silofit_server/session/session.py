@@ -1,13 +1,17 @@
 """What a run is given, and what its analyses share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from silofit_common.job import Job
 from silofit_common.results.model import ModelFile
+from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
-from silofit_server.session.checkpoint import Checkpoint
+from silofit_server.session.checkpoint import Checkpoint, Training
 from silofit_server.session.progress import Progress
 from silofit_server.session.store import Store
+
+Watch = Callable[[Training, Courier], None]  # called after each round
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,7 @@ class Setup:
     start: ModelFile | None = None  # what --init stands for
     score: ModelFile | None = None  # score with this vertical model instead of fitting
     stragglers: float = 0.0  # simulated, for `silofit compare`
+    watch: Watch | None = None
     progress: Progress = field(default_factory=Progress)
 
 

@@ -1,6 +1,6 @@
 """The survey's exchanges, and what it leaves for the strategies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -51,6 +51,10 @@ class Survey(Packet):
     def sites(self) -> list[str]:
         """Those that have rows."""
         return [site for site, each in self.declared.items() if each.rows]
+
+    def share(self, sites: Iterable[str]) -> float:
+        """Of the rows."""
+        return sum(self.declared[site].rows for site in sites) / self.rows
 
     @property
     def target_size(self) -> float:

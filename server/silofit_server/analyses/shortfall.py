@@ -1,0 +1,55 @@
+"""How far a fit by rounds is from the optimum, and whether one site stands apart."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.errors import RunError
+from silofit_common.names import listing
+from silofit_common.protocol.request import Sums, symmetric
+from silofit_common.results.model import SiteRecord
+from silofit_server.exact.quadratic import solve_quadratic
+from silofit_server.session.method import Fit
+from silofit_server.survey.survey import Survey
+
+FAR_ERROR = 4.0  # times the median site's
+FEWEST_ROWS = 10
+
+
+def standard_slopes(plan: Plan, weights: Floats, sd: Floats) -> Floats:
+    """Each slope times its term's sd."""
+    return plan.unrotated(weights)[plan.intercepts :] / plan.scale * sd
+
+
+def distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
+    """The length of one Newton step, which for squared error ends at the optimum, as a share of the slopes' length."""
+    if (
+        fit.penalty is None
+        or "gradient" not in sums
+        or sums["gradient_rows"] != survey.rows
+        or not sums["total_curvature"]
+    ):
+        return None
+    hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
+    hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
+    try:
+        best = solve_quadratic(
+            hessian, hessian @ fit.weights - sums["gradient"] / survey.rows, fit.penalty, fit.weights
+        )
+    except RunError:
+        return None
+    ours, theirs = (standard_slopes(fit.plan, each, survey.sd) for each in (fit.weights, best))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) if theirs.any() else None
+
+
+def outlying_sites(sites: Mapping[str, SiteRecord]) -> str | None:
+    errors = {name: site.metrics.rmse for name, site in sites.items() if site.metrics and site.rows >= FEWEST_ROWS}
+    usual = float(np.median(list(errors.values()))) if len(errors) > 2 else 0.0
+    if not usual or not (far := [name for name, error in errors.items() if error > FAR_ERROR * usual]):
+        return None
+    return (
+        f"Warning: {listing(repr(name) for name in far)} stands far from the other sites, with over {FAR_ERROR:g} "
+        "times the median site's error. Check its data. In training by rounds, --aggregate median resists such a site."
+    )

@@ -1,0 +1,44 @@
+"""The Grid that a user's own Flower strategy gets. It keeps count, and lets no round fail in silence."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from flwr.app import Message
+
+from silofit_common.errors import InputError
+from silofit_common.protocol.flower import to_bytes
+from silofit_server.grids.base import NamedGrid
+
+
+class WatchedGrid(NamedGrid):
+    def __init__(self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None) -> None:
+        """If `picked` is given, only those sites train in a round, whomever the strategy addresses."""
+        self._grid, self._picked, self._run = grid, picked, grid.run
+        self.rounds = self.exchanges = self.bytes_down = self.bytes_up = 0
+        self.participation = Counter[str]()
+
+    def connected(self) -> dict[str, int]:
+        return dict(sorted(self._grid.connected().items()))  # so that a seeded draw among them repeats
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        messages, names = list(messages), {node: site for site, node in self.connected().items()}
+        if not messages:
+            return []
+        trains = messages[0].metadata.message_type.startswith("train")
+        if trains and self._picked and len(messages) == len(names):
+            picked = self._picked(self.rounds + 1)
+            messages = [each for each in messages if names[each.metadata.dst_node_id] in picked]
+        self.bytes_down += sum(len(to_bytes(each)) for each in messages)
+        replies = list(self._grid.send_and_receive(messages, timeout=timeout))
+        if replies and all(each.has_error() for each in replies):
+            raise InputError(f"No site can answer this strategy: {replies[0].error.reason}.")
+        self.rounds, self.exchanges = self.rounds + trains, self.exchanges + 1
+        self.bytes_up += sum(len(to_bytes(each)) for each in replies)
+        self.participation.update(names[each.metadata.src_node_id] for each in replies if trains and each.has_content())
+        return replies

@@ -1,0 +1,29 @@
+"""FedAdam (Reddi et al. 2021): m ← β·m + (1 − β)·Δ, v ← β₂·v + (1 − β₂)·Δ² and w ← w + η·m / (√v + τ)."""
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_server.federation.totals import Total
+from silofit_server.rounds.algorithm import Round
+from silofit_server.rounds.fedavg import FedAvg
+from silofit_server.session.checkpoint import Training
+
+AUTO_MOMENTUM, SECOND_MOMENTUM = 0.5, 0.99
+TAU = 1e-3  # the paper's, for a given η
+AUTO_RATE, AUTO_TAU = 0.3, 0.1  # in sds of the target, which is the unit of the weights
+
+
+class FedAdam(FedAvg):
+    options = (*FedAvg.options, "server_lr", "momentum")
+
+    def second_moment(self, last: Floats, squares: Floats) -> Floats:
+        return SECOND_MOMENTUM * last + (1 - SECOND_MOMENTUM) * squares
+
+    def step(self, state: Training, this: Round, total: Total) -> Floats:
+        job, memory, size = self.job, state.memory, self.survey.target_size if self.loss.of_residual else 1.0
+        momentum = AUTO_MOMENTUM if job.momentum == "auto" else job.momentum
+        rate, tau = (AUTO_RATE * size, AUTO_TAU * size) if job.server_lr == "auto" else (job.server_lr, TAU)
+        update = super().step(state, this, total) - state.weights
+        memory["first"] = momentum * memory.get("first", 0.0) + (1 - momentum) * update
+        memory["second"] = self.second_moment(memory.get("second", np.full_like(update, tau**2)), update**2)
+        return np.asarray(state.weights + rate * memory["first"] / (np.sqrt(memory["second"]) + tau))

@@ -1,0 +1,29 @@
+"""Features whose pooled covariance is the identity, so that training converges alike in every direction."""
+
+import numpy as np
+
+from silofit_common.design.plan import Plan
+from silofit_common.job import Job
+from silofit_common.maths.penalty import Penalty
+from silofit_common.protocol.request import symmetric
+from silofit_common.protocol.training import Gram
+from silofit_server.federation.totals import Ask
+from silofit_server.survey.survey import Survey
+
+
+def whitened(job: Job, survey: Survey, ask: Ask) -> tuple[Plan, Penalty]:
+    plan = survey.standardised()
+    penalty, first = survey.penalty(plan, job.l1, job.l2), plan.intercepts
+    if job.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
+        return plan, penalty
+    gram = symmetric(ask(Gram(plan=plan))["gram"][0])[first:-1, first:-1] / survey.rows
+    # Make covariance + ridge the identity, and then turn so that the ridge is still one strength for each weight.
+    ridge = np.diag(penalty.l2[first:])
+    values, vectors = np.linalg.eigh(gram + ridge)
+    useful = values > 1e-12 * np.diag(gram).max()
+    whitening = vectors[:, useful] / np.sqrt(values[useful])
+    strengths, turn = np.linalg.eigh(whitening.T @ ridge @ whitening)
+    rotation = np.eye(plan.width, first + len(strengths))
+    rotation[first:, first:] = whitening @ turn
+    l2 = np.concatenate([np.zeros(first), np.maximum(strengths, 0.0)])
+    return plan.but(rotation=rotation), Penalty(np.zeros_like(l2), l2)

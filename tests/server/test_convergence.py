@@ -1,0 +1,136 @@
+"""Training by rounds reaches the pooled coefficients, says how near it came, and follows the papers' updates."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import silofit
+from silofit_common.errors import InputError
+from silofit_common.seeds import generator
+from support import oracles
+from support.processes import history
+from support.tables import REAL_SETS, make_sites, pooled, real_set, weights, with_ones
+from support.wiring import Wiring
+
+
+def distance(ours, best, terms):
+    return np.linalg.norm((ours - best)[1:] * terms.std()) / np.linalg.norm(best[1:] * terms.std())
+
+
+@pytest.mark.parametrize("name", REAL_SETS)
+@pytest.mark.parametrize(
+    ("job", "allowed"),
+    [
+        *(({"strategy": each}, 0.015) for each in ("fedavg", "fedprox")),
+        *(({"strategy": each, "fraction": 0.5}, 0.025) for each in ("fedavg", "fedprox")),
+        ({"loss": "huber"}, 0.015),
+        ({"strategy": "fedavgm"}, 0.03),
+        *(({"strategy": each}, 0.05) for each in ("fedadam", "fedyogi")),
+        ({"strategy": "scaffold"}, 0.001),
+    ],
+    ids=str,
+)
+def test_the_defaults_reach_the_pooled_slopes(name, job, allowed):
+    data = real_set(name)
+    (terms, target), model = data.pooled(), data.fit(backend="numba", **job)
+    best = oracles.huber(terms, target, model.delta) if model.delta else oracles.least_squares(terms, target)
+    assert distance(weights(model, terms), best, terms) <= allowed
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("job", [{"loss": "huber", "fraction": 0.5}, {"strategy": "scaffold", "l2": 0.1}])
+def test_every_backend_takes_the_same_paced_steps(sites, backend, job):
+    ours, theirs = (silofit.fit(sites, "y", rounds=4, backend=each, **job).coefficients for each in (backend, "numpy"))
+    assert ours == pytest.approx(theirs, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    "job", [{"rounds": 3}, {"lr": 0.002}, {"strategy": "fedsgd", "rounds": 9}, {"l1": 0.3}, {"l2": 0.3}]
+)
+def test_the_summary_says_how_far_the_optimum_is(sites, job):
+    model, (terms, _) = silofit.fit(sites, "y", secure="on", **job), pooled(sites)
+    best = silofit.fit(sites, "y", strategy="exact", l1=job.get("l1"), l2=job.get("l2"))
+    assert model.optimum_distance == pytest.approx(
+        distance(weights(model, terms), weights(best, terms), terms), rel=1e-4
+    )
+    assert "from the optimum" in model.summary() and (model.optimum_distance < 0.03 or not {"l1", "l2"} & job.keys())
+
+
+def test_a_deck_deals_every_site_once_before_any_repeats(tmp_path):
+    silofit.fit(make_sites(7, rows=20), "y", fraction=0.45, rounds=14, out=tmp_path)
+    hands = [entry["sites"] for entry in history(tmp_path)]
+    assert {len(set(hand)) for hand in hands} == {3}
+    for done in range(1, 15):
+        counts = pd.Series(0, make_sites(7, rows=1)).add(pd.Series(np.ravel(hands[:done])).value_counts(), fill_value=0)
+        assert counts.max() - counts.min() <= 1
+
+
+@pytest.mark.parametrize("strategy", ["fedavgm", "fedadam", "fedyogi", "scaffold"])
+def test_three_rounds_follow_the_papers_update(sites, strategy, tmp_path):
+    options = {"server_lr": 0.7} | ({} if strategy == "scaffold" else {"momentum": 0.9})
+    job = {"features": "age,dose", "lr": 0.05, "local_epochs": 2, "batch_size": 40, "fraction": 0.75, "secure": "on"}
+    model = silofit.fit(sites, "y", strategy=strategy, rounds=3, out=tmp_path, **job, **options)
+    whole = pd.concat(sites.values())[["age", "dose", "y"]]
+    mean, sd = whole.mean(), whole.std(ddof=0)
+    data = {
+        name: (with_ones(((t[list(whole)] - mean) / sd)[["age", "dose"]]), (t.y - mean.y).to_numpy())
+        for name, t in sites.items()
+    }
+    x, m, c = np.zeros((3, 3))
+    v, own = np.full(3, 1e-3**2), dict.fromkeys(sites, np.zeros(3))
+
+    def gradient(z, y, w):
+        return 2 * z.T @ (z @ w - y) / len(y)
+
+    for number, entry in enumerate(history(tmp_path), 1):
+        moves, rows, change = [], [], np.zeros(3)
+        for name in entry["sites"]:
+            (z, y), w, random = data[name], x.copy(), generator(0, "train", name, number)
+            for _ in range(2):
+                for batch in np.split(random.permutation(len(y)), range(40, len(y), 40)):
+                    w -= 0.05 * len(batch) / 40 * (gradient(z[batch], y[batch], w) - own[name] + c)
+            if strategy == "scaffold":
+                change += len(y) / len(whole) * (gradient(z, y, x) - own[name])
+                own[name] = gradient(z, y, x)
+            moves.append(w - x), rows.append(len(y))
+        delta, c = np.average(moves, axis=0, weights=rows), c + change
+        if strategy in ("fedavgm", "scaffold"):
+            m = 0.9 * m * (strategy == "fedavgm") + delta
+            x = x + 0.7 * m
+        else:
+            m = 0.9 * m + 0.1 * delta
+            v = 0.99 * v + 0.01 * delta**2 if strategy == "fedadam" else v - 0.01 * delta**2 * np.sign(v - delta**2)
+            x = x + 0.7 * m / (np.sqrt(v) + 1e-3)
+    np.testing.assert_allclose(list(model.coefficients.values()), x[1:] / sd[:2], rtol=1e-10)
+
+
+def test_scaffold_gives_the_same_bits_when_sites_keep_restarting(sites):
+    def restarting(site, message, answer):
+        if message.metadata.message_type == "train.local" and site == "site1":
+            wiring.restart(site)
+        return answer(message)
+
+    wiring, job = Wiring(sites, meddle=restarting), {"strategy": "scaffold", "rounds": 6, "fraction": 0.5}
+    assert wiring.fit(**job).coefficients == Wiring(sites).fit(**job).coefficients
+
+
+@pytest.mark.parametrize("aggregate", ["median", "trimmed-mean"])
+@pytest.mark.parametrize("name", [name for name in REAL_SETS if name in ("anes96", "randhie", "california", "cps1988")])
+def test_a_resistant_aggregate_survives_one_wild_site_in_seven(name, aggregate):
+    data = real_set(name)
+    table, (terms, target) = pd.concat(data.sites.values()).dropna().sample(frac=1, random_state=0), data.pooled()
+    sites = {f"s{n}": table[n::7] for n in range(7)}
+    sites["s3"] = sites["s3"].assign(**{data.target: -1000.0 * sites["s3"][data.target]})
+    model = silofit.fit(sites, data.target, aggregate=aggregate, backend="numba")
+    ours, best = (
+        np.mean((with_ones(terms) @ w - target) ** 2)
+        for w in (weights(model, terms), oracles.least_squares(terms, target))
+    )
+    assert ours <= 1.05 * best and "shows the server each site's update" in model.summary()
+    assert any("'s3' stands far" in note for note in silofit.fit(sites, data.target, backend="numba", rounds=20).notes)
+
+
+@pytest.mark.parametrize("job", [{"secure": "on"}, {"strategy": "exact"}, {"strategy": "scaffold"}])
+def test_a_resistant_aggregate_is_refused_by_name_where_it_cannot_work(sites, job):
+    with pytest.raises(InputError, match="--aggregate median"):
+        silofit.fit(sites, "y", aggregate="median", **job)
