@@ -79,7 +79,8 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
     for values, (name, term) in zip(terms.T, model.terms.items(), strict=True):
         if term.sd and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd)) and term.level is None:
             say(
-                f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. Is it a missing code?"
+                f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. "
+                "Is it a missing code?"
             )
     if table.unmatched is not None:
         terms[table.unmatched] = np.nan

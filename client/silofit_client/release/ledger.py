@@ -24,7 +24,8 @@ LOCK_SECONDS = 120.0
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
     "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL)",
-    "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, UNIQUE (name, reading, rare))",
+    "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, "
+    "UNIQUE (name, reading, rare))",
     f"PRAGMA user_version = {LEDGER_FORMAT}",
 )
 
