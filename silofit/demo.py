@@ -17,6 +17,7 @@ from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
 from silofit_common.files import refuse_finished_model
 from silofit_common.job import Job, make_job
+from silofit_common.results.fitted import predict
 from silofit_common.results.model import INTERCEPT, ModelFile
 from silofit_common.seeds import generator
 from silofit_server.report.summary import summary_text, table_text
@@ -140,8 +141,7 @@ def _transfer(out: Path) -> str:
     alone, _ = pooled_fit({"lab": parties["lab"]}, make_job(target=TARGET, id_column="id"))
     table = Source({name: [bird[name] for bird in unseen] for name in columns}).read()
     errors = [
-        prediction.predict(m, prediction.terms_of(m, table, stay_quiet), None) - table[TARGET].numbers
-        for m in (taught, alone)
+        predict(m, prediction.terms_of(m, table, stay_quiet), None) - table[TARGET].numbers for m in (taught, alone)
     ]
     with_source, without = (number(float(np.mean(each**2) ** 0.5), 4) for each in errors)
     return (

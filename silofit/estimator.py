@@ -8,6 +8,9 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from silofit.api import fit
 from silofit_common.arrays import Floats
+from silofit_common.errors import InputError
+from silofit_common.job import make_job
+from silofit_common.results.fitted import link_of
 
 
 class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -35,14 +38,53 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         seed: int = 0,
         backend: str = "auto",
         runtime: str = "inline",
+        formula: str | None = None,
+        where: str | None = None,
+        recode: Any = (),
+        weights: str | None = None,
+        family: str = "gaussian",
+        link: str = "auto",
+        quantile: float = 0.5,
     ) -> None:
+        self.formula, self.where, self.recode, self.weights = formula, where, recode, weights
+        self.family, self.link, self.quantile = family, link, quantile
         self.strategy, self.loss, self.delta, self.l1, self.l2 = strategy, loss, delta, l1, l2
         self.scaling, self.fit_intercept, self.rounds, self.fraction = scaling, fit_intercept, rounds, fraction
         self.local_epochs, self.batch_size, self.lr, self.mu = local_epochs, batch_size, lr, mu
         self.seed, self.backend, self.runtime = seed, backend, runtime
 
-    def fit(self, X: Any, y: Any, sites: Any = None) -> Self:
-        """`sites` names the site of each row. Without it, all rows are at one site."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that an earlier release pickled lacks the parameters that have come since."""
+        super().__setstate__(vars(FederatedRegressor()) | state)
+
+    @property
+    def _by_name(self) -> bool:
+        return bool(self.formula or self.where or self.recode or self.weights)
+
+    def _job(self) -> dict[str, Any]:
+        options, usual = self.get_params(), FederatedRegressor().get_params()
+        given = {name: value for name, value in options.items() if name == "strategy" or value != usual[name]}
+        return {"no_intercept": not given.pop("fit_intercept", True)} | given
+
+    def _fit_frame(self, X: Any, y: Any, sites: Any) -> Self:
+        if not hasattr(X, "assign"):
+            raise InputError("With formula, where, recode or weights, X is a pandas data frame.")
+        job: dict[str, Any] = self._job() | ({} if self.formula else {"target": "(target)"})
+        outcome = make_job(None, **{name: job[name] for name in job.keys() & {"formula", "target"}}).outcome_columns[0]
+        table = X if outcome in X or y is None else X.assign(**{outcome: np.asarray(y)})
+        sites = np.full(len(table), "site") if sites is None else np.asarray(sites).astype(str)
+        check_consistent_length(table, sites)
+        self.model_ = fit({site: table[sites == site] for site in np.unique(sites).tolist()}, **job)
+        self.coef_, self.intercept_ = np.array(list(self.model_.coefficients.values())), self.model_.intercept
+        return self
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
+        """`sites` names the site of each row. Without it, all rows are at one site.
+
+        Options that name columns need X as a data frame. `y` is then a formula's outcome column, unless X has that.
+        """
+        if self._by_name:
+            return self._fit_frame(X, y, sites)
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         sites = np.full(len(y), "site") if sites is None else np.asarray(sites).astype(str)
         check_consistent_length(y, sites)
@@ -51,13 +93,14 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             site: dict(zip(names, X[sites == site].T, strict=True)) | {"y": y[sites == site].astype(np.float64)}
             for site in np.unique(sites).tolist()
         }
-        options, usual = self.get_params(), FederatedRegressor().get_params()
-        given = {name: value for name, value in options.items() if name == "strategy" or value != usual[name]}
-        self.model_ = fit(tables, "y", no_intercept=not given.pop("fit_intercept", True), **given)
+        self.model_ = fit(tables, "y", **self._job())
         self.coef_ = np.array([self.model_.coefficients.get(name, 0.0) for name in names])
         self.intercept_ = self.model_.intercept
         return self
 
     def predict(self, X: Any) -> Floats:
         check_is_fitted(self)
-        return np.asarray(validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_)
+        if self._by_name:
+            return self.model_.predict(X)
+        eta = validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_
+        return np.asarray(link_of(self.model_).to_mean(eta))

@@ -78,7 +78,7 @@ def _main(grid: Grid, context: Context) -> None:
 @contextmanager
 def federation(
     data: Any,
-    target: str,
+    target: str | None = None,
     *,
     site_column: str | None = None,
     runtime: str | None = None,

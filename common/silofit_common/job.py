@@ -2,19 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_LABEL_CHARS
-from silofit_common.losses import LOSSES
+from silofit_common.losses import links_of, plain_losses
 from silofit_common.names import key, suggestion, tidy
+
+if TYPE_CHECKING:
+    from silofit_common.formula.formula import Formula
+    from silofit_common.formula.tree import Expr
 
 
 def _split_names(value: object) -> object:
@@ -33,8 +36,8 @@ def _as_pairs(value: object) -> object:
 
 
 def _known_loss(name: str) -> str:
-    if name not in LOSSES:
-        *others, last = (f"'{each}'" for each in LOSSES)
+    if name not in plain_losses():
+        *others, last = (f"'{each}'" for each in plain_losses())
         raise ValueError(f"should be {', '.join(others)} or {last}")
     return name
 
@@ -64,6 +67,12 @@ def _option(default: Any, metavar: str | None, description: str, **bounds: Any) 
     return Field(default, description=description, json_schema_extra={"metavar": metavar}, **bounds)
 
 
+def _parsed(text: str, dot: tuple[str, ...]) -> "Formula":
+    from silofit_common.formula.formula import parse_formula
+
+    return parse_formula(text, dot)
+
+
 class Job(BaseModel):
     """What to fit and how."""
 
@@ -71,6 +80,9 @@ class Job(BaseModel):
 
     target: Label = _option(..., "COLUMN", "The column to predict.", min_length=1)
     features: Names | None = _option(None, "A,B", "The columns to predict from. Default: all that the sites share.")
+    formula: str | None = _option(None, "TEXT", "R's syntax, in place of --target and --features: cost ~ age * sex.")
+    where: str | None = _option(None, "CONDITION", "Use only the rows that meet this, such as age > 18.")
+    weights: Label | None = _option(None, "COLUMN", "Each row's weight, as in R's lm and glm.", min_length=1)
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
@@ -81,8 +93,15 @@ class Job(BaseModel):
     scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
         "standard", None, "The shared scaler. Penalties act on the scaled features."
     )
-    loss: LossName = _option("mse", "|".join(LOSSES), "What to minimise.")
+    loss: LossName = _option("mse", "|".join(plain_losses()), "What to minimise.")
     delta: Positive | Literal["auto"] = _option("auto", "NUMBER|auto", "Huber's δ, in the target's units.")
+    quantile: float = _option(0.5, "SHARE", "The quantile that --loss quantile fits.", ge=0.01, le=0.99)
+    family: Literal["gaussian", "binomial", "poisson", "gamma"] = _option(
+        "gaussian", None, "For a number, a yes/no outcome, a count or a positive amount."
+    )
+    link: Literal["auto", "identity", "log", "logit", "probit", "inverse"] = _option(
+        "auto", None, "Auto is R's default for the family."
+    )
     l1: float = _option(0.0, "NUMBER", "The lasso penalty.", ge=0)
     l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
     strategy: Literal[
@@ -120,13 +139,15 @@ class Job(BaseModel):
     )
     skip_refusing_sites: bool = _option(False, None, "Go on without the sites whose policy refuses the job.")
     secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
-    errors: Literal["classical", "hc1"] = _option("classical", None, "The kind of standard errors, for exact.")
+    errors: Literal["classical", "hc1", "hc3"] = _option("classical", None, "The kind of standard errors, for exact.")
+    cluster: Label | None = _option(None, "site|COLUMN", "Cluster the standard errors, for exact.", min_length=1)
     site_effects: bool = _option(False, None, "Give each site its own intercept, for exact.")
     cv: int | None = _option(None, "FOLDS", "Choose the penalty by cross-validation, for exact.", ge=2, le=MAX_FOLDS)
     mode: Literal["horizontal", "vertical", "transfer"] = _option(
         "horizontal", None, "Whether the sites share columns, people, or only a few people."
     )
     id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
+    party_id: Pairs = _option((), "PARTY=COLUMN", "A party whose id column has another name.")
     match_ids: IdMatching = _option(
         "strict", None, "Loose ignores letter case, and matches numbers such as 007 and 7.0."
     )
@@ -154,6 +175,47 @@ class Job(BaseModel):
     def penalised(self) -> bool:
         return bool(self.l1 or self.l2 or self.cv)
 
+    @property
+    def loss_name(self) -> str:
+        link = links_of(self.family)[0] if self.link == "auto" else self.link
+        return self.loss if (self.family, link) == ("gaussian", "identity") else f"{self.family}-{link}"
+
+    @property
+    def is_glm(self) -> bool:
+        return self.loss_name != self.loss
+
+    @property
+    def clusters_sites(self) -> bool:
+        return key(self.cluster or "") == "site"
+
+    @property
+    def cluster_column(self) -> str | None:
+        return None if self.clusters_sites else self.cluster
+
+    def parsed(self, dot: Iterable[str] = ()) -> "Formula | None":
+        """`dot` holds the columns that a dot may stand for."""
+        return _parsed(self.formula, tuple(dot)) if self.formula else None
+
+    @property
+    def condition(self) -> "Expr | None":
+        from silofit_common.formula.expressions import parse_condition
+
+        return None if self.where is None else parse_condition(self.where)
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        return formula.response.tree.columns if (formula := self.parsed()) else [self.target]
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Those that the model, the filter, the weights and the clusters read. A dot or a default adds more."""
+        model = formula.columns if (formula := self.parsed()) else (self.target, *(self.features or ()))
+        filtering = condition.columns if (condition := self.condition) else ()
+        return [*model, *filtering, *filter(None, (self.weights, self.cluster_column))]
+
+    def id_of(self, party: str) -> str:
+        return by_column(self.party_id).get(key(party), [str(self.id_column)])[-1]
+
     def in_words(self) -> dict[str, str]:
         """The options that are not at their defaults. A path on the server is not the sites' business."""
         given = self.model_dump(mode="json", exclude_defaults=True)
@@ -164,51 +226,24 @@ class Job(BaseModel):
         """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
         return sites if self.exact else max(math.floor(Fraction(str(self.fraction)) * sites), 1)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_formula(cls, given: Any) -> Any:
+        """A formula sets the target, and whether there is an intercept."""
+        if not isinstance(given, dict) or not isinstance(given.get("formula"), str):
+            return given
+        formula = _parsed(given["formula"], ())
+        if given.get("features") or key(str(given.get("target", formula.response.name))) != key(formula.response.name):
+            raise ValueError("--formula takes the place of --target and --features. Give one or the other.")
+        return given | {"target": formula.response.name} | ({} if formula.intercept else {"no_intercept": True})
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if conflict := next(chain(self._column_conflicts(), self._method_conflicts()), None):
+        from silofit_common.conflicts import conflicts_in
+
+        if conflict := next(conflicts_in(self), None):
             raise ValueError(conflict)
         return self
-
-    def _column_conflicts(self) -> Iterator[str]:
-        features = [key(name) for name in self.features or ()]
-        if key(self.target) in features:
-            yield "The target cannot also be a feature."
-        if len(set(features)) < len(features):
-            yield "--features names a column twice."
-        if key(self.id_column or "") in [*features, key(self.target)]:
-            yield "The id column cannot be a feature or the target."
-        if key(self.target) in map(key, self.categorical):
-            yield "The target is a number, so it cannot be in --categorical."
-
-    def _method_conflicts(self) -> Iterator[str]:
-        pooled_exactly, mode = self.exact and not self.joined, f"--mode {self.mode}"
-        if self.cv and not self.exact:
-            yield "--cv needs --strategy exact."
-        if self.sees_updates and (self.exact or self.strategy in ("fedsvrg", "scaffold")):
-            other = mode if self.joined else f"--strategy {self.strategy}"
-            yield f"--aggregate {self.aggregate} cannot go with {other}, which rests on plain sums over all the sites."
-        if self.sees_updates and self.secure == "on":
-            yield f"--aggregate {self.aggregate} shows the server each site's update, so it cannot go with --secure on."
-        if self.site_effects and not pooled_exactly:
-            yield "--site-effects needs --strategy exact in horizontal mode."
-        if self.site_effects and self.no_intercept:
-            yield "--site-effects gives each site an intercept, so it cannot go with --no-intercept."
-        if self.errors == "hc1" and (not pooled_exactly or self.loss != "mse" or self.penalised):
-            yield "--errors hc1 needs --strategy exact in horizontal mode, with the mse loss and no penalty."
-        if self.joined and not self.id_column:
-            yield f"{mode} needs --id-column."
-        if self.joined and self.loss != "mse":
-            yield (
-                f"{mode} fits the mse loss only. Huber and MAE need each row's residual, and sharing those would show "
-                "one party's values to another."
-            )
-        if self.joined and self.test_fraction:
-            yield f"{mode} holds no rows out, so it cannot take --test-fraction. It validates by cross-validation."
-        if self.mode == "transfer" and (self.penalised or self.no_intercept):
-            yield f"{mode} chooses its penalty and fits an intercept. Leave out --l1, --l2, --cv and --no-intercept."
-        if self.source and self.mode != "transfer":
-            yield "--source needs --mode transfer."
 
 
 def flag(option: str) -> str:
@@ -222,12 +257,13 @@ def make_job(config: Path | None = None, **options: Any) -> Job:
     }
     for name in given.keys() - Job.model_fields.keys():
         raise InputError(f"A job has no option '{name}'.{suggestion(name, Job.model_fields)}")
-    if "target" not in given:
-        raise InputError("Name the column to predict with --target, or with `target` in a job file.")
+    if not given.keys() & {"target", "formula"}:
+        raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
         return Job(**given)
     except ValidationError as error:
         problems = error.errors()
+        problems = [each for each in problems if each["type"] != "missing"] or problems
         if not problems[0]["loc"]:
             raise InputError(problems[0]["msg"].removeprefix("Value error, ")) from None
         name = str(problems[0]["loc"][0])

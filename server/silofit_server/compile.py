@@ -40,17 +40,19 @@ class Compiled:
 
 
 def compile(job: Job) -> Compiled:
-    loss, unused = LOSSES[job.loss].of(job), dict[str, str]()
+    loss, unused = LOSSES[job.loss_name].of(job), dict[str, str]()
     for option, reason in _unused(job, loss):
         unused.setdefault(option, reason)
     return Compiled(_analysis(job, loss), unused, _notes(job, unused))
 
 
 def compile_regression(job: Job) -> Regression:
-    loss = LOSSES[job.loss].of(job)
+    loss = LOSSES[job.loss_name].of(job)
     if not job.exact:
         return Regression(job, loss, InRounds(ALGORITHMS[job.strategy], job, loss), None)
-    errors = loss.covariance if job.errors == "classical" else job.errors
+    errors = "cluster" if job.cluster else loss.covariance if job.errors == "classical" else job.errors
+    if job.weights and errors == "huber":
+        errors = None
     return Regression(job, loss, Exactly(job, loss), COVARIANCES[errors] if errors and not job.penalised else None)
 
 
@@ -87,6 +89,8 @@ def _unused(job: Job, loss: Loss) -> Iterator[tuple[str, str]]:
         yield "sampling", "when every site trains in every round"
     for name, kind in LOSSES.items():
         yield from ((option, f"without --loss {name}") for option in kind.options if option not in loss.options)
+    if job.cluster:
+        yield "errors", "with --cluster, whose errors are robust already"
     if not job.exact or job.penalised or job.mode == "transfer" or loss.covariance != "classical":
         yield "errors", "on this fit, which has no classical standard errors"
 

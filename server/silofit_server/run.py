@@ -112,12 +112,14 @@ def _fit(session: Session) -> ModelFile:
     store.checkpoint.traffic = session.federation.courier.traffic
     store.checkpoint.bytes_down = session.federation.courier.bytes_down
 
-    def report() -> str:
+    def files() -> dict[str, bytes]:
         from silofit_server.report.page import render
+        from silofit_server.report.sheets import files_of
 
-        return render(model, store.history(), store.checkpoint.traffic, compiled.unused)
+        page = render(model, store.history(), store.checkpoint.traffic, compiled.unused)
+        return {"report.html": page.encode()} | files_of(model)
 
-    store.finish(model, report)
+    store.finish(model, files)
     return model
 
 

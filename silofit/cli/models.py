@@ -20,6 +20,17 @@ from silofit_common.files import csv_text, refuse_finished_model, write_atomical
     "--interval", type=float, is_flag=False, flag_value=0.95, metavar="[LEVEL]", help="Add prediction intervals (0.95)."
 )
 @click.option(
+    "--confidence",
+    type=float,
+    is_flag=False,
+    flag_value=0.95,
+    metavar="[LEVEL]",
+    help="Or intervals for the fitted values.",
+)
+@click.option(
+    "--where", metavar="CONDITION", help="Score only the rows that meet this. The job's filter does not apply."
+)
+@click.option(
     "--out",
     type=shared.PATH,
     metavar="FILE",
@@ -52,7 +63,11 @@ def predict(
     model = ModelFile.load(model_path)
     model.job["na"] = [*model.job.get("na", ()), *options["na"]]
     model.job["match_ids"] = options["match_ids"] or model.job.get("match_ids", "strict")
-    rows = scored_rows(model, [Source(file, shared.reading_from(options)) for file in files], site, interval, say)
+    if interval is not None and options["confidence"] is not None:
+        raise InputError("Give --interval or --confidence, not both.")
+    level, kind = (interval, "prediction") if interval is not None else (options["confidence"], "confidence")
+    sources = [Source(file, shared.reading_from(options)) for file in files]
+    rows = scored_rows(model, sources, site, level, say, kind=kind, where=options["where"])
     if out:
         write_scores(out, rows)
     else:

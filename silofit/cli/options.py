@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
-REPEATED = ("reference", "na", "recode")
+REPEATED = ("reference", "na", "recode", "party_id")
 
 
 def metavar(field: FieldInfo) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from silofit_client.answers.survey import declared_columns
 from silofit_client.design.ids import distinct_ids
-from silofit_client.design.rows import usable_column
+from silofit_client.design.usable import usable_column
 from silofit_client.release.gate import Gate
 from silofit_client.release.policy import Policy
 from silofit_client.release.rules import Rules
@@ -24,7 +24,8 @@ from silofit_server.compile import compile
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
-from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.selection import select
 from silofit_server.survey.survey import outline
 
 
@@ -80,19 +81,22 @@ def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
 def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | None = None) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
     gate = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy)
-    table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_column if job.joined else None), compile(job)
+    table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_of(name) if job.joined else None), compile(job)
     for note in compiled.notes:
         say(note)
     learns = job.source not in (None, name)  # in a transfer run, a party that is not the source
-    target = job.target if not job.joined or (job.target in table and not learns) else None
+    target = job.target if not job.joined or (job.outcome_columns[0] in table and not learns) else None
     features = [each for each in job.features if each in table] if job.joined and job.features else job.features
-    selection = select(job, Catalogue({"this site": declared_columns(table)}), features, target, say)
+    catalogue = Catalogue({name: declared_columns(table)})
+    for column in () if job.joined else job.named_columns:
+        catalogue.spelling(column)
+    selection = select(job, catalogue, features, target, say)
     requests = compiled.analysis.asks(outline(job, selection))
     why_unmasked = reason_not_to_mask(job, sites or MAX_SITES, inline=False)
     with local_faults(table.origin):
         try:
             if job.joined:
-                distinct_ids(table, str(job.id_column), job.match_ids)
+                distinct_ids(table, job.id_of(name), job.match_ids)
             if why_unmasked:
                 gate.rules.check_unmasked()
             elif sites and not job.joined:
@@ -105,12 +109,15 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | N
             raise InputError(
                 f"This site would refuse the job, by {error.fault.text}. {error.local or ''}".strip()
             ) from None
-    causes = (
-        f" (missing: {listing(f'{name} {count:,}' for name, count in rows.missing.items())})" if rows.dropped else ""
+    kinds = {"missing": rows.missing, "undefined": rows.undefined}
+    causes = "".join(
+        f" ({kind}: {listing(f'{n} {c:,}' for n, c in each.items())})" for kind, each in kinds.items() if each
     )
     lines = [
         f"The policy allows this job. It would use {counted(len(rows.train), 'row')} and drop "
         f"{rows.dropped:,}{causes}.",
+        *[f"The filter {selection.where} excludes {counted(rows.excluded, 'row')}."] * bool(selection.where),
+        *(f"This site would work out {name} as {tree}." for name, tree in selection.derived),
         "The overlap with the other parties may be smaller." if job.joined else "Other sites' levels may add terms.",
         *(
             f"Warning: a person could be singled out ({risk.rule}): {risk.reason}. {risk.local}"
@@ -124,7 +131,7 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | N
         "",
         *_leaving(gate, job, requests, why_unmasked),
         f"Column names: {listing(table.names, 50)}.",
-        *(f"Levels of {name}: {listing(rows.level_counts(name, rows.train), 50)}." for name in selection.categorical),
+        *(f"Levels of {name}: {listing(levels, 50)}." for name, levels in rows.levels.items()),
     ]
     if not policy.share_summaries:
         lines.append("The site's own error and column means would stay here.")

@@ -24,6 +24,7 @@ from silofit_server.grids.base import NamedGrid
 from silofit_server.grids.watched import WatchedGrid
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.algorithm import Round
+from silofit_server.rounds.fedavg import FedAvg
 from silofit_server.rounds.fedprox import FedProx
 from silofit_server.rounds.sampling import Sampler
 from silofit_server.rounds.strategy import AlgorithmStrategy
@@ -45,9 +46,8 @@ class _LocalWork(FedProx):
         return False
 
     def mu(self, state: Training) -> float:
-        wanted = (
-            "mu" in self.job.model_fields_set or "mu" in ALGORITHMS.get(self.job.strategy, ALGORITHMS["fedavg"]).options
-        )
+        own = ALGORITHMS.get(self.job.strategy, FedAvg).options
+        wanted = "mu" in self.job.model_fields_set or "mu" in own
         return super().mu(state) * wanted
 
 

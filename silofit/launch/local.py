@@ -98,6 +98,11 @@ def starting_model(job: Job) -> ModelFile | None:
         include={
             "target",
             "features",
+            "formula",
+            "where",
+            "weights",
+            "family",
+            "link",
             "categorical",
             "na",
             "recode",

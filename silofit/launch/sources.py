@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from silofit_client.design.rows import usable_column
+from silofit_client.design.usable import usable_column
 from silofit_client.tables.column import Column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
@@ -50,14 +50,17 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
             f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
         )
     table = source.read([site_column])
+    needs_it = key(site_column) in map(key, job.named_columns)
     if (count := table[site_column].distinct()) > MAX_SITES:
         raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
     # Faults in cells are found before the split, while their row numbers are still the file's.
     seen, categorical = source.clean(table, Cleaning.of(job)), {key(name) for name in job.categorical}
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
-        for name in (job.target, *(job.features or table.names)):
-            if seen[name].kind != "date" and key(name) not in (key(site_column), key(job.id_column or "")):
+        for name in () if job.formula else (job.target, *(job.features or table.names)):
+            if seen[name].kind != "date" and key(name) not in map(
+                key, (site_column, job.id_column or "", job.cluster or "")
+            ):
                 usable_column(seen, name, key(name) in categorical or seen[name].kind in CATEGORY_KINDS)
     for note in table.notes:
         say(note)
@@ -66,7 +69,7 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
         say(f"{table.origin}: {counted(homeless, 'row')} without a value in '{site_column}' will be left out.")
     columns = {}
     for name, column in table.columns.items():
-        if name != key(site_column):  # what the reader and the dictionary have to say is said once, here
+        if name != key(site_column) or needs_it:  # what the reader and the dictionary have to say is said once, here
             columns[name] = replace(
                 column, remarks=(), label=seen[name].label, typed_category=seen[name].typed_category
             )
@@ -78,6 +81,10 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
             columns[name] = _without_codes(
                 column, [each for found in named for each in found.get(name, ())], name == key(job.target)
             )
+    if needs_it and not job.features and key(site_column) != key(job.cluster or "") and not job.formula:
+        raise InputError(
+            f"'{site_column}' names the sites and is in the filter, so list the model's columns in --features."
+        )
     rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]
 

@@ -7,35 +7,42 @@ import numpy as np
 
 from silofit.models import prediction
 from silofit.models.model import Model
-from silofit_client.design.rows import usable_column
+from silofit_client.design.rows import select_rows
 from silofit_client.tables.reading import Source
+from silofit_common.arrays import Floats
 from silofit_common.console import Say, stay_quiet
+from silofit_common.design.stored import model_loss, selection_of
 from silofit_common.errors import InputError
-from silofit_common.maths.shrinkage import blend, shrinkage_path
+from silofit_common.losses import LOSSES
+from silofit_common.losses.loss import Loss
+from silofit_common.losses.quantile import Quantile
+from silofit_common.maths.shrinkage import Candidate, blend, shrinkage_path
 from silofit_common.protocol.request import local_faults
+from silofit_common.results.fitted import intercept_for, linear_predictor
 from silofit_common.results.metrics import error_sums, metrics_from
 from silofit_common.results.model import Metrics, ModelFile, SiteRecord
 
-FEWEST_ROWS = 3
+FEWEST_ROWS, MOST_STEPS = 3, 50
 
 
 def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say: Say = stay_quiet) -> Model:
-    """Least squares on the site's rows, shrunk toward the shared model as far as leave-one-out validation advises."""
+    """A fit to the site's rows, shrunk toward the shared model as far as leave-one-out validation advises."""
     shared = model if isinstance(model, ModelFile) else ModelFile.load(model)
     if shared.joined:
         raise InputError(f"adapt takes a horizontal model, and this one is {shared.mode}.")
-    if shared.link != "identity":
-        raise InputError(f"adapt fits least squares, so it cannot take a model with the {shared.link} link.")
+    if LOSSES.get(shared.job.get("loss", "")) is Quantile:
+        raise InputError("adapt moves a model toward the site's mean, so it cannot take a model of a quantile.")
     source = data if isinstance(data, Source) else Source(data)
     table = prediction.read_for(shared, source)
-    with local_faults(table.origin):
-        target = usable_column(table, table[shared.target].name, categorical=False).numbers
     terms = prediction.terms_of(shared, table, say)
-    residuals = target - prediction.predict(shared, terms, site)
-    usable = ~np.isnan(residuals)
-    if (rows := int(usable.sum())) < FEWEST_ROWS:
+    with local_faults(table.origin):
+        own = select_rows(table, selection_of(shared), "")
+    eta = linear_predictor(shared, terms, site)
+    usable = own.train[~np.isnan(eta[own.train])]
+    if (rows := len(usable)) < FEWEST_ROWS:
         raise InputError(f"{table.origin} has {rows} usable rows, and adapt needs at least {FEWEST_ROWS}.")
-    terms, target, residuals = terms[usable], target[usable], residuals[usable]
+    terms, target, eta = terms[usable, : len(shared.terms)], own.target(usable), eta[usable]
+    weights = np.ones(rows) if own.weights is None else own.weights[usable] / own.weights[usable].mean()
 
     # The change is measured on the shared scaler, and the intercept's change is shrunk like the others.
     intercept = not shared.job.get("no_intercept")
@@ -43,15 +50,19 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
     centre = means * intercept
     scale = np.hypot(sds, means - centre)
     design = np.column_stack([np.full(rows, float(intercept)), (terms - centre) / scale])
-    best, _ = blend(shrinkage_path(design, residuals, np.zeros(design.shape[1]), intercept=False), rows)
+    loss = model_loss(shared)()
+    best, residuals = _shrunk_change(loss, design, target, eta, weights), target - loss.link.to_mean(eta)
     change = best.weights[1:] / scale
 
     name = site or source.stem or "site"
-    fitted = metrics_from(error_sums(residuals - design @ best.weights, target - target.mean()))
+    fitted = metrics_from(error_sums(target - loss.link.to_mean(eta + design @ best.weights), target - target.mean()))
+    left_out = best.error**0.5 if loss.quadratic and own.weights is None else None
+    judged = (
+        f"Leave-one-out RMSE there is {left_out:.4g}," if left_out else f"RMSE there is {fitted and fitted.rmse:.4g},"
+    )
     note = (
-        f"Adapted to '{name}' with shrinkage {best.strength / rows:.3g}. Leave-one-out RMSE there is "
-        f"{best.error**0.5:.4g}, "
-        f"against {np.mean(residuals**2) ** 0.5:.4g} for the shared model."
+        f"Adapted to '{name}' with shrinkage {best.strength / rows:.3g}. {judged} against "
+        f"{np.mean(residuals**2) ** 0.5:.4g} for the shared model."
     )
     say(note)
     kept = shared.model_dump(
@@ -65,12 +76,17 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
             "target_sd",
             "id_column",
             "labels",
+            "link",
+            "derived",
+            "features",
+            "knots",
+            "groups",
         }
     )
     kept["job"] |= {"loss": "mse", "l1": 0.0, "l2": 0.0}
     return Model(
         **kept,
-        intercept=prediction.intercept_for(shared, site) + best.weights[0] - float(change @ centre),
+        intercept=intercept_for(shared, site) + best.weights[0] - float(change @ centre),
         coefficients={
             term: slope + each for (term, slope), each in zip(shared.coefficients.items(), change, strict=True)
         },
@@ -81,7 +97,27 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
         secure_reason="nothing left this site",
         no_inference_reason="an adapted model is shrunk toward the shared one, so they would not be valid",
         metrics=fitted,
-        test_metrics=Metrics(rows=rows, rmse=best.error**0.5),
+        test_metrics=Metrics(rows=rows, rmse=left_out) if left_out else None,
         adapted_to=name,
         notes=[note],
     )
+
+
+def _shrunk_change(loss: Loss, design: Floats, target: Floats, eta: Floats, weights: Floats) -> Candidate:
+    """Ridge on the residuals. For a family they are IRLS's working residuals, and the step repeats until it settles."""
+    change = np.zeros(design.shape[1])
+    for _step in range(MOST_STEPS):
+        at = eta + design @ change
+        curvature = loss.information(target, at)
+        root = np.sqrt(weights * curvature / np.mean(weights * curvature))
+        working = design @ change - loss.gradient(target, at) / curvature
+        if not np.isfinite(root * working).all():
+            raise InputError(
+                "The model's fitted values are impossible for its family at this site, so it cannot be adapted."
+            )
+        path = shrinkage_path(design * root[:, None], working * root, np.zeros_like(change), intercept=False)
+        best, _ = blend(path, len(target))
+        if loss.quadratic or np.allclose(best.weights, change, rtol=1e-6, atol=1e-9 * np.abs(eta).max()):
+            break
+        change = change + (best.weights - change) / 2
+    return best

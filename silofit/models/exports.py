@@ -1,31 +1,30 @@
 """A model as an object of torch or scikit-learn."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from silofit.models.prediction import intercept_for
 from silofit_common.arrays import Floats
 from silofit_common.design.stored import plan_of
-from silofit_common.errors import InputError
+from silofit_common.losses.links import IDENTITY
 from silofit_common.names import as_number
+from silofit_common.results.fitted import intercept_for, link_of, slopes_of
 from silofit_common.results.model import ModelFile
 
 
 def to_torch(model: ModelFile, site: str | None) -> Any:
     import torch
 
-    _check_linear(model)
-    layer = torch.nn.Linear(len(model.coefficients), 1, dtype=torch.float64)
-    weight = torch.tensor([list(model.coefficients.values())], dtype=torch.float64)
-    layer.load_state_dict({"weight": weight, "bias": torch.tensor([intercept_for(model, site)], dtype=torch.float64)})
-    return layer
+    layer = torch.nn.Linear(len(slopes := slopes_of(model)), 1, dtype=torch.float64)
+    bias = torch.tensor([intercept_for(model, site)], dtype=torch.float64)
+    layer.load_state_dict({"weight": torch.tensor(slopes[None]), "bias": bias})
+    if link_of(model) is IDENTITY:
+        return layer
+    from silofit.models.torch_link import ToMean
 
-
-def _check_linear(model: ModelFile) -> None:
-    if model.link != "identity":
-        raise InputError(f"A model with the {model.link} link is not linear, so it cannot be exported. Use predict.")
+    return torch.nn.Sequential(layer, ToMean(model.link))
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class _Probe:
         return np.array(found, dtype=float) if column == self.column else np.zeros(len(self))
 
 
-def to_sklearn(model: ModelFile, site: str | None) -> Any:
-    """Only scikit-learn's own classes, so that the pipeline can be stored and used without silofit.
+def to_sklearn(model: ModelFile, site: str | None, design: Callable[[Any], Floats]) -> Any:
+    """For a linear model of plain columns, only scikit-learn's own classes, so that it can be used without silofit.
 
     The weight of each of its inputs is what the model's own plan gives for a row that has only that input.
     """
@@ -56,9 +55,12 @@ def to_sklearn(model: ModelFile, site: str | None) -> Any:
     from sklearn.impute import SimpleImputer
     from sklearn.linear_model import LinearRegression
     from sklearn.pipeline import Pipeline
-    from sklearn.preprocessing import OneHotEncoder
+    from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-    _check_linear(model)
+    if model.link != "identity" or model.derived.keys() - {model.target} or plan_of(model).is_built:
+        from silofit.models.sklearn_link import LinkedRegression
+
+        return Pipeline([("terms", FunctionTransformer(design)), ("regression", LinkedRegression(model, site).fit())])
     plan, slopes = plan_of(model), np.array(list(model.coefficients.values()))
     gap = [None] if plan.selection.missing == "mean" else []
     steps: list[tuple[str, Any, list[str]]] = []

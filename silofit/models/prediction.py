@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silofit_client.design.cells import RowCells, unknown_levels
+from silofit_client.design.derived import TableInputs, column_of, meeting
 from silofit_client.design.ids import comparable_ids, distinct_ids
-from silofit_client.design.rows import usable_column
 from silofit_client.tables.column import flags
 from silofit_client.tables.options import MISSING_MARKERS
 from silofit_client.tables.reading import Source
@@ -20,10 +20,12 @@ from silofit_common.console import Say
 from silofit_common.design.plan import Cleaning
 from silofit_common.design.stored import plan_of
 from silofit_common.errors import InputError
-from silofit_common.losses.links import LINKS
-from silofit_common.names import as_number, counted, key, listing, spell, suggestion
+from silofit_common.formula.expressions import parse_condition
+from silofit_common.job import by_column
+from silofit_common.names import as_number, counted, key, listing, spell
 from silofit_common.protocol.request import local_faults
-from silofit_common.results.model import ModelFile
+from silofit_common.results.fitted import interval, predict
+from silofit_common.results.model import OFFSET, ModelFile
 
 FAR_SDS = 100
 
@@ -43,12 +45,17 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
     """The tables one after another, or for a vertical model joined by id onto the rows of the first."""
     if not model.needs_every_party or len(sources) == 1:
         return [read_for(model, source) for source in sources]
-    id_column, matching = str(model.id_column), model.job.get("match_ids", "strict")
-    joined, *others = (read_for(model, source, [id_column]) for source in sources)
-    ids, unmatched = comparable_ids(joined, id_column, matching), np.zeros(len(joined), bool)
+    names = [str(model.id_column), *(each[-1] for each in by_column(model.job.get("party_id", ())).values())]
+    matching = model.job.get("match_ids", "strict")
+    joined, *others = (read_for(model, source, names) for source in sources)
+
+    def id_of(table: Table) -> str:
+        return next((name for name in names if name in table), names[0])
+
+    ids, unmatched = comparable_ids(joined, id_of(joined), matching), np.zeros(len(joined), bool)
     for other in others:
         with local_faults(other.origin):
-            found = pc.index_in(ids, distinct_ids(other, id_column, matching), skip_nulls=True)
+            found = pc.index_in(ids, distinct_ids(other, id_of(other), matching), skip_nulls=True)
         rows, absent = found.fill_null(0).to_numpy(), flags(found.is_null())
         columns = {name: column.take(rows).with_value(absent, "") for name, column in other.columns.items()}
         joined, unmatched = replace(joined, columns=columns | joined.columns), unmatched | absent
@@ -64,20 +71,37 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
         raise InputError(
             f"No file has the column '{absent[0]}'. This model needs a file from each of {listing(model.sites)}."
         )
-    plan = plan_of(model)
+    plan, inputs = plan_of(model), TableInputs(table)
+    selection = plan.selection
     with local_faults(table.origin):
+        gaps = {name: table[name].is_missing for name in model.columns}
         columns = {
-            name: usable_column(table, table[name].name, name in plan.levels) for name in plan.selection.features
+            name: column_of(inputs, selection, name)
+            for name in (*selection.features, *selection.trees.keys() & {OFFSET})
         }
     terms, lacking = plan.block(RowCells(columns, np.arange(len(table)))), np.zeros(len(table), bool)
-    for column in columns.values() if plan.selection.missing == "drop" else ():
-        lacking |= column.is_missing
+    undefined = {}
+    for name, column in columns.items():
+        absent = np.any([gaps[source] for source in selection.sources_of(name)], axis=0)
+        lacking |= column.is_missing & absent & (selection.missing == "drop" or name == OFFSET)
+        if (where := column.is_missing & ~absent).any():
+            undefined[name] = where
+    if selection.has_offset:
+        terms = np.column_stack([terms, columns[OFFSET].numbers])
     terms[lacking] = np.nan
-    if gaps := int(lacking.sum()):
-        causes = listing(name for name, column in columns.items() if column.is_missing.any())
-        say(f"{table.origin}: {counted(gaps, 'row')} cannot be scored for a missing value in {causes}.")
-    for values, (name, term) in zip(terms.T, model.terms.items(), strict=True):
-        if term.sd and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd)) and term.level is None:
+    if count := int(lacking.sum()):
+        causes = listing(name for name, each in gaps.items() if each.any())
+        say(f"{table.origin}: {counted(count, 'row')} cannot be scored for a missing value in {causes}.")
+    for name, where in undefined.items():
+        terms[where] = np.nan
+        say(f"{table.origin}: {counted(int(where.sum()), 'row')} cannot be scored, because {name} is undefined.")
+    for values, (name, term) in zip(terms.T, model.terms.items(), strict=False):
+        if (
+            term.sd
+            and term.level is None
+            and not term.built
+            and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd))
+        ):
             say(
                 f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. "
                 "Is it a missing code?"
@@ -94,49 +118,6 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
                 f"{listing(model.levels[name])}."
             )
     return terms
-
-
-def site_of(model: ModelFile, site: str) -> str:
-    for name in model.site_intercepts or model.sites:
-        if key(name) == key(site):
-            return name
-    raise InputError(
-        f"The model has no site '{site}'.{suggestion(site, model.sites)} Its sites are {listing(model.sites)}."
-    )
-
-
-def intercept_for(model: ModelFile, site: str | None) -> float:
-    """With site effects and no site, this is the mean of the sites' intercepts, weighted by their rows."""
-    return model.intercept if site is None else (model.site_intercepts or {}).get(site_of(model, site), model.intercept)
-
-
-def predict(model: ModelFile, terms: Floats, site: str | None) -> Floats:
-    if model.link not in LINKS:
-        raise InputError(f"The model has the {model.link} link, which this silofit does not know. Upgrade silofit.")
-    eta = terms @ np.array(list(model.coefficients.values())) + intercept_for(model, site)
-    return np.asarray(LINKS[model.link].to_mean(eta))
-
-
-def interval_reach(model: ModelFile, terms: Floats, level: float, site: str | None) -> Floats:
-    """Half the width of each row's prediction interval."""
-    from scipy.special import stdtrit
-
-    inference = model.inference
-    if not 0 < level < 1:
-        raise InputError("The level of an interval is between 0 and 1, such as 0.95.")
-    if inference is None or model.df_resid is None:
-        raise InputError(f"This model gives no prediction intervals: {model.no_inference_reason}.")
-    if inference.kind != "classical":
-        raise InputError("Prediction intervals need normal errors of one size, which Huber and HC1 fits do not assume.")
-    if None in (model.standard_errors or {}).values():
-        raise InputError("This model gives no prediction intervals: some of its columns are linearly dependent.")
-    if model.site_intercepts and site is None:
-        raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
-    if not model.job.get("no_intercept"):
-        own = [name == site_of(model, str(site)) for name in model.site_intercepts] if model.site_intercepts else [True]
-        terms = np.hstack([np.tile(own, (len(terms), 1)), terms - [term.mean for term in model.terms.values()]])
-    variance = inference.sigma**2 + np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms)
-    return np.asarray(stdtrit(model.df_resid, (1 + level) / 2) * np.sqrt(variance))
 
 
 def cells_of(source: Source) -> dict[str, list[str]]:
@@ -158,7 +139,14 @@ def cells_of(source: Source) -> dict[str, list[str]]:
 
 
 def scored_rows(
-    model: ModelFile, sources: Sequence[Source], site: str | None, level: float | None, say: Say
+    model: ModelFile,
+    sources: Sequence[Source],
+    site: str | None,
+    level: float | None,
+    say: Say,
+    *,
+    kind: str = "prediction",
+    where: str | None = None,
 ) -> Iterator[Sequence[object]]:
     """A header, and then each input row with its prediction."""
     tables = tables_for(model, sources)
@@ -175,16 +163,22 @@ def scored_rows(
         terms = terms_of(model, table, say)
         scores = [predict(model, terms, site)]
         if level is not None:
-            reach = interval_reach(model, terms, level, site)
-            scores += [scores[0] - reach, scores[0] + reach]
+            scores += interval(model, terms, level, site, kind)
         cells = cells_of(source)
+        with local_faults(table.origin):
+            wanted = np.flatnonzero(meeting(TableInputs(table), None if where is None else parse_condition(where)))
         names |= {
             key(name): f"input {name}" if key(name) in added else name for name in cells if key(name) not in names
         }
-        blocks.append(({key(name): column for name, column in cells.items()}, np.column_stack(scores).tolist()))
+        blocks.append(
+            (
+                {key(name): column for name, column in cells.items()},
+                zip(wanted.tolist(), np.column_stack(scores)[wanted].tolist(), strict=True),
+            )
+        )
     yield [*names.values(), *added]
     for cells, rows in blocks:
-        for row, numbers in enumerate(rows):
+        for row, numbers in rows:
             yield [
                 *(cells[name][row] if name in cells else "" for name in names),
                 *("" if np.isnan(n) else n for n in numbers),

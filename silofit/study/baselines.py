@@ -11,9 +11,10 @@ from silofit.models import prediction
 from silofit_client.design.rows import select_rows
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
-from silofit_common.design.plan import Cleaning, Selection
+from silofit_common.design.stored import selection_of
 from silofit_common.errors import SilofitError
 from silofit_common.job import Job
+from silofit_common.results.fitted import predict
 from silofit_common.results.model import ModelFile
 
 
@@ -36,7 +37,9 @@ def fit_alone(site: str, source: Source, job: Job, pooled: ModelFile) -> ModelFi
         "site_effects": False,
     }
     try:
-        return pooled_fit({site: source}, job.model_copy(update=own))[0]
+        return pooled_fit(
+            {site: source}, job.model_copy(update={"reference": (), "site_effects": False} if job.formula else own)
+        )[0]
     except SilofitError:
         return None
 
@@ -50,17 +53,12 @@ class Errors:
 
 def errors_everywhere(model: ModelFile, sources: Mapping[str, Source], job: Job, pooled: ModelFile) -> Errors:
     """A model's errors on every site's rows. A level that it never saw counts as its reference level."""
-    selection = Selection(
-        target=pooled.target, features=tuple(pooled.columns), categorical=tuple(pooled.levels),
-        cleaning=Cleaning.of(job), missing=job.missing, test_fraction=job.test_fraction, seed=job.seed,
-    )  # fmt: skip
+    selection = selection_of(pooled).but(test_fraction=job.test_fraction, seed=job.seed)
     train, test = [], []
     for site, source in sources.items():
         table = source.clean(source.read(), selection.cleaning)
         rows = select_rows(table, selection, site)
-        fitted = prediction.predict(
-            model, prediction.terms_of(model, table, stay_quiet, unseen_as_reference=True), None
-        )
+        fitted = predict(model, prediction.terms_of(model, table, stay_quiet, unseen_as_reference=True), None)
         train.append(fitted[rows.train] - rows.target(rows.train))
         test.append(fitted[rows.test] - rows.target(rows.test))
     seen, unseen = np.concatenate(train), np.concatenate(test)

@@ -9,7 +9,7 @@ import numpy as np
 
 from silofit.models.prediction import cells_of
 from silofit.study import shifts
-from silofit_client.design.rows import usable_column
+from silofit_client.design.usable import usable_column
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
 from silofit_common.errors import InputError

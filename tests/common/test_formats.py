@@ -17,7 +17,7 @@ RELEASED = sorted((ROOT / "tests" / "formats").iterdir())
 @pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
 def test_a_stored_model_opens_whole_and_predicts(folder):
     model, files = silofit.load(folder / "model.json"), sorted(folder.glob("*.csv"))
-    stored, loaded = json.loads((folder / "model.json").read_text()), json.loads(model.to_json())
+    stored, loaded = json.loads((folder / "model.json").read_text()), model.model_dump(mode="json", exclude_unset=True)
     assert {name: loaded[name] for name in stored} == stored
     terms, target = pooled({path: pd.read_csv(path) for path in files})
     np.testing.assert_allclose(model.predict(files), with_ones(terms) @ oracles.least_squares(terms, target))

@@ -27,7 +27,7 @@ def test_sites_that_start_first_join_when_the_server_is_up(processes, files):
     for process in (processes.client(files[2]), server, *clients):
         process.ends_with(0)
     assert silofit.load(processes.out).coefficients == silofit.fit(files[:3], "y", rounds=3).coefficients
-    assert "already finished" in processes.server("--sites", 3, "--target", "y", "--resume").ends_with(0)
+    assert "already finished" in processes.server("--sites", 3, "--target", "y", "--rounds", 3, "--resume").ends_with(0)
 
 
 def test_with_no_server_a_site_gives_up_with_one_message(processes, files):
@@ -84,7 +84,7 @@ def test_a_site_that_computes_for_many_keepalive_periods_is_used(processes, tmp_
 def test_fedprox_takes_a_slow_sites_partial_work(processes, tmp_path):
     [path] = write_sites(tmp_path, make_sites(1, rows=3000))
     job = "--strategy", "fedprox", "--rounds", 1, "--batch-size", 1, "--local-epochs", 10**5, "--backend", "numpy"
-    server = processes.server("--sites", 1, "--target", "y", "--round-timeout", 4, *job)
+    server = processes.server("--sites", 1, "--target", "y", "--round-timeout", 4, "--lr", 0.001, *job)
     processes.client(path).ends_with(0)
     server.ends_with(0)
     assert history(processes.out)[0]["partial"] == ["site0"] and silofit.load(processes.out).metrics.r2 > 0.8
@@ -145,7 +145,8 @@ def test_a_server_killed_at_seeded_moments_resumes_to_the_same_model(processes, 
         server.ends_with(-9)
     for process in (processes.server(*job, kits=kits), *clients):
         process.ends_with(0)
-    silofit.fit(files, "y", loss="huber", rounds=rounds, runtime="grpc", out=tmp_path / "whole")
+    (policy := tmp_path / "standard.toml").touch()
+    silofit.fit(files, "y", loss="huber", rounds=rounds, runtime="grpc", policy=policy, out=tmp_path / "whole")
     for name in ("model.json", "history.jsonl"):
         assert (processes.out / name).read_text() == (tmp_path / "whole" / name).read_text()
 

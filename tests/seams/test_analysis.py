@@ -25,6 +25,12 @@ JOBS = [
     {"strategy": "exact", "loss": "huber", "delta": 2.0, "l2": 0.1},
     {"strategy": "exact", "errors": "hc1", "site_effects": True},
     {"strategy": "exact", "cv": 3, "scaling": "minmax"},
+    {"strategy": "exact", "loss": "quantile", "cluster": "site"},
+    {"strategy": "exact", "target": None, "formula": "y ~ ns(age, 2) + poly(dose, 2)"},
+    *(
+        {"strategy": each, "target": None, "formula": "I(y > dose * -1.5 + 20) ~ age", "family": "binomial"}
+        for each in ("exact", "fedavg")
+    ),
     JOINED | {"mode": "vertical"},
     JOINED | {"mode": "vertical", "cv": 2},
     JOINED | {"mode": "transfer", "source": "source"},

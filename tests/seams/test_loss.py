@@ -25,9 +25,13 @@ def loss(request):
     return LOSSES[request.param]().rescaled(1.3)
 
 
+def etas(loss):
+    return -ETA if loss.name == "binomial-log" else ETA
+
+
 @pytest.mark.parametrize("smoothing", [0, 0.3])
 def test_gradient_and_curvature_are_the_derivatives_of_the_value(loss, smoothing):
-    loss = loss.smoothed(smoothing)
+    loss, ETA = loss.smoothed(smoothing), etas(loss)
     for function, derivative in ((loss.value, loss.gradient), (loss.gradient, loss.curvature)):
         slope = (function(Y, ETA + 1e-6) - function(Y, ETA - 1e-6)) / 2e-6
         np.testing.assert_allclose(derivative(Y, ETA), slope, rtol=1e-6, atol=1e-8)
@@ -37,8 +41,12 @@ def test_gradient_and_curvature_are_the_derivatives_of_the_value(loss, smoothing
 
 
 def test_it_is_what_it_declares(loss):
-    assert (loss.value(Y, ETA) >= 0).all() and (loss.curvature(Y, ETA) >= 0).all()
-    np.testing.assert_allclose(loss.value(Y, loss.link.to_eta(Y)), 0, atol=1e-12)
+    ETA = etas(loss)
+    assert (loss.value(Y, ETA) >= 0).all() and (loss.information(Y, ETA) >= 0).all()
+    assert (loss.curvature(Y, ETA) >= 0).all() or not loss.convex
+    np.testing.assert_allclose(loss.gradient(Y, loss.link.to_eta(Y)), 0, atol=1e-12)
+    least = 1.3 * np.log(2) if loss.name == "quantile" else 0  # its smoothing lifts it
+    np.testing.assert_allclose(loss.value(Y, loss.link.to_eta(Y)), least, atol=1e-12)
     assert loss.link.to_mean(loss.start(0.4)) == pytest.approx(0.4)
     assert np.allclose(loss.value(Y + 1, ETA + 1), loss.value(Y, ETA)) == loss.of_residual
     assert np.allclose(loss.curvature(Y, ETA), loss.steepest) == loss.quadratic

@@ -8,13 +8,21 @@ from silofit_client.design import matrix, rows
 from silofit_client.design.cells import RowCells
 from silofit_client.tables.reading import Source
 from silofit_common.design.plan import Plan, Selection
-from silofit_common.design.terms import TERMS, Level, Number
+from silofit_common.design.terms import TERMS, Curve, Interaction, Level, Number
 from support.outside import Product
 
 AGE, WEST = Number(column="age"), Level(column="ward", level="west")
 EXAMPLES = {
     "number": (AGE, lambda table: table.age),
     "level": (WEST, lambda table: (table.ward == "west").where(table.ward.notna())),
+    "interaction": (
+        Interaction(parts=(WEST, AGE)),
+        lambda table: (table.age * (table.ward == "west")).where(table.ward.notna()),
+    ),
+    "curve": (
+        Curve(column="age", label="hinge", unit=2.0, breaks=(50.0,), pieces=((50.0, 0.0, 0.0), (50.0, 2.0, 0.0))),
+        lambda table: (table.age - 50).clip(lower=0),
+    ),
     "product": (
         Product(parts=(AGE, WEST)),
         lambda table: (table.age * (table.ward == "west")).where(table.ward.notna()),

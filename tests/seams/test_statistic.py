@@ -12,6 +12,7 @@ from silofit_client.answers import ANSWERS
 from silofit_client.release.policy import Policy
 from silofit_common.design.plan import Plan, Selection
 from silofit_common.design.terms import Number
+from silofit_common.losses.gaussian import LogGaussian
 from silofit_common.losses.huber import Huber
 from silofit_common.protocol.envelope import request_parts
 from silofit_common.protocol.request import REQUESTS, Fault, clear_fields
@@ -23,6 +24,7 @@ from support.wiring import Wiring
 PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="age"),), {})
 AT = {"weights": np.array([1.0, 0.2])}
 LOSS = AT | {"loss": Huber(delta=3.0)}
+FAMILY = {"weights": np.array([1.0, 0.01]), "loss": LogGaussian()}
 STATISTICS = {
     "query.means": {},
     "query.spread": {},
@@ -33,7 +35,12 @@ STATISTICS = {
     "query.cubes": {},
     "evaluate.measure": LOSS | {"gradient": True, "curvature": True, "thresholds": (2.0,)},
     "evaluate.final": LOSS | {"edges": (-1.0, 1.0)},
-    "evaluate.sandwich": AT,
+    "evaluate.sandwich": LOSS,
+    "query.irls": FAMILY,
+    "evaluate.information": FAMILY,
+    "evaluate.likelihood": FAMILY | {"mean": 10.0},
+    "evaluate.densities": {"gap": np.array([1.0, 0.1]), "smallest": 0.1},
+    "evaluate.ranks": FAMILY | {"thresholds": (4.0, 5.0)},
     "evaluate.slopes": LOSS,
     "evaluate.gradient": LOSS,
 }
@@ -41,6 +48,7 @@ STATISTICS = {
 OF_A_WHOLE_SITE = {
     "query.curvature": {"batch_size": 0},
     "evaluate.own_fit": AT,
+    "evaluate.varies": {},
     "evaluate.own_slopes": AT,
     "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
 }
@@ -60,7 +68,7 @@ def test_every_statistic_has_an_example_and_every_clear_field_has_words():
 
 @pytest.mark.parametrize("route", STATISTICS)
 def test_a_statistic_adds_up_over_rows(sites, route):
-    table = sites["site0"]
+    table = sites["site0"].assign(y=lambda rows: rows.y > 15) if route == "evaluate.ranks" else sites["site0"]
     (request, whole), (_, first), (_, second) = (ask(each, route) for each in (table, table[:50], table[50:]))
     whole, first, second = (np.frombuffer(each["sums"][0]) for each in (whole, first, second))
     assert len(whole) == request.size and whole.any() and request.summed

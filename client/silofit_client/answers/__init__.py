@@ -3,10 +3,10 @@
 Only the release gate calls these, and only for a request that the policy allows. So they hold no rule of their own.
 """
 
-from silofit_client.answers import crossing, evaluation, exact, keys, matching, scoring, survey, teaching, training
+from silofit_client.answers import crossing, evaluation, exact, glm, keys, matching, scoring, survey, teaching, training
 from silofit_client.answers.answer import ANSWERS, Answer, answers
 
 __all__ = [
     "ANSWERS", "Answer", "answers",
-    "crossing", "evaluation", "exact", "keys", "matching", "scoring", "survey", "teaching", "training",
+    "crossing", "evaluation", "exact", "glm", "keys", "matching", "scoring", "survey", "teaching", "training",
 ]  # fmt: skip

@@ -8,10 +8,14 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import gram_of
+from silofit_client.answers.glm import weighted_gram
 from silofit_client.answers.standing import far_columns
 from silofit_client.design.matrix import Block, Design, fold
 from silofit_client.site import Site
+from silofit_common.arrays import Floats
+from silofit_common.design.terms import Number
 from silofit_common.protocol.evaluation import (
+    Densities,
     Evaluate,
     Gradient,
     OwnFit,
@@ -19,6 +23,7 @@ from silofit_common.protocol.evaluation import (
     Sandwich,
     Slopes,
     Summary,
+    Varies,
     far_cure,
 )
 from silofit_common.protocol.request import upper
@@ -30,20 +35,22 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     plan, loss = request.plan, request.loss
 
     def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.z @ request.weights
+        eta = block.eta(request.weights)
         residuals = loss.link.to_mean(eta) - block.y
         return {
-            "loss": loss.value(block.y, eta).sum(),
+            "loss": block.weigh(loss.value(block.y, eta)).sum(),
             "train": error_sums(residuals, block.y),
         }
 
     rows, sums = site.rows(plan.selection), fold(sums_of, site.design(plan).blocks())
-    errors = (block.y - loss.link.to_mean(block.z @ request.weights) for block in site.design(plan).blocks())
+    errors = (block.y - loss.link.to_mean(block.eta(request.weights)) for block in site.design(plan).blocks())
     sums["below"] = count_below(errors, request.edges, request.least)
     held_out = rows.with_known_levels(plan.levels, rows.test if request.held_out else rows.test[:0])
     sums["test"] = fold(sums_of, Design(rows, held_out, plan, site.name).blocks())["train"]
     totals = fold(
-        lambda cells: {t.name: v.sum() for t, v in zip(plan.terms, plan.filled(cells), strict=True) if t.scaled},
+        lambda cells: {
+            t.name: v.sum() for t, v in zip(plan.terms, plan.filled(cells), strict=True) if isinstance(t, Number)
+        },
         rows.cells(),
     )
     means = {name: float(total) / len(rows.train) for name, total in totals.items()}
@@ -57,23 +64,64 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     return Answer(sums, summary)
 
 
+def scores(request: Sandwich, block: Block) -> Floats:
+    """What each row's z is multiplied by."""
+    loss, eta = request.loss, block.eta(request.weights)
+    unit = loss.steepest if loss.quadratic else 1.0
+    found = block.weigh(loss.gradient(block.y, eta)) / unit
+    if request.hat is None:
+        return np.asarray(found)
+    leverage = block.weigh(loss.information(block.y, eta)) / unit * np.square(block.z @ request.hat).sum(axis=1)
+    return np.asarray(np.where(leverage < 1 - 1e-9, found / (1 - leverage), 0.0))
+
+
 @answers(Sandwich)
 def sandwich(site: Site, request: Sandwich) -> Answer:
+    design = site.design(request.plan)
+    parts = (block.z * scores(request, block)[:, None] for block in design.blocks())
+    if request.clusters is None:
+        return Answer(fold(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
+    codes = design.rows.clusters[design.chosen] if request.clusters == "column" else np.zeros(len(design), np.int64)
+    names, codes = np.unique(codes, return_inverse=True)
+    totals, start = np.zeros((len(names), request.plan.width)), 0
+    for part in parts:
+        np.add.at(totals, codes[start : (start := start + len(part))], part)
+    return Answer({"sandwich": upper(totals.T @ totals), "clusters": len(names)})
+
+
+def densities_of(request: Densities, block: Block) -> Floats:
+    return block.weigh(1 / np.maximum(block.z @ request.gap, request.smallest))
+
+
+@answers(Densities)
+def densities(site: Site, request: Densities) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        weighted = block.z * block.residuals(request.weights)[:, None]
-        return {"sandwich": upper(weighted.T @ weighted)}
+        spread = weighted_gram(block.z, block.weigh(np.ones(len(block))) ** 2)
+        return {"information": weighted_gram(block.z, densities_of(request, block)), "spread": spread}
 
     return Answer(fold(sums_of, site.design(request.plan).blocks()))
+
+
+@answers(Varies)
+def varies(site: Site, request: Varies) -> Answer:
+    rows, found = site.rows(selection := request.plan.selection), []
+    for name in selection.features:
+        if name in selection.categorical:
+            found.append(len(rows.levels[name]) > 1)
+        else:
+            samples = (rows.columns[name].numbers[chosen] for chosen in (rows.train[:100], rows.train))
+            found.append(any(np.fmin.reduce(each) < np.fmax.reduce(each) for each in samples))
+    return Answer({"varies": found})
 
 
 @answers(Gradient)
 def gradient(site: Site, request: Gradient) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         block = block.take(slice(0)) if request.withheld else block
-        eta = block.z @ request.weights
+        eta = block.eta(request.weights)
         return {
-            "gradient": request.loss.gradient(block.y, eta) @ block.z,
-            "total_curvature": request.loss.curvature(block.y, eta).sum(),
+            "gradient": block.weigh(request.loss.gradient(block.y, eta)) @ block.z,
+            "total_curvature": block.weigh(request.loss.curvature(block.y, eta)).sum(),
             "gradient_rows": len(block),
         }
 
@@ -83,9 +131,12 @@ def gradient(site: Site, request: Gradient) -> Answer:
 @answers(Slopes)
 def slopes(site: Site, request: Slopes) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.z @ request.weights
-        gradient = request.loss.gradient(block.y, eta)
-        return {"curvature": request.loss.curvature(block.y, eta).sum(), "squared_gradient": gradient @ gradient}
+        eta = block.eta(request.weights)
+        gradient = block.weigh(request.loss.gradient(block.y, eta))
+        return {
+            "curvature": block.weigh(request.loss.curvature(block.y, eta)).sum(),
+            "squared_gradient": gradient @ gradient,
+        }
 
     return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
@@ -94,9 +145,10 @@ def slopes(site: Site, request: Slopes) -> Answer:
 def own_fit(site: Site, request: OwnFit) -> Answer:
     """Least squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
     design = site.design(request.plan)
-    gram = gram_of(Block(block.z, block.residuals(request.weights)) for block in design.blocks())
+    gram = gram_of(Block(block.z, block.residuals(request.weights), block.w) for block in design.blocks())
     change, _, rank, _ = np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1], rcond=1e-12)
-    lefts = (block.z @ change - block.residuals(request.weights) for block in design.blocks())
+    plain = map(Block.as_plain, design.blocks())
+    lefts = (block.z @ change - block.residuals(request.weights) for block in plain)
     return Answer({"own_squares": sum(left @ left for left in lefts), "own_freedom": len(design) - int(rank)})
 
 

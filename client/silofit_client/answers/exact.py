@@ -1,6 +1,7 @@
 """Answers of the exact strategy."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from silofit_common.protocol.training import Fold, Gram, Newton, Trials
 
 def gram_of(blocks: Iterable[Block]) -> Floats:
     """[Z y]'[Z y]"""
-    total = fold(lambda block: {"zz": block.z.T @ block.z, "yz": block.y @ block.z, "yy": block.y @ block.y}, blocks)
+    plain = map(Block.as_plain, blocks)
+    total = fold(lambda block: {"zz": block.z.T @ block.z, "yz": block.y @ block.z, "yy": block.y @ block.y}, plain)
     return np.block([[total["zz"], total["yz"][:, None]], [total["yz"], total["yy"]]])
 
 
@@ -26,7 +28,9 @@ def gram(site: Site, request: Gram) -> Answer:
     parts = [site.in_fold(request.plan, each) for each in folds]
     sums = {
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
-        "gram": [upper(gram_of(design.blocks(keep))) for keep in parts],
+        "gram": [
+            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep))) for keep in parts
+        ],
     }
     return Answer(sums)
 
@@ -34,11 +38,11 @@ def gram(site: Site, request: Gram) -> Answer:
 @answers(Newton)
 def newton(site: Site, request: Newton) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.z @ request.weights
+        eta = block.eta(request.weights)
         return {
             "rows": len(block),
-            "gradient": request.loss.gradient(block.y, eta) @ block.z,
-            "hessian": upper((block.z.T * request.loss.curvature(block.y, eta)) @ block.z),
+            "gradient": block.weigh(request.loss.gradient(block.y, eta)) @ block.z,
+            "hessian": upper((block.z.T * block.weigh(request.loss.curvature(block.y, eta))) @ block.z),
         }
 
     return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
@@ -47,9 +51,9 @@ def newton(site: Site, request: Newton) -> Answer:
 @answers(Trials)
 def trials(site: Site, request: Trials) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        y, eta, change = block.y, block.z @ request.weights, block.z @ request.direction
+        y, eta, change = block.y, block.eta(request.weights), block.z @ request.direction
         if request.loss.of_residual:  # then a tiny step is not lost in the rounding of a large η
             y, eta = np.zeros(1), eta - y
-        return {"losses": [request.loss.value(y, eta + step * change).sum() for step in request.steps]}
+        return {"losses": [block.weigh(request.loss.value(y, eta + step * change)).sum() for step in request.steps]}
 
     return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))

@@ -9,6 +9,7 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
+from silofit_client.design.derived import unmatched_words
 from silofit_client.design.matrix import fold
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
@@ -72,13 +73,13 @@ def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
     rows, table = site.rows(selection), site.table(selection.id_column)
     codes = (code.partition("=") for code in selection.cleaning.na)
-    used = {key(name): column for name, column in rows.columns.items()}
+    used = set(map(key, rows.sources))
     declaration = Declaration(
         rows=len(rows.train),
         held_out=len(rows.test),
         dropped=rows.dropped,
         missing=rows.missing,
-        levels={name: tuple(rows.level_counts(name, rows.train)) for name in selection.categorical},
+        levels=rows.levels,
         digest=rows.digest,
         filled={name: n for name, column in rows.columns.items() if (n := int(column.is_missing[rows.train].sum()))}
         if selection.missing == "mean"
@@ -86,10 +87,26 @@ def declare(site: Site, request: Declare) -> Answer:
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
         unmatched_codes=tuple(
             f"{name}={value}" for name, _, value in codes if key(name) in used and not table[name].holding(value).any()
-        ),
-        labels={name: column.label for name, column in rows.columns.items() if column.label},
+        )
+        + tuple(unmatched_words(rows.inputs.table, selection)),
+        excluded=rows.excluded,
+        undefined=rows.undefined,
+        least=request.least,
+        labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
-    return Answer(clear=declaration)
+    return Answer(clear=_without_small_counts(declaration) if selection.strict else declaration)
+
+
+def _without_small_counts(whole: Declaration) -> Declaration:
+    """The total of dropped rows would give a small count back, so it gives way to the largest count that is shown."""
+    kinds = {"missing": whole.missing, "undefined": whole.undefined, "filled": whole.filled}
+    hidden = [f"{kind} {name}" for kind, counts in kinds.items() for name, n in counts.items() if n < whole.least]
+    hidden += ["excluded"] * (0 < whole.excluded < whole.least)
+    if not hidden:
+        return whole
+    shown = {kind: {name: n for name, n in counts.items() if n >= whole.least} for kind, counts in kinds.items()}
+    dropped = max([0, *shown["missing"].values(), *shown["undefined"].values()])
+    return whole.but(**shown, dropped=dropped, excluded=whole.excluded * ("excluded" not in hidden), suppressed=hidden)
 
 
 @answers(Verify)
@@ -112,7 +129,14 @@ def means(site: Site, request: Means) -> Answer:
             totals.append((values[~gaps] if gaps.any() else values).sum())
         return {"counts": counts, "totals": totals}
 
-    return Answer(fold(sums_of, site.rows(request.plan.selection).cells()))
+    rows, weighted = site.rows(request.plan.selection), []
+    if request.sums()["weighted"].shape[0]:
+        w, offsets = (
+            np.full(len(rows.train), v) if each is None else each[rows.train]
+            for each, v in ((rows.weights, 1.0), (rows.offsets, 0.0))
+        )
+        weighted = [w.sum(), w @ rows.target(rows.train), w @ offsets]
+    return Answer(fold(sums_of, rows.cells()) | {"weighted": weighted})
 
 
 @answers(Spread)

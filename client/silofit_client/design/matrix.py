@@ -21,15 +21,29 @@ Piece = TypeVar("Piece")
 class Block:
     z: Floats
     y: Floats
+    w: Floats | None = None  # each row's weight. Their pooled mean is 1
+    offset: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def residuals(self, weights: Floats) -> Floats:
-        return self.z @ weights - self.y
+    def eta(self, weights: Floats) -> Floats:
+        return self.z @ weights if self.offset is None else self.z @ weights + self.offset
 
-    def take(self, rows: slice | Flags) -> "Block":
-        return Block(self.z[rows], self.y[rows])
+    def residuals(self, weights: Floats) -> Floats:
+        return self.eta(weights) - self.y
+
+    def weigh(self, values: Floats) -> Floats:
+        return values if self.w is None else values * self.w
+
+    def as_plain(self) -> "Block":
+        """Rows with no weight or offset that have the same least-squares fit."""
+        y = self.y if self.offset is None else self.y - self.offset
+        return Block(self.z, y) if self.w is None else Block(self.z * (root := np.sqrt(self.w))[:, None], y * root)
+
+    def take(self, rows: slice | Flags | Ints) -> "Block":
+        w, offset = (None if each is None else each[rows] for each in (self.w, self.offset))
+        return Block(self.z[rows], self.y[rows], w, offset)
 
 
 def block_slices(rows: int, width: int) -> Iterator[slice]:
@@ -58,18 +72,17 @@ class Design:
     @cached_property
     def whole(self) -> Block:
         """For work that needs the rows in any order, as mini-batches do."""
-        whole = Block(np.empty((len(self), self.plan.width)), np.empty(len(self)))
+        whole = self._with(np.empty((len(self), self.plan.width)), self.chosen)
         for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):
-            block = self._build(piece)
-            whole.z[piece], whole.y[piece] = block.z, block.y
+            whole.z[piece] = self._build(piece).z
         return whole
 
     @cached_property
     def _extremes(self) -> tuple[float, float]:
-        gram = sum(block.z.T @ block.z for block in self.blocks()) / np.float64(len(self))
-        return np.linalg.eigvalsh(gram)[-1], max(
-            np.einsum("ij,ij->i", block.z, block.z).max() for block in self.blocks()
-        )
+        gram, largest = np.zeros((self.plan.width,) * 2), 0.0
+        for z in (block.as_plain().z for block in self.blocks()):
+            gram, largest = gram + z.T @ z, max(largest, np.einsum("ij,ij->i", z, z).max())
+        return np.linalg.eigvalsh(gram / len(self))[-1], largest
 
     def curvature(self, batch_size: int) -> float:
         """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
@@ -78,8 +91,14 @@ class Design:
 
     def _build(self, piece: slice) -> Block:
         chosen = self.chosen[piece]
-        z = self.plan.block(RowCells(self.rows.columns, chosen), self.site)
-        return Block(z, self.rows.target(chosen) - self.plan.offset)
+        return self._with(self.plan.block(RowCells(self.rows.columns, chosen), self.site), chosen)
+
+    def _with(self, z: Floats, chosen: Ints) -> Block:
+        rows = self.rows
+        weights = None if rows.weights is None else rows.weights[chosen] / self.plan.mean_weight
+        return Block(
+            z, rows.target(chosen) - self.plan.offset, weights, None if rows.offsets is None else rows.offsets[chosen]
+        )
 
 
 def fold(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The rows and columns that a job uses. What is wrong with them is told in full here, and without values elsewhere."""
+"""The rows and columns that a job uses."""
 
 import hmac
 import json
@@ -9,13 +9,16 @@ from functools import cached_property
 import numpy as np
 
 from silofit_client.design.cells import RowCells, in_blocks, unknown_levels
-from silofit_client.tables.column import DOT, LONG, Column, flags
+from silofit_client.design.derived import TableInputs, column_of, meeting
+from silofit_client.design.usable import cell_fault, present, refuse_ids, usable_column
+from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Selection
-from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS, MAX_LEVELS, SMALLEST_MAGNITUDE
+from silofit_common.formula.values import coded_of
 from silofit_common.names import level_key, listing
 from silofit_common.protocol.request import FaultError
+from silofit_common.results.model import OFFSET
 from silofit_common.seeds import generator
 
 ROWS_AT_ONCE = 2**20
@@ -30,8 +33,46 @@ class Rows:
     dropped: int
     missing: dict[str, int]
     shuffle_label: str
-    places: Ints  # each row's number in the file
+    inputs: TableInputs
+    undefined: dict[str, int]
+    excluded: int  # by the filter
+    usable_excluded: int  # those of them that the job would otherwise use
+    weights: Floats | None
+    offsets: Floats | None
     digest_key: bytes = b""
+
+    @property
+    def places(self) -> Ints:
+        """Each row's number in the file."""
+        return self.inputs.table.places
+
+    @cached_property
+    def sources(self) -> dict[str, Column]:
+        """The table's own columns behind all this."""
+        names, derived = self.selection.sources, self.selection.trees
+        return {
+            name: self.columns[name] if name in self.columns and name not in derived else self.inputs.table[name]
+            for name in names
+            if name != self.selection.id_column
+        }
+
+    @cached_property
+    def clusters(self) -> Ints:
+        return self.inputs.table[str(self.selection.cluster)].categories.codes
+
+    @cached_property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """Of each category, and of a target that is yes or no in words."""
+        selection = self.selection
+        found = {name: tuple(self.level_counts(name, self.train)) for name in selection.categorical}
+        if (tree := selection.trees.get(selection.target or "")) and tree.op == "event":
+            coded = coded_of(tree.args[0], self.inputs)
+            spellings = {level_key(coded.labels[c]): coded.labels[c] for c in np.unique(coded.codes[self.train])}
+            if len(spellings) > 2:
+                cure = f'Name the event, as in I({selection.target} == "yes") ~ ..., or merge levels with --recode'
+                raise FaultError("input", f"the outcome '{selection.target}' has more than two levels. {cure}")
+            found[str(selection.target)] = tuple(spellings.values())
+        return found
 
     def target(self, rows: Ints) -> Floats:
         name = self.selection.target
@@ -48,9 +89,13 @@ class Rows:
 
     def remarks(self) -> Iterator[str]:
         """On how these columns were read. They stay at the site."""
-        for name, column in self.columns.items():
+        for name, column in self.sources.items():
             yield from (f"column '{name}': {remark}." for remark in column.remarks)
-            if name in self.selection.categorical and (merged := column.categories.merged):
+            if (
+                name in self.selection.categorical
+                and name not in self.selection.trees
+                and (merged := column.categories.merged)
+            ):
                 spellings = listing(f"'{text}' ({count:,})" for text, count in merged.items())
                 yield f"column '{name}': the spellings {spellings} merge with others that differ in letter case."
 
@@ -67,8 +112,8 @@ class Rows:
     def digest(self) -> str:
         """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
         digest = hmac.new(self.digest_key, np.concatenate([self.train, self.test]).tobytes(), "sha256")
-        for name, column in self.columns.items():
-            if name in self.selection.categorical:
+        for name, column in self.sources.items():
+            if name in self.selection.categorical or column.is_word.any():
                 digest.update(json.dumps([level_key(label) for label in column.categories.labels]).encode())
                 digest.update(column.categories.codes.data)
             else:
@@ -78,92 +123,86 @@ class Rows:
 
 def select_rows(table: Table, selection: Selection, site: str, matched: Ints | None = None) -> Rows:
     """The table has been cleaned for this selection."""
-    names = [*selection.features, *([selection.target] if selection.target else [])]
-    columns = {name: usable_column(table, name, name in selection.categorical) for name in names}
+    inputs, names = TableInputs(table), [*selection.features, *([selection.target] if selection.target else [])]
+    columns = {name: column_of(inputs, selection, name) for name in names}
     for name in selection.categorical:
         if name in columns:
-            _refuse_ids(table, columns[name])
-    needed = {
-        name: column for name, column in columns.items() if selection.missing == "drop" or name == selection.target
-    }
-    if selection.id_column:
-        needed[selection.id_column] = _present(table, selection.id_column)
-    complete = np.ones(len(table), bool)
-    for column in needed.values():
-        complete &= ~column.is_missing
-    kept = np.flatnonzero(complete) if matched is None else matched[complete[matched]]
+            refuse_ids(table, columns[name])
+    extras = {name: column_of(inputs, selection, name) for name in selection.trees.keys() & {OFFSET}}
+    weights = usable_column(table, selection.weights, categorical=False) if selection.weights else None
+    labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
+    wanted = meeting(inputs, selection.where)
+    complete, missing, undefined = _complete(table, selection, columns | extras, labels, weights, wanted)
+    usable = complete & wanted
+    _check_values(table, selection, columns, weights, usable)
+    kept = np.flatnonzero(usable) if matched is None else matched[usable[matched]]
     label = site if matched is None else ""  # parties must deal their matched rows alike
     held_out = np.zeros(len(kept), bool)
     if count := int(selection.test_fraction * len(kept) + 1e-9):
         held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
-    missing = {name: count for name, column in needed.items() if (count := int(column.is_missing.sum()))}
     return Rows(
         selection=selection,
         columns=columns,
-        train=kept[~held_out],
-        test=kept[held_out],
-        dropped=int((~complete).sum()),
+        inputs=inputs,
+        train=kept[held_out == selection.held_out],
+        test=kept[held_out != selection.held_out],
+        dropped=int((wanted & ~complete).sum()),
         missing=missing,
+        undefined=undefined,
+        excluded=int((~wanted).sum()),
+        usable_excluded=int((complete & ~wanted).sum()),
+        weights=weights.numbers if weights else None,
+        offsets=extras[OFFSET].numbers if extras else None,
         shuffle_label=label,
-        places=table.places,
     )
 
 
-def usable_column(table: Table, name: str, categorical: bool) -> Column:
-    column = _present(table, name)
-    if not column.dot_is_level and (dots := column.matching(DOT)).any():
-        dot = column.cell(int(dots.argmax()))
-        cure = f"Give --missing-marker {dot} if it means missing, or --not-missing . if it is a level"
-        raise _cell_fault(table, column, dots, "a bare dot", cure)
-    if categorical:
-        exact = False if column.digits is None else flags(column.digits.is_valid())
-        if (rounded := (np.abs(column.numbers) >= LONG) > exact).any():
-            trouble = "a number too long to tell from its neighbours"
-            raise _cell_fault(table, column, rounded, trouble, "Store such codes as text")
-        return column
-    if column.coded is not None:
-        column = Column(column.name, column.coded, label=column.label)
-    if column.kind == "date":
-        raise FaultError("input", f"column '{name}' holds dates. Turn them into a number, such as days since a start")
-    if column.is_word.any():
-        cure = "Mend it, declare it missing with --na, or list the column under --categorical"
-        if 0 < (extra := int(column.is_word.argmin())) <= 5 and extra == column.is_word.sum():
-            cure = f"If the header takes more than one row, give --skip-rows {extra}. Otherwise: {cure.lower()}"
-        raise _cell_fault(table, column, column.is_word, "text where a number is expected", cure)
-    sizes = np.abs(column.numbers)
-    largest = np.fmax.reduce(sizes, initial=0.0)
-    if largest > LARGEST_MAGNITUDE:
-        trouble = "an infinity" if np.isinf(largest) else f"a value beyond {LARGEST_MAGNITUDE:g}"
-        raise _cell_fault(table, column, sizes == largest, trouble, "Mend it, or declare it missing with --na")
-    if 0 < largest < SMALLEST_MAGNITUDE:
-        raise FaultError("input", f"column '{name}' is below {SMALLEST_MAGNITUDE:g} throughout. Change its unit")
-    return column
+def _complete(
+    table: Table,
+    selection: Selection,
+    values: dict[str, Column],
+    labels: dict[str, Column],
+    weights: Column | None,
+    wanted: Flags,
+) -> tuple[Flags, dict[str, int], dict[str, int]]:
+    """The complete rows. And of those that are wanted, how many lack each column, and each expression's value."""
+    gaps, undefined, fills = dict[str, Flags](), dict[str, Flags](), selection.missing == "mean"
+    for name, column in values.items():
+        needed = not fills or name in (selection.target, OFFSET)
+        if name not in selection.trees:
+            gaps |= {name: column.is_missing} if needed else {}
+            continue
+        undefined[name] = column.is_missing
+        for source in selection.sources_of(name):
+            undefined[name] = undefined[name] & ~table[source].is_missing
+            if needed:
+                gaps[source] = gaps.get(source, False) | (table[source].is_missing & column.is_missing)
+    gaps |= {name: column.is_missing for name, column in labels.items()}
+    if weights:
+        gaps[str(selection.weights)], undefined["a weight of 0"] = weights.is_missing, weights.numbers == 0
+    complete = np.ones(len(table), bool)
+    for each in (*gaps.values(), *undefined.values()):
+        complete &= ~each
+    missing, lacking = (
+        {name: count for name, each in kind.items() if (count := int(np.count_nonzero(each & wanted)))}
+        for kind in (gaps, undefined)
+    )
+    return complete, missing, lacking
 
 
-def _present(table: Table, name: str) -> Column:
-    if name not in table:
-        raise FaultError("input", f"its table has no column '{name}'")
-    if problem := table[name].problem:
-        text = f"column '{name}' cannot be read without doubt"
-        raise FaultError("input", text, f"{table.origin}, column '{name}': {problem}")
-    return table[name]
-
-
-def _cell_fault(table: Table, column: Column, where: Flags, trouble: str, cure: str) -> FaultError:
-    row = int(where.argmax())
-    local = f"{table.place(row)}, column '{column.name}': '{column.cell(row)[:80]}' is {trouble}. {cure}."
-    return FaultError("input", f"column '{column.name}' holds {trouble}", local)
-
-
-def _refuse_ids(table: Table, column: Column) -> None:
-    levels = column.distinct()
-    if levels <= 10 * MAX_LEVELS:
-        levels = len(column.categories.labels)
-    if levels > MAX_LEVELS or levels > max(20, 0.8 * len(table)):
-        raise FaultError(
-            "input",
-            f"column '{column.name}' has too many different values to be a category (the limit is {MAX_LEVELS}, and "
-            "most rows must share theirs). If it is an id, name it with --id-column or leave it out of --features",
-        )
-    if any(len(label) > MAX_LABEL_CHARS for label in column.categories.labels):
-        raise FaultError("input", f"column '{column.name}' holds text of over {MAX_LABEL_CHARS} characters")
+def _check_values(
+    table: Table, selection: Selection, columns: dict[str, Column], weights: Column | None, usable: Flags
+) -> None:
+    if weights and (wrong := usable & (weights.numbers < 0)).any():
+        raise cell_fault(table, weights, wrong, "a negative weight", "Mend it, or declare it missing with --na")
+    if not selection.target or selection.domain == "any":
+        return
+    y, name = columns[selection.target].numbers, selection.target
+    wrong, trouble, cure = {
+        "share": ((y < 0) | (y > 1), "a value outside 0 to 1", f"Name the event, as in I({name} == 2) ~ ..."),
+        "count": (y < 0, "a negative count", "Mend it, or declare it missing with --na"),
+        "positive": (y <= 0, "a value that is not positive", "Leave such rows out with --where, or use another family"),
+    }[selection.domain]
+    if (wrong := wrong & usable).any():
+        fault = cell_fault(table, columns[name], wrong, trouble, cure)
+        raise FaultError("input", f"{fault.fault.text}, which the family cannot have. {cure}", fault.local)

@@ -27,8 +27,13 @@ def subject(request: Request, group: Group | None, rows: Rows | None) -> dict[st
     entry: dict[str, object] = {}
     selection = request.plan.selection if isinstance(request, PlanRequest) else getattr(request, "selection", None)
     if isinstance(selection, Selection):
-        entry["columns"] = [name for name in (selection.target, *selection.features, selection.id_column) if name]
-        entry["selection"] = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features"})
+        entry["columns"] = list(dict.fromkeys([*selection.sources_of(selection.target), *selection.sources]))
+        trees = {
+            "where": selection.where and str(selection.where),
+            "derived": {n: str(t) for n, t in selection.derived},
+        }
+        plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", *trees})
+        entry["selection"] = plain | {name: each for name, each in trees.items() if each}
     if rows is not None:
         entry |= {"rows": len(rows.train), "held_out": len(rows.test), "fingerprint": rows.digest}
     options = {name: _setting(value) for name, value in request if name != "selection"}

@@ -1,11 +1,14 @@
 """Guards against the ways in which sums over some rows can single one person out. None of them needs the ledger."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
+from silofit_client.answers.exact import gram_of
 from silofit_client.design.cells import RowCells, in_blocks
 from silofit_client.design.matrix import Block, Design
 from silofit_client.design.rows import Rows
@@ -13,7 +16,10 @@ from silofit_client.release.policy import Policy
 from silofit_client.release.risk import Risk
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Plan
-from silofit_common.design.terms import Level, Number, Term
+from silofit_common.design.terms import Interaction, Level, Number, Term
+from silofit_common.limits import MAX_TERMS
+from silofit_common.names import joined_by_and
+from silofit_common.protocol.request import FaultError
 
 MOST_LEVERAGE = 0.9
 MOST_SHARE = 2 / 3  # of a sum of squares, for one row
@@ -43,6 +49,11 @@ def own_terms(rows: Rows) -> tuple[Term, ...]:
             terms += [Level(column=name, level=level) for level in list(rows.level_counts(name, rows.train))[1:]]
         else:
             terms.append(Number(column=name))
+    own = {name: [term for term in terms if term.reads[0][0] == name] for name in rows.selection.features}
+    for names in rows.selection.crossed:
+        if len(terms) + math.prod(len(own[name]) for name in names) > MAX_TERMS:
+            raise FaultError("input", f"the interactions would give more than {MAX_TERMS:,} terms")
+        terms += [Interaction(parts=parts) for parts in product(*(own[name] for name in names))]
     return tuple(terms)
 
 
@@ -54,11 +65,13 @@ class Look:
     chosen: Ints
     least: int  # the fewest rows in a cell
     scope: str = ""  # such as " in a cross-validation fold"
+    terms: tuple[Term, ...] | None = None  # by default, the site's own
 
     def risks(self) -> Iterator[Risk]:
         if len(self.chosen) > 1:
             yield from self.dominant_rows()
             yield from self.small_cells()
+            yield from self.small_crossings()
             yield from self.high_leverage()
 
     @cached_property
@@ -96,12 +109,36 @@ class Look:
                     f"That is {self._place(int(squares.argmax()))}, with {squares.max() / squares.sum():.0%}.",
                 )
 
-    def small_cells(self) -> Iterator[Risk]:
-        """A Gram matrix holds the cross table of every two categories. A column of two values is one too."""
-        columns, crossed = self.rows.columns, list(self.rows.selection.categorical)
+    @cached_property
+    def _categories(self) -> list[str]:
+        found = list(self.rows.selection.categorical)
         for name, ends in self._ranges.items():
             if all(np.isin(self._values(name, rows), ends).all() for rows in (self.chosen[:50], self.chosen)):
-                crossed.append(name)
+                found.append(name)
+        return found
+
+    def small_crossings(self) -> Iterator[Risk]:
+        """An interaction's cells are crossed with each other category, the outcome included."""
+        for names in self.rows.selection.crossed:
+            if len(own := [name for name in names if name in self._categories]) < 2:
+                continue
+            cells = self._cells_of(own, np.zeros(len(self.chosen), np.int64))
+            for other in self._categories:
+                if (fewest := np.bincount(self._cells_of([other], cells)).min()) < self.least:
+                    crossed = joined_by_and(f"'{name}'" for name in dict.fromkeys([*own, other]))
+                    reason = f"columns {crossed} have a rare combination{self.scope}. Leave the interaction out"
+                    yield Risk(f"min_level_rows = {self.least}", reason, f"It has {fewest} row(s).")
+                    return
+
+    def _cells_of(self, names: list[str], cells: Ints) -> Ints:
+        for categories in (self.rows.columns[name].categories for name in names):
+            codes = cells * (len(categories.labels) + 1) + categories.codes[self.chosen] + 1
+            cells = np.unique(codes, return_inverse=True)[1]
+        return cells
+
+    def small_cells(self) -> Iterator[Risk]:
+        """A Gram matrix holds the cross table of every two categories. A column of two values is one too."""
+        columns, crossed = self.rows.columns, self._categories
         if len(crossed) < 2:
             return
         levels = [(name, level) for name in crossed for level in self.rows.level_counts(name, self.chosen)]
@@ -121,8 +158,11 @@ class Look:
     @cached_property
     def _plan(self) -> Plan:
         """The site's own design, at about unit size."""
-        selection, terms = self.rows.selection, own_terms(self.rows)
-        levels = {name: tuple(self.rows.level_counts(name, self.rows.train)) for name in selection.categorical}
+        selection, terms = self.rows.selection, self.terms or own_terms(self.rows)
+        reads = [read for term in terms for read in term.reads]
+        levels = {
+            name: tuple({str(level) for column, level in reads if column == name}) for name in selection.categorical
+        }
         cells = RowCells(self.rows.columns, self._sample)
         present = [values[~np.isnan(values)] for values in (term.values(cells) for term in terms)]
         means, sds = np.array([(v.mean(), v.std() or 1.0) if len(v) else (0.0, 1.0) for v in present]).reshape(-1, 2).T
@@ -136,6 +176,8 @@ class Look:
         """A bound on the squared norm of any row of the design."""
         total = 1.0
         for term, centre, scale in zip(self._plan.terms, self._plan.centre, self._plan.scale, strict=True):
+            if not isinstance(term, Number | Level) or self.rows.weights is not None:
+                return math.inf
             ends = self._ranges.get(term.name, (centre, centre)) if isinstance(term, Number) else (0.0, 1.0)
             total += max((end - centre) ** 2 for end in ends) / scale**2
         return total
@@ -145,10 +187,10 @@ class Look:
         if self._largest_norm() < MOST_LEVERAGE * np.linalg.eigvalsh(self.sample.z.T @ self.sample.z)[0]:
             return  # further rows only lower a leverage
         design = Design(self.rows, self.chosen, self._plan)
-        values, vectors = np.linalg.eigh(sum(block.z.T @ block.z for block in design.blocks(hold=False)) + 0.0)
+        values, vectors = np.linalg.eigh(gram_of(design.blocks(hold=False))[:-1, :-1])
         useful = values > 1e-13 * values[-1]
         white = vectors[:, useful] / np.sqrt(values[useful])
-        leverage = np.concatenate([np.square(block.z @ white).sum(axis=1) for block in design.blocks(hold=False)])
+        leverage = np.concatenate([np.square(b.as_plain().z @ white).sum(axis=1) for b in design.blocks(hold=False)])
         if leverage.max() > MOST_LEVERAGE:
             yield Risk(
                 "leverage",

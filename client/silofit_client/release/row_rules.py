@@ -1,7 +1,7 @@
 """The policy, applied to the rows and columns behind a sum. A refusal names the rule and carries no data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import ref
 
 import numpy as np
@@ -11,10 +11,12 @@ from silofit_client.release.guards import Look, level_risks, own_terms
 from silofit_client.release.ledger import Ledger
 from silofit_client.release.policy import Policy
 from silofit_client.release.risk import Risk
+from silofit_client.release.shaping import condition_risks, filter_risks, weight_risks
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Ints
 from silofit_common.design.plan import Selection
+from silofit_common.design.terms import Term
 from silofit_common.job import recodings
 from silofit_common.names import key
 from silofit_common.protocol.request import refusal
@@ -31,7 +33,9 @@ class _Verdict:
 
     table: ref[Table]
     digest: str
+    strict: bool
     terms: int = 0
+    built: set[tuple[Term, ...]] = field(default_factory=set)  # designs with curves whose leverage is known
     folds: set[int] = field(default_factory=set)
     compared: set[int] = field(default_factory=set)  # with the ledger, by number of folds
     recorded: set[int] = field(default_factory=set)
@@ -59,35 +63,54 @@ class RowRules:
                 raise refusal(risk.rule, risk.reason, risk.local)
             self.warnings.append(risk)
 
-    def rows(self, selection: Selection, terms: int = 0, folds: int = 1) -> Rows:
+    def rows(self, selection: Selection, terms: int = 0, folds: int = 1, strict: bool = False) -> Rows:
         """The selected rows, if sums over them, or over each of their folds, single nobody out."""
         self.check_selection(selection)
         rows = self.site.rows(selection)
-        verdict = self._verdict_on(rows)
+        verdict = self._verdict_on(rows, strict)
         if terms > verdict.terms:
             verdict.terms, verdict.folds = terms, set()
         if folds not in verdict.folds:
             self._check_terms(len(rows.train), verdict.terms, _scope(rows))
             for chosen in _folds(rows, folds):
                 self.check_rows(rows, chosen, verdict.terms, " in a cross-validation fold")
-                self.meet(self.look(rows, chosen, " in a cross-validation fold").risks())
+                self.meet(self.look(rows, chosen, " in a cross-validation fold").risks(), verdict.strict)
             verdict.folds.add(folds)
         return rows
 
     def look(self, rows: Rows, chosen: Ints, scope: str = "") -> Look:
         return Look(rows, chosen, self.policy.min_level_rows, scope or _scope(rows))
 
-    def _verdict_on(self, rows: Rows) -> _Verdict:
-        if self._last is None or self._last[0]() is not rows:
+    def check_built(self, rows: Rows, terms: tuple[Term, ...]) -> None:
+        """The knots of a curve come from pooled sums, so its leverage can be judged only once it is built."""
+        if self.guards and terms not in (verdict := self._verdict_on(rows)).built:
+            self.meet(replace(self.look(rows, rows.train), terms=terms).high_leverage(), always=True)
+            verdict.built.add(terms)
+
+    def _shaping_risks(self, rows: Rows) -> Iterator[Risk]:
+        yield from filter_risks(rows, self.policy.min_level_rows)
+        yield from condition_risks(rows, self.policy.min_level_rows)
+        if rows.weights is not None:
+            yield from weight_risks(rows.weights[rows.train], self.policy.min_rows, "the weights", "Trim the largest")
+
+    def _verdict_on(self, rows: Rows, strict: bool = False) -> _Verdict:
+        if self._last is None or self._last[0]() is not rows or strict > self._last[1].strict:
+            strict = strict or rows.selection.strict
             table, verdict = self.site.table(rows.selection.id_column), self._verdicts.get(rows.selection)
-            if verdict is None or verdict.table() is not table or verdict.digest != rows.digest:
+            if (
+                verdict is None
+                or verdict.table() is not table
+                or verdict.digest != rows.digest
+                or strict > verdict.strict
+            ):
                 terms = len(own_terms(rows))
                 self.check_rows(rows, rows.train, terms)
                 self.meet(self._rare_changes(rows), always=True)
-                self.meet(level_risks(rows, self.policy))
-                self.meet(self.look(rows, rows.train).risks())
+                self.meet(level_risks(rows, self.policy), strict)
+                self.meet(self._shaping_risks(rows), always=True)
+                self.meet(self.look(rows, rows.train).risks(), strict)
                 self._verdicts = {each: v for each, v in self._verdicts.items() if v.table() is table}
-                verdict = self._verdicts[rows.selection] = _Verdict(ref(table), rows.digest, terms)
+                verdict = self._verdicts[rows.selection] = _Verdict(ref(table), rows.digest, strict, terms)
             self._last = ref(rows), verdict
         return self._last[1]
 
@@ -105,8 +128,12 @@ class RowRules:
 
         Merging a rare level is the cure for it, so for a category the ledger judges instead.
         """
-        for name in rows.columns:
-            if name not in rows.selection.categorical and (count := self._fewest_recoded(rows, name)):
+        for name, column in rows.sources.items():
+            if (
+                name not in rows.selection.categorical
+                and not column.is_word.any()
+                and (count := self._fewest_recoded(rows, name))
+            ):
                 reason = f"--recode changes too few cells of column '{name}'"
                 yield Risk(f"min_level_rows = {self.policy.min_level_rows}", reason, f"It changes {count}.")
 
@@ -117,7 +144,7 @@ class RowRules:
                 repr((name in selection.categorical, c.cased, sorted(changes.get(key(name), {}).items()))),
                 self._fewest_recoded(rows, name) > 0,
             )
-            for name, c in rows.columns.items()
+            for name, c in rows.sources.items()
         }
         if name := self.ledger.read_otherwise(self.site.table(selection.id_column), readings, record, not self.refuses):
             reason = (
@@ -144,8 +171,8 @@ class RowRules:
 
     def ledger_risks(self, rows: Rows, sets: list[Ints], record: bool) -> Iterator[Risk]:
         least, table = self.policy.min_level_rows, self.site.table(rows.selection.id_column)
-        numeric = [name for name in rows.columns if name not in rows.selection.categorical]
-        views = rows.columns, numeric, [rows.selection.target or ""]
+        numeric = [name for name in rows.sources if name not in rows.selection.categorical]
+        views = rows.sources, numeric, rows.selection.sources_of(rows.selection.target)
         if found := self.ledger.near(table, views, sets, least, record, despite=not self.refuses):
             local = (
                 f"They differ by {found[0]} row(s) from those answered for at {found[1]}. Ask for the earlier "
@@ -156,7 +183,7 @@ class RowRules:
 
     def check_selection(self, selection: Selection) -> None:
         if self.policy.deny_columns or self.policy.allow_columns is not None:
-            self.check_columns(name for name in (*selection.features, selection.target, selection.id_column) if name)
+            self.check_columns(selection.sources)
 
     def check_columns(self, names: Iterable[str]) -> None:
         policy = self.policy

@@ -1,24 +1,30 @@
 """The policy, applied to each kind of request. A refusal names the rule and carries no data."""
 
 import hashlib
-from functools import singledispatchmethod
+from collections.abc import Callable
+from functools import partial, singledispatchmethod
 from typing import TypeVar, cast
 
 import numpy as np
 
+from silofit_client.answers.evaluation import densities_of, scores
+from silofit_client.answers.glm import working_weights
 from silofit_client.answers.matching import shared_rows
 from silofit_client.answers.teaching import labelled_rows
+from silofit_client.design.matrix import Block
 from silofit_client.design.rows import Rows
 from silofit_client.release.guards import dominant_residual
 from silofit_client.release.risk import Risk
 from silofit_client.release.row_rules import RowRules
+from silofit_client.release.shaping import weight_risks
 from silofit_common.arrays import Floats
-from silofit_common.protocol.evaluation import Evaluate, Gradient, OwnSlopes, Sandwich
+from silofit_common.losses.family import Family
+from silofit_common.protocol.evaluation import Densities, Evaluate, Gradient, OwnSlopes, Ranks, Sandwich
 from silofit_common.protocol.joined import Cross, Hashes, Learn, Match, Score, Teach
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
 from silofit_common.protocol.survey import CountsBelow, Declare, Hello, Means, Spread, Verify
-from silofit_common.protocol.training import Gram, LossRequest, Measure, MeasuringRequest
+from silofit_common.protocol.training import Gram, Irls, LossRequest, Measure, MeasuringRequest
 
 Counting = TypeVar("Counting", bound=CountsBelow | MeasuringRequest)
 
@@ -83,7 +89,7 @@ class Rules(RowRules):
         self.rows(request.selection)
         for each in request.manifest:
             self.foresee(each)
-        return request
+        return request.but(least=self.policy.min_level_rows * self.guards)
 
     def foresee(self, request: Request) -> None:
         """Judge a request of a manifest. The site's own levels and its own fit stand in for the pooled ones."""
@@ -100,7 +106,8 @@ class Rules(RowRules):
                 self._in_groups(part)
             if isinstance(part, Sandwich | OwnSlopes) and self.guards:
                 look = self.look(rows, rows.train)
-                self.meet(dominant_residual(look.own_fit() - look.sample.y))
+                if not isinstance(part, Sandwich) or (part.loss.quadratic and part.clusters != "site"):
+                    self._check_squares(part, look.sample.weigh(look.own_fit() - look.sample.y))
             if isinstance(part, LossRequest) and self._may_expose(part):
                 look = self.look(rows, rows.train)
                 y = look.sample.y[: 0 if isinstance(part, MeasuringRequest) and part.thresholds else None]  # no δ yet
@@ -125,11 +132,50 @@ class Rules(RowRules):
         return self._in_groups(request)
 
     @admit.register
-    def _squared_residuals(self, request: Sandwich | OwnSlopes) -> Request:
+    def _own_slopes(self, request: OwnSlopes) -> Request:
         self._release_rows_of(request)
         if self.guards:
-            blocks = self.site.design(request.plan).blocks()
-            self.meet(dominant_residual(np.concatenate([block.residuals(request.weights) for block in blocks])))
+            self._check_squares(request, self._each_row(request, lambda block: block.residuals(request.weights)))
+        return request
+
+    @admit.register
+    def _sandwich(self, request: Sandwich) -> Request:
+        self._loss(request)
+        if self.guards and request.clusters != "site":  # a site's own total gradient is a plain sum
+            self._check_squares(request, self._each_row(request, partial(scores, request)))
+        return request
+
+    def _check_squares(self, request: PlanRequest, residuals: Floats) -> None:
+        self.meet(dominant_residual(residuals), strict := _is_strict(request))
+        if strict:
+            cure = "Use classical errors, or --cluster site"
+            self.meet(weight_risks(residuals**2, self.policy.min_rows, "the squared residuals", cure), always=True)
+
+    def _each_row(self, request: PlanRequest, of: Callable[[Block], Floats]) -> Floats:
+        keep = self.site.in_fold(request.plan, request.fold) if isinstance(request, LossRequest) else None
+        return np.concatenate([of(block) for block in self.site.design(request.plan).blocks(keep)])
+
+    def _check_fitted_weights(self, request: PlanRequest, of: Callable[[Block], Floats]) -> None:
+        if self.guards:
+            cure = "That happens under separation, or with an extreme value of a feature. Use fewer terms, or --l2"
+            risks = weight_risks(self._each_row(request, of), self.policy.min_rows, "the fit's weights", cure)
+            self.meet(risks, always=True)
+
+    @admit.register
+    def _irls(self, request: Irls) -> Request:
+        self._release_rows_of(request)
+
+        def weights_of(block: Block) -> Floats:
+            around, _ = working_weights(request, block, block.eta(request.weights))
+            return block.weigh(request.loss.information(block.y, around) + 0 * request.loss.value(block.y, around))
+
+        self._check_fitted_weights(request, weights_of)
+        return request
+
+    @admit.register
+    def _densities(self, request: Densities) -> Request:
+        self._release_rows_of(request)
+        self._check_fitted_weights(request, partial(densities_of, request))
         return request
 
     @admit.register
@@ -137,13 +183,19 @@ class Rules(RowRules):
         self._release_rows_of(request)
         if self._may_expose(request):
             self._check_exposure(request, *self._fitted(request))
+        self._check_family(request)
         return self._in_groups(request) if isinstance(request, MeasuringRequest) else request
+
+    def _check_family(self, request: LossRequest) -> None:
+        if isinstance(loss := request.loss, Family):
+            self._check_fitted_weights(request, lambda b: b.weigh(loss.information(b.y, b.eta(request.weights))))
 
     @admit.register
     def _gradient(self, request: Gradient) -> Request:
         self._release_rows_of(request)
+        self._check_family(request)
         safe = (
-            self.policy.allow_full_batch_mae
+            (self.policy.allow_full_batch_mae and not (request.loss.guarded and self.guards))
             or request.loss.quadratic
             or not request.loss.exposure(*self._fitted(request))
         )
@@ -151,16 +203,17 @@ class Rules(RowRules):
 
     def _fitted(self, request: LossRequest) -> tuple[Floats, Floats]:
         blocks = self.site.design(request.plan).blocks(self.site.in_fold(request.plan, request.fold))
-        y, eta = map(np.concatenate, zip(*((block.y, block.z @ request.weights) for block in blocks), strict=True))
+        y, eta = map(np.concatenate, zip(*((block.y, block.eta(request.weights)) for block in blocks), strict=True))
         return y, eta
 
     @admit.register
-    def _evaluate(self, request: Evaluate) -> Request:
-        """The histogram decides nothing, so its bins are merged under "warn" too."""
+    def _evaluate(self, request: Evaluate | Ranks) -> Request:
+        """The counts decide nothing, so they are merged under "warn" too."""
         rows = self._release_rows_of(request)
+        self._check_family(request)
         held_out = rows.with_known_levels(request.plan.levels, rows.test)
         allowed = len(held_out) >= max(self.policy.min_rows, 1)
-        if allowed and self.refuses:
+        if allowed and (self.refuses or (self.guards and _is_strict(request))):
             target = rows.target(held_out)
             allowed = not any(dominant_residual(target - target.mean()))
         return request.but(
@@ -233,7 +286,11 @@ class Rules(RowRules):
     def _check_rows_of(self, request: PlanRequest) -> Rows:
         if request.plan.sites and not self.policy.share_summaries:
             raise refusal("share_summaries = false", "site effects would show this site's own means")
-        return self.rows(request.plan.selection, len(request.plan.terms), request.fold_count)
+        plan = request.plan
+        rows = self.rows(plan.selection, len(plan.terms), request.fold_count, _is_strict(request))
+        if plan.is_built:
+            self.check_built(rows, plan.terms)
+        return rows
 
     def _release_rows_of(self, request: PlanRequest) -> Rows:
         rows = self._check_rows_of(request)
@@ -245,19 +302,32 @@ class Rules(RowRules):
         least = self.policy.min_level_rows
         if not self.guards or least < 2 or (isinstance(request, MeasuringRequest) and not request.thresholds):
             return request
-        if self.refuses:
+        if self.refuses or _is_strict(request):
             return cast(Counting, request.but(least=least))
         what = "value, as for a median" if isinstance(request, CountsBelow) else "residual, as for an automatic δ"
         self.meet([Risk("counts", f"counts below thresholds can show one row's {what}", '"refuse" would merge them.')])
         return request
 
     def _may_expose(self, request: LossRequest) -> bool:
-        return not (request.gradient_rows is None or self.policy.allow_full_batch_mae or request.loss.quadratic)
+        loss = request.loss
+        allowed = self.policy.allow_full_batch_mae and not (loss.guarded and self.guards)
+        return not (request.gradient_rows is None or allowed or loss.quadratic or isinstance(loss, Family))
 
     def _check_exposure(self, request: LossRequest, y: Floats, eta: Floats) -> None:
         if not (reason := request.loss.exposure(y, eta)):
             return
+        if request.loss.guarded:
+            raise refusal("bandwidth", reason)
         if not 0 < (request.gradient_rows or 0) < len(self.site.rows(request.plan.selection).train):
             raise refusal("allow_full_batch_mae = false", reason)
         # With short or few steps, the batches of an epoch add up to the whole table's gradient, whatever their size.
         self.meet([Risk("allow_full_batch_mae = false", reason, "Batches do not hide that, since they add up to it.")])
+
+
+def _is_strict(request: PlanRequest) -> bool:
+    """Whether it goes beyond what the first release could ask."""
+    newer = isinstance(request, Densities | Ranks) or (
+        isinstance(request, Sandwich) and (request.hat is not None or request.clusters is not None)
+    )
+    guarded = isinstance(request, LossRequest) and request.loss.guarded
+    return newer or guarded or request.plan.selection.strict or request.plan.is_built

@@ -2,6 +2,7 @@
 
 import hashlib
 import marshal
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,11 +11,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, overload, register_jitable
 
 from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, Stepper
 from silofit_common.arrays import Floats, Ints
+from silofit_common.losses.links import normal_cdf
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import proximal_terms, shrink
 
@@ -35,6 +37,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 
 prefetch = intrinsic(_prefetch)
+overload(normal_cdf)(lambda x: lambda x: 0.5 * math.erfc(-x * math.sqrt(0.5)))
 register_jitable(shrink)
 register_jitable(proximal_terms)
 
@@ -46,7 +49,7 @@ def _kernel(kind: type[Loss]) -> Callable[..., None]:
 
     def steps(
         z: Floats, y: Floats, order: Ints, weights: Floats, anchor: Floats, baseline: Floats, drift: Floats,
-        l1: Floats, l2: Floats, size: int, step: float, mu: float, losses: Any,
+        l1: Floats, l2: Floats, size: int, step: float, mu: float, losses: Any, w: Floats, offset: Floats,
     ) -> None:  # fmt: skip
         rows, width = len(order), len(weights)
         gradient, loss = np.zeros(width), losses[0]
@@ -65,9 +68,13 @@ def _kernel(kind: type[Loss]) -> Callable[..., None]:
                 eta = -y[row] if shift else 0.0
                 for column in range(width):
                     eta += z[row, column] * weights[column]
+                if len(offset):
+                    eta += offset[row]
                 slope = gradient_of(loss, 0.0 if shift else y[row], eta)
                 if len(baseline):
                     slope -= baseline[row]
+                if len(w):
+                    slope *= w[row]
                 for column in range(width):
                     gradient[column] += slope * z[row, column]
             for column in range(width):
@@ -83,7 +90,18 @@ def _kernel(kind: type[Loss]) -> Callable[..., None]:
     try:
         kernel: Any = compile_steps(steps)
         kernel.enable_caching()
-        kernel(np.zeros((1, 1)), vector, nothing, *[vector] * 6, 1, 0.0, 0.0, np.zeros(1, _record_type(kind)))
+        kernel(
+            np.zeros((1, 1)),
+            vector,
+            nothing,
+            *[vector] * 6,
+            1,
+            0.0,
+            0.0,
+            np.zeros(1, _record_type(kind)),
+            vector,
+            vector,
+        )
     except Exception:  # a cache that is read-only or damaged fails in many ways, and the kernel needs none
         kernel = compile_steps(steps)
     return kernel  # type: ignore[no-any-return]
@@ -95,7 +113,7 @@ def _record_type(kind: type[Loss]) -> np.dtype[Any]:
 
 def make_stepper(design: Block, descent: Descent) -> Stepper:
     kernel, anchor = _kernel(type(descent.loss)), descent.anchor.copy()
-    baseline = np.zeros(0) if descent.baseline is None else descent.baseline
+    baseline, w, offset = (np.zeros(0) if v is None else v for v in (descent.baseline, design.w, design.offset))
     drift = np.zeros_like(anchor) if descent.drift is None else descent.drift.copy()
     l1, l2 = descent.penalty.l1.copy(), descent.penalty.l2.copy()
     losses = np.array([tuple(dict(descent.loss).values()) or (0.0,)], _record_type(type(descent.loss)))
@@ -103,7 +121,7 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
 
     def take_steps(weights: Floats, order: Ints) -> Floats:
         weights = weights.copy()
-        kernel(design.z, design.y, order, weights, anchor, baseline, drift, l1, l2, *numbers)
+        kernel(design.z, design.y, order, weights, anchor, baseline, drift, l1, l2, *numbers, w, offset)
         return weights
 
     return take_steps

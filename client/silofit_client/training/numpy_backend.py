@@ -15,9 +15,11 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             z, y = (design.z, design.y) if whole else (design.z.take(batch, axis=0), design.y[batch])
-            slopes = gradient_of(y, z @ weights)
+            slopes = gradient_of(y, z @ weights if design.offset is None else z @ weights + design.offset[batch])
             if descent.baseline is not None:
                 slopes -= descent.baseline[batch]
+            if design.w is not None:
+                slopes *= design.w[batch]
             gradient, step = slopes @ z / len(y), descent.step * (len(y) / size)
             if descent.drift is not None:
                 gradient += descent.drift

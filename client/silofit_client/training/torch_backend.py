@@ -17,7 +17,7 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
         z, y, anchor = tensor(design.z), tensor(design.y), tensor(descent.anchor)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"torch cannot use --device {descent.device}: {str(error).splitlines()[0]}") from None
-    baseline = None if descent.baseline is None else tensor(descent.baseline)
+    baseline, w, offset = (None if v is None else tensor(v) for v in (descent.baseline, design.w, design.offset))
     drift = torch.zeros_like(anchor) if descent.drift is None else tensor(descent.drift)
     l1, l2 = tensor(descent.penalty.l1), tensor(descent.penalty.l2)
 
@@ -25,7 +25,9 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
         weights = tensor(start)
         for batch in tensor(order).split(descent.batch_size):
             weights = weights.detach().requires_grad_()
-            fitted = z[batch] @ weights
+            fitted = z[batch] @ weights if offset is None else z[batch] @ weights + offset[batch]
+            if w is not None:  # the same values, with each row's gradient times its weight
+                fitted = fitted.detach() + w[batch] * (fitted - fitted.detach())
             total = descent.loss.in_torch(y[batch], fitted)
             if baseline is not None:
                 total = total - baseline[batch] @ fitted

@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
 
 from silofit_common.arrays import Floats
-from silofit_common.design.terms import Cells, SentTerm, Term
+from silofit_common.design.terms import Cells, Level, Number, SentTerm, Term
+from silofit_common.formula.tree import Expr
 from silofit_common.job import IdMatching, Recodings
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Array, Label, Packet, put_blob, take_blob
+from silofit_common.results.model import OFFSET
 
 Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
 
@@ -29,8 +31,11 @@ class Cleaning(Packet):
         return cls(**{name: value for name, value in job if name in cls.model_fields})
 
 
+Domain = Literal["any", "share", "count", "positive"]  # of a target
+
+
 class Selection(Packet):
-    """The columns and rows that a job uses."""
+    """The columns and rows that a job uses. The target and each feature is a column of the table, or is `derived`."""
 
     target: Label | None
     features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
@@ -42,6 +47,45 @@ class Selection(Packet):
     id_column: Label | None = None  # set in vertical and transfer runs only
     match_ids: IdMatching = "strict"
     matched: bool = False  # only the rows whose ids the other parties have too, in order of id
+    held_out: bool = False  # the held-out rows take the place of the training rows
+    derived: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS + 2)  # the offset among them
+    crossed: tuple[tuple[Label, ...], ...] = Field(default=(), max_length=MAX_TERMS)  # the features of each interaction
+    where: Expr | None = None
+    weights: Label | None = None
+    cluster: Label | None = None
+    domain: Domain = "any"
+    guarded: bool = False
+
+    @cached_property
+    def trees(self) -> dict[str, Expr]:
+        return dict(self.derived)
+
+    @property
+    def has_offset(self) -> bool:
+        return OFFSET in self.trees
+
+    @property
+    def strict(self) -> bool:
+        """Whether the job goes beyond the first release's, so that its guards refuse under "warn" too."""
+        return bool(self.guarded or self.derived or self.crossed or self.where or self.weights or self.cluster)
+
+    def sources_of(self, *names: str | None) -> list[str]:
+        """The columns of the table behind these."""
+        each = (self.trees[name].columns if name in self.trees else [name] for name in names if name)
+        return list(dict.fromkeys(column for columns in each for column in columns))
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Every column of the table that is read."""
+        named = self.sources_of(*self.features, self.target, OFFSET if self.has_offset else None)
+        others = self.weights, self.cluster, self.id_column, *(self.where.columns if self.where else ())
+        return list(dict.fromkeys([*named, *filter(None, others)]))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not {name for each in self.crossed for name in each} <= set(self.features):
+            raise ValueError("an interaction is not among the features")
+        return self
 
 
 class Plan(Packet):
@@ -57,6 +101,7 @@ class Plan(Packet):
     intercept: bool = True
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None
+    mean_weight: float = Field(default=1.0, gt=0)  # a row's weight is its cell over this
 
     @property
     def intercepts(self) -> int:
@@ -65,6 +110,11 @@ class Plan(Packet):
     @property
     def width(self) -> int:
         return self.intercepts + len(self.terms) if self.rotation is None else self.rotation.shape[1]
+
+    @cached_property
+    def is_built(self) -> bool:
+        """Whether some term is more than a feature or a level."""
+        return not all(isinstance(term, Number | Level) for term in self.terms)
 
     @cached_property
     def wire(self) -> bytes:

@@ -24,6 +24,8 @@ class Huber(Loss):
     options = ("delta",)
     of_residual = True
     covariance = "huber"
+    why_no_errors = "those of Huber's loss assume equal weights"
+    scale_per_median = DELTA_PER_MEDIAN
 
     delta: float = Field(default=1.0, gt=0)
 

@@ -1,7 +1,8 @@
 """What a fit minimises: a function of each row's target y and its linear predictor η = z·w."""
 
+import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
@@ -31,6 +32,10 @@ class Loss(Packet):
     steepest: ClassVar[float] = 1.0  # the curvature for which a step of training must be safe
     covariance: ClassVar[str | None] = None  # the kind of its standard errors
     why_no_errors: ClassVar[str] = "this loss has none"
+    scale_per_median: ClassVar[float] = 1.0  # an automatic `scale` is this many times the median size of a residual
+    domain: ClassVar[Literal["any", "share", "count", "positive"]] = "any"  # of the target
+    ratio: ClassVar[str | None] = None  # what exp(coefficient) is
+    guarded: ClassVar[bool] = False  # it is newer than the first release, so a site's guards refuse under "warn" too
 
     @classmethod
     def of(cls, job: "Job") -> Self:
@@ -47,6 +52,14 @@ class Loss(Packet):
     @abstractmethod
     def curvature(self, y: Any, eta: Any) -> Any:
         """The second derivative in η."""
+
+    def information(self, y: Any, eta: Any) -> Any:
+        """The curvature that is expected at this η."""
+        return self.curvature(y, eta)
+
+    def usual_curvature(self, mean: float, size: float) -> float | None:
+        """The mean curvature to expect of a target with this mean and sd. None if `steepest` is as good."""
+        return None
 
     def in_torch(self, y: Any, eta: Any) -> Any:
         """A total over tensors, for autograd. Unless overridden, it is one whose derivative is `gradient`."""
@@ -75,6 +88,10 @@ class Loss(Packet):
     def residual_size(self, mean_loss: float) -> float:
         """Roughly how large the residuals are at this mean loss."""
         return float(mean_loss**0.5)
+
+    def resolution(self, mean_loss: float) -> float:
+        """The change in the fitted values against which a solver measures its steps."""
+        return min(self.scale or math.inf, math.sqrt(2 * mean_loss))
 
     def exposure(self, y: Floats, eta: Floats) -> str | None:
         """Why two total gradients over these rows could differ by exactly one row, if they could."""

@@ -1,6 +1,6 @@
 """Requests about a finished fit: its errors, and the statistics that its standard errors need."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -76,14 +76,69 @@ class Evaluate(LossRequest):
         return self
 
 
-class Sandwich(ModelRequest):
-    """Σ r²·zz'"""
+class Sandwich(LossRequest):
+    """Σ s·s' over the rows, or over their clusters, where s is the gradient. For squared error s is r·z."""
 
     route = "evaluate.sandwich"
+    clusters: Literal["site", "column"] | None = None
+    hat: Array | None = None  # for HC3: a row's leverage is its information times the squared length of z·hat
 
     def sums(self) -> dict[str, Sum]:
-        says = "the HC1 matrix: a Gram matrix of the terms, weighted by squared residuals"
-        return {"sandwich": Sum(says, (upper_size(self.plan.width),))}
+        says = (
+            f"the {'HC1' if self.hat is None else 'HC3'} matrix: a Gram matrix of the terms, weighted by squared "
+            "residuals"
+        )
+        says = "the squares of each cluster's total gradient" if self.clusters else says
+        count = Sum("a count of clusters", (int(bool(self.clusters)),))
+        return {"sandwich": Sum(says, (upper_size(self.plan.width),)), "clusters": count}
+
+
+class Information(LossRequest):
+    route = "evaluate.information"
+
+    def sums(self) -> dict[str, Sum]:
+        return {"information": Sum("a Gram matrix of the terms, weighted by the fit", (upper_size(self.plan.width),))}
+
+
+class Densities(PlanRequest):
+    """For a quantile's errors (Hendricks and Koenker 1992). A row's density is 1/(z·gap), so no residual is used."""
+
+    route = "evaluate.densities"
+    gap: Array
+    smallest: float = Field(gt=0)  # of z·gap, where the two neighbouring fits meet or cross
+
+    def sums(self) -> dict[str, Sum]:
+        each = Sum("Gram matrices of the terms, weighted by a fitted density", (upper_size(self.plan.width),))
+        return {"information": each, "spread": each}
+
+
+class Likelihood(LossRequest):
+    route = "evaluate.likelihood"
+    mean: float  # of the model that has only an intercept
+
+    def sums(self) -> dict[str, Sum]:
+        each = Sum("totals for the deviance, the dispersion and the AIC")
+        return dict.fromkeys(("pearson", "null", "saturated", "impure"), each)
+
+
+class Ranks(LossRequest):
+    """For the AUC and the calibration of a yes/no outcome."""
+
+    route = "evaluate.ranks"
+    thresholds: Thresholds
+    least: Least = 1
+    held_out: bool = True
+
+    def sums(self) -> dict[str, Sum]:
+        says = "counts of fitted probabilities below shared thresholds, for each outcome"
+        return {"ranks": Sum(says, (2, 2, len(self.thresholds)))}  # training or held-out rows; no or yes
+
+
+class Varies(PlanRequest):
+    route = "evaluate.varies"
+
+    def sums(self) -> dict[str, Sum]:
+        return {"varies": Sum("whether each feature varies within the site", (len(self.plan.selection.features),))}
 
 
 class Gradient(LossRequest):

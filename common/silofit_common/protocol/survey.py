@@ -57,8 +57,12 @@ class Declaration(Packet):
     digest: Annotated[Label, FINGERPRINT]
     filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
     merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
-    unmatched_codes: Annotated[tuple[Label, ...], Says("the job's missing codes that match no cell")] = ()
+    unmatched_codes: Annotated[tuple[Label, ...], Says("the job's codes and quoted values that match no cell")] = ()
     labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
+    excluded: Annotated[Count, ROW_COUNTS] = 0
+    undefined: Annotated[dict[Label, Count], ROW_COUNTS] = {}
+    suppressed: Annotated[tuple[str, ...], ROW_COUNTS] = ()
+    least: Annotated[Count, _LIMITS] = 0
 
 
 # What a job will ask: one request of each kind that it makes, on a plan that has no terms yet.
@@ -73,6 +77,7 @@ class Declare(Request):
 
     selection: Selection
     manifest: Manifest = ()
+    least: Count = 0  # the gate sets it: smaller counts are suppressed
 
 
 class Verify(Request):
@@ -90,7 +95,9 @@ class Means(PlanRequest):
 
     def sums(self) -> dict[str, Sum]:
         each = Sum("a count and a sum for each term and the target", (len(self.plan.terms) + 1,))
-        return {"counts": each, "totals": each}
+        selection = self.plan.selection
+        weighted = Sum("totals of the weights and the offset", (3 * bool(selection.weights or selection.has_offset),))
+        return {"counts": each, "totals": each, "weighted": weighted}
 
 
 class Spread(PlanRequest):

@@ -43,6 +43,7 @@ class Gram(PlanRequest):
     route = "query.gram"
 
     folds: int = Field(default=1, ge=1, le=MAX_FOLDS)
+    weighted: bool = True
 
     @property
     def fold_count(self) -> int:
@@ -160,6 +161,23 @@ class Newton(LossRequest):
             "rows": ROWS,
             "gradient": Sum("a total gradient", (self.plan.width,)),
             "hessian": Sum("a Hessian matrix, which depends on the fit", (upper_size(self.plan.width),)),
+        }
+
+
+class Irls(LossRequest):
+    """One step of iteratively reweighted least squares."""
+
+    route = "query.irls"
+    # For the first step, the target's pooled mean. Each row is then expanded around the family's guess for it.
+    guess: float | None = None
+
+    def sums(self) -> dict[str, Sum]:
+        return {
+            "rows": ROWS,
+            "loss": LOSS,
+            "outside": Sum("whether a fitted value is impossible for the family"),
+            "gradient": Sum("a total gradient", (self.plan.width,)),
+            "hessian": Sum("a Gram matrix of the terms, weighted by the fit", (upper_size(self.plan.width),)),
         }
 
 

@@ -1,8 +1,12 @@
 """A model's coefficient table: estimates, standard errors, tests and intervals."""
 
+import math
 from dataclasses import dataclass
 
-from silofit_common.results.model import INTERCEPT, ModelFile
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.results.model import INTERCEPT, JointTest, ModelFile
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,13 @@ def coefficients(model: ModelFile) -> list[Coefficient]:
         return [Coefficient(term, estimate) for term, estimate in estimates.items()]
     from scipy.special import stdtr, stdtrit
 
-    reach, rows = float(stdtrit(model.df_resid, 0.975)), []
+    reach, rows = float(stdtrit(model.test_df, 0.975)), []
     for term, estimate in estimates.items():
         if (error := model.standard_errors.get(term)) is None:
             rows.append(Coefficient(term, estimate))
             continue
         t = estimate / error if error else None
-        p = None if t is None else 2 * float(stdtr(model.df_resid, -abs(t)))
+        p = None if t is None else 2 * float(stdtr(model.test_df, -abs(t)))
         rows.append(
             Coefficient(
                 term,
@@ -46,3 +50,19 @@ def coefficients(model: ModelFile) -> list[Coefficient]:
             )
         )
     return rows
+
+
+def wald_test(estimates: Floats, covariance: Floats, df: float) -> JointTest | None:
+    """That all the estimates are zero. None if the covariance has too low a rank, as with fewer clusters than terms."""
+    from scipy.special import chdtrc, fdtrc
+
+    sizes, count = np.sqrt(np.abs(np.diag(covariance))), len(estimates)
+    if not count or not sizes.all():
+        return None
+    values, vectors = np.linalg.eigh(covariance / np.outer(sizes, sizes))
+    if values[0] <= 1e-13 * values[-1] or count > df:
+        return None
+    statistic = float((estimates / sizes @ vectors) ** 2 @ (1 / values))
+    if math.isinf(df):
+        return JointTest(statistic=statistic, df=[count], p=float(chdtrc(count, statistic)))
+    return JointTest(statistic=statistic / count, df=[count, int(df)], p=float(fdtrc(count, df, statistic / count)))

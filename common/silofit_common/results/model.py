@@ -1,6 +1,7 @@
 """model.json: everything that prediction and the report need. docs/files.md describes it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,11 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_text, write_atomically
+from silofit_common.formula.tree import Expr
 from silofit_common.names import counted, listing
 
 # A model is written in the oldest format whose readers would predict rightly from it.
 MODEL_FORMAT = 2
-INTERCEPT = "(intercept)"
+INTERCEPT, OFFSET = "(intercept)", "(offset)"
 
 
 class Record(BaseModel):
@@ -38,6 +40,12 @@ class SiteRecord(Record):
     missing: dict[str, int] = {}
     filled: dict[str, int] = {}  # cells that got the pooled mean
     unmatched: int = 0  # of the dropped rows, those whose ids another party lacks
+    excluded: int = 0  # by the filter. These are not among the dropped rows
+    undefined: dict[str, int] = {}  # of the dropped rows, those in which an expression has no value
+    least: int = 0  # the smallest count that the site's policy shows
+    # The counts that the site kept back: "excluded", "missing NAME" or "undefined NAME". `dropped` is then a lower
+    # bound.
+    suppressed: list[str] = []
     metrics: Metrics | None = None
     test_metrics: Metrics | None = None
     means: dict[str, float] | None = None
@@ -48,11 +56,17 @@ class SiteRecord(Record):
 
     def losses(self, site: str) -> str | None:
         """A sentence on the rows that the site dropped, and why."""
-        causes = listing(f"{name} {count:,}" for name, count in sorted(self.missing.items(), key=lambda item: -item[1]))
+        parts = []
+        for kind, counts in (("missing", self.missing), ("undefined", self.undefined)):
+            names = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
+            names += [f"{each.partition(' ')[2]} <{self.least}" for each in self.suppressed if each.startswith(kind)]
+            parts += [f"{kind}: {listing(names)}"] if names else []
+        causes = "; ".join(parts)
         if not self.rows:
-            return f"Site '{site}' has no usable row and takes no part (missing: {causes})."
+            return f"Site '{site}' has no usable row and takes no part ({causes or 'the filter keeps none'})."
         total = counted(self.rows + self.held_out + self.dropped, "row")
-        return f"Site '{site}' drops {self.dropped:,} of {total} (missing: {causes})." if self.dropped else None
+        amount = "rows" if self.suppressed else f"{self.dropped:,} of {total}"
+        return f"Site '{site}' drops {amount} ({causes})." if causes or self.dropped else None
 
 
 class TermRecord(Record):
@@ -62,6 +76,34 @@ class TermRecord(Record):
     level: str | None = None
     mean: float
     sd: float
+    built: dict[str, Any] | None = None  # for an interaction or a curve, of which `column` is the first that it reads
+
+
+class FeatureRecord(Record):
+    """A number that a curve or an interaction is built from. `low` and `high` are near its ends."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class JointTest(Record):
+    """A Wald test: F with two degrees of freedom, or χ² with one."""
+
+    statistic: float
+    df: list[int]
+    p: float
+
+
+class GlmRecord(Record):
+    deviance: float
+    null_deviance: float | None = None
+    aic: float | None = None
+    dispersion: float | None = None  # Pearson's χ² over the residual degrees of freedom
+    events: float | None = None
+    auc: float | None = None
+    test_auc: float | None = None
+    calibration: list[tuple[float, float, int]] = []  # by tenth of the rows: fitted share, observed share, rows
 
 
 class FTest(Record):
@@ -80,6 +122,8 @@ class Inference(Record):
     overall: FTest | None = None
     slopes_differ: FTest | None = None
     vif: dict[str, float] = {}
+    normal: bool = False  # tests use the normal distribution instead of t
+    clusters: int | None = None  # then t has one degree of freedom fewer than this
     # The covariance with the intercepts taken at the terms' means. Intervals from it survive a column's large offset.
     centred_covariance: list[list[float]]
 
@@ -121,6 +165,12 @@ class ModelFile(Record):
     terms: dict[str, TermRecord]
     levels: dict[str, list[str]] = {}
     reference_levels: dict[str, str] = {}
+    derived: dict[str, Expr] = {}  # how the features, the target and the offset that are no columns are worked out
+    features: dict[str, FeatureRecord] = {}
+    knots: dict[str, list[float]] = {}  # of each spline, with the boundary knots first and last
+    groups: dict[str, list[str]] = {}  # the coefficients of each term of several columns
+    tests: dict[str, JointTest] = {}
+    glm: GlmRecord | None = None
     labels: dict[str, str] = {}  # of the columns, from the sites' files
     target_mean: float = 0.0
     target_sd: float = 0.0
@@ -146,7 +196,8 @@ class ModelFile(Record):
     def _check_terms(self) -> Self:
         if self.terms.keys() != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
-        if self.link != "identity" or self.job.get("recode") or self.job.get("keep_case"):
+        built = self.derived.keys() - {self.target} or any(term.built for term in self.terms.values())
+        if built or self.link != "identity" or any(map(self.job.get, ("recode", "keep_case", "party_id"))):
             self.format = max(self.format, 2)
         return self
 
@@ -163,7 +214,16 @@ class ModelFile(Record):
     @property
     def columns(self) -> list[str]:
         """The columns that prediction reads."""
-        return list(dict.fromkeys(term.column for term in self.terms.values()))
+        parts = (part for term in self.terms.values() for part in (term.built or {}).get("parts", [dict(term)]))
+        names = [*(part["column"] for part in parts), *(self.derived.keys() & {OFFSET})]
+        return list(dict.fromkeys(c for n in names for c in (self.derived[n].columns if n in self.derived else [n])))
+
+    @property
+    def test_df(self) -> float:
+        """The degrees of freedom of its t tests. They are infinite for z tests."""
+        if self.inference and self.inference.clusters:
+            return self.inference.clusters - 1
+        return math.inf if self.inference and self.inference.normal else self.df_resid or 0
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1) + "\n"

@@ -7,7 +7,7 @@ from silofit_common.results.model import Covariance, ModelFile, SiteRecord
 
 def shared_copy(model: ModelFile) -> ModelFile:
     """For any site. Of each site it keeps the counts of rows and rounds."""
-    counts = {"rows", "dropped", "held_out", "rounds", "unmatched"}
+    counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded"}
     sites = {name: SiteRecord(**record.model_dump(include=counts)) for name, record in model.sites.items()}
     notes = [note for note in model.notes if not any(f"'{name}'" in note for name in model.sites)]
     # A transfer model's only errors are the learner's own.

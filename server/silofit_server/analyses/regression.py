@@ -4,24 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit_common.arrays import Floats
+from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
-from silofit_common.losses.loss import Loss
+from silofit_common.losses.family import Family
 from silofit_common.names import listing
-from silofit_common.protocol.evaluation import Evaluate, Gradient, Pooled, far_cure
-from silofit_common.protocol.request import Request
+from silofit_common.protocol.evaluation import Evaluate, Gradient, Pooled, Varies, far_cure
+from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import Gram
 from silofit_common.results.metrics import metrics_from
-from silofit_common.results.model import Histogram, ModelFile
+from silofit_common.results.model import INTERCEPT, GlmRecord, Histogram, ModelFile
 from silofit_server.analyses.outcome import bare_model, record_exact_round
-from silofit_server.analyses.shortfall import distance_from_optimum, outlying_sites
+from silofit_server.analyses.shortfall import distance_from_optimum, doubt_about_clusters, outlying_sites
 from silofit_server.analyses.surveyed import Surveyed
 from silofit_server.federation.federation import Stage
+from silofit_server.inference.bread import curvature_requests, rebased
 from silofit_server.inference.covariance import Covariance, Evidence
+from silofit_server.inference.glm import check_outcome, glm_record, glm_requests, separated_terms
 from silofit_server.inference.linear import add_inference
 from silofit_server.session.method import Fit, Method
 from silofit_server.session.session import Session
+from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
 HISTOGRAM_EDGES = np.linspace(-4, 4, 25)
@@ -34,29 +37,58 @@ class Regression(Surveyed[ModelFile]):
     covariance: Covariance | None
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
-        return [*self.method.asks(plan), self._evaluation(plan, np.zeros(plan.width), self.loss, (0.0,))]
+        outline = Fit(plan=plan, weights=np.zeros(plan.width), loss=self.loss, spread=1.0, participation={})
+        return [*self.method.asks(plan), self._evaluation(None, outline, (0.0,))]
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
         if not survey.plan.terms:
             if self.job.no_intercept:
                 raise InputError("No feature is left, and with --no-intercept there is nothing to fit.")
             session.note("No feature is left, so the model is only an intercept.")
+        check_outcome(survey, self.loss)
+        if self.loss.quadratic and is_binary(survey.target_mean, survey.target_sd):
+            session.note(
+                f"'{survey.plan.selection.target}' is 0 or 1, and this is least squares. For odds ratios, give "
+                "--family binomial."
+            )
         return self.evaluate(session, survey, self.method.fit(session, survey))
 
-    def _evaluation(self, plan: Plan, weights: Floats, loss: Loss, edges: tuple[float, ...]) -> Evaluate:
-        also = self.covariance.needs(plan, weights, loss) if self.covariance else []
-        if self.covariance and self.job.site_effects and loss.quadratic:  # for the test of equal slopes
+    def _evaluation(self, survey: Survey | None, fit: Fit, edges: tuple[float, ...]) -> Evaluate:
+        job, plan, weights, loss, also = self.job, fit.plan, fit.weights, fit.loss, glm_requests(survey, fit)
+        if self.covariance:
+            also += [*self.covariance.needs(fit), *curvature_requests(fit)]
+            also += [] if job.cluster or job.site_effects else [Varies(plan=plan)]
+        if self.covariance and job.site_effects and loss.quadratic:  # for the test of equal slopes
             also += self.covariance.needs_to_compare_sites(plan, weights)
-        if not self.job.exact and loss.smooth:  # to judge how far the rounds have come
-            also += [Gradient(plan=plan, weights=weights, loss=loss), Gram(plan=plan)]
+        if not job.exact and loss.smooth:  # to judge how far the rounds have come
+            curvature = curvature_requests(fit) if isinstance(loss, Family) else [Gram(plan=plan)]
+            also += [Gradient(plan=plan, weights=weights, loss=loss), *curvature]
         return Evaluate(plan=plan, weights=weights, loss=loss, edges=edges, also=tuple(also))
+
+    def _infer(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
+        plan, squares, separated = fit.plan, float(sums["train"][1]), separated_terms(fit)
+        if separated and model.glm:
+            _name_separation(model.glm, separated, session.note)
+        if isinstance(fit.loss, Family) and fit.basis:
+            squares = (
+                survey.rows - fit.basis.rank if fit.loss.known_dispersion else float(sums["pearson"])
+            ) / plan.mean_weight
+        elif plan.selection.weights and fit.loss.quadratic:
+            squares = float(sums["loss"])
+        evidence = Evidence(rows=survey.rows, loss=fit.loss, squares=squares, sums=sums)
+        add_inference(model, survey, fit, self.covariance, evidence, session.note, separated)
+        if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
+            session.note(doubt)
 
     def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
         job = self.job
         session.federation.stage = Stage("the evaluation")
         edges = (HISTOGRAM_EDGES * max(fit.spread, 1e-9 * survey.target_size)).tolist()
         mean, sd = np.append(survey.plan.fill, survey.target_mean), np.append(survey.sd, survey.target_sd)
-        request = self._evaluation(fit.plan, fit.weights, fit.loss, tuple(edges))
+        if self.covariance and self.covariance.needs_leverage:
+            for each in curvature_requests(fit):
+                fit = rebased(fit, session.federation.ask(each).sums)
+        request = self._evaluation(survey, fit, tuple(edges))
         total = session.federation.ask(request.but(pooled=Pooled(rows=survey.rows, mean=mean, sd=sd)), need=fit.quorum)
         for column in dict.fromkeys(name for summary in total.clear.values() for name in summary.far or ()):
             apart = listing(f"'{site}'" for site, summary in total.clear.items() if column in (summary.far or ()))
@@ -79,10 +111,11 @@ class Regression(Surveyed[ModelFile]):
             record.metrics, record.test_metrics, record.means = summary.metrics, summary.test_metrics, summary.means
         if not job.sees_updates and (warning := outlying_sites(model.sites)):
             session.note(warning)
+        if isinstance(fit.loss, Family):
+            model.glm = glm_record(survey, fit, fit.loss, total.sums, session.note)
         if job.exact:
             record_exact_round(session, survey, fit, float(total["loss"]) / survey.rows)
-            evidence = Evidence(rows=survey.rows, squares=float(total["train"][1]), sums=total.sums)
-            add_inference(model, survey, fit, self.covariance, evidence, session.note)
+            self._infer(session, survey, rebased(fit, total.sums), model, total.sums)
             return model
         model.no_inference_reason = APPROXIMATE
         model.optimum_distance = None if job.sees_updates else distance_from_optimum(survey, fit, total.sums)
@@ -96,3 +129,17 @@ class Regression(Surveyed[ModelFile]):
                 "The model predicts worse than the target's mean would. Try more --rounds, or --strategy exact."
             )
         return model
+
+
+def _name_separation(glm: GlmRecord, terms: list[str], note: Say) -> None:
+    named, cure = listing(name for name in terms if name != INTERCEPT), "Merge levels, drop a term, or add --l2 0.01."
+    if glm.deviance < 1e-3:
+        raise InputError(
+            f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
+            for_sites="The outcome is completely separated, so no finite fit exists.",
+        )
+    note(
+        f"Warning: separation. Where {named} applies, the outcome is always the same. So that coefficient has "
+        "no finite "
+        f"estimate and gets no standard error. {cure}"
+    )

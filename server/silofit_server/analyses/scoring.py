@@ -35,8 +35,8 @@ class Scoring(Analysis[int]):
             raise InputError(
                 f"The model was fitted by {listing(model.sites)}, but the parties are {listing(federation.roster)}."
             )
-        greet(federation, session.job, str(model.id_column), scoring=True)
-        plans = {party: _plan_of(model, party) for party in federation.roster}
+        greet(federation, session.job, scoring=True)
+        plans = {party: _plan_of(model, party, session.job.id_of(party)) for party in federation.roster}
         rows = match_ids(
             federation, {p: plan.selection for p, plan in plans.items()}, {p: plan.levels for p, plan in plans.items()}
         ).rows
@@ -60,6 +60,6 @@ class Scoring(Analysis[int]):
         return rows
 
 
-def _plan_of(model: ModelFile, party: str) -> Plan:
+def _plan_of(model: ModelFile, party: str, id_column: str) -> Plan:
     plan = plan_of(model, {name for name, owner in (model.owners or {}).items() if owner == party})
-    return plan.but(selection=plan.selection.but(id_column=model.id_column), centre=plan.fill)
+    return plan.but(selection=plan.selection.but(id_column=id_column), centre=plan.fill)

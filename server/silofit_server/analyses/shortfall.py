@@ -9,13 +9,14 @@ from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
 from silofit_common.names import listing
 from silofit_common.protocol.request import Sums, symmetric
-from silofit_common.results.model import SiteRecord
+from silofit_common.results.model import ModelFile, SiteRecord
 from silofit_server.exact.quadratic import solve_quadratic
 from silofit_server.session.method import Fit
 from silofit_server.survey.survey import Survey
 
 FAR_ERROR = 4.0  # times the median site's
 FEWEST_ROWS = 10
+FEW_CLUSTERS = 30
 
 
 def standard_slopes(plan: Plan, weights: Floats, sd: Floats) -> Floats:
@@ -32,7 +33,10 @@ def distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
         or not sums["total_curvature"]
     ):
         return None
-    hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
+    if "information" in sums:
+        hessian = symmetric(sums["information"]) / survey.rows
+    else:
+        hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
     hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
     try:
         best = solve_quadratic(
@@ -52,4 +56,21 @@ def outlying_sites(sites: Mapping[str, SiteRecord]) -> str | None:
     return (
         f"Warning: {listing(repr(name) for name in far)} stands far from the other sites, with over {FAR_ERROR:g} "
         "times the median site's error. Check its data. In training by rounds, --aggregate median resists such a site."
+    )
+
+
+def doubt_about_clusters(model: ModelFile, survey: Survey, sums: Sums) -> str | None:
+    if model.inference and (clusters := model.inference.clusters):
+        few = (
+            f"There are only {clusters} clusters, so the clustered errors are themselves uncertain, and may be too "
+            "small."
+        )
+        return few if clusters < FEW_CLUSTERS else None
+    used = {column for term in survey.plan.terms for column, _ in term.reads}
+    varying = zip(survey.plan.selection.features, sums.get("varies", ()), strict=False)
+    if not (fixed := [f"'{name}'" for name, sites in varying if not sites and name in used]):
+        return None
+    return (
+        f"Warning: {listing(fixed)} is constant within each site, so its standard error is too small if the sites "
+        "differ in other ways too. Give --cluster site."
     )

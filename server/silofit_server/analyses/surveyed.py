@@ -15,8 +15,9 @@ from silofit_server.analyses.analysis import Analysis, Result, manifest_of
 from silofit_server.federation.federation import Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
-from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
+from silofit_server.survey.selection import select
 from silofit_server.survey.survey import (
     Survey,
     check_rows_per_term,
@@ -40,7 +41,10 @@ class Surveyed(Analysis[Result]):
     def run_on(self, session: Session, survey: Survey) -> Result: ...
 
     def asks(self, plan: Plan) -> list[Request]:
-        opening = Hello(anchor=self.job.target, secure=self.job.secure != "off"), Declare(selection=plan.selection)
+        opening = (
+            Hello(anchor=self.job.outcome_columns[0], secure=self.job.secure != "off"),
+            Declare(selection=plan.selection),
+        )
         return [*opening, *survey_requests(self.job, plan), *self.asks_after_survey(plan)]
 
     def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Result:
@@ -61,7 +65,11 @@ class Surveyed(Analysis[Result]):
         federation.stage, federation.courier.digests = Stage("the survey"), {}
         why = session.checkpoint.secure_reason or ""
         hello = Hello(
-            anchor=job.target, cleaning=Cleaning.of(job), secure=not why, why_unmasked=why, job=job.in_words()
+            anchor=job.outcome_columns[0],
+            cleaning=Cleaning.of(job),
+            secure=not why,
+            why_unmasked=why,
+            job=job.in_words(),
         )
         greetings = federation.ask(hello).clear
         catalogue = Catalogue(greetings)

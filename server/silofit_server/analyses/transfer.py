@@ -18,7 +18,8 @@ from silofit_server.federation.crossing import cross_products, crossing_request
 from silofit_server.federation.matching import greet, match_ids
 from silofit_server.session.method import Fit
 from silofit_server.session.session import Session
-from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.selection import select
 
 
 class Transfer(Joined):
@@ -36,7 +37,7 @@ class Transfer(Joined):
                 f"--mode transfer needs two parties, with one named by --source. It has {listing(federation.roster)}."
             )
         [learner] = (party for party in federation.roster if party != source)
-        greetings = greet(federation, job, str(job.id_column))
+        greetings = greet(federation, job)
         everything = Catalogue(greetings)
         everything.check_named(job)
         if source not in everything.having(everything.spelling(job.target)):

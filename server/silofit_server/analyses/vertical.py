@@ -9,7 +9,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan, Selection
 from silofit_common.errors import InputError
 from silofit_common.maths.whitening import find_basis
-from silofit_common.names import key, listing
+from silofit_common.names import joined_by_and, key, listing
 from silofit_common.protocol.request import Request, symmetric
 from silofit_common.protocol.survey import Columns
 from silofit_common.protocol.training import Fold, Gram
@@ -25,18 +25,20 @@ from silofit_server.inference.covariance import Classical, Evidence
 from silofit_server.inference.linear import add_inference
 from silofit_server.session.method import Fit
 from silofit_server.session.session import Session
-from silofit_server.survey.columns import Catalogue, select
+from silofit_server.survey.columns import Catalogue, reserved_columns
+from silofit_server.survey.selection import conditions_of, select
 from silofit_server.survey.survey import Survey
 from silofit_server.survey.terms import check_terms
 
 
 class Vertical(Joined):
     def asks_after_survey(self, plan: Plan) -> list[Request]:
-        return [Gram(plan=plan, folds=self.job.cv or 1), crossing_request(plan, self.job.cv or 1)]
+        held_out = [Gram(plan=plan.but(selection=plan.selection.but(held_out=True)))] * bool(self.job.test_fraction)
+        return [Gram(plan=plan, folds=self.job.cv or 1), crossing_request(plan, self.job.cv or 1), *held_out]
 
     def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> ModelFile:
         job = self.job
-        greetings = greet(session.federation, job, str(job.id_column))
+        greetings = greet(session.federation, job)
         holder, selections = _divide_columns(session, greetings)
         overlap = match_ids(session.federation, selections)
         offered = listing(f"{each.count:,} at {party}" for party, each in overlap.offered.items())
@@ -51,9 +53,9 @@ class Vertical(Joined):
                     f"Site '{party}' brings no feature to the model. Leave it out, or add its columns to --features."
                 )
         survey = _joint_survey(surveys, holder)
-        plan, rows = survey.standardised(), overlap.rows
+        plan, rows = survey.standardised(), survey.rows
         check_enough_rows(session, plan, rows)
-        grams, counts = _joint_grams(session, surveys, holder, rows)
+        grams, counts = _joint_grams(session, surveys, holder, rows, job.cv or 1)
         gram, basis, validation = grams.sum(axis=0) / rows, None, None
         if job.penalised:
             # Rounding can leave the matrix just short of positive when two parties hold the same column.
@@ -83,22 +85,52 @@ class Vertical(Joined):
         )
         model.owners = {term.name: party for party, each in surveys.items() for term in each.plan.terms}
         for party, record in model.sites.items():
-            record.unmatched = overlap.offered[party].count - rows
+            record.unmatched = overlap.offered[party].count - overlap.rows
             record.dropped += record.unmatched
-        model.label_holder, model.overlap = holder, rows
-        add_inference(model, survey, fit, Classical(), Evidence(rows=rows, squares=error * rows, sums={}), session.note)
+        model.label_holder, model.overlap = holder, overlap.rows
+        if held_out := overlap.rows - rows:
+            [test], _ = _joint_grams(session, surveys, holder, held_out, 1, held_out=True)
+            error_there, spread = (
+                squared_error(test / held_out, weights),
+                test[-1, -1] / held_out - (test[0, -1] / held_out) ** 2,
+            )
+            r2 = 1 - error_there / spread if plan.intercept and spread > 0 else None
+            model.test_metrics = Metrics(rows=held_out, rmse=error_there**0.5, r2=r2)
+        add_inference(
+            model,
+            survey,
+            fit,
+            Classical(),
+            Evidence(rows=rows, loss=self.loss, squares=error * rows, sums={}),
+            session.note,
+        )
         return model
 
 
 def _divide_columns(session: Session, greetings: dict[str, Columns]) -> tuple[str, dict[str, Selection]]:
     job, everything = session.job, Catalogue(greetings)
     everything.check_named(job)
-    holder = everything.having(everything.spelling(job.target))[0]
-    for name in (job.target, *(job.features or everything.names.values())):
-        if len(owners := everything.having(name)) > 1 and key(name) != key(str(job.id_column)):
+    formula = job.parsed(name for column, name in everything.names.items() if column not in reserved_columns(job))
+    ids = {key(job.id_of(party)) for party in greetings}
+    for name in (
+        *job.named_columns,
+        *(() if job.features or (formula and not formula.has_dot) else everything.names.values()),
+    ):
+        if len(owners := everything.having(everything.spelling(name))) > 1 and key(name) not in ids:
             raise InputError(
                 f"Column '{name}' is at {listing(owners)}. In vertical mode each column has one owner: rename one."
             )
+    wholes = {job.target: job.outcome_columns} | {
+        f"The filter's part {each}": each.columns for each in conditions_of(job)
+    }
+    for term in formula.terms if formula else ():
+        wholes[":".join(each.name for each in term)] = [column for each in term for column in each.tree.columns]
+    for name, needed in wholes.items():
+        if len(owners := sorted({everything.having(column)[0] for column in needed})) > 1:
+            raise InputError(
+                f"{name} needs columns from {joined_by_and(owners)}. In vertical mode it must be one party's."
+            )
+    holder = everything.having(job.outcome_columns[0])[0]
     selections = {}
     for party, columns in greetings.items():
         own = job.features and [name for name in job.features if party in everything.having(name)]
@@ -116,6 +148,7 @@ def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
     selection = surveys[holder].plan.selection.but(
         features=tuple(name for plan in plans for name in plan.selection.features),
         categorical=tuple(name for plan in plans for name in plan.selection.categorical),
+        derived=tuple(each for plan in plans for each in plan.selection.derived),
     )
     vectors = {name: np.concatenate([getattr(plan, name) for plan in plans]) for name in ("fill", "centre", "scale")}
     levels = {column: each for plan in plans for column, each in plan.levels.items()}
@@ -123,13 +156,22 @@ def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
         plan=surveys[holder].plan.but(selection=selection, terms=tuple(terms), levels=levels, **vectors),
         references={column: level for each in surveys.values() for column, level in each.references.items()},
         sd=np.concatenate([each.sd for each in surveys.values()]),
+        **{
+            part: {name: value for each in surveys.values() for name, value in getattr(each, part).items()}
+            for part in ("groups", "features", "knots")
+        },
     )
 
 
-def _joint_grams(session: Session, surveys: dict[str, Survey], holder: str, rows: int) -> tuple[Floats, Floats]:
+def _joint_grams(
+    session: Session, surveys: dict[str, Survey], holder: str, rows: int, folds: int, held_out: bool = False
+) -> tuple[Floats, Floats]:
     """[1 Z y]'[1 Z y] for each fold. A party sends its own block, and the blocks between parties come from masks."""
-    folds, first = session.job.cv or 1, surveys[holder].plan.intercepts
-    plans: dict[str, Plan] = {party: each.standardised() for party, each in surveys.items()}
+    first = surveys[holder].plan.intercepts
+    plans = {
+        party: each.standardised().but(selection=each.plan.selection.but(held_out=held_out))
+        for party, each in surveys.items()
+    }
     width = first + sum(len(plan.terms) for plan in plans.values()) + 1
     grams, places, start = np.zeros((folds, width, width)), {}, first
     for party, plan in plans.items():

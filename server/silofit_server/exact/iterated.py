@@ -8,11 +8,14 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
+from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
+from silofit_common.losses.quantile import Quantile
 from silofit_common.maths.penalty import Penalty
 from silofit_common.protocol.request import Request, symmetric
-from silofit_common.protocol.training import Fold, Measure, Newton, Trials
+from silofit_common.protocol.training import Fold, Irls, Measure, Newton, Trials
 from silofit_common.results.model import Validation
+from silofit_server.exact.irls import Expansion, Reweighting
 from silofit_server.exact.quasi_newton import Probe, QuasiNewton
 from silofit_server.exact.smoothed_newton import TRIAL_STEPS, SmoothedNewton
 from silofit_server.exact.validation import cross_validate, penalty_path, squared_error
@@ -26,6 +29,8 @@ PATH_POINTS = 12
 def iterated_requests(job: Job, loss: Loss, plan: Plan) -> list[Request]:
     fold, zeros = Fold(folds=job.cv, index=0) if job.cv else None, np.zeros(plan.width)
     measure = Measure(plan=plan, weights=zeros, loss=loss, fold=fold)
+    if isinstance(loss, Family):
+        return [Irls(plan=plan, weights=zeros, loss=loss, fold=fold), *([measure] if job.cv else [])]
     if loss.smooth:
         return [measure.but(gradient=True, curvature=True, thresholds=(1.0,) * _finds_scale(job, loss))]
     trials = Trials(plan=plan, weights=zeros, loss=loss, fold=fold, direction=zeros, steps=(1.0,))
@@ -41,6 +46,9 @@ class IteratedFit:
         self.job, self.ask, self.survey, self.plan, self.gram = job, ask, survey, plan, gram
         self.floor = 1e-13 * (survey.target_size if loss.of_residual else 1.0)
         self.loss = loss.rescaled(survey.target_size) if _finds_scale(job, loss) else loss
+        self.usual = loss.usual_curvature(survey.flat_mean, survey.target_size)
+        self.runaway: Floats | None = None  # see `Reweighting`
+        self.gap: Floats | None = None  # of a quantile: the change in the weights for each unit of its share
 
     def fit(self, weights: Floats) -> tuple[Floats, Loss, Validation | None]:
         job, automatic, validation = self.job, _finds_scale(self.job, self.loss), None
@@ -54,8 +62,41 @@ class IteratedFit:
         return solve(weights, penalty), self.loss, validation
 
     def _find_scale(self, weights: Floats, penalty: Penalty) -> Floats:
+        if isinstance(self.loss, Quantile):
+            return self._narrow(self.loss, weights, penalty)
         weights, self.loss = self._quasi_newton(None).solve_with_delta(weights, self.loss, penalty, self._median)
         return weights
+
+    def _narrow(self, loss: Quantile, weights: Floats, penalty: Penalty) -> Floats:
+        """From a wide bandwidth, where steps go far, to the last one."""
+        solver = self._quasi_newton(None)
+        for widening, tolerance in ((8, 0.02), (1, 1e-4)):
+            size = max(self._median(weights, 0.02), 0.02 * squared_error(self.gram, weights) ** 0.5, 1e6 * self.floor)
+            self.loss = loss = loss.rescaled(widening * loss.scale_per_median * size)
+            weights = solver.solve(weights, loss, penalty, tolerance)
+        if not self.job.penalised:
+            sides = loss.neighbours(self.survey.rows)
+            below, above = (solver.solve(weights, each, penalty, 0.01) for each in sides)
+            self.gap = (above - below) / (sides[1].share - sides[0].share)
+        return weights
+
+    def _reweighting(self, loss: Family, fold: Fold | None, rough: bool) -> Callable[[Floats, Penalty], Floats]:
+        def expand(weights: Floats) -> Expansion | None:
+            total = self.ask(Irls(plan=self.plan, weights=weights, loss=loss, fold=fold))
+            if total["outside"]:
+                return None
+            rows = float(total["rows"])
+            return Expansion(
+                float(total["loss"]) / rows, total["gradient"] / rows, symmetric(total["hessian"]) / rows, rows
+            )
+
+        def solve(start: Floats, penalty: Penalty) -> Floats:
+            solver = Reweighting(expand, loss, self.survey.flat_weights(loss, self.plan), self.survey.eta_size(loss))
+            weights = solver.solve(start, penalty, 1e-4) if rough else solver.solve(start, penalty)
+            self.runaway = solver.runaway
+            return weights
+
+        return solve
 
     def _penalty(self, l1: float, l2: float) -> Penalty:
         return self.survey.penalty(self.plan, l1, l2) if l1 or l2 else Penalty.none(self.plan.width)
@@ -64,6 +105,8 @@ class IteratedFit:
         return Measure(plan=self.plan, weights=weights, loss=self.loss, fold=fold)
 
     def _solver(self, fold: Fold | None, rough: bool) -> Callable[[Floats, Penalty], Floats]:
+        if isinstance(self.loss, Family):
+            return self._reweighting(self.loss, fold, rough)
         if self.loss.smooth:
             solver = self._quasi_newton(fold)
             return lambda start, penalty: solver.solve(start, self.loss, penalty, 1e-4 if rough else 1e-10)
@@ -78,7 +121,7 @@ class IteratedFit:
             rows = float(total["rows"])
             return Probe(float(total["loss"]) / rows, total["gradient"] / rows, float(total["curvature"][0]) / rows)
 
-        return QuasiNewton(probe, self.gram[:-1, :-1], self.floor)
+        return QuasiNewton(probe, self.gram[:-1, :-1], self.floor, 0.02 * (self.usual or 1.0))
 
     def _smoothed_newton(self, fold: Fold | None) -> SmoothedNewton:
         rows = float(self.survey.rows)
@@ -98,7 +141,7 @@ class IteratedFit:
 
         return SmoothedNewton(derivatives, losses, self.gram[:-1, :-1], self.floor)
 
-    def _median(self, weights: Floats) -> float:
+    def _median(self, weights: Floats, precision: float = 1e-6) -> float:
         """The median size of a residual. It is below twice their root mean square."""
 
         def count_below(edges: Floats) -> Floats:
@@ -106,13 +149,15 @@ class IteratedFit:
 
         bounds = np.zeros(1), np.array([2 * squared_error(self.gram, weights) ** 0.5 + 1e6 * self.floor])
         found, _ = quantiles(
-            count_below, self.survey.rows, [0.5], bounds, lambda m, doubt: doubt <= 1e-6 * m + self.floor, cuts=128
+            count_below, self.survey.rows, [0.5], bounds, lambda m, doubt: doubt <= precision * m + self.floor, cuts=128
         )
         return float(found[0, 0])
 
     def _validate(self, folds: int, start: Floats) -> Validation:
         """From weak penalties to strong, and no further than is useful: residuals far beyond δ act as MAE's."""
         steepness = self.loss.steepness(self.survey.target_size)
+        if isinstance(self.loss, Family):  # its Gram matrix was divided by the usual curvature
+            steepness = float(self.usual or 1.0) / 2
         path = penalty_path(self.job, self.gram, partial(self.survey.penalty, self.plan), PATH_POINTS, steepness)[::-1]
 
         def fold_losses(index: int) -> list[float]:

@@ -32,6 +32,7 @@ class QuasiNewton:
     probe: Callable[[Floats, Loss], Probe]
     gram: Floats  # Z'Z/n
     floor: float  # changes in the fitted values below this are rounding error
+    flattest: float = 0.02  # the least mean curvature to assume at the start
     _hessian: Floats | None = None  # learnt as it goes, and kept for the next, similar problem
 
     def _length(self, move: Floats) -> float:
@@ -39,10 +40,10 @@ class QuasiNewton:
 
     def solve(self, weights: Floats, loss: Loss, penalty: Penalty, tolerance: float = 1e-10) -> Floats:
         here, reach = self.probe(weights, loss), 1.0
-        hessian = self.gram * max(here.curvature, 0.02) if self._hessian is None else self._hessian
+        hessian = self.gram * max(here.curvature, self.flattest) if self._hessian is None else self._hessian
         for _ in range(MOST_STEPS):
             move = solve_quadratic(hessian, hessian @ weights - here.gradient, penalty, weights) - weights
-            if self._length(move) <= tolerance * min(loss.scale or math.inf, (2 * here.loss) ** 0.5) + self.floor:
+            if self._length(move) <= tolerance * loss.resolution(here.loss) + self.floor:
                 self._hessian = hessian
                 return weights + move
             move *= reach
@@ -56,7 +57,7 @@ class QuasiNewton:
                 weights, here, reach = weights + move, there, 1.0
             else:
                 reach /= 2
-        cure = "Try a larger --delta." if loss.scale else "Try a penalty, such as --l2 0.001."
+        cure = "Try a larger --delta." if "delta" in loss.options else "Try a penalty, such as --l2 0.001."
         raise RunError(f"The fit with {loss.title} did not converge in {MOST_STEPS} steps. No model was saved. {cure}")
 
     def solve_with_delta(

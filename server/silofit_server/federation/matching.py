@@ -37,13 +37,10 @@ class Overlap:
         ]
 
 
-def greet(federation: Federation, job: Job, id_column: str, scoring: bool = False) -> dict[str, Columns]:
+def greet(federation: Federation, job: Job, scoring: bool = False) -> dict[str, Columns]:
     federation.stage = Stage("the matching of ids")
-    return federation.ask(
-        Hello(
-            anchor=id_column, cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring, job=job.in_words()
-        )
-    ).clear
+    hello = Hello(anchor="", cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring, job=job.in_words())
+    return federation.ask_each({party: hello.but(anchor=job.id_of(party)) for party in federation.roster}).clear
 
 
 def match_ids(
@@ -63,7 +60,7 @@ def match_ids(
     def chunk(number: int) -> dict[str, IdHashes]:
         requests = {
             party: Hashes(
-                selection=selections[party],
+                selection=selections[party].but(test_fraction=0.0),  # rows are held out after the match
                 levels=(levels or {}).get(party, {}),
                 sealed=sealed.get(party, b""),
                 chunk=number,

@@ -1,18 +1,21 @@
 """The kinds of standard errors. Each names the statistic that it needs, and turns its total into a covariance."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.losses.loss import Loss
+from silofit_common.losses.quantile import Quantile
 from silofit_common.maths.whitening import Basis
 from silofit_common.protocol.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes
 from silofit_common.protocol.request import Request, symmetric
+from silofit_server.session.method import Fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,15 +23,17 @@ class Evidence:
     """Pooled totals at the fitted weights."""
 
     rows: int
-    squares: float  # of the residuals
+    loss: Loss
+    squares: float  # of the weighted residuals. For a family, the dispersion times the degrees of freedom
     sums: Mapping[str, Floats]  # those of the statistics that were asked for
 
 
 class Covariance(ABC):
     name: ClassVar[str]
     robust: ClassVar[bool] = True  # its tests are Wald tests
+    needs_leverage: ClassVar[bool] = False  # so the fit's basis must be that of its final weights
 
-    def needs(self, plan: Plan, weights: Floats, loss: Loss) -> list[Request]:
+    def needs(self, fit: Fit) -> list[Request]:
         return []
 
     def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
@@ -55,15 +60,64 @@ class Classical(Covariance):
 class HC1(Covariance):
     name = "hc1"
 
-    def needs(self, plan: Plan, weights: Floats, loss: Loss) -> list[Request]:
-        return [Sandwich(plan=plan, weights=weights)]
+    def needs(self, fit: Fit) -> list[Request]:
+        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss)]
 
     def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
-        return [OwnSlopes(plan=plan, weights=weights)]
+        return [] if plan.selection.weights else [OwnSlopes(plan=plan, weights=weights)]
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
-        meat = basis.step.T @ symmetric(evidence.sums["sandwich"]) @ basis.step
-        return np.asarray(meat / evidence.rows / (evidence.rows - basis.rank))
+        return _meat(basis, evidence.sums["sandwich"]) / evidence.rows / (evidence.rows - basis.rank)
+
+
+class HC3(HC1):
+    name = "hc3"
+    needs_leverage = True
+
+    def needs(self, fit: Fit) -> list[Request]:
+        hat = fit.basis.step / math.sqrt(fit.rows) if fit.basis else np.eye(fit.plan.width)
+        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss, hat=hat)]
+
+    def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
+        return _meat(basis, evidence.sums["sandwich"]) / evidence.rows**2
+
+
+class Clustered(Covariance):
+    """With Stata's small-sample factor, CR1."""
+
+    name = "cluster"
+
+    def needs(self, fit: Fit) -> list[Request]:
+        clusters: Literal["column", "site"] = "column" if fit.plan.selection.cluster else "site"
+        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss, clusters=clusters)]
+
+    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
+        return []
+
+    def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
+        return (
+            None if evidence.sums["clusters"][0] > 1 else ("there is only one cluster", "All rows are in one cluster.")
+        )
+
+    def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
+        rows, clusters = evidence.rows, float(evidence.sums["clusters"][0])
+        factor = clusters / (clusters - 1) * (rows - 1) / (rows - basis.rank)
+        return _meat(basis, evidence.sums["sandwich"]) * factor / rows**2
+
+
+class QuantileErrors(Covariance):
+    """The sandwich of Hendricks and Koenker, which is `se = "nid"` in R's quantreg."""
+
+    name = "quantile"
+
+    def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
+        loss = evidence.loss
+        assert isinstance(loss, Quantile)
+        return _meat(basis, evidence.sums["spread"]) * loss.share * (1 - loss.share) / evidence.rows**2
+
+
+def _meat(basis: Basis, triangle: Floats) -> Floats:
+    return basis.step.T @ symmetric(triangle) @ basis.step
 
 
 class HuberH1(Covariance):
@@ -71,8 +125,8 @@ class HuberH1(Covariance):
 
     name = "huber"
 
-    def needs(self, plan: Plan, weights: Floats, loss: Loss) -> list[Request]:
-        return [Slopes(plan=plan, weights=weights, loss=loss)]
+    def needs(self, fit: Fit) -> list[Request]:
+        return [Slopes(plan=fit.plan, weights=fit.weights, loss=fit.loss)]
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
         if evidence.sums["curvature"] and (loss.scale or 0.0) ** 2 >= 1e-12 * evidence.squares / evidence.rows:
@@ -90,4 +144,6 @@ class HuberH1(Covariance):
         return np.diag(np.full(rank, variance / rows))
 
 
-COVARIANCES: dict[str, Covariance] = {each.name: each for each in (Classical(), HC1(), HuberH1())}
+COVARIANCES: dict[str, Covariance] = {
+    each.name: each for each in (Classical(), HC1(), HC3(), Clustered(), HuberH1(), QuantileErrors())
+}

@@ -6,9 +6,11 @@ from typing import Any
 import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
 from silofit_server.federation.courier import Traffic
 from silofit_server.report import charts, wording
+from silofit_server.report.figures import figures_of
 
 
 def job_file(model: ModelFile, unused: Collection[str]) -> str:
@@ -46,6 +48,8 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
         effects=charts.effects(model),
         site_errors=charts.site_errors(model),
         differences=charts.differences(model),
+        figures=figures_of(model),
+        flow=flow_table(model),
         kinds=kinds,
         sent={
             site: [sum(each) for each in zip(*own.values(), strict=True)]

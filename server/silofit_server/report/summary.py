@@ -6,6 +6,7 @@ from rich.cells import cell_len
 
 from silofit_common.console import printable
 from silofit_common.names import counted
+from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
 from silofit_server.report import wording
 
@@ -30,7 +31,9 @@ def summary_text(model: ModelFile) -> str:
     blocks = [
         ", ".join([wording.method(model), *effort]) + ".",
         table_text(*wording.coefficient_table(model)),
+        table_text(*wording.test_table(model)) if model.tests else "",
         "\n".join(wording.facts(model)),
+        table_text(*flow_table(model)) if model.job.get("formula") or model.job.get("where") else "",
         table_text(*wording.site_table(model)),
         wording.masking(model),
     ]

@@ -2,10 +2,12 @@
 
 import math
 
+from silofit_common.design.stored import model_loss
 from silofit_common.losses import LOSSES
 from silofit_common.names import counted
 from silofit_common.results.coefficients import coefficients
-from silofit_common.results.model import FTest, Metrics, ModelFile
+from silofit_common.results.model import FTest, GlmRecord, Metrics, ModelFile
+from silofit_server.inference.covariance import QuantileErrors
 
 STRATEGY_NAMES = {
     "fedavg": "FedAvg",
@@ -18,7 +20,14 @@ STRATEGY_NAMES = {
     "fedyogi": "FedYogi",
     "scaffold": "SCAFFOLD",
 }
-ERROR_NAMES = {"classical": "classical", "hc1": "HC1", "huber": "Huber's H1"}
+ERROR_NAMES = {
+    "classical": "classical",
+    "hc1": "HC1",
+    "huber": "Huber's H1",
+    "hc3": "HC3",
+    "cluster": "cluster-robust (CR1)",
+    "quantile": "Hendricks and Koenker's",
+}
 
 
 def number(value: float | None, digits: int = 5) -> str:
@@ -31,22 +40,48 @@ def p_value(value: float | None) -> str:
     return "" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
+def exp(value: float) -> float:
+    return math.exp(value) if value < 700 else math.inf
+
+
+def test_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
+    lines = [[term, number(t.statistic, 4), ", ".join(map(str, t.df)), p_value(t.p)] for term, t in model.tests.items()]
+    return ["joint test", "Wald χ²" if math.isinf(model.test_df) else "F", "df", "p"], lines
+
+
 def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     """Headings and cells."""
     rows = coefficients(model)
     headings, cells = ["term", "coefficient"], [[row.term, number(row.estimate, 6)] for row in rows]
-    if model.inference:
-        headings += ["std error", "t", "p", "95% low", "95% high", "VIF"]
+    if ratio := model_loss(model).ratio:
+        headings.append(ratio)
         for line, row in zip(cells, rows, strict=True):
-            t = "" if row.t is None else f"{row.t:.2f}" if abs(row.t) < 1e5 else f"{row.t:.1e}"
-            line += [
-                number(row.error, 4),
-                t,
-                p_value(row.p),
-                number(row.low, 4),
-                number(row.high, 4),
-                number(row.vif, 3),
-            ]
+            line.append(number(exp(row.estimate), 4))
+    if inference := model.inference:
+        ends, inflated = (
+            exp if ratio else float,
+            bool(inference.vif) or not (model.glm or model.job.get("weights") or model.delta),
+        )
+        extra = [
+            {
+                "std error": number(row.error, 4),
+                "z" if math.isinf(model.test_df) else "t": ""
+                if row.t is None
+                else f"{row.t:.2f}"
+                if abs(row.t) < 1e5
+                else f"{row.t:.1e}",
+                "p": p_value(row.p),
+                "95% low": "" if row.low is None else number(ends(row.low), 4),
+                "95% high": "" if row.high is None else number(ends(row.high), 4),
+                "VIF": number(row.vif, 3),
+            }
+            for row in rows
+        ]
+        order = list(extra[0])[: 5 + inflated]
+        order = [*order[3:5], *order[:3]] if ratio else order  # the interval is the ratio's, and stands beside it
+        headings += order
+        for line, each in zip(cells, extra, strict=True):
+            line += [each[name] for name in order]
     if model.owners and model.needs_every_party:
         headings.append("held by")
         for line, row in zip(cells, rows, strict=True):
@@ -81,7 +116,7 @@ def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
         [
             name,
             f"{s.rows:,}",
-            f"{s.dropped:,}",
+            "" if s.suppressed else f"{s.dropped:,}",
             f"{s.rounds:,}" * iterative,
             *errors(s.metrics),
             *held_out(s.test_metrics),
@@ -94,7 +129,7 @@ def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
             [
                 "(all)",
                 f"{rows:,}",
-                f"{dropped:,}",
+                "" if any(s.suppressed for s in model.sites.values()) else f"{dropped:,}",
                 f"{model.rounds:,}" * iterative,
                 *errors(model.metrics),
                 *held_out(model.test_metrics),
@@ -112,30 +147,53 @@ def method(model: ModelFile) -> str:
     job, chosen = model.job, model.validation
     name = STRATEGY_NAMES.get(job.get("strategy", ""), "Custom") if not model.joined else model.mode.capitalize()
     name = "Adapted" if model.adapted_to else name
-    loss = job.get("loss", "mse")
+    loss = job.get("loss", "mse") if model_loss(model).quadratic else model_loss(model).name
     title = LOSSES[loss].title if loss in LOSSES else f"the {loss} loss"
-    parts = [title + (f" (δ = {number(model.delta, 4)})" if model.delta else "")]
+    parts = [
+        title
+        + (
+            f" at {job['quantile']:g}"
+            if "quantile" in options
+            else f" (δ = {number(model.delta, 4)})"
+            if model.delta
+            else ""
+        )
+    ]
+    parts += [f"weights from {job['weights']}"] if job.get("weights") else []
     strengths = {"l1": chosen.l1 if chosen else job.get("l1"), "l2": chosen.l2 if chosen else job.get("l2")}
     if penalties := " and ".join(f"{kind} = {number(value, 4)}" for kind, value in strengths.items() if value):
         parts.append(penalties + (f" by {chosen.folds}-fold cross-validation" if chosen else ""))
     if job.get("aggregate", "mean") != "mean":
         parts.append(f"the {job['aggregate'].replace('-', ' ')} of the sites' updates")
-    return f"{name} fit of {model.target}, with {', '.join(parts)}"
+    rows = f", where {job['where']}" if job.get("where") else ""
+    return f"{name} fit of {job.get('formula') or model.target}{rows}, with {', '.join(parts)}"
 
 
 def facts(model: ModelFile) -> list[str]:
     """The lines under the coefficient table."""
     lines = [text for name, site in model.sites.items() if (text := site.fills(name))]
-    if model.reference_levels:
-        lines.append(
-            "Reference levels: " + ", ".join(f"{c}={level}" for c, level in model.reference_levels.items()) + "."
-        )
+    if references := [
+        name for c, level in model.reference_levels.items() if (name := f"{c}={level}") not in model.terms
+    ]:
+        lines.append(f"Reference levels: {', '.join(references)}.")
+    if (outcome := model.derived.get(model.target)) and outcome.op == "event":
+        lines.append(f"The event is {model.target}={outcome.labels[0]}.")
+    for name, (low, *inner, high) in model.knots.items():
+        knots = f"knots at {', '.join(number(each, 8) for each in inner)}, and " if inner else ""
+        lines.append(f"{name} has {knots}boundary knots at {number(low, 8)} and {number(high, 8)}.")
+    lines += _glm_facts(model.glm) if model.glm else []
     if (distance := model.optimum_distance) is not None:
         amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
         lines.append(f"Judged from the pooled gradient, the slopes are {amount} from the optimum, in standard units.")
     if inference := model.inference:
         kind = ERROR_NAMES.get(inference.kind, inference.kind)
-        lines.append(f"Standard errors are {kind}, with {model.df_resid:,} residual degrees of freedom.")
+        if inference.clusters:
+            freedom = f"{inference.clusters:,} clusters and {inference.clusters - 1:,} degrees of freedom"
+        else:
+            freedom = f"{model.df_resid:,} residual degrees of freedom"
+        lines.append(f"Standard errors are {kind}, with {freedom}.")
+        if model.glm or inference.kind == QuantileErrors.name:
+            return lines
         fit = [f"Residual standard error {number(inference.sigma, 4)}"]
         if inference.r2 is not None:
             kind = "uncentred " if model.job.get("no_intercept") and not inference.about_mean else ""
@@ -151,6 +209,18 @@ def facts(model: ModelFile) -> list[str]:
         if model.needs_every_party and model.metrics:
             lines.append(f"RMSE {number(model.metrics.rmse, 4)}, R² {_fixed(model.metrics.r2)}.")
     return lines
+
+
+def _glm_facts(glm: GlmRecord) -> list[str]:
+    null = f" (null {number(glm.null_deviance, 7)})" if glm.null_deviance is not None else ""
+    parts = [f"Deviance {number(glm.deviance, 7)}{null}"]
+    parts += [f"AIC {number(glm.aic, 7)}"] if glm.aic is not None else []
+    parts += [f"{number(glm.events, 9)} events"] if glm.events is not None else []
+    parts += [f"dispersion {number(glm.dispersion, 4)}"] if glm.dispersion and glm.auc is None else []
+    parts += [
+        f"{name} {value:.3f}" for name, value in (("AUC", glm.auc), ("held-out AUC", glm.test_auc)) if value is not None
+    ]
+    return [", ".join(parts) + "."]
 
 
 def _test(test: FTest) -> str:
@@ -178,11 +248,13 @@ def lead(model: ModelFile) -> list[str]:
     sentences = [f"{counted(sites, 'site')} fitted a model of {model.target} on {rows}, without pooling them."]
     if model.adapted_to:
         sentences = [f"A shared model of {model.target} was tuned to the {rows} of {model.adapted_to}."]
-    if metrics := model.test_metrics or model.metrics:
+    if model.glm and model.glm.auc is not None:
+        sentences.append(f"It ranks a row with the event above one without in {model.glm.auc:.0%} of such pairs.")
+    elif metrics := model.test_metrics or model.metrics:
         where = "On rows that it was not fitted to" if model.test_metrics else "On the rows that it was fitted to"
         explains = f", and it explains {metrics.r2:.0%} of the variation" if metrics.r2 and metrics.r2 > 0 else ""
         sentences.append(f"{where}, its predictions are typically off by {number(metrics.rmse, 3)}{explains}.")
-    if model.terms and model.link == "identity":
+    if model.terms and model.link == "identity" and not any(term.built for term in model.terms.values()):
         name = max(model.terms, key=lambda each: abs(model.coefficients[each]) * model.terms[each].sd)
         term, slope = model.terms[name], model.coefficients[name]
         change = (
@@ -190,7 +262,11 @@ def lead(model: ModelFile) -> list[str]:
             if term.level is None
             else f"{name} rather than {model.reference_levels[term.column]}"
         )
-        if slope and math.isfinite(slope):
+        if (
+            slope
+            and math.isfinite(slope)
+            and f"{term.column}={model.reference_levels.get(term.column)}" not in model.terms
+        ):
             sentences.append(
                 f"The strongest link is with {term.column}: other things equal, {change} goes with {model.target} "
                 f"being {number(abs(slope), 3)} {'higher' if slope > 0 else 'lower'}."

@@ -12,6 +12,7 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
+from silofit_common.losses.family import Family
 from silofit_common.losses.huber import DELTA_PER_MEDIAN
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
@@ -68,7 +69,9 @@ class Algorithm(ABC):
             l2=penalty.l2,
             curvature=curvature,
             weights=starting_weights(job, self.loss, self.survey, plan, model),
-            delta=1.345 * self.survey.target_size if job.delta == "auto" else job.delta,
+            delta=1.345 * self.survey.target_size * (self.loss.scale_per_median / DELTA_PER_MEDIAN)
+            if job.delta == "auto"
+            else job.delta,
             mu=0.1 if job.mu == "adaptive" else job.mu,
             paced=paced,
             shuffled=job.lr == "auto" if job.sampling == "auto" else job.sampling == "shuffled",
@@ -125,7 +128,9 @@ class Algorithm(ABC):
 
     @property
     def unit(self) -> float:
-        """The gradient of a loss with a kink has no unit, so its step takes the target's."""
+        """What a step is measured in. The gradient of a loss with a kink has no unit, so it takes the target's."""
+        if usual := self.loss.usual_curvature(self.survey.flat_mean, self.survey.target_size):
+            return 1 / usual
         return 1.0 if self.loss.smooth else self.survey.target_size
 
     @property
@@ -135,7 +140,8 @@ class Algorithm(ABC):
 
     def safe_step(self, state: Training) -> float:
         """1/L"""
-        return self.newton_step / state.curvature
+        # A family's curvature varies from row to row, and the bound is for the usual one.
+        return self.newton_step / state.curvature / (3 if isinstance(self.loss, Family) else 1)
 
     def step_size(self, state: Training, this: Round) -> float:
         job = self.job
@@ -145,7 +151,7 @@ class Algorithm(ABC):
     def measured(self, state: Training) -> dict[str, Any]:
         """The fields with which a request measures the present weights."""
         follows = _follows_scale(self.job, self.loss)
-        thresholds = tuple((state.delta / DELTA_PER_MEDIAN * MEDIAN_GRID).tolist()) if follows else ()
+        thresholds = tuple((state.delta / self.loss.scale_per_median * MEDIAN_GRID).tolist()) if follows else ()
         loss = self.loss.rescaled(state.delta)
         return {"plan": state.plan, "weights": state.weights, "loss": loss, "thresholds": thresholds}
 
@@ -154,7 +160,7 @@ class Algorithm(ABC):
         if asked.thresholds:
             shares = sums["below"] / max(float(sums["rows"]), 1.0) + 1e-12 * np.arange(len(MEDIAN_GRID))  # no ties
             median = float(np.interp(0.5, shares, asked.thresholds))
-            state.delta = max(DELTA_PER_MEDIAN * median, 1e-12 * self.survey.target_size)
+            state.delta = max(self.loss.scale_per_median * median, 1e-12 * self.survey.target_size)
 
 
 def resistant_mean(job: Job, updates: Floats) -> Floats:

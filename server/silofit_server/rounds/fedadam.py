@@ -20,7 +20,7 @@ class FedAdam(FedAvg):
         return SECOND_MOMENTUM * last + (1 - SECOND_MOMENTUM) * squares
 
     def step(self, state: Training, this: Round, total: Total) -> Floats:
-        job, memory, size = self.job, state.memory, self.survey.target_size if self.loss.of_residual else 1.0
+        job, memory, size = self.job, state.memory, self.survey.eta_size(self.loss)
         momentum = AUTO_MOMENTUM if job.momentum == "auto" else job.momentum
         rate, tau = (AUTO_RATE * size, AUTO_TAU * size) if job.server_lr == "auto" else (job.server_lr, TAU)
         update = super().step(state, this, total) - state.weights

@@ -6,6 +6,7 @@ shrinks, the mean of their paths turns toward the pooled gradient.
 """
 
 import math
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from silofit_server.session.checkpoint import Training
 
 # The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
 STEPS_THAT_REPAY_NUMBA = 150_000
-FIRST_REACH, REACH_DECAY = 1.5, 0.5
+FIRST_REACH, REACH_DECAY, STEEP = 1.5, 0.5, 0.6
 
 
 class FedAvg(Algorithm):
@@ -62,13 +63,17 @@ class FedAvg(Algorithm):
             epochs=self.job.local_epochs,
             batch_size=self.batch_size,
             step=self.newton_step if state.paced else self.step_size(state, this),
-            reach=self.round_reach(this) if state.paced else None,
+            reach=self.round_reach(replace(this, number=this.number - state.steep_rounds)) if state.paced else None,
             penalty=np.array([state.l1, state.l2]) if state.penalty.active else None,
             backend=self.backend,
             stragglers=this.stragglers,
         )
 
     def step(self, state: Training, this: Round, total: Total) -> Floats:
+        """The reach need not shrink while the loss still plunges, as it does when the sites agree almost exactly."""
+        loss = float(total["loss"]) * (total["rows"] == self.survey.rows)
+        state.steep_rounds += bool(this.number > 3 and 0 < loss < STEEP * state.trained_loss)
+        state.trained_loss = float(loss)
         return self.combined(total, "weights")
 
     def safe_step(self, state: Training) -> float:

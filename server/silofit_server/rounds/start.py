@@ -17,7 +17,7 @@ from silofit_server.survey.survey import Survey
 
 def starting_weights(job: Job, loss: Loss, survey: Survey, plan: Plan, model: ModelFile | None) -> Floats:
     if job.init == "random":
-        size = survey.target_size if loss.of_residual else 0.1
+        size = survey.eta_size(loss) * (1.0 if loss.of_residual else 0.1)
         return survey.flat_weights(loss, plan) + generator(job.seed, "start").normal(
             0, size / np.sqrt(plan.width), plan.width
         )
@@ -27,6 +27,14 @@ def starting_weights(job: Job, loss: Loss, survey: Survey, plan: Plan, model: Mo
         raise InputError(f"--init predicts '{model.target}', not '{job.target}'.")
     if model.link != loss.link.name:
         raise InputError(f"--init has the {model.link} link, and this job has the {loss.link.name} link.")
+    if job.formula and (model.knots or survey.knots or any(each.built for each in model.terms.values())):
+        if [term_of(each) for each in model.terms.values()] != list(plan.terms):
+            raise InputError(
+                "With curves or interactions, the model in --init must have just this job's terms and knots."
+            )
+        slopes = np.array(list(model.coefficients.values()))
+        intercept = model.intercept + slopes @ plan.centre - plan.offset
+        return plan.rotated(np.concatenate([[intercept] * plan.intercepts, slopes * plan.scale]))
     theirs = {name: term_of(record) for name, record in model.terms.items()}
     effects = {_meaning(term): model.coefficients[name] for name, term in theirs.items()}
     # The two may use different reference levels, so each level is restated against this run's.
@@ -58,7 +66,7 @@ def doubts_about_start(survey: Survey, model: ModelFile | None) -> list[str]:
     if (
         model is None
         or not survey.plan.terms
-        or set(map(key, model.columns)) & set(map(key, survey.plan.selection.features))
+        or set(map(key, model.columns)) & set(map(key, survey.plan.selection.sources))
     ):
         return []
     return ["Warning: the model in --init shares no feature with this job, so training starts from its mean alone."]

@@ -42,6 +42,8 @@ class Training(BaseModel):
     falls: int = 0
     paced: bool = False  # each site sets its step from the round's reach. Not so in a run that release 0.1 began
     shuffled: bool = False
+    trained_loss: float = 0.0  # at the start of the last round, if every site was in it
+    steep_rounds: int = Field(default=0, ge=0)  # these do not shrink the reach
     memory: dict[str, Array] = {}  # the algorithm's own vectors, such as its momentum
 
     @model_validator(mode="after")
@@ -51,7 +53,9 @@ class Training(BaseModel):
         if any(vector.shape not in ((self.plan.width,), (self.plan.width + 1,)) for vector in self.memory.values()):
             raise ValueError("the algorithm's state does not fit the terms")
         if self.entry is not None and (
-            self.entry.get("round") != self.round or not isinstance(self.entry.get("sites"), list)
+            self.entry.get("round") != self.round
+            or not isinstance(sites := self.entry.get("sites"), list)
+            or not all(isinstance(each, str) for each in [*sites, *self.entry.get("left_out", {}).values()])
         ):
             raise ValueError("the last round's line of history is not that of the last round")
         return self
@@ -82,7 +86,7 @@ class Checkpoint(BaseModel):
     def _check(self) -> Self:
         if self.training and (not self.survey or self.training.plan.terms != self.survey.plan.terms):
             raise ValueError("its training does not fit its survey")
-        if self.training and self.training.round > self.job.rounds:
+        if self.training and not self.training.steep_rounds <= self.training.round <= self.job.rounds:
             raise ValueError("it is past its last round")
         if self.survey and not (self.roster and set(self.roster) == set(self.survey.sites) <= set(self.invited)):
             raise ValueError("its sites do not fit its survey")

@@ -21,10 +21,13 @@ class Fit:
     loss: Loss  # at its final scale
     spread: float  # roughly the size of a residual
     participation: dict[str, int]
+    rows: int = 0
     rounds: int = 1
     quorum: int | None = None  # the fewest sites that may evaluate it; None is all
     basis: Basis | None = None  # set by exact fits with no penalty
     validation: Validation | None = None
+    runaway: Floats | None = None  # under separation, the direction in which the likelihood keeps rising
+    gap: Floats | None = None  # of a quantile: the change in the weights for each unit of its share
     penalty: Penalty | None = None  # on these weights, where they may fall short of the optimum
 
 

@@ -18,6 +18,7 @@ from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
 
 LOCK_FILE = ".lock"
 PREVIOUS_MODEL = "model.previous.json"
+RESULTS = ("report.html", "coefficients.csv", "vcov.csv", "flow.csv", "calibration.svg", "effect-[0-9]*.svg")
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
 
@@ -114,7 +115,7 @@ class Store:
         """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
         if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
             (folder / "model.json").replace(folder / PREVIOUS_MODEL)
-            (folder / "report.html").unlink(missing_ok=True)
+            _remove_results(folder)
 
     def discard(self) -> None:
         """Remove the checkpoint of a run that could only fail again, so that the folder is free for a mended job."""
@@ -135,13 +136,19 @@ class Store:
     def history(self) -> Iterator[dict[str, Any]]:
         return iter(self._entries) if self.folder is None else read_history(self.folder)
 
-    def finish(self, model: ModelFile, report: Callable[[], str]) -> None:
+    def finish(self, model: ModelFile, files: Callable[[], dict[str, bytes]]) -> None:
         if self.folder is not None:
-            write_atomically(self.folder / "report.html", report().encode())
+            for name, data in files().items():
+                write_atomically(self.folder / name, data)
             model.save(self.folder / "model.json")
             (self.folder / PREVIOUS_MODEL).unlink(missing_ok=True)
         self.checkpoint.finished = True
         self.save()
+
+
+def _remove_results(folder: Path) -> None:
+    for path in (path for pattern in RESULTS for path in folder.glob(pattern) if path.is_file()):
+        path.unlink()
 
 
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:

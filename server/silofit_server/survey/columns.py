@@ -1,13 +1,11 @@
-"""Which columns a job uses, from the names and kinds that the sites declare."""
+"""The names and kinds of columns that the sites declare."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from silofit_common.console import Say
-from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column, recodings
-from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key, listing, suggestion
 from silofit_common.protocol.survey import CATEGORY_KINDS, Columns
 
@@ -41,7 +39,7 @@ class Catalogue:
 
     def check_named(self, job: Job) -> None:
         for column in (
-            *(job.features or ()),
+            *(name for name in job.named_columns if name not in job.outcome_columns),
             *job.categorical,
             *by_column(job.na),
             *by_column(job.reference),
@@ -49,62 +47,32 @@ class Catalogue:
             *job.keep_case,
         ):
             self.spelling(column)
-        if job.id_column:
+        for party in by_column(job.party_id).keys() - set(map(key, self.sites)) if len(self.sites) > 1 else ():
+            raise InputError(f"--party-id names '{party}', and the parties are {listing(self.sites)}.")
+        if job.id_column and not job.party_id:
             self.spelling(job.id_column)
 
-
-def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, target: str | None, note: Say) -> Selection:
-    """With `features` None, take every column that all the sites have."""
-    declared = {key(name) for name in job.categorical}
-    chosen = (
-        _shared_columns(job, catalogue, note) if features is None else [catalogue.spelling(name) for name in features]
-    )
-    if len(chosen) > MAX_TERMS:
-        raise InputError(
-            f"The job has {len(chosen):,} features, and the limit is {MAX_TERMS:,}. Choose with --features."
-        )
-    target = target and catalogue.spelling(target)
-    for name in [*chosen, *([target] if target else [])]:
-        if lacking := [site for site in catalogue.sites if site not in catalogue.having(name)]:
+    def everywhere(self, column: str) -> str:
+        """Its spelling, if every site has it."""
+        name = self.spelling(column)
+        if lacking := [site for site in self.sites if site not in self.having(name)]:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
-        numeric, text = catalogue.having(name, "number"), catalogue.having(name, "text")
-        if name != target:  # for the target, the codes behind value labels count
-            text += catalogue.having(name, "labelled")
-        if key(name) in declared:
-            continue
-        if dated := catalogue.having(name, "date"):
-            raise InputError(
-                f"Column '{name}' holds dates at {listing(dated)}. Turn them into a number, such as days since a start."
-            )
-        if text and name == target:
-            raise InputError(f"The target '{name}' holds text at {listing(text)}. It must be a number.")
-        if text and numeric:
-            raise InputError(
-                f"Column '{name}' holds text at {listing(text)} but numbers at {listing(numeric)}. Code "
-                "it the same way "
-                "everywhere, with --recode at a client, or list it under --categorical."
-            )
-    return Selection(
-        target=target,
-        features=tuple(chosen),
-        categorical=tuple(
-            name
-            for name in chosen
-            if key(name) in declared or any(catalogue.having(name, kind) for kind in CATEGORY_KINDS)
-        ),
-        cleaning=Cleaning.of(job),
-        match_ids=job.match_ids,
-        missing=job.missing,
-        test_fraction=job.test_fraction,
-        seed=job.seed,
-        id_column=job.id_column if job.joined else None,
-    )
+        return name
+
+    def is_category(self, column: str) -> bool:
+        return any(self.having(column, kind) for kind in CATEGORY_KINDS)
 
 
-def _shared_columns(job: Job, catalogue: Catalogue, note: Say) -> list[str]:
+def reserved_columns(job: Job) -> set[str]:
+    """The keys of those that are no feature by default."""
+    ids = (name for names in by_column(job.party_id).values() for name in names)
+    return {key(name or "") for name in (*job.outcome_columns, job.id_column, job.weights, job.cluster_column, *ids)}
+
+
+def shared_columns(job: Job, catalogue: Catalogue, note: Say) -> list[str]:
     shared = []
     for column, name in catalogue.names.items():
-        if column in (key(job.target), key(job.id_column or "")):
+        if column in reserved_columns(job):
             continue
         if lacking := [site for site in catalogue.sites if site not in catalogue.kinds[column]]:
             note(f"Column '{name}' is left out: it is missing at {listing(lacking)}.")

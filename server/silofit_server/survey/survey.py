@@ -9,18 +9,22 @@ from pydantic import Field, model_validator
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say, stay_quiet
 from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Interaction
 from silofit_common.errors import InputError
 from silofit_common.job import Job
+from silofit_common.losses.links import IDENTITY, INVERSE
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.packet import Array, Packet
 from silofit_common.protocol.request import Fault, Request
 from silofit_common.protocol.survey import Columns, CountsBelow, Declaration, Means, Spread
-from silofit_common.results.model import SiteRecord
+from silofit_common.results.model import FeatureRecord, SiteRecord
 from silofit_server.federation.federation import RefusalError
 from silofit_server.federation.totals import Ask
+from silofit_server.survey.moments import pooled_moments
 from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled, Scaler
-from silofit_server.survey.terms import plan_terms
+from silofit_server.survey.shapes import find_shapes, shape_requests
+from silofit_server.survey.terms import plan_terms, with_event
 
 
 class Survey(Packet):
@@ -30,6 +34,11 @@ class Survey(Packet):
     sd: Array
     target_mean: float = Field(ge=-1e100, le=1e100)
     target_sd: float = Field(ge=0, le=1e100)
+    weighted_mean: float | None = None  # of the target
+    mean_offset: float = 0.0
+    groups: dict[str, list[str]] = {}
+    features: dict[str, FeatureRecord] = {}
+    knots: dict[str, list[float]] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -61,6 +70,17 @@ class Survey(Packet):
         """The size of the residuals before training. It is never 0."""
         return float(np.hypot(self.target_sd, self.target_mean - self.plan.offset)) or 1.0
 
+    @property
+    def flat_mean(self) -> float:
+        """What a model with only an intercept predicts."""
+        return self.target_mean if self.weighted_mean is None else self.weighted_mean
+
+    def eta_size(self, loss: Loss) -> float:
+        """A change in η that matters."""
+        if loss.of_residual:
+            return self.target_size
+        return abs(loss.start(self.flat_mean)) if loss.link in (IDENTITY, INVERSE) else 1.0
+
     def standardised(self) -> Plan:
         """Every term at unit size, indicators too. Solvers work on this, so that units and offsets cost no digits."""
         centre = self.plan.fill if self.plan.intercept else np.zeros_like(self.sd)
@@ -69,7 +89,7 @@ class Survey(Packet):
     def flat_weights(self, loss: Loss, plan: Plan) -> Floats:
         """Those that predict the target's mean for every row."""
         weights = np.zeros(plan.intercepts + len(plan.terms))
-        weights[: plan.intercepts] = loss.start(self.target_mean) - plan.offset
+        weights[: plan.intercepts] = loss.start(self.flat_mean) - plan.offset - self.mean_offset
         return plan.rotated(weights)
 
     def penalty(self, plan: Plan, l1: float, l2: float) -> Penalty:
@@ -79,7 +99,7 @@ class Survey(Packet):
 
 
 def site_record(declared: Declaration) -> SiteRecord:
-    return SiteRecord(**declared.model_dump(include={"rows", "dropped", "held_out", "missing", "filled"}))
+    return SiteRecord(**declared.model_dump(include=set(SiteRecord.model_fields)))
 
 
 def outline(job: Job, selection: Selection) -> Plan:
@@ -89,7 +109,7 @@ def outline(job: Job, selection: Selection) -> Plan:
 
 def survey_requests(job: Job, plan: Plan) -> list[Request]:
     """What `survey_terms` asks."""
-    asked: list[Request] = [Means(plan=plan), Spread(plan=plan)]
+    asked: list[Request] = [Means(plan=plan), Spread(plan=plan), *shape_requests(job, plan)]
     return [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))] if _scaler(job) in COUNTING else asked
 
 
@@ -135,31 +155,44 @@ def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
 def survey_terms(
     job: Job, loss: Loss, ask: Ask, selection: Selection, declared: dict[str, Declaration], note: Say
 ) -> Survey:
-    plan, references = plan_terms(job, selection, declared, note)
     rows = sum(site.rows for site in declared.values())
-    first = ask(Means(plan=plan))
-    mean = first["totals"] / np.maximum(first["counts"], 1)
-    second = ask(Spread(plan=plan.but(fill=mean[:-1], offset=mean[-1])))
-    drift = second["totals"] / rows  # the rounding error of the first means
-    mean, sd = mean + drift, np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
-    sd[sd <= 4e-16 * np.abs(mean)] = 0.0
-
+    selection, shapes = find_shapes(job, ask, with_event(job, selection, declared), rows, note)
+    plan, references, groups = plan_terms(job, selection, declared, note, shapes)
+    mean, sd, weighted = pooled_moments(ask, plan, rows)
+    weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
     # Without an intercept a constant column stands in for one, unless it is zero.
     useful = (sd[:-1] > 0) | (job.no_intercept & (mean[:-1] != 0))
     for term, keep in zip(plan.terms, useful, strict=True):
         if not keep:
-            note(f"Column '{term.name}' is left out: it is constant.")
+            is_empty = isinstance(term, Interaction) and not mean[plan.terms.index(term)]
+            note(
+                f"Term '{term.name}' is left out: no row is in that cell."
+                if is_empty
+                else f"Column '{term.name}' is left out: it is constant."
+            )
     plan = Plan.unscaled(
         selection, tuple(t for t, keep in zip(plan.terms, useful, strict=True) if keep), plan.levels
     ).but(
         fill=mean[:-1][useful],
         offset=mean[-1] if loss.of_residual and not job.no_intercept else 0.0,
         intercept=not job.no_intercept,
+        mean_weight=weight / rows,
         sites=tuple(site for site, each in declared.items() if each.rows) if job.site_effects else (),
     )
     plan = _scaled(job, ask, plan, rows, sd[:-1][useful])
+    kept = {term.name for term in plan.terms}
     return Survey(
-        plan=plan, references=references, declared=declared, sd=sd[:-1][useful], target_mean=mean[-1], target_sd=sd[-1]
+        plan=plan,
+        references=references,
+        declared=declared,
+        sd=sd[:-1][useful],
+        target_mean=mean[-1],
+        target_sd=sd[-1],
+        groups={label: [name for name in names if name in kept] for label, names in groups.items() if len(names) > 1},
+        features=shapes.features,
+        knots=shapes.knots,
+        weighted_mean=weighted_target / weight if len(weighted) else None,
+        mean_offset=offsets / weight,
     )
 
 

@@ -1,0 +1,87 @@
+"""The features, the target and the offset that a formula works out from a table's columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from silofit_client.design.usable import present, refuse_ids, usable_column
+from silofit_client.tables.column import Column
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Flags, Floats
+from silofit_common.design.plan import Selection
+from silofit_common.formula.tree import Expr
+from silofit_common.formula.values import Coded, coded_of, numbers_of
+from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS
+from silofit_common.names import as_number
+from silofit_common.protocol.request import FaultError
+
+
+@dataclass
+class TableInputs:
+    table: Table
+    _numbers: dict[str, Floats] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def numbers(self, column: str) -> Floats:
+        if column not in self._numbers:
+            found = present(self.table, column)
+            if (
+                found.kind == "text"
+                and (found.is_missing | (yes := found.holding("true")) | found.holding("false")).all()
+            ):
+                self._numbers[column] = np.where(found.is_missing, np.nan, yes)
+            else:
+                self._numbers[column] = usable_column(self.table, column, categorical=False).numbers
+        return self._numbers[column]
+
+    def coded(self, column: str) -> Coded:
+        refuse_ids(self.table, found := usable_column(self.table, column, categorical=True))
+        return Coded(found.categories.codes, found.categories.labels)
+
+    def among(self, column: str, values: Sequence[str]) -> Floats:
+        found = usable_column(self.table, column, categorical=present(self.table, column).kind != "mixed")
+        holds = np.zeros(len(self), bool)
+        for value in values:
+            holds |= found.holding(value)
+        return np.where(found.is_missing, np.nan, holds)
+
+
+def column_of(inputs: TableInputs, selection: Selection, name: str) -> Column:
+    """A column of the table, or one that is derived. Where that is undefined, as log(0) is, it is missing."""
+    categorical = name in selection.categorical
+    if (tree := selection.trees.get(name)) is None:
+        return usable_column(inputs.table, name, categorical)
+    if categorical:
+        try:
+            coded = coded_of(tree, inputs)
+        except OverflowError:
+            raise FaultError("input", f"'{name}' has too many different values to be a category") from None
+        cells = pa.array(list(coded.labels), pa.string()).take(pa.array(coded.codes, mask=coded.codes < 0))
+        return Column(name, np.full(len(inputs), np.nan), cells, typed_category=True)
+    if tree.kind == "text":
+        raise FaultError("input", f"'{name}' is text where a number is expected")
+    values = numbers_of(tree, inputs)
+    return Column(name, np.where(np.abs(values) <= LARGEST_MAGNITUDE, values, np.nan))
+
+
+def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
+    """As in R's `subset`, a row in which the condition is NA does not meet it."""
+    return np.ones(len(inputs), bool) if condition is None else np.abs(numbers_of(condition, inputs)) > 0
+
+
+def unmatched_words(table: Table, selection: Selection) -> Iterator[str]:
+    """The quoted values of comparisons that no cell holds."""
+    for tree in filter(None, (selection.where, *selection.trees.values())):
+        for each in tree.walk():
+            if each.op in ("is", "%in%") and each.args[0].op == "column":
+                name, words = (
+                    each.args[0].text,
+                    [w for w in each.labels if as_number(w) is None and w not in ("TRUE", "FALSE")],
+                )
+                yield from (
+                    f'{name} == "{word}"'[:MAX_LABEL_CHARS] for word in words if not table[name].holding(word).any()
+                )

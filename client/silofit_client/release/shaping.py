@@ -1,0 +1,48 @@
+"""Guards against an analyst who picks or weighs the rows: by a filter, a condition in a formula, or weights."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from silofit_client.design.rows import Rows
+from silofit_client.release.guards import MOST_SHARE
+from silofit_client.release.risk import Risk
+from silofit_common.arrays import Floats
+from silofit_common.formula.tree import applied
+from silofit_common.formula.values import numbers_of
+
+_TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
+
+
+def filter_risks(rows: Rows, least: int) -> Iterator[Risk]:
+    """The sums with and without the filter differ by just the rows that it removes."""
+    if 0 < rows.usable_excluded < least:
+        reason = "the filter removes too few rows. Widen it, or leave it out"
+        yield Risk(f"min_level_rows = {least}", reason, f"It removes {rows.usable_excluded}.")
+
+
+def condition_risks(rows: Rows, least: int) -> Iterator[Risk]:
+    """A term with and without a condition that few rows meet differs in just those."""
+    for name, tree in rows.selection.derived:
+        for part in tree.walk():
+            if part.op == "ifelse" or part.op in ("pmin", "pmax"):
+                part = part.args[0] if part.op == "ifelse" else applied("<", *part.args)
+            elif part.op not in _TESTS:
+                continue
+            values = numbers_of(part, rows.inputs)[rows.train]
+            if any(0 < (count := np.count_nonzero(side)) < least for side in (np.abs(values) > 0, values == 0)):
+                reason = f"a condition in '{name}' sets too few rows apart"
+                yield Risk(f"min_level_rows = {least}", reason, f"{part} sets {count} apart.")
+
+
+def weight_risks(weights: Floats, least: int, whose: str, cure: str) -> Iterator[Risk]:
+    """A weighted sum is in effect over (Σw)²/Σw² rows."""
+    if len(weights) < 2 or not np.isfinite(weights).all():  # the sum is then not sent
+        return
+    shares = np.abs(weights) / (np.abs(weights).sum() or 1.0)
+    size = 1 / (shares @ shares) if shares.any() else 0.0
+    if size < least * (1 - 1e-9):
+        reason = f"{whose} rest on too few rows. {cure}"
+        yield Risk(f"min_rows = {least}", reason, f"The effective size is {size:.1f}, of {len(weights):,} rows.")
+    elif shares.max() > MOST_SHARE:
+        yield Risk("dominance", f"one row holds most of {whose}. {cure}", f"It holds {shares.max():.0%}.")

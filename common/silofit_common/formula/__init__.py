@@ -1,0 +1,1 @@
+"""R's formulas. The analyst's side parses the text, and a site gets only a closed, typed tree."""

@@ -1,0 +1,159 @@
+"""A formula's terms, expanded and ordered as R's `terms` does."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from pydantic import ValidationError
+
+from silofit_common.formula.expressions import literal, tree_of, whole_number
+from silofit_common.formula.syntax import Node, parse
+from silofit_common.formula.tree import Expr, applied
+from silofit_common.formula.variables import Variable, variable_named, variable_of
+from silofit_common.limits import MAX_TERMS
+from silofit_common.names import key
+
+MAX_ORDER = 6
+MOST_WORK = 200_000  # products tried in one formula
+Crossing = frozenset[Variable]
+
+
+@dataclass(frozen=True)
+class Formula:
+    response: Variable
+    terms: tuple[tuple[Variable, ...], ...]
+    intercept: bool
+    offset: Expr | None
+    has_dot: bool
+    columns: tuple[str, ...]  # all that it names, even to remove them
+    random: "Formula | None" = None  # the left side of (1 + x | site)
+    group: str = ""  # and its right side
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(dict.fromkeys(each for term in self.terms for each in term))
+
+    def feature_of(self, variable: Variable) -> str:
+        """factor(ward) is just ward, unless the formula has ward in another form too."""
+        rivals = (each for each in (self.response, *self.variables) if key(each.feature) == key(variable.feature))
+        clash = variable.is_factor and any(each.tree != variable.tree or not each.is_factor for each in rivals)
+        return f"factor({variable.feature})" if clash else variable.feature
+
+
+@dataclass
+class _Sum:
+    terms: dict[Crossing, None] = field(default_factory=dict)
+    intercept: bool | None = None
+
+
+class _Expander:
+    def __init__(self, dot: Sequence[str]) -> None:
+        self.dot, self.has_dot, self.work = dot, False, 0
+        self.seen: dict[Variable, Variable] = {}
+        self.spellings: dict[str, str] = {}
+        self.offsets: list[Expr] = []
+        self.bars: list[Node] = []
+
+    def respelled(self, tree: Expr) -> Expr:
+        """Letter case does not tell columns apart, so the first spelling of each stands."""
+        return tree.respelled(lambda name: self.spellings.setdefault(key(name), name))
+
+    def variable(self, found: Variable) -> Variable:
+        found = replace(found, tree=self.respelled(found.tree))
+        return self.seen.setdefault(found, found)
+
+    def expand(self, node: Node, on_top: bool = False) -> _Sum:
+        """Offsets and random effects stand only `on_top`, where they are simply added."""
+        if node.kind == "group":
+            if node.args[0].kind != "chain" or node.args[0].value not in ("|", "||"):
+                return self.expand(node.args[0], on_top)
+            self.bars.append(node.args[0])
+        elif node.calls("offset"):
+            self.offsets.append(self.respelled(tree_of(node.arguments("x")["x"])))
+            if self.offsets[-1].kind == "text":
+                raise node.error("an offset is a number.")
+        else:
+            return self._terms(node, on_top)
+        if not on_top:
+            raise node.error("this can only be added to a formula, with +.")
+        return _Sum()
+
+    def _terms(self, node: Node, on_top: bool) -> _Sum:
+        if (value := literal(node)) in (0, 1, -1):
+            return _Sum(intercept=value == 1)
+        if node.kind == "chain" and node.value in ("+", "-", "*", "/", ":", "%in%", "^"):
+            total = self.expand(node.args[0], on_top and node.value in "+-")
+            for mark, each in zip(node.marks[1:], node.args[1:], strict=True):
+                total = self._combine(total, mark, each, on_top)
+                if len(total.terms) > MAX_TERMS:
+                    raise each.error(f"this expands to more than {MAX_TERMS:,} terms.")
+            return total
+        if node.kind == "prefix" and node.value != "!":
+            return self._combine(_Sum(), node.value, node.args[0], on_top)
+        if node.kind == "chain" and node.value in ("|", "||", "~"):
+            raise node.args[1].error(f"'{node.value}' cannot stand before this. A random effect is written (1 | site).")
+        if (node.kind, node.value) == ("name", "."):
+            self.has_dot, found = True, list(map(variable_named, self.dot))
+        else:
+            found = [variable_of(node)]
+        return _Sum(dict.fromkeys(frozenset([self.variable(each)]) for each in found))
+
+    def _combine(self, left: _Sum, mark: str, node: Node, on_top: bool) -> _Sum:
+        if mark == "^":
+            terms = left.terms
+            for _ in range(whole_number(node, 1, MAX_ORDER) - 1):
+                terms = self._cross(left.terms, terms, node)
+            return _Sum(terms, left.intercept)
+        right = self.expand(node, on_top and mark == "+")
+        intercept = left.intercept if right.intercept is None else right.intercept != (mark == "-")
+        if mark == "-":
+            return _Sum({term: None for term in left.terms if term not in right.terms}, intercept)
+        if mark == "+":
+            return _Sum(left.terms | right.terms, intercept)
+        if mark == "%in%":
+            return _Sum(self._cross(left.terms, [frozenset().union(*right.terms)], node), intercept)
+        if mark == "/":
+            return _Sum(left.terms | self._cross([frozenset().union(*left.terms)], right.terms, node), intercept)
+        crossed = self._cross(left.terms, right.terms, node)
+        return _Sum(left.terms | right.terms | crossed if mark == "*" else crossed, intercept)
+
+    def _cross(self, left: Collection[Crossing], right: Collection[Crossing], node: Node) -> dict[Crossing, None]:
+        self.work += len(left) * len(right)
+        crossed = {} if self.work > MOST_WORK else dict.fromkeys(one | other for one in left for other in right)
+        if self.work > MOST_WORK or len(crossed) > MAX_TERMS:
+            raise node.error(f"this expands to more than {MAX_TERMS:,} terms.")
+        if any(len(each) > MAX_ORDER for each in crossed):
+            raise node.error(f"an interaction may have {MAX_ORDER} variables.")
+        return crossed
+
+    def ordered(self, total: _Sum) -> tuple[tuple[Variable, ...], ...]:
+        place = {each: index for index, each in enumerate(self.seen)}
+        return tuple(tuple(sorted(term, key=place.__getitem__)) for term in sorted(total.terms, key=len))
+
+
+@lru_cache(maxsize=64)
+def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
+    """`dot` holds the columns that a dot stands for."""
+    node, expander = parse("--formula", text), _Expander(dot)
+    if node.kind != "chain" or node.marks != ("", "~"):
+        raise node.error("a formula has an outcome, one ~ and terms, such as cost ~ age + sex.")
+    left, right = node.args
+    response = expander.variable(variable_of(left))
+    if response.shape or left.bare.marks[1:2] == ("+",):
+        raise left.error("the outcome is one column or expression. Write a sum as I(a + b).")
+    fixed = expander.expand(right, on_top=True)
+    if frozenset([response]) in fixed.terms or any(response in term for term in fixed.terms):
+        raise right.error("the outcome cannot also be a term.")
+    try:
+        offset = applied("+", *expander.offsets) if len(expander.offsets) > 1 else next(iter(expander.offsets), None)
+    except ValidationError:
+        raise right.error("the offsets are too long.") from None
+    random, group = None, ""
+    for bar in expander.bars:
+        if random or bar.marks != ("", "|") or bar.args[1].kind not in ("name", "quoted"):
+            raise bar.error("there may be one random part, such as (1 | site) or (1 + age | site).")
+        own, group = expander.expand(bar.args[0]), bar.args[1].value
+        random = Formula(response, expander.ordered(own), own.intercept is not False, None, False, ())
+    columns = tuple(expander.spellings.values())
+    terms, intercept = expander.ordered(fixed), fixed.intercept is not False
+    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group)

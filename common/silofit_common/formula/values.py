@@ -1,0 +1,118 @@
+"""The value of a tree in each row. NaN is missing or undefined, and truth is 1 or 0 with R's rules for NA."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Protocol
+
+import numpy as np
+
+from silofit_common.arrays import Floats, Ints
+from silofit_common.formula.tree import FUNCTIONS, Expr
+from silofit_common.limits import MAX_LEVELS
+from silofit_common.names import as_number, level_key, spell
+
+
+@dataclass(frozen=True)
+class Coded:
+    codes: Ints  # -1 where it is missing
+    labels: Sequence[str]
+
+    def among(self, wanted: Sequence[str]) -> Floats:
+        keys = set(map(level_key, wanted))
+        return np.array([*(level_key(label) in keys for label in self.labels), np.nan])[self.codes]
+
+
+class Inputs(Protocol):
+    """Columns by name."""
+
+    def __len__(self) -> int: ...
+
+    def numbers(self, column: str) -> Floats: ...
+
+    def coded(self, column: str) -> Coded: ...
+
+    def among(self, column: str, values: Sequence[str]) -> Floats:
+        """Whether each cell holds one of the values, or NaN where it is missing."""
+
+
+_NUMERIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in (*FUNCTIONS, "negative")},
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "^": np.power,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "!": np.logical_not,
+    "==": np.equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+}
+
+
+def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
+    op, args = tree.op, tree.args
+    if not args:
+        return inputs.numbers(tree.text) if op == "column" else np.full(len(inputs), (*tree.numbers, np.nan)[0])
+    if op == "event" and not tree.labels:
+        codes = coded_of(args[0], inputs).codes
+        return np.where(codes < 0, np.nan, codes > 0)
+    if op in ("is", "%in%", "is.na", "event"):
+        found = _among(args[0], tree.labels, inputs)
+        return 1.0 * np.isnan(found) if op == "is.na" else np.nan_to_num(found) if op == "%in%" else found
+    values = [numbers_of(each, inputs) for each in args]
+    if op == "ifelse":
+        return np.where(np.isnan(values[0]), np.nan, np.where(values[0] != 0, values[1], values[2]))
+    unknown = np.isnan(values).any(axis=0)
+    if op in ("&", "|"):
+        settled = (np.equal(values, 0) if op == "&" else np.abs(values) > 0).any(axis=0)
+        return np.where(settled, op == "|", np.where(unknown, np.nan, op == "&"))
+    with np.errstate(all="ignore"):
+        result = reduce(_NUMERIC[op], values) if len(values) > 1 else _NUMERIC[op](values[0])
+    return np.where(unknown, np.nan, result)
+
+
+def _among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
+    if tree.op == "column":
+        return inputs.among(tree.text, labels)
+    if tree.kind == "text":
+        return coded_of(tree, inputs).among(labels)
+    values, wanted = numbers_of(tree, inputs), [as_number(label) for label in labels]
+    return np.where(np.isnan(values), np.nan, np.isin(values, [each for each in wanted if each is not None]))
+
+
+def coded_of(tree: Expr, inputs: Inputs) -> Coded:
+    """Raises OverflowError for numbers with too many different values."""
+    op, args = tree.op, tree.args
+    if op == "column":
+        return inputs.coded(tree.text)
+    if op == "text":
+        return Coded(np.zeros(len(inputs), np.int64), [tree.text])
+    if op == "factor":
+        inner = coded_of(args[0], inputs)
+        return replace(inner, codes=np.where(inner.among(tree.labels) == 1, inner.codes, -1)) if tree.labels else inner
+    if op == "cut":
+        return _cut(tree, numbers_of(args[0], inputs))
+    if tree.kind == "text":
+        test, yes, no = numbers_of(args[0], inputs), coded_of(args[1], inputs), coded_of(args[2], inputs)
+        codes = np.where(test != 0, yes.codes, np.where(no.codes < 0, -1, no.codes + len(yes.labels)))
+        return Coded(np.where(np.isnan(test), -1, codes), [*yes.labels, *no.labels])
+    values = numbers_of(tree, inputs)
+    known = np.isfinite(values)
+    if len(levels := np.array([0.0, 1.0]) if tree.kind == "truth" else np.unique(values[known])) > MAX_LEVELS:
+        raise OverflowError
+    labels = ["FALSE", "TRUE"] if tree.kind == "truth" else [spell(each) for each in levels.tolist()]
+    return Coded(np.where(known, np.searchsorted(levels, values), -1), labels)
+
+
+def _cut(tree: Expr, values: Floats) -> Coded:
+    codes = np.searchsorted(tree.numbers, values, "right" if tree.text.startswith("[)") else "left") - 1
+    if tree.text == "[]":
+        codes[values == tree.numbers[0]] = 0
+    if tree.text == "[)]":
+        codes[values == tree.numbers[-1]] = len(tree.labels) - 1
+    return Coded(np.where(codes < len(tree.labels), codes, -1), tree.labels)

@@ -1,0 +1,50 @@
+"""Counts."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.losses.family import Family, log_factorial, x_log
+from silofit_common.losses.links import IDENTITY, LOG
+
+
+class Poisson(Family):
+    name = "poisson-log"
+    title = "Poisson regression"
+    link = LOG
+    domain = "count"
+    known_dispersion = True
+    ratio: ClassVar[str | None] = "rate ratio"
+
+    def variance(self, mean: Any) -> tuple[Any, Any]:
+        return mean, 1.0
+
+    def half_deviance(self, y: Any, mean: Any) -> Any:
+        return x_log(y, y / mean) - y + mean + np.where(mean < 0, np.nan, 0.0)
+
+    def gradient(self, y: Any, eta: Any) -> Any:
+        return np.exp(eta) - y
+
+    def information(self, y: Any, eta: Any) -> Any:
+        return self.link.slope(eta) if self.ratio else super().information(y, eta)
+
+    def guess(self, y: Floats, mean: float) -> Floats:
+        """Near y where counts are large, and near the mean where events are rare."""
+        return mean * (1 + y) / (1 + mean)
+
+    def saturated(self, y: Floats, weights: Floats) -> Floats:
+        return np.asarray(weights * (x_log(y, y) - y - log_factorial(y)))
+
+
+class AdditivePoisson(Poisson):
+    name = "poisson-identity"
+    title = "Poisson regression with the identity link"
+    link = IDENTITY
+    ratio = None
+
+    def gradient(self, y: Any, eta: Any) -> Any:
+        return 1 - y / eta
+
+    def guess(self, y: Floats, mean: float) -> Floats:
+        return np.full(len(y), mean)

@@ -1,0 +1,92 @@
+"""Fitted values and their intervals, from a design in the data's units. An offset is the design's last column."""
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.errors import InputError
+from silofit_common.losses.links import INVERSE, LINKS, Link
+from silofit_common.names import key, listing, suggestion
+from silofit_common.results.model import OFFSET, ModelFile
+
+
+def site_of(model: ModelFile, site: str) -> str:
+    for name in model.site_intercepts or model.sites:
+        if key(name) == key(site):
+            return name
+    raise InputError(
+        f"The model has no site '{site}'.{suggestion(site, model.sites)} Its sites are {listing(model.sites)}."
+    )
+
+
+def intercept_for(model: ModelFile, site: str | None) -> float:
+    """With site effects and no site, this is the mean of the sites' intercepts, weighted by their rows."""
+    return model.intercept if site is None else (model.site_intercepts or {}).get(site_of(model, site), model.intercept)
+
+
+def slopes_of(model: ModelFile) -> Floats:
+    return np.array([*model.coefficients.values(), *[1.0] * (OFFSET in model.derived)])
+
+
+def link_of(model: ModelFile) -> Link:
+    if model.link not in LINKS:
+        raise InputError(f"The model has the {model.link} link, which this silofit does not know. Upgrade silofit.")
+    return LINKS[model.link]
+
+
+def linear_predictor(model: ModelFile, design: Floats, site: str | None) -> Floats:
+    return design @ slopes_of(model) + intercept_for(model, site)
+
+
+def predict(model: ModelFile, design: Floats, site: str | None) -> Floats:
+    return np.asarray(link_of(model).to_mean(linear_predictor(model, design, site)))
+
+
+def why_no_intervals(model: ModelFile) -> str | None:
+    if model.inference is None or model.df_resid is None:
+        return model.no_inference_reason or "it has no standard errors"
+    errors = model.standard_errors or {}
+    if any(
+        error is None and (model.coefficients.get(name) != 0 or not model.job.get("formula"))
+        for name, error in errors.items()
+    ):
+        return "some of its columns are linearly dependent, or have no finite coefficient"
+    return None
+
+
+def interval(model: ModelFile, design: Floats, level: float, site: str | None, kind: str) -> tuple[Floats, Floats]:
+    """A "prediction" interval is for a new row of weight 1, and a "confidence" interval for the fitted value."""
+    from scipy.special import stdtrit
+
+    if not 0 < level < 1:
+        raise InputError("The level of an interval is between 0 and 1, such as 0.95.")
+    if kind not in ("prediction", "confidence"):
+        raise InputError('The kind of an interval is "prediction" or "confidence".')
+    if (reason := why_no_intervals(model)) or (inference := model.inference) is None:
+        raise InputError(f"This model gives no {kind} intervals: {reason}.")
+    if kind == "prediction" and (inference.kind != "classical" or model.glm):
+        raise InputError(
+            "Prediction intervals need normal errors of one size, which Huber and HC1 fits do not assume, nor do "
+            "quantiles, clusters and families. --confidence gives an interval for the fitted value."
+        )
+    if model.site_intercepts and site is None and kind == "prediction":
+        raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
+    terms = design[:, : len(model.terms)]
+    if not model.job.get("no_intercept"):
+        terms = np.hstack(
+            [np.tile(_intercepts(model, site), (len(terms), 1)), terms - [t.mean for t in model.terms.values()]]
+        )
+    variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
+    reach = stdtrit(model.test_df, (1 + level) / 2) * np.sqrt(variance + inference.sigma**2 * (kind == "prediction"))
+    eta, link = linear_predictor(model, design, site), link_of(model)
+    if link is INVERSE:  # an interval that reaches 0 has no upper end
+        with np.errstate(divide="ignore"):
+            return 1 / (eta + reach), 1 / np.maximum(eta - reach, 0.0)
+    return link.to_mean(eta - reach), link.to_mean(eta + reach)
+
+
+def _intercepts(model: ModelFile, site: str | None) -> list[float]:
+    if not (own := model.site_intercepts):
+        return [1.0]
+    if site is None:
+        return [model.sites[name].rows / sum(model.sites[each].rows for each in own) for name in own]
+    return [float(name == site_of(model, site)) for name in own]

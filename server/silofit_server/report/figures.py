@@ -1,0 +1,104 @@
+"""A model's figures: each curve and interaction with its band, and the calibration of a yes/no outcome."""
+
+from typing import Any
+
+import numpy as np
+
+from silofit_common.design.chosen import design_at
+from silofit_common.design.stored import term_of
+from silofit_common.errors import InputError
+from silofit_common.results.fitted import interval, predict, why_no_intervals
+from silofit_common.results.model import GlmRecord, ModelFile
+from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
+from silofit_server.report.wording import number
+
+MOST_FIGURES, POINTS, MOST_LEVELS = 12, 80, 12
+
+
+def figures_of(model: ModelFile) -> dict[str, str]:
+    """SVG text, by file name."""
+    drawn = (_effect(model, *each) for each in _drawn(model)[:MOST_FIGURES])
+    found = {f"effect-{number}.svg": each for number, each in enumerate(filter(None, drawn), 1)}
+    return found | ({"calibration.svg": _calibration(model.glm)} if model.glm and model.glm.calibration else {})
+
+
+def _drawn(model: ModelFile) -> list[tuple[str, str | None]]:
+    """The feature along each figure, and the one that has a line for each of its values."""
+    pairs: dict[tuple[str, str | None], None] = {}
+    for record in (each for each in model.terms.values() if each.built):
+        features = dict.fromkeys(column for column, _ in term_of(record).reads)
+        along, *others = sorted(features, key=lambda name: len(_values(model, name, POINTS)) < POINTS)
+        pairs |= dict.fromkeys((along, by) for by in [*others, None][: len(others) or 1])
+    crossed = {along for along, by in pairs if by}
+    return [(along, by) for along, by in pairs if by or along not in crossed]
+
+
+def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
+    if feature in model.levels:
+        return model.levels[feature][: min(MOST_LEVELS, max(points, len(COLOURS)))]
+    low, mean, high = (ends := model.features[feature]).low, ends.mean, ends.high
+    if (low, high) == (0, 1):
+        return [0.0, 1.0]
+    return (
+        np.linspace(low, high, points).tolist()
+        if points > 3
+        else [float(f"{v:.3g}") for v in ((low + mean) / 2, mean, (mean + high) / 2)]
+    )
+
+
+def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
+    xs, lines = _values(model, along, POINTS), {}
+    for value in _values(model, by, 3) if by else [""]:
+        try:
+            design = design_at(model, {along: xs} | ({by: [value] * len(xs)} if by else {}))
+        except InputError:  # another feature mixes this column with one that has no usual value
+            return None
+        middle = predict(model, design, None)
+        low, high = (middle, middle) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence")
+        lines[f"{by} = {value if isinstance(value, str) else number(value, 3)}"] = (
+            low.tolist(),
+            middle.tolist(),
+            high.tolist(),
+        )
+    as_curve = len(xs) == POINTS
+    places = xs if as_curve else list(range(len(xs)))
+    figure = Figure(
+        f"{model.target} by {along}" + (f" and {by}" if by else ""),
+        span(places, 0.0) if as_curve else (-0.5, len(xs) - 0.5),
+        span(value for each in lines.values() for part in each for value in part),
+        right=min(CHARACTER * max(map(len, lines)) + 30, 190) if by else 16,
+    )
+    room = int(380 / CHARACTER / len(xs)) + 1
+    figure.across(
+        along,
+        None if as_curve else {p: shortened(x if isinstance(x, str) else number(x), room) for p, x in enumerate(xs)},
+    )
+    figure.up(f"probability of {model.target}" if model.job.get("family") == "binomial" else f"fitted {model.target}")
+    for index, ((label, (low_, middle_, high_)), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
+        if as_curve:
+            figure.area([*zip(places, low_, strict=True), *zip(places[::-1], high_[::-1], strict=True)], colour)
+            figure.line(zip(places, middle_, strict=True), colour)
+        for place, *ends, centre in () if as_curve else zip(places, low_, high_, middle_, strict=True):
+            place += 0.1 * (index - (len(lines) - 1) / 2)
+            figure.line([(place, end) for end in ends], colour)
+            figure.dot(place, centre, colour)
+        if by:
+            figure.text(
+                WIDTH - figure.right + 10,
+                figure.top + 12 + 18 * index,
+                shortened(label, 26),
+                "start",
+                f'fill="{colour}"',
+            )
+    return str(figure)
+
+
+def _calibration(glm: GlmRecord) -> str:
+    ends = span([0.0, *(share for each in glm.calibration for share in each[:2])])
+    figure = Figure("Calibration, by tenth of the rows", ends, ends)
+    figure.across("fitted probability")
+    figure.up("observed share")
+    figure.line([(ends[0], ends[0]), (ends[1], ends[1])], COLOURS[-1], 1, dashed=True)
+    for fitted, observed, _ in glm.calibration:
+        figure.dot(fitted, observed, COLOURS[0])
+    return str(figure)

@@ -1,0 +1,25 @@
+"""The files beside model.json: tables as CSV, and figures as SVG."""
+
+from typing import Any
+
+from silofit_common.files import csv_bytes
+from silofit_common.results.coefficients import coefficients
+from silofit_common.results.flow import flow_table
+from silofit_common.results.model import ModelFile
+from silofit_server.report.figures import figures_of
+
+
+def coefficient_rows(model: ModelFile) -> list[list[Any]]:
+    """With the headings of R's broom package."""
+    headings: list[Any] = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
+    return [headings, *([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high] for r in coefficients(model))]
+
+
+def files_of(model: ModelFile) -> dict[str, bytes]:
+    headings, lines = flow_table(model)
+    tables: dict[str, list[list[Any]]] = {"coefficients.csv": coefficient_rows(model), "flow.csv": [headings, *lines]}
+    if stored := model.covariance:
+        rows = ([name, *row] for name, row in zip(stored.terms, stored.matrix, strict=True))
+        tables["vcov.csv"] = [["term", *stored.terms], *rows]
+    figures = {name: text.encode() for name, text in figures_of(model).items()}
+    return {name: csv_bytes(rows) for name, rows in tables.items()} | figures

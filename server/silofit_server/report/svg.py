@@ -1,0 +1,89 @@
+"""Figures as SVG text that stands alone, and also sits in the report. Every name in one is escaped."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+
+from silofit_common.console import printable
+
+COLOURS = ("#1f66b0", "#c2571a", "#2a8a57", "#7b4ab0", "#a3324f", "#56626f")
+WIDTH, CHARACTER = 560, 6.6  # in pixels
+Point = tuple[float, float]
+
+
+def ticks(low: float, high: float) -> list[float]:
+    rough = (high - low) / 6
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(each * unit for each in (1, 2, 5, 10) if each * unit >= rough)
+    return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def span(values: Iterable[float], margin: float = 0.04) -> tuple[float, float]:
+    finite = [each for each in values if math.isfinite(each)] or [0.0]
+    low, high = min(finite), max(finite)
+    room = max((high - low) * margin, 1e-9 * abs(high)) if low < high else abs(high) / 10 or 1.0
+    return low - room, high + room
+
+
+def shortened(text: str, most: int = 40) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+@dataclass
+class Figure:
+    title: str
+    x: tuple[float, float]
+    y: tuple[float, float]
+    height: float = 330
+    left: float = 72
+    right: float = 16
+    top: float = 34
+    parts: list[str] = field(default_factory=list)
+
+    def at(self, x: float, y: float) -> Point:
+        across, up = ((min(max(v, low), high) - low) / (high - low) for v, (low, high) in ((x, self.x), (y, self.y)))
+        bottom = self.height - 46
+        return round(self.left + across * (WIDTH - self.left - self.right), 1), round(
+            bottom - up * (bottom - self.top), 1
+        )
+
+    def text(self, x: float, y: float, words: str, anchor: str = "middle", style: str = "") -> None:
+        self.parts.append(
+            f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{escape(printable(words))}</text>'
+        )
+
+    def _shape(self, kind: str, points: Iterable[Point], style: str) -> None:
+        places = (self.at(x, y) for x, y in points if not math.isnan(x + y))
+        self.parts.append(f'<{kind} points="{" ".join(f"{x},{y}" for x, y in places)}" {style}/>')
+
+    def line(self, points: Iterable[Point], colour: str, width: float = 2, dashed: bool = False) -> None:
+        dashes = ' stroke-dasharray="4 4"' * dashed
+        self._shape("polyline", points, f'fill="none" stroke="{colour}" stroke-width="{width}"{dashes}')
+
+    def area(self, points: Iterable[Point], colour: str, opacity: float = 0.16) -> None:
+        self._shape("polygon", points, f'fill="{colour}" opacity="{opacity}"')
+
+    def dot(self, x: float, y: float, colour: str, radius: float = 3.5) -> None:
+        self.parts.append('<circle cx="{}" cy="{}" r="{:.1f}" fill="{}"/>'.format(*self.at(x, y), radius, colour))
+
+    def across(self, label: str, marks: Mapping[float, str] | None = None) -> None:
+        for x, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.x)}).items():
+            self.line([(x, self.y[0]), (x, self.y[1])], "#e3e7ec", 1)
+            self.text(self.at(x, 0)[0], self.height - 30, words)
+        self.text((self.left + WIDTH - self.right) / 2, self.height - 10, shortened(label, 70))
+
+    def up(self, label: str) -> None:
+        for y in ticks(*self.y):
+            self.line([(self.x[0], y), (self.x[1], y)], "#e3e7ec", 1)
+            self.text(self.left - 6, self.at(0, y)[1] + 4, f"{y:.6g}", "end")
+        self.text(-(self.top + self.height - 46) / 2, 14, shortened(label), style='transform="rotate(-90)"')
+
+    def __str__(self) -> str:
+        title, heading = (escape(printable(each)) for each in (self.title, shortened(self.title, 80)))
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" class="figure" viewBox="0 0 {WIDTH} {self.height}" '
+            f'width="{WIDTH}" height="{self.height}" role="img" font-family="Helvetica, Arial, sans-serif" '
+            f'font-size="12" fill="#1c2530"><title>{title}</title><rect width="100%" height="100%" fill="#fff"/>'
+            f'<text x="4" y="16" font-weight="bold">{heading}</text>{"".join(self.parts)}</svg>'
+        )

@@ -1,0 +1,167 @@
+"""What a formula's transforms need from the pooled rows: means, sds, knots and orthogonal polynomials."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Curve, Number
+from silofit_common.errors import InputError
+from silofit_common.formula.formula import Formula
+from silofit_common.formula.tree import applied, constant
+from silofit_common.formula.variables import Shape, Variable
+from silofit_common.job import Job
+from silofit_common.names import key
+from silofit_common.protocol.request import Request, symmetric
+from silofit_common.protocol.survey import CountsBelow
+from silofit_common.protocol.training import Gram
+from silofit_common.results.model import FeatureRecord
+from silofit_server.federation.totals import Ask
+from silofit_server.survey.columns import reserved_columns
+from silofit_server.survey.curves import orthonormal_mix, power_columns, spline_columns
+from silofit_server.survey.moments import pooled_moments
+from silofit_server.survey.quantiles import quantiles
+
+# A boundary knot leaves out this share of the rows, or this many. An extreme would be one person's value.
+OUTER_SHARE, OUTER_ROWS = 0.01, 5
+
+
+@dataclass
+class Shapes:
+    curves: dict[Variable, list[Curve]] = field(default_factory=dict)
+    knots: dict[str, list[float]] = field(default_factory=dict)
+    features: dict[str, FeatureRecord] = field(default_factory=dict)
+
+
+def formula_of(job: Job, selection: Selection) -> Formula | None:
+    """With the terms that this selection has the features for."""
+    plain = (name for name in selection.features if name not in selection.trees)
+    if (formula := job.parsed(name for name in plain if key(name) not in reserved_columns(job))) is None:
+        return None
+    known = set(map(key, selection.features))
+    terms = (term for term in formula.terms if all(key(formula.feature_of(each)) in known for each in term))
+    return replace(formula, terms=tuple(terms))
+
+
+def features_of(formula: Formula, selection: Selection) -> dict[Variable, str]:
+    names = {key(name): name for name in selection.features}
+    return {each: names[key(formula.feature_of(each))] for each in formula.variables}
+
+
+def _drawn(formula: Formula, selection: Selection) -> list[str]:
+    """The numbers behind curves and interactions."""
+    names = features_of(formula, selection)
+    found = (names[each] for term in formula.terms for each in term if each.shape or len(term) > 1)
+    return [name for name in dict.fromkeys(found) if name not in selection.categorical]
+
+
+def shape_requests(job: Job, plan: Plan) -> list[Request]:
+    if (formula := formula_of(job, plan.selection)) is None or not _drawn(formula, plan.selection):
+        return []
+    orthogonal = any(each.shape and each.shape.family == "poly" for each in formula.variables)
+    return [CountsBelow(plan=plan, thresholds=np.zeros((0, 1))), *[Gram(plan=plan)] * orthogonal]
+
+
+def find_shapes(job: Job, ask: Ask, selection: Selection, rows: int, note: Say) -> tuple[Selection, Shapes]:
+    """The selection comes back with the constants of each `scale` in its trees."""
+    if (formula := formula_of(job, selection)) is None:
+        return selection, Shapes()
+    names, drawn, shapes = features_of(formula, selection), _drawn(formula, selection), Shapes()
+    scaled = {names[each]: each.scale for each in names if each.scale}
+    scaled |= {selection.target: formula.response.scale} if formula.response.scale and selection.target else {}
+    if not (drawn or scaled):
+        return selection, shapes
+    numbers = list(dict.fromkeys([*drawn, *(name for name in scaled if name != selection.target)]))
+    plan = Plan.unscaled(selection, tuple(Number(column=name) for name in numbers), {})
+    mean, sd, _ = pooled_moments(ask, plan, rows)
+    moments = dict(zip([*numbers, selection.target], zip(mean.tolist(), sd.tolist(), strict=True), strict=True))
+    for name in (*scaled, *(names[each] for each in names if each.shape)):
+        if not moments[name][1]:
+            raise InputError(f"'{name}' is constant, so it cannot be scaled or make a curve. Leave it out.")
+    outer = min(max(OUTER_SHARE, OUTER_ROWS / rows), 0.2)
+    found = _quantiles(ask, selection, formula, {name: moments[name] for name in drawn}, rows, outer)
+    for variable, name in names.items():
+        if (shape := variable.shape) is None:
+            continue
+        if shape.family in ("bs", "ns"):
+            shapes.knots[variable.name] = knots = _knots(variable, found[name], outer, note)
+            shapes.curves[variable] = spline_columns(variable, name, knots)
+        elif shape.family == "raw":
+            shapes.curves[variable] = power_columns(variable, name, 0.0, 1.0)
+        else:
+            powers = Plan.unscaled(selection, tuple(power_columns(variable, name, *moments[name])), {})
+            mix = orthonormal_mix(variable, symmetric(ask(Gram(plan=powers, weighted=False))["gram"][0]))
+            shapes.curves[variable] = power_columns(variable, name, *moments[name], mix)
+    trees, moves = dict(selection.trees), dict[str, tuple[float, float]]()
+    for name, (centres, divides) in scaled.items():  # R divides by the root mean square about the centre, with n − 1
+        centre = moments[name][0] * centres
+        size = (
+            math.hypot(moments[name][1], moments[name][0] - centre) * math.sqrt(rows / (rows - 1)) if divides else 1.0
+        )
+        trees[name], moves[name] = (
+            applied("/", applied("-", trees[name], constant(centre)), constant(size)),
+            (centre, size),
+        )
+    for name in drawn:
+        (average, spread), (centre, size) = moments[name], moves.get(name, (0.0, 1.0))
+        ends = (0.0, 1.0) if is_binary(average, spread) else (found[name][outer], found[name][1 - outer])
+        average, low, high = ((each - centre) / size for each in (average, *ends))
+        shapes.features[name] = FeatureRecord(mean=average, low=low, high=high)
+    return selection.but(derived=tuple(trees.items())), shapes
+
+
+def is_binary(mean: float, sd: float) -> bool:
+    """Whether these are the moments of zeros and ones."""
+    return 0 < mean < 1 and math.isclose(sd * sd, mean * (1 - mean), rel_tol=1e-9)
+
+
+def _knot_shares(shape: Shape | None) -> list[float]:
+    count = shape.inner_knots if shape and shape.knots is None else 0
+    return [(index + 1) / (count + 1) for index in range(count)]
+
+
+def _quantiles(
+    ask: Ask, selection: Selection, formula: Formula, moments: dict[str, tuple[float, float]], rows: int, outer: float
+) -> dict[str, dict[float, float]]:
+    """To ten digits where they make knots. Otherwise they only bound a plot, and one pass will do."""
+    if not moments:
+        return {}
+    splines = [each.shape for each in formula.variables if each.shape and each.shape.family in ("bs", "ns")]
+    shares = sorted({outer, 1 - outer, *(share for each in splines for share in _knot_shares(each))})
+    digits = 9 if any(_knot_shares(each) or each.boundary is None for each in splines) else 1
+    mean, sd = np.array([(mean, sd or 1.0) for mean, sd in moments.values()]).T
+    plan = Plan.unscaled(selection, tuple(Number(column=name) for name in moments), {}).but(fill=mean)
+    found, _ = quantiles(
+        lambda edges: ask(CountsBelow(plan=plan, thresholds=edges))["counts"],
+        rows,
+        shares,
+        (mean - 10.1 * sd, mean + 10.2 * sd),  # Cantelli's inequality
+        lambda _, doubt: doubt.max(axis=1) <= sd * (2e-11 if digits > 1 else 0.1),
+        cuts=256,
+    )
+    return {
+        name: {
+            share: round(value, digits - math.floor(math.log10(size))) for share, value in zip(shares, row, strict=True)
+        }
+        for name, row, size in zip(moments, found.tolist(), sd.tolist(), strict=True)
+    }
+
+
+def _knots(variable: Variable, found: dict[float, float], outer: float, note: Say) -> list[float]:
+    shape = variable.shape
+    assert shape
+    low, high = shape.boundary or (found[outer], found[1 - outer])
+    if shape.knots:  # the boundary makes room for knots that were asked for
+        margin = (max(high, shape.knots[-1]) - min(low, shape.knots[0])) / 20
+        low, high = (
+            low if low < shape.knots[0] else shape.knots[0] - margin,
+            high if high > shape.knots[-1] else shape.knots[-1] + margin,
+        )
+    if not low < high:
+        raise InputError(f"{variable.name} has nearly all its rows at one value. Give Boundary.knots, or use cut().")
+    wanted = shape.knots or [found[share] for share in _knot_shares(shape)]
+    if len(inner := sorted({each for each in wanted if low < each < high})) < len(wanted):
+        note(f"{variable.name} has fewer columns than asked for, because some of its knots fall together.")
+    return [low, *inner, high]

@@ -1,0 +1,79 @@
+"""Tests of linear combinations of a model's coefficients, from its stored covariance."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.errors import InputError
+from silofit_common.names import listing, suggestion
+from silofit_common.results.coefficients import coefficients, wald_test
+from silofit_common.results.model import ModelFile
+
+Hypothesis = str | Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """For one combination the statistic is t, or z where `df` is empty. For several it is F, or χ² with one `df`."""
+
+    statistic: float
+    df: list[int]
+    p: float
+    estimate: float | None = None  # this and the rest are for one combination
+    se: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def contrast(model: ModelFile, hypotheses: Sequence[Hypothesis], level: float) -> Contrast:
+    from scipy.special import stdtr, stdtrit
+
+    if model.covariance is None:
+        raise InputError(f"This model has no standard errors: {model.no_inference_reason}.")
+    if not hypotheses or not 0 < level < 1:
+        raise InputError('Give a hypothesis, such as "age = 0", and a level between 0 and 1.')
+    names, table = model.covariance.terms, {row.term: row for row in coefficients(model)}
+    expanded: list[Hypothesis] = []
+    for each in hypotheses:
+        group = model.groups.get(each) if isinstance(each, str) else None
+        expanded += [{name: 1.0} for name in group if table[name].error is not None] if group else [each]
+    rows = np.array([_row(each, names) for each in expanded]).reshape(-1, len(names) + 1)
+    weights = rows[:, :-1]
+    for name in (name for index, name in enumerate(names) if weights[:, index].any() and table[name].error is None):
+        raise InputError(f"'{name}' has no standard error, so it cannot be tested.")
+    estimates = weights @ [table[name].estimate for name in names]
+    covariance = weights @ np.array(model.covariance.matrix) @ weights.T
+    if (joint := wald_test(estimates + rows[:, -1], covariance, df := model.test_df)) is None:
+        raise InputError("These hypotheses cannot be tested together: one follows from the others, or is empty.")
+    if len(rows) > 1:
+        return Contrast(joint.statistic, joint.df, joint.p)
+    estimate, error = float(estimates[0]), math.sqrt(covariance[0, 0])
+    t, reach = (estimate + float(rows[0, -1])) / error, float(stdtrit(df, (1 + level) / 2)) * error
+    return Contrast(t, joint.df[1:], 2 * float(stdtr(df, -abs(t))), estimate, error, estimate - reach, estimate + reach)
+
+
+def _row(hypothesis: Hypothesis, names: list[str]) -> Floats:
+    """A weight for each coefficient, and then a constant. The hypothesis is that they add up to 0."""
+    if not isinstance(hypothesis, str):
+        for name in hypothesis.keys() - set(names):
+            raise InputError(f"The model has no coefficient '{name}'.{suggestion(name, names)}")
+        return np.array([*(hypothesis.get(name, 0.0) for name in names), 0.0], np.float64)
+    # The names hold brackets and equals signs of their own, so they are found first, the longest before the others.
+    known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    piece = re.compile(rf"\s*([-+]?)\s*(?:(\d*\.?\d+(?:[eE][-+]?\d+)?)\s*\*?\s*)??(?:`?({known})`?)?\s*(?=[-+=]|$)")
+    row, place, side = np.zeros(len(names) + 1), 0, 1.0
+    while place < len(hypothesis):
+        if hypothesis[place] == "=" and side > 0:
+            place, side = place + 1 + hypothesis.startswith("==", place), -1.0
+        if not (found := piece.match(hypothesis, place)) or not (found[2] or found[3]):
+            rest = hypothesis[place:].strip(" +-").split(" = ")[0]
+            raise InputError(
+                f"Cannot read '{rest}' as coefficients.{suggestion(rest, names)} There are {listing(names)}."
+            )
+        row[names.index(found[3]) if found[3] else -1] += side * float(found[1] + (found[2] or "1"))
+        place = found.end()
+    return row

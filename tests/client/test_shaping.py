@@ -1,0 +1,94 @@
+"""Formulas, filters, weights and families enforce their guards under the standard policy."""
+
+import json
+
+import numpy as np
+import pytest
+
+import silofit
+from silofit_client.release.policy import Policy
+from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.terms import Number
+from silofit_common.formula.tree import Expr
+from silofit_common.losses.poisson import Poisson
+from silofit_common.losses.quantile import Quantile
+from silofit_common.protocol.envelope import request_parts
+from silofit_common.protocol.request import Fault
+from silofit_common.protocol.training import Irls, Measure
+from support.clinic import clinics, fit_clinics, pooled_clinics
+from support.wiring import Wiring
+
+
+def changed(**cells):
+    """The clinics, with these values in the first rows of site a."""
+    table = pooled_clinics().copy()
+    for name, values in cells.items():
+        table.loc[table.index[table.site == "a"][: len(values)], name] = values
+    return table
+
+
+@pytest.mark.parametrize(
+    ("table", "job", "words"),
+    [
+        (changed(age=[97.0]), {"where": "age < 97"}, "the filter removes too few rows"),
+        (changed(), {"where": "age > 75"}, "min_rows"),
+        (changed(age=[97.0]), {"formula": "cost ~ I(age + 1e-3 * bmi * (age == 97))"}, "sets too few rows apart"),
+        (changed(age=[97.0]), {"formula": "cost ~ pmin(age, 96)"}, "sets too few rows apart"),
+        (changed(age=[97.0]), {"formula": "cost ~ exp(age)"}, "dominance"),
+        (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 96, 99))"}, "rare level"),
+        (changed(age=[97.0]), {"formula": "cost ~ bs(age, knots=96, degree=1)"}, "leverage"),
+        (changed(w=[1e4]), {"weights": "w"}, "the weights rest on too few rows"),
+        (changed(ward=["west"], plan=["full"]), {"formula": "cost ~ ward * plan"}, "rare combination"),
+        (
+            changed(unit=["icu"] * 6, died=[1, 0, 0, 0, 0, 0]),
+            {"formula": "died ~ unit", "family": "binomial"},
+            "rare combination",
+        ),
+        (changed(cost=[150.0]), {"errors": "hc3"}, "the squared residuals"),
+    ],
+)
+def test_the_site_refuses_and_names_the_rule(table, job, words):
+    with pytest.raises(silofit.InputError, match=words) as refused:
+        fit_clinics(table=table, **{"formula": "cost ~ age"} | job)
+    assert "97" not in str(refused.value).replace("== 97", "")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"formula": "cost ~ log(bmi)"},
+        {"where": "bmi > 20"},
+        {"weights": "bmi"},
+        {"cluster": "bmi"},
+        {"formula": "cost ~ offset(bmi)"},
+    ],
+)
+def test_a_denied_column_is_denied_wherever_it_stands(job):
+    with pytest.raises(silofit.InputError, match="deny_columns"):
+        fit_clinics(policy=Policy(deny_columns=["BMI"]), **{"formula": "cost ~ age"} | job)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "slope", "rule"),
+    [
+        (Irls, Poisson(), 3.0, "min_rows"),
+        (Measure, Poisson(), 3.0, "min_rows"),
+        (Measure, Quantile(bandwidth=1e-4), 0.0, "bandwidth"),
+    ],
+)
+def test_a_server_cannot_shape_the_weights_around_one_row(kind, loss, slope, rule):
+    plan = Plan.unscaled(Selection(target="visits", features=("age",)), (Number(column="age"),), {})
+    fields = {"gradient": True} if kind is Measure else {}
+    request = kind(plan=plan, weights=np.array([0.5 - 80 * slope, slope]), loss=loss, **fields)
+    parts = Wiring(clinics(), Policy()).gates["a"].answer(kind, request_parts(request))
+    assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).text.startswith(rule)
+
+
+def test_a_site_gets_a_tree_and_logs_what_it_means(tmp_path):
+    wiring = Wiring(clinics(), Policy())
+    wiring.gates["a"].audit = tmp_path / "audit"
+    wiring.fit(target=None, formula="cost ~ log(age)", where="bmi>22", strategy="exact")
+    last = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()][-2]
+    assert last["columns"] == ["cost", "age", "bmi"] and last["selection"]["where"] == "(bmi > 22)"
+    with pytest.raises(ValueError, match="no operation"):
+        Expr(op="__import__", text="os")
