@@ -18,7 +18,7 @@ from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Cleaning
-from silofit_common.design.stored import plan_of
+from silofit_common.design.stored import in_empty_cells, plan_of
 from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.job import by_column
@@ -106,6 +106,15 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
                 f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. "
                 "Is it a missing code?"
             )
+    if (
+        not unseen_as_reference
+        and (empty := in_empty_cells(model, RowCells(columns, np.arange(len(table))), columns)).any()
+    ):
+        terms[empty] = np.nan
+        say(
+            f"{table.origin}: {counted(int(empty.sum()), 'row')} cannot be scored: no training row was in "
+            f"{listing(model.empty_cells)}."
+        )
     if table.unmatched is not None:
         terms[table.unmatched] = np.nan
     for name in () if unseen_as_reference else sorted(columns.keys() & model.levels.keys()):

@@ -90,7 +90,8 @@ GLMS = [
       902.245884366, 3083.66453492]),
     # m = glm(visits ~ age * sex + ward + offset(log(years)), poisson, d, weights=w)
     # v = vcovHC(m, "HC3")
-    ('visits ~ age * sex + ward + offset(log(years))', {'family': 'poisson', 'link': 'auto', 'weights': 'w', 'errors': 'hc3'},
+    ('visits ~ age * sex + ward + offset(log(years))',
+     {'family': 'poisson', 'link': 'auto', 'weights': 'w', 'errors': 'hc3'},
      [-1.51536122141, 0.0319203785391, 0.904551934077, -0.00464269476788, 0.138462371799, -0.0131700262201,
       0.243505640029, 0.00426034300227, 0.285391522822, 0.0523503667808, 0.0520753362727, 0.00505020755473,
       1559.80822633, 5427.12094921]),

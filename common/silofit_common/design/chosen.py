@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.design.stored import plan_of, term_of
+from silofit_common.design.stored import in_empty_cells, plan_of, term_of
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.formula.values import Coded, coded_of, numbers_of
@@ -81,4 +81,5 @@ def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> 
     terms = plan_of(model).but(fill=np.zeros(len(model.terms))).block(cells)
     for index, record in enumerate(model.terms.values()):  # `block` fills what is undefined
         terms[np.isnan(term_of(record).values(cells)), index] = np.nan
+    terms[in_empty_cells(model, cells, plan_of(model).selection.features)] = np.nan
     return np.column_stack([terms, cells.numbers(OFFSET)]) if OFFSET in model.derived else terms

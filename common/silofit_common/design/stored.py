@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from silofit_common.arrays import Flags
 from silofit_common.design.plan import Cleaning, Plan, Selection
-from silofit_common.design.terms import Level, Number, Term, put_term, take_term
+from silofit_common.design.terms import Cells, Level, Number, Term, put_term, take_term
 from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.losses import LOSSES
@@ -61,3 +62,11 @@ def selection_of(model: ModelFile) -> Selection:
 
 def model_loss(model: ModelFile) -> type[Loss]:
     return LOSSES.get(f"{model.job.get('family', 'gaussian')}-{model.link}") or LOSSES["mse"]
+
+
+def in_empty_cells(model: ModelFile, cells: Cells, features: Collection[str]) -> Flags:
+    found = np.zeros(len(cells), bool)
+    for term in map(term_of, model.empty_cells.values()):
+        if all(column in features for column, _ in term.reads):
+            found |= np.abs(term.values(cells)) > 0
+    return found

@@ -32,6 +32,9 @@ class Gamma(Family):
         shape = weight / deviance
         return weight * (shape * math.log(shape) - shape - math.lgamma(shape) - 0.5) + saturated
 
+    def guess(self, y: Floats, mean: float) -> Floats:
+        return np.asarray((y + mean) / 2) if self.convex else np.full(len(y), mean)
+
 
 class LogGamma(Gamma):
     name = "gamma-log"

@@ -15,8 +15,8 @@ from silofit_common.losses.loss import Loss
 if TYPE_CHECKING:
     from silofit_common.job import Job
 
-# A site refuses a bandwidth under this share of its median residual. The server takes four times that at least.
-LEAST_BANDWIDTH = 0.01
+# A site refuses a bandwidth under this share of its median residual. The server leaves room above it.
+LEAST_BANDWIDTH = 0.005
 
 
 class Quantile(Loss):
@@ -25,7 +25,7 @@ class Quantile(Loss):
     options = ("quantile",)
     of_residual = guarded = True
     covariance = "quantile"
-    scale_per_median = 4 * LEAST_BANDWIDTH
+    scale_per_median = 8 * LEAST_BANDWIDTH
     share: float = Field(default=0.5, gt=0, lt=1)
     bandwidth: float = Field(default=1.0, gt=0)
 

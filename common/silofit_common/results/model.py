@@ -168,6 +168,7 @@ class ModelFile(Record):
     derived: dict[str, Expr] = {}  # how the features, the target and the offset that are no columns are worked out
     features: dict[str, FeatureRecord] = {}
     knots: dict[str, list[float]] = {}  # of each spline, with the boundary knots first and last
+    empty_cells: dict[str, TermRecord] = {}  # of interactions. The model says nothing of a row in one
     groups: dict[str, list[str]] = {}  # the coefficients of each term of several columns
     tests: dict[str, JointTest] = {}
     glm: GlmRecord | None = None

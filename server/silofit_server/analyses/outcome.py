@@ -42,6 +42,7 @@ def bare_model(session: Session, survey: Survey, fit: Fit) -> ModelFile:
         derived=plan.selection.trees,
         features=survey.features,
         knots=survey.knots,
+        empty_cells=survey.empty_cells,
         groups=survey.groups,
         target_mean=survey.target_mean,
         target_sd=survey.target_sd,

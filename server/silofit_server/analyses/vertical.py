@@ -158,7 +158,7 @@ def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
         sd=np.concatenate([each.sd for each in surveys.values()]),
         **{
             part: {name: value for each in surveys.values() for name, value in getattr(each, part).items()}
-            for part in ("groups", "features", "knots")
+            for part in ("groups", "features", "knots", "empty_cells")
         },
     )
 

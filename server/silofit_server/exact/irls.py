@@ -1,5 +1,6 @@
 """A generalised linear model by iteratively reweighted least squares: Newton's method, halving steps that do harm."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,10 +35,10 @@ class Reweighting:
     unit: float  # of η
     runaway: Floats | None = None  # under separation, the direction in which the weights would go on for ever
 
-    def solve(self, weights: Floats, penalty: Penalty, tolerance: float = 2e-9) -> Floats:
+    def solve(self, weights: Floats, penalty: Penalty, tolerance: float = 5e-9) -> Floats:
         if (here := self.expand(weights)) is None and (here := self.expand(weights := self.flat)) is None:
             raise RunError(f"{self._failure} Its fitted values are impossible from the start.")
-        last = 0.0
+        last, before = 0.0, None
         for _ in range(MOST_STEPS):
             move = self._newton(here, weights, penalty)
             length, gain = float(np.abs(move).max()) / self.unit, -float(here.gradient @ move) * here.rows
@@ -47,6 +48,8 @@ class Reweighting:
             if self.loss.known_dispersion and not penalty.active and gain < SETTLED and length > last / 2 > 0:
                 self.runaway = move
                 return weights
+            if before and self.loss.convex and not penalty.active:
+                move = move * _stretch(move, here.hessian, *before)
             objective = here.loss + penalty.value(weights)
             for _ in range(MOST_HALVINGS):
                 there = self.expand(weights + move)
@@ -55,7 +58,7 @@ class Reweighting:
                 move, length = move / 2, 0.0
             else:
                 break
-            weights, here, last = weights + move, there, length
+            weights, here, last, before = weights + move, there, length, (move, here.hessian)
         raise RunError(self._failure)
 
     @property
@@ -70,3 +73,10 @@ class Reweighting:
         if penalty.active:
             return solve_quadratic(here.hessian, here.hessian @ weights - here.gradient, penalty, weights) - weights
         return np.asarray(-np.linalg.lstsq(here.hessian, here.gradient, rcond=1e-15)[0])
+
+
+def _stretch(move: Floats, hessian: Floats, last_move: Floats, last_hessian: Floats) -> float:
+    """While the curvature keeps falling along the path, Newton's steps fall short. This allows for that fall."""
+    along = float(move @ hessian @ last_move) / float(last_move @ hessian @ last_move)
+    fall = along * math.log(float(move @ last_hessian @ move) / float(move @ hessian @ move))
+    return -math.log1p(-fall) / fall if 1e-9 < abs(fall) < 0.7 else 1.0 if fall < 0.7 else 1.7

@@ -1,5 +1,6 @@
 """The exchanges of an exact fit whose loss is not quadratic. The loss's own properties choose the solver."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -24,6 +25,7 @@ from silofit_server.survey.quantiles import quantiles
 from silofit_server.survey.survey import Survey
 
 PATH_POINTS = 12
+MOST_SMOOTHING = 0.004
 
 
 def iterated_requests(job: Job, loss: Loss, plan: Plan) -> list[Request]:
@@ -74,6 +76,11 @@ class IteratedFit:
             size = max(self._median(weights, 0.02), 0.02 * squared_error(self.gram, weights) ** 0.5, 1e6 * self.floor)
             self.loss = loss = loss.rescaled(widening * loss.scale_per_median * size)
             weights = solver.solve(weights, loss, penalty, tolerance)
+        # Smoothing adds about h²·π²/6 times the curvature to the loss. With few rows or many ties, that matters.
+        there = solver.probe(weights, loss)
+        if loss.bandwidth**2 * math.pi**2 / 6 * there.curvature > MOST_SMOOTHING * there.loss:
+            self.loss = loss = loss.rescaled(loss.bandwidth / 3)
+            weights = solver.solve(weights, loss, penalty, 1e-4)
         if not self.job.penalised:
             sides = loss.neighbours(self.survey.rows)
             below, above = (solver.solve(weights, each, penalty, 0.01) for each in sides)

@@ -84,7 +84,11 @@ def site_errors(model: ModelFile) -> list[dict[str, Any]]:
 
 def differences(model: ModelFile) -> tuple[list[str], dict[str, list[dict[str, Any]]]]:
     """The sites' means in the columns where they differ most, shaded by their distance from the pooled mean."""
-    pooled = {name: (term.mean, term.sd) for name, term in model.terms.items() if term.level is None and term.sd}
+    pooled = {
+        name: (term.mean, term.sd)
+        for name, term in model.terms.items()
+        if term.level is None and term.sd and not term.built
+    }
     pooled = {model.target: (model.target_mean, model.target_sd or 1.0)} | pooled
     shared = {name: site.means for name, site in model.sites.items() if site.means}
     gaps = {

@@ -65,7 +65,8 @@ class Figure:
         self._shape("polygon", points, f'fill="{colour}" opacity="{opacity}"')
 
     def dot(self, x: float, y: float, colour: str, radius: float = 3.5) -> None:
-        self.parts.append('<circle cx="{}" cy="{}" r="{:.1f}" fill="{}"/>'.format(*self.at(x, y), radius, colour))
+        if not math.isnan(x + y):
+            self.parts.append('<circle cx="{}" cy="{}" r="{:.1f}" fill="{}"/>'.format(*self.at(x, y), radius, colour))
 
     def across(self, label: str, marks: Mapping[float, str] | None = None) -> None:
         for x, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.x)}).items():

@@ -4,6 +4,7 @@ import math
 
 from silofit_common.design.stored import model_loss
 from silofit_common.losses import LOSSES
+from silofit_common.losses.quantile import Quantile
 from silofit_common.names import counted
 from silofit_common.results.coefficients import coefficients
 from silofit_common.results.model import FTest, GlmRecord, Metrics, ModelFile
@@ -153,7 +154,7 @@ def method(model: ModelFile) -> str:
         title
         + (
             f" at {job['quantile']:g}"
-            if "quantile" in options
+            if LOSSES.get(loss) is Quantile
             else f" (δ = {number(model.delta, 4)})"
             if model.delta
             else ""

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say, stay_quiet
 from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.stored import record_of
 from silofit_common.design.terms import Interaction
 from silofit_common.errors import InputError
 from silofit_common.job import Job
@@ -18,7 +19,7 @@ from silofit_common.maths.penalty import Penalty
 from silofit_common.packet import Array, Packet
 from silofit_common.protocol.request import Fault, Request
 from silofit_common.protocol.survey import Columns, CountsBelow, Declaration, Means, Spread
-from silofit_common.results.model import FeatureRecord, SiteRecord
+from silofit_common.results.model import FeatureRecord, SiteRecord, TermRecord
 from silofit_server.federation.federation import RefusalError
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.moments import pooled_moments
@@ -39,6 +40,7 @@ class Survey(Packet):
     groups: dict[str, list[str]] = {}
     features: dict[str, FeatureRecord] = {}
     knots: dict[str, list[float]] = {}
+    empty_cells: dict[str, TermRecord] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -162,9 +164,11 @@ def survey_terms(
     weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
     # Without an intercept a constant column stands in for one, unless it is zero.
     useful = (sd[:-1] > 0) | (job.no_intercept & (mean[:-1] != 0))
+    empty_cells = {}
     for term, keep in zip(plan.terms, useful, strict=True):
         if not keep:
             is_empty = isinstance(term, Interaction) and not mean[plan.terms.index(term)]
+            empty_cells |= {term.name: record_of(term, 0.0, 0.0)} if is_empty else {}
             note(
                 f"Term '{term.name}' is left out: no row is in that cell."
                 if is_empty
@@ -191,6 +195,7 @@ def survey_terms(
         groups={label: [name for name in names if name in kept] for label, names in groups.items() if len(names) > 1},
         features=shapes.features,
         knots=shapes.knots,
+        empty_cells=empty_cells,
         weighted_mean=weighted_target / weight if len(weighted) else None,
         mean_offset=offsets / weight,
     )
