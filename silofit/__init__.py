@@ -6,19 +6,25 @@ from typing import TYPE_CHECKING, Any
 from silofit_common.errors import InputError, RunError, SilofitError
 
 if TYPE_CHECKING:
+    from silofit.api import describe as describe
     from silofit.api import fit as fit
     from silofit.api import load as load
+    from silofit.api import run_study as run_study
     from silofit.estimator import FederatedRegressor as FederatedRegressor
+    from silofit.live import serve as serve
     from silofit.models.adaptation import adapt as adapt
     from silofit.models.model import Model as Model
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "fit", "load"]
+__all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "describe", "fit", "load", "run_study", "serve"]
 
 # Imported on first use, so that `silofit --help` and a site do not pay for them.
 _HOMES = {
     "fit": "api",
     "load": "api",
+    "describe": "api",
+    "run_study": "api",
+    "serve": "live",
     "Model": "models.model",
     "adapt": "models.adaptation",
     "FederatedRegressor": "estimator",

@@ -1,15 +1,22 @@
 """The Python API."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from silofit.launch.local import launch
+from silofit.launch.local import launch, launch_study
 from silofit.launch.order import Launch
-from silofit.launch.sources import site_sources
+from silofit.launch.sources import by_site_column, describable, site_sources
+from silofit.models.frames import data_frame
 from silofit.models.model import Model
 from silofit_client.tables.options import ReadOptions
+from silofit_common.errors import InputError
 from silofit_common.job import make_job
-from silofit_server.session.progress import Progress, on_standard_error
+from silofit_common.results.description import HEADINGS, Finding
+from silofit_common.results.model import ModelFile
+from silofit_common.study import Study, read_work
+from silofit_server.report.paper import description_table
 
 
 def fit(
@@ -34,18 +41,85 @@ def fit(
     for reading files, such as `decimal`, `sheet` and `missing_markers`. Raises InputError for bad input, and RunError
     for a run that failed.
     """
-    made = make_job(Path(config) if config else None, target=target, **job)
-    sources = site_sources(data, made, site_column, ReadOptions.of(read))
-    progress = on_standard_error() if verbose else Progress()
-    where = Launch(
-        runtime=runtime,
-        out=Path(out) if out else None,
-        policy=Path(policy) if policy else None,
-        resume=resume,
-        overwrite=overwrite,
-        progress=progress,
+    work = by_site_column(read_work(Path(config) if config else None, target=target, **job), site_column)
+    if isinstance(work, Study) or work.describe:
+        raise InputError(
+            "fit returns one model. Use silofit.run_study for a study, and silofit.describe for a description."
+        )
+    sources = site_sources(data, work, site_column, ReadOptions.of(read))
+    how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
+    return Model.of(launch(sources, work, how).model)
+
+
+def describe(
+    data: Any,
+    columns: Sequence[str] | str | None = None,
+    *,
+    by: str | None = None,
+    site_column: str | None = None,
+    runtime: str = "inline",
+    out: Path | str | None = None,
+    policy: Path | str | None = None,
+    read: dict[str, Any] | None = None,
+    overwrite: bool = False,
+    layout: str = "tidy",
+    **job: Any,
+) -> Any:
+    """A "Table 1" as a data frame: the lines of description.csv, or with `layout="paper"` the table itself."""
+    how = Launch.of(runtime=runtime, out=out, policy=policy, overwrite=overwrite)
+    return as_users_meet(
+        run_description(data, site_column, ReadOptions.of(read), how, describe=columns, by=by, **job), layout
     )
-    return Model.of(launch(sources, made, where).model)
+
+
+def run_description(data: Any, site_column: str | None, reading: ReadOptions, how: Launch, **options: Any) -> Finding:
+    """With no columns named, it takes all that can be described."""
+    job = by_site_column(make_job(None, **options | {"describe": options.get("describe") or ["(all)"]}), site_column)
+    sources = site_sources(data, job, site_column, reading)
+    if not options.get("describe"):
+        names = tuple(describable(sources, job.by, job.id_column))
+        job = job.model_copy(update={"describe": names, "target": names[0]})
+    return launch(sources, job, how).result
+
+
+def run_study(
+    data: Any,
+    config: Path | str,
+    *,
+    site_column: str | None = None,
+    runtime: str = "inline",
+    out: Path | str | None = None,
+    policy: Path | str | None = None,
+    read: dict[str, Any] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    verbose: bool = False,
+    **defaults: Any,
+) -> dict[str, Any]:
+    """Each analysis of a study file by name: a Model, a description's data frame, or the error that ended it."""
+    study = by_site_column(read_work(Path(config), **defaults), site_column)
+    if not isinstance(study, Study):
+        raise InputError(f"{config} has no [[analysis]], so it is one job. Use silofit.fit.")
+    how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
+    outcome = launch_study(site_sources(data, study, site_column, ReadOptions.of(read)), study, how)
+    for name, error in outcome.failures.items():
+        warnings.warn(f"Analysis '{name}' did not finish. {error}", stacklevel=2)
+    return {name: outcome.failures.get(name) or as_users_meet(outcome.results[name]) for name in study.analyses}
+
+
+def as_users_meet(result: Finding, layout: str = "tidy") -> Any:
+    if isinstance(result, ModelFile):
+        return Model.of(result)
+    if layout not in ("tidy", "paper"):
+        raise InputError('The layout is "tidy" or "paper".')
+    table = description_table("", result)
+    frame = (
+        data_frame(table.lines, columns=table.headings).set_index("")
+        if layout == "paper"
+        else data_frame(result.lines, columns=HEADINGS)
+    )
+    frame.attrs["notes"] = result.notes
+    return frame
 
 
 def load(path: Path | str) -> Model:

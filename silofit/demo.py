@@ -2,29 +2,32 @@
 
 import csv
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from silofit.launch.local import launch
+from silofit.launch.local import launch, launch_study
 from silofit.launch.order import Launch
 from silofit.models import prediction
 from silofit.study.baselines import errors_everywhere, fit_alone, pooled_fit
 from silofit.study.shards import write_table
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
-from silofit_common.files import refuse_finished_model
+from silofit_common.files import refuse_finished_model, write_atomically
 from silofit_common.job import Job, make_job
 from silofit_common.results.fitted import predict
 from silofit_common.results.model import INTERCEPT, ModelFile
 from silofit_common.seeds import generator
-from silofit_server.report.summary import summary_text, table_text
+from silofit_common.study import Study, read_work
+from silofit_server.report.summary import study_text, summary_text, table_text
 from silofit_server.report.wording import STRATEGY_NAMES, number
 from silofit_server.session.progress import Progress, on_standard_error
 
 PENGUINS = Path(__file__).parent / "data" / "penguins.csv"
+STUDY = PENGUINS.with_name("study.toml")
 TARGET = "body_mass_g"
 FEATURES = ("bill_length_mm", "bill_depth_mm", "flipper_length_mm", "sex")
 CREDIT = "Data: Palmer penguins (CC0). Gorman and Palmer Station LTER; Horst, Hill and Gorman."
@@ -54,7 +57,7 @@ def run_demo(mode: str, out: Path | None, overwrite: bool) -> str:
     out = out or Path(tempfile.mkdtemp(prefix="silofit-demo-"))
     if not overwrite:
         refuse_finished_model(out)
-    text = {"horizontal": _horizontal, "vertical": _vertical, "transfer": _transfer}[mode](out)
+    text = {"horizontal": _horizontal, "vertical": _vertical, "transfer": _transfer, "study": _study}[mode](out)
     return f"\n{text}\n\n{CREDIT}\nThe sites' files are in {out / 'sites'}, and the report is {out / 'report.html'}."
 
 
@@ -77,13 +80,16 @@ class _NoRepeats(Progress):
         self.shown.close()
 
 
-def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str] | None = None) -> ModelFile:
-    progress = _NoRepeats(set() if said is None else said)
+@contextmanager
+def _careful(out: Path, said: set[str]) -> Iterator[Launch]:
     with tempfile.TemporaryDirectory() as folder:
         (policy := Path(folder) / "policy.toml").write_text('disclosure = "refuse"')
-        return launch(
-            sources, job, Launch(runtime="grpc", out=out, policy=policy, overwrite=True, progress=progress)
-        ).model
+        yield Launch(runtime="grpc", out=out, policy=policy, overwrite=True, progress=_NoRepeats(said))
+
+
+def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str] | None = None) -> ModelFile:
+    with _careful(out, set() if said is None else said) as how:
+        return launch(sources, job, how).model
 
 
 def _horizontal(out: Path) -> str:
@@ -109,6 +115,18 @@ def _horizontal(out: Path) -> str:
         f"{table_text(['term', *fits], lines)}\n\n"
         "FedAvg and FedProx come close to the pooled coefficients. Exact gives the very same, with standard errors."
     )
+
+
+def _study(out: Path) -> str:
+    islands, study = write_islands(out / "sites"), read_work(STUDY)
+    assert isinstance(study, Study)
+    write_atomically(out / "study.toml", STUDY.read_bytes())
+    say(f"Three islands run the study in {out / 'study.toml'}. Each starts one process, and sends only masked sums.")
+    with _careful(out, set()) as how:
+        outcome = launch_study(islands, study, how)
+    if error := outcome.error():
+        raise error
+    return f"{study_text(outcome.results)}\n\nThe same tables are in {out / 'tables.docx'}, .tex and .html."
 
 
 def _vertical(out: Path) -> str:

@@ -7,8 +7,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from silofit.api import fit
+from silofit_client.design.derived import TableInputs
+from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
+from silofit_common.formula.values import numbers_of
 from silofit_common.job import make_job
 from silofit_common.results.fitted import link_of
 
@@ -71,6 +74,12 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError("With formula, where, recode or weights, X is a pandas data frame.")
         job: dict[str, Any] = self._job() | ({} if self.formula else {"target": "(target)"})
         outcome = make_job(None, **{name: job[name] for name in job.keys() & {"formula", "target"}}).outcome_columns[0]
+        if (
+            outcome in X
+            and y is not None
+            and X[outcome].dropna().tolist() != X.assign(y=np.asarray(y))["y"].dropna().tolist()
+        ):
+            raise InputError(f"y is not the column '{outcome}' of X, which is the formula's outcome. Give one of them.")
         table = X if outcome in X or y is None else X.assign(**{outcome: np.asarray(y)})
         sites = np.full(len(table), "site") if sites is None else np.asarray(sites).astype(str)
         check_consistent_length(table, sites)
@@ -97,6 +106,12 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         self.coef_ = np.array([self.model_.coefficients.get(name, 0.0) for name in names])
         self.intercept_ = self.model_.intercept
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on the scale of the predictions, so that the `y` of a formula for log(cost) is still the cost."""
+        if tree := self.model_.derived.get(self.model_.target):
+            y = numbers_of(tree, TableInputs(Source(X.assign(**{tree.columns[0]: np.asarray(y)})).read()))
+        return float(super().score(X, y, sample_weight))
 
     def predict(self, X: Any) -> Floats:
         check_is_fitted(self)

@@ -45,6 +45,8 @@ class SiteSettings(BaseModel):
         """A SuperNode's --node-config is flat, and separates repeated values with |."""
         if "data" not in config:
             raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
+        if config.get("study"):
+            raise InputError("A SuperNode cannot be held to a study. Use `silofit client --study`.")
         given = {_FIELDS.get(name, name.replace("-", "_")): value for name, value in config.items() if value != ""}
         given |= {name: list(filter(None, str(given[name]).split("|"))) for name in _REPEATED if name in given}
         reading = {field.name: given[field.name] for field in fields(ReadOptions) if field.name in given}

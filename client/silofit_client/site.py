@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from silofit_client.design.imputing import Chains
 from silofit_client.design.matrix import Design
 from silofit_client.design.rows import Rows, select_rows
 from silofit_client.memory import Memory
@@ -34,6 +35,7 @@ class Site:
     backend: str | None = None
     device: str = "cpu"
     say: Say = say
+    fewest_imputed: int = 0  # the gate sets it
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
@@ -44,11 +46,12 @@ class Site:
     _rows: Rows | None = field(default=None, init=False)
     _selection: Selection | None = field(default=None, init=False)
     _design: Design | None = field(default=None, init=False)
+    _chains: Chains | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
         self.greeted, self._told = False, set()
-        self.finished = self._table = self._rows = self._design = None
+        self.finished = self._table = self._rows = self._design = self._chains = None
 
     def rematch(self) -> None:
         self._rows = self._design = None
@@ -75,7 +78,13 @@ class Site:
         if self._rows is None or not (self._selection is selection or self._selection == selection):
             self._rows = self._design = None
             matched = self.memory.matched_rows() if selection.matched else None
-            rows = select_rows(self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched)
+            rows = select_rows(
+                self.cleaned(selection.cleaning, selection.id_column),
+                selection,
+                self.name,
+                matched,
+                self.fewest_imputed,
+            )
             for remark in rows.remarks():
                 self.tell(remark)
             self._rows = replace(rows, digest_key=self.digest_key)
@@ -85,8 +94,19 @@ class Site:
     def design(self, plan: Plan) -> Design:
         rows = self.rows(plan.selection)
         if self._design is None or self._design.plan.wire != plan.wire:
+            rows = (
+                self.chains(plan.imputed.base.but(selection=plan.selection)).completed(plan.imputed)
+                if plan.imputed
+                else rows
+            )
             self._design = Design(rows, rows.train, plan, self.name)
         return self._design
+
+    def chains(self, plan: Plan) -> Chains:
+        rows = self.rows(plan.selection)
+        if self._chains is None or self._chains.design.rows is not rows or self._chains.design.plan.wire != plan.wire:
+            self._chains = Chains(Design(rows, rows.train, plan, self.name))
+        return self._chains
 
     def in_fold(self, plan: Plan, fold: Fold | None) -> Flags | None:
         """Which rows of the design count, or None for all."""

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
 
+from silofit_common.job import DESCRIBING, Job, flag
 from silofit_common.losses import links_of
 from silofit_common.names import joined_by_and, key
 
-if TYPE_CHECKING:
-    from silofit_common.job import Job
+
+def conflicts_in(job: Job) -> Iterator[str]:
+    return chain(_study_conflicts(job), _column_conflicts(job), _method_conflicts(job), _model_conflicts(job))
 
 
-def conflicts_in(job: "Job") -> Iterator[str]:
-    return chain(_column_conflicts(job), _method_conflicts(job), _model_conflicts(job))
-
-
-def _column_conflicts(job: "Job") -> Iterator[str]:
+def _column_conflicts(job: Job) -> Iterator[str]:
     features = [key(name) for name in job.features or ()]
     if key(job.target) in features:
         yield "The target cannot also be a feature."
@@ -27,7 +24,7 @@ def _column_conflicts(job: "Job") -> Iterator[str]:
         yield "The target is a number, so it cannot be in --categorical."
 
 
-def _method_conflicts(job: "Job") -> Iterator[str]:
+def _method_conflicts(job: Job) -> Iterator[str]:
     pooled_exactly, mode = job.exact and not job.joined, f"--mode {job.mode}"
     if job.cv and not job.exact:
         yield "--cv needs --strategy exact."
@@ -60,7 +57,7 @@ def _method_conflicts(job: "Job") -> Iterator[str]:
         yield "--source needs --mode transfer."
 
 
-def _model_conflicts(job: "Job") -> Iterator[str]:
+def _model_conflicts(job: Job) -> Iterator[str]:
     formula, mode, family = job.parsed(), f"--mode {job.mode}", f"--family {job.family}"
     if job.link not in ("auto", *links_of(job.family)):
         yield f"{family} takes the links {joined_by_and(links_of(job.family))}."
@@ -93,5 +90,39 @@ def _model_conflicts(job: "Job") -> Iterator[str]:
         yield "An outcome with levels needs --family binomial."
     if formula.response.scale and job.is_glm:
         yield f"{family} cannot have a scaled outcome."
-    if formula.random:
-        yield "Random effects are not supported."
+
+
+def _study_conflicts(job: Job) -> Iterator[str]:
+    plain = job.exact and not job.joined and not job.penalised
+    needs = "needs --strategy exact in horizontal mode, with no penalty"
+    if job.describe:
+        given = job.model_dump(exclude_defaults=True, exclude={"strategy", *DESCRIBING})
+        if others := [flag(name) for name, value in given.items() if (name, value) != ("target", job.describe[0])]:
+            yield f"A description fits no model, so it takes no {joined_by_and(others)}."
+        if len(set(map(key, job.describe))) < len(job.describe):
+            yield "--describe names a column twice."
+    elif job.by:
+        yield "--by groups a description. For each site's own fit, give --by-site."
+    if job.completed() and job.joined:
+        yield f"--mode {job.mode} takes no --complete."
+    if job.by_site and not (plain and job.loss == "mse"):
+        yield f"--by-site {needs}, and the mse loss or a family."
+    if job.by_site and (job.site_effects or job.random):
+        yield "--by-site gives each site its own model, so it cannot go with --site-effects or random effects."
+    if job.missing == "impute" and not (plain and job.loss != "mae"):
+        yield f"--missing impute {needs} and no MAE, because Rubin's rules combine standard errors."
+    if job.missing == "impute" and (job.site_effects or job.random or job.by_site or job.test_fraction):
+        yield (
+            "--missing impute has one imputation model for all sites and rows, so it cannot go with --site-effects, "
+            "random effects, --by-site or --test-fraction."
+        )
+    if (random := job.random) is None or (formula := job.parsed()) is None:
+        return
+    if not plain or job.loss_name not in ("mse", "binomial-logit", "poisson-log"):
+        yield f"A random effect {needs}, in a linear, logistic or Poisson model."
+    if job.site_effects or job.cluster or job.errors != "classical" or job.no_intercept:
+        yield "Random effects cannot go with --site-effects, --cluster, --errors or a model without an intercept."
+    if not random.terms and not random.intercept:
+        yield "The random part is empty."
+    for term in () if formula.has_dot else set(random.terms) - set(formula.terms):
+        yield f"'{':'.join(each.name for each in term)}' has a random slope, so it must be a term of the formula too."

@@ -13,6 +13,8 @@ from typing import Any
 from silofit_common.errors import InputError
 from silofit_common.names import as_number
 
+FINISHED_FILES = ("model.json", "description.json")
+
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace the file in one step. If the write fails, the old file stays."""
@@ -31,8 +33,10 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def refuse_finished_model(folder: Path) -> None:
-    if (folder / "model.json").exists():
-        raise InputError(f"{folder} holds a finished model. Choose another --out, or replace it with --overwrite.")
+    for name in (name for name in FINISHED_FILES if (folder / name).exists()):
+        raise InputError(
+            f"{folder} holds a finished {Path(name).stem}. Choose another --out, or replace it with --overwrite."
+        )
 
 
 def read_text(path: Path) -> str:

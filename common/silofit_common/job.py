@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
-from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_LABEL_CHARS
+from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS, MAX_LABEL_CHARS
 from silofit_common.losses import links_of, plain_losses
 from silofit_common.names import key, suggestion, tidy
 
@@ -57,6 +57,7 @@ Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
 Recodings = Annotated[tuple[Label, ...], BeforeValidator(_as_recodings)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 IdMatching = Literal["strict", "loose"]
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 LossName = Annotated[str, AfterValidator(_known_loss)]
@@ -83,12 +84,18 @@ class Job(BaseModel):
     formula: str | None = _option(None, "TEXT", "R's syntax, in place of --target and --features: cost ~ age * sex.")
     where: str | None = _option(None, "CONDITION", "Use only the rows that meet this, such as age > 18.")
     weights: Label | None = _option(None, "COLUMN", "Each row's weight, as in R's lm and glm.", min_length=1)
+    complete: Texts = _option((), "FORMULA", "Use only rows that are complete for this other model too.")
+    describe: Names | None = _option(None, "A,B", "Describe these columns, instead of fitting a model.", min_length=1)
+    by: Label | None = _option(None, "site|COLUMN", "The groups of a description.", min_length=1)
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
     recode: Recodings = _option((), "COLUMN:OLD=NEW", "Merge or rename levels. An empty NEW means missing.")
     keep_case: Names = _option((), "A,B", "Categories in which letter case counts, as with the genotypes Aa and aa.")
-    missing: Literal["drop", "mean"] = _option("drop", None, "Drop incomplete rows, or fill in the pooled mean.")
+    missing: Literal["drop", "mean", "impute"] = _option(
+        "drop", None, "Drop incomplete rows, fill in the pooled mean, or impute by chained equations."
+    )
+    imputations: int = _option(20, "M", "The completed tables of --missing impute.", ge=2, le=MAX_IMPUTATIONS)
     no_intercept: bool = _option(False, None, "Fit through the origin. Nothing is centred.")
     scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
         "standard", None, "The shared scaler. Penalties act on the scaled features."
@@ -142,6 +149,7 @@ class Job(BaseModel):
     errors: Literal["classical", "hc1", "hc3"] = _option("classical", None, "The kind of standard errors, for exact.")
     cluster: Label | None = _option(None, "site|COLUMN", "Cluster the standard errors, for exact.", min_length=1)
     site_effects: bool = _option(False, None, "Give each site its own intercept, for exact.")
+    by_site: bool = _option(False, None, "Also fit each site alone, and pool those fits by meta-analysis.")
     cv: int | None = _option(None, "FOLDS", "Choose the penalty by cross-validation, for exact.", ge=2, le=MAX_FOLDS)
     mode: Literal["horizontal", "vertical", "transfer"] = _option(
         "horizontal", None, "Whether the sites share columns, people, or only a few people."
@@ -155,7 +163,15 @@ class Job(BaseModel):
 
     @property
     def exact(self) -> bool:
-        return self.strategy == "exact" or self.joined
+        return self.strategy == "exact" or self.joined or bool(self.describe)
+
+    @property
+    def random(self) -> "Formula | None":
+        return formula.random if (formula := self.parsed()) else None
+
+    @property
+    def by_column(self) -> str | None:
+        return None if key(self.by or "") == "site" else self.by
 
     @property
     def joined(self) -> bool:
@@ -196,6 +212,14 @@ class Job(BaseModel):
         """`dot` holds the columns that a dot may stand for."""
         return _parsed(self.formula, tuple(dot)) if self.formula else None
 
+    def completed(self, dot: Iterable[str] = ()) -> list["Formula"]:
+        """The other models whose complete rows this one keeps to."""
+        dot = tuple(dot)
+        return [
+            _parsed(text, tuple(c for c in dot if key(c) not in map(key, _parsed(text, ()).response.tree.columns)))
+            for text in self.complete
+        ]
+
     @property
     def condition(self) -> "Expr | None":
         from silofit_common.formula.expressions import parse_condition
@@ -209,9 +233,12 @@ class Job(BaseModel):
     @property
     def named_columns(self) -> list[str]:
         """Those that the model, the filter, the weights and the clusters read. A dot or a default adds more."""
-        model = formula.columns if (formula := self.parsed()) else (self.target, *(self.features or ()))
+        model = (
+            formula.columns if (formula := self.parsed()) else (self.target, *(self.features or self.describe or ()))
+        )
+        model = (*model, *(column for each in self.completed() for column in each.columns))
         filtering = condition.columns if (condition := self.condition) else ()
-        return [*model, *filtering, *filter(None, (self.weights, self.cluster_column))]
+        return [*model, *filtering, *filter(None, (self.weights, self.cluster_column, self.by_column))]
 
     def id_of(self, party: str) -> str:
         return by_column(self.party_id).get(key(party), [str(self.id_column)])[-1]
@@ -229,7 +256,9 @@ class Job(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_formula(cls, given: Any) -> Any:
-        """A formula sets the target, and whether there is an intercept."""
+        """A formula sets the target, and whether there is an intercept. A description's first column stands for one."""
+        if isinstance(given, dict) and isinstance(names := _split_names(given.get("describe")), list | tuple) and names:
+            return {"target": names[0]} | given
         if not isinstance(given, dict) or not isinstance(given.get("formula"), str):
             return given
         formula = _parsed(given["formula"], ())
@@ -246,6 +275,24 @@ class Job(BaseModel):
         return self
 
 
+# The options that a description reads.
+DESCRIBING = (
+    "describe",
+    "by",
+    "where",
+    "complete",
+    "categorical",
+    "na",
+    "recode",
+    "keep_case",
+    "id_column",
+    "secure",
+    "seed",
+    "round_timeout",
+    "skip_refusing_sites",
+)
+
+
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
@@ -255,9 +302,11 @@ def make_job(config: Path | None = None, **options: Any) -> Job:
     given = (read_toml(config) if config else {}) | {
         name: value for name, value in options.items() if value is not None
     }
+    if "analysis" in given:
+        raise InputError(f"{config} is a study, and this takes one job.")
     for name in given.keys() - Job.model_fields.keys():
         raise InputError(f"A job has no option '{name}'.{suggestion(name, Job.model_fields)}")
-    if not given.keys() & {"target", "formula"}:
+    if not given.keys() & {"target", "formula", "describe"}:
         raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
         return Job(**given)

@@ -7,12 +7,15 @@ from silofit_common.job import Job, flag
 from silofit_common.losses import LOSSES
 from silofit_common.losses.loss import Loss
 from silofit_common.names import joined_by_and
-from silofit_common.results.model import ModelFile
+from silofit_common.results.description import Finding
 from silofit_server.analyses.analysis import Analysis
+from silofit_server.analyses.describing import Describe
+from silofit_server.analyses.imputing import Imputing
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.transfer import Transfer
 from silofit_server.analyses.vertical import Vertical
 from silofit_server.exact.fit import Exactly
+from silofit_server.exact.mixed import Mixed
 from silofit_server.inference.covariance import COVARIANCES
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.loop import InRounds
@@ -34,7 +37,7 @@ ROUND_OPTIONS = (
 
 @dataclass(frozen=True)
 class Compiled:
-    analysis: Analysis[ModelFile]
+    analysis: Analysis[Finding]
     unused: dict[str, str]  # the options that this job does not read, each with the reason
     notes: list[str]  # on those of them that the user gave
 
@@ -53,10 +56,13 @@ def compile_regression(job: Job) -> Regression:
     errors = "cluster" if job.cluster else loss.covariance if job.errors == "classical" else job.errors
     if job.weights and errors == "huber":
         errors = None
-    return Regression(job, loss, Exactly(job, loss), COVARIANCES[errors] if errors and not job.penalised else None)
+    kind, method = Imputing if job.missing == "impute" else Regression, (Mixed if job.random else Exactly)(job, loss)
+    return kind(job, loss, method, COVARIANCES[errors] if errors and not job.penalised else None)
 
 
-def _analysis(job: Job, loss: Loss) -> Analysis[ModelFile]:
+def _analysis(job: Job, loss: Loss) -> Analysis[Finding]:
+    if job.describe:
+        return Describe(job)
     if job.joined:
         return Vertical(job, loss) if job.mode == "vertical" else Transfer(job, loss)
     return compile_regression(job)
@@ -89,6 +95,8 @@ def _unused(job: Job, loss: Loss) -> Iterator[tuple[str, str]]:
         yield "sampling", "when every site trains in every round"
     for name, kind in LOSSES.items():
         yield from ((option, f"without --loss {name}") for option in kind.options if option not in loss.options)
+    if job.missing != "impute":
+        yield "imputations", "without --missing impute"
     if job.cluster:
         yield "errors", "with --cluster, whose errors are robust already"
     if not job.exact or job.penalised or job.mode == "transfer" or loss.covariance != "classical":

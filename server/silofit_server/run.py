@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import TypeVar
 
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
@@ -10,6 +11,7 @@ from silofit_common.limits import MAX_MESSAGE_BYTES, MAX_SITES
 from silofit_common.names import listing
 from silofit_common.protocol.joined import MAX_PARTIES
 from silofit_common.protocol.survey import Finish
+from silofit_common.results.description import Description, Finding, load_result
 from silofit_common.results.model import ModelFile
 from silofit_common.results.site_copy import shared_copy, with_own_intercept
 from silofit_server.analyses.analysis import Analysis, analyse
@@ -57,12 +59,12 @@ def open_session(grid: NamedGrid, setup: Setup) -> Session:
     return Session(setup, Federation(courier, setup.wait, setup.progress.say))
 
 
-def run(grid: NamedGrid, setup: Setup) -> ModelFile:
+def run(grid: NamedGrid, setup: Setup) -> Finding:
     with closing(setup.store):
         return _run(grid, setup)
 
 
-def _run(grid: NamedGrid, setup: Setup) -> ModelFile:
+def _run(grid: NamedGrid, setup: Setup) -> Finding:
     session, store = open_session(grid, setup), setup.store
     try:
         if store.checkpoint.finished:
@@ -103,7 +105,7 @@ def convene(session: Session) -> None:
         setup.progress.say(f"Secure aggregation is off: {checkpoint.secure_reason}.")
 
 
-def _fit(session: Session) -> ModelFile:
+def _fit(session: Session) -> Finding:
     compiled, store = compile(session.job), session.setup.store
     for note in store.repairs if store.resumed else compiled.notes:
         session.note(note)
@@ -114,8 +116,10 @@ def _fit(session: Session) -> ModelFile:
 
     def files() -> dict[str, bytes]:
         from silofit_server.report.page import render
-        from silofit_server.report.sheets import files_of
+        from silofit_server.report.sheets import description_files, files_of
 
+        if isinstance(model, Description):
+            return description_files(model)
         page = render(model, store.history(), store.checkpoint.traffic, compiled.unused)
         return {"report.html": page.encode()} | files_of(model)
 
@@ -150,7 +154,9 @@ def with_restarts(session: Session, analyses: Sequence[Analysis[Result]]) -> lis
                     "own sums. So the run ends here."
                 ) from None
             if not job.skip_refusing_sites:
-                raise InputError(f"{error} Change the job, or go on without with --skip-refusing-sites.") from None
+                raise InputError(
+                    f"{error} Change the job, or give --skip-refusing-sites to go on without that site."
+                ) from None
             session.note(f"{error} The run goes on without {listing(error.sites)}.")
             federation.roster = remaining
 
@@ -158,7 +164,7 @@ def with_restarts(session: Session, analyses: Sequence[Analysis[Result]]) -> lis
 def _tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[str]:
     """Returns those that heard."""
     courier = session.federation.courier
-    if not (outcomes := {site: outcome_for(site) for site in courier.present()}):
+    if not (outcomes := {site: outcome_for(site).but(analysis=session.setup.analysis) for site in courier.present()}):
         return set()
     sending = sum(len(each.model or b"") for each in outcomes.values()) / SLOWEST_BYTES_PER_SECOND
     replies, faults = courier.exchange(outcomes, timeout=min(FAREWELL_SECONDS, 10 * courier.timeout) + sending)
@@ -167,9 +173,9 @@ def _tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[s
     return set(replies)
 
 
-def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> None:
-    shared = shared_copy(model)
-    text = None if session.setup.score else shared.to_json().encode()
+def _farewell(session: Session, model: Finding, last_try: bool = False) -> None:
+    shared = None if session.setup.score or isinstance(model, Description) else shared_copy(model)
+    text = shared.to_json().encode() if shared else None
     too_large = "The model is over the message limit, so only the server has model.json." * (
         len(text or b"") > LARGEST_FAREWELL
     )
@@ -177,9 +183,13 @@ def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> Non
         session.say(too_large)
 
     def outcome_for(site: str) -> Finish:
-        if text is None or too_large:
+        if shared is None or too_large:
             return Finish(status=0, message=too_large)
-        own = with_own_intercept(shared, site).to_json().encode() if model.site_intercepts else text
+        own = (
+            with_own_intercept(shared, site).to_json().encode()
+            if shared.site_intercepts or shared.random_effects
+            else text
+        )
         return Finish(status=0, model=own, own=model.sites.get(site))
 
     told = _tell_sites(session, outcome_for)
@@ -187,10 +197,10 @@ def _farewell(session: Session, model: ModelFile, last_try: bool = False) -> Non
     session.setup.store.save()
 
 
-def _repeat_farewell(session: Session) -> ModelFile:
+def _repeat_farewell(session: Session) -> Finding:
     """The last server may have died between writing the model and telling the sites."""
     store = session.setup.store
-    model = ModelFile.load(store.folder or "")
+    model = load_result(store.folder or Path(), session.job)
     if not store.checkpoint.sites_told:
         session.federation.gather(
             len(store.checkpoint.invited), store.checkpoint.invited, patience=LATE_FAREWELL_PATIENCE

@@ -1,7 +1,8 @@
 """Commands for a federation on separate machines."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from silofit.cli import options as shared
+from silofit.cli.showing import show_result, show_study
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
-from silofit_common.names import counted, site_name
+from silofit_common.job import Job
+from silofit_common.names import counted, listing, site_name
 from silofit_common.protocol.transport import KEEPALIVE, split_address
 
 if TYPE_CHECKING:
@@ -112,20 +115,25 @@ def provision(
 @kit_option
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@click.option("--study", type=shared.PATH, metavar="TOML", help="Show all that this study would release.")
 @click.option("--sites", type=click.IntRange(1), metavar="K", help="The sites in the run, which decides on masking.")
 @shared.job_options
 @shared.read_options
 def check(file: Path, address: str | None, **options: Any) -> None:
     """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
-    from silofit.deploy.checking import describe_table, rehearse
+    from silofit.deploy.checking import describe_table, rehearse, rehearse_study
     from silofit_client.release.policy import Policy
     from silofit_client.tables.cures import cleaned
     from silofit_client.tables.reading import Source
     from silofit_common.design.plan import Cleaning
     from silofit_common.job import make_job
 
+    if options["study"] and options["config"]:
+        raise InputError("Give --study or --config, not both.")
+    options["config"] = options["config"] or options["study"]
     has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case"}
-    job = shared.job_from(options) if has_job else None
+    work = shared.work_from(options) if has_job else None
+    job = work if work is None or isinstance(work, Job) else next(iter(work.analyses.values()))
     source, policy = Source(file, shared.reading_from(options)), Policy.load(options["policy"])
     table = source.read()
     cleaning = Cleaning.of(job or make_job(None, **shared.given_job_options(options) | {"target": "any"}))
@@ -140,8 +148,13 @@ def check(file: Path, address: str | None, **options: Any) -> None:
 
         probe(Dial(address, name, kit))
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
-    if job:
-        click.echo(printable("\n" + rehearse(source, job, policy, name, options["sites"])))
+    if isinstance(work, Job):
+        click.echo(printable("\n" + rehearse(source, work, policy, name, options["sites"])))
+    elif work:
+        text, failed = rehearse_study(source, work, policy, name, options["sites"])
+        click.echo(printable("\n" + text))
+        if failed:
+            raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")
 
 
 @click.command(short_help="Write a data dictionary from a sample table.")
@@ -207,7 +220,6 @@ def server(
     from silofit_common.limits import MAX_SITES
     from silofit_common.results.model import ModelFile
     from silofit_server.grids.grpc_grid import GrpcGrid
-    from silofit_server.report.summary import summary_text
     from silofit_server.run import run, scoring_setup
     from silofit_server.session.progress import on_standard_error
     from silofit_server.session.session import Setup
@@ -218,16 +230,36 @@ def server(
     if max(count or 0, len(names)) > MAX_SITES:
         raise InputError(f"A run takes at most {MAX_SITES:,} sites.")
     kit = _kit(options["kit"], options["insecure"], site=False)
+
+    @contextmanager
+    def listening(roster: Sequence[str]) -> Iterator[GrpcGrid]:
+        with GrpcGrid(listen, kit, roster or None, options["keepalive"], progress.say) as grid:
+            say(
+                f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}."
+            )
+            yield grid
+
     if options["score"]:
         setup = scoring_setup(ModelFile.load(options["score"]), count, names, wait, progress)
     else:
         from silofit.launch.local import starting_model
 
-        job = shared.job_from(options)
+        job = shared.work_from(options)
         if not (count or names) or (count and names and count != len(names)):
             raise InputError("Give either --sites K, or a --site NAME for each site.")
         if out is None:
             raise InputError("Give --out DIR, the folder for the model.")
+        if not isinstance(job, Job):
+            from silofit_server.sitting import Sitting, StudyFolder, run_study
+
+            with closing(StudyFolder(out, job, options["resume"], options["overwrite"])) as folder:
+                if folder.finished_run():
+                    return say(f"The study in {out} has already finished.")
+                with listening(folder.state.sites or names) as grid:
+                    outcome = run_study(
+                        Sitting(grid, count or len(names), names, wait, progress), folder, starting_model
+                    )
+            return show_study(outcome, out)
         if job.lacks_source:
             raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
         store = Store(out, job, options["resume"], options["overwrite"])
@@ -237,14 +269,10 @@ def server(
         setup = Setup(
             store=store, sites=count or len(names), names=names, wait=wait, start=starting_model(job), progress=progress
         )
-    with GrpcGrid(
-        listen, kit, setup.store.checkpoint.invited or setup.names or None, options["keepalive"], progress.say
-    ) as grid:
-        say(f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}.")
-        model = run(grid, setup)
+    with listening(setup.store.checkpoint.invited or setup.names) as grid:
+        result = run(grid, setup)
     if out and not options["score"]:
-        click.echo(summary_text(model))
-        say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")
+        show_result(result, out)
     return None
 
 
@@ -255,6 +283,7 @@ def server(
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
 @policy_option
+@click.option("--study", type=shared.PATH, metavar="TOML", help="Serve this study, and refuse anything else.")
 @click.option("--audit", type=shared.PATH, metavar="FILE", help="Append a line here for each request and its answer.")
 @shared.out_option(required=False, text="A folder that receives the model.")
 @shared.overwrite_option
@@ -303,6 +332,10 @@ def client(file: Path, address: str, **options: Any) -> int:
     while True:
         if options["keep_serving"]:
             site.forget()
+        if options["study"]:
+            from silofit.deploy.approving import permits_of, read_study
+
+            gate.permits = permits_of(read_study(options["study"]), site)
         finished = serve_one_run(gate, dial, say)
         say(f"error: The run failed. {finished.message}" if finished.status else "The run has finished.")
         if not options["keep_serving"]:

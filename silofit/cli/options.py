@@ -1,6 +1,6 @@
 """Options that several commands share. The job's come from its declaration in silofit_common/job.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
@@ -12,10 +12,11 @@ from silofit_common.job import Job, flag, make_job
 
 if TYPE_CHECKING:
     from silofit_client.tables.options import ReadOptions
+    from silofit_common.study import Study
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
-REPEATED = ("reference", "na", "recode", "party_id")
+REPEATED = ("reference", "na", "recode", "party_id", "complete")
 
 
 def metavar(field: FieldInfo) -> str:
@@ -31,8 +32,8 @@ def default_text(field: FieldInfo) -> str:
     return f"{field.default:g}" if isinstance(field.default, float) else str(field.default)
 
 
-def job_options(command: Command) -> Command:
-    for name, field in reversed(Job.model_fields.items()):
+def job_options(command: Command, only: Collection[str] | None = None) -> Command:
+    for name, field in reversed([each for each in Job.model_fields.items() if only is None or each[0] in only]):
         text = f"{field.description}{' Repeatable.' * (name in REPEATED)}" + (
             f"  [default: {d}]" if (d := default_text(field)) else ""
         )
@@ -40,9 +41,8 @@ def job_options(command: Command) -> Command:
             {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": metavar(field)}
         )
         command = click.option(flag(name), name, help=text, multiple=name in REPEATED, **kind)(command)
-    return click.option("--config", type=PATH, metavar="TOML", help="A job file with the options below. Options win.")(
-        command
-    )
+    text = "A job file with the options below, or a study file. Options win."
+    return command if only else click.option("--config", type=PATH, metavar="TOML", help=text)(command)
 
 
 def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -51,6 +51,12 @@ def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def job_from(options: dict[str, Any]) -> Job:
     return make_job(options["config"], **given_job_options(options))
+
+
+def work_from(options: dict[str, Any]) -> "Job | Study":
+    from silofit_common.study import read_work
+
+    return read_work(options["config"], **given_job_options(options))
 
 
 def read_options(command: Command) -> Command:

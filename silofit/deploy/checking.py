@@ -20,6 +20,7 @@ from silofit_common.limits import MAX_LEVELS, MAX_SITES
 from silofit_common.names import counted, listing
 from silofit_common.protocol.request import FaultError, Request, local_faults
 from silofit_common.protocol.survey import CATEGORY_KINDS, Declare
+from silofit_common.study import Study
 from silofit_server.compile import compile
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.report.summary import table_text
@@ -80,7 +81,33 @@ def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
 
 def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | None = None) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
-    gate = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy)
+    return _rehearse(Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy), job, sites)
+
+
+def rehearse_study(
+    source: Source, study: Study, policy: Policy, name: str, sites: int | None = None
+) -> tuple[str, list[str]]:
+    """The verdict on each analysis, and the names of those that would fail. Each counts in the next one's ledger."""
+    gate, blocks, failed = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy), [], []
+    gate.rules.ledger.rehearse()
+    for place, (title, job) in enumerate(study.analyses.items(), 1):
+        options = "; ".join(
+            f"{option} = {value}"
+            for option, value in job.in_words().items()
+            if option != "target" or not (job.formula or job.describe)
+        )
+        gate.rules.warnings = []
+        try:
+            verdict = _rehearse(gate, job, sites, record=True)
+        except InputError as error:
+            verdict = str(error)
+            failed.append(title)
+        blocks.append(f"== Analysis {place} of {len(study.analyses)}: {title}\n{options}\n{verdict}")
+    return "\n\n".join(blocks), failed
+
+
+def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> str:
+    name, policy = gate.site.name, gate.policy
     table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_of(name) if job.joined else None), compile(job)
     for note in compiled.notes:
         say(note)
@@ -103,6 +130,8 @@ def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | N
                 gate.rules.check_group_size(job.picked(sites))
             gate.rules.admit(Declare(selection=selection, manifest=tuple(requests)))
             rows = gate.site.rows(selection)
+            if record:
+                gate.rules.compare_with_ledger(selection, job.cv or 1, record=True)
         except FaultError as error:
             if error.fault.kind != "refused":
                 raise

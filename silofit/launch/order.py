@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 from silofit_common.errors import SilofitError
-from silofit_server.session.progress import Progress
+from silofit_server.session.progress import Progress, on_standard_error
 
 if TYPE_CHECKING:
     from silofit_server.session.session import Watch
@@ -21,6 +21,14 @@ class Launch:
     progress: Progress = field(default_factory=Progress)
     stragglers: float = 0.0
     watch: "Watch | None" = None
+
+    @classmethod
+    def of(
+        cls, out: Path | str | None = None, policy: Path | str | None = None, verbose: bool = False, **given: Any
+    ) -> Self:
+        """From the arguments of the Python API."""
+        progress = on_standard_error() if verbose else Progress()
+        return cls(out=Path(out) if out else None, policy=Path(policy) if policy else None, progress=progress, **given)
 
 
 def add_complaints(error: SilofitError, complaints: list[str]) -> None:

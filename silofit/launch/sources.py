@@ -1,8 +1,9 @@
 """From what the user passes to one table for each site."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,13 +15,33 @@ from silofit_common.console import say
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column, recodings
-from silofit_common.limits import MAX_SITES
+from silofit_common.limits import MAX_LEVELS, MAX_SITES
 from silofit_common.names import counted, key, site_name
 from silofit_common.protocol.request import local_faults
 from silofit_common.protocol.survey import CATEGORY_KINDS
+from silofit_common.study import Study
+
+Work = TypeVar("Work", bound=Job | Study)
 
 
-def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
+def by_site_column(work: Work, site_column: str | None) -> Work:
+    """Where a job groups by the column that names the sites, it means the sites."""
+    if isinstance(work, Study):
+        return cast(
+            Work,
+            replace(work, analyses={name: by_site_column(job, site_column) for name, job in work.analyses.items()}),
+        )
+    job = cast(Job, work)
+    changes = {
+        name: "site" for name in ("by", "cluster") if site_column and key(getattr(job, name) or "") == key(site_column)
+    }
+    if site_column and (formula := job.parsed()) and key(formula.group) == key(site_column):
+        changes["formula"] = re.sub(rf"\|\s*`?{re.escape(formula.group)}`?\s*\)", "| site)", str(job.formula))
+    return cast(Work, job.model_copy(update=changes))
+
+
+def site_sources(data: Any, work: Job | Study, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
+    jobs = list(work.analyses.values()) if isinstance(work, Study) else [work]
     if isinstance(data, Mapping) and not (site_column and site_column in data):
         named = [(str(name), Source(each, options, f"the table of '{name}'")) for name, each in data.items()]
     else:
@@ -33,9 +54,9 @@ def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOpti
         if source.path:
             require_file(source.path)
     if site_column:
-        if len(named) > 1 or job.joined:
+        if len(named) > 1 or jobs[0].joined:
             raise InputError("--site-column splits one table into the sites of a horizontal run. Give one file.")
-        named = _split(named[0][1], job, site_column)
+        named = _split(named[0][1], jobs, site_column)
     names = [site_name(name) for name, _ in named]
     if len(set(names)) < len(names):
         raise InputError(
@@ -44,20 +65,27 @@ def site_sources(data: Any, job: Job, site_column: str | None, options: ReadOpti
     return {name: source for name, (_, source) in zip(names, named, strict=True)}
 
 
-def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source]]:
-    if key(site_column) in map(key, (job.target, *(job.features or ()))):
-        raise InputError(
-            f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
-        )
+def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str, Source]]:
+    job, named = jobs[0], {key(name) for each in jobs for name in each.named_columns}
+    needs_it = key(site_column) in named
+    for each in (each for each in jobs if not each.formula and not each.describe):
+        if key(site_column) in map(key, (each.target, *(each.features or ()))):
+            raise InputError(
+                f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
+            )
+        if needs_it and not each.features:
+            raise InputError(
+                f"'{site_column}' names the sites and is used too, so list the model's columns in --features."
+            )
     table = source.read([site_column])
-    needs_it = key(site_column) in map(key, job.named_columns)
     if (count := table[site_column].distinct()) > MAX_SITES:
         raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
     # Faults in cells are found before the split, while their row numbers are still the file's.
     seen, categorical = source.clean(table, Cleaning.of(job)), {key(name) for name in job.categorical}
+    plain = len(jobs) == 1 and not job.formula and not job.describe
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
-        for name in () if job.formula else (job.target, *(job.features or table.names)):
+        for name in (job.target, *(job.features or table.names)) if plain else ():
             if seen[name].kind != "date" and key(name) not in map(
                 key, (site_column, job.id_column or "", job.cluster or "")
             ):
@@ -73,18 +101,13 @@ def _split(source: Source, job: Job, site_column: str) -> list[tuple[str, Source
             columns[name] = replace(
                 column, remarks=(), label=seen[name].label, typed_category=seen[name].typed_category
             )
-            for remark in column.remarks if not job.features or name in map(key, (job.target, *job.features)) else ():
+            for remark in column.remarks if name in named or (plain and not job.features) else ():
                 say(f"{table.origin}, column '{column.name}': {remark}.")
-    named = by_column(job.na), recodings(job.recode)
+    codes = [found for each in jobs for found in (by_column(each.na), recodings(each.recode))]
     for name, column in columns.items():
         if column.coded is not None:
-            columns[name] = _without_codes(
-                column, [each for found in named for each in found.get(name, ())], name == key(job.target)
-            )
-    if needs_it and not job.features and key(site_column) != key(job.cluster or "") and not job.formula:
-        raise InputError(
-            f"'{site_column}' names the sites and is in the filter, so list the model's columns in --features."
-        )
+            is_target = any(not each.describe and name in map(key, each.outcome_columns) for each in jobs)
+            columns[name] = _without_codes(column, [each for found in codes for each in found.get(name, ())], is_target)
     rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]
 
@@ -97,3 +120,25 @@ def _without_codes(column: Column, named: list[str], is_target: bool) -> Column:
     for value in named:
         plain = plain.with_value(column.holding(value), value)
     return plain
+
+
+def describable(sources: Mapping[str, Source], by: str | None, id_column: str | None) -> list[str]:
+    """The columns that every table has, but for dates, ids and free text."""
+    tables = [source.read() for source in sources.values()]
+    found = []
+    for name in (name for name in tables[0].names if key(name) not in (key(by or ""), key(id_column or ""))):
+        columns = [table[name] for table in tables if name in table]
+        if len(columns) < len(tables):
+            say(f"Column '{name}' is left out: not every site has it.")
+        elif any(
+            c.problem
+            or c.kind == "date"
+            or (c.kind == "text" and c.distinct() > max(20, min(MAX_LEVELS, len(c.numbers) / 3)))
+            for c in columns
+        ):
+            say(f"Column '{name}' is left out: it holds dates, ids or free text.")
+        else:
+            found.append(name)
+    if not found:
+        raise InputError("No column is left to describe.")
+    return found

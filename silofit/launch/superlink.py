@@ -22,13 +22,13 @@ from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import Job
-from silofit_common.results.model import ModelFile
+from silofit_common.results.description import Finding, load_result
 
 APP_FOLDER = Path(__file__).parent.parent / "flower_app"
 START_SECONDS = 180.0
 
 
-def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, how: Launch) -> ModelFile:
+def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, how: Launch) -> Finding:
     with sandbox() as box:
         engine, out = _Engine(box), (how.out or box.folder / "out").resolve()
         how.progress.say("Starting Flower's SuperLink and SuperNodes. An exchange takes several seconds on them.")
@@ -47,7 +47,7 @@ def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, ho
             error = (InputError if status == InputError.status else RunError)(message)
             add_complaints(error, box.complaints())
             raise error
-        return ModelFile.load(out)
+        return load_result(out, job)
 
 
 class _Engine:

@@ -18,7 +18,7 @@ from silofit_common.losses.loss import Loss
 from silofit_common.losses.quantile import Quantile
 from silofit_common.maths.shrinkage import Candidate, blend, shrinkage_path
 from silofit_common.protocol.request import local_faults
-from silofit_common.results.fitted import intercept_for, linear_predictor
+from silofit_common.results.fitted import intercept_for, linear_predictor, slopes_of
 from silofit_common.results.metrics import error_sums, metrics_from
 from silofit_common.results.model import Metrics, ModelFile, SiteRecord
 
@@ -88,9 +88,12 @@ def adapt(model: ModelFile | Path | str, data: Any, site: str | None = None, say
         **kept,
         intercept=intercept_for(shared, site) + best.weights[0] - float(change @ centre),
         coefficients={
-            term: slope + each for (term, slope), each in zip(shared.coefficients.items(), change, strict=True)
+            term: slope + each
+            for term, slope, each in zip(shared.coefficients, slopes_of(shared, site), change, strict=False)
         },
-        sites={name: SiteRecord(rows=rows, dropped=len(table) - rows, metrics=fitted)},
+        sites={
+            name: SiteRecord(rows=rows, dropped=len(table) - rows - own.excluded, excluded=own.excluded, metrics=fitted)
+        },
         rounds=0,
         exchanges=0,
         secure=False,

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.design.stored import term_of
 from silofit_common.errors import InputError
-from silofit_common.names import listing, suggestion
+from silofit_common.names import key, listing, suggestion
 from silofit_common.results.coefficients import coefficients, wald_test
 from silofit_common.results.model import ModelFile
 
@@ -38,8 +39,8 @@ def contrast(model: ModelFile, hypotheses: Sequence[Hypothesis], level: float) -
         raise InputError('Give a hypothesis, such as "age = 0", and a level between 0 and 1.')
     names, table = model.covariance.terms, {row.term: row for row in coefficients(model)}
     expanded: list[Hypothesis] = []
-    for each in hypotheses:
-        group = model.groups.get(each) if isinstance(each, str) else None
+    for each in (one for given in hypotheses for one in (given if isinstance(given, list | tuple) else [given])):
+        group = _group(model, each) if isinstance(each, str) and each not in names else None
         expanded += [{name: 1.0} for name in group if table[name].error is not None] if group else [each]
     rows = np.array([_row(each, names) for each in expanded]).reshape(-1, len(names) + 1)
     weights = rows[:, :-1]
@@ -54,6 +55,13 @@ def contrast(model: ModelFile, hypotheses: Sequence[Hypothesis], level: float) -
     estimate, error = float(estimates[0]), math.sqrt(covariance[0, 0])
     t, reach = (estimate + float(rows[0, -1])) / error, float(stdtrit(df, (1 + level) / 2)) * error
     return Contrast(t, joint.df[1:], 2 * float(stdtr(df, -abs(t))), estimate, error, estimate - reach, estimate + reach)
+
+
+def _group(model: ModelFile, term: str) -> list[str] | None:
+    """The coefficients of a whole term, such as factor(ward) or age:sex."""
+    wanted = sorted(key(re.sub(r"^\s*(?:factor|C)\((.*)\)\s*$", r"\1", part)) for part in term.split(":"))
+    own = [name for name, each in model.terms.items() if sorted(key(c) for c, _ in term_of(each).reads) == wanted]
+    return model.groups.get(term) or own
 
 
 def _row(hypothesis: Hypothesis, names: list[str]) -> Floats:
@@ -72,7 +80,8 @@ def _row(hypothesis: Hypothesis, names: list[str]) -> Floats:
         if not (found := piece.match(hypothesis, place)) or not (found[2] or found[3]):
             rest = hypothesis[place:].strip(" +-").split(" = ")[0]
             raise InputError(
-                f"Cannot read '{rest}' as coefficients.{suggestion(rest, names)} There are {listing(names)}."
+                f"Cannot read '{rest}' as coefficients.{suggestion(rest, names)} There are {listing(names)}. A "
+                "reference level has none."
             )
         row[names.index(found[3]) if found[3] else -1] += side * float(found[1] + (found[2] or "1"))
         place = found.end()

@@ -17,7 +17,7 @@ from silofit_common.results.model import ModelFile
 def to_torch(model: ModelFile, site: str | None) -> Any:
     import torch
 
-    layer = torch.nn.Linear(len(slopes := slopes_of(model)), 1, dtype=torch.float64)
+    layer = torch.nn.Linear(len(slopes := slopes_of(model, site)), 1, dtype=torch.float64)
     bias = torch.tensor([intercept_for(model, site)], dtype=torch.float64)
     layer.load_state_dict({"weight": torch.tensor(slopes[None]), "bias": bias})
     if link_of(model) is IDENTITY:
@@ -61,7 +61,7 @@ def to_sklearn(model: ModelFile, site: str | None, design: Callable[[Any], Float
         from silofit.models.sklearn_link import LinkedRegression
 
         return Pipeline([("terms", FunctionTransformer(design)), ("regression", LinkedRegression(model, site).fit())])
-    plan, slopes = plan_of(model), np.array(list(model.coefficients.values()))
+    plan, slopes = plan_of(model), slopes_of(model, site)
     gap = [None] if plan.selection.missing == "mean" else []
     steps: list[tuple[str, Any, list[str]]] = []
     example: dict[str, list[Any]] = {}

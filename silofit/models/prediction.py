@@ -161,6 +161,8 @@ def scored_rows(
     tables = tables_for(model, sources)
     if model.site_intercepts and site is None:
         say("The model has an intercept for each site. Without --site, their mean is used.")
+    if model.random_effects and site is None:
+        say("The model has random effects. Without --site, predictions are for a typical site.")
     added = ["prediction", *(("lower", "upper") if level is not None else ())]
     blocks, names = [], dict[str, str]()
     for source, table in zip(sources, tables, strict=False):

@@ -16,7 +16,7 @@ class LinkedRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any = None, y: Any = None) -> Self:
         """It takes the model's coefficients, and learns nothing."""
-        self.coef_, self.intercept_ = slopes_of(self.model), intercept_for(self.model, self.site)
+        self.coef_, self.intercept_ = slopes_of(self.model, self.site), intercept_for(self.model, self.site)
         return self
 
     def predict(self, X: Any) -> Floats:

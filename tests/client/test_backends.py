@@ -1,11 +1,13 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
-from silofit_common.losses import LOSSES
+from silofit_common.losses import LOSSES, plain_losses
+from silofit_common.losses.family import Family
 from silofit_common.maths.penalty import Penalty
 
 
@@ -21,12 +23,14 @@ def problem():
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("batch_size", [1, 8, 70])
+@pytest.mark.parametrize(("loss", "batch_size"), [*product(plain_losses(), [1, 70]), *product(LOSSES, [8])])
 @pytest.mark.parametrize("corrected", [False, True])
 def test_backends_agree_on_the_same_batches(problem, backend, loss, batch_size, corrected):
     design, descent = problem
     descent = replace(descent, loss=LOSSES[loss]().rescaled(0.7), batch_size=batch_size)
+    if isinstance(descent.loss, Family):  # targets and fitted values that every family can have
+        design = replace(design, y=0.4 + 0.02 * design.y, z=design.z * [1, 0.02, 0.02, 0.02, 0.02])
+        descent = replace(descent, step=0.004, anchor=np.array([descent.loss.start(0.5), 0.1, 0.0, 0.0, 1.0]))
     if corrected:
         descent = replace(descent, baseline=np.sin(design.y), drift=np.linspace(-1, 1, 5))
     theirs, ours = (train(each, design, descent, 3, np.random.default_rng(1))[0] for each in (backend, "numpy"))

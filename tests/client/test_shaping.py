@@ -37,6 +37,7 @@ def changed(**cells):
         (changed(age=[97.0]), {"formula": "cost ~ exp(age)"}, "dominance"),
         (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 96, 99))"}, "rare level"),
         (changed(age=[97.0]), {"formula": "cost ~ bs(age, knots=96, degree=1)"}, "leverage"),
+        (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 50, 96))"}, "too few rows without a value"),
         (changed(w=[1e4]), {"weights": "w"}, "the weights rest on too few rows"),
         (changed(ward=["west"], plan=["full"]), {"formula": "cost ~ ward * plan"}, "rare combination"),
         (

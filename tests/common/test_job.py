@@ -22,7 +22,7 @@ def test_options_win_over_the_job_file(tmp_path):
         ({"fraction": 1.5}, "--fraction cannot be 1.5"),
         ({"lr": "fast"}, "--lr cannot be 'fast'.*number.*auto"),
         ({"l2": "nan"}, "--l2"),
-        ({"loss": "hubr"}, "'mse', 'huber' or 'mae'"),
+        ({"loss": "hubr"}, "'mse', 'huber', 'mae' or 'quantile'"),
         ({"round": 3}, "Did you mean 'rounds'"),
         ({"na": ["chol"]}, "COLUMN=VALUE"),
         ({"features": "a,Y"}, "target cannot also be a feature"),

@@ -29,6 +29,8 @@ def test_fit_writes_its_files_prints_the_table_and_keeps_a_finished_model(cli, f
     assert status == 0 and "round 3/3" in err and "Secure aggregation is off" in err
     assert f"{json.loads(saved)['coefficients']['ward=west']:.6g}" in out and "--strategy exact" in out
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "coefficients.csv",
+        "flow.csv",
         "model.json",
         "history.jsonl",
         "report.html",

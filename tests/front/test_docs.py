@@ -21,12 +21,24 @@ def blocks(page, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
-def test_the_tutorial_runs(tmp_path):
-    script = blocks("tutorial.md", "sh").replace("127.0.0.1:7443", free_address())
+def run_page(page, folder):
+    script = blocks(page, "sh").replace("127.0.0.1:7443", free_address())
     environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=300)
+    subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, check=True, timeout=300)
+
+
+def test_the_tutorial_runs(tmp_path):
+    run_page("tutorial.md", tmp_path)
+    assert silofit.load(tmp_path / "logistic").glm.auc > 0.6
     exact, federated, copy = (silofit.load(tmp_path / each).coefficients for each in ("exact", "federated", "site-2"))
     assert federated == copy == pytest.approx(exact, rel=1e-3)
+
+
+def test_the_study_page_runs(tmp_path):
+    run_page("study.md", tmp_path)
+    assert (
+        silofit.load(tmp_path / "results" / "mixed").random_effects and (tmp_path / "results" / "tables.docx").exists()
+    )
 
 
 def test_the_python_page_runs(tmp_path, monkeypatch):

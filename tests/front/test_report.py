@@ -32,7 +32,7 @@ def test_the_report_has_every_part_and_keeps_names_as_text(report):
         "Residuals", "Rows dropped", "What left each site", "The job",
     ]  # fmt: skip
     assert "<script" not in page and "<img" not in page and "http:" not in page and "https:" not in page
-    assert html.escape(HOSTILE) in page and "ward=$x^$" in page and "dropped 3. Missing cells: dose 3." in page
+    assert html.escape(HOSTILE) in page and "ward=$x^$" in page and ">missing dose<" in page
 
 
 def test_the_job_in_the_report_repeats_the_run(report, tmp_path):

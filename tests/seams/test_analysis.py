@@ -31,6 +31,9 @@ JOBS = [
         {"strategy": each, "target": None, "formula": "I(y > dose * -1.5 + 20) ~ age", "family": "binomial"}
         for each in ("exact", "fedavg")
     ),
+    {"strategy": "exact", "target": None, "formula": "y ~ age + (1 | site)"},
+    {"strategy": "exact", "by_site": True},
+    {"target": None, "describe": "age,ward", "by": "site"},
     JOINED | {"mode": "vertical"},
     JOINED | {"mode": "vertical", "cv": 2},
     JOINED | {"mode": "transfer", "source": "source"},
@@ -46,7 +49,7 @@ def entries_of(path):
 @pytest.mark.parametrize("shares", [True, False])
 def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_path):
     tables = {"vertical": recorded.parties, "transfer": recorded.pupils}.get(job.get("mode"), recorded.wards)()
-    policy = Policy(allow_full_batch_mae=True, share_summaries=shares or "site_effects" in job)
+    policy = Policy(allow_full_batch_mae=True, share_summaries=shares or "site_effects" in job or "by_site" in job)
     wiring = Wiring(tables, policy)
     for name, gate in wiring.gates.items():
         gate.audit = tmp_path / name

@@ -14,6 +14,7 @@ from silofit_common.design.plan import Plan, Selection
 from silofit_common.design.terms import Number
 from silofit_common.losses.gaussian import LogGaussian
 from silofit_common.losses.huber import Huber
+from silofit_common.losses.mse import Squared
 from silofit_common.protocol.envelope import request_parts
 from silofit_common.protocol.request import REQUESTS, Fault, clear_fields
 from silofit_server.compile import compile
@@ -25,6 +26,8 @@ PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="a
 AT = {"weights": np.array([1.0, 0.2])}
 LOSS = AT | {"loss": Huber(delta=3.0)}
 FAMILY = {"weights": np.array([1.0, 0.01]), "loss": LogGaussian()}
+RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
+DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True))
 STATISTICS = {
     "query.means": {},
     "query.spread": {},
@@ -49,13 +52,19 @@ OF_A_WHOLE_SITE = {
     "query.curvature": {"batch_size": 0},
     "evaluate.own_fit": AT,
     "evaluate.varies": {},
+    "query.profile": RANDOM | {"thetas": np.ones((1, 1))},
+    "query.laplace": RANDOM | {"theta": np.ones(1)},
+    "query.without": AT | {"loss": Squared(), "sites": ("b",), "points": np.ones((1, 2))},
+    "query.tally": {"plan": DESCRIBED},
+    "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 50.0)},
+    "query.chained": {"plan": PLAN.but(selection=PLAN.selection.but(imputes=True)), "feature": "age", "chains": 1},
     "evaluate.own_slopes": AT,
     "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
 }
 
 
 def ask(table, route, policy=None):
-    request = REQUESTS[route](plan=PLAN, **(STATISTICS | OF_A_WHOLE_SITE)[route])
+    request = REQUESTS[route](**{"plan": PLAN} | (STATISTICS | OF_A_WHOLE_SITE)[route])
     gate = Wiring({"a": table}, policy or Policy.unrestricted()).gates["a"]
     return request, gate.answer(type(request), request_parts(request))
 

@@ -70,7 +70,8 @@ def test_numeric_levels_sort_as_numbers_and_the_reference_can_be_chosen():
 def test_a_constant_column_is_left_out_but_one_constant_within_sites_is_kept(sites):
     sites = {name: table.assign(same=0.1, altitude=n**2) for n, (name, table) in enumerate(sites.items())}
     model = silofit.fit(sites, "y", strategy="exact")
-    assert model.notes == ["Column 'same' is left out: it is constant."]
+    left_out, doubt = model.notes
+    assert left_out == "Column 'same' is left out: it is constant." and "'altitude' is constant within" in doubt
     assert model.standard_errors["altitude"] > 0
 
 

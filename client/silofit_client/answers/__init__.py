@@ -3,10 +3,25 @@
 Only the release gate calls these, and only for a request that the policy allows. So they hold no rule of their own.
 """
 
-from silofit_client.answers import crossing, evaluation, exact, glm, keys, matching, scoring, survey, teaching, training
+from silofit_client.answers import (
+    crossing,
+    description,
+    evaluation,
+    exact,
+    glm,
+    imputation,
+    keys,
+    matching,
+    own_fit,
+    random_effects,
+    scoring,
+    survey,
+    teaching,
+    training,
+)
 from silofit_client.answers.answer import ANSWERS, Answer, answers
 
 __all__ = [
-    "ANSWERS", "Answer", "answers",
-    "crossing", "evaluation", "exact", "glm", "keys", "matching", "scoring", "survey", "teaching", "training",
+    "ANSWERS", "Answer", "answers", "crossing", "description", "evaluation", "exact", "glm", "imputation", "keys",
+    "matching", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
 ]  # fmt: skip

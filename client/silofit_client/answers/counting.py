@@ -17,7 +17,13 @@ def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, 
         return np.zeros(0, np.int64)
     if least == 1:
         return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
-    values = np.sort(np.concatenate(list(pieces)))
-    edges = np.append(np.arange(max(len(values) // least, 1)) * least, len(values))
-    means = np.maximum.accumulate(np.add.reduceat(values, edges[:-1]) / np.diff(edges))
+    edges, means = grouped(np.concatenate(list(pieces)), least)
     return np.asarray(edges[np.searchsorted(means, thresholds)])
+
+
+def grouped(values: Floats, least: int) -> tuple[Ints, Floats]:
+    """Where each group of the sorted values starts, with the end last, and each group's mean."""
+    edges = np.append(np.arange(max(len(values) // least, 1)) * least, len(values))
+    if not len(values):
+        return edges, np.zeros(1)
+    return edges, np.maximum.accumulate(np.add.reduceat(np.sort(values), edges[:-1]) / np.diff(edges))

@@ -18,6 +18,8 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.terms import Cells
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
+from silofit_common.job import recodings
+from silofit_common.limits import MAX_LABEL_CHARS
 from silofit_common.names import as_number, key, listing, suggestion
 from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import (
@@ -34,6 +36,7 @@ from silofit_common.protocol.survey import (
     Verify,
 )
 from silofit_common.results.model import ModelFile
+from silofit_common.study import check_name
 
 
 @answers(Identify)
@@ -79,14 +82,25 @@ def declare(site: Site, request: Declare) -> Answer:
         held_out=len(rows.test),
         dropped=rows.dropped,
         missing=rows.missing,
-        levels=rows.levels,
+        levels={
+            name: tuple(each for each, n in rows.level_counts(name, rows.train).items() if n >= request.least)
+            for name in selection.categorical
+        }
+        if selection.describes
+        else rows.levels,
         digest=rows.digest,
         filled={name: n for name, column in rows.columns.items() if (n := int(column.is_missing[rows.train].sum()))}
-        if selection.missing == "mean"
+        if selection.missing == "mean" and not selection.describes
         else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
         unmatched_codes=tuple(
             f"{name}={value}" for name, _, value in codes if key(name) in used and not table[name].holding(value).any()
+        )
+        + tuple(
+            f"--recode {name}:{old}"[:MAX_LABEL_CHARS]
+            for name, changes in recodings(selection.cleaning.recode).items()
+            for old in changes
+            if name in used and not table[name].holding(old).any()
         )
         + tuple(unmatched_words(rows.inputs.table, selection)),
         excluded=rows.excluded,
@@ -168,14 +182,22 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
 @answers(Finish)
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("key", "sealing", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
-    site.finished = request
+    outcome, name = request, request.analysis
     if request.status == 0 and request.message:
         site.say(request.message)
     if request.model is not None and site.out is not None:
         try:
-            site.say(f"The model is in {_keep_model(site, site.out, request)}.")
+            site.say(
+                f"The model is in {_keep_model(site, site.out / check_name(name) if name else site.out, request)}."
+            )
         except (OSError, InputError) as error:
-            site.finished = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
+            outcome = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
+    if name is None:
+        site.finished = outcome
+    else:
+        site.greeted = False  # so the next analysis keeps the table
+        if outcome is not request:
+            site.say(outcome.message)
     return Answer()
 
 

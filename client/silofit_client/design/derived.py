@@ -34,6 +34,9 @@ class TableInputs:
                 and (found.is_missing | (yes := found.holding("true")) | found.holding("false")).all()
             ):
                 self._numbers[column] = np.where(found.is_missing, np.nan, yes)
+            elif found.kind == "text":
+                text = f"column '{column}' holds text where a number is expected. Compare it, as in {column} == \"yes\""
+                raise FaultError("input", text)
             else:
                 self._numbers[column] = usable_column(self.table, column, categorical=False).numbers
         return self._numbers[column]
@@ -60,12 +63,28 @@ def column_of(inputs: TableInputs, selection: Selection, name: str) -> Column:
             coded = coded_of(tree, inputs)
         except OverflowError:
             raise FaultError("input", f"'{name}' has too many different values to be a category") from None
-        cells = pa.array(list(coded.labels), pa.string()).take(pa.array(coded.codes, mask=coded.codes < 0))
-        return Column(name, np.full(len(inputs), np.nan), cells, typed_category=True)
+        return category_of(name, coded)
     if tree.kind == "text":
         raise FaultError("input", f"'{name}' is text where a number is expected")
     values = numbers_of(tree, inputs)
     return Column(name, np.where(np.abs(values) <= LARGEST_MAGNITUDE, values, np.nan))
+
+
+def lacks_value(inputs: TableInputs, tree: Expr) -> Flags:
+    if tree.op == "column":
+        return present(inputs.table, tree.text).is_missing
+    if tree.kind == "text":
+        return (
+            lacks_value(inputs, tree.args[0])
+            if tree.op == "factor" and not tree.labels
+            else coded_of(tree, inputs).codes < 0
+        )
+    return ~(np.abs(numbers_of(tree, inputs)) <= LARGEST_MAGNITUDE)
+
+
+def category_of(name: str, coded: Coded) -> Column:
+    cells = pa.array(list(coded.labels), pa.string()).take(pa.array(coded.codes, mask=coded.codes < 0))
+    return Column(name, np.full(len(coded.codes), np.nan), cells, typed_category=True)
 
 
 def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from silofit_client.design.cells import RowCells, in_blocks, unknown_levels
-from silofit_client.design.derived import TableInputs, column_of, meeting
+from silofit_client.design.derived import TableInputs, column_of, lacks_value, meeting
 from silofit_client.design.usable import cell_fault, present, refuse_ids, usable_column
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
@@ -111,17 +111,27 @@ class Rows:
     @cached_property
     def digest(self) -> str:
         """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
-        digest = hmac.new(self.digest_key, np.concatenate([self.train, self.test]).tobytes(), "sha256")
+        return self._hashed(self.digest_key)[:16]
+
+    @cached_property
+    def secret_label(self) -> str:
+        """Seeds what must be the same in every run, but unknown to anybody without the rows."""
+        return self._hashed(b"never sent")
+
+    def _hashed(self, secret: bytes) -> str:
+        digest = hmac.new(secret, np.concatenate([self.train, self.test]).tobytes(), "sha256")
         for name, column in self.sources.items():
             if name in self.selection.categorical or column.is_word.any():
                 digest.update(json.dumps([level_key(label) for label in column.categories.labels]).encode())
                 digest.update(column.categories.codes.data)
             else:
                 digest.update(np.ascontiguousarray(column.numbers).data)
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()
 
 
-def select_rows(table: Table, selection: Selection, site: str, matched: Ints | None = None) -> Rows:
+def select_rows(
+    table: Table, selection: Selection, site: str, matched: Ints | None = None, fewest_imputed: int = 0
+) -> Rows:
     """The table has been cleaned for this selection."""
     inputs, names = TableInputs(table), [*selection.features, *([selection.target] if selection.target else [])]
     columns = {name: column_of(inputs, selection, name) for name in names}
@@ -132,7 +142,9 @@ def select_rows(table: Table, selection: Selection, site: str, matched: Ints | N
     weights = usable_column(table, selection.weights, categorical=False) if selection.weights else None
     labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
     wanted = meeting(inputs, selection.where)
-    complete, missing, undefined = _complete(table, selection, columns | extras, labels, weights, wanted)
+    complete, missing, undefined = _complete(inputs, selection, columns | extras, labels, weights, wanted)
+    if selection.imputes:
+        _drop_rare_gaps(columns, complete, wanted, missing, fewest_imputed)
     usable = complete & wanted
     _check_values(table, selection, columns, weights, usable)
     kept = np.flatnonzero(usable) if matched is None else matched[usable[matched]]
@@ -158,7 +170,7 @@ def select_rows(table: Table, selection: Selection, site: str, matched: Ints | N
 
 
 def _complete(
-    table: Table,
+    inputs: TableInputs,
     selection: Selection,
     values: dict[str, Column],
     labels: dict[str, Column],
@@ -167,20 +179,24 @@ def _complete(
 ) -> tuple[Flags, dict[str, int], dict[str, int]]:
     """The complete rows. And of those that are wanted, how many lack each column, and each expression's value."""
     gaps, undefined, fills = dict[str, Flags](), dict[str, Flags](), selection.missing == "mean"
-    for name, column in values.items():
-        needed = not fills or name in (selection.target, OFFSET)
-        if name not in selection.trees:
-            gaps |= {name: column.is_missing} if needed else {}
+    own = [
+        (n, selection.trees.get(n), c.is_missing, not fills or n in (selection.target, OFFSET))
+        for n, c in values.items()
+    ]
+    others = [(name, tree, lacks_value(inputs, tree), True) for name, tree in selection.needed]
+    for name, tree, lacks, needed in (*own, *others):
+        if tree is None:
+            gaps |= {name: lacks} if needed else {}
             continue
-        undefined[name] = column.is_missing
-        for source in selection.sources_of(name):
-            undefined[name] = undefined[name] & ~table[source].is_missing
+        undefined[name] = lacks
+        for source in tree.columns:
+            undefined[name] = undefined[name] & ~inputs.table[source].is_missing
             if needed:
-                gaps[source] = gaps.get(source, False) | (table[source].is_missing & column.is_missing)
+                gaps[source] = gaps.get(source, False) | (inputs.table[source].is_missing & lacks)
     gaps |= {name: column.is_missing for name, column in labels.items()}
     if weights:
         gaps[str(selection.weights)], undefined["a weight of 0"] = weights.is_missing, weights.numbers == 0
-    complete = np.ones(len(table), bool)
+    complete = np.ones(len(inputs), bool)
     for each in (*gaps.values(), *undefined.values()):
         complete &= ~each
     missing, lacking = (
@@ -188,6 +204,16 @@ def _complete(
         for kind in (gaps, undefined)
     )
     return complete, missing, lacking
+
+
+def _drop_rare_gaps(
+    columns: dict[str, Column], complete: Flags, wanted: Flags, missing: dict[str, int], least: int
+) -> None:
+    """Two imputations differ only in the imputed rows. So where a column has few of them, they are dropped instead."""
+    while rare := {n: gaps for n, c in columns.items() if 0 < (gaps := c.is_missing & complete & wanted).sum() < least}:
+        for name, gaps in rare.items():
+            complete &= ~gaps
+            missing[name] = missing.get(name, 0) + int(gaps.sum())
 
 
 def _check_values(

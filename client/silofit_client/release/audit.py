@@ -32,6 +32,7 @@ def subject(request: Request, group: Group | None, rows: Rows | None) -> dict[st
             "where": selection.where and str(selection.where),
             "derived": {n: str(t) for n, t in selection.derived},
         }
+        trees["needed"] = {name: str(tree) for name, tree in selection.needed}
         plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", *trees})
         entry["selection"] = plain | {name: each for name, each in trees.items() if each}
     if rows is not None:

@@ -1,6 +1,6 @@
 """The one way out of a site. Every answer goes policy → sum → mask → audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 
 from silofit_client.answers import ANSWERS, Answer
 from silofit_client.keys import offer_key
+from silofit_client.release.approval import Permit, check_approved
 from silofit_client.release.audit import Leaving, answered, record, subject
 from silofit_client.release.masking import Masker
 from silofit_client.release.policy import Policy
@@ -24,7 +25,7 @@ from silofit_common.protocol.envelope import size_of
 from silofit_common.protocol.flower import Parts
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import Fault, FaultError, PlanRequest, Request, clear_fields
-from silofit_common.protocol.survey import FINGERPRINT, Columns, Hello, Verify
+from silofit_common.protocol.survey import FINGERPRINT, Columns, Finish, Hello, Verify
 
 
 @dataclass(kw_only=True)
@@ -32,6 +33,7 @@ class Gate:
     site: Site
     policy: Policy
     audit: Path | None = None
+    permits: Sequence[Permit] | None = None  # if the site serves only an approved study
     complain: Say = say  # takes the details of a fault, which stay at the site
     announce: Say = say  # takes what the server's console shows too
 
@@ -57,6 +59,11 @@ class Gate:
             group = Group.unpack(asked["group"]) if "group" in asked else None
             parts = self._parts(request, group, asked)
             warned = self._warn()
+            if isinstance(request, Finish) and request.analysis:
+                self.announce(
+                    f"Analysis '{request.analysis}' "
+                    + (f"failed. {request.message}" if request.status else "has finished.")
+                )
             if self.audit:
                 rows = (
                     self.site.rows(request.plan.selection)
@@ -105,6 +112,8 @@ class Gate:
         site, run = self.site, asked.get("run", [b""])[0]
         if request.size * (ring.SLOT_BYTES if group else 8) > MAX_MESSAGE_BYTES:
             raise FaultError("input", "the answer would be over the message limit")
+        for part in request.parts if self.permits is not None else ():
+            check_approved(part, self.permits or ())
         self.rules.check_group(request, group)
         if group:
             masker = Masker(site, group, asked["request"], self.rules.check_reopening(request, asked["request"], group))
@@ -121,7 +130,7 @@ class Gate:
         if request.clear:
             parts["clear"] = self._as_shared(request.clear, answer.clear).pack()
         digest = answer.digest
-        if request.size and isinstance(request, PlanRequest):
+        if isinstance(request, PlanRequest) and (request.size or not request.plan.selection.id_column):
             digest = site.rows(request.plan.selection).digest
         if digest:
             parts["digest"] = [digest.encode()]

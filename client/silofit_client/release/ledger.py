@@ -7,10 +7,12 @@ target alone. A later export may have other columns or codes, and any one view i
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,11 +25,27 @@ LEDGER_FORMAT = 1
 LOCK_SECONDS = 120.0
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
-    "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL)",
+    "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL, "
+    "summed TEXT NOT NULL, narrow INTEGER NOT NULL)",
     "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, "
     "UNIQUE (name, reading, rare))",
     f"PRAGMA user_version = {LEDGER_FORMAT}",
 )
+
+
+class RowSet(NamedTuple):
+    rows: Ints
+    columns: Sequence[str]  # those that are summed over them
+    narrow: bool = False  # it matters only beside sums of the same columns, as for one column of a description
+
+
+class _Entry(NamedTuple):
+    time: str
+    size: int
+    view: str
+    hashes: bytes
+    summed: str
+    narrow: bool
 
 
 class Ledger:
@@ -78,7 +96,7 @@ class Ledger:
         self,
         table: Table,
         views: Iterable[Iterable[str]],
-        sets: list[Ints],
+        sets: Sequence[RowSet],
         least: int,
         record: bool,
         despite: bool = False,
@@ -88,28 +106,46 @@ class Ledger:
         With `record` the sets are entered in the same step, if none is near or `despite` that.
         """
         with self.transaction(record) as database:
-            hasher, found = self._hasher_for(database, table), None
+            hasher, found, fresh = self._hasher_for(database, table), None, list[_Entry]()
             own = [{hasher.tag(name) for name in view} & hasher.columns.keys() for view in views]
-            fresh: list[tuple[str, int, str, bytes]] = []
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            for rows in sets if hasher.columns else ():
-                known, query = set(), "SELECT time, size, columns, hashes FROM row_sets WHERE abs(size - ?) < ?"
-                for time, size, view, stored in [*database.execute(query, (len(rows), least)), *fresh]:
-                    if abs(size - len(rows)) < least and hasher.columns.keys() >= set(view.split()):
-                        apart = _apart(np.frombuffer(stored, "<u8"), np.sort(hasher.hashes(view.split())[rows]))
-                        known |= set() if apart else {view}
-                        found = found or ((apart, time) if 0 < apart < least else None)
+            now, query = (
+                datetime.now(UTC).isoformat(timespec="seconds"),
+                "SELECT * FROM row_sets WHERE abs(size - ?) < ?",
+            )
+            for rows, columns, narrow in sets if hasher.columns else ():
+                known, summed = set(), set(map(hasher.tag, columns))
+
+                @cache
+                def hashed(view: str, rows: Ints = rows) -> Words:
+                    return np.sort(hasher.hashes(view.split())[rows])
+
+                for old in [*map(_Entry._make, database.execute(query, (len(rows), least))), *fresh]:
+                    theirs = set(old.summed.split())
+                    related = summed & theirs or not (narrow or old.narrow)
+                    if related and abs(old.size - len(rows)) < least and hasher.columns.keys() >= set(old.view.split()):
+                        apart = _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view))
+                        known |= {old.view} if not apart and summed <= theirs and old.narrow <= narrow else set()
+                        found = found or ((apart, old.time) if 0 < apart < least else None)
                 for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, *own) if each):
-                    if view not in known and (record or len(sets) > 1):
-                        hashes = np.sort(hasher.hashes(view.split())[rows])
-                        # Unrelated sets of rows can look alike in a few columns of few values.
-                        if view.count(" ") + 1 == len(hasher.columns) or 2 * np.count_nonzero(np.diff(hashes)) >= len(
-                            rows
-                        ):
-                            fresh.append((now, len(rows), view, hashes.tobytes()))
+                    if view in known or not (record or len(sets) > 1):
+                        continue
+                    # Unrelated sets of rows can look alike in a few columns of few values.
+                    if view.count(" ") + 1 == len(hasher.columns) or 2 * np.count_nonzero(np.diff(hashed(view))) >= len(
+                        rows
+                    ):
+                        fresh.append(
+                            _Entry(now, len(rows), view, hashed(view).tobytes(), " ".join(sorted(summed)), narrow)
+                        )
             if record and (despite or not found):
-                database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?)", fresh)
+                database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)", fresh)
             return found
+
+    def rehearse(self) -> None:
+        """From now on, work on a copy in memory."""
+        if self.path is not None and self.path.exists():
+            with self.transaction(), closing(sqlite3.connect(self.path)) as stored:
+                stored.backup(self._memory)
+        self.path = None
 
     def read_otherwise(
         self, table: Table, readings: Mapping[str, tuple[str, bool]], record: bool, despite: bool

@@ -1,6 +1,6 @@
 """The policy, applied to the rows and columns behind a sum. A refusal names the rule and carries no data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import ref
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from silofit_client.design.rows import Rows
 from silofit_client.release.guards import Look, level_risks, own_terms
-from silofit_client.release.ledger import Ledger
+from silofit_client.release.ledger import Ledger, RowSet
 from silofit_client.release.policy import Policy
 from silofit_client.release.risk import Risk
-from silofit_client.release.shaping import condition_risks, filter_risks, weight_risks
+from silofit_client.release.shaping import condition_risks, filter_risks, undefined_risks, weight_risks
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Ints
@@ -23,7 +23,8 @@ from silofit_common.protocol.request import refusal
 
 SAME_ROWS = (
     "these rows are nearly, but not quite, those of an earlier answer, and the difference would single people out. Use "
-    "one set of complete rows for all models, with the same missing codes, filter and held-out share"
+    "one set of complete rows for all models (same_rows in a study, or --complete), with the same missing "
+    "codes, filter and held-out share"
 )
 
 
@@ -44,6 +45,7 @@ class _Verdict:
 class RowRules:
     def __init__(self, site: Site, policy: Policy) -> None:
         self.site, self.policy, self.ledger = site, policy, Ledger(policy.ledger)
+        site.fewest_imputed = policy.min_level_rows * self.guards
         self.warnings: list[Risk] = []  # since the gate last took them
         self._verdicts: dict[Selection, _Verdict] = {}
         self._last: tuple[ref[Rows], _Verdict] | None = None
@@ -89,6 +91,7 @@ class RowRules:
 
     def _shaping_risks(self, rows: Rows) -> Iterator[Risk]:
         yield from filter_risks(rows, self.policy.min_level_rows)
+        yield from undefined_risks(rows, self.policy.min_level_rows, chosen=True)
         yield from condition_risks(rows, self.policy.min_level_rows)
         if rows.weights is not None:
             yield from weight_risks(rows.weights[rows.train], self.policy.min_rows, "the weights", "Trim the largest")
@@ -103,12 +106,14 @@ class RowRules:
                 or verdict.digest != rows.digest
                 or strict > verdict.strict
             ):
-                terms = len(own_terms(rows))
+                terms = 0 if rows.selection.describes else len(own_terms(rows))
                 self.check_rows(rows, rows.train, terms)
                 self.meet(self._rare_changes(rows), always=True)
                 self.meet(level_risks(rows, self.policy), strict)
                 self.meet(self._shaping_risks(rows), always=True)
-                self.meet(self.look(rows, rows.train).risks(), strict)
+                if self.policy.ledger is None:  # a ledger would know whether such a model was ever fitted
+                    self.meet(undefined_risks(rows, self.policy.min_level_rows, chosen=False))
+                self.meet(() if rows.selection.describes else self.look(rows, rows.train).risks(), strict)
                 self._verdicts = {each: v for each, v in self._verdicts.items() if v.table() is table}
                 verdict = self._verdicts[rows.selection] = _Verdict(ref(table), rows.digest, strict, terms)
             self._last = ref(rows), verdict
@@ -166,14 +171,20 @@ class RowRules:
         if selection.missing == "mean":  # a column's mean is over the rows that have it
             sets += [rows.train[~gaps] for c in rows.columns.values() if (gaps := c.is_missing[rows.train]).any()]
         self.meet(self._other_readings(rows, record))
-        self.meet(self.ledger_risks(rows, sets, record))
+        self.meet(
+            self.ledger_risks(
+                rows, _described_sets(rows, self.policy.min_level_rows) if selection.describes else sets, record
+            )
+        )
         done.add(folds)
 
-    def ledger_risks(self, rows: Rows, sets: list[Ints], record: bool) -> Iterator[Risk]:
+    def ledger_risks(self, rows: Rows, sets: Sequence[Ints | RowSet], record: bool) -> Iterator[Risk]:
         least, table = self.policy.min_level_rows, self.site.table(rows.selection.id_column)
         numeric = [name for name in rows.sources if name not in rows.selection.categorical]
         views = rows.sources, numeric, rows.selection.sources_of(rows.selection.target)
-        if found := self.ledger.near(table, views, sets, least, record, despite=not self.refuses):
+        summed = rows.selection.sources_of(*rows.columns)
+        entries = [each if isinstance(each, RowSet) else RowSet(each, summed) for each in sets]
+        if found := self.ledger.near(table, views, entries, least, record, despite=not self.refuses):
             local = (
                 f"They differ by {found[0]} row(s) from those answered for at {found[1]}. Ask for the earlier "
                 f"rows, or for rows that differ by at least {least}. Start a new ledger only if no earlier result has "
@@ -200,7 +211,7 @@ class RowRules:
             local = f"{len(chosen):,} usable rows{scope}." + (f" Missing cells: {causes}." if causes else "")
             raise refusal(f"min_rows = {policy.min_rows}", f"too few usable rows{scope}", local)
         self._check_terms(len(chosen), terms, scope)
-        for name in rows.columns if policy.min_level_rows > 1 else ():
+        for name in rows.columns if policy.min_level_rows > 1 and not rows.selection.describes else ():
             for group, count in _groups(rows, name, chosen).items():
                 if 0 < count < policy.min_level_rows:
                     raise refusal(
@@ -216,6 +227,22 @@ class RowRules:
                 f"too few rows{scope} for the job's terms",
                 f"{rows:,} rows for {terms:,} terms.",
             )
+
+
+def _described_sets(rows: Rows, least: int) -> list[RowSet]:
+    """The rows of each group that have each column. A group that is small, or nearly everybody, is suppressed."""
+    groups, by = [rows.train], rows.selection.by
+    if by:
+        codes = rows.columns[by].categories.codes[rows.train]
+        groups += [
+            each for code in np.unique(codes) if least <= len(each := rows.train[codes == code]) <= len(codes) - least
+        ]
+    gaps = {name: column.is_missing for name, column in rows.columns.items() if name != by}
+    whole = [name for name, each in gaps.items() if not each[rows.train].any()]
+    sets = [RowSet(each, whole, True) for each in groups if whole]
+    return sets + [
+        RowSet(each[~gaps[name][each]], [name], True) for each in groups for name in gaps if name not in whole
+    ]
 
 
 def _folds(rows: Rows, folds: int) -> list[Ints]:

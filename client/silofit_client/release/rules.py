@@ -18,8 +18,13 @@ from silofit_client.release.risk import Risk
 from silofit_client.release.row_rules import RowRules
 from silofit_client.release.shaping import weight_risks
 from silofit_common.arrays import Floats
+from silofit_common.losses.binomial import Logistic
 from silofit_common.losses.family import Family
+from silofit_common.losses.poisson import Poisson
+from silofit_common.protocol.centres import OwnEstimates, RandomRequest, Without
+from silofit_common.protocol.description import Describing
 from silofit_common.protocol.evaluation import Densities, Evaluate, Gradient, OwnSlopes, Ranks, Sandwich
+from silofit_common.protocol.imputation import Chained
 from silofit_common.protocol.joined import Cross, Hashes, Learn, Match, Score, Teach
 from silofit_common.protocol.masking import Group
 from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
@@ -173,6 +178,38 @@ class Rules(RowRules):
         return request
 
     @admit.register
+    def _describing(self, request: Describing) -> Request:
+        self._release_rows_of(request)
+        return request.but(least=max(self.policy.min_level_rows * self.guards, 1))
+
+    @admit.register
+    def _random(self, request: RandomRequest) -> Request:
+        self._release_rows_of(request)
+        self._check_family(request)
+        if not (request.loss.quadratic or isinstance(request.loss, Logistic | Poisson)):
+            raise refusal("sums", "random effects are for linear, logistic and Poisson models")
+        return request
+
+    @admit.register
+    def _own_fits(self, request: OwnEstimates | Without) -> Request:
+        self._release_rows_of(request)
+        if not (request.loss.quadratic or isinstance(request.loss, Family)):
+            raise refusal("sums", "a site's own fit is for squared error or a family")
+        if isinstance(request, Without):
+            if self.site.name in request.sites and not self.policy.share_summaries:
+                raise refusal("share_summaries = false", "the fit without this site would show its own sums")
+            for point in request.points if isinstance(request.loss, Family) else ():
+                self._check_family(request.but(weights=point))
+        return request
+
+    @admit.register
+    def _chained(self, request: Chained) -> Request:
+        if not request.plan.selection.imputes:
+            raise refusal("sums", "these rows were not chosen for imputation")
+        self._release_rows_of(request)
+        return request
+
+    @admit.register
     def _densities(self, request: Densities) -> Request:
         self._release_rows_of(request)
         self._check_fitted_weights(request, partial(densities_of, request))
@@ -286,6 +323,10 @@ class Rules(RowRules):
     def _check_rows_of(self, request: PlanRequest) -> Rows:
         if request.plan.sites and not self.policy.share_summaries:
             raise refusal("share_summaries = false", "site effects would show this site's own means")
+        if request.plan.imputed and not request.plan.selection.imputes:
+            raise refusal("sums", "these rows were not chosen for imputation")
+        if isinstance(request, Describing) != request.plan.selection.describes:
+            raise refusal("sums", "rows that were chosen for a description serve nothing else")
         plan = request.plan
         rows = self.rows(plan.selection, len(plan.terms), request.fold_count, _is_strict(request))
         if plan.is_built:
@@ -326,7 +367,7 @@ class Rules(RowRules):
 
 def _is_strict(request: PlanRequest) -> bool:
     """Whether it goes beyond what the first release could ask."""
-    newer = isinstance(request, Densities | Ranks) or (
+    newer = isinstance(request, Densities | Ranks | RandomRequest | OwnEstimates | Without) or (
         isinstance(request, Sandwich) and (request.hat is not None or request.clusters is not None)
     )
     guarded = isinstance(request, LossRequest) and request.loss.guarded

@@ -17,8 +17,20 @@ _TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
 def filter_risks(rows: Rows, least: int) -> Iterator[Risk]:
     """The sums with and without the filter differ by just the rows that it removes."""
     if 0 < rows.usable_excluded < least:
-        reason = "the filter removes too few rows. Widen it, or leave it out"
+        reason = "the filter removes too few rows. Leave it out, or make it remove more"
         yield Risk(f"min_level_rows = {least}", reason, f"It removes {rows.usable_excluded}.")
+
+
+def undefined_risks(rows: Rows, least: int, chosen: bool) -> Iterator[Risk]:
+    """An expression that leaves rows without a value filters them too: by chance, or as `cut` does by choice."""
+    for name, count in rows.undefined.items():
+        tree = rows.selection.trees.get(name) or dict(rows.selection.needed).get(name)
+        chooses = tree is not None and any(
+            each.op in ("cut", "NA") or (each.op == "factor" and each.labels) for each in tree.walk()
+        )
+        if count < least and chooses == chosen:
+            reason = f"'{name}' leaves too few rows without a value. Make it cover them"
+            yield Risk(f"min_level_rows = {least}", reason, f"A model without it would differ by {count} row(s).")
 
 
 def condition_risks(rows: Rows, least: int) -> Iterator[Risk]:

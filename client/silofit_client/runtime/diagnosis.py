@@ -13,33 +13,33 @@ NOT_YET_VALID, EXPIRED, WRONG_HOST, WRONG_IP = 9, 10, 62, 64
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     text: str
     final: bool = False  # waiting will not mend it
 
 
-def diagnose(address: str, kit: Kit | None) -> Finding:
+def diagnose(address: str, kit: Kit | None) -> Diagnosis:
     host, port = split_address(address)
     if kit is not None and not is_current(kit.certificate):
-        return Finding(
+        return Diagnosis(
             f"The certificate in {kit.folder} has expired. Get a new one from `silofit provision --renew`.", True
         )
     try:
         connection = socket.create_connection((host, port), TIMEOUT)
     except (socket.gaierror, UnicodeError):
-        return Finding(f"The name in {address} was not found. Check its spelling, and this machine's DNS.")
+        return Diagnosis(f"The name in {address} was not found. Check its spelling, and this machine's DNS.")
     except ConnectionRefusedError:
         text = f"Nothing is listening at {address}. Start `silofit server` there, and check the port."
         if host in ("localhost", "::1", "0.0.0.0") or host.startswith("127."):
             text += f" Inside a container, {host} is the container itself: use the server's service or host name."
-        return Finding(text)
+        return Diagnosis(text)
     except OSError:
-        return Finding(f"{address} does not answer. Check the address, and any firewall on the way.")
+        return Diagnosis(f"{address} does not answer. Check the address, and any firewall on the way.")
     with connection:
         return _shake_hands(connection, address, host, kit)
 
 
-def _shake_hands(connection: socket.socket, address: str, host: str, kit: Kit | None) -> Finding:
+def _shake_hands(connection: socket.socket, address: str, host: str, kit: Kit | None) -> Diagnosis:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if kit is not None:
@@ -49,29 +49,31 @@ def _shake_hands(connection: socket.socket, address: str, host: str, kit: Kit | 
         context.wrap_socket(connection, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
         if kit is None:
-            return Finding(f"The server at {address} uses TLS. Give this site's kit with --kit, not --insecure.", True)
+            return Diagnosis(
+                f"The server at {address} uses TLS. Give this site's kit with --kit, not --insecure.", True
+            )
         if error.verify_code in (WRONG_HOST, WRONG_IP):
-            return Finding(
+            return Diagnosis(
                 f"The certificate of the server at {address} names another host than '{host}'. Dial the name that it "
                 f"was provisioned for, or run `silofit provision --host {host}` and give the server its new kit.",
                 True,
             )
         if error.verify_code in (EXPIRED, NOT_YET_VALID):
-            return Finding(
+            return Diagnosis(
                 f"The certificate of the server at {address} has expired, or this machine's clock is wrong. "
                 "Renew it with `silofit provision --renew`.",
                 True,
             )
-        return Finding(
+        return Diagnosis(
             f"The server at {address} has another certificate authority (CA) than this kit: they belong to different "
             "federations. Use a kit from the same `silofit provision` folder as the server's.",
             True,
         )
     except OSError as error:
         if kit is not None and getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-            return Finding(
+            return Diagnosis(
                 f"The server at {address} does not use TLS. Give it a kit, or use --insecure on both sides.", True
             )
-    return Finding(
+    return Diagnosis(
         f"Something listens at {address}, but it does not complete the connection as a silofit server would."
     )

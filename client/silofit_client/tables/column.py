@@ -148,9 +148,14 @@ class Column:
     def recoded(self, changes: Mapping[str, str]) -> "Column":
         """All the changes apply at once, so two levels can swap. An empty new value means missing."""
         column = self
-        for where, new in [(self.holding(old), new) for old, new in changes.items()]:
+        for where, new in [(self.holding(old), self._label_of(new)) for old, new in changes.items()]:
             column = column.with_value(where, new) if where.any() else column
         return column
+
+    def _label_of(self, value: str) -> str:
+        """A code that has a value label stands for that label."""
+        found = self.holding(value) if self.coded is not None and as_number(value) is not None else None
+        return self.cell(int(found.argmax())) if found is not None and found.any() else value
 
     def with_value(self, where: Flags, value: str) -> "Column":
         number, words = as_number(value), self.words

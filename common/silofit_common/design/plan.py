@@ -55,6 +55,10 @@ class Selection(Packet):
     cluster: Label | None = None
     domain: Domain = "any"
     guarded: bool = False
+    needed: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS)  # a row has a value for these too
+    imputes: bool = False  # the missing cells that "mean" would fill are imputed
+    describes: bool = False  # for a description, which suppresses small cells where a model is refused
+    by: Label | None = None  # the feature that groups a description
 
     @cached_property
     def trees(self) -> dict[str, Expr]:
@@ -67,7 +71,17 @@ class Selection(Packet):
     @property
     def strict(self) -> bool:
         """Whether the job goes beyond the first release's, so that its guards refuse under "warn" too."""
-        return bool(self.guarded or self.derived or self.crossed or self.where or self.weights or self.cluster)
+        return bool(
+            self.guarded
+            or self.derived
+            or self.crossed
+            or self.where
+            or self.weights
+            or self.cluster
+            or self.needed
+            or self.imputes
+            or self.describes
+        )
 
     def sources_of(self, *names: str | None) -> list[str]:
         """The columns of the table behind these."""
@@ -79,13 +93,33 @@ class Selection(Packet):
         """Every column of the table that is read."""
         named = self.sources_of(*self.features, self.target, OFFSET if self.has_offset else None)
         others = self.weights, self.cluster, self.id_column, *(self.where.columns if self.where else ())
-        return list(dict.fromkeys([*named, *filter(None, others)]))
+        needed = (column for _, tree in self.needed for column in tree.columns)
+        return list(dict.fromkeys([*named, *filter(None, others), *needed]))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not {name for each in self.crossed for name in each} <= set(self.features):
             raise ValueError("an interaction is not among the features")
+        if self.by is not None and self.by not in self.categorical:
+            raise ValueError("the groups are not a category")
         return self
+
+
+class Draw(Packet):
+    """One step of chained equations: the missing cells of a feature are drawn anew from a model of it."""
+
+    feature: Label
+    # For each chain, a row of weights for each class, whose log odds they give. For a number, one row for its mean.
+    weights: Array
+    sd: Array  # for each chain, of a number
+
+
+class Imputed(Packet):
+    """One chain. The site replays its draws, so it keeps nothing between requests."""
+
+    base: "Plan"  # the features and the target as they are, which predict each other
+    draws: tuple[Draw, ...] = Field(max_length=5000)
+    chain: int = Field(ge=0)
 
 
 class Plan(Packet):
@@ -101,6 +135,7 @@ class Plan(Packet):
     intercept: bool = True
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None
+    imputed: Imputed | None = None
     mean_weight: float = Field(default=1.0, gt=0)  # a row's weight is its cell over this
 
     @property
@@ -144,6 +179,13 @@ class Plan(Packet):
 
     def rotated(self, weights: Floats) -> Floats:
         return weights if self.rotation is None else np.linalg.lstsq(self.rotation, weights)[0] + 0.0
+
+    def to_data_units(self) -> Floats:
+        """The matrix that turns weights into intercepts and slopes in the data's units, but for the plan's offset."""
+        first, full = self.intercepts, np.eye(self.width) if self.rotation is None else self.rotation
+        matrix = full / np.concatenate([np.ones(first), self.scale])[:, None]
+        matrix[:first] -= self.centre @ matrix[first:]
+        return matrix
 
     def unrotated(self, weights: Floats) -> Floats:
         return weights if self.rotation is None else self.rotation @ weights

@@ -43,7 +43,7 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         derived=tuple((name, tree) for name, tree in model.derived.items() if name in (*columns, OFFSET)),
         cleaning=Cleaning.of(model.job.items()),
         match_ids=model.job.get("match_ids", "strict"),
-        missing=model.job.get("missing", "drop"),
+        missing="mean" if model.job.get("missing") == "mean" else "drop",
     )
     return Plan.unscaled(selection, terms, levels).but(fill=np.array([each.mean for each in records]), intercept=False)
 

@@ -106,10 +106,13 @@ def _chain(node: Node) -> Expr:
 def _equal(left: Node, right: Node) -> Expr:
     if literal(left) is not None:
         left, right = right, left
+    if any((each.kind, each.value) == ("name", "NA") for each in (left, right)):
+        raise left.error("nothing equals NA. Write is.na(x), or !is.na(x).")
     if (value := literal(right)) is None:
         return applied("==", tree_of(left), tree_of(right))
     # A file may spell TRUE as a word or as 1.
     spelled = (right.bare.value,) * (right.bare.kind == "name" and value in (0, 1))
+    spelled += {"TRUE": ("1",), "FALSE": ("0",)}.get(str(value).upper(), ())
     return Expr(op="is", args=(tree_of(left),), labels=(*labels_in(right), *spelled))
 
 

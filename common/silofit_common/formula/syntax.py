@@ -94,6 +94,7 @@ class _Parser:
         if self.mark != mark or (not mark and self.kind != "end"):
             hint = " To compare, write ==." if self.mark == "=" else ""
             hint = " Put a name with spaces in `backticks`." if self.kind == "name" else hint
+            hint = " Write & for and, and | for or." if self.value.lower() in ("and", "or") else hint
             raise self.source.error(self.start, f"expected {wanted}.{hint}")
         return self.advance()
 

@@ -94,7 +94,11 @@ def coded_of(tree: Expr, inputs: Inputs) -> Coded:
         return Coded(np.zeros(len(inputs), np.int64), [tree.text])
     if op == "factor":
         inner = coded_of(args[0], inputs)
-        return replace(inner, codes=np.where(inner.among(tree.labels) == 1, inner.codes, -1)) if tree.labels else inner
+        return (
+            replace(inner, codes=np.where(_among(args[0], tree.labels, inputs) == 1, inner.codes, -1))
+            if tree.labels
+            else inner
+        )
     if op == "cut":
         return _cut(tree, numbers_of(args[0], inputs))
     if tree.kind == "text":

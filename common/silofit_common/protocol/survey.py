@@ -44,6 +44,7 @@ class Hello(Request):
     secure: bool
     why_unmasked: Label = ""
     job: dict[Label, str] = Field(default={}, max_length=200)  # its options in words, for the audit log
+    meaning: Label = ""  # for a site that serves only an approved study
     joined: bool = False
     scoring: bool = False
 
@@ -88,6 +89,7 @@ class Verify(Request):
     selection: Selection
     secure: bool
     why_unmasked: Label = ""
+    meaning: Label = ""
 
 
 class Means(PlanRequest):
@@ -131,5 +133,6 @@ class Finish(Request):
 
     status: Literal[0, 1, 2]
     message: str = ""
+    analysis: Label | None = None  # it ends this analysis of a study, and the site stays
     model: Blob | None = None  # JSON, with no site's own figures
     own: SiteRecord | None = None  # the figures of the site that gets this

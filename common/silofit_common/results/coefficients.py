@@ -30,13 +30,15 @@ def coefficients(model: ModelFile) -> list[Coefficient]:
         return [Coefficient(term, estimate) for term, estimate in estimates.items()]
     from scipy.special import stdtr, stdtrit
 
-    reach, rows = float(stdtrit(model.test_df, 0.975)), []
+    rows = []
     for term, estimate in estimates.items():
         if (error := model.standard_errors.get(term)) is None:
             rows.append(Coefficient(term, estimate))
             continue
+        df = model.imputation.df.get(term, model.test_df) if model.imputation else model.test_df
+        reach = float(stdtrit(df, 0.975))
         t = estimate / error if error else None
-        p = None if t is None else 2 * float(stdtr(model.test_df, -abs(t)))
+        p = None if t is None else 2 * float(stdtr(df, -abs(t)))
         rows.append(
             Coefficient(
                 term,

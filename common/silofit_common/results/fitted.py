@@ -6,7 +6,7 @@ from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
 from silofit_common.losses.links import INVERSE, LINKS, Link
 from silofit_common.names import key, listing, suggestion
-from silofit_common.results.model import OFFSET, ModelFile
+from silofit_common.results.model import INTERCEPT, OFFSET, ModelFile
 
 
 def site_of(model: ModelFile, site: str) -> str:
@@ -20,11 +20,31 @@ def site_of(model: ModelFile, site: str) -> str:
 
 def intercept_for(model: ModelFile, site: str | None) -> float:
     """With site effects and no site, this is the mean of the sites' intercepts, weighted by their rows."""
-    return model.intercept if site is None else (model.site_intercepts or {}).get(site_of(model, site), model.intercept)
+    if site is None:
+        return model.intercept
+    return (model.site_intercepts or {}).get(site_of(model, site), model.intercept) + _effects(model, site).get(
+        INTERCEPT, 0.0
+    )
 
 
-def slopes_of(model: ModelFile) -> Floats:
-    return np.array([*model.coefficients.values(), *[1.0] * (OFFSET in model.derived)])
+def _effects(model: ModelFile, site: str | None) -> dict[str, float]:
+    if site is None or model.random_effects is None:
+        return {}
+    if (name := site_of(model, site)) not in model.random_effects.sites:
+        raise InputError(
+            f"This model does not hold the random effects of '{name}'. Leave out the site, for a typical one."
+        )
+    return model.random_effects.sites[name]
+
+
+def slopes_of(model: ModelFile, site: str | None) -> Floats:
+    own = _effects(model, site)
+    return np.array(
+        [
+            *(slope + own.get(name, 0.0) for name, slope in model.coefficients.items()),
+            *[1.0] * (OFFSET in model.derived),
+        ]
+    )
 
 
 def link_of(model: ModelFile) -> Link:
@@ -34,7 +54,7 @@ def link_of(model: ModelFile) -> Link:
 
 
 def linear_predictor(model: ModelFile, design: Floats, site: str | None) -> Floats:
-    return design @ slopes_of(model) + intercept_for(model, site)
+    return design @ slopes_of(model, site) + intercept_for(model, site)
 
 
 def predict(model: ModelFile, design: Floats, site: str | None) -> Floats:
@@ -63,6 +83,11 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         raise InputError('The kind of an interval is "prediction" or "confidence".')
     if (reason := why_no_intervals(model)) or (inference := model.inference) is None:
         raise InputError(f"This model gives no {kind} intervals: {reason}.")
+    if model.random_effects and (site is not None or kind == "prediction"):
+        raise InputError(
+            "With random effects, an interval is for the fitted value at a typical site. Use --confidence, "
+            "without --site."
+        )
     if kind == "prediction" and (inference.kind != "classical" or model.glm):
         raise InputError(
             "Prediction intervals need normal errors of one size, which Huber and HC1 fits do not assume, nor do "

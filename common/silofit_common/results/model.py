@@ -50,9 +50,10 @@ class SiteRecord(Record):
     test_metrics: Metrics | None = None
     means: dict[str, float] | None = None
 
-    def fills(self, site: str) -> str | None:
+    def fills(self, site: str, imputed: bool = False) -> str | None:
         cells = listing((f"{name} {count:,}" for name, count in self.filled.items()), 50)
-        return f"Site '{site}' has missing cells filled with the pooled mean: {cells}." if cells else None
+        how = "imputed" if imputed else "filled with the pooled mean"
+        return f"Site '{site}' has missing cells {how}: {cells}." if cells else None
 
     def losses(self, site: str) -> str | None:
         """A sentence on the rows that the site dropped, and why."""
@@ -93,6 +94,36 @@ class JointTest(Record):
     statistic: float
     df: list[int]
     p: float
+
+
+class RandomEffects(Record):
+    sd: dict[str, float]  # the intercept first
+    correlations: list[list[float]]
+    residual_sd: float | None = None
+    icc: float | None = None  # with random slopes, at the features' means. For a family, on the scale of its link
+    criterion: float  # −2 times the restricted log-likelihood, or for a family the log-likelihood
+    singular: bool = False  # a variance is zero, or a correlation is ±1
+    sites: dict[str, dict[str, float]] = {}  # the effects of those that share theirs
+
+
+class Heterogeneity(Record):
+    """One coefficient over the sites' own fits, pooled by random-effects meta-analysis."""
+
+    estimate: float
+    se: float
+    tau2: float
+    q: float
+    q_p: float
+    i2: float
+    sites: dict[str, tuple[float, float]] = {}  # each one's estimate and standard error
+    without: dict[str, float] = {}  # the pooled fit's coefficient with that site left out
+
+
+class Imputation(Record):
+    count: int
+    cycles: int
+    df: dict[str, float]  # Barnard and Rubin's, for each coefficient
+    missing_information: dict[str, float]
 
 
 class GlmRecord(Record):
@@ -172,6 +203,9 @@ class ModelFile(Record):
     groups: dict[str, list[str]] = {}  # the coefficients of each term of several columns
     tests: dict[str, JointTest] = {}
     glm: GlmRecord | None = None
+    random_effects: RandomEffects | None = None
+    heterogeneity: dict[str, Heterogeneity] = {}
+    imputation: Imputation | None = None
     labels: dict[str, str] = {}  # of the columns, from the sites' files
     target_mean: float = 0.0
     target_sd: float = 0.0
@@ -198,7 +232,13 @@ class ModelFile(Record):
         if self.terms.keys() != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
         built = self.derived.keys() - {self.target} or any(term.built for term in self.terms.values())
-        if built or self.link != "identity" or any(map(self.job.get, ("recode", "keep_case", "party_id"))):
+        if (
+            built
+            or self.random_effects
+            or self.imputation
+            or self.link != "identity"
+            or any(map(self.job.get, ("recode", "keep_case", "party_id")))
+        ):
             self.format = max(self.format, 2)
         return self
 
@@ -222,6 +262,8 @@ class ModelFile(Record):
     @property
     def test_df(self) -> float:
         """The degrees of freedom of its t tests. They are infinite for z tests."""
+        if self.imputation and self.imputation.df:
+            return max(math.floor(min(self.imputation.df.values())), 1)
         if self.inference and self.inference.clusters:
             return self.inference.clusters - 1
         return math.inf if self.inference and self.inference.normal else self.df_resid or 0

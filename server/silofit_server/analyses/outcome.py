@@ -48,6 +48,7 @@ def bare_model(session: Session, survey: Survey, fit: Fit) -> ModelFile:
         target_sd=survey.target_sd,
         site_intercepts=dict(zip(plan.sites, intercepts.tolist(), strict=True)) if plan.sites else None,
         validation=fit.validation,
+        random_effects=fit.random,
     )
 
 

@@ -14,6 +14,7 @@ from silofit_common.protocol.request import Request, Sums
 from silofit_common.protocol.training import Gram
 from silofit_common.results.metrics import metrics_from
 from silofit_common.results.model import INTERCEPT, GlmRecord, Histogram, ModelFile
+from silofit_server.analyses.by_site import by_site_requests, heterogeneity
 from silofit_server.analyses.outcome import bare_model, record_exact_round
 from silofit_server.analyses.shortfall import distance_from_optimum, doubt_about_clusters, outlying_sites
 from silofit_server.analyses.surveyed import Surveyed
@@ -38,7 +39,11 @@ class Regression(Surveyed[ModelFile]):
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         outline = Fit(plan=plan, weights=np.zeros(plan.width), loss=self.loss, spread=1.0, participation={})
-        return [*self.method.asks(plan), self._evaluation(None, outline, (0.0,))]
+        return [
+            *self.method.asks(plan),
+            self._evaluation(None, outline, (0.0,)),
+            *(by_site_requests(self.job, outline) if self.job.by_site else ()),
+        ]
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
         if not survey.plan.terms:
@@ -55,7 +60,9 @@ class Regression(Surveyed[ModelFile]):
 
     def _evaluation(self, survey: Survey | None, fit: Fit, edges: tuple[float, ...]) -> Evaluate:
         job, plan, weights, loss, also = self.job, fit.plan, fit.weights, fit.loss, glm_requests(survey, fit)
-        if self.covariance:
+        if job.random:  # its errors come with the fit, and the fixed part alone ranks nobody fairly
+            also = also[:1]
+        elif self.covariance:
             also += [*self.covariance.needs(fit), *curvature_requests(fit)]
             also += [] if job.cluster or job.site_effects else [Varies(plan=plan)]
         if self.covariance and job.site_effects and loss.quadratic:  # for the test of equal slopes
@@ -69,7 +76,10 @@ class Regression(Surveyed[ModelFile]):
         plan, squares, separated = fit.plan, float(sums["train"][1]), separated_terms(fit)
         if separated and model.glm:
             _name_separation(model.glm, separated, session.note)
-        if isinstance(fit.loss, Family) and fit.basis:
+        if fit.random and fit.basis:
+            squares = (survey.rows - fit.basis.rank) * fit.variance / (1.0 if fit.loss.quadratic else plan.mean_weight)
+            sums = sums | {"information": np.zeros(0)}  # the fit's basis is already that of its information
+        elif isinstance(fit.loss, Family) and fit.basis:
             squares = (
                 survey.rows - fit.basis.rank if fit.loss.known_dispersion else float(sums["pearson"])
             ) / plan.mean_weight
@@ -116,6 +126,7 @@ class Regression(Surveyed[ModelFile]):
         if job.exact:
             record_exact_round(session, survey, fit, float(total["loss"]) / survey.rows)
             self._infer(session, survey, rebased(fit, total.sums), model, total.sums)
+            model.heterogeneity = heterogeneity(session, fit) if job.by_site else {}
             return model
         model.no_inference_reason = APPROXIMATE
         model.optimum_distance = None if job.sees_updates else distance_from_optimum(survey, fit, total.sums)

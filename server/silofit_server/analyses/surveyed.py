@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from silofit_common.design.plan import Cleaning, Plan
+from silofit_common.design.plan import Cleaning, Plan, Selection
 from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
+from silofit_common.meaning import meaning_of
 from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Declare, Hello, Verify
+from silofit_common.protocol.survey import Declaration, Declare, Hello, Verify
 from silofit_server.analyses.analysis import Analysis, Result, manifest_of
-from silofit_server.federation.federation import Stage, describe
+from silofit_server.federation.federation import RefusalError, Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
@@ -61,31 +62,37 @@ class Surveyed(Analysis[Result]):
         return checkpoint.survey
 
     def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
-        job, federation = self.job, session.federation
-        federation.stage, federation.courier.digests = Stage("the survey"), {}
-        why = session.checkpoint.secure_reason or ""
-        hello = Hello(
-            anchor=job.outcome_columns[0],
-            cleaning=Cleaning.of(job),
-            secure=not why,
-            why_unmasked=why,
-            job=job.in_words(),
-        )
-        greetings = federation.ask(hello).clear
-        catalogue = Catalogue(greetings)
-        catalogue.check_named(job)
-        selection = select(job, catalogue, job.features, job.target, session.note)
-        manifest = manifest_of([self, *others], outline(job, selection))
-        declared = federation.ask(Declare(selection=selection, manifest=manifest)).clear
+        selection, declared = declare(session, self.job, [self, *others])
+        return survey_terms(self.job, self.loss, session.federation.ask, selection, declared, session.note)
+
+
+def declare(session: Session, job: Job, analyses: Sequence[Analysis[Any]]) -> tuple[Selection, dict[str, Declaration]]:
+    """Agree on the columns, and have every site accept what the analyses will ask."""
+    federation, why = session.federation, session.checkpoint.secure_reason or ""
+    federation.stage, federation.courier.digests = Stage("the survey"), {}
+    hello = Hello(
+        anchor=job.outcome_columns[0],
+        cleaning=Cleaning.of(job),
+        secure=not why,
+        why_unmasked=why,
+        job=job.in_words(),
+        meaning=meaning_of(job),
+    )
+    greetings = federation.ask(hello).clear
+    catalogue = Catalogue(greetings)
+    catalogue.check_named(job)
+    selection = select(job, catalogue, job.features, job.target, session.note)
+    declared = federation.ask(
+        Declare(selection=selection, manifest=manifest_of(analyses, outline(job, selection)))
+    ).clear
+    if not selection.describes:
         check_rows_per_term(job, greetings, declared, count_terms(job, selection, declared))
-        federation.roster = report_rows(declared, session.note)
-        report_disagreements(job, selection, declared, session.note)
-        federation.courier.digests = {site: each.digest for site, each in declared.items()}
-        if federation.secure:
-            federation.smallest_group = smallest_group(
-                job, {site: greetings[site].min_group for site in federation.roster}
-            )
-        return survey_terms(job, self.loss, federation.ask, selection, declared, session.note)
+    federation.roster = report_rows(declared, session.note, selection.imputes)
+    report_disagreements(job, selection, declared, session.note)
+    federation.courier.digests = {site: each.digest for site, each in declared.items()}
+    if federation.secure:
+        federation.smallest_group = smallest_group(job, {site: greetings[site].min_group for site in federation.roster})
+    return selection, declared
 
 
 def _rejoin(session: Session, survey: Survey) -> None:
@@ -95,9 +102,14 @@ def _rejoin(session: Session, survey: Survey) -> None:
     courier = federation.courier
     courier.digests = {site: each.digest for site, each in survey.declared.items()}
     request = Verify(
-        selection=survey.plan.selection, secure=federation.secure, why_unmasked=checkpoint.secure_reason or ""
+        selection=survey.plan.selection,
+        secure=federation.secure,
+        why_unmasked=checkpoint.secure_reason or "",
+        meaning=meaning_of(session.job),
     )
     _, faults = courier.exchange({site: request for site in courier.present() if site in federation.roster})
+    if refused := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
+        raise RefusalError(refused)
     if changed := {site: fault for site, fault in faults.items() if fault.kind in ("changed", "input")}:
         raise InputError(f"Cannot resume. {describe(changed)} Restore the data, or start over with --overwrite alone.")
     courier.exchanges, courier.traffic = checkpoint.exchanges, checkpoint.traffic

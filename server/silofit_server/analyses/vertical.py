@@ -49,9 +49,7 @@ class Vertical(Joined):
         surveys = self.survey_parties(session, greetings, matched, one_model=True)
         for party, each in surveys.items():
             if party != holder and not each.plan.terms:
-                raise InputError(
-                    f"Site '{party}' brings no feature to the model. Leave it out, or add its columns to --features."
-                )
+                raise InputError(f"Site '{party}' brings no feature to the model. Leave it out, or give it a term.")
         survey = _joint_survey(surveys, holder)
         plan, rows = survey.standardised(), survey.rows
         check_enough_rows(session, plan, rows)

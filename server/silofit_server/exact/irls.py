@@ -47,7 +47,7 @@ class Reweighting:
                 return weights + move
             if self.loss.known_dispersion and not penalty.active and gain < SETTLED and length > last / 2 > 0:
                 self.runaway = move
-                return weights
+                return weights + move
             if before and self.loss.convex and not penalty.active:
                 move = move * _stretch(move, here.hessian, *before)
             objective = here.loss + penalty.value(weights)
@@ -63,10 +63,7 @@ class Reweighting:
 
     @property
     def _failure(self) -> str:
-        return (
-            f"The {self.loss.title} did not converge. No model was saved. Try the family's own link, --link log, or "
-            "--l2."
-        )
+        return f"The {self.loss.title} did not converge. No model was saved. Try another --link, or fewer terms."
 
     @staticmethod
     def _newton(here: Expansion, weights: Floats, penalty: Penalty) -> Floats:

@@ -44,6 +44,10 @@ class RefusalError(InputError):
         self.sites = list(faults)
 
 
+class AbsenceError(RunError):
+    """Sites stayed away for longer than the server waits."""
+
+
 class ForgottenError(RunError):
     """A party of a vertical run restarted, and with that lost the run's secret."""
 
@@ -83,7 +87,7 @@ class Federation:
             if patience is not None and now - started > min(patience, self._wait):
                 break
             if now - started > self._wait:
-                raise RunError(f"Gave up after {self._wait:g} s of waiting for {state}.")
+                raise AbsenceError(f"Gave up after {self._wait:g} s of waiting for {state}.")
             if now - shown_at > (REMIND_SECONDS if state == shown else 2.0):
                 shown, shown_at = state, now
                 self._say(f"Waiting for {state}.")
@@ -155,14 +159,17 @@ class Federation:
                     failed[site] = fault
             if total is not None and len(total.clear) >= need:
                 self._report(resting | failed, total)
-                return replace(total, left_out={site: fault.text for site, fault in (resting | failed).items()})
+                diverged = [site for site, fault in failed.items() if fault.kind == "diverged"]
+                return replace(
+                    total, diverged=diverged, left_out={site: fault.text for site, fault in (resting | failed).items()}
+                )
 
     def _keep_waiting(self, since: float | None, missing: Faults) -> float:
         if since is None:
             self._say(f"Too few sites for {self.stage}, so the server waits. {describe(missing)}")
             since = time.monotonic()
         if time.monotonic() - since > self._wait:
-            raise RunError(
+            raise AbsenceError(
                 f"Gave up on {self.stage} after {self._wait:g} s. {describe(missing)} Continue with --resume."
             )
         time.sleep(self.courier.grid.poll_seconds)

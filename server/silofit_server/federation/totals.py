@@ -19,6 +19,7 @@ class Total:
     sums: Sums
     clear: dict[str, Any]  # the request's clear fields, from each site that is in the total
     left_out: dict[str, str] = field(default_factory=dict)  # site -> why
+    diverged: Sequence[str] = ()  # those of them whose result was not finite
     each: Iterable[Sums] = ()  # the sites' own sums, if they were not masked. It can be read once
 
     def __getitem__(self, name: str) -> Floats:

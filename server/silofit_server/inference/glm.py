@@ -12,7 +12,7 @@ from silofit_common.losses.family import Family
 from silofit_common.losses.links import LOGIT
 from silofit_common.losses.loss import Loss
 from silofit_common.protocol.evaluation import Likelihood, Ranks
-from silofit_common.protocol.request import Request, Sums
+from silofit_common.protocol.request import Request, Sums, upper_size
 from silofit_common.results.model import GlmRecord
 from silofit_server.inference.linear import parameter_names
 from silofit_server.session.method import Fit
@@ -54,6 +54,11 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say) ->
     plan, rows = fit.plan, round(float(sums["train"][0]))
     weight, rank = rows * plan.mean_weight, fit.basis.rank if fit.basis else plan.width
     record = GlmRecord(deviance=2 * float(sums["loss"]) * plan.mean_weight)
+    if fit.random:
+        fit.random.criterion = record.deviance = fit.random.criterion - 2 * float(sums["saturated"])
+        record.aic = record.deviance + 2 * (rank + upper_size(len(fit.random.sd)))
+        record.events = float(round(survey.flat_mean * weight, 6))
+        return record
     if plan.intercept and not plan.selection.has_offset:
         record.null_deviance = 2 * float(sums["null"])
     if loss.known_dispersion:

@@ -81,7 +81,7 @@ def add_inference(
     model.inference = inference = Inference(
         kind=kind.name,
         sigma=(evidence.squares * plan.mean_weight / freedom) ** 0.5,
-        normal=isinstance(fit.loss, Family) and fit.loss.known_dispersion,
+        normal=bool(fit.random) or (isinstance(fit.loss, Family) and fit.loss.known_dispersion),
         clusters=round(evidence.sums["clusters"][0]) if len(evidence.sums.get("clusters", ())) else None,
         centred_covariance=(centred @ whitened @ centred.T).tolist(),
     )

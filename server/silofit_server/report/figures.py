@@ -1,4 +1,4 @@
-"""A model's figures: each curve and interaction with its band, and the calibration of a yes/no outcome."""
+"""A model's figures: curves and interactions with their bands, forest plots, and a calibration plot."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from silofit_common.design.chosen import design_at
 from silofit_common.design.stored import term_of
 from silofit_common.errors import InputError
 from silofit_common.results.fitted import interval, predict, why_no_intervals
-from silofit_common.results.model import GlmRecord, ModelFile
+from silofit_common.results.model import INTERCEPT, GlmRecord, ModelFile
+from silofit_server.report.forest import forest
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
 from silofit_server.report.wording import number
 
@@ -19,6 +20,8 @@ def figures_of(model: ModelFile) -> dict[str, str]:
     """SVG text, by file name."""
     drawn = (_effect(model, *each) for each in _drawn(model)[:MOST_FIGURES])
     found = {f"effect-{number}.svg": each for number, each in enumerate(filter(None, drawn), 1)}
+    slopes = [name for name in model.heterogeneity if name != INTERCEPT] or list(model.heterogeneity)
+    found |= {f"forest-{number}.svg": forest(model, name) for number, name in enumerate(slopes[:MOST_FIGURES], 1)}
     return found | ({"calibration.svg": _calibration(model.glm)} if model.glm and model.glm.calibration else {})
 
 

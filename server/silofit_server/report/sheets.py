@@ -4,9 +4,14 @@ from typing import Any
 
 from silofit_common.files import csv_bytes
 from silofit_common.results.coefficients import coefficients
+from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
+from silofit_common.study import Study
 from silofit_server.report.figures import figures_of
+from silofit_server.report.methods import methods
+from silofit_server.report.page import template
+from silofit_server.report.paper import description_table
 
 
 def coefficient_rows(model: ModelFile) -> list[list[Any]]:
@@ -21,5 +26,27 @@ def files_of(model: ModelFile) -> dict[str, bytes]:
     if stored := model.covariance:
         rows = ([name, *row] for name, row in zip(stored.terms, stored.matrix, strict=True))
         tables["vcov.csv"] = [["term", *stored.terms], *rows]
+    if model.heterogeneity:
+        tables["by_site.csv"] = [["term", "site", "estimate", "std.error", "estimate.without"]] + [
+            [term, site, *each.sites.get(site, (None, None)), each.without.get(site)]
+            for term, each in model.heterogeneity.items()
+            for site in each.sites | each.without
+        ]
     figures = {name: text.encode() for name, text in figures_of(model).items()}
     return {name: csv_bytes(rows) for name, rows in tables.items()} | figures
+
+
+def description_files(description: Description) -> dict[str, bytes]:
+    page = template("study.html.j2").render(
+        title="A description",
+        methods=methods(Study({}), {"description": description}, ()),
+        models={},
+        failures={},
+        tables=[description_table("description", description)],
+        notes={"description": description.notes},
+    )
+    lines = (
+        [*line[:4], line.value and (int(line.value) if line.value.is_integer() else line.value)]
+        for line in description.lines
+    )
+    return {"description.csv": csv_bytes([HEADINGS, *lines]), "report.html": page.encode()}

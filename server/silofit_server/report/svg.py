@@ -12,8 +12,8 @@ WIDTH, CHARACTER = 560, 6.6  # in pixels
 Point = tuple[float, float]
 
 
-def ticks(low: float, high: float) -> list[float]:
-    rough = (high - low) / 6
+def ticks(low: float, high: float, most: int = 6) -> list[float]:
+    rough = (high - low) / most
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(each * unit for each in (1, 2, 5, 10) if each * unit >= rough)
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -1,13 +1,14 @@
 """A model in words and in a coefficient table."""
 
 import math
+from itertools import combinations
 
 from silofit_common.design.stored import model_loss
 from silofit_common.losses import LOSSES
 from silofit_common.losses.quantile import Quantile
 from silofit_common.names import counted
 from silofit_common.results.coefficients import coefficients
-from silofit_common.results.model import FTest, GlmRecord, Metrics, ModelFile
+from silofit_common.results.model import FTest, GlmRecord, Metrics, ModelFile, RandomEffects
 from silofit_server.inference.covariance import QuantileErrors
 
 STRATEGY_NAMES = {
@@ -50,6 +51,29 @@ def test_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     return ["joint test", "Wald χ²" if math.isinf(model.test_df) else "F", "df", "p"], lines
 
 
+def heterogeneity_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
+    lines = []
+    for term, each in model.heterogeneity.items():
+        ends = " to ".join(number(of(each.without.values()), 4) for of in (min, max)) if each.without else ""
+        figures = (number(value, 4) for value in (each.estimate, each.se, each.tau2, each.q))
+        lines.append([term, str(len(each.sites) or ""), *figures, p_value(each.q_p), f"{each.i2:.0%}", ends])
+    return [
+        "meta-analysis",
+        "sites",
+        "coefficient",
+        "std error",
+        "τ²",
+        "Q",
+        "p of Q",
+        "I²",
+        "pooled, less one site",
+    ], lines
+
+
+def effects_table(random: RandomEffects) -> tuple[list[str], list[list[str]]]:
+    return ["site", *random.sd], [[site, *(number(v, 4) for v in each.values())] for site, each in random.sites.items()]
+
+
 def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     """Headings and cells."""
     rows = coefficients(model)
@@ -61,7 +85,8 @@ def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     if inference := model.inference:
         ends, inflated = (
             exp if ratio else float,
-            bool(inference.vif) or not (model.glm or model.job.get("weights") or model.delta),
+            bool(inference.vif)
+            or not (model.glm or model.job.get("weights") or model.delta or model.random_effects or model.imputation),
         )
         extra = [
             {
@@ -145,9 +170,15 @@ def _fixed(value: float | None) -> str:
 
 
 def method(model: ModelFile) -> str:
-    job, chosen = model.job, model.validation
+    job = model.job
     name = STRATEGY_NAMES.get(job.get("strategy", ""), "Custom") if not model.joined else model.mode.capitalize()
     name = "Adapted" if model.adapted_to else name
+    rows = f", where {job['where']}" if job.get("where") else ""
+    return f"{name} fit of {job.get('formula') or model.target}{rows}, with {', '.join(ingredients(model))}"
+
+
+def ingredients(model: ModelFile) -> list[str]:
+    job, chosen = model.job, model.validation
     loss = job.get("loss", "mse") if model_loss(model).quadratic else model_loss(model).name
     title = LOSSES[loss].title if loss in LOSSES else f"the {loss} loss"
     parts = [
@@ -166,13 +197,12 @@ def method(model: ModelFile) -> str:
         parts.append(penalties + (f" by {chosen.folds}-fold cross-validation" if chosen else ""))
     if job.get("aggregate", "mean") != "mean":
         parts.append(f"the {job['aggregate'].replace('-', ' ')} of the sites' updates")
-    rows = f", where {job['where']}" if job.get("where") else ""
-    return f"{name} fit of {job.get('formula') or model.target}{rows}, with {', '.join(parts)}"
+    return parts
 
 
 def facts(model: ModelFile) -> list[str]:
     """The lines under the coefficient table."""
-    lines = [text for name, site in model.sites.items() if (text := site.fills(name))]
+    lines = [text for name, site in model.sites.items() if (text := site.fills(name, bool(model.imputation)))]
     if references := [
         name for c, level in model.reference_levels.items() if (name := f"{c}={level}") not in model.terms
     ]:
@@ -183,6 +213,13 @@ def facts(model: ModelFile) -> list[str]:
         knots = f"knots at {', '.join(number(each, 8) for each in inner)}, and " if inner else ""
         lines.append(f"{name} has {knots}boundary knots at {number(low, 8)} and {number(high, 8)}.")
     lines += _glm_facts(model.glm) if model.glm else []
+    lines += _random_facts(model.random_effects) if model.random_effects else []
+    if imputation := model.imputation:
+        worst = max(imputation.missing_information.values(), default=0.0)
+        lines.append(
+            f"{imputation.count} imputations are pooled by Rubin's rules. The largest share of missing information is "
+            f"{worst:.0%}. Figures of fit are those of the first completed table."
+        )
     if (distance := model.optimum_distance) is not None:
         amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
         lines.append(f"Judged from the pooled gradient, the slopes are {amount} from the optimum, in standard units.")
@@ -192,8 +229,15 @@ def facts(model: ModelFile) -> list[str]:
             freedom = f"{inference.clusters:,} clusters and {inference.clusters - 1:,} degrees of freedom"
         else:
             freedom = f"{model.df_resid:,} residual degrees of freedom"
+        freedom = (
+            "z tests"
+            if model.random_effects
+            else "Barnard and Rubin's degrees of freedom"
+            if model.imputation
+            else freedom
+        )
         lines.append(f"Standard errors are {kind}, with {freedom}.")
-        if model.glm or inference.kind == QuantileErrors.name:
+        if model.glm or model.random_effects or inference.kind == QuantileErrors.name:
             return lines
         fit = [f"Residual standard error {number(inference.sigma, 4)}"]
         if inference.r2 is not None:
@@ -210,6 +254,17 @@ def facts(model: ModelFile) -> list[str]:
         if model.needs_every_party and model.metrics:
             lines.append(f"RMSE {number(model.metrics.rmse, 4)}, R² {_fixed(model.metrics.r2)}.")
     return lines
+
+
+def _random_facts(random: RandomEffects) -> list[str]:
+    parts = [
+        f"sd of {name} {number(sd, 4) if sd else '0 (no variation between sites)'}" for name, sd in random.sd.items()
+    ]
+    for (a, first), (b, second) in combinations(enumerate(random.sd), 2):
+        parts.append(f"correlation of {first} and {second} {random.correlations[a][b]:.3f}")
+    parts += [f"residual sd {number(random.residual_sd, 4)}"] if random.residual_sd else []
+    parts += [f"ICC {random.icc:.3f}"] if random.icc is not None else []
+    return [f"Random site effects: {', '.join(parts)}.", "Errors by site are those of the fixed part alone."]
 
 
 def _glm_facts(glm: GlmRecord) -> list[str]:

@@ -8,9 +8,11 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.errors import DivergenceError, InputError
+from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.job import Job
+from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
+from silofit_common.names import listing
 from silofit_common.protocol.request import Request
 from silofit_common.protocol.training import Measure
 from silofit_server.federation.federation import Stage
@@ -103,6 +105,11 @@ class _Loop:
             self._conclude_round(total)
             algorithm.follow_scale(state, request, total.sums)
         state.weights, state.round = weights, number
+        if total.diverged and isinstance(algorithm.loss, Family):  # the fit is at fault, and not that site
+            raise RunError(
+                f"In round {number} the fitted values at {listing(total.diverged)} were impossible for the family. No "
+                "model was saved. Use the family's own link, or --strategy exact."
+            )
         if not np.isfinite(weights).all():
             raise DivergenceError(f"in round {number} the weights were no longer finite")
         if watch := self.session.setup.watch:

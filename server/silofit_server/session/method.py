@@ -9,7 +9,7 @@ from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.whitening import Basis
 from silofit_common.protocol.request import Request
-from silofit_common.results.model import Validation
+from silofit_common.results.model import RandomEffects, Validation
 from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
 
@@ -28,6 +28,8 @@ class Fit:
     validation: Validation | None = None
     runaway: Floats | None = None  # under separation, the direction in which the likelihood keeps rising
     gap: Floats | None = None  # of a quantile: the change in the weights for each unit of its share
+    random: RandomEffects | None = None
+    variance: float = 1.0  # of the residuals, beside random effects
     penalty: Penalty | None = None  # on these weights, where they may fall short of the optimum
 
 

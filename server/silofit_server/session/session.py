@@ -24,6 +24,7 @@ class Setup:
     score: ModelFile | None = None  # score with this vertical model instead of fitting
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
+    analysis: str | None = None  # its name, if it is one of several for which the sites stay
     progress: Progress = field(default_factory=Progress)
 
 

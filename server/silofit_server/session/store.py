@@ -7,18 +7,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError
-from silofit_common.files import refuse_finished_model, write_atomically
+from silofit_common.files import FINISHED_FILES, refuse_finished_model, write_atomically
 from silofit_common.job import Job, flag, make_job
-from silofit_common.results.model import ModelFile
+from silofit_common.results.description import Finding, load_result, result_file
 from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
+from silofit_server.session.lock import FolderLock
 
-LOCK_FILE = ".lock"
 PREVIOUS_MODEL = "model.previous.json"
-RESULTS = ("report.html", "coefficients.csv", "vcov.csv", "flow.csv", "calibration.svg", "effect-[0-9]*.svg")
+RESULTS = (
+    "report.html",
+    "coefficients.csv",
+    "vcov.csv",
+    "flow.csv",
+    "calibration.svg",
+    "effect-[0-9]*.svg",
+    "forest-[0-9]*.svg",
+    "by_site.csv",
+)
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
 
@@ -38,35 +46,16 @@ class Store:
         self._entries: list[dict[str, Any]] = []
         self._saved_at, self._wrote = 0.0, False
         self.repairs: list[str] = []  # for the user
-        self._lock: FileLock | None = None
+        self._lock = FolderLock(folder)
         if folder is not None:
-            self._take(folder)
             try:
                 self._open(folder, resume, overwrite)
             except BaseException:
                 self.close()
                 raise
 
-    def _take(self, folder: Path) -> None:
-        """The system lets go of the lock when its process ends, so a crash leaves no stale one."""
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"--out {folder} is a file, not a folder.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(folder / LOCK_FILE, blocking=False, thread_local=False)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
-
     def close(self) -> None:
-        if self._lock is not None and self._lock.is_locked:
-            with suppress(OSError):
-                Path(self._lock.lock_file).unlink()
-            self._lock.release()
+        self._lock.close()
 
     def _open(self, folder: Path, resume: bool, overwrite: bool) -> None:
         job, found = (
@@ -81,10 +70,10 @@ class Store:
             _check_same_job(found.job, job, folder)
             self.checkpoint, self.resumed = found.model_copy(update={"job": job}), True
             self._mend_history(folder / "history.jsonl")
-        elif (folder / "model.json").exists() and not overwrite:
+        elif any((folder / name).exists() for name in FINISHED_FILES) and not overwrite:
             if not resume:
                 refuse_finished_model(folder)
-            _check_same_job(found.job if found else make_job(**ModelFile.load(folder).job), job, folder)
+            _check_same_job(found.job if found else make_job(**load_result(folder, job).job), job, folder)
             self.checkpoint = found or Checkpoint(job=job, finished=True, sites_told=True)
 
     def _mend_history(self, path: Path) -> None:
@@ -113,9 +102,18 @@ class Store:
 
     def _set_old_model_aside(self, folder: Path) -> None:
         """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
+        if not self._wrote and not self.checkpoint.finished:
+            for name in ("description.json", "description.csv"):
+                (folder / name).unlink(missing_ok=True)
         if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
             (folder / "model.json").replace(folder / PREVIOUS_MODEL)
             _remove_results(folder)
+
+    def set_aside(self) -> None:
+        """Make way at once, so that an interrupted study does not find an older one's result here."""
+        if self.folder is not None:
+            self._set_old_model_aside(self.folder)
+            (self.folder / "checkpoint.json").unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove the checkpoint of a run that could only fail again, so that the folder is free for a mended job."""
@@ -136,11 +134,12 @@ class Store:
     def history(self) -> Iterator[dict[str, Any]]:
         return iter(self._entries) if self.folder is None else read_history(self.folder)
 
-    def finish(self, model: ModelFile, files: Callable[[], dict[str, bytes]]) -> None:
+    def finish(self, result: Finding, files: Callable[[], dict[str, bytes]]) -> None:
         if self.folder is not None:
+            self._set_old_model_aside(self.folder)
             for name, data in files().items():
                 write_atomically(self.folder / name, data)
-            model.save(self.folder / "model.json")
+            result.save(self.folder / result_file(self.checkpoint.job))
             (self.folder / PREVIOUS_MODEL).unlink(missing_ok=True)
         self.checkpoint.finished = True
         self.save()

@@ -16,7 +16,10 @@ def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, 
         if all(code in each.unmatched_codes for each in declared.values()):
             note(f"--na {code} matches no cell. It takes one value, not a range or a condition.")
     for text in sorted(set.intersection(*(set(each.unmatched_codes) for each in declared.values())) - set(job.na)):
-        note(f"Warning: {text} holds in no row at any site. Check the spelling.")
+        note(
+            f"Warning: {text} {'matches' if text.startswith('--') else 'holds in'} no row at any site. Check "
+            "the spelling."
+        )
     for column in (name for name in selection.categorical if name not in selection.trees):
         if merging := [f"'{site}'" for site, each in declared.items() if column in each.merged]:
             note(

@@ -12,7 +12,7 @@ MOST_PASSES = 8
 
 def quantiles(
     count_below: CountBelow,
-    rows: int,
+    rows: int | Floats,
     shares: list[float],
     bounds: tuple[Floats, Floats],
     settled: Callable[[Floats, Floats], Flags],
@@ -22,9 +22,9 @@ def quantiles(
 
     Each pass cuts the interval around every rank into `cuts` pieces, until all are `settled(estimates, doubt)`.
     """
-    positions = np.array(shares) * (rows - 1)
-    ranks, weight = np.concatenate([np.floor(positions), np.ceil(positions)]), positions % 1
-    low, high = (np.repeat(bound[:, None], len(ranks), axis=1) for bound in bounds)
+    positions = np.array(shares) * (np.reshape(rows, (-1, 1)) - 1)  # `rows` may differ by column
+    ranks, weight = np.hstack([np.floor(positions), np.ceil(positions)]), positions % 1
+    low, high = (np.repeat(bound[:, None], ranks.shape[1], axis=1) for bound in bounds)
 
     def blend(values: Floats) -> Floats:
         return np.asarray((1 - weight) * values[:, : len(shares)] + weight * values[:, len(shares) :])
@@ -33,7 +33,7 @@ def quantiles(
         edges = np.linspace(low, high, cuts + 1, axis=-1)
         inner = edges[..., 1:-1]
         counts = count_below(inner.reshape(len(low), -1)).reshape(inner.shape)
-        piece = (counts <= ranks[:, None]).sum(axis=-1, keepdims=True)
+        piece = (counts <= ranks[..., None]).sum(axis=-1, keepdims=True)
         low, high = (np.take_along_axis(edges, piece + side, axis=-1)[..., 0] for side in (0, 1))
         if settled(blend((low + high) / 2), blend(high - low) / 2).all():
             break

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from silofit_common.console import Say
+from silofit_common.console import Say, stay_quiet
 from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import Formula
-from silofit_common.formula.tree import Expr, applied
+from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.formula.variables import Variable, variable_named
 from silofit_common.job import Job
-from silofit_common.limits import MAX_TERMS
+from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.losses import LOSSES
 from silofit_common.names import key, listing
 from silofit_common.results.model import OFFSET
@@ -24,7 +24,9 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
         features=(),
         cleaning=Cleaning.of(job),
         match_ids=job.match_ids,
-        missing=job.missing,
+        missing="drop" if job.missing == "drop" and not job.describe else "mean",
+        imputes=job.missing == "impute",
+        needed=_needed(job, catalogue),
         test_fraction=job.test_fraction,
         seed=job.seed,
         id_column=job.id_of(catalogue.sites[0]) if job.joined else None,
@@ -32,9 +34,19 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
         weights=job.weights and _number(catalogue, job.weights, "The weights"),
         cluster=job.cluster_column and catalogue.everywhere(job.cluster_column),
         domain=loss.domain,
-        guarded=bool(job.formula or job.cluster or loss.guarded or job.errors == "hc3"),
+        guarded=bool(job.formula or job.cluster or loss.guarded or job.errors == "hc3" or job.by_site),
     )
+    if job.describe:
+        by = job.by_column and catalogue.everywhere(job.by_column)
+        names = tuple(dict.fromkeys([*map(catalogue.everywhere, job.describe), *([by] if by else [])]))
+        categorical = tuple(name for name in names if _is_category(job, catalogue, name, marked=name == by))
+        return selection.but(target=None, features=names, categorical=categorical, by=by, describes=True)
     if formula := job.parsed():
+        if formula.random and key(formula.group) != "site":
+            raise InputError(
+                f"Random effects are by site, as in (1 | site), and not by '{formula.group}'. For groups within "
+                "sites, give --cluster."
+            )
         dot = shared_columns(job, catalogue, note) if formula.has_dot else ()
         return _by_formula(job, catalogue, job.parsed(dot) or formula, selection)
     chosen = shared_columns(job, catalogue, note) if features is None else [catalogue.spelling(n) for n in features]
@@ -84,9 +96,10 @@ def _with_target(job: Job, catalogue: Catalogue, selection: Selection, response:
     name = tree.text if response.is_column else response.name
     in_words = tree.kind == "text" or (tree.op == "column" and (response.is_factor or catalogue.having(name, "text")))
     if selection.domain == "share" and (in_words or key(name) in map(key, job.categorical)):
-        tree = applied("event", tree)
+        by_codes = tree.op == "column" and catalogue.having(name, "labelled")  # as R orders a labelled factor
+        tree = applied("event", applied("+", tree, constant(0.0)) if by_codes else tree)
     elif response.is_column:
-        cure = " For a yes/no outcome, give --family binomial."
+        cure = ' For a yes/no outcome, give --family binomial, or a formula such as I(y == "yes") ~ x.'
         return selection.but(target=_number(catalogue, name, "The target", cure))
     return selection.but(target=name, derived=(*selection.derived, (name, tree)))
 
@@ -126,6 +139,20 @@ def _by_formula(job: Job, catalogue: Catalogue, formula: Formula, selection: Sel
         crossed=tuple(dict.fromkeys(tuple(names[each] for each in term) for term in terms if len(term) > 1)),
     )
     return _with_target(job, catalogue, selection, formula.response) if selection.target else selection
+
+
+def _needed(job: Job, catalogue: Catalogue) -> tuple[tuple[str, Expr], ...]:
+    """What the models in --complete need of a row."""
+    dot = shared_columns(job.model_copy(update={"formula": None, "target": ""}), catalogue, stay_quiet)
+    trees: dict[str, Expr] = {}
+    for formula in job.completed(dot):
+        trees |= {
+            each.feature if each.is_column else each.name: each.tree for each in (formula.response, *formula.variables)
+        }
+        trees |= {f"offset({formula.offset})"[:MAX_LABEL_CHARS]: formula.offset} if formula.offset else {}
+    if len(trees) > MAX_TERMS:
+        raise InputError(f"The models in --complete have over {MAX_TERMS:,} variables.")
+    return tuple((name, tree.respelled(catalogue.everywhere)) for name, tree in trees.items())
 
 
 def conditions_of(job: Job) -> tuple[Expr, ...]:

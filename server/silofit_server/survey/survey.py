@@ -139,16 +139,24 @@ def count_terms(job: Job, selection: Selection, declared: Mapping[str, Declarati
     return len(plan_terms(job, selection, declared, stay_quiet)[0].terms)
 
 
-def report_rows(declared: Mapping[str, Declaration], note: Say) -> list[str]:
+def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = False) -> list[str]:
     """Tell of dropped rows and their causes. Returns the sites that still have rows."""
     losses = [text for site, each in declared.items() if (text := site_record(each).losses(site))]
     remaining = [site for site, each in declared.items() if each.rows]
     if not remaining:
         raise InputError(
-            " ".join(["No rows are left anywhere.", *losses[:8], "Use fewer --features, or --missing mean."]),
+            " ".join(
+                [
+                    "No rows are left anywhere.",
+                    *losses[:8],
+                    "Check the filter."
+                    if any(each.excluded for each in declared.values())
+                    else "Use fewer --features, or --missing mean.",
+                ]
+            ),
             for_sites="No rows are left anywhere.",
         )
-    fills = (site_record(each).fills(site) for site, each in declared.items())
+    fills = (site_record(each).fills(site, imputed) for site, each in declared.items())
     for text in filter(None, [*losses, *fills]):
         note(text)
     return remaining
@@ -164,7 +172,7 @@ def survey_terms(
     weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
     # Without an intercept a constant column stands in for one, unless it is zero.
     useful = (sd[:-1] > 0) | (job.no_intercept & (mean[:-1] != 0))
-    empty_cells = {}
+    empty_cells: dict[str, TermRecord] = {}
     for term, keep in zip(plan.terms, useful, strict=True):
         if not keep:
             is_empty = isinstance(term, Interaction) and not mean[plan.terms.index(term)]

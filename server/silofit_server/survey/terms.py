@@ -37,7 +37,7 @@ def plan_terms(
         if column not in selection.categorical:
             if key(column) in wanted:
                 raise InputError(f"--reference names '{column}', which is not a category. Add it to --categorical.")
-        elif len(found := _shared_levels(job, column, declared, variable.order)) < 2:
+        elif len(found := shared_levels(job, column, declared, variable.order)) < 2:
             note(f"Column '{column}' is left out: it is constant.")
         else:
             asked = [*wanted.get(key(column), []), *filter(None, [variable.reference])]
@@ -104,7 +104,7 @@ def with_event(job: Job, selection: Selection, declared: Mapping[str, Declaratio
     if (tree := selection.trees.get(name := selection.target or "")) is None or tree.op != "event":
         return selection
     response = formula.response if (formula := job.parsed()) else variable_named(name)
-    if len(found := _shared_levels(job, name, declared, response.order)) != 2:
+    if len(found := shared_levels(job, name, declared, response.order)) != 2:
         raise InputError(
             f"A yes/no outcome has two levels, and '{name}' has {listing(found)}. Merge them with --recode.",
             for_sites=f"The outcome '{name}' does not have two levels.",
@@ -125,7 +125,7 @@ def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
         )
 
 
-def _shared_levels(job: Job, column: str, declared: Mapping[str, Declaration], order: Sequence[str]) -> tuple[str, ...]:
+def shared_levels(job: Job, column: str, declared: Mapping[str, Declaration], order: Sequence[str]) -> tuple[str, ...]:
     cased, places = key(column) in map(key, job.keep_case), {level_key(each): place for place, each in enumerate(order)}
     spellings: dict[str, list[str]] = {}
     for declaration in declared.values():

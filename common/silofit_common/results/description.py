@@ -1,0 +1,56 @@
+"""description.json: a study's "Table 1". description.csv has the same lines."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import ValidationError
+
+from silofit_common.errors import InputError, first_problem
+from silofit_common.files import read_text, write_atomically
+from silofit_common.job import Job
+from silofit_common.results.model import ModelFile, Record, SiteRecord, versioned
+
+DESCRIPTION_FORMAT = 1
+ALL, ROWS_VARIABLE = "all", "(rows)"
+HEADINGS = ("group", "variable", "level", "statistic", "value")
+
+
+class Line(NamedTuple):
+    group: str
+    variable: str
+    level: str
+    statistic: str
+    value: float | None  # None if it is suppressed, or cannot be worked out
+
+
+class Description(Record):
+    format: int = DESCRIPTION_FORMAT
+    lines: list[Line]
+    labels: dict[str, str] = {}
+    sites: dict[str, SiteRecord]
+    job: dict[str, Any]
+    secure: bool
+    secure_reason: str | None = None
+    exchanges: int = 0
+    notes: list[str] = []
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(versioned(read_text(path), str(path), "description", DESCRIPTION_FORMAT))
+        except ValidationError as error:
+            raise InputError(f"{path} is not a whole silofit description ({first_problem(error)}).") from None
+
+
+Finding = ModelFile | Description
+
+
+def result_file(job: Job) -> str:
+    return "description.json" if job.describe else "model.json"
+
+
+def load_result(folder: Path, job: Job) -> Finding:
+    return (Description if job.describe else ModelFile).load(folder / result_file(job))

@@ -1,0 +1,73 @@
+"""The methods paragraph of a study, which states what was run."""
+
+from collections.abc import Collection, Mapping
+from importlib.metadata import version
+
+from silofit_common.names import counted, joined_by_and
+from silofit_common.results.description import Description, Finding
+from silofit_common.results.model import ModelFile
+from silofit_common.study import Study
+from silofit_server.report.wording import ERROR_NAMES, STRATEGY_NAMES, ingredients
+
+
+def methods(study: Study, results: Mapping[str, Finding], failed: Collection[str]) -> str:
+    sites = {site for each in results.values() for site in each.sites}
+    sentences = [
+        f"The rows stayed at the {counted(len(sites), 'site')}, which sent sums over them to a coordinating server "
+        f"(silofit {version('silofit')})."
+    ]
+    masked = [name for name, each in results.items() if each.secure]
+    if masked:
+        which = "" if len(masked) == len(results) else f" in {joined_by_and(masked)}"
+        sentences.append(f"Secure aggregation{which} showed the server only the totals of those sums.")
+    elif results:
+        sentences.append("The sums were not masked.")
+    if study.same_rows:
+        sentences.append(
+            "Analyses that drop incomplete rows used only the rows that were complete for every such model."
+        )
+    for name, each in results.items():
+        sentences += _described(name, each) if isinstance(each, Description) else _fitted(name, each)
+    return " ".join([*sentences, *([f"{joined_by_and(map(repr, failed))} did not finish."] if failed else [])])
+
+
+def _rows(result: Finding) -> str:
+    rows, where = sum(site.rows for site in result.sites.values()), result.job.get("where")
+    recoded = "; ".join([*result.job.get("recode", ()), *(f"{each} as missing" for each in result.job.get("na", ()))])
+    return counted(rows, "row") + (f" with {where}" if where else "") + (f" (reading {recoded})" if recoded else "")
+
+
+def _described(name: str, description: Description) -> list[str]:
+    by = f", by {description.job['by']} with standardised differences" if description.job.get("by") else ""
+    return [f"'{name}' describes {_rows(description)}{by}; small cells are suppressed."]
+
+
+def _fitted(name: str, model: ModelFile) -> list[str]:
+    job, kind = model.job, "exactly" if model.rounds <= 1 else f"in {model.rounds:,} rounds"
+    formula = job.get("formula") or f"{model.target} ~ {' + '.join(model.columns) or 1}"
+    parts = [f"'{name}' fits {formula} {kind} to {_rows(model)}, with {', '.join(ingredients(model))}"]
+    if model.rounds > 1:
+        parts.append(f"by {STRATEGY_NAMES.get(job['strategy'], job['strategy'])}")
+    if model.random_effects:
+        parts.append(f"with random site effects by {'the Laplace approximation' if model.glm else 'REML'}")
+    if model.site_intercepts:
+        parts.append("with an intercept for each site")
+    if inference := model.inference:
+        clusters = f" by {job['cluster']}" if inference.clusters else ""
+        parts.append(f"and its standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}{clusters}")
+    sentences = [", ".join(parts) + "."]
+    if imputation := model.imputation:
+        sentences.append(
+            f"Its missing values were imputed {imputation.count} times by chained equations "
+            f"({counted(imputation.cycles, 'cycle')}; normal and discriminant models), and the fits were pooled "
+            "by Rubin's rules."
+        )
+    elif any(site.filled for site in model.sites.values()):
+        sentences.append("Its missing values were filled with the pooled mean.")
+    if not job.get("complete") and any(site.dropped or site.suppressed for site in model.sites.values()):
+        sentences.append(
+            "Rows that were still incomplete were left out." if len(sentences) > 1 else "Incomplete rows were left out."
+        )
+    if job.get("by_site"):
+        sentences.append("The sites' own fits were pooled by random-effects meta-analysis (REML).")
+    return sentences

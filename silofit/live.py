@@ -1,0 +1,115 @@
+"""A live connection, for a notebook: the sites stay while one analysis follows another."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from silofit.api import as_users_meet
+from silofit.launch.local import local_sitting, starting_model
+from silofit.launch.order import Launch
+from silofit.launch.sources import by_site_column, site_sources
+from silofit.models.model import Model
+from silofit_client.tables.options import ReadOptions
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import InputError
+from silofit_common.job import make_job
+from silofit_common.names import listing, site_name
+from silofit_common.protocol.transport import KEEPALIVE
+from silofit_common.results.description import Finding
+from silofit_common.study import check_name, job_among
+from silofit_server.grids.grpc_grid import GrpcGrid
+from silofit_server.session.store import Store
+from silofit_server.sitting import Sitting
+
+
+class LiveSites:
+    def __init__(self, sitting: Sitting, out: Path | None, defaults: dict[str, Any], site_column: str | None) -> None:
+        self._sitting, self._out, self._defaults, self._site_column = sitting, out, defaults, site_column
+        self._count, self._open = 0, True
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._sitting.names
+
+    def fit(self, target: str | None = None, *, name: str | None = None, **job: Any) -> Model:
+        """The options are those of `silofit.fit`. The first may also be a formula."""
+        first = {} if target is None else {"formula" if "~" in target else "target": target}
+        if "describe" in job:
+            raise InputError("fit returns a model. Use describe.")
+        model: Model = as_users_meet(self._analyse(name, first | job))
+        return model
+
+    def describe(
+        self, columns: Sequence[str] | str, *, name: str | None = None, layout: str = "tidy", **job: Any
+    ) -> Any:
+        """As `silofit.describe`."""
+        return as_users_meet(self._analyse(name, {"describe": columns} | job), layout)
+
+    def _analyse(self, name: str | None, own: dict[str, Any]) -> Finding:
+        if not self._open:
+            raise InputError("The connection is closed. Use the sites inside the `with` block.")
+        job = by_site_column(job_among(self._defaults, own), self._site_column)
+        self._count += 1
+        folder, start = check_name(name or f"analysis-{self._count}"), starting_model(job)
+        with threadpool_limits(1):
+            return self._sitting.analyse(folder, Store(self._out and self._out / folder, job), start)
+
+    def close(self) -> None:
+        self._open = False
+        self._sitting.end()
+
+    def __repr__(self) -> str:
+        return f"<silofit sites: {listing(self.names)}>"
+
+
+@contextmanager
+def serve(
+    data: Any = None,
+    *,
+    listen: str | None = None,
+    sites: int | Sequence[str] | None = None,
+    kit: Path | str | None = None,
+    insecure: bool = False,
+    wait: float = 3600.0,
+    out: Path | str | None = None,
+    site_column: str | None = None,
+    runtime: str = "inline",
+    policy: Path | str | None = None,
+    read: dict[str, Any] | None = None,
+    verbose: bool = False,
+    **defaults: Any,
+) -> Iterator[LiveSites]:
+    """Wait on `listen` for `sites`, a count or a list of names. Or start a site for each table in `data`.
+
+    Other keywords are defaults for every analysis. With `out`, each is also saved in a folder of its name.
+    """
+    if isinstance(data, str) and sites is not None and listen is None:
+        data, listen = None, data
+    if (data is None) == (listen is None):
+        raise InputError('Give either tables, or listen="HOST:PORT" with sites.')
+    how = Launch.of(runtime=runtime, out=out, policy=policy, verbose=verbose)
+    with ExitStack() as stack:
+        if listen is None:
+            sources = site_sources(data, make_job(None, describe=["(all)"]), site_column, ReadOptions.of(read))
+            sitting = stack.enter_context(local_sitting(sources, how, []))
+        else:
+            if policy or read or site_column:
+                raise InputError("policy, read and site_column are for tables on this machine. Each site has its own.")
+            if not sites or (kit is None) != insecure:
+                raise InputError(
+                    "Give sites, and either kit, from `silofit provision`, or insecure=True for plain text."
+                )
+            names = (
+                () if isinstance(sites, int) else tuple(map(site_name, [sites] if isinstance(sites, str) else sites))
+            )
+            grid = GrpcGrid(
+                listen, Kit.load(Path(kit), site=False) if kit else None, names or None, KEEPALIVE, how.progress.say
+            )
+            sitting = Sitting(
+                stack.enter_context(grid), sites if isinstance(sites, int) else len(names), names, wait, how.progress
+            )
+        sitting.gather()
+        yield stack.enter_context(closing(LiveSites(sitting, how.out, defaults, site_column)))

@@ -1,0 +1,200 @@
+"""A study: many analyses on one connection, approved once, with the tables of a paper."""
+
+from contextlib import closing
+
+import docx
+import numpy as np
+import pandas as pd
+import pytest
+
+import silofit
+from silofit.deploy.approving import permits_of, read_study
+from silofit_client.release.policy import Policy
+from silofit_client.tables.reading import Source
+from silofit_common.meaning import meaning_of
+from silofit_common.study import read_work
+from silofit_server.analyses import surveyed
+from silofit_server.sitting import Sitting, StudyFolder, run_study
+from support.clinic import clinics, pooled_clinics
+from support.tables import write_sites
+from support.wiring import Killed, Wiring, dying_after
+
+STUDY = """
+title = "Costs <b> & 100%"
+strategy = "exact"
+where = "age > 40"
+
+[[analysis]]
+name = "table1"
+describe = ["age", "sex"]
+by = "site"
+
+[[analysis]]
+name = "crude"
+target = "cost"
+features = ["age"]
+
+[[analysis]]
+name = "adjusted"
+formula = "cost ~ ns(age, 2) + scale(bmi) * sex"
+by_site = true
+
+[[analysis]]
+name = "deaths"
+formula = "died ~ age + (1 | site)"
+family = "binomial"
+
+[[analysis]]
+name = "rounds"
+formula = "log(cost) ~ age"
+strategy = "fedavg"
+rounds = 6
+"""
+EXTRA = '\n[[analysis]]\nname = "extra"\nformula = "cost ~ educ"\n'
+
+
+def written(folder, text, name="study.toml"):
+    (folder / name).write_text(text)
+    return folder / name
+
+
+def run_on(wiring, path, out, resume=False):
+    with closing(StudyFolder(out, read_work(path), resume)) as folder:
+        return run_study(Sitting(wiring.grid, 4, tuple(wiring.tables), 0.3, wiring.heard), folder, lambda job: None)
+
+
+def test_sites_start_once_serve_their_approved_study_and_refuse_one_more_analysis(processes, tmp_path):
+    files = write_sites(tmp_path, dict(list(clinics().items())[:3]))
+    respelled = STUDY.replace("ns(age, 2) + scale(bmi) * sex", "SEX*scale( bmi )+ns(age,df=2)").replace(
+        "age > 40", "(Age>40.0)"
+    )
+    approved = written(tmp_path, respelled, "approved.toml")
+    clients = [processes.client(path, "--study", approved, "--out", tmp_path / path.stem) for path in files]
+    said = processes.server("--sites", 3, "--config", written(tmp_path, STUDY + EXTRA)).ends_with(2)
+    assert "1 of the 6 analyses did not finish" in said and "not in the study that the site approved" in said
+    for client in clients:
+        assert client.ends_with(2).count("Joined") == 1
+    rows = pooled_clinics().query("age > 40 and site != 'd'")
+    for folder in (processes.out, tmp_path / "a"):
+        assert silofit.load(folder / "crude").coefficients["age"] == pytest.approx(
+            np.polyfit(rows.age, rows.cost, 1)[0]
+        )
+    assert (processes.out / "table1" / "description.csv").exists() and not (
+        processes.out / "extra" / "model.json"
+    ).exists()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"formula": "cost ~ age + bmi"},
+        {"formula": "cost ~ age", "where": "age > 31"},
+        {"formula": "cost ~ factor(age)"},
+        {"formula": "cost ~ age", "errors": "hc1"},
+        {"formula": "cost ~ age", "na": "age=50"},
+        {"formula": "cost ~ age", "test_fraction": 0.1},
+        {"formula": "cost ~ age", "site_effects": True},
+        {"formula": "cost ~ poly(age, 2)"},
+    ],
+)
+def test_a_server_that_claims_an_approved_analysis_still_gets_nothing_else(job, tmp_path, monkeypatch):
+    study, wiring = read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')), Wiring(clinics())
+    for gate in wiring.gates.values():
+        gate.permits = permits_of(study, gate.site)
+    monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.analyses["job"]))
+    assert wiring.fit(target=None, formula="cost ~ age", strategy="exact").coefficients
+    with pytest.raises(silofit.InputError, match="no part of the study"):
+        wiring.fit(target=None, strategy="exact", **job)
+
+
+def test_a_killed_study_resumes_in_the_analysis_that_it_was_in_and_reads_each_table_once(tmp_path, monkeypatch):
+    path, reads, read = written(tmp_path, STUDY), [], Source.read
+    monkeypatch.setattr(Source, "read", lambda *given: reads.append(1) or read(*given))
+    whole = run_on(wiring := Wiring(clinics(), Policy()), path, tmp_path / "whole")
+    assert len(reads) == 4 and not whole.failures
+    with pytest.raises(Killed):
+        run_on(Wiring(clinics(), Policy(), meddle=dying_after(len(wiring.log) - 24)), path, tmp_path / "out")
+    with pytest.raises(silofit.InputError, match="--resume"):
+        run_on(wiring, path, tmp_path / "out")
+    resumed = run_on(wiring := Wiring(clinics(), Policy()), path, tmp_path / "out", resume=True)
+    assert (
+        "query.hello" not in wiring.routes()
+        and resumed.results["rounds"].coefficients == whole.results["rounds"].coefficients
+    )
+    assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
+
+
+def test_one_key_gives_every_model_the_same_rows_and_check_foresees_the_ledger(cli, tmp_path):
+    table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
+    files, policy = write_sites(tmp_path, clinics(table)), written(tmp_path, 'disclosure = "refuse"', "policy.toml")
+    own, path = tmp_path / f"{table.site[0]}.csv", written(tmp_path, STUDY)
+    status, shown, said = cli("check", own, "--study", path, "--policy", policy)
+    assert status == 2 and "'adjusted'" in said and "same_rows" in shown and not (tmp_path / "ledger.sqlite").exists()
+    written(tmp_path, "same_rows = true\n" + STUDY)
+    status, shown, _ = cli("check", own, "--study", path, "--policy", policy)
+    assert status == 0 and shown.count("The policy allows") == 5 and "the site's own random effects" in shown
+    results = silofit.run_study(files, path, policy=policy)
+    assert (
+        {each.metrics.rows for each in list(results.values())[1:]}
+        == {results["table1"].value[0]}
+        == {(table.dropna().age > 40).sum()}
+    )
+
+
+def test_a_failed_analysis_loses_no_other_and_users_text_stays_text(cli, tmp_path):
+    odd = r"=a&b_{c}%\input<i>"
+    files = write_sites(tmp_path, clinics(pooled_clinics().replace({"sex": {"m": odd}, "ward": {"west": odd}})))
+    study = STUDY.replace('["age"]', '["agee"]').replace('["age", "sex"]', '["age", "ward"]')
+    status, shown, said = cli(
+        "fit", *files, "--config", written(tmp_path, study), "--out", out := tmp_path / "out", "--runtime", "inline"
+    )
+    assert status == 2 and "Did you mean 'age'" in said and "odds ratio" in shown
+    cells = {
+        cell.text.strip()
+        for table in docx.Document(out / "tables.docx").tables
+        for row in table.rows
+        for cell in row.cells
+    }
+    assert {odd, "adjusted", "deaths"} <= cells
+    assert r"=a\&b\_\{c\}\%\textbackslash{}input\textless{}i" in (out / "tables.tex").read_text()
+    page = (out / "report.html").read_text()
+    assert "<i>" not in page and "<b>" not in page and "Laplace approximation" in page and "did not finish" in page
+    assert ",'=a&b" in (out / "table1" / "description.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (STUDY.replace('"crude"', '"../crude"'), "cannot name an analysis"),
+        (STUDY.replace('"crude"', '"Table1"'), "two analyses"),
+        (STUDY.replace("by_site", "bysite"), "analysis 'adjusted'.*by_site"),
+        (STUDY.replace('by = "site"', 'family = "poisson"'), "takes no --family"),
+        ("samerows = true" + STUDY, "Did you mean 'same_rows'"),
+        ("[analysis]\nname = 'a'", r"each under \[\[analysis"),
+    ],
+)
+def test_a_faulty_study_file_is_refused_with_the_place(text, words, tmp_path):
+    with pytest.raises(silofit.InputError, match=words):
+        read_work(written(tmp_path, text))
+
+
+def test_a_notebook_asks_one_thing_after_another_while_the_sites_stay(processes, tmp_path):
+    tables = dict(list(clinics().items())[:3])
+    clients, rows = [processes.client(path) for path in write_sites(tmp_path, tables)], pd.concat(tables.values())
+    with silofit.serve(listen=processes.address, sites=3, insecure=True, strategy="exact") as sites:
+        means = sites.describe(["age"], by="sex").query("statistic == 'mean'").set_index("group").value
+        with pytest.raises(silofit.InputError, match="Did you mean"):
+            sites.fit("cost ~ agee")
+        model = sites.fit("cost ~ age")
+    assert (
+        means["f"] == pytest.approx(rows.age[rows.sex == "f"].mean())
+        and model.secure
+        and "<table" in model._repr_html_()
+    )
+    for client in clients:
+        assert client.ends_with(0).count("Joined") == 1
+
+
+def test_the_demo_study_runs_under_a_careful_policy(cli, tmp_path):
+    status, shown, _ = cli("demo", "--study", "--out", tmp_path)
+    assert status == 0 and "SD between sites" in shown and (tmp_path / "adjusted" / "forest-1.svg").exists()

@@ -1,0 +1,50 @@
+"""Multiple imputation by chained equations."""
+
+import numpy as np
+import pytest
+
+import silofit
+from silofit_client.release.policy import Policy
+from silofit_server.inference.rubin import pooled_model
+from support.missing import TRUTH, coverage, with_gaps
+from support.wiring import Wiring
+
+
+def test_intervals_cover_the_truth_where_complete_cases_are_biased():
+    covered, mean = coverage(range(100), missing="impute", imputations=5)
+    assert 0.92 <= covered.mean() <= 0.98 and mean.to_dict() == pytest.approx(TRUTH, abs=0.04)
+    covered, mean = coverage(range(25))
+    assert covered.x < 0.8 and mean.x < 0.9
+
+
+def test_rubins_rules_combine_the_fits_as_their_closed_form_says():
+    models = [silofit.fit(with_gaps(seed), "y", strategy="exact") for seed in range(4)]
+    pooled = pooled_model(models, 1)
+    values, errors = np.array([(each.coefficients["x"], each.standard_errors["x"]) for each in models]).T
+    between = 1.25 * values.var(ddof=1)
+    share, left = between / (total := np.mean(errors**2) + between), models[0].df_resid
+    old, observed = 3 / share**2, (left + 1) / (left + 3) * left * (1 - share)
+    found = pooled.coefficients["x"], pooled.standard_errors["x"] ** 2, pooled.imputation.df["x"]
+    assert found == pytest.approx((values.mean(), total, old * observed / (old + observed)))
+
+
+def test_masked_it_is_the_same_even_if_a_site_restarts_and_no_imputed_value_leaves(tmp_path):
+    sites = {name: table.assign(y=1 * (table.y > 0.5)) for name, table in with_gaps(0, 900, 3).items()}
+    job = {"strategy": "exact", "missing": "impute", "imputations": 3, "family": "binomial"}
+    plain = Wiring(sites, Policy()).fit(**job)
+
+    def forgetful(site, message, answer):
+        wiring.sites[site]._chains = None
+        return answer(message)
+
+    wiring = Wiring(sites, Policy(), meddle=forgetful)
+    model = wiring.fit(secure="on", out=tmp_path, **job)
+    assert model.standard_errors == plain.standard_errors and not any("sums" in each.answered for each in wiring.log)
+    assert model.metrics.rows == 900 and "3 imputations are pooled" in (tmp_path / "report.html").read_text()
+
+
+def test_a_site_drops_the_rows_of_a_column_with_too_few_gaps_to_hide_them():
+    sites = with_gaps(0, 600)
+    sites["site0"] = sites["site0"].assign(z=lambda table: table.z.where(table.index != 4))
+    record = Wiring(sites, Policy()).fit(strategy="exact", missing="impute", imputations=2).sites["site0"]
+    assert record.rows == 299 and record.suppressed == ["missing z"] and set(record.filled) == {"x", "group"}
