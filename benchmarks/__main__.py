@@ -4,7 +4,7 @@ import os
 import platform
 
 SPEED = ["epoch", "rounds", "masking", "commands", "whole_study", "superlink"]
-OTHERS = ["scale", "accuracy", "transfer", "study"]
+OTHERS = ["scale", "accuracy", "transfer", "study", "privacy"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -13,6 +13,7 @@ from silofit.models.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError
 from silofit_common.job import make_job
+from silofit_common.names import key, tidy
 from silofit_common.results.description import HEADINGS, Finding
 from silofit_common.results.model import ModelFile
 from silofit_common.study import Study, read_work
@@ -77,7 +78,10 @@ def run_description(data: Any, site_column: str | None, reading: ReadOptions, ho
     job = by_site_column(make_job(None, **options | {"describe": options.get("describe") or ["(all)"]}), site_column)
     sources = site_sources(data, job, site_column, reading)
     if not options.get("describe"):
-        names = tuple(describable(sources, job.by, job.id_column))
+        declared = (tidy(each.partition("=")[0]) for each in (*job.bounds, *job.levels))
+        names = tuple(n for n in declared if key(n) != key(job.by or "")) or tuple(
+            describable(sources, job.by, job.id_column)
+        )
         job = job.model_copy(update={"describe": names, "target": names[0]})
     return launch(sources, job, how).result
 

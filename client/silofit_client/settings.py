@@ -74,6 +74,7 @@ class SiteSettings(BaseModel):
             site=site,
             policy=Policy.load(self.policy),
             audit=self.audit,
+            account=site.name if self.local else "",
             complain=partial(_append_line, self.log) if self.log else say,
             announce=stay_quiet if self.local else say,
         )

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from silofit_client.design.bounded import bounded_blocks
 from silofit_client.design.imputing import Chains
-from silofit_client.design.matrix import Design
+from silofit_client.design.matrix import Block, Design
 from silofit_client.design.rows import Rows, select_rows
 from silofit_client.memory import Memory
 from silofit_client.tables.reading import Source
@@ -46,12 +47,13 @@ class Site:
     _rows: Rows | None = field(default=None, init=False)
     _selection: Selection | None = field(default=None, init=False)
     _design: Design | None = field(default=None, init=False)
+    _bounded: tuple[bytes, list[Block]] | None = field(default=None, init=False)
     _chains: Chains | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
         self.greeted, self._told = False, set()
-        self.finished = self._table = self._rows = self._design = self._chains = None
+        self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
 
     def rematch(self) -> None:
         self._rows = self._design = None
@@ -101,6 +103,11 @@ class Site:
             )
             self._design = Design(rows, rows.train, plan, self.name)
         return self._design
+
+    def bounded(self, plan: Plan) -> list[Block]:
+        if self._bounded is None or self._bounded[0] != plan.wire:
+            self._bounded = plan.wire, bounded_blocks(self.cleaned(plan.selection.cleaning), plan)
+        return self._bounded[1]
 
     def chains(self, plan: Plan) -> Chains:
         rows = self.rows(plan.selection)

@@ -3,13 +3,20 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from silofit_common.job import DESCRIBING, Job, flag
+from silofit_common.job import DESCRIBING, Job, by_column, flag
+from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS
 from silofit_common.losses import links_of
 from silofit_common.names import joined_by_and, key
 
 
 def conflicts_in(job: Job) -> Iterator[str]:
-    return chain(_study_conflicts(job), _column_conflicts(job), _method_conflicts(job), _model_conflicts(job))
+    return chain(
+        _privacy_conflicts(job),
+        _study_conflicts(job),
+        _column_conflicts(job),
+        _method_conflicts(job),
+        _model_conflicts(job),
+    )
 
 
 def _column_conflicts(job: Job) -> Iterator[str]:
@@ -126,3 +133,57 @@ def _study_conflicts(job: Job) -> Iterator[str]:
         yield "The random part is empty."
     for term in () if formula.has_dot else set(random.terms) - set(formula.terms):
         yield f"'{':'.join(each.name for each in term)}' has a random slope, so it must be a term of the formula too."
+
+
+# Each of these needs exact counts, sums or losses.
+_NOT_PRIVATE = (
+    "missing",
+    "weights",
+    "test_fraction",
+    "cv",
+    "site_effects",
+    "by_site",
+    "cluster",
+    "errors",
+    "mode",
+    "aggregate",
+    "target_loss",
+    "patience",
+    "init",
+    "scaling",
+    "complete",
+    "keep_case",
+)
+
+
+def _privacy_conflicts(job: Job) -> Iterator[str]:
+    if job.epsilon is None:
+        if job.bounds or job.levels:
+            yield "--bounds and --levels are for --epsilon, and without it no noise is added. Give --epsilon."
+        return
+    if given := [flag(name) for name in job.model_dump(exclude_defaults=True, include=set(_NOT_PRIVATE))]:
+        yield f"--epsilon cannot go with {joined_by_and(given)}, which would need figures without noise."
+    if job.strategy not in ("exact", "fedavg", "fedprox", "fedsgd") or job.mu == "adaptive":
+        yield "--epsilon takes --strategy exact, fedavg, fedsgd, or fedprox with a fixed --mu."
+    if job.strategy == "exact" and job.loss_name != "mse" and not job.describe:
+        yield (
+            "With --epsilon, --strategy exact fits squared error. For another loss or a family, give --strategy fedavg."
+        )
+    if job.random or (job.by and not job.by_column):
+        yield "--epsilon gives no figures by site, so it takes no random effects and no --by site."
+    for column, levels in job.declared_levels.items():
+        if (
+            not 2 <= len(levels) <= MAX_LEVELS
+            or max(map(len, levels)) > MAX_LABEL_CHARS
+            or column in by_column(job.bounds)
+        ):
+            yield f"--levels {column} needs 2 to {MAX_LEVELS} levels, and no --bounds beside it."
+    for each in (formula.response, *formula.variables) if (formula := job.parsed()) else ():
+        if each.scale or (each.shape and each.shape.family == "poly"):
+            yield f"{each.name} needs pooled moments, which --epsilon does not give. Use I(...), or poly with raw=TRUE."
+        if (
+            each.shape
+            and each.shape.family != "raw"
+            and (not each.shape.boundary or (each.shape.inner_knots and not each.shape.knots))
+        ):
+            yield f"With --epsilon, {each.name} needs public knots and Boundary.knots."

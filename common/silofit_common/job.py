@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -11,9 +12,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
-from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS, MAX_LABEL_CHARS
+from silofit_common.limits import LARGEST_MAGNITUDE, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS, MAX_LABEL_CHARS
 from silofit_common.losses import links_of, plain_losses
-from silofit_common.names import key, suggestion, tidy
+from silofit_common.names import as_number, key, level_key, suggestion, tidy
 
 if TYPE_CHECKING:
     from silofit_common.formula.formula import Formula
@@ -33,6 +34,29 @@ def _as_pairs(value: object) -> object:
     if isinstance(pairs, list | tuple) and not all("=" in str(pair) for pair in pairs):
         raise ValueError("should look like COLUMN=VALUE")
     return pairs
+
+
+def _as_joined(mark: str, value: object) -> object:
+    """In a table, each column's list is one value."""
+    if isinstance(value, Mapping):
+        value = {n: mark.join(map(str, each)) if isinstance(each, list | tuple) else each for n, each in value.items()}
+    return _as_pairs(value)
+
+
+def ranges(texts: tuple[str, ...]) -> dict[str, tuple[float, float]]:
+    """COLUMN=LOW:HIGH texts by each column's key."""
+    found = {}
+    for column, each in by_column(texts).items():
+        low, _, high = map(as_number, each[-1].partition(":"))
+        if low is None or high is None or not -LARGEST_MAGNITUDE < low < high < LARGEST_MAGNITUDE:
+            raise ValueError("should look like COLUMN=LOW:HIGH, with LOW under HIGH")
+        found[column] = low, high
+    return found
+
+
+def _check_bounds(texts: tuple[str, ...]) -> tuple[str, ...]:
+    ranges(texts)
+    return texts
 
 
 def _known_loss(name: str) -> str:
@@ -58,6 +82,8 @@ Names = Annotated[tuple[Label, ...], BeforeValidator(_split_names)]
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]
 Recodings = Annotated[tuple[Label, ...], BeforeValidator(_as_recodings)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Bounds = Annotated[tuple[Label, ...], BeforeValidator(partial(_as_joined, ":")), AfterValidator(_check_bounds)]
+DeclaredLevels = Annotated[tuple[str, ...], BeforeValidator(partial(_as_joined, ","))]
 IdMatching = Literal["strict", "loose"]
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 LossName = Annotated[str, AfterValidator(_known_loss)]
@@ -146,6 +172,12 @@ class Job(BaseModel):
     )
     skip_refusing_sites: bool = _option(False, None, "Go on without the sites whose policy refuses the job.")
     secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
+    epsilon: float | None = _option(
+        None, "E", "Add noise for (ε, δ)-differential privacy of each row.", ge=1e-3, le=100
+    )
+    dp_delta: float = _option(1e-6, "D", "The δ of that guarantee.", ge=1e-15, le=0.01)
+    bounds: Bounds = _option((), "COLUMN=LOW:HIGH", "A number's public range, for --epsilon. Values are clipped to it.")
+    levels: DeclaredLevels = _option((), "COLUMN=A,B,C", "A category's public levels, for --epsilon.")
     errors: Literal["classical", "hc1", "hc3"] = _option("classical", None, "The kind of standard errors, for exact.")
     cluster: Label | None = _option(None, "site|COLUMN", "Cluster the standard errors, for exact.", min_length=1)
     site_effects: bool = _option(False, None, "Give each site its own intercept, for exact.")
@@ -240,6 +272,13 @@ class Job(BaseModel):
         filtering = condition.columns if (condition := self.condition) else ()
         return [*model, *filtering, *filter(None, (self.weights, self.cluster_column, self.by_column))]
 
+    @property
+    def declared_levels(self) -> dict[str, tuple[str, ...]]:
+        lists = {
+            column: filter(None, map(tidy, each[-1].split(","))) for column, each in by_column(self.levels).items()
+        }
+        return {column: tuple({level_key(level): level for level in each}.values()) for column, each in lists.items()}
+
     def id_of(self, party: str) -> str:
         return by_column(self.party_id).get(key(party), [str(self.id_column)])[-1]
 
@@ -257,6 +296,13 @@ class Job(BaseModel):
     @classmethod
     def _read_formula(cls, given: Any) -> Any:
         """A formula sets the target, and whether there is an intercept. A description's first column stands for one."""
+        if (
+            isinstance(given, dict)
+            and given.get("epsilon")
+            and "describe" not in given
+            and given.get("strategy") in (None, "fedavg", "fedprox")
+        ):
+            given = {"local_epochs": 1} | given  # with more, a site cannot share its noise
         if isinstance(given, dict) and isinstance(names := _split_names(given.get("describe")), list | tuple) and names:
             return {"target": names[0]} | given
         if not isinstance(given, dict) or not isinstance(given.get("formula"), str):
@@ -290,6 +336,10 @@ DESCRIBING = (
     "seed",
     "round_timeout",
     "skip_refusing_sites",
+    "epsilon",
+    "dp_delta",
+    "bounds",
+    "levels",
 )
 
 

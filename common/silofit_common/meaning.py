@@ -6,7 +6,7 @@ import json
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import Expr
 from silofit_common.formula.variables import Variable
-from silofit_common.job import Job, by_column, recodings
+from silofit_common.job import Job, by_column, ranges, recodings
 from silofit_common.names import key, level_key
 
 _UNORDERED = ("features", "categorical", "describe", "keep_case")
@@ -54,6 +54,9 @@ def meaning_of(job: Job) -> str:
         "recode": recodings(job.recode),
         "init": job.init and job.init == "random",
         "link": job.loss_name,
+        "bounds": ranges(job.bounds),
+        "levels": job.declared_levels,
+        "epsilon": job.epsilon and round(job.epsilon, 9),
     }
     if job.formula or job.describe:
         options |= {"target": None, "strategy": job.exact or job.strategy}

@@ -10,6 +10,7 @@ from silofit_common.errors import InputError
 from silofit_common.files import read_toml
 from silofit_common.job import DESCRIBING, Job, make_job
 from silofit_common.limits import MAX_ANALYSES
+from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import key, suggestion
 
 _NAME = re.compile(r"\w[\w .-]{0,59}(?<![ .])")
@@ -22,6 +23,7 @@ class Study:
     analyses: dict[str, Job]
     title: str = "A study"
     same_rows: bool = False
+    guarantee: tuple[float, float] | None = None  # the ε and δ that the analyses share
 
 
 def check_name(name: object) -> str:
@@ -55,6 +57,8 @@ def read_work(config: Path | None, **options: Any) -> Job | Study:
         )
     for number, each in enumerate(listed, 1):
         own = {name.lower().replace("-", "_"): value for name, value in each.items()}
+        if own.keys() & {"epsilon", "dp_delta"}:
+            raise InputError(f"{config}: a study has one epsilon, at the top, which its analyses share equally.")
         if "name" not in own:
             raise InputError(f"{config}: analysis {number} has no name.")
         if key(name := check_name(own.pop("name"))) in map(key, analyses):
@@ -65,7 +69,14 @@ def read_work(config: Path | None, **options: Any) -> Job | Study:
             raise InputError(f"{config}, analysis '{name}': {error}") from None
         if analyses[name].joined:
             raise InputError(f"{config}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
-    return Study(_on_same_rows(analyses) if same_rows else analyses, title, same_rows)
+    first = next(iter(analyses.values()))
+    if first.epsilon is None:
+        return Study(_on_same_rows(analyses) if same_rows else analyses, title, same_rows)
+    if same_rows:
+        raise InputError(f"{config}: same_rows cannot go with epsilon.")
+    share = epsilon_of(cost_of(first.epsilon, first.dp_delta) / len(analyses), first.dp_delta) * (1 - 1e-12)
+    shared = {name: job.model_copy(update={"epsilon": share}) for name, job in analyses.items()}
+    return Study(shared, title, guarantee=(first.epsilon, first.dp_delta))
 
 
 def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Job:

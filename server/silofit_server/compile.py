@@ -11,6 +11,7 @@ from silofit_common.results.description import Finding
 from silofit_server.analyses.analysis import Analysis
 from silofit_server.analyses.describing import Describe
 from silofit_server.analyses.imputing import Imputing
+from silofit_server.analyses.private import Private
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.transfer import Transfer
 from silofit_server.analyses.vertical import Vertical
@@ -61,6 +62,8 @@ def compile_regression(job: Job) -> Regression:
 
 
 def _analysis(job: Job, loss: Loss) -> Analysis[Finding]:
+    if job.epsilon:
+        return Private(job, loss)
     if job.describe:
         return Describe(job)
     if job.joined:
@@ -95,6 +98,12 @@ def _unused(job: Job, loss: Loss) -> Iterator[tuple[str, str]]:
         yield "sampling", "when every site trains in every round"
     for name, kind in LOSSES.items():
         yield from ((option, f"without --loss {name}") for option in kind.options if option not in loss.options)
+    if job.epsilon:
+        yield from ((option, "with --epsilon, which steps on whole tables") for option in ("batch_size", "backend"))
+        if job.local_epochs == 1:
+            yield "mu", "with one local epoch"
+    else:
+        yield "dp_delta", "without --epsilon"
     if job.missing != "impute":
         yield "imputations", "without --missing impute"
     if job.cluster:

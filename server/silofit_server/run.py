@@ -79,6 +79,7 @@ def _run(grid: NamedGrid, setup: Setup) -> Finding:
         raise failure from None  # the sites are not told, so that they wait for the resumed server
     except SilofitError as error:
         trained = store.checkpoint.training is not None and store.checkpoint.training.round > 0
+        trained = trained or bool(store.checkpoint.spent.costs)
         if isinstance(error, DivergenceError) or (isinstance(error, InputError) and not trained):
             store.discard()
         outcome = Finish(status=error.status, message=error.for_sites or str(error))

@@ -23,7 +23,7 @@ def cli() -> None:
 
 for _command in (
     local.demo, local.fit, local.describe, deploy.provision, deploy.dictionary, deploy.check, deploy.server,
-    deploy.client, models.predict, models.adapt, study.partition, study.compare,
+    deploy.client, deploy.budget, models.predict, models.adapt, study.partition, study.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

@@ -325,6 +325,7 @@ def client(file: Path, address: str, **options: Any) -> int:
     if gate.rules.guards and gate.policy.ledger:
         with gate.rules.ledger.transaction():
             pass  # one that cannot be used fails here too
+    gate.private.budget.entries()
     if gate.audit:
         gate.audit.parent.mkdir(parents=True, exist_ok=True)
         gate.audit.touch()
@@ -342,3 +343,27 @@ def client(file: Path, address: str, **options: Any) -> int:
             return finished.status
         dial = replace(dial, wait=0)
         time.sleep(PAUSE_AFTER_FAILURE if finished.status else 0)
+
+
+@click.command(short_help="Show a site's spent privacy budget, or what an ε would buy.")
+@click.option("--policy", type=shared.PATH, metavar="TOML", help="Show what this site has spent, and on what.")
+@click.option("--epsilon", type=click.FloatRange(1e-3, 100), metavar="E", help="Estimate the accuracy at this ε.")
+@click.option("--dp-delta", type=click.FloatRange(1e-15, 0.01), default=1e-6, show_default=True, metavar="D")
+@click.option("--rows", type=click.IntRange(1), metavar="N", help="The rows at all the sites together.")
+@click.option("--terms", type=click.IntRange(1), default=10, show_default=True, metavar="P", help="The model's terms.")
+@click.option(
+    "--sites", type=click.IntRange(1), default=1, metavar="K", help="With --honest-sites, if not all share the noise."
+)
+@click.option("--honest-sites", type=click.IntRange(1), metavar="H", help="Those that share it. Without masking, 1.")
+def budget(policy: Path | None, epsilon: float | None, dp_delta: float, rows: int | None, **options: Any) -> None:
+    """Neither spends anything."""
+    from silofit.deploy.spending import forecast_text, spending_text
+    from silofit_client.release.policy import Policy
+
+    if (epsilon is None) != (rows is None) or not (policy or epsilon):
+        raise InputError("Give --policy FILE for what is spent, or --epsilon and --rows for an estimate.")
+    if policy:
+        click.echo(printable(spending_text(Policy.load(policy))))
+    if epsilon and rows:
+        dilution = max(options["sites"] / (options["honest_sites"] or options["sites"]), 1.0)
+        click.echo(forecast_text(epsilon, dp_delta, rows, options["terms"], dilution))

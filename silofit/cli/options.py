@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
-REPEATED = ("reference", "na", "recode", "party_id", "complete")
+REPEATED = ("reference", "na", "recode", "party_id", "complete", "bounds", "levels")
 
 
 def metavar(field: FieldInfo) -> str:

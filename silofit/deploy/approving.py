@@ -9,6 +9,7 @@ from silofit_common.console import stay_quiet
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.job import Job
+from silofit_common.maths.accounting import cost_of
 from silofit_common.meaning import meaning_of, tree_meaning
 from silofit_common.names import key
 from silofit_common.study import Study, read_work
@@ -44,6 +45,7 @@ def permits_of(study: Study, site: Site) -> list[Permit]:
                 selection=selection,
                 requests=tuple(compile(job).analysis.asks(outline(job, selection))),
                 any_subset=dotted or not (job.formula or job.features or job.describe),
+                cost=cost_of(job.epsilon, job.dp_delta) if job.epsilon else 0.0,
                 curved=frozenset(tree_meaning(without_constants(each.tree)) for each in curves),
                 unsure=frozenset(key(column) for column, kind in columns.kinds.items() if kind == "empty"),
             )

@@ -1,5 +1,7 @@
 """`silofit check`: how a site's file is read, and what a job would take from it. No data is sent anywhere."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from silofit_client.answers.survey import declared_columns
@@ -15,14 +17,16 @@ from silofit_client.tables.table import Table
 from silofit_common.console import say, stay_quiet
 from silofit_common.design.plan import Cleaning, Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job
+from silofit_common.job import Job, ranges
 from silofit_common.limits import MAX_LEVELS, MAX_SITES
-from silofit_common.names import counted, listing
+from silofit_common.maths.accounting import cost_of, epsilon_of
+from silofit_common.names import counted, key, listing
 from silofit_common.protocol.request import FaultError, Request, local_faults
 from silofit_common.protocol.survey import CATEGORY_KINDS, Declare
 from silofit_common.study import Study
 from silofit_server.compile import compile
 from silofit_server.federation.mask_decision import reason_not_to_mask
+from silofit_server.private.public import public_plan
 from silofit_server.report.summary import table_text
 from silofit_server.report.wording import number
 from silofit_server.survey.columns import Catalogue
@@ -89,7 +93,9 @@ def rehearse_study(
 ) -> tuple[str, list[str]]:
     """The verdict on each analysis, and the names of those that would fail. Each counts in the next one's ledger."""
     gate, blocks, failed = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy), [], []
+    gate.private.budget.entries()  # a ledger that is lost stops this too
     gate.rules.ledger.rehearse()
+    gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
     for place, (title, job) in enumerate(study.analyses.items(), 1):
         options = "; ".join(
             f"{option} = {value}"
@@ -128,6 +134,9 @@ def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> 
                 gate.rules.check_unmasked()
             elif sites and not job.joined:
                 gate.rules.check_group_size(job.picked(sites))
+            gate.private.check(requests[0])
+            if job.epsilon:
+                return _private_verdict(gate, job, selection, requests, why_unmasked, record)
             gate.rules.admit(Declare(selection=selection, manifest=tuple(requests)))
             rows = gate.site.rows(selection)
             if record:
@@ -165,6 +174,37 @@ def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> 
     if not policy.share_summaries:
         lines.append("The site's own error and column means would stay here.")
     return "\n".join(lines)
+
+
+def _private_verdict(
+    gate: Gate, job: Job, selection: Selection, requests: list[Request], why_unmasked: str | None, record: bool
+) -> str:
+    gate.rules.check_selection(selection)
+    plan, budget, policy = public_plan(job, selection, say).layout.plan, gate.private.budget, gate.policy
+    cost, table = cost_of(job.epsilon or 0.0, job.dp_delta), gate.site.cleaned(selection.cleaning)
+    total = epsilon_of(budget.spent(budget.entries()) + cost, policy.max_delta)
+    if record:
+        budget.charge(cost, "", "")
+    rows = sum(map(len, gate.site.bounded(plan)))
+    lines = [
+        f"The policy allows this job. It spends ε = {job.epsilon:.3g} at δ = {job.dp_delta:g}, which brings "
+        f"this site's total to {total:.3g}.",
+        f"It would use {rows:,} of {counted(len(table), 'row')}. The others are filtered out, incomplete, or "
+        "have a level that is not declared.",
+    ]
+    for name in selection.sources:
+        low, high = ranges(job.bounds).get(key(name), (-np.inf, np.inf))
+        if outside := int(np.count_nonzero((table[name].numbers < low) | (table[name].numbers > high))):
+            lines.append(f"It would clip {counted(outside, 'value')} of '{name}'.")
+    return "\n".join(
+        [
+            *lines,
+            "Those counts would stay here.",
+            "",
+            *_leaving(gate, job, requests, why_unmasked),
+            f"Column names: {listing(table.names, 50)}.",
+        ]
+    )
 
 
 def _leaving(gate: Gate, job: Job, requests: list[Request], why_unmasked: str | None) -> list[str]:

@@ -147,8 +147,8 @@ def hosted(
         raise InputError(
             'A Flower strategy sees each site\'s update, so it cannot go with secure="on" or another mode.'
         )
-    if job.describe or job.random or job.by_site or job.missing == "impute":
-        raise InputError("A Flower strategy takes no description, random effects, by_site or imputation.")
+    if job.epsilon or job.describe or job.random or job.by_site or job.missing == "impute":
+        raise InputError("A Flower strategy takes no epsilon, description, random effects, by_site or imputation.")
     job = job.model_copy(update={"secure": "off"})
     setup = Setup(
         store=Store(None, job),

@@ -19,7 +19,13 @@ def inline_grid(
     sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
 ) -> Iterator[NamedGrid]:
     gates = {
-        name: Gate(site=Site(name=name, source=source), policy=policy, complain=complaints.append, announce=stay_quiet)
+        name: Gate(
+            site=Site(name=name, source=source),
+            policy=policy,
+            account=name,
+            complain=complaints.append,
+            announce=stay_quiet,
+        )
         for name, source in sources.items()
     }
     yield InlineGrid(dict.fromkeys(gates, client_app(lambda context: gates[str(context.node_config["name"])], mods)))

@@ -82,7 +82,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
         raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
     # Faults in cells are found before the split, while their row numbers are still the file's.
     seen, categorical = source.clean(table, Cleaning.of(job)), {key(name) for name in job.categorical}
-    plain = len(jobs) == 1 and not job.formula and not job.describe
+    plain = len(jobs) == 1 and not (job.formula or job.describe or job.epsilon)
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
         for name in (job.target, *(job.features or table.names)) if plain else ():

@@ -34,6 +34,7 @@ JOBS = [
     {"strategy": "exact", "target": None, "formula": "y ~ age + (1 | site)"},
     {"strategy": "exact", "by_site": True},
     {"target": None, "describe": "age,ward", "by": "site"},
+    {"epsilon": 1, "rounds": 2, "features": "age", "bounds": ["age=0:99", "y=-99:99"]},
     JOINED | {"mode": "vertical"},
     JOINED | {"mode": "vertical", "cv": 2},
     JOINED | {"mode": "transfer", "source": "source"},

@@ -16,6 +16,7 @@ from silofit_common.losses.gaussian import LogGaussian
 from silofit_common.losses.huber import Huber
 from silofit_common.losses.mse import Squared
 from silofit_common.protocol.envelope import request_parts
+from silofit_common.protocol.noisy import Noisy
 from silofit_common.protocol.request import REQUESTS, Fault, clear_fields
 from silofit_server.compile import compile
 from silofit_server.run import convene, open_session, with_restarts
@@ -70,7 +71,10 @@ def ask(table, route, policy=None):
 
 
 def test_every_statistic_has_an_example_and_every_clear_field_has_words():
-    summing = {kind.route for kind in ANSWERS if kind.sums is not REQUESTS["query.hello"].sums}
+    """Those with noise have their contract in test_privacy.py."""
+    summing = {
+        kind.route for kind in ANSWERS if kind.sums is not REQUESTS["query.hello"].sums and not issubclass(kind, Noisy)
+    }
     assert summing == STATISTICS.keys() | OF_A_WHOLE_SITE.keys()
     assert all(says.text for kind in ANSWERS for says in clear_fields(kind.clear).values())
 

@@ -12,6 +12,7 @@ from silofit_client.answers import (
     imputation,
     keys,
     matching,
+    noisy,
     own_fit,
     random_effects,
     scoring,
@@ -23,5 +24,5 @@ from silofit_client.answers.answer import ANSWERS, Answer, answers
 
 __all__ = [
     "ANSWERS", "Answer", "answers", "crossing", "description", "evaluation", "exact", "glm", "imputation", "keys",
-    "matching", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
+    "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ from silofit_common.meaning import tree_meaning
 from silofit_common.names import key
 from silofit_common.protocol.masking import NewKey, Recover, Unmask
 from silofit_common.protocol.request import PlanRequest, Request, refusal
-from silofit_common.protocol.survey import Declare, Finish, Hello, Identify, Verify
+from silofit_common.protocol.survey import Declare, Finish, Hello, Identify, PrivateHello, Verify
 from silofit_common.protocol.training import LossRequest
 from silofit_common.results.model import OFFSET
 
@@ -26,11 +26,14 @@ class Permit:
     selection: Selection
     requests: tuple[Request, ...]  # one of each kind
     any_subset: bool  # its features are all that the sites share, which may be fewer than this site has
+    cost: float  # of its noise
     curved: frozenset[str]  # the meanings of the features that may make curves
     unsure: frozenset[str]  # the keys of columns that are empty here, and so may be categories elsewhere
 
     def covers(self, selection: Selection) -> bool:
         ours, theirs = _columns(self.selection, self.unsure), _columns(selection, self.unsure)
+        if selection.public and not selection.has_offset and self.selection.has_offset:  # a family's first stages
+            selection = selection.but(derived=(*selection.derived, (OFFSET, self.selection.trees[OFFSET])))
         fits = all(a <= b if self.any_subset else a == b for a, b in zip(theirs, ours, strict=True))
         return fits and _rows(selection) == _rows(self.selection)
 
@@ -92,6 +95,7 @@ def _rows(selection: Selection) -> object:
         [key(name or "") for name in named],
         ({column: set(codes) for column, codes in by_column(cleaning.na).items()}, recodings(cleaning.recode)),
         set(map(key, cleaning.keep_case)),
+        selection.public,
         selection.model_dump(
             include={"missing", "test_fraction", "seed", "matched", "held_out", "imputes", "describes"}
         ),
@@ -99,13 +103,18 @@ def _rows(selection: Selection) -> object:
 
 
 def check_approved(request: Request, permits: Sequence[Permit]) -> None:
-    if isinstance(request, Hello | Verify) and request.meaning not in (each.meaning for each in permits):
+    if isinstance(request, Hello | PrivateHello | Verify) and request.meaning not in (each.meaning for each in permits):
         raise refusal(REFUSAL, "this analysis is not in the study that the site approved")
     if isinstance(request, PlanRequest):
         allowed = any(each.allows(request) for each in permits)
     elif isinstance(request, Declare | Verify):
         allowed = any(each.covers(request.selection) for each in permits)
     else:
-        allowed = isinstance(request, Hello | Finish | Identify | NewKey | Unmask | Recover)
+        allowed = isinstance(request, Hello | PrivateHello | Finish | Identify | NewKey | Unmask | Recover)
     if not allowed:
         raise refusal(REFUSAL, "this request is no part of the study that the site approved")
+
+
+def check_cost(spent: float, permits: Sequence[Permit]) -> None:
+    if spent > sum(each.cost for each in permits) * (1 + 1e-9):
+        raise refusal(REFUSAL, "this would spend more than the ε that the site approved")

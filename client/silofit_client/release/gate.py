@@ -9,10 +9,12 @@ import numpy as np
 
 from silofit_client.answers import ANSWERS, Answer
 from silofit_client.keys import offer_key
-from silofit_client.release.approval import Permit, check_approved
+from silofit_client.release.approval import Permit, check_approved, check_cost
 from silofit_client.release.audit import Leaving, answered, record, subject
+from silofit_client.release.budget import Budget
 from silofit_client.release.masking import Masker
 from silofit_client.release.policy import Policy
+from silofit_client.release.private import PrivateRules
 from silofit_client.release.rules import Rules
 from silofit_client.site import Site
 from silofit_common.console import Say, say
@@ -24,8 +26,9 @@ from silofit_common.protocol import PROTOCOL
 from silofit_common.protocol.envelope import size_of
 from silofit_common.protocol.flower import Parts
 from silofit_common.protocol.masking import Group
+from silofit_common.protocol.noisy import Noisy
 from silofit_common.protocol.request import Fault, FaultError, PlanRequest, Request, clear_fields
-from silofit_common.protocol.survey import FINGERPRINT, Columns, Finish, Hello, Verify
+from silofit_common.protocol.survey import FINGERPRINT, ColumnNames, Columns, Finish, Hello, PrivateHello, Verify
 
 
 @dataclass(kw_only=True)
@@ -33,12 +36,15 @@ class Gate:
     site: Site
     policy: Policy
     audit: Path | None = None
+    account: str = ""  # its name in a ledger that it shares with other sites
     permits: Sequence[Permit] | None = None  # if the site serves only an approved study
     complain: Say = say  # takes the details of a fault, which stay at the site
     announce: Say = say  # takes what the server's console shows too
 
     def __post_init__(self) -> None:
         self.rules, self._told_unmasked = Rules(self.site, self.policy), False
+        self.private = PrivateRules(self.rules, Budget(self.rules.ledger, self.policy, self.account))
+        self._approved_cost = 0.0  # spent under the approved study
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
         """The parts of the answer to a message, or of a fault."""
@@ -67,7 +73,7 @@ class Gate:
             if self.audit:
                 rows = (
                     self.site.rows(request.plan.selection)
-                    if request.size and isinstance(request, PlanRequest)
+                    if request.size and isinstance(request, PlanRequest) and not isinstance(request, Noisy)
                     else None
                 )
                 entry = subject(request, group, rows) | answered(self.leaving(request), "masked" in parts, warned)
@@ -88,7 +94,7 @@ class Gate:
         return [f"{risk.rule}: {risk.reason}" for risk in risks]
 
     def _say_if_unmasked(self, request: Request) -> None:
-        if isinstance(request, Hello | Verify):
+        if isinstance(request, Hello | PrivateHello | Verify):
             self._told_unmasked, why = not request.secure, request.why_unmasked
             if request.secure:
                 return
@@ -106,7 +112,10 @@ class Gate:
         clear = [
             says for says in clear_fields(request.clear).values() if self.policy.share_summaries or not says.summary
         ]
-        return Leaving(request.summed, list(dict.fromkeys([*clear, *[FINGERPRINT] * bool(request.size)])))
+        return Leaving(
+            request.summed,
+            list(dict.fromkeys([*clear, *[FINGERPRINT] * bool(request.size and not isinstance(request, Noisy))])),
+        )
 
     def _parts(self, request: Request, group: Group | None, asked: Parts) -> Parts:
         site, run = self.site, asked.get("run", [b""])[0]
@@ -114,6 +123,10 @@ class Gate:
             raise FaultError("input", "the answer would be over the message limit")
         for part in request.parts if self.permits is not None else ():
             check_approved(part, self.permits or ())
+        if self.permits is not None and isinstance(request, Noisy):
+            self._approved_cost += request.cost
+            check_cost(self._approved_cost, self.permits)
+        self.private.check(request)
         self.rules.check_group(request, group)
         if group:
             masker = Masker(site, group, asked["request"], self.rules.check_reopening(request, asked["request"], group))
@@ -121,8 +134,11 @@ class Gate:
             masker = None
             self._say_if_unmasked(request)
         with np.errstate(all="ignore"):
-            admitted = [self.rules.admit(part) for part in request.parts]
-            answer, *others = (ANSWERS[type(part)](site, part) for part in admitted)
+            if isinstance(request, Noisy):
+                answer, others = self.private.release(request, len(set(group.members)) if group else 1, run), []
+            else:
+                admitted = [self.rules.admit(part) for part in request.parts]
+                answer, *others = (ANSWERS[type(part)](site, part) for part in admitted)
         parts: Parts = {}
         if request.size:
             sums = _checked_sums(request, [answer, *others])
@@ -130,7 +146,11 @@ class Gate:
         if request.clear:
             parts["clear"] = self._as_shared(request.clear, answer.clear).pack()
         digest = answer.digest
-        if isinstance(request, PlanRequest) and (request.size or not request.plan.selection.id_column):
+        if (
+            isinstance(request, PlanRequest)
+            and not isinstance(request, Noisy)
+            and (request.size or not request.plan.selection.id_column)
+        ):
             digest = site.rows(request.plan.selection).digest
         if digest:
             parts["digest"] = [digest.encode()]
@@ -143,6 +163,8 @@ class Gate:
             raise TypeError("the clear fields are not those that the request declares")
         if isinstance(clear, Columns):
             return clear.but(min_group=self.policy.min_group, min_rows_per_term=self.policy.min_rows_per_term)
+        if isinstance(clear, ColumnNames):
+            return clear.but(min_group=self.policy.min_group, min_honest_sites=self.policy.min_honest_sites)
         summaries = [name for name, says in clear_fields(declared).items() if says.summary]
         return clear if self.policy.share_summaries or not summaries else clear.but(**dict.fromkeys(summaries))
 

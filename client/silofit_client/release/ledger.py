@@ -29,6 +29,8 @@ _TABLES = (
     "summed TEXT NOT NULL, narrow INTEGER NOT NULL)",
     "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, "
     "UNIQUE (name, reading, rare))",
+    "CREATE TABLE spending (time TEXT NOT NULL, account TEXT NOT NULL, run TEXT NOT NULL, purpose TEXT NOT NULL, "
+    "cost REAL NOT NULL)",
     f"PRAGMA user_version = {LEDGER_FORMAT}",
 )
 

@@ -26,6 +26,10 @@ class Policy(BaseModel):
     max_levels: int = Field(default=40, ge=0)
     max_level_share: float = Field(default=1 / 3, ge=0)
     max_level_length: int = Field(default=80, ge=0)
+    max_epsilon: float | None = Field(default=None, ge=0, le=1000)
+    max_delta: float = Field(default=1e-6, ge=1e-15, le=0.01)
+    min_honest_sites: int | None = Field(default=None, ge=1)
+    witness: Path | None = None
     require_secure: bool = False
     share_summaries: bool = True
     allow_full_batch_mae: bool = False
@@ -42,10 +46,13 @@ class Policy(BaseModel):
             policy = cls(**rules)
         except ValidationError as error:
             raise InputError(f"{path}: {first_problem(error)}.") from None
-        if path is None or (policy.ledger is None and policy.disclosure != "refuse"):
+        if path is None or (policy.ledger is None and policy.disclosure != "refuse" and policy.max_epsilon is None):
             return policy
         # Beside the policy, so that the same ledger is found from any working folder.
-        return policy.model_copy(update={"ledger": (path.parent / (policy.ledger or LEDGER_FILE)).absolute()})
+        paths = {"ledger": policy.ledger or Path(LEDGER_FILE)}
+        if policy.witness or policy.max_epsilon is not None:
+            paths["witness"] = policy.witness or Path(f"{path.name}.witness")
+        return policy.model_copy(update={name: (path.parent / each).absolute() for name, each in paths.items()})
 
     @classmethod
     def unrestricted(cls) -> Self:

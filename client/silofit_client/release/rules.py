@@ -27,6 +27,7 @@ from silofit_common.protocol.evaluation import Densities, Evaluate, Gradient, Ow
 from silofit_common.protocol.imputation import Chained
 from silofit_common.protocol.joined import Cross, Hashes, Learn, Match, Score, Teach
 from silofit_common.protocol.masking import Group
+from silofit_common.protocol.noisy import Noisy
 from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
 from silofit_common.protocol.survey import CountsBelow, Declare, Hello, Means, Spread, Verify
 from silofit_common.protocol.training import Gram, Irls, LossRequest, Measure, MeasuringRequest
@@ -50,7 +51,7 @@ class Rules(RowRules):
 
     def check_reopening(self, request: Request, packed: list[bytes], group: Group) -> bytes | None:
         """The same sum over two groups shows the sites between them. Returns a mark to keep once this one is opened."""
-        if isinstance(request, ModelRequest):  # these are many, and each has weights of its own
+        if isinstance(request, ModelRequest | Noisy):  # these are many, and each has weights or noise of its own
             return None
         mark, members = (
             hashlib.sha256(b"\0".join(each)).digest() for each in (packed, map(str.encode, sorted(group.members)))

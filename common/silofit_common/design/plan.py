@@ -34,6 +34,16 @@ class Cleaning(Packet):
 Domain = Literal["any", "share", "count", "positive"]  # of a target
 
 
+class Public(Packet):
+    """What a private job declares of the columns, by the key of each name."""
+
+    bounds: dict[Label, tuple[float, float]] = {}
+    levels: dict[Label, Levels] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
 class Selection(Packet):
     """The columns and rows that a job uses. The target and each feature is a column of the table, or is `derived`."""
 
@@ -58,6 +68,7 @@ class Selection(Packet):
     needed: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS)  # a row has a value for these too
     imputes: bool = False  # the missing cells that "mean" would fill are imputed
     describes: bool = False  # for a description, which suppresses small cells where a model is refused
+    public: Public | None = None
     by: Label | None = None  # the feature that groups a description
 
     @cached_property

@@ -62,7 +62,7 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
         codes = coded_of(args[0], inputs).codes
         return np.where(codes < 0, np.nan, codes > 0)
     if op in ("is", "%in%", "is.na", "event"):
-        found = _among(args[0], tree.labels, inputs)
+        found = among(args[0], tree.labels, inputs)
         return 1.0 * np.isnan(found) if op == "is.na" else np.nan_to_num(found) if op == "%in%" else found
     values = [numbers_of(each, inputs) for each in args]
     if op == "ifelse":
@@ -76,7 +76,7 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     return np.where(unknown, np.nan, result)
 
 
-def _among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
+def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
     if tree.op == "column":
         return inputs.among(tree.text, labels)
     if tree.kind == "text":
@@ -95,7 +95,7 @@ def coded_of(tree: Expr, inputs: Inputs) -> Coded:
     if op == "factor":
         inner = coded_of(args[0], inputs)
         return (
-            replace(inner, codes=np.where(_among(args[0], tree.labels, inputs) == 1, inner.codes, -1))
+            replace(inner, codes=np.where(among(args[0], tree.labels, inputs) == 1, inner.codes, -1))
             if tree.labels
             else inner
         )

@@ -49,6 +49,26 @@ class Hello(Request):
     scoring: bool = False
 
 
+class ColumnNames(Packet):
+    names: Annotated[tuple[Label, ...], Field(max_length=MAX_COLUMNS), Says("column names")]
+    min_group: Annotated[Count, _LIMITS] = 0
+    min_honest_sites: Annotated[Count | None, _LIMITS] = None
+
+
+class PrivateHello(Request):
+    """Opens a run with noise. Its answer depends on no row."""
+
+    route = "query.private_hello"
+    clear = ColumnNames
+
+    anchor: Label
+    secure: bool
+    why_unmasked: Label = ""
+    job: dict[Label, str] = Field(default={}, max_length=200)
+    meaning: Label = ""
+    cost: float = Field(ge=0, le=1e6)  # of all that the run will still ask of one site
+
+
 class Declaration(Packet):
     rows: Annotated[Count, ROW_COUNTS]
     held_out: Annotated[Count, ROW_COUNTS]

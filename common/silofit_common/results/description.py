@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_text, write_atomically
 from silofit_common.job import Job
-from silofit_common.results.model import ModelFile, Record, SiteRecord, versioned
+from silofit_common.results.model import ModelFile, Privacy, Record, SiteRecord, versioned
 
 DESCRIPTION_FORMAT = 1
 ALL, ROWS_VARIABLE = "all", "(rows)"
@@ -33,6 +33,7 @@ class Description(Record):
     secure_reason: str | None = None
     exchanges: int = 0
     notes: list[str] = []
+    privacy: Privacy | None = None
 
     def save(self, path: Path) -> None:
         write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())
@@ -46,6 +47,10 @@ class Description(Record):
 
 
 Finding = ModelFile | Description
+
+
+def rows_of(result: Finding) -> int:
+    return result.privacy.rows if result.privacy else sum(site.rows for site in result.sites.values())
 
 
 def result_file(job: Job) -> str:

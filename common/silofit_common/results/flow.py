@@ -7,6 +7,8 @@ HIDDEN = "suppressed"
 
 def flow_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     """A row may have several causes. Where a count is suppressed, so are the totals that would give it back."""
+    if model.privacy:
+        return ["site", "used, with noise"], [["(all)", str(model.privacy.rows)]]
     counts = {name: _counts(site) for name, site in model.sites.items()}
     steps = sorted(
         dict.fromkeys(step for each in counts.values() for step in each), key=lambda s: _ORDER.index(s.split()[0])

@@ -126,6 +126,22 @@ class Imputation(Record):
     missing_information: dict[str, float]
 
 
+class Privacy(Record):
+    """The guarantee for each row, against anybody who sees all that the server saw."""
+
+    epsilon: float
+    delta: float
+    unit: str = "one row"
+    honest_sites: int  # it holds if this many add their share of the noise and keep it secret. 1 is the row's own
+    rows: int  # with noise
+
+    def in_words(self) -> str:
+        trust = f"It assumes that {self.honest_sites} of the sites add their share of the noise and keep it secret."
+        return f"Differential privacy: ε = {self.epsilon:.3g} and δ = {self.delta:g}, for {self.unit}. " + (
+            trust if self.honest_sites > 1 else "Each site adds enough noise alone, so it assumes nobody else honest."
+        )
+
+
 class GlmRecord(Record):
     deviance: float
     null_deviance: float | None = None
@@ -203,6 +219,7 @@ class ModelFile(Record):
     groups: dict[str, list[str]] = {}  # the coefficients of each term of several columns
     tests: dict[str, JointTest] = {}
     glm: GlmRecord | None = None
+    privacy: Privacy | None = None
     random_effects: RandomEffects | None = None
     heterogeneity: dict[str, Heterogeneity] = {}
     imputation: Imputation | None = None

@@ -1,45 +1,34 @@
 """A description of the pooled rows, overall and by group: the "Table 1" of a paper."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from silofit_common.arrays import Flags, Floats
+from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.limits import MAX_GROUPS
 from silofit_common.maths.suppression import hidden_cells
 from silofit_common.names import key, listing
-from silofit_common.protocol.description import OTHER, QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow
+from silofit_common.protocol.description import QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow
 from silofit_common.protocol.request import Request
 from silofit_common.protocol.survey import Declare, Hello
-from silofit_common.results.description import ALL, ROWS_VARIABLE, Description, Line
+from silofit_common.results.description import ALL, Description
 from silofit_server.analyses.analysis import Analysis
 from silofit_server.analyses.surveyed import declare
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
+from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.quantiles import quantiles
 from silofit_server.survey.survey import site_record
 from silofit_server.survey.terms import shared_levels
 
 SMALLEST_CELL = 3  # in the pooled table, whatever the sites' own policies
-_FIGURES = ("mean", "sd", "q1", "median", "q3")
-
-
-@dataclass
-class _Table:
-    """By group, with all the rows last."""
-
-    groups: list[str | None]  # None is not shown
-    cells: Floats
-    hidden: Flags
-    numbers: Floats  # and then by number: the figures of _FIGURES
 
 
 @dataclass(frozen=True)
@@ -72,7 +61,7 @@ class Describe(Analysis[Description]):
             )
         _suppress(request, table)
         return Description(
-            lines=list(_lines(request, table)),
+            lines=list(table_lines(request, table)),
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
             sites={site: site_record(each) for site, each in declared.items()},
             job=job.model_dump(mode="json"),
@@ -81,10 +70,10 @@ class Describe(Analysis[Description]):
         )
 
 
-def _pooled(ask: Ask, request: Tally) -> _Table:
+def _pooled(ask: Ask, request: Tally) -> Figures:
     first = ask(request)
     counts = first["cells"][:, [request.spans[name].start for name in request.numbers]]
-    numbers = np.zeros((*counts.shape, len(_FIGURES)))
+    numbers = np.zeros((*counts.shape, len(FIGURES)))
     if request.numbers:
         rows = np.maximum(counts, 1)
         totals, squares = ask(request.but(centres=(centres := first["moments"][0] / rows)))["moments"]
@@ -114,10 +103,10 @@ def _pooled(ask: Ask, request: Tally) -> _Table:
         ]
         numbers = np.dstack([mean, sd, np.reshape(rounded, (*counts.shape, -1))])
     groups = [f"{request.plan.selection.by}={name}" if key(name) == ALL else name for name in request.groups]
-    return _Table([*groups, ALL], first["cells"], first["hidden"] > 0, numbers)
+    return Figures([*groups, ALL], first["cells"], first["hidden"] > 0, numbers)
 
 
-def _with_sites(session: Session, request: Tally, pooled: _Table) -> _Table:
+def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:
     """The sites that keep their figures back make up one group, which is not shown."""
     answers: dict[str, OwnFigures] = session.federation.ask(OwnTally(plan=request.plan)).clear
     shape = pooled.cells.shape[1:]
@@ -135,10 +124,10 @@ def _with_sites(session: Session, request: Tally, pooled: _Table) -> _Table:
     cells, hidden, numbers = map(
         np.array, zip(*own.values(), rest, (pooled.cells[0], pooled.hidden[0], pooled.numbers[0]), strict=True)
     )
-    return _Table([*(f"site={site}" if key(site) == ALL else site for site in own), None, ALL], cells, hidden, numbers)
+    return Figures([*(f"site={site}" if key(site) == ALL else site for site in own), None, ALL], cells, hidden, numbers)
 
 
-def _suppress(request: Tally, table: _Table) -> None:
+def _suppress(request: Tally, table: Figures) -> None:
     """A site's own marks already protect its cells. What is small in the pooled table gets the same care."""
     cells, hidden = table.cells, table.hidden
     small = hidden_cells(cells[:, -1:], SMALLEST_CELL)
@@ -146,47 +135,3 @@ def _suppress(request: Tally, table: _Table) -> None:
         first = small & (np.arange(span.start, span.stop) == span.stop - 1)
         hidden[:, span] |= hidden_cells(cells[:, span], SMALLEST_CELL, first)
     hidden[:, -1:] |= small
-
-
-def _lines(request: Tally, table: _Table) -> Iterator[Line]:
-    cells = np.where(table.hidden, np.nan, table.cells)
-    shown = [index for index in (-1, *range(len(cells) - 1)) if table.groups[index] and cells[index, -1] != 0]
-    compared = [index for index in shown[1:] if table.groups[index] != OTHER]
-
-    def line(index: int, variable: str, level: str, statistic: str, value: float) -> Line:
-        return Line(str(table.groups[index]), variable, level, statistic, float(value) if np.isfinite(value) else None)
-
-    yield from (line(index, ROWS_VARIABLE, "", "n", cells[index, -1]) for index in shown)
-    for name, span in request.spans.items():
-        counts, levels = cells[:, span], request.levels(name)
-        with np.errstate(all="ignore"):
-            shares = counts[:, :-1] / counts[:, -1:]
-        if not levels:
-            figures = np.where(counts > 0, table.numbers[:, request.numbers.index(name)], np.nan)
-        for index in shown:
-            yield line(index, name, "", "n", counts[index, -1])
-            yield line(index, name, "", "missing", cells[index, -1] - counts[index, -1])
-            yield from (
-                () if levels else (line(index, name, "", *each) for each in zip(_FIGURES, figures[index], strict=True))
-            )
-            for place, level in enumerate(levels):
-                if level != OTHER or counts[-1, place] != 0:
-                    yield line(index, name, level, "n", counts[index, place])
-                    yield line(index, name, level, "percent", 100 * shares[index, place])
-        if pairs := list(combinations(compared, 2)):
-            apart = [_shares_apart(*shares[[a, b]]) if levels else _means_apart(*figures[[a, b], :2]) for a, b in pairs]
-            yield line(-1, name, "", "smd", float(np.mean(apart)))
-
-
-def _means_apart(one: Floats, other: Floats) -> float:
-    spread = math.sqrt((one[1] ** 2 + other[1] ** 2) / 2)
-    return float(abs(one[0] - other[0]) / spread) if spread else math.nan
-
-
-def _shares_apart(one: Floats, other: Floats) -> float:
-    """The standardised difference of Yang and Dalton (2012), as in R's tableone."""
-    if np.isnan(gap := one - other).any():
-        return math.nan
-    spread = (np.diag(one + other) - np.outer(one, one) - np.outer(other, other)) / 2
-    solved = np.linalg.lstsq(spread, gap, rcond=1e-12)[0]
-    return math.sqrt(max(float(gap @ solved), 0.0)) if np.allclose(spread @ solved, gap, atol=1e-9) else math.nan

@@ -97,9 +97,17 @@ class Federation:
         return self.roster
 
     def ask(
-        self, request: Request, sites: Sequence[str] | None = None, need: int | None = None, standby: Sequence[str] = ()
+        self,
+        request: Request,
+        sites: Sequence[str] | None = None,
+        need: int | None = None,
+        standby: Sequence[str] = (),
+        before: Callable[[Sequence[str]], None] = lambda group: None,
     ) -> Total:
-        """The total over `sites`, or over at least `need` of them. Those in `standby` step in to make that many."""
+        """The total over `sites`, or over at least `need` of them. Those in `standby` step in to make that many.
+
+        `before` is told of each attempt.
+        """
         sites = self.roster if sites is None else sites
         masked = self.secure and request.size > 0
         if request.size * (ring.SLOT_BYTES if masked else 8) > MAX_MESSAGE_BYTES:
@@ -109,7 +117,12 @@ class Federation:
         self.has_summed |= request.size > 0
         method = sum_under_masks if masked else sum_in_clear
         need = max(len(sites) if need is None else need, self.smallest_group if masked else 1)
-        return self._insist(lambda group: method(self.courier, request, group), sites, need, standby, masked)
+
+        def attempt(group: Sequence[str]) -> tuple[Total | None, Faults]:
+            before(group)
+            return method(self.courier, request, group)
+
+        return self._insist(attempt, sites, need, standby, masked)
 
     def ask_each(self, requests: Mapping[str, Request]) -> Total:
         """A different request for each site. All must answer, and only clear fields come back."""

@@ -24,7 +24,7 @@ def reason_not_to_mask(job: Job, sites: int, inline: bool) -> str | None:
         if picked < 2:
             raise InputError("--secure on needs at least two sites in every sum. Add sites, or raise --fraction.")
         return None
-    if inline:
+    if inline and not job.epsilon:  # masks let the sites share their noise
         return "every site runs inside this process, so there is nobody to hide from"
     if fewest < AUTO_GROUP:
         return f"a sum could have only {counted(fewest, 'site')}, and masking needs {AUTO_GROUP}"

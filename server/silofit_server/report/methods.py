@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
 
+from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and
-from silofit_common.results.description import Description, Finding
+from silofit_common.results.description import Description, Finding, rows_of
 from silofit_common.results.model import ModelFile
 from silofit_common.study import Study
 from silofit_server.report.wording import ERROR_NAMES, STRATEGY_NAMES, ingredients
@@ -22,6 +23,13 @@ def methods(study: Study, results: Mapping[str, Finding], failed: Collection[str
         sentences.append(f"Secure aggregation{which} showed the server only the totals of those sums.")
     elif results:
         sentences.append("The sums were not masked.")
+    if (private := [each.privacy for each in results.values() if each.privacy]) and study.guarantee:
+        epsilon = epsilon_of(sum(cost_of(each.epsilon, each.delta) for each in private), study.guarantee[1])
+        together = {
+            "epsilon": max(epsilon, study.guarantee[0]),
+            "honest_sites": max(each.honest_sites for each in private),
+        }
+        sentences.append(f"The analyses shared one budget. {private[0].model_copy(update=together).in_words()}")
     if study.same_rows:
         sentences.append(
             "Analyses that drop incomplete rows used only the rows that were complete for every such model."
@@ -32,14 +40,22 @@ def methods(study: Study, results: Mapping[str, Finding], failed: Collection[str
 
 
 def _rows(result: Finding) -> str:
-    rows, where = sum(site.rows for site in result.sites.values()), result.job.get("where")
+    rows, where = rows_of(result), result.job.get("where")
     recoded = "; ".join([*result.job.get("recode", ()), *(f"{each} as missing" for each in result.job.get("na", ()))])
-    return counted(rows, "row") + (f" with {where}" if where else "") + (f" (reading {recoded})" if recoded else "")
+    return (
+        "about " * bool(result.privacy)
+        + counted(rows, "row")
+        + (f" with {where}" if where else "")
+        + (f" (reading {recoded})" if recoded else "")
+    )
 
 
 def _described(name: str, description: Description) -> list[str]:
     by = f", by {description.job['by']} with standardised differences" if description.job.get("by") else ""
-    return [f"'{name}' describes {_rows(description)}{by}; small cells are suppressed."]
+    return [
+        f"'{name}' describes {_rows(description)}{by}; "
+        f"{'every figure has noise' if description.privacy else 'small cells are suppressed'}."
+    ]
 
 
 def _fitted(name: str, model: ModelFile) -> list[str]:

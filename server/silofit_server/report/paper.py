@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from silofit_common.design.stored import model_loss
 from silofit_common.names import key
 from silofit_common.results.coefficients import Coefficient, coefficients
-from silofit_common.results.description import ALL, ROWS_VARIABLE, Description
+from silofit_common.results.description import ALL, ROWS_VARIABLE, Description, rows_of
 from silofit_common.results.model import INTERCEPT, ModelFile
 from silofit_server.report.wording import exp, number
 
@@ -59,6 +59,7 @@ def description_table(caption: str, description: Description) -> PaperTable:
             add("  missing", name, "", ["missing"], "{:,.0f}")
     by = description.job.get("by")
     notes = [f"{SUPPRESSED} is suppressed, or has no rows."] * any(SUPPRESSED in line for line in lines)
+    notes += [f"Every figure has noise. {description.privacy.in_words()}"] if description.privacy else []
     notes += ["SMD is the absolute standardised difference, averaged over the pairs of groups."] * compared
     headings = [
         "",
@@ -85,8 +86,8 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
     facts: dict[str, Callable[[ModelFile], str]] = {
         "Outcome": lambda m: m.target,
         "Estimate": lambda m: model_loss(m).ratio or "coefficient",
-        "Rows": lambda m: f"{sum(site.rows for site in m.sites.values()):,}",
-        "Sites": lambda m: f"{sum(site.rows > 0 for site in m.sites.values()):,}",
+        "Rows": lambda m: f"{'about ' * bool(m.privacy)}{rows_of(m):,}",
+        "Sites": lambda m: f"{sum(site.rows > 0 or bool(m.privacy) for site in m.sites.values()):,}",
         "Events": lambda m: number(m.glm.events if m.glm else None, 9),
         "R²": lambda m: number(m.inference.r2 if m.inference else None, 3),
         "AIC": lambda m: number(m.glm.aic if m.glm else None, 6),

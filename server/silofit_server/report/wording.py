@@ -27,6 +27,7 @@ ERROR_NAMES = {
     "hc1": "HC1",
     "huber": "Huber's H1",
     "hc3": "HC3",
+    "noisy": "those of sampling and of the noise together",
     "cluster": "cluster-robust (CR1)",
     "quantile": "Hendricks and Koenker's",
 }
@@ -86,7 +87,14 @@ def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
         ends, inflated = (
             exp if ratio else float,
             bool(inference.vif)
-            or not (model.glm or model.job.get("weights") or model.delta or model.random_effects or model.imputation),
+            or not (
+                model.glm
+                or model.job.get("weights")
+                or model.delta
+                or model.random_effects
+                or model.imputation
+                or model.privacy
+            ),
         )
         extra = [
             {
@@ -117,6 +125,8 @@ def coefficient_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
 
 def site_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     """Headings and cells, without the columns that are empty."""
+    if model.privacy:
+        return ["site", "rounds"], [[name, f"{site.rounds:,}"] for name, site in model.sites.items()]
     headings = [
         "site",
         "rows",
@@ -220,6 +230,8 @@ def facts(model: ModelFile) -> list[str]:
             f"{imputation.count} imputations are pooled by Rubin's rules. The largest share of missing information is "
             f"{worst:.0%}. Figures of fit are those of the first completed table."
         )
+    if model.privacy:
+        lines.append(f"{model.privacy.in_words()} About {counted(model.privacy.rows, 'row')} took part.")
     if (distance := model.optimum_distance) is not None:
         amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
         lines.append(f"Judged from the pooled gradient, the slopes are {amount} from the optimum, in standard units.")
@@ -231,7 +243,7 @@ def facts(model: ModelFile) -> list[str]:
             freedom = f"{model.df_resid:,} residual degrees of freedom"
         freedom = (
             "z tests"
-            if model.random_effects
+            if model.random_effects or model.privacy
             else "Barnard and Rubin's degrees of freedom"
             if model.imputation
             else freedom
@@ -295,6 +307,12 @@ def masking(model: ModelFile) -> str:
 
 def lead(model: ModelFile) -> list[str]:
     """The result in plain words."""
+    if model.privacy:
+        rows = counted(model.privacy.rows, "row")
+        return [
+            f"{counted(len(model.sites), 'site')} fitted a model of {model.target} on about {rows}.",
+            model.privacy.in_words(),
+        ]
     sites = sum(site.rows > 0 for site in model.sites.values())
     rows = (
         counted(model.overlap, "shared row")

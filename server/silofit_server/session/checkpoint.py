@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -65,6 +65,26 @@ class Training(BaseModel):
         return Penalty(self.l1, self.l2)
 
 
+class NoisyStage(BaseModel):
+    """A noisy Gram matrix of [z, y]·mix."""
+
+    mix: Array
+    gram: Array
+    sd: float = Field(gt=0)  # of the noise on its diagonal
+    clip: float = Field(gt=0)
+
+
+class Spent(BaseModel):
+    """The state of a private run. What it has been told is kept, since asking again would cost again."""
+
+    costs: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = {}  # μ², by site
+    honest: int = 1
+    stages: list[NoisyStage] = []
+    round: int = Field(default=0, ge=0)
+    weights: Array | None = None
+    participation: dict[str, int] = {}
+
+
 class Checkpoint(BaseModel):
     format: int = CHECKPOINT_FORMAT
     job: Job
@@ -74,6 +94,7 @@ class Checkpoint(BaseModel):
     smallest_group: int = 1
     survey: Survey | None = None
     training: Training | None = None
+    spent: Spent = Spent()
     exchanges: int = 0
     traffic: Traffic = {}
     bytes_down: int = 0

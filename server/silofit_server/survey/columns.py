@@ -7,7 +7,7 @@ from silofit_common.console import Say
 from silofit_common.errors import InputError
 from silofit_common.job import Job, by_column, recodings
 from silofit_common.names import key, listing, suggestion
-from silofit_common.protocol.survey import CATEGORY_KINDS, Columns
+from silofit_common.protocol.survey import CATEGORY_KINDS, ColumnKind, Columns
 
 
 def commonest(spellings: Iterable[str]) -> str:
@@ -45,6 +45,8 @@ class Catalogue:
             *by_column(job.reference),
             *recodings(job.recode),
             *job.keep_case,
+            *by_column(job.bounds),
+            *by_column(job.levels),
         ):
             self.spelling(column)
         for party in by_column(job.party_id).keys() - set(map(key, self.sites)) if len(self.sites) > 1 else ():
@@ -58,6 +60,18 @@ class Catalogue:
         if lacking := [site for site in self.sites if site not in self.having(name)]:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
         return name
+
+    def as_declared(self, job: Job) -> "Catalogue":
+        """In a private job no cell decides a column's kind: it is a category if it has --levels."""
+        kinds: dict[str, ColumnKind] = {
+            name: "text" if column in job.declared_levels else "number" for column, name in self.names.items()
+        }
+        return Catalogue(
+            {
+                site: Columns(kinds={n: kind for n, kind in kinds.items() if site in self.having(n)})
+                for site in self.sites
+            }
+        )
 
     def is_category(self, column: str) -> bool:
         return any(self.having(column, kind) for kind in CATEGORY_KINDS)

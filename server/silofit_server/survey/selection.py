@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.plan import Cleaning, Selection
+from silofit_common.design.plan import Cleaning, Public, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.formula.variables import Variable, variable_named
-from silofit_common.job import Job
+from silofit_common.job import Job, ranges
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.losses import LOSSES
 from silofit_common.names import key, listing
@@ -18,7 +18,7 @@ from silofit_server.survey.columns import Catalogue, shared_columns
 
 def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, target: str | None, note: Say) -> Selection:
     """With `features` None, take every column that all the sites have. A party of a joined run takes its own part."""
-    loss = LOSSES[job.loss_name]
+    loss, catalogue = LOSSES[job.loss_name], catalogue.as_declared(job) if job.epsilon else catalogue
     selection = Selection(
         target=target,
         features=(),
@@ -34,6 +34,7 @@ def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, targe
         weights=job.weights and _number(catalogue, job.weights, "The weights"),
         cluster=job.cluster_column and catalogue.everywhere(job.cluster_column),
         domain=loss.domain,
+        public=Public(bounds=ranges(job.bounds), levels=job.declared_levels) if job.epsilon else None,
         guarded=bool(job.formula or job.cluster or loss.guarded or job.errors == "hc3" or job.by_site),
     )
     if job.describe:

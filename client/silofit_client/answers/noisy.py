@@ -1,0 +1,82 @@
+"""The clipped sums of a private job. The gate adds their noise."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.design.bounded import BoundedCells, bounded_cells
+from silofit_client.design.matrix import Block, fold
+from silofit_client.site import Site
+from silofit_common.arrays import Floats, Ints
+from silofit_common.design.plan import Public
+from silofit_common.names import key
+from silofit_common.protocol.noisy import BINS, NoisyGradient, NoisyGram, NoisyTally
+from silofit_common.protocol.request import FaultError, upper
+from silofit_common.protocol.survey import ColumnNames, PrivateHello
+
+
+@answers(PrivateHello)
+def private_hello(site: Site, request: PrivateHello) -> Answer:
+    if site.greeted:
+        site.forget()
+    site.greeted = True
+    if request.anchor not in (table := site.table()):  # then what looks like a header may be somebody's row
+        raise FaultError("input", f"its table has no column '{request.anchor}'")
+    return Answer(clear=ColumnNames(names=tuple(table.names)), offer_key=request.secure)
+
+
+def _clipped(rows: Floats, length: float) -> Floats:
+    """No row is longer than this afterwards, whatever it held."""
+    rows = np.nan_to_num(np.clip(rows, -1e100, 1e100))
+    return np.asarray(rows * (length / np.maximum(np.linalg.norm(rows, axis=1), length))[:, None])
+
+
+@answers(NoisyGram)
+def noisy_gram(site: Site, request: NoisyGram) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        rows = _clipped(np.column_stack([block.z, block.as_plain().y]) @ request.mix, math.sqrt(request.clip))
+        return {"gram": upper(rows.T @ rows) * request.weighting}
+
+    return Answer(fold(sums_of, site.bounded(request.plan)))
+
+
+@answers(NoisyGradient)
+def noisy_gradient(site: Site, request: NoisyGradient) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        rows = block.z @ request.mix * request.loss.gradient(block.y, block.eta(request.weights))[:, None]
+        return {
+            "gradient": _clipped(rows, request.clip).sum(axis=0),
+            "count": len(block) * request.COUNT * request.clip,
+        }
+
+    return Answer(fold(sums_of, site.bounded(request.plan)))
+
+
+@answers(NoisyTally)
+def noisy_tally(site: Site, request: NoisyTally) -> Answer:
+    plan, layout = request.plan, request.layout
+    bounds, count = (plan.selection.public or Public()).bounds, len(layout.groups) or 1
+
+    def sums_of(cells: BoundedCells) -> dict[str, Any]:
+        groups = cells.codes[plan.selection.by] % count if plan.selection.by else np.zeros(len(cells), np.int64)
+
+        def table(places: Ints, width: int) -> Any:
+            return (
+                np.bincount((groups * width + places)[places >= 0], minlength=count * width).reshape(count, width) * 1.0
+            )
+
+        sums: dict[str, Any] = {"rows": np.bincount(groups, minlength=count)}
+        for name in layout.variables:
+            if name not in layout.numbers:
+                sums[f"of {name}"] = table(cells.codes[name], len(plan.levels[name]))
+                continue
+            low, high = bounds[key(name)]
+            x = np.clip((2 * cells.numbers(name) - low - high) / (high - low), -1, 1)
+            bins = np.nan_to_num(np.minimum((x + 1) / 2 * BINS, BINS - 1), nan=-1).astype(np.int64)
+            moments = (np.bincount(groups, np.nan_to_num(each), count) for each in (x, 2 * x * x - 1))
+            sums[f"of {name}"] = np.column_stack([table(bins, BINS), *moments])
+        return sums
+
+    return Answer(fold(sums_of, bounded_cells(site.cleaned(plan.selection.cleaning), plan)))

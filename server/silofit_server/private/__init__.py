@@ -1,0 +1,1 @@
+"""Differential privacy: fits and descriptions from noisy sums, with no survey."""

@@ -1,0 +1,76 @@
+"""The server's own account of a private run. Each site keeps the account that binds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from silofit_common.errors import RunError
+from silofit_common.maths.accounting import cost_of, epsilon_of
+from silofit_common.protocol.noisy import Noisy
+from silofit_common.protocol.request import Sums
+from silofit_common.results.model import Privacy
+from silofit_server.session.checkpoint import Spent
+from silofit_server.session.session import Session
+
+
+class Released(NamedTuple):
+    sums: Sums
+    sd: float  # of the noise in each of them
+    sites: list[str]
+
+
+@dataclass
+class Purse:
+    session: Session
+    honest: int = 1
+
+    @property
+    def state(self) -> Spent:
+        return self.session.checkpoint.spent
+
+    @property
+    def dilution(self) -> float:
+        """The variance of a total's noise, beside the least that would do."""
+        return len(self.session.federation.roster) / self.honest
+
+    def left(self, site: str) -> float:
+        job = self.session.job
+        return max(cost_of(job.epsilon or 0.0, job.dp_delta) - self.state.costs.get(site, 0.0), 0.0)
+
+    def share(self, fraction: float) -> float:
+        """Of what every site has left. So a sum that a crash lost takes from the later ones."""
+        return self.checked(fraction * min(map(self.left, self.session.federation.roster)))
+
+    def checked(self, cost: float) -> float:
+        if cost < 1e-12 * cost_of(self.session.job.epsilon or 0.0, self.session.job.dp_delta):
+            raise RunError(
+                "The job's ε was spent on a sum that an interruption lost. A new run, with --overwrite, spends "
+                "it again."
+            )
+        return cost
+
+    def ask(self, request: Noisy, sites: Sequence[str] | None = None, need: int | None = None) -> Released:
+        """Each attempt is entered first, since the sites charge for it whether or not it is completed."""
+        federation, request = self.session.federation, request.but(honest=self.honest)
+
+        def enter(group: Sequence[str]) -> None:
+            self.state.costs |= {site: self.state.costs.get(site, 0.0) + request.cost for site in group}
+            self.state.honest = max(self.state.honest, request.sharers(len(group) if federation.secure else 1))
+            self.session.save()
+
+        total = federation.ask(request, sites, need, before=enter)
+        sd = request.noise_sd(len(total.sites) if federation.secure else 1) * math.sqrt(len(total.sites))
+        return Released(total.sums, sd, total.sites)
+
+    def guarantee(self, rows: float) -> Privacy:
+        job = self.session.job
+        epsilon = epsilon_of(max(self.state.costs.values()), job.dp_delta)
+        if epsilon > (wanted := job.epsilon or 0.0) * (1 + 1e-6):
+            self.session.note(
+                f"Warning: a sum had to be repeated after a site dropped out, so ε is {epsilon:.3g}, and not "
+                f"{wanted:g}."
+            )
+        elif epsilon > wanted * (1 - 1e-6):
+            epsilon = wanted
+        return Privacy(epsilon=epsilon, delta=job.dp_delta, honest_sites=self.state.honest, rows=max(round(rows), 0))

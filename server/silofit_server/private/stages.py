@@ -1,0 +1,95 @@
+"""Least squares from noisy Gram matrices, in stages.
+
+Bounds are wide beside most rows, so noise that is sized for them would drown the fit. Each stage whitens the rows by
+the last one's matrix and clips their length, so that the next needs less noise.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.maths.penalty import Penalty
+from silofit_common.protocol.noisy import NoisyGram
+from silofit_common.protocol.request import symmetric
+from silofit_server.exact.validation import least_squares, squared_error
+from silofit_server.private.purse import Purse
+from silofit_server.session.checkpoint import NoisyStage
+
+STAGES = (0.1, 0.1, 0.15, 0.65)  # shares of μ²
+TYPICAL_CLIP = 1.3  # times the number of columns, which is the mean of a white row's squared length
+LAST_NOISE = 0.06  # where rows abound, the last stage clips less: with noise of this share of the residual sd at most
+
+
+def last_clip(columns: int, rows: float, cost: float) -> float:
+    """It grows ever more slowly with the rows, so that in the end the noise is small beside the sampling error too."""
+    worth = rows * math.sqrt(cost)
+    return max(
+        TYPICAL_CLIP * columns, min(LAST_NOISE * worth / math.sqrt(columns), columns * math.sqrt(math.sqrt(worth)))
+    )
+
+
+def floored(stage: NoisyStage) -> Floats:
+    """No direction is taken to be flatter than the noise could hide."""
+    values, vectors = np.linalg.eigh(stage.gram)
+    return np.asarray(vectors * np.maximum(values, stage.sd * math.sqrt(len(values) / 8)) @ vectors.T)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Over a plan with an intercept, whose first entry counts the rows."""
+
+    done: list[NoisyStage]
+
+    @property
+    def rows(self) -> float:
+        return max(float(self.done[0].gram[0, 0]), self.done[0].sd)
+
+    @property
+    def whitening(self) -> Floats:
+        """It is triangular, so its last column gives the residual."""
+        last = self.done[-1]
+        return np.asarray(last.mix @ np.linalg.inv(np.linalg.cholesky(floored(last) / self.rows)).T)
+
+    @property
+    def moments(self) -> Floats:
+        """The mean of [z, y]'[z, y] over the rows, as the last stage weighted them."""
+        back = np.linalg.inv(self.whitening)
+        return np.asarray((products := back.T @ back) / products[0, 0])
+
+
+def run_stages(purse: Purse, plan: Plan, reach: float, shares: Sequence[float], fits: bool) -> Stages:
+    """`shares` are of the whole budget. If it `fits`, the last stage is for the fit, and not only for whitening."""
+    stages, columns = Stages(purse.state.stages), plan.width + 1
+    for index in range(len(stages.done), len(shares)):
+        cost = purse.share(min(shares[index] / (1 - sum(shares[:index])), 1.0))
+        if not index:
+            mix, clip = np.diag([*[1.0] * plan.width, 1 / reach]), float(columns)
+        elif fits and index == len(shares) - 1:
+            mix, clip = stages.whitening, last_clip(columns, stages.rows, cost / purse.dilution)
+        else:
+            mix, clip = stages.whitening, TYPICAL_CLIP * columns
+        released = purse.ask(request := NoisyGram(plan=plan, cost=cost, mix=mix, clip=clip))
+        gram = symmetric(released.sums["gram"] / request.weighting)
+        stages.done.append(NoisyStage(mix=mix, gram=gram, sd=released.sd, clip=clip))
+        purse.session.save()
+    return stages
+
+
+def fit_and_covariance(stages: Stages, used: slice, penalty: Penalty) -> tuple[Floats, Floats, float]:
+    """The weights of the `used` columns, their covariance from sampling and noise together, and the residual sd."""
+    moments, last = stages.moments, stages.done[-1]
+    kept = np.r_[used, -1]
+    weights = least_squares(own := moments[np.ix_(kept, kept)], penalty)
+    variance, rows = squared_error(own, weights), stages.rows
+    # Noise E in the last Gram matrix moves the weights by inverse·mix⁻ᵀ·E·mix⁻¹·[w, −1].
+    back, inverse = np.linalg.inv(last.mix)[:, kept], np.linalg.inv(own[:-1, :-1])
+    residual, spread = (
+        back @ np.append(weights, -1.0),
+        back[:, :-1] @ inverse / floored(last)[0, 0] * last.mix[0, 0] ** 2,
+    )
+    noise = last.sd**2 / 2 * (residual @ residual * spread.T @ spread + np.outer(residual @ spread, residual @ spread))
+    return weights, variance * inverse / rows + noise, math.sqrt(variance)

@@ -1,0 +1,310 @@
+"""Differential privacy: the accounting, the sensitivities, the budget, and what is left of the fit."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+import tomli_w
+from dp_accounting import GaussianDpEvent
+from dp_accounting.pld import PLDAccountant
+
+import silofit
+from silofit.deploy.approving import permits_of
+from silofit.study.baselines import coefficient_error
+from silofit_client.answers.answer import ANSWERS
+from silofit_client.release import private
+from silofit_client.release.budget import Budget
+from silofit_client.release.ledger import Ledger
+from silofit_client.release.policy import Policy
+from silofit_client.site import Site
+from silofit_client.tables.reading import Source
+from silofit_common.maths.accounting import cost_of, epsilon_of
+from silofit_common.protocol.request import REQUESTS
+from silofit_common.study import read_work
+from silofit_server.compile import compile
+from silofit_server.private.accuracy import forecast
+from silofit_server.report.summary import summary_text
+from silofit_server.run import convene, open_session
+from silofit_server.sitting import Sitting, StudyFolder, run_study
+from support.private import PUBLIC, TRUE, excess_mse, normal_sites, seeded_sampler
+from support.tables import real_set, write_sites
+from support.wiring import Killed, Wiring, lost
+
+
+@pytest.fixture
+def seeded(monkeypatch):
+    monkeypatch.setattr(private, "sampler", seeded_sampler(0))
+
+
+def careful(folder, **rules):
+    (folder / "policy.toml").write_text(tomli_w.dumps(rules))
+    return Policy.load(folder / "policy.toml")
+
+
+def fit(wiring, **job):
+    return wiring.fit(**{"strategy": "exact", "epsilon": 1} | PUBLIC | job)
+
+
+def noisy_requests(wiring, site="site0"):
+    return [REQUESTS[e.route].unpack(e.asked["request"]) for e in wiring.log if e.site == site and "noisy" in e.route]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [{}, {"strategy": "fedprox", "local_epochs": 3, "rounds": 9, "fraction": 0.7}, {"epsilon": 4, "dp_delta": 1e-9}],
+)
+def test_the_accounting_agrees_with_googles_accountant(job):
+    model, worst = fit(wiring := Wiring(normal_sites(0, 900)), **job), 0
+    for site in wiring.tables:
+        accountant = PLDAccountant(value_discretization_interval=1e-3)
+        for each in noisy_requests(wiring, site):
+            accountant.compose(GaussianDpEvent(each.noise_sd(1) / each.sensitivity), each.steps)
+        worst = max(worst, accountant.get_epsilon(model.privacy.delta))
+    assert model.privacy.epsilon == job.get("epsilon", 1) == pytest.approx(worst, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {},
+        {"strategy": "fedavg", "rounds": 1},
+        {
+            "strategy": "fedavg",
+            "rounds": 1,
+            "target": None,
+            "formula": "exp(y / 9) ~ a * group + offset(log(b))",
+            "family": "poisson",
+        },
+        {"target": None, "describe": ["a", "b"], "by": "group"},
+        {"target": None, "describe": ["a", "group"], "where": "b > 0"},
+    ],
+)
+def test_one_row_moves_no_statistic_by_more_than_its_sensitivity(job, seeded):
+    random, table = np.random.default_rng(0), normal_sites(0, 30, 1)["site0"].astype({"a": object})
+    fit(wiring := Wiring(normal_sites(0, 3000, 1)), **job)
+    values = [np.nan, -1e300, 1e300, np.inf, 0, 100, 37.5, 62.5, -5, 10, 25, -10, 1e-9, 3]
+
+    def exact(request, rows):
+        with np.errstate(all="ignore"):
+            return request.flatten(ANSWERS[type(request)](Site(name="", source=Source(rows)), request).sums)
+
+    for request in noisy_requests(wiring):
+        largest = 0.0
+        for _ in range(25):
+            one, other = table.copy(), table.copy()
+            for each in (one, other):
+                each.loc[0] = [
+                    [*values, "text"][random.integers(15)],
+                    random.choice(values),
+                    random.choice(["n", "y", "y", "z"]),
+                    random.choice(values),
+                ]
+            first = exact(request, one)
+            largest = max(largest, *(np.linalg.norm(first - exact(request, rows)) for rows in (other, one[1:])))
+        assert 0.3 * request.sensitivity < largest <= request.sensitivity * (1 + 1e-12)
+
+
+@pytest.mark.parametrize(("secure", "honest", "shares"), [("on", None, 3), ("on", 2, 2), ("off", None, 1)])
+def test_opendps_noise_has_the_stated_size_and_is_shared_only_under_masks(secure, honest, shares):
+    sites = {name: table.assign(a=np.nan) for name, table in normal_sites(0, 90).items()}
+    wiring = Wiring(sites, policies={"site1": Policy(min_honest_sites=honest)})
+    job = {"target": None, "describe": ["a"], "by": "g", "levels": {"g": list(range(39))}, "secure": secure}
+    for table in sites.values():
+        table["g"] = 1
+    session = open_session(wiring.grid, wiring.setup(**{"epsilon": 1, "bounds": "a=0:1"} | job))
+    convene(session)
+    assert compile(session.job).analysis.run(session).privacy.honest_sites == shares
+    [request] = noisy_requests(wiring)
+    noise = session.federation.ask(request)["of a"]
+    assert noise.std() == pytest.approx(request.sensitivity * 4.2247 * (3 / shares) ** 0.5, rel=0.1)
+    assert not np.array_equal(noise, session.federation.ask(request)["of a"])
+    if honest:
+        with pytest.raises(silofit.InputError, match="min_honest_sites"):
+            session.federation.ask(request.but(honest=3))
+
+
+def test_nothing_but_names_and_noisy_sums_leaves_and_no_guard_speaks():
+    sites = normal_sites(0, 900)
+    sites["site0"] = sites["site0"][:2].assign(group=["oncology", "y"], a=["lost", 1e9])
+    wiring = Wiring(sites, Policy(disclosure="refuse"))
+    model = fit(wiring, secure="off")
+    assert wiring.routes() == {"query.private_hello", "query.noisy_gram", "query.finish"}
+    assert {part for each in wiring.log for part in each.answered} == {
+        "clear",
+        "sums",
+    } and b"oncology" not in wiring.received()
+    assert {site.rows for site in model.sites.values()} == {0} and "assumes nobody else honest" in summary_text(model)
+
+
+def test_intervals_cover_the_truth(seeded):
+    tables = [
+        silofit.fit(normal_sites(seed, 4000, 1), "y", strategy="exact", epsilon=1, **PUBLIC).table()
+        for seed in range(150)
+    ]
+    assert (
+        0.92
+        <= np.mean([(each["conf.low"] < pd.Series(TRUE)) & (pd.Series(TRUE) < each["conf.high"]) for each in tables])
+        <= 0.98
+    )
+    sampling = smf.ols("y ~ a + b + group", normal_sites(0, 4000, 1)["site0"]).fit().bse.a
+    assert np.median([each["std.error"].a for each in tables]) / sampling == pytest.approx(
+        forecast(1, 1e-6, 4000, 3)[1], rel=0.2
+    )
+
+
+@pytest.mark.parametrize("name", among("randhie", "california", "cps1988", "wine"))
+def test_the_fit_is_close_to_the_pooled_one(name, seeded):
+    assert excess_mse(real_set(name), 15) < (0.03 if name == "california" else 0.02)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"strategy": "fedsgd", "l2": 0.1},
+        {"strategy": "fedprox", "local_epochs": 2, "loss": "huber"},
+        {"strategy": "fedavg", "loss": "quantile", "quantile": 0.8},
+        {"strategy": "fedavg", "formula": "I(y > 6) ~ a + b + group", "family": "binomial"},
+        {"strategy": "fedavg", "formula": "floor(exp(y / 6)) ~ a + b * group", "family": "poisson"},
+    ],
+)
+def test_training_with_noise_comes_near_the_exact_fit_for_any_loss(job, seeded):
+    sites, job = normal_sites(0, 60_000), {"formula": "y ~ a + b + group"} | job
+    model = silofit.fit(sites, epsilon=2, rounds=30, **PUBLIC | job)
+    exact = silofit.fit(sites, **job | {"strategy": "exact"})
+    assert coefficient_error(model.coefficients, exact.coefficients, exact) < 0.1
+
+
+def test_a_description_is_near_the_pooled_one():
+    table = pd.concat((sites := normal_sites(0, 60_000)).values())
+    found = silofit.describe(sites, by="group", epsilon=5, **PUBLIC).set_index(["group", "variable", "statistic"]).value
+    wanted = table[table.group == "y"].a.describe()[["count", "mean", "std", "25%", "50%"]]
+    assert [found["y", "a", each] for each in ("n", "mean", "sd", "q1", "median")] == pytest.approx(
+        wanted.tolist(), rel=0.02
+    )
+
+
+def test_a_site_with_a_budget_refuses_no_noise_serves_one_job_and_after_a_restart_no_second(processes, cli, tmp_path):
+    [path] = write_sites(tmp_path, normal_sites(0, 3000, 1))
+    policy, job = (
+        ("--policy", tmp_path / "policy.toml"),
+        ("--sites", 1, "--formula", "y ~ a", "--strategy", "exact", "--overwrite"),
+    )
+    noise = "--epsilon", 1, "--bounds", "a=0:100", "--bounds", "y=-10:25"
+    careful(tmp_path, max_epsilon=1.2)
+    assert "spends ε = 1" in cli("check", path, *policy, *job[:-1], *noise)[1]
+    for options, status, words in (((), 2, "only with noise"), (noise, 0, "ε = 1 and"), (noise, 2, "does not cover")):
+        client = processes.client(path, *policy)
+        assert words in processes.server(*job, *options).ends_with(status)
+        client.ends_with(status)
+    status, shown, _ = cli("budget", *policy, "--epsilon", 1, "--rows", 20_000)
+    assert (
+        status == 0
+        and "formula = y ~ a" in shown
+        and "Spent in all: ε = 1 " in shown
+        and "to an exact fit's MSE" in shown
+    )
+
+
+@pytest.mark.parametrize("strategy", ["exact", "fedavg"])
+def test_a_resumed_run_pays_for_the_lost_sum_out_of_the_same_epsilon(strategy, tmp_path):
+    sites, policy = normal_sites(0, 3000, 1), careful(tmp_path, max_epsilon=1)
+    job = {"strategy": strategy, "out": tmp_path / "out"} | ({} if strategy == "exact" else {"rounds": 6})
+
+    def dies_after_the_site_has_answered(site, message, answer):
+        reply = answer(message)
+        if len(wiring.log) == (3 if strategy == "exact" else 7):
+            raise Killed
+        return reply
+
+    with pytest.raises(Killed):
+        fit(wiring := Wiring(sites, policy, meddle=dies_after_the_site_has_answered), **job)
+    assert fit(Wiring(sites, policy), resume=True, **job).privacy.epsilon == 1
+    entries = Budget(Ledger(policy.ledger), policy).entries()
+    assert len(entries) == (5 if strategy == "exact" else 10) and sum(e.cost for e in entries) == pytest.approx(
+        cost_of(1, 1e-6)
+    )
+
+
+def test_a_sum_that_is_repeated_after_a_dropout_counts_in_the_guarantee(seeded):
+    lose = iter([False] * 3 + [True])
+
+    def meddle(site, message, answer):
+        return (
+            lost(message)
+            if site == "site0" and "noisy" in message.metadata.message_type and next(lose, False)
+            else answer(message)
+        )
+
+    model = fit(Wiring(normal_sites(0, 3000), meddle=meddle))
+    assert (
+        model.privacy.epsilon == pytest.approx(epsilon_of(1.65 * cost_of(1, 1e-6), 1e-6))
+        and "repeated" in model.notes[0]
+    )
+
+
+def test_processes_at_once_cannot_overspend(tmp_path):
+    policy = careful(tmp_path, max_epsilon=1)
+    script = (
+        "import sys, pathlib; from silofit_client.release import budget as b, ledger, policy\n"
+        "rules = policy.Policy.load(pathlib.Path(sys.argv[1])); own = b.Budget(ledger.Ledger(rules.ledger), rules)\n"
+        "while True: own.charge(b.cost_of(1, 1e-6) / 60, '', '')"
+    )
+    racers = [
+        subprocess.Popen([sys.executable, "-c", script, tmp_path / "policy.toml"], stderr=subprocess.PIPE)
+        for _ in range(3)
+    ]
+    assert all(b"does not cover" in each.communicate()[1] for each in racers)
+    assert len(Budget(Ledger(policy.ledger), policy).entries()) == 60
+
+
+@pytest.mark.parametrize("fate", ["removed", "emptied", "scrambled", "rolled back"])
+def test_a_ledger_that_is_lost_stops_the_site(fate, tmp_path, cli):
+    policy, sites = careful(tmp_path, max_epsilon=9), normal_sites(0, 300, 1)
+    fit(Wiring(sites, policy))
+    earlier = policy.ledger.read_bytes()
+    fit(Wiring(sites, policy))
+    policy.ledger.write_bytes({"scrambled": earlier[::-1], "rolled back": earlier}.get(fate, b""))
+    if fate == "removed":
+        policy.ledger.unlink()
+    with pytest.raises(silofit.InputError):
+        fit(wiring := Wiring(sites, policy))
+    assert not noisy_requests(wiring) and "ledger" in wiring.complaints[0]
+    assert cli("budget", "--policy", tmp_path / "policy.toml")[0] == 2
+
+
+def test_a_study_shares_one_epsilon_and_an_approving_site_allows_no_more(tmp_path):
+    analyses = [{"name": "table1", "describe": ["a"]}, {"name": "model", "formula": "y ~ a + group"}]
+    (path := tmp_path / "study.toml").write_text(
+        tomli_w.dumps({"epsilon": 1, "strategy": "exact", "analysis": analyses} | PUBLIC)
+    )
+    wiring, study = Wiring(normal_sites(0, 3000)), read_work(path)
+    for gate in wiring.gates.values():
+        gate.permits = permits_of(study, gate.site)
+    for out, failures in (("first", 0), ("second", 2)):
+        with closing(StudyFolder(tmp_path / out, study)) as folder:
+            assert len(run_study(Sitting(wiring.grid, 3), folder, lambda job: None).failures) == failures
+        if not failures:
+            assert sum(each.cost for each in noisy_requests(wiring)) == pytest.approx(cost_of(1, 1e-6))
+    assert "one budget. Differential privacy: ε = 1 and" in (tmp_path / "first" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"bounds": {"y": (0, 9), "b": (0, 9)}}, "Add --bounds a=LOW:HIGH"),
+        ({"levels": (), "target": None, "formula": "y ~ factor(group)"}, "Add --levels group="),
+        ({"bounds": "a=5:1"}, "LOW under HIGH"),
+        ({"epsilon": None}, "no noise is added"),
+        ({"cv": 3}, "cannot go with --cv"),
+        ({"loss": "huber"}, "--strategy fedavg"),
+        ({"target": None, "formula": "y ~ ns(a, 3)"}, "public knots"),
+    ],
+)
+def test_what_is_missing_or_cannot_work_is_refused_before_anything_is_spent(job, words):
+    with pytest.raises(silofit.InputError, match=words):
+        fit(wiring := Wiring(normal_sites(0, 300)), **job)
+    assert not noisy_requests(wiring)
