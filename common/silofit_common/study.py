@@ -8,7 +8,7 @@ from typing import Any
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
-from silofit_common.job import DESCRIBING, Job, make_job
+from silofit_common.job import DESCRIBING, Job, flag, make_job
 from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import key, suggestion
@@ -69,6 +69,12 @@ def read_work(config: Path | None, **options: Any) -> Job | Study:
             raise InputError(f"{config}, analysis '{name}': {error}") from None
         if analyses[name].joined:
             raise InputError(f"{config}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
+    for name in (name for name, value in options.items() if value is not None):
+        if all(
+            name in (each.replace("-", "_") for each in own) or ("describe" in own and name not in DESCRIBING)
+            for own in listed
+        ):
+            raise InputError(f"{flag(name)} is only a default for a study, and no analysis of {config} would take it.")
     first = next(iter(analyses.values()))
     if first.epsilon is None:
         return Study(_on_same_rows(analyses) if same_rows else analyses, title, same_rows)

@@ -16,6 +16,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.site_copy import shared_copy, with_own_intercept
 from silofit_server.analyses.analysis import Analysis, analyse
 from silofit_server.analyses.scoring import Scoring
+from silofit_server.analyses.surveyed import rejoin
 from silofit_server.compile import compile
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation, ForgottenError, RefusalError, describe
@@ -202,6 +203,10 @@ def _repeat_farewell(session: Session) -> Finding:
     """The last server may have died between writing the model and telling the sites."""
     store = session.setup.store
     model = load_result(store.folder or Path(), session.job)
+    if session.setup.analysis and store.checkpoint.survey:  # the rest of its study must be of the same rows
+        session.federation.gather(len(store.checkpoint.invited), store.checkpoint.invited, patience=0.0)
+        session.federation.secure = store.checkpoint.secure_reason is None
+        rejoin(session, store.checkpoint.survey)
     if not store.checkpoint.sites_told:
         session.federation.gather(
             len(store.checkpoint.invited), store.checkpoint.invited, patience=LATE_FAREWELL_PATIENCE

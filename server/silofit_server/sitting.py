@@ -1,6 +1,7 @@
 """Several analyses while the sites stay connected: those of a study, or those that a notebook asks for one by one."""
 
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,7 @@ from silofit_common.names import listing
 from silofit_common.protocol.survey import Finish
 from silofit_common.results.description import Finding, load_result
 from silofit_common.results.model import ModelFile, versioned
-from silofit_common.study import Study
+from silofit_common.study import Study, check_name
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import AbsenceError, Federation
 from silofit_server.grids.base import NamedGrid
@@ -22,9 +23,9 @@ from silofit_server.run import FAREWELL_SECONDS, RESUME_PATIENCE, run
 from silofit_server.session.lock import FolderLock
 from silofit_server.session.progress import Progress
 from silofit_server.session.session import Setup
-from silofit_server.session.store import Store
+from silofit_server.session.store import STUDY_FILE, Store
 
-STUDY_FILE, STUDY_FORMAT = "study.json", 1
+STUDY_FORMAT = 1
 
 
 @dataclass
@@ -97,9 +98,20 @@ class StudyFolder:
                 refuse_finished_model(path)
             if path is not None and (path / STUDY_FILE).exists() and (resume or not overwrite):
                 self._reopen(path, resume)
+            elif path is not None and (path / STUDY_FILE).exists():
+                self._clear(path)
         except BaseException:
             self.close()
             raise
+
+    def _clear(self, path: Path) -> None:
+        """The results of an older study make way, those of analyses that this one lacks too."""
+        with suppress(ValueError):
+            for name in _State.model_validate_json(read_text(path / STUDY_FILE)).begun:
+                with closing(
+                    Store(path / check_name(name), next(iter(self.study.analyses.values())), overwrite=True)
+                ) as old:
+                    old.set_aside()
 
     def _reopen(self, path: Path, resume: bool) -> None:
         if not resume:

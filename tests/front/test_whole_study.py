@@ -124,6 +124,16 @@ def test_a_killed_study_resumes_in_the_analysis_that_it_was_in_and_reads_each_ta
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
 
 
+def test_a_resumed_study_mixes_no_two_versions_of_the_data_and_no_fit_replaces_its_report(tmp_path):
+    path = written(tmp_path, 'strategy = "exact"' + EXTRA)
+    run_on(Wiring(clinics()), path, tmp_path / "out")
+    written(tmp_path, 'strategy = "exact"' + EXTRA + EXTRA.replace("extra", "later"))
+    outcome = run_on(Wiring(clinics(pooled_clinics()[5:])), path, tmp_path / "out", resume=True)
+    assert list(outcome.results) == ["later"] and "has changed" in str(outcome.failures["extra"])
+    with pytest.raises(silofit.InputError, match="holds a study"):
+        silofit.fit(clinics(), "cost", out=tmp_path / "out")
+
+
 def test_one_key_gives_every_model_the_same_rows_and_check_foresees_the_ledger(cli, tmp_path):
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
     files, policy = write_sites(tmp_path, clinics(table)), written(tmp_path, 'disclosure = "refuse"', "policy.toml")

@@ -78,6 +78,21 @@ def test_no_suppressed_small_cell_follows_from_the_others_and_the_margins():
             assert high.status == 3 or -high.fun - low.fun >= 1 - 1e-9
 
 
+def test_two_descriptions_hide_the_same_cells_of_the_margin_that_they_share():
+    table = pooled_clinics().assign(
+        grade=lambda rows: np.where(rows.index == 0, "z", np.where((rows.sex == "f") ^ (rows.age > 62), "a", "b"))
+    )
+    hidden = [
+        {
+            key[2]
+            for key, value in described(table, describe=["grade"], by=by).items()
+            if key[:2] == ("all", "grade") and value is None and key[2]
+        }
+        for by in (None, "sex", "ward")
+    ]
+    assert len(hidden[0]) == 2 and all(each >= hidden[0] for each in hidden)
+
+
 def test_the_ledger_knows_each_described_columns_rows():
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
     wiring = Wiring(clinics(table), Policy(disclosure="refuse"))

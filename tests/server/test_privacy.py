@@ -31,7 +31,7 @@ from silofit_server.report.summary import summary_text
 from silofit_server.run import convene, open_session
 from silofit_server.sitting import Sitting, StudyFolder, run_study
 from support.private import PUBLIC, TRUE, excess_mse, normal_sites, seeded_sampler
-from support.tables import real_set, write_sites
+from support.tables import among, real_set, write_sites
 from support.wiring import Killed, Wiring, lost
 
 

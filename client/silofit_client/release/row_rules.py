@@ -240,9 +240,9 @@ def _described_sets(rows: Rows, least: int) -> list[RowSet]:
     gaps = {name: column.is_missing for name, column in rows.columns.items() if name != by}
     whole = [name for name, each in gaps.items() if not each[rows.train].any()]
     sets = [RowSet(each, whole, True) for each in groups if whole]
-    return sets + [
-        RowSet(each[~gaps[name][each]], [name], True) for each in groups for name in gaps if name not in whole
-    ]
+    sets += [RowSet(each[~gaps[name][each]], [name], True) for each in groups for name in gaps if name not in whole]
+
+    return [each for each in sets if len(each.rows) >= least]
 
 
 def _folds(rows: Rows, folds: int) -> list[Ints]:

@@ -12,6 +12,8 @@ def hidden_cells(table: Floats, least: int, already: Flags | None = None) -> Fla
     each of its lines they add up to `least` or more, unless the line's total is hidden too.
     """
     first = ((table > 0) & (table < least)) | (False if already is None else already)
+    if min(table.shape) > 1:  # two tables that share a margin must hide the same cells of it
+        first[-1:] |= hidden_cells(table[-1:], least)
     rows, columns = np.asarray(first.any(axis=1)), np.asarray(first.any(axis=0))
     while _widen(table, rows, columns, least) or _widen(table.T, columns, rows, least):
         pass

@@ -47,6 +47,13 @@ def heterogeneity(session: Session, fit: Fit) -> dict[str, Heterogeneity]:
             by_term[name] |= {site: (estimate, error)} if error > 0 else {}
     for obstacle, sites in passed.items():
         session.note(f"The sites' own fits pass over {listing(map(repr, sites), 100)}: {_OBSTACLES[obstacle]}.")
+    fitted = [site for site in answers if not any(site in each for each in passed.values())]
+    for site in fitted:
+        if lacking := [name for name, sites in by_term.items() if site not in sites and len(sites) > 1]:
+            session.note(
+                f"The rows of '{site}' alone give no estimate of {listing(lacking)}: it lacks a level, or a "
+                "term is constant there."
+            )
     found = {name: meta_analysis(sites) for name, sites in by_term.items() if len(sites) > 1}
     if lone := [name for name in names if name not in found]:
         session.note(f"Fewer than two sites can estimate {listing(lone)} alone, so there is no meta-analysis of it.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.job import Job
@@ -25,6 +26,7 @@ from silofit_server.federation.totals import Ask
 from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.quantiles import quantiles
+from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import site_record
 from silofit_server.survey.terms import shared_levels
 
@@ -59,7 +61,7 @@ class Describe(Analysis[Description]):
                 "Some sites suppress small cells. The pooled cell is then suppressed too, with enough others "
                 "to hide it."
             )
-        _suppress(request, table)
+        _suppress(request, table, session.note)
         return Description(
             lines=list(table_lines(request, table)),
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
@@ -127,11 +129,23 @@ def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:
     return Figures([*(f"site={site}" if key(site) == ALL else site for site in own), None, ALL], cells, hidden, numbers)
 
 
-def _suppress(request: Tally, table: Figures) -> None:
+def _population(rows: float, mean: float, sd: float) -> tuple[float, float]:
+    return mean, sd * math.sqrt(1 - 1 / max(rows, 1))
+
+
+def _suppress(request: Tally, table: Figures, note: Say) -> None:
     """A site's own marks already protect its cells. What is small in the pooled table gets the same care."""
     cells, hidden = table.cells, table.hidden
     small = hidden_cells(cells[:, -1:], SMALLEST_CELL)
-    for span in request.spans.values():
+    for name, span in request.spans.items():
         first = small & (np.arange(span.start, span.stop) == span.stop - 1)
+        if name in request.numbers:  # the mean of zeros and ones is a count
+            figures = zip(cells[:, span.start], *table.numbers[:, request.numbers.index(name), :2].T, strict=True)
+            first |= [
+                [is_binary(*_population(n, mean, sd)) and n * min(mean, 1 - mean) < SMALLEST_CELL - 0.5]
+                for n, mean, sd in figures
+            ]
+            if is_binary(*_population(cells[-1, span.start], *table.numbers[-1, request.numbers.index(name), :2])):
+                note(f"'{name}' is 0 or 1. For its counts and percentages, give --categorical {name}.")
         hidden[:, span] |= hidden_cells(cells[:, span], SMALLEST_CELL, first)
     hidden[:, -1:] |= small

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from silofit_common.design.plan import Plan
+from silofit_common.names import listing
 from silofit_common.protocol.imputation import Chained
 from silofit_common.protocol.request import Request
 from silofit_common.results.model import ModelFile
@@ -25,6 +26,14 @@ class Imputing(Regression):
         if (chains := run_chains(self.job, session.federation.ask, survey)) is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
             return super().run_on(session, survey)
+        sources = [
+            column for name in survey.plan.selection.features for column in survey.plan.selection.sources_of(name)
+        ]
+        if twice := [name for name in dict.fromkeys(sources) if sources.count(name) > 1]:
+            session.note(
+                f"Each expression of {listing(twice)} is imputed as a variable of its own, so they may disagree "
+                "in a row."
+            )
         if survey.plan.is_built:
             session.note("Cells are imputed from main effects alone, which draws curves and interactions toward zero.")
         # The first completed table speaks for all: its notes are kept, and it is the one round of the history.

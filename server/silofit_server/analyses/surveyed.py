@@ -58,7 +58,7 @@ class Surveyed(Analysis[Result]):
             checkpoint.roster, checkpoint.smallest_group = federation.roster, federation.smallest_group
             session.save()
         elif not federation.courier.digests:
-            _rejoin(session, checkpoint.survey)
+            rejoin(session, checkpoint.survey)
         return checkpoint.survey
 
     def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
@@ -95,7 +95,7 @@ def declare(session: Session, job: Job, analyses: Sequence[Analysis[Any]]) -> tu
     return selection, declared
 
 
-def _rejoin(session: Session, survey: Survey) -> None:
+def rejoin(session: Session, survey: Survey) -> None:
     """Pick up from the checkpoint, once the sites that are here have shown that their data is the same."""
     checkpoint, federation = session.checkpoint, session.federation
     federation.roster, federation.smallest_group = checkpoint.roster, checkpoint.smallest_group
@@ -113,4 +113,5 @@ def _rejoin(session: Session, survey: Survey) -> None:
     if changed := {site: fault for site, fault in faults.items() if fault.kind in ("changed", "input")}:
         raise InputError(f"Cannot resume. {describe(changed)} Restore the data, or start over with --overwrite alone.")
     courier.exchanges, courier.traffic = checkpoint.exchanges, checkpoint.traffic
-    session.say(f"Resuming after round {checkpoint.training.round if checkpoint.training else 0}.")
+    if not checkpoint.finished:
+        session.say(f"Resuming after round {checkpoint.training.round if checkpoint.training else 0}.")

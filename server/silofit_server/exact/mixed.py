@@ -111,6 +111,8 @@ class Mixed(Method):
                 or [t.name for t in plan.terms if ":".join(c for c, _ in t.reads) == label][:1]
                 or [""]
             )
+        if not random.intercept and not all(t.scaled for t in plan.terms if t.name in names):
+            raise InputError("Random effects of a category need the random intercept too, as in (1 + ward | site).")
         if "" in names or len(names) > MAX_RANDOM:
             raise InputError(f"The random part may have {MAX_RANDOM} columns, each of them a term of the model.")
         columns = np.eye(len(known))[:, [known.index(name) for name in names]]

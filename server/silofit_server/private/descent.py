@@ -13,18 +13,19 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.accounting import cost_of
 from silofit_common.maths.penalty import Penalty
 from silofit_common.protocol.noisy import NoisyGradient
 from silofit_server.exact.quadratic import solve_quadratic
 from silofit_server.exact.validation import squared_error
 from silofit_server.federation.federation import Stage
 from silofit_server.private.purse import Purse
-from silofit_server.private.stages import Stages
+from silofit_server.private.stages import LAST_NOISE, Stages
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.sampling import Sampler
 
 WHITENING = (0.07, 0.08, 0.1)  # shares of μ²
-CLIP = 1.5  # times a typical row's gradient
+CLIP = 1.5  # times a typical row's gradient, or more where rows abound
 
 
 def train(purse: Purse, plan: Plan, stages: Stages, loss: Loss, penalty: Penalty, shift: float) -> tuple[Floats, Loss]:
@@ -45,12 +46,15 @@ def train(purse: Purse, plan: Plan, stages: Stages, loss: Loss, penalty: Penalty
     turns = Counter(site for hand in hands[state.round :] for site in hand)
     epochs = job.local_epochs if "local_epochs" in ALGORITHMS[job.strategy].options else 1
     mu = float(job.mu) * curvature if "mu" in ALGORITHMS[job.strategy].options else 0.0
+    worth = stages.rows * math.sqrt(
+        (1 - sum(WHITENING)) * cost_of(job.epsilon or 0.0, job.dp_delta) / purse.dilution / epochs
+    )
+    clip = size * math.sqrt(plan.width) * max(CLIP, min(LAST_NOISE * worth / (2 * plan.width), worth**0.25))
     for number, picked in list(enumerate(hands, 1))[state.round :]:
         federation.stage = Stage(f"round {number}", trains=True)
         cost = purse.checked(min(purse.left(site) / turns[site] for site in picked))
         pace = 3 / (number + 2 * len(federation.roster) / len(picked)) / curvature / epochs
         step = pace if job.lr == "auto" else job.lr / (1 + (job.lr_decay or 0.0) * (number - 1))
-        clip = CLIP * size * math.sqrt(plan.width)
         request = NoisyGradient(
             plan=plan, cost=cost, loss=loss, weights=weights, mix=mix, clip=clip, epochs=epochs, step=step, mu=mu
         )

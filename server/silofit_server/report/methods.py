@@ -59,9 +59,9 @@ def _described(name: str, description: Description) -> list[str]:
 
 
 def _fitted(name: str, model: ModelFile) -> list[str]:
-    job, kind = model.job, "exactly" if model.rounds <= 1 else f"in {model.rounds:,} rounds"
+    job, kind = model.job, "" if model.rounds <= 1 else f" in {model.rounds:,} rounds"
     formula = job.get("formula") or f"{model.target} ~ {' + '.join(model.columns) or 1}"
-    parts = [f"'{name}' fits {formula} {kind} to {_rows(model)}, with {', '.join(ingredients(model))}"]
+    parts = [f"'{name}' fits {formula}{kind} to {_rows(model)}, with {', '.join(ingredients(model))}"]
     if model.rounds > 1:
         parts.append(f"by {STRATEGY_NAMES.get(job['strategy'], job['strategy'])}")
     if model.random_effects:
@@ -70,6 +70,7 @@ def _fitted(name: str, model: ModelFile) -> list[str]:
         parts.append("with an intercept for each site")
     if inference := model.inference:
         clusters = f" by {job['cluster']}" if inference.clusters else ""
+        clusters += " within each imputation" * bool(model.imputation)
         parts.append(f"and its standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}{clusters}")
     sentences = [", ".join(parts) + "."]
     if imputation := model.imputation:

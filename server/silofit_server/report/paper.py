@@ -93,6 +93,11 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
         "AIC": lambda m: number(m.glm.aic if m.glm else None, 6),
         "AUC": lambda m: number(m.glm.auc if m.glm else None, 3),
         "SD between sites": lambda m: number(m.random_effects.sd.get(INTERCEPT) if m.random_effects else None, 3),
+        "SD of slopes": lambda m: "; ".join(
+            f"{name} {number(sd, 3)}"
+            for name, sd in (m.random_effects.sd if m.random_effects else {}).items()
+            if name != INTERCEPT
+        ),
         "ICC": lambda m: number(m.random_effects.icc if m.random_effects else None, 3),
     }
     lines = [[term, *(each.get(term, "") for each in cells.values())] for term in terms]

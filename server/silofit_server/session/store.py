@@ -16,6 +16,7 @@ from silofit_common.results.description import Finding, load_result, result_file
 from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
 from silofit_server.session.lock import FolderLock
 
+STUDY_FILE = "study.json"
 PREVIOUS_MODEL = "model.previous.json"
 RESULTS = (
     "report.html",
@@ -58,6 +59,12 @@ class Store:
         self._lock.close()
 
     def _open(self, folder: Path, resume: bool, overwrite: bool) -> None:
+        if (folder / STUDY_FILE).exists():
+            if not overwrite:
+                raise InputError(
+                    f"{folder} holds a study. Choose another --out, or replace its report with --overwrite."
+                )
+            (folder / STUDY_FILE).unlink()
         job, found = (
             self.checkpoint.job,
             read_checkpoint(folder / "checkpoint.json") if resume or not overwrite else None,
