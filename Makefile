@@ -17,6 +17,7 @@ lint: .venv/installed
 
 # ONLY="epoch rounds" picks benchmarks; docs/performance.md lists them.
 bench: .venv/installed
+	.venv/bin/python $(INSTALL) ".[bench]"
 	.venv/bin/python -m benchmarks $(ONLY)
 
 clean:

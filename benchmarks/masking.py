@@ -11,4 +11,4 @@ def main():
         with site_files(count) as paths:
             pairs = [[local_round(paths, rounds, secure=each) for each in ("on", "off")] for _ in range(repeats)]
         masked, clear = map(statistics.median, zip(*pairs, strict=True))
-        report(f"{count} sites, masked", masked, "clear", clear, at_most=8 if count == 16 else None)
+        report(f"{count} sites, masked", masked, "clear", clear, at_most=2.5 if count == 16 else None)

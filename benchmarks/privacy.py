@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from itertools import product
 from pathlib import Path
 
@@ -13,8 +12,6 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 
 from silofit.flower import federation
 from silofit_common.maths.accounting import cost_of
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.private import excess_mse
 from support.tables import among, real_set, with_ones
 

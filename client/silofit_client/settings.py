@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, SecretStr, TypeAdapter, ValidationError
 
 from silofit_client.release.gate import Gate
 from silofit_client.release.policy import Policy
 from silofit_client.site import Site
+from silofit_client.tables.database import ORIGIN, Database
 from silofit_client.tables.options import REPEATABLE, ReadOptions
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
@@ -25,7 +26,10 @@ class SiteSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
-    data: Path
+    data: Path | None = None
+    database: SecretStr | None = None
+    query: str | None = None
+    memory: ByteSize | None = None
     reading: ReadOptions = ReadOptions()
     name: str | None = None
     kit: Path | None = None
@@ -43,7 +47,7 @@ class SiteSettings(BaseModel):
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:
         """A SuperNode's --node-config is flat, and separates repeated values with |."""
-        if "data" not in config:
+        if "data" not in config and "database" not in config:
             raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
         if config.get("study"):
             raise InputError("A SuperNode cannot be held to a study. Use `silofit client --study`.")
@@ -60,10 +64,16 @@ class SiteSettings(BaseModel):
         return {name: "|".join(value) if name in _REPEATED else str(value) for name, value in given.items() if value}
 
     def open(self) -> Gate:
-        kit, source = Kit.load(self.kit, site=True) if self.kit else None, Source(self.data, self.reading)
+        kit, source = (
+            Kit.load(self.kit, site=True) if self.kit else None,
+            source_of(self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading),
+        )
+        if source.stem is None and not (kit or self.name):
+            raise InputError("With --database and no kit, give the site a --name.")
         site = Site(
             name=kit.name if kit else site_name(self.name or str(source.stem)),
             source=source,
+            memory_limit=self.memory,
             kit=kit,
             # A resumed local run has new kits, so they cannot key its fingerprints.
             digest_key=derive(kit.key_pem, "fingerprint") if kit and not self.local else b"",
@@ -80,6 +90,23 @@ class SiteSettings(BaseModel):
         )
 
 
+def source_of(file: Path | None, database: str | None, query: str | None, reading: ReadOptions) -> Source:
+    if (file is None) == (database is None) or (database is None) != (query is None):
+        raise InputError("Give either a FILE, or --database with --query.")
+    return Source(file, reading) if file else Source(Database(str(database), str(query)), reading, ORIGIN)
+
+
+def memory_of(text: str | None) -> int | None:
+    try:
+        size = None if text is None else int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size is not None and size < LEAST_MEMORY:
+        raise InputError(f"--memory takes a size such as 400MB or 8GB, of {LEAST_MEMORY // 10**6}MB at least.")
+    return size
+
+
+LEAST_MEMORY = 50 * 10**6
 _FIELDS = {"missing-marker": "missing_markers"}
 _REPEATED = ("na", *REPEATABLE)
 

@@ -3,15 +3,19 @@
 Answers work on this. The policy is not here but in the gate, which decides whether an answer is worked out at all.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from silofit_client.design.bounded import bounded_blocks
 from silofit_client.design.imputing import Chains
+from silofit_client.design.large import select_large, why_not_in_parts
 from silofit_client.design.matrix import Block, Design
 from silofit_client.design.rows import Rows, select_rows
+from silofit_client.design.spool import PART_CELLS
 from silofit_client.memory import Memory
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
@@ -19,8 +23,12 @@ from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
 from silofit_common.design.plan import Cleaning, Plan, Selection
+from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import Finish
 from silofit_common.protocol.training import Fold
+
+PROCESS_BYTES = 220 * 10**6  # before any table
+BYTES_PER_CELL = 24
 
 
 @dataclass(kw_only=True)
@@ -36,7 +44,8 @@ class Site:
     backend: str | None = None
     device: str = "cpu"
     say: Say = say
-    fewest_imputed: int = 0  # the gate sets it
+    memory_limit: int | None = None  # in bytes. By default, half of what is free
+    fewest_rows: int = 0  # in a cell. The gate sets it
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
@@ -48,17 +57,64 @@ class Site:
     _selection: Selection | None = field(default=None, init=False)
     _design: Design | None = field(default=None, init=False)
     _bounded: tuple[bytes, list[Block]] | None = field(default=None, init=False)
+    _room: int | None = field(default=None, init=False)
+    _is_large: bool | None = field(default=None, init=False)
+    _head: Table | None = field(default=None, init=False)
     _chains: Chains | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
         self.greeted, self._told = False, set()
         self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
+        self._head = self._is_large = None
 
     def rematch(self) -> None:
         self._rows = self._design = None
 
+    @property
+    def room(self) -> int:
+        """The cells of a table that fit in memory, with its design and what is worked out from them."""
+        if self._room is None:
+            memory = self.memory_limit or psutil.virtual_memory().available // 2
+            self._room = max(memory - PROCESS_BYTES, 0) // BYTES_PER_CELL
+        return self._room
+
+    @property
+    def is_large(self) -> bool:
+        if self._is_large is None:
+            self._is_large = self.source.has_more_cells_than(self.room)
+        return self._is_large
+
+    def head(self, id_column: str | None = None) -> Table:
+        """The table, or its first rows if it is large. It tells the columns and their kinds."""
+        if id_column or not self.is_large:
+            return self.table(id_column)
+        if self._head is None:
+            if (first := next(self.source.batches(PART_CELLS), None)) is None:
+                return self.table()
+            self._head = first[0]
+            self.say(f"The table of '{self.name}' is larger than memory allows, so it is read in parts.")
+        return self._head
+
+    def batches(self, cleaning: Cleaning) -> Iterator[Table]:
+        return (self.source.clean(table, cleaning, self.na) for table, _ in self.source.batches(PART_CELLS))
+
+    def _select(self, selection: Selection) -> Rows:
+        if self.is_large and not (reason := why_not_in_parts(selection, self.head())):
+            return select_large(self.batches(selection.cleaning), selection, self.name, self.fewest_rows)
+        if self.is_large and self.memory_limit:
+            raise FaultError("input", str(reason))
+        matched = self.memory.matched_rows() if selection.matched else None
+        return select_rows(
+            self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched, self.fewest_rows
+        )
+
     def table(self, id_column: str | None = None) -> Table:
+        if id_column and self.memory_limit and self.is_large:
+            raise FaultError(
+                "input",
+                "a vertical or transfer run needs the whole table in memory, and it is larger than the site's --memory",
+            )
         if self._table is None or self._table[0] != id_column:
             told = self._table is not None
             self._table = self._rows = self._design = None
@@ -79,14 +135,7 @@ class Site:
     def rows(self, selection: Selection) -> Rows:
         if self._rows is None or not (self._selection is selection or self._selection == selection):
             self._rows = self._design = None
-            matched = self.memory.matched_rows() if selection.matched else None
-            rows = select_rows(
-                self.cleaned(selection.cleaning, selection.id_column),
-                selection,
-                self.name,
-                matched,
-                self.fewest_imputed,
-            )
+            rows = self._select(selection)
             for remark in rows.remarks():
                 self.tell(remark)
             self._rows = replace(rows, digest_key=self.digest_key)
@@ -101,10 +150,15 @@ class Site:
                 if plan.imputed
                 else rows
             )
-            self._design = Design(rows, rows.train, plan, self.name)
+            self._design = Design(rows, rows.train, plan, self.name, room=self.room if self.memory_limit else None)
         return self._design
 
-    def bounded(self, plan: Plan) -> list[Block]:
+    def tables(self, cleaning: Cleaning) -> Iterable[Table]:
+        return self.batches(cleaning) if self.is_large else [self.cleaned(cleaning)]
+
+    def bounded(self, plan: Plan) -> Iterable[Block]:
+        if self.is_large:
+            return (block for table in self.batches(plan.selection.cleaning) for block in bounded_blocks(table, plan))
         if self._bounded is None or self._bounded[0] != plan.wire:
             self._bounded = plan.wire, bounded_blocks(self.cleaned(plan.selection.cleaning), plan)
         return self._bounded[1]

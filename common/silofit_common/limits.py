@@ -1,8 +1,8 @@
 """Limits that both sides enforce before they spend memory. docs/deploy.md states them for users."""
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-MAX_TERMS = 1000
-MAX_LEVELS = 200
+MAX_TERMS = 2000
+MAX_LEVELS = 1000
 MAX_SITES = 2000
 MAX_COLUMNS = 10_000
 MAX_IDS = 5_000_000

@@ -47,6 +47,24 @@ keepalive_option = click.option(
 )
 
 
+def table_options(command: shared.Command) -> shared.Command:
+    options: list[Callable[[shared.Command], shared.Command]] = [
+        click.argument("file", type=shared.PATH, required=False),
+        click.option(
+            "--database", metavar="URI", help="In place of FILE: sqlite:///PATH or postgresql://USER@HOST/NAME."
+        ),
+        click.option("--query", metavar="SQL", help="What to read from it. End it with ORDER BY."),
+        click.option(
+            "--memory",
+            metavar="SIZE",
+            help="Such as 400MB. A larger table is read in parts. Default: half of what is free.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def _kit(folder: Path | None, insecure: bool, site: bool) -> "Kit | None":
     from silofit_common.crypto.kit import Kit
 
@@ -109,7 +127,7 @@ def provision(
 
 
 @click.command(short_help="Show how a site's file is read, and test the connection.")
-@click.argument("file", type=shared.PATH)
+@table_options
 @policy_option
 @click.option("--server", "address", metavar="HOST:PORT", help="Also test the connection to this server.")
 @kit_option
@@ -119,12 +137,14 @@ def provision(
 @click.option("--sites", type=click.IntRange(1), metavar="K", help="The sites in the run, which decides on masking.")
 @shared.job_options
 @shared.read_options
-def check(file: Path, address: str | None, **options: Any) -> None:
+def check(file: Path | None, address: str | None, **options: Any) -> None:
     """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
     from silofit.deploy.checking import describe_table, rehearse, rehearse_study
     from silofit_client.release.policy import Policy
+    from silofit_client.settings import memory_of, source_of
+    from silofit_client.site import Site
     from silofit_client.tables.cures import cleaned
-    from silofit_client.tables.reading import Source
+    from silofit_common.console import stay_quiet
     from silofit_common.design.plan import Cleaning
     from silofit_common.job import make_job
 
@@ -134,24 +154,27 @@ def check(file: Path, address: str | None, **options: Any) -> None:
     has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case"}
     work = shared.work_from(options) if has_job else None
     job = work if work is None or isinstance(work, Job) else next(iter(work.analyses.values()))
-    source, policy = Source(file, shared.reading_from(options)), Policy.load(options["policy"])
-    table = source.read()
+    source = source_of(file, options["database"], options["query"], shared.reading_from(options))
+    policy, memory = Policy.load(options["policy"]), memory_of(options["memory"])
+    table = (site := Site(name="", source=source, memory_limit=memory, say=stay_quiet)).head()
+    if site.is_large:
+        click.echo("The table is larger than memory allows. This shows its first rows, and a job is judged on all.")
     cleaning = Cleaning.of(job or make_job(None, **shared.given_job_options(options) | {"target": "any"}))
     click.echo(printable(describe_table(cleaned(table, cleaning), policy)))
     if source.options.dictionary:
         source.clean(table, cleaning)
         click.echo("\nThe file fits the dictionary.")
     kit = _kit(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
-    name = kit.name if kit else site_name(options["name"] or str(source.stem))
+    name = kit.name if kit else site_name(options["name"] or source.stem or "site")
     if address:
         from silofit_client.runtime.connection import Dial, probe
 
         probe(Dial(address, name, kit))
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
     if isinstance(work, Job):
-        click.echo(printable("\n" + rehearse(source, work, policy, name, options["sites"])))
+        click.echo(printable("\n" + rehearse(source, work, policy, name, options["sites"], memory)))
     elif work:
-        text, failed = rehearse_study(source, work, policy, name, options["sites"])
+        text, failed = rehearse_study(source, work, policy, name, options["sites"], memory)
         click.echo(printable("\n" + text))
         if failed:
             raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")
@@ -277,7 +300,7 @@ def server(
 
 
 @click.command(short_help="Serve one site's table to a run.")
-@click.argument("file", type=shared.PATH)
+@table_options
 @click.option("--server", "address", required=True, metavar="HOST:PORT", help="The server to dial.")
 @kit_option
 @insecure_option
@@ -300,27 +323,31 @@ def server(
 @keepalive_option
 @shared.recode_option
 @shared.read_options
-def client(file: Path, address: str, **options: Any) -> int:
+def client(file: Path | None, address: str, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
     from silofit_client.runtime.connection import Dial
     from silofit_client.runtime.serving import serve_one_run
-    from silofit_client.settings import SiteSettings
+    from silofit_client.settings import SiteSettings, memory_of
     from silofit_common.design.plan import Cleaning
     from silofit_common.job import by_column
 
     split_address(address)
     _kit(options["kit"], options["insecure"], site=True)
-    gate = SiteSettings(data=file, reading=shared.reading_from(options), **options).open()
+    own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}
+    gate = SiteSettings.model_validate(options | own).open()
     site = gate.site
     if options["name"] and site_name(options["name"]) != site.name:
         raise InputError(f"A site's name is its certificate's, which is '{site.name}'. Leave out --name.")
-    if site.predictions and site.predictions.resolve() == file.resolve():
+    if file and site.predictions and site.predictions.resolve() == file.resolve():
         raise InputError("--predictions would replace the site's own table. Choose another file.")
     for column, codes in by_column(site.na).items():
-        cells = sum(int(site.table()[column].holding(code).sum()) for code in codes)
-        say(f"--na matches {counted(cells, 'cell')} of column '{site.table()[column].name}'.")
-    site.cleaned(Cleaning())
-    for doubt in gate.policy.doubts(site.table()):  # a file that cannot be read fails here, not after the wait
+        cells = sum(int(site.head()[column].holding(code).sum()) for code in codes)
+        say(
+            f"--na matches {counted(cells, 'cell')} of column "
+            f"'{site.head()[column].name}'{' at its start' * site.is_large}."
+        )
+    site.source.clean(site.head(), Cleaning(), site.na)
+    for doubt in gate.policy.doubts(site.head()):  # a file that cannot be read fails here, not after the wait
         say(doubt)
     if gate.rules.guards and gate.policy.ledger:
         with gate.rules.ledger.transaction():

@@ -53,7 +53,8 @@ def predict(
     **options: Any,
 ) -> None:
     """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
-    from silofit.models.prediction import scored_rows
+    from silofit.models.prediction import Scorer, scored_rows
+    from silofit.models.streaming import scored_batches, streams, write_batches, write_text
     from silofit.models.writing import write_scores
     from silofit_client.tables.reading import Source
     from silofit_common.results.model import ModelFile
@@ -67,12 +68,18 @@ def predict(
         raise InputError("Give --interval or --confidence, not both.")
     level, kind = (interval, "prediction") if interval is not None else (options["confidence"], "confidence")
     sources = [Source(file, shared.reading_from(options)) for file in files]
-    rows = scored_rows(model, sources, site, level, say, kind=kind, where=options["where"])
+    for doubt in (scorer := Scorer(model, site, level, kind, options["where"])).doubts():
+        say(doubt)
+    if streams(model, sources) and (out or not sys.stdout.isatty()):
+        batches = scored_batches(model, sources, scorer, say)
+        return write_batches(out, batches) if out else write_text(sys.stdout.buffer, batches)
+    rows = scored_rows(model, sources, scorer, say)
     if out:
         write_scores(out, rows)
     else:
         text = csv_text(rows)
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    return None
 
 
 @click.command(short_help="Tune a shared model to one site, locally.")

@@ -30,7 +30,7 @@ def read_study(path: Path) -> Study:
 def permits_of(study: Study, site: Site) -> list[Permit]:
     permits = []
     for name, job in study.analyses.items():
-        columns = declared_columns(site.cleaned(Cleaning.of(job)))
+        columns = declared_columns(site.source.clean(site.head(), Cleaning.of(job), site.na))
         try:
             selection = select(job, Catalogue({site.name: columns}), job.features, job.target, stay_quiet)
         except InputError as error:

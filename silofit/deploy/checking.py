@@ -83,16 +83,24 @@ def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
     return remarks
 
 
-def rehearse(source: Source, job: Job, policy: Policy, name: str, sites: int | None = None) -> str:
+def rehearse(
+    source: Source, job: Job, policy: Policy, name: str, sites: int | None = None, memory: int | None = None
+) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
-    return _rehearse(Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy), job, sites)
+    return _rehearse(
+        Gate(site=Site(name=name, source=source, memory_limit=memory, say=stay_quiet), policy=policy), job, sites
+    )
 
 
 def rehearse_study(
-    source: Source, study: Study, policy: Policy, name: str, sites: int | None = None
+    source: Source, study: Study, policy: Policy, name: str, sites: int | None = None, memory: int | None = None
 ) -> tuple[str, list[str]]:
     """The verdict on each analysis, and the names of those that would fail. Each counts in the next one's ledger."""
-    gate, blocks, failed = Gate(site=Site(name=name, source=source, say=stay_quiet), policy=policy), [], []
+    gate, blocks, failed = (
+        Gate(site=Site(name=name, source=source, memory_limit=memory, say=stay_quiet), policy=policy),
+        [],
+        [],
+    )
     gate.private.budget.entries()  # a ledger that is lost stops this too
     gate.rules.ledger.rehearse()
     gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
@@ -114,7 +122,10 @@ def rehearse_study(
 
 def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> str:
     name, policy = gate.site.name, gate.policy
-    table, compiled = gate.site.cleaned(Cleaning.of(job), job.id_of(name) if job.joined else None), compile(job)
+    table, compiled = (
+        gate.site.source.clean(gate.site.head(job.id_of(name) if job.joined else None), Cleaning.of(job)),
+        compile(job),
+    )
     for note in compiled.notes:
         say(note)
     learns = job.source not in (None, name)  # in a transfer run, a party that is not the source
@@ -152,8 +163,7 @@ def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> 
         f" ({kind}: {listing(f'{n} {c:,}' for n, c in each.items())})" for kind, each in kinds.items() if each
     )
     lines = [
-        f"The policy allows this job. It would use {counted(len(rows.train), 'row')} and drop "
-        f"{rows.dropped:,}{causes}.",
+        f"The policy allows this job. It would use {counted(rows.counts[0], 'row')} and drop {rows.dropped:,}{causes}.",
         *[f"The filter {selection.where} excludes {counted(rows.excluded, 'row')}."] * bool(selection.where),
         *(f"This site would work out {name} as {tree}." for name, tree in selection.derived),
         "The overlap with the other parties may be smaller." if job.joined else "Other sites' levels may add terms.",
@@ -181,7 +191,7 @@ def _private_verdict(
 ) -> str:
     gate.rules.check_selection(selection)
     plan, budget, policy = public_plan(job, selection, say).layout.plan, gate.private.budget, gate.policy
-    cost, table = cost_of(job.epsilon or 0.0, job.dp_delta), gate.site.cleaned(selection.cleaning)
+    cost, table = cost_of(job.epsilon or 0.0, job.dp_delta), gate.site.head()
     total = epsilon_of(budget.spent(budget.entries()) + cost, policy.max_delta)
     if record:
         budget.charge(cost, "", "")
@@ -189,12 +199,13 @@ def _private_verdict(
     lines = [
         f"The policy allows this job. It spends ε = {job.epsilon:.3g} at δ = {job.dp_delta:g}, which brings "
         f"this site's total to {total:.3g}.",
-        f"It would use {rows:,} of {counted(len(table), 'row')}. The others are filtered out, incomplete, or "
+        f"It would use {counted(rows, 'row')}. Any others are filtered out, incomplete, or "
         "have a level that is not declared.",
     ]
     for name in selection.sources:
         low, high = ranges(job.bounds).get(key(name), (-np.inf, np.inf))
-        if outside := int(np.count_nonzero((table[name].numbers < low) | (table[name].numbers > high))):
+        columns = (each[name].numbers for each in gate.site.tables(selection.cleaning))
+        if outside := sum(int(np.count_nonzero((each < low) | (each > high))) for each in columns):
             lines.append(f"It would clip {counted(outside, 'value')} of '{name}'.")
     return "\n".join(
         [

@@ -33,6 +33,7 @@ def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: lis
 
 
 def main() -> None:
+    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]  # Arrow would import it, and a site has no use for it
     pyarrow.scalar("")  # Arrow finishes its imports on first use, so let that happen once
     if not (line := sys.stdin.readline()):
         return

@@ -1,8 +1,10 @@
 """Scoring tables on one machine. Files are read just as a site reads them."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ from silofit_client.tables.column import flags
 from silofit_client.tables.options import MISSING_MARKERS
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Cleaning
 from silofit_common.design.stored import in_empty_cells, plan_of
@@ -34,10 +36,15 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
-def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
-    """A table as the model's own sites saw theirs. A marker that the model knows as a level is one."""
+def with_known_markers(model: ModelFile, source: Source) -> Source:
+    """A marker that the model knows as a level is one."""
     known = (level for levels in model.levels.values() for level in levels if level.lower() in (*MISSING_MARKERS, "."))
-    source = replace(source, options=replace(source.options, not_missing=(*source.options.not_missing, *known)))
+    return replace(source, options=replace(source.options, not_missing=(*source.options.not_missing, *known)))
+
+
+def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
+    """A table as the model's own sites saw theirs."""
+    source = with_known_markers(model, source)
     return source.clean(source.read(verbatim), Cleaning.of(model.job.items()))
 
 
@@ -66,12 +73,22 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
     return [replace(joined, unmatched=unmatched, notes=(*joined.notes, *notes * bool(unmatched.any())))]
 
 
-def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False) -> Floats:
+def terms_of(
+    model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False, counts: Counter[str] | None = None
+) -> Floats:
+    """With `counts`, what is wrong with some rows is added up there, instead of said."""
+
+    def tell(rows: Any, trouble: str) -> None:
+        if counts is None:
+            say(f"{table.origin}: {counted(int(rows), 'row')} {trouble}")
+        else:
+            counts[trouble] += int(rows)
+
     if model.needs_every_party and (absent := [name for name in model.columns if name not in table]):
         raise InputError(
             f"No file has the column '{absent[0]}'. This model needs a file from each of {listing(model.sites)}."
         )
-    plan, inputs = plan_of(model), TableInputs(table)
+    plan, inputs = plan_of(model), TableInputs(table, whole=False)
     selection = plan.selection
     with local_faults(table.origin):
         gaps = {name: table[name].is_missing for name in model.columns}
@@ -91,10 +108,10 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
     terms[lacking] = np.nan
     if count := int(lacking.sum()):
         causes = listing(name for name, each in gaps.items() if each.any())
-        say(f"{table.origin}: {counted(count, 'row')} cannot be scored for a missing value in {causes}.")
+        tell(count, f"cannot be scored for a missing value in {causes}.")
     for name, where in undefined.items():
         terms[where] = np.nan
-        say(f"{table.origin}: {counted(int(where.sum()), 'row')} cannot be scored, because {name} is undefined.")
+        tell(int(where.sum()), f"cannot be scored, because {name} is undefined.")
     for values, (name, term) in zip(terms.T, model.terms.items(), strict=False):
         if (
             term.sd
@@ -102,29 +119,24 @@ def terms_of(model: ModelFile, table: Table, say: Say, unseen_as_reference: bool
             and not term.built
             and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd))
         ):
-            say(
-                f"{table.origin}: {counted(int(far), 'row')} with '{name}' over {FAR_SDS} sds from its mean. "
-                "Is it a missing code?"
-            )
+            tell(int(far), f"with '{name}' over {FAR_SDS} sds from its mean. Is it a missing code?")
     if (
         not unseen_as_reference
         and (empty := in_empty_cells(model, RowCells(columns, np.arange(len(table))), columns)).any()
     ):
         terms[empty] = np.nan
-        say(
-            f"{table.origin}: {counted(int(empty.sum()), 'row')} cannot be scored: no training row was in "
-            f"{listing(model.empty_cells)}."
-        )
+        tell(int(empty.sum()), f"cannot be scored: no training row was in {listing(model.empty_cells)}.")
     if table.unmatched is not None:
         terms[table.unmatched] = np.nan
     for name in () if unseen_as_reference else sorted(columns.keys() & model.levels.keys()):
         if (unseen := unknown_levels(columns[name], model.levels[name])).any():
             terms[unseen] = np.nan
-            say(
-                f"{table.origin}: {counted(int(unseen.sum()), 'row')} cannot be scored, because column "
+            tell(
+                int(unseen.sum()),
+                f"cannot be scored, because column "
                 f"'{name}' has a level that "
                 f"training never saw, such as '{columns[name].cell(int(unseen.argmax()))}'. It knows "
-                f"{listing(model.levels[name])}."
+                f"{listing(model.levels[name])}.",
             )
     return terms
 
@@ -147,23 +159,38 @@ def cells_of(source: Source) -> dict[str, list[str]]:
     return cells
 
 
-def scored_rows(
-    model: ModelFile,
-    sources: Sequence[Source],
-    site: str | None,
-    level: float | None,
-    say: Say,
-    *,
-    kind: str = "prediction",
-    where: str | None = None,
-) -> Iterator[Sequence[object]]:
+@dataclass(frozen=True)
+class Scorer:
+    """What `silofit predict` adds to each row, and which rows it keeps."""
+
+    model: ModelFile
+    site: str | None = None
+    level: float | None = None
+    kind: str = "prediction"
+    where: str | None = None
+
+    @property
+    def added(self) -> list[str]:
+        return ["prediction", *(("lower", "upper") if self.level is not None else ())]
+
+    def doubts(self) -> Iterator[str]:
+        if self.model.site_intercepts and self.site is None:
+            yield "The model has an intercept for each site. Without --site, their mean is used."
+        if self.model.random_effects and self.site is None:
+            yield "The model has random effects. Without --site, predictions are for a typical site."
+
+    def scores(self, terms: Floats) -> list[Floats]:
+        ends = () if self.level is None else interval(self.model, terms, self.level, self.site, self.kind)
+        return [predict(self.model, terms, self.site), *ends]
+
+    def wanted(self, table: Table) -> Flags:
+        with local_faults(table.origin):
+            return meeting(TableInputs(table), None if self.where is None else parse_condition(self.where))
+
+
+def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say: Say) -> Iterator[Sequence[object]]:
     """A header, and then each input row with its prediction."""
-    tables = tables_for(model, sources)
-    if model.site_intercepts and site is None:
-        say("The model has an intercept for each site. Without --site, their mean is used.")
-    if model.random_effects and site is None:
-        say("The model has random effects. Without --site, predictions are for a typical site.")
-    added = ["prediction", *(("lower", "upper") if level is not None else ())]
+    tables, added = tables_for(model, sources), scorer.added
     blocks, names = [], dict[str, str]()
     for source, table in zip(sources, tables, strict=False):
         remarks = (
@@ -171,13 +198,8 @@ def scored_rows(
         )
         for note in (*table.notes, *remarks):
             say(note)
-        terms = terms_of(model, table, say)
-        scores = [predict(model, terms, site)]
-        if level is not None:
-            scores += interval(model, terms, level, site, kind)
+        scores, wanted = scorer.scores(terms_of(model, table, say)), np.flatnonzero(scorer.wanted(table))
         cells = cells_of(source)
-        with local_faults(table.origin):
-            wanted = np.flatnonzero(meeting(TableInputs(table), None if where is None else parse_condition(where)))
         names |= {
             key(name): f"input {name}" if key(name) in added else name for name in cells if key(name) not in names
         }

@@ -14,15 +14,20 @@ from silofit_common.files import csv_bytes, write_atomically
 from silofit_common.names import as_number, spell
 
 
-def write_scores(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+def output_endings(path: Path) -> list[str]:
     endings = [each.lower() for each in path.suffixes[-2:]] or [""]
+    if READERS.get(endings[-1], READERS[".csv"]) not in (READERS[".csv"], READERS[".parquet"]):
+        raise InputError(f"--out cannot write {endings[-1]} files. Choose .csv, .tsv, .csv.gz or .parquet.")
+    return endings
+
+
+def write_scores(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    endings = output_endings(path)
     if endings[-1] in (".parquet", ".pq"):
         names, *body = rows
         table = pa.table([_array(cells) for cells in zip(*body, strict=True)], names=list(names))
         pyarrow.parquet.write_table(table, sink := pa.BufferOutputStream())
         data = sink.getvalue().to_pybytes()
-    elif READERS.get(endings[-1], READERS[".csv"]) != READERS[".csv"]:
-        raise InputError(f"--out cannot write {endings[-1]} files. Choose .csv, .tsv, .csv.gz or .parquet.")
     else:
         data = csv_bytes(rows, "\t" if ".tsv" in endings else ",")
     write_atomically(path, gzip.compress(data) if endings[-1] == ".gz" else data)

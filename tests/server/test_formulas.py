@@ -220,7 +220,7 @@ def test_the_flow_table_accounts_for_every_row_and_suppresses_small_counts(tmp_p
         ({"formula": "cost ~ ns(ward, 3)"}, "'ward' is a category"),
         ({"formula": "cost ~ poly(died, 2)"}, "Lower the degree"),
         ({"formula": "cost ~ age", "weights": "ward"}, "must be a number"),
-        ({"formula": "cost ~ factor(home) * factor(educ) * ward"}, "1,000"),
+        ({"formula": "cost ~ factor(home) * factor(educ) * ward * sex"}, "2,000"),
         ({"formula": "sex ~ age"}, "--family binomial"),
         ({"formula": "cost ~ age", "family": "binomial"}, "outside 0 to 1"),
         ({"formula": "visits ~ age", "family": "gamma"}, "not positive"),

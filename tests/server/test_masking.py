@@ -10,9 +10,9 @@ from scipy.stats import chisquare
 import silofit
 from silofit.deploy.authority import Authority, new_site_key
 from silofit_client.release.policy import Policy
-from silofit_common.crypto import ring
 from silofit_common.crypto.keys import derive, key_share, new_pair
 from silofit_common.crypto.kit import Kit
+from silofit_common.crypto.ring import WIDE
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import make_job
 from silofit_common.protocol.envelope import parts_of
@@ -44,8 +44,8 @@ def without_self_masks(wiring):
             Masked.unpack(each.answered["masked"]).vector,
             (Group.unpack(each.asked["group"]).nonce, each.site),
         )
-        size = len(vector) // ring.SLOT_BYTES - 1
-        opened[which] = int.from_bytes(vector) - ring.mask(derive(seeds[which], "self"), size), size
+        size = len(vector) // WIDE.slot_bytes - 1
+        opened[which] = int.from_bytes(vector) - WIDE.mask(derive(seeds[which], "self"), size), size
     return opened
 
 
@@ -61,9 +61,9 @@ def inspect(wiring, truths):
         )
     opened = without_self_masks(wiring)
     for site in wiring.sites:
-        assert looks_uniform(b"".join(ring.to_bytes(*each) for (_, name), each in opened.items() if name == site))
+        assert looks_uniform(b"".join(WIDE.to_bytes(*each) for (_, name), each in opened.items() if name == site))
     masks = [
-        ring.to_bytes(element - ring.encode(np.frombuffer(t)), size)
+        WIDE.to_bytes(element - WIDE.encode(np.frombuffer(t)), size)
         for (element, size), t in zip(opened.values(), truths, strict=True)
     ]
     blocks = [mask[start : start + 16] for mask in masks for start in range(0, len(mask), 16)]
@@ -71,7 +71,7 @@ def inspect(wiring, truths):
     for count in range(1, len(wiring.sites) + 1):
         for subset in itertools.combinations(wiring.sites, count):
             nonces = dict.fromkeys(nonce for nonce, _ in opened)
-            sums = [ring.to_bytes(sum(opened[n, site][0] for site in subset), opened[n, subset[0]][1]) for n in nonces]
+            sums = [WIDE.to_bytes(sum(opened[n, site][0] for site in subset), opened[n, subset[0]][1]) for n in nonces]
             assert looks_uniform(b"".join(sums)) == (count < len(wiring.sites))
 
 

@@ -126,10 +126,10 @@ def test_missing_codes_and_pooled_means_match_pandas(sites):
 
 
 def test_limits_on_terms_and_levels_are_enforced_before_any_matrix():
-    wide = pd.DataFrame({f"c{n}": [f"l{row % 190}" for row in range(400)] for n in range(6)}).assign(y=1.0)
+    wide = pd.DataFrame({f"c{n}": [f"l{row % 190}" for row in range(400)] for n in range(11)}).assign(y=1.0)
     wiring = Wiring({"a": wide})
-    with pytest.raises(InputError, match="1,134 terms, and the limit is 1,000"):
+    with pytest.raises(InputError, match="2,079 terms, and the limit is 2,000"):
         wiring.fit()
     assert "query.means" not in wiring.routes()
-    with pytest.raises(InputError, match="380 levels, and the limit is 200"):
-        Wiring({"a": wide, "b": wide.assign(c0=wide.c0 + "b")}).fit()
+    with pytest.raises(InputError, match="1,140 levels, and the limit is 1000"):
+        Wiring({name: wide.assign(c0=wide.c0 + name) for name in "abcdef"}).fit(features="c0")

@@ -1,10 +1,13 @@
 """Counts of values below thresholds."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
 from silofit_common.arrays import Floats, Ints
+
+MOST_SORTED = 2**19
 
 
 def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, least: int) -> Ints:
@@ -17,8 +20,15 @@ def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, 
         return np.zeros(0, np.int64)
     if least == 1:
         return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
-    edges, means = grouped(np.concatenate(list(pieces)), least)
-    return np.asarray(edges[np.searchsorted(means, thresholds)])
+    counts, held = np.zeros(len(thresholds), np.int64), list[Floats]()
+    for piece in chain(pieces, [None]):
+        held += [] if piece is None else [piece]
+        if piece is None or sum(map(len, held)) > 2 * MOST_SORTED:  # what stays is never a short group
+            values = np.concatenate(held)
+            taken, held = (values, []) if piece is None else (values[:MOST_SORTED], [values[MOST_SORTED:]])
+            edges, means = grouped(taken, least)
+            counts += edges[np.searchsorted(means, thresholds)]
+    return counts
 
 
 def grouped(values: Floats, least: int) -> tuple[Ints, Floats]:

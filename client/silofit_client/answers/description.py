@@ -6,6 +6,7 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below, grouped
+from silofit_client.design.cells import RowCells
 from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
@@ -24,12 +25,8 @@ def group_rows(rows: Rows, request: Describing) -> list[Ints]:
 
 def _places(column: Column, levels: Sequence[str]) -> Ints:
     """Each row's place among the levels, of which the last takes any other. It is -1 where the cell is missing."""
-    own = column.categories
-    places = np.append(np.full(len(own.labels), len(levels) - 1), -1)
-    for index, level in enumerate(levels[:-1]):
-        if (code := own.code_of(level)) >= 0:
-            places[code] = index
-    return np.asarray(places[own.codes])
+    places = RowCells({"": column}, np.arange(len(column.numbers))).places_among("", levels[:-1])
+    return np.where(places == len(levels), -1, places)
 
 
 def _present(rows: Rows, name: str, chosen: Ints) -> Floats:

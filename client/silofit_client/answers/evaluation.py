@@ -1,5 +1,6 @@
 """The answers that close a fit: error totals, the site's own figures, and what standard errors need."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,11 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import gram_of
 from silofit_client.answers.glm import weighted_gram
-from silofit_client.answers.standing import far_columns
-from silofit_client.design.matrix import Block, Design, fold
+from silofit_client.answers.standing import standing
+from silofit_client.design.matrix import Block, fold, held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
-from silofit_common.design.terms import Number
+from silofit_common.maths.triangles import upper
 from silofit_common.protocol.evaluation import (
     Densities,
     Evaluate,
@@ -26,7 +27,6 @@ from silofit_common.protocol.evaluation import (
     Varies,
     far_cure,
 )
-from silofit_common.protocol.request import upper
 from silofit_common.results.metrics import error_sums, metrics_from
 
 
@@ -34,28 +34,30 @@ from silofit_common.results.metrics import error_sums, metrics_from
 def evaluate(site: Site, request: Evaluate) -> Answer:
     plan, loss = request.plan, request.loss
 
-    def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.eta(request.weights)
+    def sums_of(block: Block, eta: Floats) -> dict[str, Any]:
         residuals = loss.link.to_mean(eta) - block.y
         return {
             "loss": block.weigh(loss.value(block.y, eta)).sum(),
             "train": error_sums(residuals, block.y),
         }
 
-    rows, sums = site.rows(plan.selection), fold(sums_of, site.design(plan).blocks())
-    errors = (block.y - loss.link.to_mean(block.eta(request.weights)) for block in site.design(plan).blocks())
-    sums["below"] = count_below(errors, request.edges, request.least)
-    held_out = rows.with_known_levels(plan.levels, rows.test if request.held_out else rows.test[:0])
-    sums["test"] = fold(sums_of, Design(rows, held_out, plan, site.name).blocks())["train"]
-    totals = fold(
-        lambda cells: {
-            t.name: v.sum() for t, v in zip(plan.terms, plan.filled(cells), strict=True) if isinstance(t, Number)
-        },
-        rows.cells(),
-    )
-    means = {name: float(total) / len(rows.train) for name, total in totals.items()}
-    means[str(plan.selection.target)] = float(sums["train"][3]) / len(rows.train) + plan.offset
-    far = far_columns(rows, plan, request.pooled) if request.pooled else ()
+    rows, design = site.rows(plan.selection), site.design(plan)
+    parts: list[dict[str, Any]] = []
+
+    def errors() -> Iterator[Floats]:
+        """One pass serves the totals and the histogram."""
+        for block in design.blocks(coded=True):
+            parts.append(sums_of(block, eta := block.eta(request.weights)))
+            yield block.y - loss.link.to_mean(eta)
+
+    below = count_below(pieces := errors(), request.edges, request.least)
+    deque(pieces, maxlen=0)
+    held_out = held_out_blocks(rows, plan, site.name, request.held_out)
+    sums: dict[str, Any] = fold(dict, parts) | {
+        "below": below,
+        "test": fold(lambda b: sums_of(b, b.eta(request.weights)), held_out)["train"],
+    }
+    means, far = standing(rows, plan, request.pooled)
     for name in far:
         site.tell(f"column '{name}' lies far from the other sites' values. {far_cure(name)}")
     summary = Summary(
@@ -81,8 +83,10 @@ def sandwich(site: Site, request: Sandwich) -> Answer:
     parts = (block.z * scores(request, block)[:, None] for block in design.blocks())
     if request.clusters is None:
         return Answer(fold(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
-    codes = design.rows.clusters[design.chosen] if request.clusters == "column" else np.zeros(len(design), np.int64)
-    names, codes = np.unique(codes, return_inverse=True)
+    if request.clusters == "site":
+        total = sum(part.sum(axis=0) for part in parts)
+        return Answer({"sandwich": upper(np.outer(total, total)), "clusters": 1})
+    names, codes = np.unique(design.rows.clusters[design.chosen], return_inverse=True)
     totals, start = np.zeros((len(names), request.plan.width)), 0
     for part in parts:
         np.add.at(totals, codes[start : (start := start + len(part))], part)

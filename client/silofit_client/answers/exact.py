@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.matrix import Block, fold
+from silofit_client.design.matrix import Block, fold, gram_with
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
-from silofit_common.protocol.request import upper
+from silofit_common.maths.triangles import upper
 from silofit_common.protocol.training import Fold, Gram, Newton, Trials
 
 
 def gram_of(blocks: Iterable[Block]) -> Floats:
     """[Z y]'[Z y]"""
-    plain = map(Block.as_plain, blocks)
-    total = fold(lambda block: {"zz": block.z.T @ block.z, "yz": block.y @ block.z, "yy": block.y @ block.y}, plain)
+
+    def sums_of(block: Block) -> dict[str, Any]:
+        y = block.y if block.offset is None else block.y - block.offset
+        return {"zz": gram_with(block.z, block.w), "yz": block.weigh(y) @ block.z, "yy": block.weigh(y) @ y}
+
+    total = fold(sums_of, blocks)
     return np.block([[total["zz"], total["yz"][:, None]], [total["yz"], total["yy"]]])
 
 
@@ -29,7 +33,8 @@ def gram(site: Site, request: Gram) -> Answer:
     sums = {
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
         "gram": [
-            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep))) for keep in parts
+            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep, coded=True)))
+            for keep in parts
         ],
     }
     return Answer(sums)

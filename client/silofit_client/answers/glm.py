@@ -1,18 +1,20 @@
 """Answers for generalised linear models."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.design.matrix import Block, Design, fold
+from silofit_client.design.matrix import Block, fold, gram_with, held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.triangles import upper
 from silofit_common.protocol.evaluation import Information, Likelihood, Ranks
-from silofit_common.protocol.request import FaultError, upper
+from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.training import Irls
 
 
@@ -24,8 +26,7 @@ def _family(loss: Loss) -> Family:
 
 def weighted_gram(z: Floats, weights: Floats) -> Floats:
     """The upper triangle. The weights are not negative."""
-    rooted = z * np.sqrt(np.maximum(weights, 0.0))[:, None]
-    return upper(rooted.T @ rooted)
+    return upper(gram_with(z, weights))
 
 
 def working_weights(request: Irls, block: Block, eta: Floats) -> tuple[Floats, Floats]:
@@ -50,7 +51,7 @@ def irls(site: Site, request: Irls) -> Answer:
             "hessian": weighted_gram(block.z, weights),
         }
 
-    sums = fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold)))
+    sums = fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), coded=True))
     if all((np.abs(each) < 1e60).all() for each in sums.values()):
         return Answer(sums | {"outside": 0})
     return Answer({name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1})
@@ -62,7 +63,7 @@ def information(site: Site, request: Information) -> Answer:
         weights = _family(request.loss).information(block.y, block.eta(request.weights))
         return {"information": weighted_gram(block.z, block.weigh(weights))}
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks()))
+    return Answer(fold(sums_of, site.design(request.plan).blocks(coded=True)))
 
 
 @answers(Likelihood)
@@ -79,18 +80,20 @@ def likelihood(site: Site, request: Likelihood) -> Answer:
             "impure": loss.known_dispersion and bool((y % 1).any()),
         }
 
-    sums = fold(sums_of, site.design(request.plan).blocks())
+    sums = fold(sums_of, site.design(request.plan).blocks(coded=True))
     return Answer(sums | {"impure": bool(sums["impure"])})
 
 
 @answers(Ranks)
 def ranks(site: Site, request: Ranks) -> Answer:
-    plan, rows = request.plan, site.rows(request.plan.selection)
-    held_out = rows.with_known_levels(plan.levels, rows.test if request.held_out else rows.test[:0])
-    counts = np.zeros((2, 2, len(request.thresholds)))
-    for part, design in zip(counts, (site.design(plan), Design(rows, held_out, plan, site.name)), strict=True):
-        fitted = np.concatenate([request.loss.link.to_mean(block.eta(request.weights)) for block in design.blocks()])
-        classes = [fitted[rows.target(design.chosen) == outcome] for outcome in (0, 1)]
-        if not any(0 < len(each) < request.least for each in classes):
-            part[:] = [count_below([each], request.thresholds, request.least if len(each) else 1) for each in classes]
+    plan, rows, counts = request.plan, site.rows(request.plan.selection), np.zeros((2, 2, len(request.thresholds)))
+    sources = (
+        partial(site.design(plan).blocks, coded=True),
+        partial(held_out_blocks, rows, plan, site.name, request.held_out),
+    )
+    for part, blocks in zip(counts, sources, strict=True):
+        for outcome in (0, 1):
+            fitted = (request.loss.link.to_mean(b.eta(request.weights)[b.y == outcome]) for b in blocks())
+            part[outcome] = count_below(fitted, request.thresholds, request.least)
+        part *= not any(0 < each < request.least for each in part.max(axis=1))
     return Answer({"ranks": counts})

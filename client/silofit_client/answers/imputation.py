@@ -2,8 +2,8 @@
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.site import Site
+from silofit_common.maths.triangles import upper
 from silofit_common.protocol.imputation import Chained
-from silofit_common.protocol.request import upper
 
 
 @answers(Chained)

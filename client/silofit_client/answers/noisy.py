@@ -11,9 +11,10 @@ from silofit_client.design.matrix import Block, fold
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Public
+from silofit_common.maths.triangles import upper
 from silofit_common.names import key
 from silofit_common.protocol.noisy import BINS, NoisyGradient, NoisyGram, NoisyTally
-from silofit_common.protocol.request import FaultError, upper
+from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import ColumnNames, PrivateHello
 
 
@@ -22,7 +23,7 @@ def private_hello(site: Site, request: PrivateHello) -> Answer:
     if site.greeted:
         site.forget()
     site.greeted = True
-    if request.anchor not in (table := site.table()):  # then what looks like a header may be somebody's row
+    if request.anchor not in (table := site.head()):  # then what looks like a header may be somebody's row
         raise FaultError("input", f"its table has no column '{request.anchor}'")
     return Answer(clear=ColumnNames(names=tuple(table.names)), offer_key=request.secure)
 
@@ -79,4 +80,6 @@ def noisy_tally(site: Site, request: NoisyTally) -> Answer:
             sums[f"of {name}"] = np.column_stack([table(bins, BINS), *moments])
         return sums
 
-    return Answer(fold(sums_of, bounded_cells(site.cleaned(plan.selection.cleaning), plan)))
+    return Answer(
+        fold(sums_of, (cells for table in site.tables(plan.selection.cleaning) for cells in bounded_cells(table, plan)))
+    )

@@ -13,9 +13,9 @@ from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.triangles import symmetric, upper_size
 from silofit_common.protocol.centres import Estimates, OwnEstimates, Without
 from silofit_common.protocol.evaluation import Sandwich
-from silofit_common.protocol.request import symmetric, upper_size
 
 MOST_STEPS = 30
 FEWEST_ROWS, FEWEST_PER_TERM = 10, 3

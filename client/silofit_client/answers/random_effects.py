@@ -11,8 +11,8 @@ from silofit_client.answers.exact import gram_of
 from silofit_client.design.matrix import Block
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.maths.triangles import upper
 from silofit_common.protocol.centres import Effects, Laplace, OwnEffects, Profile, RandomRequest
-from silofit_common.protocol.request import upper
 
 MOST_STEPS, STEP = 100, 1e-4
 

@@ -1,11 +1,15 @@
 """Whether a site's values lie so far from the others' that its unit or its coding is likely another."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from silofit_client.design.cells import RowCells
+from silofit_client.design.matrix import fold
 from silofit_client.design.rows import Rows
 from silofit_common.design.plan import Plan
+from silofit_common.design.terms import Number
 from silofit_common.protocol.evaluation import Pooled
 
 FEWEST_ROWS = 10
@@ -13,17 +17,34 @@ SPREADS_APART = 1.5
 SMALLEST_FACTOR = 2.0
 
 
-def far_columns(rows: Rows, plan: Plan, pooled: Pooled) -> tuple[str, ...]:
-    """The others' mean and sd follow from the pooled ones and the site's own."""
-    own, others, far = len(rows.train), pooled.rows - len(rows.train), []
-    names = [term.name if term.scaled else None for term in plan.terms] + [plan.selection.target]
+def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, float], tuple[str, ...]]:
+    """The site's mean of each number, and those that lie far. The others' mean and sd follow from the pooled ones."""
+    names = [term.name if isinstance(term, Number) else None for term in plan.terms] + [plan.selection.target]
+    centres = {
+        name: centre
+        for name, centre in zip(
+            names, np.append(plan.fill, plan.offset) if pooled is None else pooled.mean, strict=True
+        )
+        if name
+    }
+
+    def sums_of(cells: RowCells) -> dict[str, Any]:
+        deviations = (cells.numbers(name) - centre for name, centre in centres.items())
+        filled = map(np.nan_to_num, deviations) if rows.selection.missing == "mean" else deviations
+        return {name: (each.sum(), each @ each) for name, each in zip(centres, filled, strict=True)}
+
+    own, sums = rows.counts[0], fold(sums_of, rows.cells())
+    means = {name: float(centre + sums[name][0] / own) for name, centre in centres.items()}
+    return means, () if pooled is None else _far_columns(rows, names, sums, pooled)
+
+
+def _far_columns(rows: Rows, names: list[str | None], sums: dict[str, Any], pooled: Pooled) -> tuple[str, ...]:
+    own, others, far = rows.counts[0], pooled.rows - rows.counts[0], []
     for name, mean, sd in zip(names, pooled.mean.tolist(), pooled.sd.tolist(), strict=True):
-        if name not in rows.columns or not sd or min(own, others) < FEWEST_ROWS:
+        if name is None or not sd or min(own, others) < FEWEST_ROWS:
             continue
-        values = np.concatenate([cells.numbers(name) for cells in rows.cells()]) - mean
-        if rows.selection.missing == "mean":
-            values[np.isnan(values)] = 0.0
-        shift, squares = float(values.mean()), float(values @ values)
+        shift, squares = float(sums[name][0]) / own, float(sums[name][1])
+        values = rows.columns[name].numbers[rows.train[:1000]] - mean
         their_shift = -shift * own / others
         spread = math.sqrt(max(squares / own - shift**2, 0.0))
         their_spread = math.sqrt(max((pooled.rows * sd**2 - squares) / others - their_shift**2, 0.0))
@@ -34,7 +55,11 @@ def far_columns(rows: Rows, plan: Plan, pooled: Pooled) -> tuple[str, ...]:
         rescaled = (
             apart > 0.7 and not 1 / SMALLEST_FACTOR < factor < SMALLEST_FACTOR and 2 / 3 < by_means / factor < 1.5
         )
-        recoded = apart > 0.7 and len(ends := np.unique(values[:1000])) == 2 and not ends[0] <= their_shift <= ends[1]
+        recoded = (
+            apart > 0.7
+            and len(ends := np.unique(values[~np.isnan(values)])) == 2
+            and not ends[0] <= their_shift <= ends[1]
+        )
         if apart > SPREADS_APART or rescaled or recoded:
             far.append(str(name))
     return tuple(far)

@@ -1,6 +1,5 @@
 """Answers that open a run, describe the columns, and close it."""
 
-from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,16 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
+from silofit_client.design.cells import RowCells
+from silofit_client.design.coded import FEWEST_LEVELS
 from silofit_client.design.derived import unmatched_words
 from silofit_client.design.matrix import fold
+from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.design.terms import Cells
+from silofit_common.design.terms import Cells, Level, Term
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
 from silofit_common.job import recodings
@@ -49,7 +51,7 @@ def hello(site: Site, request: Hello) -> Answer:
     if site.greeted:  # the last run never ended, and this is a new one
         site.forget()
     site.greeted = True
-    table = site.table(request.anchor if request.joined else None)
+    table = site.head(request.anchor if request.joined else None)
     if request.anchor not in table:
         # Without it, what looks like a header may be somebody's row. So the names stay here.
         text = f"its table has no column '{request.anchor}'"
@@ -63,7 +65,7 @@ def hello(site: Site, request: Hello) -> Answer:
             if near
             else f"{table.origin} has {listing(table.names, 30)}. If that is no header, give --header-row.",
         )
-    table = site.cleaned(request.cleaning, request.anchor if request.joined else None)
+    table = site.source.clean(table, request.cleaning, site.na)
     return Answer(clear=declared_columns(table), offer_key=request.secure)
 
 
@@ -74,12 +76,10 @@ def declared_columns(table: Table) -> Columns:
 @answers(Declare)
 def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
-    rows, table = site.rows(selection), site.table(selection.id_column)
-    codes = (code.partition("=") for code in selection.cleaning.na)
-    used = set(map(key, rows.sources))
+    rows = site.rows(selection)
     declaration = Declaration(
-        rows=len(rows.train),
-        held_out=len(rows.test),
+        rows=rows.counts[0],
+        held_out=rows.counts[1],
         dropped=rows.dropped,
         missing=rows.missing,
         levels={
@@ -89,11 +89,23 @@ def declare(site: Site, request: Declare) -> Answer:
         if selection.describes
         else rows.levels,
         digest=rows.digest,
-        filled={name: n for name, column in rows.columns.items() if (n := int(column.is_missing[rows.train].sum()))}
-        if selection.missing == "mean" and not selection.describes
-        else {},
+        filled=rows.gaps if selection.missing == "mean" and not selection.describes else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
-        unmatched_codes=tuple(
+        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column)),
+        excluded=rows.excluded,
+        undefined=rows.undefined,
+        least=request.least,
+        labels={name: column.label for name, column in rows.sources.items() if column.label},
+    )
+    return Answer(clear=_without_small_counts(declaration) if selection.strict else declaration)
+
+
+def _unmatched(rows: Rows, table: Table) -> tuple[str, ...]:
+    selection = rows.selection
+    codes = (code.partition("=") for code in selection.cleaning.na)
+    used = set(map(key, rows.sources))
+    return (
+        tuple(
             f"{name}={value}" for name, _, value in codes if key(name) in used and not table[name].holding(value).any()
         )
         + tuple(
@@ -102,13 +114,8 @@ def declare(site: Site, request: Declare) -> Answer:
             for old in changes
             if name in used and not table[name].holding(old).any()
         )
-        + tuple(unmatched_words(rows.inputs.table, selection)),
-        excluded=rows.excluded,
-        undefined=rows.undefined,
-        least=request.least,
-        labels={name: column.label for name, column in rows.sources.items() if column.label},
+        + tuple(unmatched_words(rows.inputs.table, selection))
     )
-    return Answer(clear=_without_small_counts(declaration) if selection.strict else declaration)
 
 
 def _without_small_counts(whole: Declaration) -> Declaration:
@@ -128,42 +135,82 @@ def verify(site: Site, request: Verify) -> Answer:
     return Answer(digest=site.rows(request.selection).digest, offer_key=request.secure)
 
 
-def _with_target(plan: Plan, terms: Iterable[Floats], cells: Cells) -> Iterator[Floats]:
-    yield from terms
-    yield np.zeros(len(cells)) if plan.selection.target is None else cells.numbers(plan.selection.target)
+def _level_counts(plan: Plan, cells: RowCells) -> dict[Term, tuple[int, int]]:
+    """For a design of many levels: the rows that have each, and those in which its column is missing."""
+    found: dict[Term, tuple[int, int]] = {}
+    for column, levels in plan.levels.items() if sum(map(len, plan.levels.values())) > FEWEST_LEVELS else ():
+        counts = np.bincount(cells.places_among(column, levels), minlength=len(levels) + 2).tolist()
+        found |= {
+            Level(column=column, level=level): (count, counts[-1]) for level, count in zip(levels, counts, strict=False)
+        }
+    return found
+
+
+def _target(plan: Plan, cells: Cells) -> Floats:
+    return np.zeros(len(cells)) if plan.selection.target is None else cells.numbers(plan.selection.target)
 
 
 @answers(Means)
 def means(site: Site, request: Means) -> Answer:
-    def sums_of(cells: Cells) -> dict[str, Any]:
-        counts, totals = [], []
-        for values in _with_target(request.plan, (term.values(cells) for term in request.plan.terms), cells):
-            gaps = np.isnan(values)
-            counts.append(len(values) - np.count_nonzero(gaps))
-            totals.append((values[~gaps] if gaps.any() else values).sum())
-        return {"counts": counts, "totals": totals}
+    plan = request.plan
 
-    rows, weighted = site.rows(request.plan.selection), []
-    if request.sums()["weighted"].shape[0]:
-        w, offsets = (
-            np.full(len(rows.train), v) if each is None else each[rows.train]
-            for each, v in ((rows.weights, 1.0), (rows.offsets, 0.0))
+    def count_and_total(values: Floats) -> tuple[float, float]:
+        if not np.isnan(total := values.sum()):
+            return len(values), total
+        return len(values := values[~np.isnan(values)]), values.sum()
+
+    def sums_of(cells: RowCells) -> dict[str, Any]:
+        levels = _level_counts(plan, cells)
+        each = [
+            (len(cells) - levels[t][1], levels[t][0]) if t in levels else count_and_total(t.values(cells))
+            for t in plan.terms
+        ]
+        return dict(
+            zip(("counts", "totals"), zip(*each, count_and_total(_target(plan, cells)), strict=True), strict=True)
         )
-        weighted = [w.sum(), w @ rows.target(rows.train), w @ offsets]
-    return Answer(fold(sums_of, rows.cells()) | {"weighted": weighted})
+
+    def weighted(part: Rows) -> dict[str, Any]:
+        w, offsets = (
+            np.full(len(part.train), v) if each is None else each[part.train]
+            for each, v in ((part.weights, 1.0), (part.offsets, 0.0))
+        )
+        return {"weighted": [w.sum(), w @ part.target(part.train), w @ offsets]}
+
+    rows = site.rows(plan.selection)
+    return Answer(
+        fold(sums_of, rows.cells())
+        | (fold(weighted, rows.parts()) if request.sums()["weighted"].shape[0] else {"weighted": ()})
+    )
 
 
 @answers(Spread)
 def spread(site: Site, request: Spread) -> Answer:
+    """A missing cell is filled with the mean, so it deviates by nothing."""
     plan = request.plan
 
-    def sums_of(cells: Cells) -> dict[str, Any]:
-        totals, squares = [], []
-        for values, mean in zip(_with_target(plan, plan.filled(cells), cells), [*plan.fill, plan.offset], strict=True):
-            deviations = values - mean
-            totals.append(deviations.sum())
-            squares.append(deviations @ deviations)
-        return {"totals": totals, "squares": squares}
+    def of_values(values: Floats, mean: float) -> tuple[float, float]:
+        if np.isnan(total := (deviations := values - mean).sum()):
+            total = (deviations := np.nan_to_num(deviations)).sum()
+        return total, float(deviations @ deviations)
+
+    def of_level(ones: int, zeros: int, mean: float) -> tuple[float, float]:
+        return ones * (1 - mean) - zeros * mean, ones * (1 - mean) ** 2 + zeros * mean**2
+
+    def sums_of(cells: RowCells) -> dict[str, Any]:
+        levels = _level_counts(plan, cells)
+        each = [
+            of_level(levels[t][0], len(cells) - sum(levels[t]), mean)
+            if t in levels
+            else of_values(t.values(cells), mean)
+            for t, mean in zip(plan.terms, plan.fill.tolist(), strict=True)
+        ]
+        return dict(
+            zip(
+                ("totals", "squares"),
+                zip(*each, of_values(_target(plan, cells), plan.offset), strict=True),
+                strict=True,
+            )
+        )
 
     return Answer(fold(sums_of, site.rows(plan.selection).cells()))
 

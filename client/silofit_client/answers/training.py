@@ -1,5 +1,7 @@
 """Answers of the round-based strategies."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,16 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
 from silofit_client.design.matrix import Block, Design, fold
 from silofit_client.site import Site
-from silofit_client.training.descent import Descent, train
+from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
 from silofit_common.arrays import Floats
 from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.training import CURVATURE_GRID, Controls, Curvature, Effort, Measure, Train
+from silofit_common.protocol.request import FaultError
+from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
 from silofit_common.seeds import generator
+
+LARGEST_STREAMED_BATCH = 512  # a block has at least this many rows
 
 
 @answers(Curvature)
@@ -37,25 +42,37 @@ def measure(site: Site, request: Measure) -> Answer:
         }
 
     design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
-    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep))
-    return Answer(fold(sums_of, design.blocks(keep)) | {"below": count_below(sizes, request.thresholds, request.least)})
+    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep, coded=True))
+    return Answer(
+        fold(sums_of, design.blocks(keep, coded=True))
+        | {"below": count_below(sizes, request.thresholds, request.least)}
+    )
 
 
 @answers(Train)
 def train_locally(site: Site, request: Train) -> Answer:
-    design, loss = site.design(request.plan), request.loss
-    rows, step = design.whole, request.step
-    eta, batch_size = rows.eta(request.weights), min(request.batch_size or len(rows), len(rows))
+    design, loss, step = site.design(request.plan), request.loss, request.step
+    rows, batch_size = len(design), min(request.batch_size or len(design), len(design))
+    if not design.fits and not 0 < request.batch_size <= LARGEST_STREAMED_BATCH:
+        reason = f"on a table that is larger than the site's memory, a batch may have {LARGEST_STREAMED_BATCH} rows"
+        raise FaultError("input", f"{reason}. Lower --batch-size, or use --strategy fedsgd")
+
+    def blocks() -> Iterable[Block]:
+        return [design.whole] if design.fits else design.blocks()
+
+    def gradient_at(weights: Floats, at: Loss) -> Floats:
+        return np.asarray(sum(b.weigh(at.gradient(b.y, b.eta(weights))) @ b.z for b in blocks()))
+
     if request.reach:
-        safe = 1 / (max(_curvature(design, loss, eta, batch_size, step), 1e-300) / step + request.mu)
-        step = min(safe, request.reach * step * batch_size / (request.epochs * len(rows)))
+        safe = 1 / (max(_curvature(design, blocks(), request, batch_size), 1e-300) / step + request.mu)
+        step = min(safe, request.reach * step * batch_size / (request.epochs * rows))
     drift, control = request.pooled_gradient, np.zeros(0)
-    if request.controls:
-        own = _control_variate(rows, loss, request.controls, site.name)
-        drift, control = (
-            request.controls.pooled - own,
-            rows.weigh(loss.gradient(rows.y, eta)) @ rows.z - len(rows) * own,
-        )
+    if controls := request.controls:
+        own = np.zeros_like(controls.pooled)
+        if site.name in controls.last:
+            point = controls.points[controls.last[site.name]]
+            own = gradient_at(point[:-1], loss.rescaled(float(point[-1]))) / rows
+        drift, control = controls.pooled - own, gradient_at(request.weights, loss) - rows * own
     descent = Descent(
         loss=loss,
         step=step,
@@ -63,31 +80,41 @@ def train_locally(site: Site, request: Train) -> Answer:
         penalty=Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
         anchor=request.weights,
         mu=request.mu,
-        baseline=None if request.pooled_gradient is None else loss.gradient(rows.y, eta),
         drift=drift,
         device=site.device,
     )
+
+    def descent_on(block: Block) -> Descent:
+        corrects = request.pooled_gradient is not None
+        return replace(descent, baseline=loss.gradient(block.y, block.eta(request.weights))) if corrects else descent
+
     random = generator(request.plan.selection.seed, "train", site.name, request.round)
-    epochs = request.stragglers.get(site.name, request.epochs)
-    weights, partial = train(site.backend or request.backend, rows, descent, epochs, random, request.budget)
-    below = count_below([np.abs(eta - rows.y)], request.thresholds, request.least) if request.thresholds else ()
-    sums = {"rows": len(rows), "loss": rows.weigh(loss.value(rows.y, eta)).sum(), "below": below, "control": control}
-    return Answer(sums | {"weights": len(rows) * weights}, Effort(partial=partial))
+    epochs, backend = request.stragglers.get(site.name, request.epochs), site.backend or request.backend
+    if request.any_backend and not site.backend and not is_installed(backend):
+        backend = "numpy"
+    if design.fits:
+        weights, partial = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
+    else:
+        pieces = ((block, descent_on(block)) for _ in range(epochs) for block in design.shuffled(random))
+        weights, partial = train_in_blocks(backend, pieces, request.weights, random, request.budget)
+    sums = {
+        "rows": rows,
+        "loss": sum(block.weigh(loss.value(block.y, block.eta(request.weights))).sum() for block in blocks()),
+        "below": count_below(
+            (np.abs(b.residuals(request.weights)) for b in blocks()), request.thresholds, request.least
+        ),
+        "control": control,
+    }
+    return Answer(sums | {"weights": rows * weights}, Effort(partial=partial))
 
 
-def _curvature(design: Design, loss: Loss, eta: Floats, batch_size: int, step: float) -> float:
-    """In units of 1/`step`. A family's curvature depends on the fit, so it is taken where the round starts."""
-    if not isinstance(loss, Family):
+def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:
+    """In units of 1/step. A family's curvature depends on the fit, so it is taken where the round starts."""
+    if not isinstance(request.loss, Family):
         return design.curvature(batch_size)
-    rows, each = design.whole, np.maximum(loss.information(design.whole.y, eta) * step, 0.5)
-    largest = rows.weigh(each * np.einsum("ij,ij->i", rows.z, rows.z)).max()
-    return float(design.curvature(0) * each.mean() + largest / batch_size)
-
-
-def _control_variate(rows: Block, loss: Loss, controls: Controls, site: str) -> Floats:
-    if site not in controls.last:
-        return np.zeros_like(controls.pooled)
-    *weights, scale = controls.points[controls.last[site]].tolist()
-    return np.asarray(
-        rows.weigh(loss.rescaled(scale).gradient(rows.y, rows.eta(np.array(weights)))) @ rows.z / len(rows)
-    )
+    total = largest = 0.0
+    for block in blocks:
+        each = np.maximum(request.loss.information(block.y, block.eta(request.weights)) * request.step, 0.5)
+        total += each.sum()
+        largest = max(largest, block.weigh(each * np.einsum("ij,ij->i", block.z, block.z)).max(initial=0.0))
+    return float(design.curvature(0) * total / len(design) + largest / batch_size)

@@ -27,6 +27,15 @@ class RowCells:
         codes = categories.codes[self._rows]
         return np.where(codes == -1, np.nan, codes == categories.code_of(level))
 
+    def places_among(self, column: str, levels: Sequence[str]) -> Ints:
+        """Each row's place among the levels. The next place is for any other level, and the last for a missing cell."""
+        categories = self._columns[column].categories
+        places = np.append(np.full(len(categories.labels), len(levels)), len(levels) + 1)
+        for place, level in enumerate(levels):
+            if (code := categories.code_of(level)) >= 0:
+                places[code] = place
+        return np.asarray(places[categories.codes[self._rows]])
+
 
 def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[RowCells]:
     """There is always a block, if only an empty one."""

@@ -21,6 +21,7 @@ from silofit_common.protocol.request import FaultError
 @dataclass
 class TableInputs:
     table: Table
+    whole: bool = True  # false for one batch of a table
     _numbers: dict[str, Floats] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -42,7 +43,7 @@ class TableInputs:
         return self._numbers[column]
 
     def coded(self, column: str) -> Coded:
-        refuse_ids(self.table, found := usable_column(self.table, column, categorical=True))
+        refuse_ids(self.table, found := usable_column(self.table, column, categorical=True), self.whole)
         return Coded(found.categories.codes, found.categories.labels)
 
     def among(self, column: str, values: Sequence[str]) -> Floats:

@@ -1,16 +1,18 @@
 """The design of a plan over some rows, block by block."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from silofit_client.design.cells import RowCells
+from silofit_client.design.coded import CodedMatrix, Coding
 from silofit_client.design.rows import Rows
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Plan
+from silofit_common.protocol.request import FaultError
 
 BLOCK_CELLS = 2**18
 MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
@@ -54,34 +56,83 @@ def block_slices(rows: int, width: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class Design:
+    """Over the `chosen` rows. If the rows are large, it is over all the training rows, unless it is `sampled`."""
+
     rows: Rows
     chosen: Ints
     plan: Plan
     site: str = ""
+    sampled: bool = False
+    room: int | None = None  # the cells that it may keep in memory
+
+    @property
+    def _in_parts(self) -> bool:
+        return bool(self.rows.large) and not self.sampled
 
     def __len__(self) -> int:
-        return len(self.chosen)
+        return self.rows.counts[0] if self._in_parts else len(self.chosen)
 
-    def blocks(self, keep: Flags | None = None, hold: bool = True) -> Iterator[Block]:
-        """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit."""
-        kept = "whole" in vars(self) or (hold and len(self) * self.plan.width <= MOST_KEPT_CELLS)
-        for piece in block_slices(len(self), self.plan.width):
-            block = self.whole.take(piece) if kept else self._build(piece)
-            yield block if keep is None else block.take(keep[piece])
+    @property
+    def fits(self) -> bool:
+        """Whether `whole` may be used."""
+        return not self._in_parts and (self.room is None or len(self) * self.plan.width <= self.room)
+
+    @cached_property
+    def _coding(self) -> Coding | None:
+        return Coding.of(self.plan)
+
+    @cached_property
+    def _kept(self) -> list[Block]:
+        return []
+
+    def _pieces(self, width: int, random: np.random.Generator | None = None) -> Iterator[tuple[Rows, Ints]]:
+        parts = self.rows.large.parts(random) if self.rows.large and self._in_parts else [self.rows]
+        for rows in parts:
+            chosen = rows.train if self._in_parts else self.chosen
+            pieces = list(block_slices(len(chosen), width))
+            for index in random.permutation(len(pieces)) if random else range(len(pieces)):
+                yield rows, chosen[pieces[index]]
+
+    def blocks(self, keep: Flags | None = None, hold: bool = True, coded: bool = False) -> Iterator[Block]:
+        """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
+
+        With `coded`, a block's z may be a CodedMatrix.
+        """
+        start, width = 0, self.plan.width
+        if coded and self._coding:
+            blocks = self._kept or (self._build(*each, self._coding) for each in self._pieces(self._coding.dense.width))
+            if not self._kept and not self._in_parts:
+                self._kept.extend(blocks := list(blocks))
+        elif "whole" in vars(self) or (hold and self.fits and len(self) * width <= MOST_KEPT_CELLS):
+            blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
+        else:
+            blocks = (self._build(*each) for each in self._pieces(width))
+        for block in blocks:
+            yield block if keep is None else block.take(keep[start : (start := start + len(block))])
+
+    def shuffled(self, random: np.random.Generator) -> Iterator[Block]:
+        """For training on more than memory holds: the blocks in a random order."""
+        for rows, chosen in self._pieces(self.plan.width, random):
+            block = self._build(rows, chosen)
+            yield replace(block, z=np.ascontiguousarray(block.z))
 
     @cached_property
     def whole(self) -> Block:
         """For work that needs the rows in any order, as mini-batches do."""
-        whole = self._with(np.empty((len(self), self.plan.width)), self.chosen)
+        if self._in_parts:
+            raise FaultError(
+                "input", "this job needs the whole table in memory, and it is larger than the site's --memory"
+            )
+        whole = self._with(self.rows, np.empty((len(self), self.plan.width)), self.chosen)
         for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):
-            whole.z[piece] = self._build(piece).z
+            whole.z[piece] = self.plan.block(RowCells(self.rows.columns, self.chosen[piece]), self.site)
         return whole
 
     @cached_property
     def _extremes(self) -> tuple[float, float]:
         gram, largest = np.zeros((self.plan.width,) * 2), 0.0
         for z in (block.as_plain().z for block in self.blocks()):
-            gram, largest = gram + z.T @ z, max(largest, np.einsum("ij,ij->i", z, z).max())
+            gram, largest = gram + z.T @ z, max(largest, np.einsum("ij,ij->i", z, z).max(initial=0.0))
         return np.linalg.eigvalsh(gram / len(self))[-1], largest
 
     def curvature(self, batch_size: int) -> float:
@@ -89,12 +140,13 @@ class Design:
         top, largest_row = self._extremes
         return top + largest_row / batch_size if 0 < batch_size < len(self) else top
 
-    def _build(self, piece: slice) -> Block:
-        chosen = self.chosen[piece]
-        return self._with(self.plan.block(RowCells(self.rows.columns, chosen), self.site), chosen)
+    def _build(self, rows: Rows, chosen: Ints, coding: Coding | None = None) -> Block:
+        cells = RowCells(rows.columns, chosen)
+        return self._with(
+            rows, cast(Floats, coding.matrix(cells, self.site)) if coding else self.plan.block(cells, self.site), chosen
+        )
 
-    def _with(self, z: Floats, chosen: Ints) -> Block:
-        rows = self.rows
+    def _with(self, rows: Rows, z: Floats, chosen: Ints) -> Block:
         weights = None if rows.weights is None else rows.weights[chosen] / self.plan.mean_weight
         return Block(
             z, rows.target(chosen) - self.plan.offset, weights, None if rows.offsets is None else rows.offsets[chosen]
@@ -108,3 +160,18 @@ def fold(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece])
     for part in parts:
         total = {name: np.add(each, part[name]) for name, each in total.items()}
     return total
+
+
+def gram_with(z: Floats, weights: Floats | None) -> Floats:
+    """z'·diag(weights)·z, for weights that are not negative."""
+    if isinstance(coded := cast(object, z), CodedMatrix):
+        return coded.gram(weights)
+    rooted = z if weights is None else z * np.sqrt(np.maximum(weights, 0.0))[:, None]
+    return rooted.T @ rooted
+
+
+def held_out_blocks(rows: Rows, plan: Plan, site: str, wanted: bool = True) -> Iterator[Block]:
+    """Those whose levels the plan knows. There is always a block, if only an empty one."""
+    for part in rows.parts() if wanted and rows.counts[1] else [rows]:
+        chosen = part.with_known_levels(plan.levels, part.test if wanted else part.test[:0])
+        yield from Design(part, chosen, plan, site, sampled=True).blocks(hold=False)

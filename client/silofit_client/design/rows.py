@@ -2,11 +2,13 @@
 
 import hmac
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from silofit_client.design.cells import RowCells, in_blocks, unknown_levels
 from silofit_client.design.derived import TableInputs, column_of, lacks_value, meeting
@@ -15,7 +17,8 @@ from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Selection
-from silofit_common.formula.values import coded_of
+from silofit_common.formula.tree import applied
+from silofit_common.formula.values import coded_of, numbers_of
 from silofit_common.names import level_key, listing
 from silofit_common.protocol.request import FaultError
 from silofit_common.results.model import OFFSET
@@ -24,8 +27,31 @@ from silofit_common.seeds import generator
 ROWS_AT_ONCE = 2**20
 
 
+_TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
+
+
+class Large(ABC):
+    """Rows that are not in memory."""
+
+    conditions: dict[tuple[str, str], Ints]
+    gaps: dict[str, int]
+
+    @property
+    @abstractmethod
+    def counts(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def digest(self) -> bytes: ...
+
+    @abstractmethod
+    def parts(self, random: np.random.Generator | None = None) -> Iterator["Rows"]:
+        """With `random`, in a shuffled order."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rows:
+    """If they are `large`, the columns here hold only a sample for the guards, and sums must go through `parts`."""
+
     selection: Selection
     columns: dict[str, Column]  # the features and the target, under the job's names
     train: Ints
@@ -40,6 +66,38 @@ class Rows:
     weights: Floats | None
     offsets: Floats | None
     digest_key: bytes = b""
+    large: Large | None = None
+    raw: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # of a part: its values, as the spool holds them
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the training rows, and of the held-out ones."""
+        return self.large.counts if self.large else (len(self.train), len(self.test))
+
+    @property
+    def gaps(self) -> dict[str, int]:
+        """The missing cells of the training rows."""
+        own = (
+            self.large.gaps
+            if self.large
+            else {name: int(c.is_missing[self.train].sum()) for name, c in self.columns.items()}
+        )
+        return {name: count for name, count in own.items() if count}
+
+    def parts(self) -> Iterator["Rows"]:
+        return self.large.parts() if self.large else iter([self])
+
+    def condition_counts(self) -> dict[tuple[str, str], Ints]:
+        """For each condition within each expression, the rows in which it holds and those in which it fails."""
+        if self.large:
+            return self.large.conditions
+        found = {}
+        for name, tree in self.selection.derived:
+            for part in (each for each in tree.walk() if each.op in (*_TESTS, "ifelse", "pmin", "pmax")):
+                test = part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else applied("<", *part.args)
+                values = numbers_of(test, self.inputs)[self.train]
+                found[name, str(test)] = np.array([np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)])
+        return found
 
     @property
     def places(self) -> Ints:
@@ -50,6 +108,8 @@ class Rows:
     def sources(self) -> dict[str, Column]:
         """The table's own columns behind all this."""
         names, derived = self.selection.sources, self.selection.trees
+        if self.large:
+            return self.columns
         return {
             name: self.columns[name] if name in self.columns and name not in derived else self.inputs.table[name]
             for name in names
@@ -80,7 +140,7 @@ class Rows:
 
     def cells(self) -> Iterator[RowCells]:
         """The training rows, for work on one term at a time."""
-        return in_blocks(self.columns, self.train, ROWS_AT_ONCE)
+        return (cells for part in self.parts() for cells in in_blocks(part.columns, part.train, ROWS_AT_ONCE))
 
     def with_known_levels(self, levels: Mapping[str, Sequence[str]], chosen: Ints) -> Ints:
         for name, known in levels.items():
@@ -104,9 +164,11 @@ class Rows:
         counts = np.bincount(categories.codes[rows] + 1, minlength=len(categories.labels) + 1)[1:]
         return {label: count for label, count in zip(categories.labels, counts.tolist(), strict=True) if count}
 
-    def fold_of(self, folds: int) -> Ints:
+    def fold_of(self, folds: int) -> NDArray[np.int8]:
         """The fold of each training row."""
-        return generator(self.selection.seed, "folds", self.shuffle_label).permutation(len(self.train)) % folds
+        dealt = np.resize(np.arange(folds, dtype=np.int8), self.counts[0])
+        generator(self.selection.seed, "folds", self.shuffle_label).shuffle(dealt)
+        return dealt
 
     @cached_property
     def digest(self) -> str:
@@ -119,6 +181,8 @@ class Rows:
         return self._hashed(b"never sent")
 
     def _hashed(self, secret: bytes) -> str:
+        if self.large:
+            return hmac.new(secret, self.large.digest(), "sha256").hexdigest()
         digest = hmac.new(secret, np.concatenate([self.train, self.test]).tobytes(), "sha256")
         for name, column in self.sources.items():
             if name in self.selection.categorical or column.is_word.any():
@@ -130,14 +194,19 @@ class Rows:
 
 
 def select_rows(
-    table: Table, selection: Selection, site: str, matched: Ints | None = None, fewest_imputed: int = 0
+    table: Table,
+    selection: Selection,
+    site: str,
+    matched: Ints | None = None,
+    fewest_imputed: int = 0,
+    whole: bool = True,
 ) -> Rows:
     """The table has been cleaned for this selection."""
-    inputs, names = TableInputs(table), [*selection.features, *([selection.target] if selection.target else [])]
+    inputs, names = TableInputs(table, whole), [*selection.features, *([selection.target] if selection.target else [])]
     columns = {name: column_of(inputs, selection, name) for name in names}
     for name in selection.categorical:
         if name in columns:
-            refuse_ids(table, columns[name])
+            refuse_ids(table, columns[name], whole)
     extras = {name: column_of(inputs, selection, name) for name in selection.trees.keys() & {OFFSET}}
     weights = usable_column(table, selection.weights, categorical=False) if selection.weights else None
     labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}

@@ -30,11 +30,12 @@ def usable_column(table: Table, name: str, categorical: bool) -> Column:
         if 0 < (extra := int(column.is_word.argmin())) <= 5 and extra == column.is_word.sum():
             cure = f"If the header takes more than one row, give --skip-rows {extra}. Otherwise: {cure.lower()}"
         raise cell_fault(table, column, column.is_word, "text where a number is expected", cure)
-    sizes = np.abs(column.numbers)
-    largest = np.fmax.reduce(sizes, initial=0.0)
+    largest = max(np.fmax.reduce(column.numbers, initial=0.0), -np.fmin.reduce(column.numbers, initial=0.0))
     if largest > LARGEST_MAGNITUDE:
         trouble = "an infinity" if np.isinf(largest) else f"a value beyond {LARGEST_MAGNITUDE:g}"
-        raise cell_fault(table, column, sizes == largest, trouble, "Mend it, or declare it missing with --na")
+        raise cell_fault(
+            table, column, np.abs(column.numbers) == largest, trouble, "Mend it, or declare it missing with --na"
+        )
     if 0 < largest < SMALLEST_MAGNITUDE:
         raise FaultError("input", f"column '{name}' is below {SMALLEST_MAGNITUDE:g} throughout. Change its unit")
     return column
@@ -55,11 +56,11 @@ def cell_fault(table: Table, column: Column, where: Flags, trouble: str, cure: s
     return FaultError("input", f"column '{column.name}' holds {trouble}", local)
 
 
-def refuse_ids(table: Table, column: Column) -> None:
+def refuse_ids(table: Table, column: Column, whole: bool = True) -> None:
     levels = column.distinct()
     if levels <= 10 * MAX_LEVELS:
         levels = len(column.categories.labels)
-    if levels > MAX_LEVELS or levels > max(20, 0.8 * len(table)):
+    if levels > MAX_LEVELS or (whole and levels > max(20, 0.8 * len(table))):
         raise FaultError(
             "input",
             f"column '{column.name}' has too many different values to be a category (the limit is {MAX_LEVELS}, and "

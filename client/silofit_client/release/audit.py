@@ -36,7 +36,7 @@ def subject(request: Request, group: Group | None, rows: Rows | None) -> dict[st
         plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", *trees})
         entry["selection"] = plain | {name: each for name, each in trees.items() if each}
     if rows is not None:
-        entry |= {"rows": len(rows.train), "held_out": len(rows.test), "fingerprint": rows.digest}
+        entry |= {"rows": rows.counts[0], "held_out": rows.counts[1], "fingerprint": rows.digest}
     options = {name: _setting(value) for name, value in request if name != "selection"}
     entry["options"] = {name: value for name, value in options.items() if value is not None}
     return entry | ({"group": sorted(group.members)} if group else {})

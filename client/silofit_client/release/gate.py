@@ -18,7 +18,7 @@ from silofit_client.release.private import PrivateRules
 from silofit_client.release.rules import Rules
 from silofit_client.site import Site
 from silofit_common.console import Say, say
-from silofit_common.crypto import ring
+from silofit_common.crypto.ring import NARROW, ring_of
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.packet import Packet
@@ -119,7 +119,7 @@ class Gate:
 
     def _parts(self, request: Request, group: Group | None, asked: Parts) -> Parts:
         site, run = self.site, asked.get("run", [b""])[0]
-        if request.size * (ring.SLOT_BYTES if group else 8) > MAX_MESSAGE_BYTES:
+        if request.size * (ring_of(request).slot_bytes if group else 8) > MAX_MESSAGE_BYTES:
             raise FaultError("input", "the answer would be over the message limit")
         for part in request.parts if self.permits is not None else ():
             check_approved(part, self.permits or ())
@@ -129,7 +129,13 @@ class Gate:
         self.private.check(request)
         self.rules.check_group(request, group)
         if group:
-            masker = Masker(site, group, asked["request"], self.rules.check_reopening(request, asked["request"], group))
+            masker = Masker(
+                site,
+                group,
+                asked["request"],
+                self.rules.check_reopening(request, asked["request"], group),
+                ring_of(request),
+            )
         else:
             masker = None
             self._say_if_unmasked(request)
@@ -186,6 +192,7 @@ class Gate:
 
 def _checked_sums(request: Request, answers: list[Answer]) -> bytes:
     vector = request.flatten({name: each for answer in answers for name, each in answer.sums.items()})
-    if not (np.abs(vector) < ring.LARGEST).all():
+    if not (np.abs(vector) < ring_of(request).largest).all():
         raise FaultError("diverged", "its result is not finite, or is too large to add up")
+    vector = NARROW.held(vector) if request.is_narrow else vector
     return vector.astype("<f8", copy=False).tobytes()

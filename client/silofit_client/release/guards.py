@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 
 from silofit_client.answers.exact import gram_of
-from silofit_client.design.cells import RowCells, in_blocks
+from silofit_client.design.cells import RowCells
 from silofit_client.design.matrix import Block, Design
 from silofit_client.design.rows import Rows
 from silofit_client.release.policy import Policy
@@ -139,21 +139,19 @@ class Look:
     def small_cells(self) -> Iterator[Risk]:
         """A Gram matrix holds the cross table of every two categories. A column of two values is one too."""
         columns, crossed = self.rows.columns, self._categories
-        if len(crossed) < 2:
-            return
-        levels = [(name, level) for name in crossed for level in self.rows.level_counts(name, self.chosen)]
-        counts = np.zeros((len(levels), len(levels)))
-        for cells in in_blocks(columns, self.chosen, 2**14):
-            marks = np.array([cells.is_level(*level) == 1 for level in levels], np.float32).reshape(-1, len(cells))
-            counts += marks @ marks.T
-        for one, other in np.argwhere(np.triu((counts > 0) & (counts < self.least), 1))[:1]:
-            (first, its_level), (second, other_level) = levels[one], levels[other]
-            yield Risk(
-                f"min_level_rows = {self.least}",
-                f"columns '{first}' and '{second}' have a rare combination{self.scope}. Leave one out, or merge levels "
-                "with --recode",
-                f"{counts[one, other]:.0f} row(s) have {first}={its_level} and {second}={other_level}.",
-            )
+        for first, second in combinations(crossed, 2):
+            ours, theirs = columns[first].categories, columns[second].categories
+            codes = ours.codes[self.chosen], theirs.codes[self.chosen]
+            counts = np.bincount((codes[0] * len(theirs.labels) + codes[1])[(codes[0] >= 0) & (codes[1] >= 0)])
+            for cell in np.flatnonzero((counts > 0) & (counts < self.least))[:1]:
+                one, other = divmod(int(cell), len(theirs.labels))
+                yield Risk(
+                    f"min_level_rows = {self.least}",
+                    f"columns '{first}' and '{second}' have a rare combination{self.scope}. Leave one out, or merge "
+                    "levels with --recode",
+                    f"{counts[cell]} row(s) have {first}={ours.labels[one]} and {second}={theirs.labels[other]}.",
+                )
+                return
 
     @cached_property
     def _plan(self) -> Plan:
@@ -170,7 +168,7 @@ class Look:
 
     @cached_property
     def sample(self) -> Block:
-        return Design(self.rows, self._sample, self._plan).whole
+        return Design(self.rows, self._sample, self._plan, sampled=True).whole
 
     def _largest_norm(self) -> float:
         """A bound on the squared norm of any row of the design."""
@@ -186,7 +184,7 @@ class Look:
         """With leverage 1, some combination of the terms is zero for all the other rows. Its sums are that row's."""
         if self._largest_norm() < MOST_LEVERAGE * np.linalg.eigvalsh(self.sample.z.T @ self.sample.z)[0]:
             return  # further rows only lower a leverage
-        design = Design(self.rows, self.chosen, self._plan)
+        design = Design(self.rows, self.chosen, self._plan, sampled=True)
         values, vectors = np.linalg.eigh(gram_of(design.blocks(hold=False))[:-1, :-1])
         useful = values > 1e-13 * values[-1]
         white = vectors[:, useful] / np.sqrt(values[useful])

@@ -125,7 +125,11 @@ class Ledger:
                     theirs = set(old.summed.split())
                     related = summed & theirs or not (narrow or old.narrow)
                     if related and abs(old.size - len(rows)) < least and hasher.columns.keys() >= set(old.view.split()):
-                        apart = _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view))
+                        apart = (
+                            _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view))
+                            if old.view
+                            else abs(old.size - len(rows))
+                        )
                         known |= {old.view} if not apart and summed <= theirs and old.narrow <= narrow else set()
                         found = found or ((apart, old.time) if 0 < apart < least else None)
                 for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, *own) if each):
@@ -140,6 +144,18 @@ class Ledger:
                         )
             if record and (despite or not found):
                 database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)", fresh)
+            return found
+
+    def near_in_size(self, size: int, least: int, record: bool, despite: bool) -> str | None:
+        """For rows too many to hash in memory: when a set of nearly, but not quite, that size was entered."""
+        with self.transaction(record) as database:
+            earlier = database.execute(
+                "SELECT time, size FROM row_sets WHERE abs(size - ?) < ?", (size, least)
+            ).fetchall()
+            found = next((time for time, theirs in earlier if theirs != size), None)
+            if record and (not earlier or (found and despite)):
+                now = datetime.now(UTC).isoformat(timespec="seconds")
+                database.execute("INSERT INTO row_sets VALUES (?, ?, '', x'', '', 0)", (now, size))
             return found
 
     def rehearse(self) -> None:

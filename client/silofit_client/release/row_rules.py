@@ -45,7 +45,7 @@ class _Verdict:
 class RowRules:
     def __init__(self, site: Site, policy: Policy) -> None:
         self.site, self.policy, self.ledger = site, policy, Ledger(policy.ledger)
-        site.fewest_imputed = policy.min_level_rows * self.guards
+        site.fewest_rows = policy.min_level_rows * self.guards
         self.warnings: list[Risk] = []  # since the gate last took them
         self._verdicts: dict[Selection, _Verdict] = {}
         self._last: tuple[ref[Rows], _Verdict] | None = None
@@ -73,7 +73,7 @@ class RowRules:
         if terms > verdict.terms:
             verdict.terms, verdict.folds = terms, set()
         if folds not in verdict.folds:
-            self._check_terms(len(rows.train), verdict.terms, _scope(rows))
+            self._check_terms(rows.counts[0] // folds if rows.large else len(rows.train), verdict.terms, _scope(rows))
             for chosen in _folds(rows, folds):
                 self.check_rows(rows, chosen, verdict.terms, " in a cross-validation fold")
                 self.meet(self.look(rows, chosen, " in a cross-validation fold").risks(), verdict.strict)
@@ -99,7 +99,7 @@ class RowRules:
     def _verdict_on(self, rows: Rows, strict: bool = False) -> _Verdict:
         if self._last is None or self._last[0]() is not rows or strict > self._last[1].strict:
             strict = strict or rows.selection.strict
-            table, verdict = self.site.table(rows.selection.id_column), self._verdicts.get(rows.selection)
+            table, verdict = self.site.head(rows.selection.id_column), self._verdicts.get(rows.selection)
             if (
                 verdict is None
                 or verdict.table() is not table
@@ -107,7 +107,7 @@ class RowRules:
                 or strict > verdict.strict
             ):
                 terms = 0 if rows.selection.describes else len(own_terms(rows))
-                self.check_rows(rows, rows.train, terms)
+                self.check_rows(rows, rows.train, 0 if rows.large else terms)
                 self.meet(self._rare_changes(rows), always=True)
                 self.meet(level_risks(rows, self.policy), strict)
                 self.meet(self._shaping_risks(rows), always=True)
@@ -122,7 +122,7 @@ class RowRules:
     def _fewest_recoded(self, rows: Rows, name: str) -> int:
         """The fewest cells that one of the job's changes to this column touches, or 0 if that is not too few."""
         cleaning = rows.selection.cleaning
-        if not (changes := recodings(cleaning.recode).get(key(name))):
+        if rows.large or not (changes := recodings(cleaning.recode).get(key(name))):
             return 0
         column = self.site.cleaned(cleaning.but(recode=()), rows.selection.id_column)[name]
         counts = (int(column.holding(old)[rows.train].sum()) for old in changes)
@@ -164,6 +164,13 @@ class RowRules:
         rows = self.site.rows(selection)
         verdict = self._verdict_on(rows)
         if folds in (done := verdict.recorded if record else verdict.compared):
+            return
+        if rows.large:
+            if found := self.ledger.near_in_size(rows.counts[0], self.policy.min_level_rows, record, not self.refuses):
+                self.meet(
+                    [Risk("ledger", SAME_ROWS, f"Their number is nearly that of the rows answered for at {found}.")]
+                )
+            done.add(folds)
             return
         sets = [rows.train, *_folds(rows, folds)]
         if len(rows.test):  # the error totals of the two parts add up to those of the whole
@@ -246,8 +253,8 @@ def _described_sets(rows: Rows, least: int) -> list[RowSet]:
 
 
 def _folds(rows: Rows, folds: int) -> list[Ints]:
-    fold_of = rows.fold_of(folds) if folds > 1 else None
-    return [rows.train[fold_of == fold] for fold in range(folds) if folds > 1]
+    fold_of = rows.fold_of(folds) if folds > 1 and not rows.large else None
+    return [rows.train[fold_of == fold] for fold in range(folds) if fold_of is not None]
 
 
 def _scope(rows: Rows) -> str:

@@ -1,7 +1,8 @@
 """The policy, applied to each kind of request. A refusal names the rule and carries no data."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, singledispatchmethod
 from typing import TypeVar, cast
 
@@ -158,8 +159,16 @@ class Rules(RowRules):
             self.meet(weight_risks(residuals**2, self.policy.min_rows, "the squared residuals", cure), always=True)
 
     def _each_row(self, request: PlanRequest, of: Callable[[Block], Floats]) -> Floats:
-        keep = self.site.in_fold(request.plan, request.fold) if isinstance(request, LossRequest) else None
-        return np.concatenate([of(block) for block in self.site.design(request.plan).blocks(keep)])
+        return np.concatenate([of(block) for block in self._blocks(request)])
+
+    def _blocks(self, request: PlanRequest) -> Iterator[Block]:
+        """Of large rows, the sample's."""
+        design, dense = self.site.design(request.plan), isinstance(request, Sandwich)
+        if design.rows.large:
+            return replace(design, sampled=True).blocks(hold=False)
+        return design.blocks(
+            self.site.in_fold(request.plan, request.fold) if isinstance(request, LossRequest) else None, coded=not dense
+        )
 
     def _check_fitted_weights(self, request: PlanRequest, of: Callable[[Block], Floats]) -> None:
         if self.guards:
@@ -240,7 +249,7 @@ class Rules(RowRules):
         return request if safe else request.but(withheld=True)
 
     def _fitted(self, request: LossRequest) -> tuple[Floats, Floats]:
-        blocks = self.site.design(request.plan).blocks(self.site.in_fold(request.plan, request.fold))
+        blocks = self._blocks(request)
         y, eta = map(np.concatenate, zip(*((block.y, block.eta(request.weights)) for block in blocks), strict=True))
         return y, eta
 
@@ -250,8 +259,8 @@ class Rules(RowRules):
         rows = self._release_rows_of(request)
         self._check_family(request)
         held_out = rows.with_known_levels(request.plan.levels, rows.test)
-        allowed = len(held_out) >= max(self.policy.min_rows, 1)
-        if allowed and (self.refuses or (self.guards and _is_strict(request))):
+        allowed = (rows.counts[1] if rows.large else len(held_out)) >= max(self.policy.min_rows, 1)
+        if allowed and len(held_out) and (self.refuses or (self.guards and _is_strict(request))):
             target = rows.target(held_out)
             allowed = not any(dominant_residual(target - target.mean()))
         return request.but(
@@ -360,7 +369,7 @@ class Rules(RowRules):
             return
         if request.loss.guarded:
             raise refusal("bandwidth", reason)
-        if not 0 < (request.gradient_rows or 0) < len(self.site.rows(request.plan.selection).train):
+        if not 0 < (request.gradient_rows or 0) < self.site.rows(request.plan.selection).counts[0]:
             raise refusal("allow_full_batch_mae = false", reason)
         # With short or few steps, the batches of an epoch add up to the whole table's gradient, whatever their size.
         self.meet([Risk("allow_full_batch_mae = false", reason, "Batches do not hide that, since they add up to it.")])

@@ -8,10 +8,6 @@ from silofit_client.design.rows import Rows
 from silofit_client.release.guards import MOST_SHARE
 from silofit_client.release.risk import Risk
 from silofit_common.arrays import Floats
-from silofit_common.formula.tree import applied
-from silofit_common.formula.values import numbers_of
-
-_TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
 
 
 def filter_risks(rows: Rows, least: int) -> Iterator[Risk]:
@@ -35,16 +31,10 @@ def undefined_risks(rows: Rows, least: int, chosen: bool) -> Iterator[Risk]:
 
 def condition_risks(rows: Rows, least: int) -> Iterator[Risk]:
     """A term with and without a condition that few rows meet differs in just those."""
-    for name, tree in rows.selection.derived:
-        for part in tree.walk():
-            if part.op == "ifelse" or part.op in ("pmin", "pmax"):
-                part = part.args[0] if part.op == "ifelse" else applied("<", *part.args)
-            elif part.op not in _TESTS:
-                continue
-            values = numbers_of(part, rows.inputs)[rows.train]
-            if any(0 < (count := np.count_nonzero(side)) < least for side in (np.abs(values) > 0, values == 0)):
-                reason = f"a condition in '{name}' sets too few rows apart"
-                yield Risk(f"min_level_rows = {least}", reason, f"{part} sets {count} apart.")
+    for (name, test), counts in rows.condition_counts().items():
+        for count in counts[(counts > 0) & (counts < least)][:1]:
+            reason = f"a condition in '{name}' sets too few rows apart"
+            yield Risk(f"min_level_rows = {least}", reason, f"{test} sets {count} apart.")
 
 
 def weight_risks(weights: Floats, least: int, whose: str, cure: str) -> Iterator[Risk]:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -164,3 +165,25 @@ def _refuse_runaway_cells(layout: Layout, cells: Any, numbers: Ints) -> None:
         raise _open_quote(layout, int(numbers[swallowed.argmax()]))
     if longest > MAX_CELL_BYTES:
         raise too_long(layout.path, int(numbers[lengths.to_numpy().argmax()]))
+
+
+def delimited_batches(
+    path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]
+) -> Iterator[tuple[Table, list[Any]]]:
+    """Each chunk as a table, with its cells as they are spelled."""
+    layout, notes, seen_point = find_layout(path, options), list[str](), False
+    names = {index: name for index, name in enumerate(layout.header.names) if name}
+    for cells, places in _batches(layout, notes):
+        stored = []
+        for index, name in names.items():
+            plain = _Plain()
+            with suppress(ValueError):
+                plain.add(blank_missing(cells[index], _SILENT_MARKERS))
+                if not (is_verbatim(name) or plain.empty or (plain.dotted and plain.either_way)):
+                    stored.append(Stored(name=name, numbers=plain.pieces[0]))
+                    seen_point |= plain.dotted
+                    continue
+            stored.append(Stored(name=name, texts=cells[index], verbatim=is_verbatim(name)))
+        if len(places):
+            columns = interpret(stored, options, seen_point=seen_point, plain_point=layout.separator == ",")
+            yield assemble(str(path), columns, places, layout.header.notes), [cells[index] for index in names]

@@ -4,8 +4,10 @@ import csv
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from silofit_client.tables.cures import cleaned, cured
+from silofit_client.tables.database import Database
 from silofit_client.tables.options import MISSING_MARKERS, ReadOptions
 from silofit_client.tables.table import Table, without_remarks, without_totals
 from silofit_common.design.plan import Cleaning
@@ -28,6 +31,7 @@ READERS = {
     **dict.fromkeys((".sav", ".zsav", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
     ".silofit-table": "typed:read_arrow",
 }
+FOLDER_READER = "batches:read_folder"
 _TYPED_BY_HAND = ("delimited", "workbook")  # so they may end in remarks and totals
 # What the libraries raise for a damaged file. Arrow's own errors are ValueErrors and OSErrors, among others.
 _DAMAGE = (
@@ -45,7 +49,7 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Source:
-    """A path, a data frame or a table that is already read."""
+    """A path, a database, a data frame or a table that is already read."""
 
     data: Any
     options: ReadOptions = field(default_factory=ReadOptions)
@@ -84,16 +88,54 @@ class Source:
         """`verbatim` names the columns to keep as text, as ids are."""
         if isinstance(self.data, Table):
             return self.data
-        wanted, new_names = set(map(key, verbatim)), by_column(self.options.rename)
-
-        def is_verbatim(name: str) -> bool:
-            return key(new_names.get(key(name), [name])[-1]) in wanted
-
+        is_verbatim = self._verbatim(verbatim)
         if self.path is None:
+            from silofit_client.tables.batches import joined
             from silofit_client.tables.typed import read_frame
 
-            return cured(read_frame(self.data, self.label, self.options, is_verbatim), self.options)
+            frame = joined(self.data.batches(2**24), self.label) if isinstance(self.data, Database) else self.data
+            return cured(read_frame(frame, self.label, self.options, is_verbatim), self.options)
         return cured(_read_file(self.path, self.options, is_verbatim), self.options)
+
+    def _verbatim(self, names: Collection[str]) -> Callable[[str], bool]:
+        wanted, new_names = set(map(key, names)), by_column(self.options.rename)
+        return lambda name: key(new_names.get(key(name), [name])[-1]) in wanted
+
+    @property
+    def _reader(self) -> str:
+        return _reader_of(self.path) if self.path else ""
+
+    def has_more_cells_than(self, most: int) -> bool:
+        """Never for what cannot be read in batches, such as a workbook. For text it is judged by the file's size."""
+        if isinstance(self.data, Database):
+            return any(total > most for total in accumulate(len(b) * b.num_columns for b in self.data.batches(2**20)))
+        if self.path is None or not self.path.exists():
+            return False
+        if self._reader == READERS[".csv"]:
+            return self.path.stat().st_size * (4 if self.path.suffix.lower() == ".gz" else 1) > 5 * most
+        from silofit_client.tables.batches import parquet_cells
+
+        with _damage_named(self.path, self.options):
+            return self._reader in (READERS[".parquet"], FOLDER_READER) and parquet_cells(self.path) > most
+
+    def batches(self, cells: int) -> Iterator[tuple[Table, list[Any]]]:
+        """Tables of about so many cells, each with its columns as they are stored."""
+        from silofit_client.tables.batches import parquet_batches
+        from silofit_client.tables.delimited import delimited_batches
+        from silofit_client.tables.typed import read_frame
+
+        path, start, is_verbatim = self.path, 0, self._verbatim(())
+        with _damage_named(path or self.label, self.options):
+            if path and self._reader == READERS[".csv"]:
+                ahead: Iterator[Any] = chain(delimited_batches(path, self.options, is_verbatim), [None])
+                for (table, stored), following in pairwise(ahead):
+                    table = table if following else without_totals(without_remarks(table), whole=False)
+                    yield cured(table, self.options), [each[: len(table)] for each in stored]
+                return
+            for frame in parquet_batches(path, cells) if path else self.data.batches(cells):
+                table = read_frame(frame, str(path or self.label), self.options, is_verbatim)
+                yield cured(replace(table, places=table.places + start), self.options), frame.columns
+                start += len(table)
 
     def clean(self, table: Table, cleaning: Cleaning, na: tuple[str, ...] = ()) -> Table:
         """What `read` gave, as a job sees it, and held to the dictionary if there is one."""
@@ -106,16 +148,26 @@ class Source:
 
 
 def require_file(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}.")
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"There is no file {path}.")
+
+
+def _reader_of(path: Path) -> str:
+    return FOLDER_READER if path.is_dir() else READERS.get(path.suffix.lower(), READERS[".csv"])
 
 
 def _read_file(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
     require_file(path)
-    reader = READERS.get(path.suffix.lower(), READERS[".csv"])
-    read: Callable[..., Table] = resolve_name(f"{__package__}.{reader}")
-    try:
+    read: Callable[..., Table] = resolve_name(f"{__package__}.{(reader := _reader_of(path))}")
+    with _damage_named(path, options):
         table = read(path, options, is_verbatim)
+    return without_totals(without_remarks(table)) if reader.startswith(_TYPED_BY_HAND) else table
+
+
+@contextmanager
+def _damage_named(path: Path | str, options: ReadOptions) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except MemoryError:
@@ -128,4 +180,3 @@ def _read_file(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bo
                 f"{path} is not {options.encoding or 'UTF-8'} text throughout. Give --encoding, such as windows-1252."
             ) from None
         raise InputError(f"Cannot read {path}, which may be damaged: {str(error)[:300]}") from None
-    return without_totals(without_remarks(table)) if reader.startswith(_TYPED_BY_HAND) else table

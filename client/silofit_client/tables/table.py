@@ -99,7 +99,7 @@ def without_remarks(table: Table) -> Table:
     return replace(table.take(np.arange(end)), notes=(*table.notes, *notes))
 
 
-def without_totals(table: Table) -> Table:
+def without_totals(table: Table, whole: bool = True) -> Table:
     """Leave out a last row that sums up the others. A label alone may be an honest level, as in a total hip."""
     last = len(table) - 1
     if last < 2:
@@ -107,6 +107,10 @@ def without_totals(table: Table) -> Table:
     numeric = [c.numbers for c in table.columns.values() if not c.problem and abs(c.numbers[last]) > 0]
     summed = sum(_ends_in(np.nansum, numbers, 1e-5) for numbers in numeric)
     labels = [column for column in table.columns.values() if _ends_in_a_total_label(column)]
+    if labels and not whole:
+        raise InputError(
+            f"{table.place(last)} looks like a totals row, which a file this large must not have. Remove it."
+        )
     if labels:
         averaged = sum(_ends_in(np.nanmean, numbers, 1e-3) for numbers in numeric)
         is_summary = summed or averaged or any(column.kind != "text" for column in labels)

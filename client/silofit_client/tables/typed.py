@@ -24,14 +24,21 @@ _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 IsVerbatim = Callable[[str], bool]
 
 
-def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
-    metadata = pyarrow.parquet.read_metadata(path)
+def check_parquet(path: Path, metadata: Any) -> None:
     schema, groups = metadata.schema.to_arrow_schema(), map(metadata.row_group, range(metadata.num_row_groups))
     check_names(str(path), schema.names)
     check_cells(path, metadata.num_rows * len(schema))
     check_expansion(path, sum(group.total_byte_size for group in groups) - 8 * metadata.num_rows * len(schema))
-    from_pandas = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("columns", [])
-    categories = {each.get("field_name") for each in from_pandas if each.get("pandas_type") == "categorical"}
+
+
+def pandas_categories(schema: Any) -> set[str]:
+    columns = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("columns", [])
+    return {each.get("field_name") for each in columns if each.get("pandas_type") == "categorical"}
+
+
+def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    check_parquet(path, metadata := pyarrow.parquet.read_metadata(path))
+    categories = pandas_categories(schema := metadata.schema.to_arrow_schema())
     texts = [field.name for field in schema if _is_text(field.type) and not is_verbatim(field.name)]
 
     def stored(file: Any, field: Any) -> Stored:
@@ -105,7 +112,10 @@ def stored_array(
     traits: dict[str, Any] = {"typed_category": is_category, "label": label and label.decode()}
     if pa.types.is_dictionary(array.type):
         array = pa.chunked_array([each.dictionary.take(each.indices) for each in array.chunks], array.type.value_type)
-    array, kind = array.combine_chunks(), array.type
+    array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if isinstance(array.type, pa.OpaqueType):  # as PostgreSQL's NUMERIC comes: in text
+        array = array.storage
+    kind = array.type
     if pa.types.is_duration(kind):
         days = floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])
         return Stored(name=name, numbers=days, traits=traits | {"remarks": (IN_DAYS,)})

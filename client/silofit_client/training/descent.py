@@ -10,10 +10,12 @@ A short last batch takes a step that is shorter in proportion, so every row weig
 """
 
 import importlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -76,3 +78,24 @@ def train(
                 return weights, True
             weights = take_steps(weights, order[start : start + stride])
     return weights, False
+
+
+def train_in_blocks(
+    backend: str,
+    pieces: Iterable[tuple[Block, Descent]],
+    weights: Floats,
+    random: np.random.Generator,
+    budget: float | None,
+) -> tuple[Floats, bool]:
+    """The same for rows that come a block at a time, each shuffled within itself."""
+    deadline = math.inf if budget is None else time.monotonic() + budget
+    for index, (block, descent) in enumerate(pieces):
+        if index and time.monotonic() > deadline:
+            return weights, True
+        weights = _backend(backend)(block, descent)(weights, random.permutation(len(block)))
+    return weights, False
+
+
+@cache
+def is_installed(package: str) -> bool:
+    return find_spec(package) is not None

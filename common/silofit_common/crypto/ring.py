@@ -1,47 +1,69 @@
-"""The fixed-point ring in which masked sums are added.
+"""The fixed-point rings in which masked sums are added.
 
-A number takes 512 bits, 256 of them after the point, so a float64 of any size in use is held exactly. A vector is one
-long integer with a slot for each number, which makes masking a single addition. The total decodes to the correctly
-rounded sum: the same bits that `math.fsum` gives without masks.
+In the wide one a number takes 512 bits, 256 of them after the point, so a float64 of any size in use is held exactly.
+The narrow one is for large matrices whose size is known. A vector is one long integer with a slot for each number,
+which makes masking a single addition. The total decodes to the correctly rounded sum: the same bits that `math.fsum`
+gives without masks.
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import stream
-
-SLOT_BYTES = 64
-FRACTION_BITS = 256
-LARGEST = 2.0**238
-_BIAS = 1 << 495  # keeps a slot positive, and leaves 16 bits for the sum over sites
+from silofit_common.protocol.request import Request
 
 
-def byte_length(size: int) -> int:
-    """One slot more than the vector needs. It holds zero, so masks that fail to cancel are caught."""
-    return (size + 1) * SLOT_BYTES
+@dataclass(frozen=True)
+class Ring:
+    slot_bytes: int
+    fraction_bits: int
+
+    @property
+    def _bias(self) -> int:
+        """It keeps a slot positive, and leaves 16 bits for the sum over sites."""
+        return 1 << 8 * self.slot_bytes - 17
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(self._bias, -self.fraction_bits - 1)
+
+    def held(self, vector: Floats) -> Floats:
+        """What the ring keeps of it. Sums that are not masked get the same, so that they have the same bits."""
+        return np.ldexp(np.trunc(np.ldexp(vector, self.fraction_bits)), -self.fraction_bits)
+
+    def byte_length(self, size: int) -> int:
+        """One slot more than the vector needs. It holds zero, so masks that fail to cancel are caught."""
+        return (size + 1) * self.slot_bytes
+
+    def encode(self, vector: Floats) -> int:
+        if not (np.abs(vector) < self.largest).all():
+            raise OverflowError("a value is outside the ring's range")
+        bias, width = self._bias, self.slot_bytes
+        scaled = np.ldexp(np.append(vector, 0.0), self.fraction_bits).tolist()
+        return int.from_bytes(b"".join([(int(each) + bias).to_bytes(width) for each in scaled]))
+
+    def mask(self, key: bytes, size: int) -> int:
+        return int.from_bytes(stream(key, self.byte_length(size)))
+
+    def to_bytes(self, element: int, size: int) -> bytes:
+        return (element & ((1 << 8 * self.byte_length(size)) - 1)).to_bytes(self.byte_length(size))
+
+    def decode(self, total: int, size: int, sites: int) -> Floats:
+        """The sum of `sites` encoded vectors. Raises ValueError if a mask is left in it."""
+        data, bias, width = self.to_bytes(total, size), sites * self._bias, self.slot_bytes
+        slots = np.array(
+            [float(int.from_bytes(data[start : start + width]) - bias) for start in range(0, len(data), width)]
+        )
+        if slots[-1] != 0 or (np.abs(slots) > float(bias)).any():
+            raise ValueError("the masks do not cancel")
+        return np.asarray(np.ldexp(slots[:-1], -self.fraction_bits))
 
 
-def encode(vector: Floats) -> int:
-    if not (np.abs(vector) < LARGEST).all():
-        raise OverflowError("a value is outside the ring's range")
-    slots = (int(math.ldexp(value, FRACTION_BITS)) + _BIAS for value in [*vector.tolist(), 0.0])
-    return int.from_bytes(b"".join(slot.to_bytes(SLOT_BYTES) for slot in slots))
+WIDE, NARROW = Ring(64, 256), Ring(24, 88)
 
 
-def mask(key: bytes, size: int) -> int:
-    return int.from_bytes(stream(key, byte_length(size)))
-
-
-def to_bytes(element: int, size: int) -> bytes:
-    return (element & ((1 << 8 * byte_length(size)) - 1)).to_bytes(byte_length(size))
-
-
-def decode(total: int, size: int, sites: int) -> Floats:
-    """The sum of `sites` encoded vectors. Raises ValueError if a mask is left in it."""
-    data, bias = to_bytes(total, size), sites * _BIAS
-    slots = [int.from_bytes(data[start : start + SLOT_BYTES]) - bias for start in range(0, len(data), SLOT_BYTES)]
-    if slots.pop() != 0 or any(abs(slot) > bias for slot in slots):
-        raise ValueError("the masks do not cancel")
-    return np.array([slot / (1 << FRACTION_BITS) for slot in slots], dtype=np.float64)
+def ring_of(request: Request) -> Ring:
+    return NARROW if request.is_narrow else WIDE

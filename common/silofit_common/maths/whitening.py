@@ -5,6 +5,7 @@ their design times the basis found so far. That also tells a column that is near
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,12 @@ def _orthonormalise(
 ) -> tuple[Floats, dict[int, Floats], float]:
     """The inverse Cholesky factor, column by column, skipping the columns that the earlier ones explain."""
     width, diagonal = len(gram), np.diag(gram)
+    if width > 64:  # the usual case at once, where the loop would be slow
+        with suppress(np.linalg.LinAlgError):
+            step = np.linalg.inv(np.linalg.cholesky(gram)).T
+            amplification = float((diagonal @ step**2).max())
+            if amplification < WELL_CONDITIONED and (DATA_NOISE * (sizes @ np.abs(rotation @ step)) < 1).all():
+                return step, {}, amplification
     step, kept, nulls, amplification = np.zeros((width, width)), 0, {}, 1.0
     for column in range(width):
         along = gram[column] @ step[:, :kept]

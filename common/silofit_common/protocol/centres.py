@@ -8,8 +8,9 @@ from pydantic import Field, model_validator
 from silofit_common.arrays import Floats
 from silofit_common.job import Label
 from silofit_common.limits import MAX_SITES
+from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Packet
-from silofit_common.protocol.request import Says, Sum, upper_size
+from silofit_common.protocol.request import Says, Sum
 from silofit_common.protocol.training import LossRequest
 
 MAX_RANDOM = 4

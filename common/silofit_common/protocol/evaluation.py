@@ -4,17 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import (
-    Least,
-    ModelRequest,
-    PlanRequest,
-    Request,
-    Says,
-    SentRequest,
-    Sum,
-    upper_size,
-)
+from silofit_common.protocol.request import Least, ModelRequest, PlanRequest, Request, Says, SentRequest, Sum
 from silofit_common.protocol.training import LOSS, ROWS, LossRequest, Thresholds
 from silofit_common.results.metrics import ERROR_SUMS
 from silofit_common.results.model import Metrics

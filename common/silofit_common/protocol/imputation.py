@@ -5,7 +5,8 @@ from pydantic import Field
 from silofit_common.design.plan import Draw, Plan
 from silofit_common.job import Label
 from silofit_common.limits import MAX_IMPUTATIONS
-from silofit_common.protocol.request import PlanRequest, Sum, upper_size
+from silofit_common.maths.triangles import upper_size
+from silofit_common.protocol.request import PlanRequest, Sum
 
 
 class Chained(PlanRequest):

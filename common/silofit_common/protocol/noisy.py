@@ -14,9 +14,10 @@ from pydantic import Field, model_validator
 from silofit_common.arrays import Floats
 from silofit_common.limits import MAX_SITES
 from silofit_common.losses.loss import SentLoss
+from silofit_common.maths.triangles import upper, upper_size
 from silofit_common.packet import Array
 from silofit_common.protocol.description import Describing
-from silofit_common.protocol.request import PlanRequest, Sum, upper, upper_size
+from silofit_common.protocol.request import PlanRequest, Sum
 
 BINS = 32
 

@@ -63,6 +63,11 @@ class Request(Packet):
         return {}
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether its sums fit the narrow ring: none is over 2⁸⁶, and what is under 2⁻⁸⁸ does not matter."""
+        return False
+
+    @property
     def parts(self) -> tuple["Request", ...]:
         """This request, and any others that are answered in the same exchange."""
         return (self,)
@@ -161,19 +166,3 @@ def local_faults(origin: str) -> Iterator[None]:
         yield
     except FaultError as error:
         raise InputError(error.local or f"{origin}: {error.fault.text}.") from None
-
-
-def upper(matrix: Floats) -> Floats:
-    """The triangle that is sent for a symmetric matrix."""
-    return matrix[np.triu_indices(len(matrix))]
-
-
-def upper_size(width: int) -> int:
-    return width * (width + 1) // 2
-
-
-def symmetric(triangle: Floats) -> Floats:
-    width = (math.isqrt(8 * len(triangle) + 1) - 1) // 2
-    matrix = np.zeros((width, width))
-    matrix[np.triu_indices(width)] = triangle
-    return matrix + np.triu(matrix, 1).T

@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 from silofit_common.job import Backend
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
 from silofit_common.losses.loss import SentLoss
+from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Count, Label, Packet
-from silofit_common.protocol.request import Least, ModelRequest, PlanRequest, Says, Sum, upper_size
+from silofit_common.protocol.request import Least, ModelRequest, PlanRequest, Says, Sum
 
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Thresholds = Annotated[tuple[float, ...], Field(max_length=1024)]
+NARROW_FROM = 64  # columns. For fewer, the wide ring costs nothing that matters
 ROWS, LOSS = Sum("a count of rows"), Sum("a total loss")
 
 # The entry of a Flower strategy's config that holds a packed Train request.
@@ -44,6 +46,11 @@ class Gram(PlanRequest):
 
     folds: int = Field(default=1, ge=1, le=MAX_FOLDS)
     weighted: bool = True
+    narrow: bool = False
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.narrow
 
     @property
     def fold_count(self) -> int:
@@ -121,6 +128,7 @@ class Train(MeasuringRequest):
     mu: float = Field(default=0.0, ge=0)
     pooled_gradient: Array | None = None  # FedSVRG's correction
     backend: Backend = "numpy"
+    any_backend: bool = False  # the job left the choice open, so a site that lacks that one may use NumPy
     budget: float | None = Field(default=None, gt=0)  # seconds, after which the site sends what it has
     stragglers: dict[Label, Epochs] = {}  # simulated: these sites stop after fewer epochs
 
@@ -170,6 +178,11 @@ class Irls(LossRequest):
     route = "query.irls"
     # For the first step, the target's pooled mean. Each row is then expanded around the family's guess for it.
     guess: float | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        """The design is at unit size, and a yes/no outcome's weights are too."""
+        return self.plan.width > NARROW_FROM and self.loss.domain == "share"
 
     def sums(self) -> dict[str, Sum]:
         return {

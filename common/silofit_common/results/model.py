@@ -11,6 +11,7 @@ from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_text, write_atomically
 from silofit_common.formula.tree import Expr
 from silofit_common.names import counted, listing
+from silofit_common.results.packed import MOST_PLAIN_ROWS, Symmetric
 
 # A model is written in the oldest format whose readers would predict rightly from it.
 MODEL_FORMAT = 2
@@ -172,12 +173,12 @@ class Inference(Record):
     normal: bool = False  # tests use the normal distribution instead of t
     clusters: int | None = None  # then t has one degree of freedom fewer than this
     # The covariance with the intercepts taken at the terms' means. Intervals from it survive a column's large offset.
-    centred_covariance: list[list[float]]
+    centred_covariance: Symmetric
 
 
 class Covariance(Record):
     terms: list[str]
-    matrix: list[list[float]]
+    matrix: Symmetric
 
 
 class Validation(Record):
@@ -260,6 +261,10 @@ class ModelFile(Record):
         return self
 
     @property
+    def is_wide(self) -> bool:
+        return len(self.covariance.terms if self.covariance else ()) > MOST_PLAIN_ROWS
+
+    @property
     def joined(self) -> bool:
         """Whether its parties held different columns, and were joined by id."""
         return self.mode != "horizontal"
@@ -286,6 +291,7 @@ class ModelFile(Record):
         return math.inf if self.inference and self.inference.normal else self.df_resid or 0
 
     def to_json(self) -> str:
+        self.format = max(self.format, 2 if self.is_wide else 1)
         return self.model_dump_json(indent=1) + "\n"
 
     def save(self, path: Path | str) -> None:

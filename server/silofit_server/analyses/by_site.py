@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from silofit_common.job import Job
+from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
 from silofit_common.protocol.centres import Estimates, OwnEstimates, Without
-from silofit_common.protocol.request import symmetric
 from silofit_common.results.model import Heterogeneity
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask

@@ -28,6 +28,7 @@ from silofit_server.session.session import Session
 from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
+WIDEST_JUDGED = 1400  # a wider Gram matrix would not fit in the evaluation's message
 HISTOGRAM_EDGES = np.linspace(-4, 4, 25)
 APPROXIMATE = "these coefficients are approximate. --strategy exact gives the pooled ones, with standard errors"
 
@@ -67,7 +68,7 @@ class Regression(Surveyed[ModelFile]):
             also += [] if job.cluster or job.site_effects else [Varies(plan=plan)]
         if self.covariance and job.site_effects and loss.quadratic:  # for the test of equal slopes
             also += self.covariance.needs_to_compare_sites(plan, weights)
-        if not job.exact and loss.smooth:  # to judge how far the rounds have come
+        if not job.exact and loss.smooth and plan.width <= WIDEST_JUDGED:  # to judge how far the rounds have come
             curvature = curvature_requests(fit) if isinstance(loss, Family) else [Gram(plan=plan)]
             also += [Gradient(plan=plan, weights=weights, loss=loss), *curvature]
         return Evaluate(plan=plan, weights=weights, loss=loss, edges=edges, also=tuple(also))

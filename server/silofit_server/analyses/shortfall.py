@@ -7,8 +7,9 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
+from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
-from silofit_common.protocol.request import Sums, symmetric
+from silofit_common.protocol.request import Sums
 from silofit_common.results.model import ModelFile, SiteRecord
 from silofit_server.exact.quadratic import solve_quadratic
 from silofit_server.session.method import Fit

@@ -8,9 +8,10 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan, Selection
 from silofit_common.errors import InputError
+from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import find_basis
 from silofit_common.names import joined_by_and, key, listing
-from silofit_common.protocol.request import Request, symmetric
+from silofit_common.protocol.request import Request
 from silofit_common.protocol.survey import Columns
 from silofit_common.protocol.training import Fold, Gram
 from silofit_common.results.model import Metrics, ModelFile

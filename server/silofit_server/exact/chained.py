@@ -14,8 +14,8 @@ from silofit_common.design.plan import Draw, Imputed, Plan
 from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.job import Job
+from silofit_common.maths.triangles import symmetric
 from silofit_common.protocol.imputation import Chained, columns_of
-from silofit_common.protocol.request import symmetric
 from silofit_common.seeds import generator
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.moments import pooled_moments

@@ -11,10 +11,11 @@ from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import find_basis
 from silofit_common.names import counted
-from silofit_common.protocol.request import Request, symmetric
-from silofit_common.protocol.training import Gram, Irls
+from silofit_common.protocol.request import Request
+from silofit_common.protocol.training import NARROW_FROM, Gram, Irls
 from silofit_common.results.model import Validation
 from silofit_server.exact.iterated import IteratedFit, iterated_requests
 from silofit_server.exact.validation import least_squares, squared_error, validate_least_squares
@@ -37,7 +38,8 @@ class Exactly(Method):
     def _grams(self, ask: Ask, survey: Survey, plan: Plan) -> tuple[Floats, Floats]:
         """For each fold, with its rows. A family's first step is least squares too, on its working response."""
         if not isinstance(loss := self.loss, Family):
-            total = ask(self._gram(plan))
+            narrow = plan.width > NARROW_FROM and plan.rotation is None and 1e-4 < survey.target_size < 1e7
+            total = ask(self._gram(plan).but(narrow=narrow))
             return np.array([symmetric(each) for each in total["gram"]]), total["rows"]
         total = ask(Irls(plan=plan, weights=np.zeros(plan.width), loss=loss, guess=survey.flat_mean))
         pull, usual = -total["gradient"], loss.usual_curvature(survey.flat_mean, 1.0)

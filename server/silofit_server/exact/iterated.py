@@ -13,7 +13,8 @@ from silofit_common.losses.family import Family
 from silofit_common.losses.loss import Loss
 from silofit_common.losses.quantile import Quantile
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import Request, symmetric
+from silofit_common.maths.triangles import symmetric
+from silofit_common.protocol.request import Request
 from silofit_common.protocol.training import Fold, Irls, Measure, Newton, Trials
 from silofit_common.results.model import Validation
 from silofit_server.exact.irls import Expansion, Reweighting

@@ -16,9 +16,10 @@ from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, RunError
 from silofit_common.job import Job
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.triangles import symmetric, upper
 from silofit_common.names import listing
 from silofit_common.protocol.centres import MAX_RANDOM, Laplace, OwnEffects, Profile
-from silofit_common.protocol.request import Request, symmetric, upper
+from silofit_common.protocol.request import Request
 from silofit_common.results.model import INTERCEPT, RandomEffects
 from silofit_server.exact.fit import Exactly
 from silofit_server.federation.federation import Stage

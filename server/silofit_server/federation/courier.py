@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Message
 
 from silofit_common.arrays import Floats
-from silofit_common.crypto import ring
+from silofit_common.crypto.ring import ring_of
 from silofit_common.packet import Packet
 from silofit_common.protocol import flower
 from silofit_common.protocol.envelope import parts_of, request_parts, size_of
@@ -116,11 +116,13 @@ def _reply(request: Request, parts: Parts, masked: bool) -> Reply | Fault:
     if not (size := request.size):
         return Reply(clear)
     hidden = Masked.unpack(parts["masked"]) if masked else None
-    if len(hidden.vector if hidden else parts["sums"][0]) != (ring.byte_length(size) if masked else 8 * size):
+    if len(hidden.vector if hidden else parts["sums"][0]) != (
+        ring_of(request).byte_length(size) if masked else 8 * size
+    ):
         return Fault(kind="error", text="its answer has the wrong shape")
     if masked:
         return Reply(clear, masked=hidden)
     vector = np.frombuffer(parts["sums"][0], "<f8")
-    if not np.abs(vector).max() < ring.LARGEST:
+    if not np.abs(vector).max() < ring_of(request).largest:
         return Fault(kind="diverged", text="its result is not finite")
     return Reply(clear, vector)

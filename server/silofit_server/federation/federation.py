@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from silofit_common.console import Say
-from silofit_common.crypto import ring
+from silofit_common.crypto.ring import ring_of
 from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
@@ -110,7 +110,7 @@ class Federation:
         """
         sites = self.roster if sites is None else sites
         masked = self.secure and request.size > 0
-        if request.size * (ring.SLOT_BYTES if masked else 8) > MAX_MESSAGE_BYTES:
+        if request.size * (ring_of(request).slot_bytes if masked else 8) > MAX_MESSAGE_BYTES:
             raise InputError(
                 f"An answer would be over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Use fewer terms or folds."
             )

@@ -8,8 +8,8 @@ shared or rebuilt, and an answer that comes late stays under its self-mask for g
 import os
 from collections.abc import Mapping, Sequence
 
-from silofit_common.crypto import ring
 from silofit_common.crypto.keys import SEED_BYTES, derive, join_seed
+from silofit_common.crypto.ring import ring_of
 from silofit_common.errors import RunError
 from silofit_common.names import listing
 from silofit_common.protocol.masking import Group, Masked, NewKey, Recover, Unmask, circle, neighbours, threshold
@@ -46,9 +46,9 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
     if len(seeds) < len(group):
         raise HalfOpenError(faults)
     total = sum(int.from_bytes(answer.vector) for answer in answers.values())
-    total -= sum(ring.mask(derive(seed, "self"), request.size) for seed in seeds.values())
+    total -= sum(ring_of(request).mask(derive(seed, "self"), request.size) for seed in seeds.values())
     try:
-        vector = ring.decode(total, request.size, len(group))
+        vector = ring_of(request).decode(total, request.size, len(group))
     except ValueError:
         raise RunError(f"The masks of {listing(group)} do not cancel: one of them sent a corrupt answer.") from None
     return Total(request.split(vector), {site: reply.clear for site, reply in replies.items()}), {}

@@ -9,8 +9,9 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.losses.family import Family
 from silofit_common.losses.quantile import Quantile
+from silofit_common.maths.triangles import symmetric
 from silofit_common.protocol.evaluation import Densities, Information
-from silofit_common.protocol.request import Request, symmetric
+from silofit_common.protocol.request import Request
 from silofit_server.session.method import Fit
 
 

@@ -12,9 +12,10 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.losses.loss import Loss
 from silofit_common.losses.quantile import Quantile
+from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import Basis
 from silofit_common.protocol.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes
-from silofit_common.protocol.request import Request, symmetric
+from silofit_common.protocol.request import Request
 from silofit_server.session.method import Fit
 
 

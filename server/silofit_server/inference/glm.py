@@ -11,8 +11,9 @@ from silofit_common.errors import InputError
 from silofit_common.losses.family import Family
 from silofit_common.losses.links import LOGIT
 from silofit_common.losses.loss import Loss
+from silofit_common.maths.triangles import upper_size
 from silofit_common.protocol.evaluation import Likelihood, Ranks
-from silofit_common.protocol.request import Request, Sums, upper_size
+from silofit_common.protocol.request import Request, Sums
 from silofit_common.results.model import GlmRecord
 from silofit_server.inference.linear import parameter_names
 from silofit_server.session.method import Fit

@@ -8,9 +8,9 @@ from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.losses.family import Family
+from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import Basis
 from silofit_common.names import listing
-from silofit_common.protocol.request import symmetric
 from silofit_common.results.coefficients import wald_test
 from silofit_common.results.model import INTERCEPT, FTest, Inference, ModelFile
 from silofit_common.results.model import Covariance as CovarianceRecord

@@ -13,8 +13,8 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.maths.penalty import Penalty
+from silofit_common.maths.triangles import symmetric
 from silofit_common.protocol.noisy import NoisyGram
-from silofit_common.protocol.request import symmetric
 from silofit_server.exact.validation import least_squares, squared_error
 from silofit_server.private.purse import Purse
 from silofit_server.session.checkpoint import NoisyStage

@@ -66,6 +66,7 @@ class FedAvg(Algorithm):
             reach=self.round_reach(replace(this, number=this.number - state.steep_rounds)) if state.paced else None,
             penalty=np.array([state.l1, state.l2]) if state.penalty.active else None,
             backend=self.backend,
+            any_backend=self.job.backend == "auto",
             stragglers=this.stragglers,
         )
 

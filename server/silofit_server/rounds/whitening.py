@@ -5,8 +5,8 @@ import numpy as np
 from silofit_common.design.plan import Plan
 from silofit_common.job import Job
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import symmetric
-from silofit_common.protocol.training import Gram
+from silofit_common.maths.triangles import symmetric
+from silofit_common.protocol.training import NARROW_FROM, Gram
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.survey import Survey
 
@@ -16,7 +16,12 @@ def whitened(job: Job, survey: Survey, ask: Ask) -> tuple[Plan, Penalty]:
     penalty, first = survey.penalty(plan, job.l1, job.l2), plan.intercepts
     if job.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
         return plan, penalty
-    gram = symmetric(ask(Gram(plan=plan))["gram"][0])[first:-1, first:-1] / survey.rows
+    gram = (
+        symmetric(ask(Gram(plan=plan, narrow=plan.width > NARROW_FROM and survey.target_size < 1e7))["gram"][0])[
+            first:-1, first:-1
+        ]
+        / survey.rows
+    )
     # Make covariance + ridge the identity, and then turn so that the ridge is still one strength for each weight.
     ridge = np.diag(penalty.l2[first:])
     values, vectors = np.linalg.eigh(gram + ridge)

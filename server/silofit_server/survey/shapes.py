@@ -13,8 +13,9 @@ from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import applied, constant
 from silofit_common.formula.variables import Shape, Variable
 from silofit_common.job import Job
+from silofit_common.maths.triangles import symmetric
 from silofit_common.names import key
-from silofit_common.protocol.request import Request, symmetric
+from silofit_common.protocol.request import Request
 from silofit_common.protocol.survey import CountsBelow
 from silofit_common.protocol.training import Gram
 from silofit_common.results.model import FeatureRecord

@@ -1,0 +1,42 @@
+"""a site's peak memory under --memory 400MB, and that of predict, for 2,000,000 × 50 and for ten times that"""
+
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.federations import running
+from benchmarks.measure import SILOFIT, table
+from benchmarks.scale import peak_megabytes
+from support.processes import free_address
+
+
+def watched(*words):
+    """The seconds and the peak megabytes of a command."""
+    start, peak, process = time.perf_counter(), 0.0, subprocess.Popen(list(map(str, words)), stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, peak_megabytes(process))
+        time.sleep(0.05)
+    assert process.returncode == 0
+    return time.perf_counter() - start, peak
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder, took = Path(name), []
+        table(1_000_000, 50).to_parquet(first := folder / "part.parquet")
+        for millions in (2, 20):
+            (data := folder / f"rows{millions}").mkdir()
+            for number in range(millions):
+                (data / f"{number}.parquet").hardlink_to(first)
+            job = "--target", "y", "--strategy", "exact", "--sites", 1, "--out", folder / "out", "--overwrite"
+            with running([[*SILOFIT, "server", "--listen", address := free_address(), "--insecure", *job]]):
+                seconds, peak = watched(
+                    *SILOFIT, "client", data, "--server", address, "--insecure", "--memory", "400MB"
+                )
+            took.append(seconds)
+            print(f"  a site of {millions},000,000 rows: {peak:.0f} MB (target 400), {seconds:.1f} s", flush=True)
+        print(f"  ten times the rows take {took[1] / took[0]:.1f}× the time (target 12×)")
+        for data, rows in ((first, "1,000,000"), (folder / "rows2", "2,000,000")):
+            _, peak = watched(*SILOFIT, "predict", folder / "out", data, "--interval", "--out", folder / "scores.csv")
+            print(f"  predict, {rows} rows: {peak:.0f} MB", flush=True)

@@ -1,0 +1,68 @@
+"""Parquet files and folders, a batch of rows at a time."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.table import Table
+from silofit_client.tables.typed import IsVerbatim, check_parquet, pandas_categories, read_frame
+from silofit_common.errors import InputError
+
+PARQUET_ENDINGS = (".parquet", ".pq")
+
+
+def parquet_files(path: Path) -> list[Path]:
+    """In a folder, names that start with _ or a dot are a writer's own notes, as Spark's _SUCCESS is."""
+    if not path.is_dir():
+        return [path]
+    found = (each for each in path.rglob("*") if each.suffix.lower() in PARQUET_ENDINGS and each.is_file())
+    files = sorted(
+        each for each in found if not any(part.startswith(("_", ".")) for part in each.relative_to(path).parts)
+    )
+    if not files:
+        raise InputError(f"{path} is a folder, not a table, and it holds no Parquet file.")
+    return files
+
+
+def parquet_cells(path: Path) -> int:
+    return sum(
+        (each := pyarrow.parquet.read_metadata(file)).num_rows * each.num_columns for file in parquet_files(path)
+    )
+
+
+def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
+    """Arrow tables of about so many cells. A subfolder such as year=2020 gives its rows that column."""
+    first: list[str] = []
+    for file in parquet_files(path):
+        check_parquet(file, pyarrow.parquet.read_metadata(file))
+        pairs = (unquote(part).partition("=") for part in file.relative_to(path).parts[:-1])
+        fixed = {
+            name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, found, value in pairs if found
+        }
+        with pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16) as opened:
+            schema = opened.schema_arrow
+            names, first = [*schema.names, *fixed], first or [*schema.names, *fixed]
+            if odd := set(names) ^ set(first):
+                raise InputError(f"{file} differs from the folder's first file in the column '{min(odd)}'.")
+            categories = pandas_categories(schema)
+            for batch in opened.iter_batches(max(cells // len(names), 1), use_threads=False):
+                columns = dict(zip(schema.names, batch.columns, strict=True))
+                columns |= {name: pc.dictionary_encode(columns[name]) for name in categories & columns.keys()}
+                columns |= {name: pa.repeat(pa.scalar(value, pa.string()), len(batch)) for name, value in fixed.items()}
+                yield pa.table({name: columns[name] for name in first})
+
+
+def joined(batches: Iterable[Any], origin: str) -> Any:
+    if not (tables := list(batches)):
+        raise InputError(f"{origin} has no rows.")
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def read_folder(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    return read_frame(joined(parquet_batches(path, 2**24), str(path)), str(path), options, is_verbatim)

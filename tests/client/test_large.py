@@ -1,0 +1,239 @@
+"""Tables that are larger than a site's memory, wide designs, folders of Parquet files and databases."""
+
+import sqlite3
+from contextlib import closing
+
+import adbc_driver_postgresql.dbapi
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import statsmodels.formula.api as smf
+
+import silofit
+from silofit.models import streaming
+from silofit.study.baselines import coefficient_error
+from silofit_client import site
+from silofit_client.answers import survey
+from silofit_client.design import coded, large, spool
+from silofit_client.release.policy import Policy
+from silofit_client.tables import delimited
+from silofit_common.results.flow import flow_table
+from support.clinic import clinics, fit_clinics, pooled_clinics
+from support.postgres import postgresql
+from support.ward import save
+from support.wiring import Wiring
+
+FORMULA = "cost ~ age * sex + ward + log(bmi)"
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """With these, a few hundred rows make several batches, parts and blocks."""
+    for module in (site, spool):
+        monkeypatch.setattr(module, "PART_CELLS", 600)
+    monkeypatch.setattr(large, "SAMPLE_CELLS", 800)
+    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 4000)
+
+
+def wired(folder, table=None, ending=".parquet", memory=1, policy=None):
+    table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index % 17 > 0)) if table is None else table
+    wiring = Wiring(
+        {name: save(rows, folder / f"{name}{ending}") for name, rows in clinics(table).items()}, policy or Policy()
+    )
+    for each in wiring.sites.values():
+        each.memory_limit = memory
+    return wiring
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"ending": ".csv", "where": "age > 40", "errors": "hc3"},
+        {"formula": "cost ~ age + bmi + ward", "test_fraction": 0.2, "cv": 3, "scaling": "minmax", "missing": "mean"},
+        {"formula": "died ~ ns(age, 2) + sex", "family": "binomial", "cluster": "site", "test_fraction": 0.25},
+        {"formula": "visits ~ age + offset(log(years))", "family": "poisson", "weights": "w", "by_site": True},
+        {"site_effects": True},
+        {"strategy": "fedsgd", "rounds": 5},
+    ],
+    ids=str,
+)
+def test_a_table_that_is_read_in_parts_gives_the_same_model(job, small_parts, tmp_path):
+    job, ending = {"target": None, "formula": FORMULA, "strategy": "exact"} | job, job.get("ending", ".parquet")
+    job.pop("ending", None)
+    whole, model = (
+        (wiring := wired(tmp_path, None, ending, memory, Policy.unrestricted())).fit(**job) for memory in (None, 1)
+    )
+    assert len(wiring.sites["a"]._rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
+    for part in ("coefficients", "standard_errors", "glm", "metrics", "test_metrics"):
+        ours, theirs = (
+            {name: v for name, v in dict(getattr(each, part) or {}).items() if isinstance(v, float | int)}
+            for each in (model, whole)
+        )
+        assert ours == pytest.approx(theirs, rel=1e-12, abs=1e-13)
+    assert flow_table(model) == flow_table(whole) and model.residuals.counts == whole.residuals.counts
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "fedsvrg"])
+def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strategy, small_parts, tmp_path):
+    job = {"target": None, "formula": "cost ~ age + ward", "rounds": 25, "local_epochs": 2}
+    first, second, exact = (wired(tmp_path).fit(**job, strategy=each) for each in (strategy, strategy, "exact"))
+    assert (
+        first.coefficients == second.coefficients
+        and coefficient_error(first.coefficients, exact.coefficients, exact) < 0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("cells", "job", "words"),
+    [
+        ({"ward": "icu"}, {}, "rare level"),
+        ({"cost": 1e6}, {}, "dominance"),
+        ({"ward": "west", "plan": "full"}, {"formula": "cost ~ ward + plan"}, "rare combination"),
+        ({"age": 97.0}, {"where": "age < 97"}, "removes too few"),
+        ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few rows apart"),
+        ({"twice": 101.0, "age": 50.0}, {"formula": "cost ~ age + twice"}, "leverage"),
+        ({}, {"formula": None, "describe": ["age"]}, "needs the whole table in memory"),
+    ],
+)
+def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp_path):
+    table, usual = (
+        pooled_clinics().assign(twice=lambda rows: 2 * rows.age),
+        {"target": None, "formula": FORMULA, "strategy": "exact"},
+    )
+    assert wired(tmp_path, table).fit(**usual).coefficients
+    table.loc[table.index[table.site == "a"][151], list(cells)] = list(cells.values())
+    with pytest.raises(silofit.InputError, match=words):
+        wired(tmp_path, table).fit(**usual | job)
+
+
+def test_the_ledger_knows_a_large_set_by_its_size(small_parts, tmp_path):
+    table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
+    wiring = wired(tmp_path, table, policy=Policy(disclosure="refuse"))
+    for _ in range(2):
+        wiring.fit(target=None, formula="cost ~ age", strategy="exact")
+    with pytest.raises(silofit.InputError, match="ledger"):
+        wiring.fit(target=None, formula="cost ~ age + bmi", strategy="exact")
+
+
+@pytest.mark.parametrize(
+    "job", [{"weights": "w", "missing": "mean"}, {"target": "died", "family": "binomial", "l2": 0.01}]
+)
+def test_categories_that_stay_as_codes_give_the_dense_fit(job, monkeypatch):
+    table = pooled_clinics().assign(ward=lambda rows: rows.ward.where(rows.index % 9 > 0))
+    job = {"target": "cost", "features": "age,home,ward", "categorical": "home", "strategy": "exact"} | job
+    model, masked = (Wiring(clinics(table)).fit(**job, secure=each) for each in ("off", "on"))
+    monkeypatch.setattr(coded, "FEWEST_LEVELS", 10**6)
+    monkeypatch.setattr(survey, "FEWEST_LEVELS", 10**6)
+    assert (
+        model.coefficients
+        == masked.coefficients
+        == pytest.approx(Wiring(clinics(table)).fit(**job).coefficients, rel=1e-9, abs=1e-11)
+    )
+
+
+def test_a_wide_model_is_stored_compactly_and_opens_whole(tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"shop": random.integers(0, 300, 6000), "x": random.normal(size=6000), "y": random.normal(size=6000)}
+    )
+    model = silofit.fit(table, formula="y ~ x + factor(shop)", strategy="exact", out=tmp_path)
+    loaded, oracle = silofit.load(tmp_path), smf.ols("y ~ x + C(shop)", table).fit()
+    assert (tmp_path / "model.json").stat().st_size < 12 * 301**2 + 10**5 and loaded.format == 2
+    np.testing.assert_allclose(loaded.covariance.matrix, model.covariance.matrix, rtol=1e-9, atol=1e-18)
+    assert loaded.standard_errors["x"] == pytest.approx(oracle.bse.x, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "out"),
+    [(".csv", {"sep": ";", "decimal": ","}, "o.csv"), (".parquet", {}, "o.tsv.gz"), (".csv", {}, "o.parquet")],
+)
+def test_predict_in_batches_writes_what_it_would_at_once(ending, options, out, small_parts, monkeypatch, cli, tmp_path):
+    fit_clinics(FORMULA, out=tmp_path / "model")
+    table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index % 17 > 0), note="=1+1, too")
+    results = []
+    for fewest in (10**9, 1):
+        monkeypatch.setattr(streaming, "FEWEST_CELLS", fewest)
+        monkeypatch.setattr(streaming, "BATCH_CELLS", 2000)
+        status, _, said = cli(
+            "predict",
+            tmp_path / "model",
+            save(table, tmp_path / f"new{ending}", **options),
+            "--interval",
+            "--where",
+            "age > 40",
+            "--out",
+            tmp_path / out,
+        )
+        assert status == 0 and "48 rows cannot be scored" in said
+        results.append(
+            pd.read_parquet(tmp_path / out)
+            if "parquet" in out
+            else pd.read_csv(tmp_path / out, sep="\t" if "tsv" in out else ",")
+        )
+    if "parquet" in out:  # a text file's cells stay text when it is read in batches
+        results[1] = results[1].replace("", np.nan).astype(results[0].dtypes.to_dict())
+    pd.testing.assert_frame_equal(*results, check_dtype=False)
+
+
+def test_a_folder_of_parquet_files_is_one_table(tmp_path):
+    table = pooled_clinics()[["cost", "age", "ward"]]
+    table.to_parquet(tmp_path / "north", partition_cols=["ward"])
+    (tmp_path / "north" / "_SUCCESS").touch()
+    model = silofit.fit([tmp_path / "north"], "cost", strategy="exact")
+    assert list(model.sites) == ["north"] and model.coefficients == pytest.approx(
+        silofit.fit(table, "cost", strategy="exact").coefficients
+    )
+    table[["cost"]].to_parquet(tmp_path / "north" / "zz.parquet")
+    with pytest.raises(silofit.InputError, match="differs from the folder's first file"):
+        silofit.fit([tmp_path / "north"], "cost")
+
+
+def serves_the_query(processes, uri, *options):
+    client = processes.start(
+        "client",
+        "--database",
+        uri,
+        "--query",
+        "SELECT cost, age, ward FROM stays ORDER BY cost",
+        "--name",
+        "a",
+        "--insecure",
+        "--server",
+        processes.address,
+        "--audit",
+        "audit",
+        *options,
+    )
+    said = processes.server("--sites", 1, "--target", "cost", "--strategy", "exact").ends_with(0) + client.ends_with(0)
+    oracle = smf.ols("cost ~ age + ward", pooled_clinics()).fit()
+    assert silofit.load(processes.out).coefficients["ward=west"] == pytest.approx(
+        oracle.params["ward[T.west]"], rel=1e-10
+    )
+    return said + (processes.folder / "audit").read_text()
+
+
+def test_a_site_reads_sqlite_and_cannot_change_it(processes, cli, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "my ward.db")) as database:
+        pooled_clinics().to_sql("stays", database)
+    serves_the_query(processes, f"sqlite:///{path}")
+    status, _, said = cli("check", "--database", f"sqlite:///{path}", "--query", "DELETE FROM stays RETURNING age")
+    assert status == 2 and "readonly" in said
+
+
+def test_a_site_reads_postgresql_in_parts_and_its_password_goes_nowhere(processes, cli):
+    with postgresql("s3cret-word") as uri:
+        with adbc_driver_postgresql.dbapi.connect(uri, autocommit=True) as connection, connection.cursor() as cursor:
+            cursor.adbc_ingest("stays", pa.Table.from_pandas(pooled_clinics()))
+            cursor.execute("ALTER TABLE stays ALTER cost TYPE numeric(9, 3)")
+        said = serves_the_query(processes, uri, "--memory", "100MB")
+        assert "read in parts" in said
+        for wrong, query in (
+            (uri.replace("word", "word2"), "SELECT 1"),
+            (uri.replace("word", "word%zz"), "SELECT 1"),
+            (uri, "DELETE FROM stays RETURNING age"),
+        ):
+            status, shown, error = cli("check", "--database", wrong, "--query", query)
+            assert status == 2 and "database gave an error" in error
+            said += shown + error
+    assert "s3cret" not in said
