@@ -32,9 +32,21 @@ def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: lis
         )
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def settle_arrow() -> None:
+    """Arrow looks for pandas once, on first use. A site has no use for it, and the import takes a third of a second."""
+    sys.meta_path.insert(0, _NoPandas())
+    pyarrow.scalar("")
+    del sys.meta_path[0]
+
+
 def main() -> None:
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]  # Arrow would import it, and a site has no use for it
-    pyarrow.scalar("")  # Arrow finishes its imports on first use, so let that happen once
+    settle_arrow()
     if not (line := sys.stdin.readline()):
         return
     order = json.loads(line)
