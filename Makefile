@@ -1,6 +1,9 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
+# The tests start hundreds of processes, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench clean
 
 demo: .venv-demo/installed
