@@ -1,17 +1,21 @@
 ARG BASE=python:3.11.14-slim-bookworm
 
-FROM ${BASE} AS build
+FROM ${BASE} AS site-build
 COPY . /source
+ENV PIP_CONSTRAINT=/source/constraints.txt PIP_NO_CACHE_DIR=1 PIP_PYTHON=/opt/silofit/bin/python
 RUN python -m venv --without-pip /opt/silofit \
-    && python -m pip --python /opt/silofit/bin/python install --no-cache-dir --constraint /source/constraints.txt /source \
+    && python -m pip install --requirement /source/docker/site-requirements.txt \
+    && python -m pip install --no-deps /source \
     && cd /opt/silofit/lib/python3*/site-packages \
     && rm -r pyarrow/include \
-    && find matplotlib numba pyarrow scipy -type d -name tests -prune -exec rm -r {} +
+    && find numpy pyarrow -type d -name tests -prune -exec rm -r {} +
 
-FROM ${BASE}
-COPY --from=build /opt/silofit /opt/silofit
-COPY docker/prepare.py /opt/prepare.py
-COPY silofit/flower_app /opt/flower_app
+FROM site-build AS build
+RUN python -m pip install /source \
+    && cd /opt/silofit/lib/python3*/site-packages \
+    && find matplotlib numba scipy -type d -name tests -prune -exec rm -r {} +
+
+FROM ${BASE} AS runtime
 # The sites share a machine, so each keeps to one BLAS thread.
 ENV PATH=/opt/silofit/bin:$PATH \
     HOME=/tmp \
@@ -21,3 +25,11 @@ ENV PATH=/opt/silofit/bin:$PATH \
 USER 1000:1000
 WORKDIR /tmp
 CMD ["silofit", "--help"]
+
+FROM runtime AS site
+COPY --from=site-build /opt/silofit /opt/silofit
+
+FROM runtime
+COPY --from=build /opt/silofit /opt/silofit
+COPY docker/prepare.py /opt/prepare.py
+COPY silofit/flower_app /opt/flower_app

@@ -1,4 +1,4 @@
-"""Linear regression across organisations that cannot pool their rows."""
+"""Regression across organisations that cannot pool their rows."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

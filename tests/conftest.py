@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
@@ -7,6 +8,10 @@ import pytest
 import silofit_common  # noqa: F401  (switches off Flower's telemetry)
 from support.processes import Processes
 from support.tables import make_sites, write_sites
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would search all that torch and pandas have imported, and Flower asks for many
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Limits that both sides enforce before they spend memory. docs/deploy.md states them for users."""
+"""Limits that both sides enforce before they spend memory. docs/limits.md states them for users."""
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TERMS = 2000

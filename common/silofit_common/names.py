@@ -4,6 +4,7 @@ import difflib
 import math
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_NAME_BYTES
@@ -14,6 +15,7 @@ def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
+@lru_cache(maxsize=2**14)
 def key(name: str) -> str:
     """What two spellings of one name have in common."""
     return tidy(name).casefold()
@@ -32,6 +34,7 @@ def as_number(text: str) -> float | None:
     return None if math.isnan(number) or "_" in text else number
 
 
+@lru_cache(maxsize=2**14)
 def level_key(level: str, cased: bool = False) -> str:
     """What two spellings of one level have in common. With `cased`, Aa is not aa."""
     number = as_number(level)

@@ -9,6 +9,7 @@ import click
 
 import silofit
 from silofit.cli import deploy, local, models, study
+from silofit.launch.process import begin_command
 from silofit_common.console import say
 from silofit_common.errors import SilofitError
 
@@ -18,7 +19,7 @@ INTERRUPTED = 130
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(silofit.__version__, prog_name="silofit")
 def cli() -> None:
-    """Linear regression across organisations that cannot pool their rows."""
+    """Regression across organisations that cannot pool their rows."""
 
 
 for _command in (
@@ -29,6 +30,7 @@ for _command in (
 
 
 def main() -> None:
+    begin_command()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")

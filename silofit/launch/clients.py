@@ -1,9 +1,10 @@
 """Starts one client process for each site of a local run. It imports once and then forks, which is much quicker.
 
-It reads its orders from standard input, and ends the clients when that closes, so they never outlive the server.
+It reads its orders from a pipe, and ends the clients when that closes, so they never outlive the server.
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import shutil
@@ -11,7 +12,7 @@ import signal
 import sys
 from importlib import import_module
 from pkgutil import resolve_name
-from typing import Any
+from typing import IO, Any
 
 import pyarrow
 
@@ -45,9 +46,9 @@ def settle_arrow() -> None:
     del sys.meta_path[0]
 
 
-def main() -> None:
+def main(orders: IO[bytes]) -> None:
     settle_arrow()
-    if not (line := sys.stdin.readline()):
+    if not (line := orders.readline()):
         return
     order = json.loads(line)
     if any(not each["data"].lower().endswith((".parquet", ".silofit-table")) for each in order["sites"]):
@@ -58,10 +59,11 @@ def main() -> None:
         for each in order["sites"]
     ]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    gc.freeze()  # or a collection in a client would copy every page
     try:
         for client in clients:
             client.start()
-        sys.stdin.read()
+        orders.read()
         shutil.rmtree(order["folder"], ignore_errors=True)  # the server was killed, and cannot remove the kits
     finally:
         for client in multiprocessing.active_children():
@@ -70,4 +72,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.stdin.buffer)

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from silofit.launch.sandbox import HOST, sandbox
+from silofit.launch import process
+from silofit.launch.sandbox import HOST, Sandbox, sandbox
 from silofit_client.release.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import Kit
@@ -19,18 +20,28 @@ if TYPE_CHECKING:
 KEEPALIVE = 300.0
 
 
+def _start_clients(box: Sandbox) -> IO[bytes]:
+    """A fork saves importing everything twice. It is safe only in our own command, before gRPC has threads."""
+    if process.is_command and sys.platform == "linux" and "grpc" not in sys.modules:
+        from silofit.launch import clients
+
+        return box.fork(clients.main)
+    pipe = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE).stdin
+    assert pipe is not None
+    return pipe
+
+
 @contextmanager
 def grpc_grid(
     sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
 ) -> Iterator["NamedGrid"]:
     with sandbox() as box:
-        clients = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE)
+        orders = _start_clients(box)
         from silofit_server.grids.grpc_grid import GrpcGrid
 
         sites = box.prepare(sources, policy)
         try:
             with GrpcGrid(f"{HOST}:0", Kit.load(box.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:
-                assert clients.stdin is not None
                 order = {
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,
@@ -38,8 +49,8 @@ def grpc_grid(
                     "mods": [f"{mod.__module__}:{mod.__name__}" for mod in mods],
                     "folder": str(box.folder),
                 }
-                clients.stdin.write(json.dumps(order).encode() + b"\n")
-                clients.stdin.flush()
+                orders.write(json.dumps(order).encode() + b"\n")
+                orders.flush()
                 yield grid
         finally:
             complaints += box.complaints()

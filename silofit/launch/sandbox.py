@@ -1,16 +1,17 @@
 """A private temporary folder with throwaway kits, and the processes that use it. All of it goes when the run ends."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import tomli_w
 
@@ -37,8 +38,27 @@ class Sandbox:
         process = subprocess.Popen(
             command, env={**os.environ, **ONE_THREAD, **(env or {})}, start_new_session=True, **streams
         )
-        self._stack.callback(_end, process)
+        if process.stdin:
+            self._stack.callback(_close, process.stdin)
+        self._stack.callback(_end, process.pid, process.wait)
         return process
+
+    def fork(self, work: Callable[[IO[bytes]], None]) -> IO[bytes]:
+        """The same for a copy of this process, which has its imports. What is written here, the work can read."""
+        reading, writing = os.pipe()
+
+        def begin() -> None:
+            os.close(writing)
+            os.environ.update(ONE_THREAD)
+            work(open(reading, "rb"))  # noqa: SIM115
+
+        (process := multiprocessing.get_context("fork").Process(target=begin)).start()
+        assert process.pid is not None
+        os.setpgid(process.pid, process.pid)
+        os.close(reading)
+        self._stack.callback(_close, pipe := open(writing, "wb"))  # noqa: SIM115
+        self._stack.callback(_end, process.pid, process.join)
+        return pipe
 
     def prepare(self, sources: Mapping[str, Source], policy: Policy) -> list["SiteSettings"]:
         """Write the kits, and return each site's settings."""
@@ -72,15 +92,17 @@ def sandbox() -> Iterator[Sandbox]:
         yield Sandbox(Path(folder), stack)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _end(pid: int, wait: Callable[[float | None], object]) -> None:
     for force, patience in ((False, 5.0), (True, None)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if sys.platform == "win32":  # it has no process groups to signal
-                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+                subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
             else:
-                os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
+                os.killpg(pid, signal.SIGKILL if force else signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
-    if process.stdin:
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.close()
+            wait(patience)
+
+
+def _close(pipe: IO[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        pipe.close()

@@ -120,11 +120,12 @@ def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hosp
 def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
     script = f"""
 import sys, pathlib, numpy as np
-from silofit_client.release.ledger import Ledger
+from silofit_client.release.ledger import Ledger, RowSet
 from silofit_client.tables.reading import Source
 table, ledger = Source({{"x": np.arange(900.0)}}).read(), Ledger(pathlib.Path({str(tmp_path / "ledger")!r}))
 print("ready", flush=True), input()
-print(*(int(not ledger.near(table, [["x"]], [np.arange(20 * n + int(sys.argv[1]))], 3, True)) for n in range(1, 41)))
+sets = (RowSet(np.arange(20 * n + int(sys.argv[1])), ["x"]) for n in range(1, 41))
+print(*(int(not ledger.near(table, [["x"]], [each], 3, True)) for each in sets))
 """
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     racers = [subprocess.Popen([sys.executable, "-c", script, str(extra)], **options) for extra in range(2)]

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import silofit
@@ -24,3 +25,9 @@ def test_the_demo_runs_from_a_built_wheel_without_the_optional_packages(tmp_path
     assert shown.returncode == 0, shown.stderr
     assert shown.stdout.count(str(installed)) == 2 and silofit.load(tmp_path / "out").metrics.r2 > 0.8
     assert (installed / "silofit" / "flower_app" / "pyproject.toml").exists()
+
+
+def test_the_small_install_is_all_but_what_a_site_has_no_use_for():
+    whole = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    small = (ROOT / "docker" / "site-requirements.txt").read_text().splitlines()[1:]
+    assert [each for each in whole if not each.startswith(("matplotlib", "numba", "python-docx", "scipy"))] == small

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sysconfig
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import silofit
@@ -41,6 +43,19 @@ def test_the_study_page_runs(tmp_path):
     )
 
 
+def test_the_readmes_study_runs(tmp_path, cli):
+    (tmp_path / "study.toml").write_text(blocks("../README.md", "toml"))
+    random = np.random.default_rng(0)
+    for name, risk in (("north", -1), ("south", 0), ("west", 1)):
+        rows = pd.DataFrame({"age": random.uniform(10, 90, 400), "sex": random.choice(["f", "m"], 400)})
+        rows["died"] = 1 * (risk + (rows.age - 50) / 30 > random.logistic(size=400))
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    options = "--config", tmp_path / "study.toml", "--out", tmp_path / "results", "--runtime", "inline"
+    assert cli("fit", *tmp_path.glob("*.csv"), *options)[0] == 0
+    assert not silofit.load(tmp_path / "results" / "adjusted").random_effects.singular
+    assert (tmp_path / "results" / "tables.docx").exists()
+
+
 def test_the_python_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -52,7 +67,7 @@ def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
     assert options_table() in (DOCS / "options.md").read_text()
     (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
     assert make_job(tmp_path / "job.toml").na == ("chol=0",)
-    for page, fields in (("deploy.md", Policy.model_fields), ("files.md", silofit.Model.model_fields)):
+    for page, fields in (("policy.md", Policy.model_fields), ("files.md", silofit.Model.model_fields)):
         assert [name for name in fields if f"`{name}`" not in (DOCS / page).read_text()] == []
 
 

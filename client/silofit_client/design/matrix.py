@@ -16,6 +16,7 @@ from silofit_common.protocol.request import FaultError
 
 BLOCK_CELLS = 2**18
 MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
+FEWEST_UNCOPIED_CELLS = 2**21
 Piece = TypeVar("Piece")
 
 
@@ -96,14 +97,16 @@ class Design:
     def blocks(self, keep: Flags | None = None, hold: bool = True, coded: bool = False) -> Iterator[Block]:
         """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
 
-        With `coded`, a block's z may be a CodedMatrix.
+        With `coded`, a block's z may be a CodedMatrix, or lie column by column as it was built.
         """
         start, width = 0, self.plan.width
-        if coded and self._coding:
-            blocks = self._kept or (self._build(*each, self._coding) for each in self._pieces(self._coding.dense.width))
-            if not self._kept and not self._in_parts:
+        hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
+        if coded and (self._coding or len(self) * width > FEWEST_UNCOPIED_CELLS):
+            built = self._coding.dense.width if self._coding else width
+            blocks = self._kept or (self._build(*each, self._coding) for each in self._pieces(built))
+            if not self._kept and (not self._in_parts if self._coding else hold and "whole" not in vars(self)):
                 self._kept.extend(blocks := list(blocks))
-        elif "whole" in vars(self) or (hold and self.fits and len(self) * width <= MOST_KEPT_CELLS):
+        elif "whole" in vars(self) or hold:
             blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
         else:
             blocks = (self._build(*each) for each in self._pieces(width))
@@ -123,6 +126,7 @@ class Design:
             raise FaultError(
                 "input", "this job needs the whole table in memory, and it is larger than the site's --memory"
             )
+        self._kept.clear()
         whole = self._with(self.rows, np.empty((len(self), self.plan.width)), self.chosen)
         for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):
             whole.z[piece] = self.plan.block(RowCells(self.rows.columns, self.chosen[piece]), self.site)

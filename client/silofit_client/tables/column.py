@@ -1,7 +1,7 @@
 """One column, held as numbers and, for the cells that are not numbers, as words."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -67,11 +67,12 @@ class Column:
 
     @cached_property
     def is_missing(self) -> Flags:
-        return np.isnan(self.numbers) & ~self.is_word
+        return np.isnan(self.numbers) if self.words is None else np.isnan(self.numbers) & ~self.is_word
 
     @cached_property
     def kind(self) -> Kind:
-        filled, words = np.count_nonzero(~self.is_missing), np.count_nonzero(self.is_word)
+        filled = len(self.numbers) - np.count_nonzero(self.is_missing)
+        words = 0 if self.words is None else np.count_nonzero(self.is_word)
         if filled and self.coded is not None:
             return "labelled"
         if not words:
@@ -84,11 +85,9 @@ class Column:
         return "mixed" if 2 * (filled - words + nearly) >= filled else "text"
 
     def matching(self, pattern: str) -> Flags:
-        return (
-            self.is_word
-            if self.words is None
-            else flags(pc.match_substring_regex(self.words, pattern, ignore_case=True))
-        )
+        if self.words is None:
+            return self.is_word
+        return flags(by_text(self.words, lambda texts: pc.match_substring_regex(texts, pattern, ignore_case=True)))
 
     def distinct(self) -> int:
         """An upper bound on the levels that is cheap even for an id column."""
@@ -173,6 +172,15 @@ class Column:
 
     def cell(self, row: int) -> str:
         return str(self.words[row].as_py()) if self.is_word[row] else spell(self.numbers[row])
+
+
+def by_text(cells: Any, work: Callable[[Any], Any]) -> Any:
+    """The work's result for each cell. Where texts repeat, as levels do, it is done once for each."""
+    if len(cells) < 10_000 or pc.count_distinct(cells[:5000]).as_py() > 2000:
+        return work(cells)
+    coded = cells.dictionary_encode()
+    coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
+    return work(coded.dictionary).take(coded.indices)
 
 
 def flags(booleans: Any) -> Flags:

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_client.tables.column import LONG, Column, blank_out, flags, floats
+from silofit_client.tables.column import LONG, Column, blank_out, by_text, flags, floats
 from silofit_common.arrays import Flags
 
 _SPACES = " '’\u00a0\u202f"
@@ -32,7 +33,9 @@ def trimmed(cells: Any) -> Any:
 
 
 def blank_missing(cells: Any, markers: Collection[str]) -> Any:
-    return blank_out(cells, pc.is_in(pc.utf8_lower(cells), pa.array(markers, pa.string())))
+    return blank_out(
+        cells, flags(by_text(cells, lambda texts: pc.is_in(pc.utf8_lower(texts), pa.array(markers, pa.string()))))
+    )
 
 
 def reads_either_way(cells: Any) -> bool:
@@ -51,7 +54,8 @@ class Spelled:
 
     @classmethod
     def of(cls, name: str, cells: Any) -> "Spelled":
-        return cls(name, cells, {mark: flags(pc.match_substring_regex(cells, p)) for mark, p in _PATTERNS.items()})
+        tests = {mark: partial(pc.match_substring_regex, pattern=each) for mark, each in _PATTERNS.items()}
+        return cls(name, cells, {mark: flags(by_text(cells, test)) for mark, test in tests.items()})
 
     @property
     def mark(self) -> str | None:
@@ -63,9 +67,9 @@ class Spelled:
         """`plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
         if mark is None:
-            doubtful = self.fits["."] & flags(pc.match_substring_regex(self.cells, "," if plain_point else "[.,]"))
-            if doubtful.any():
-                example = self.cells[int(doubtful.argmax())].as_py()
+            fitting = self.cells.filter(self.fits["."])
+            if (doubtful := flags(pc.match_substring_regex(fitting, "," if plain_point else "[.,]"))).any():
+                example = fitting[int(doubtful.argmax())].as_py()
                 problem = (
                     f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
                 )
@@ -74,7 +78,7 @@ class Spelled:
         numbers, is_number = np.full(len(self.cells), np.nan), self.fits[mark].copy()
         digits = pc.replace_substring_regex(self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
         numbers[is_number] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
-        named = pc.index_in(pc.utf8_lower(self.cells), pa.array(list(_NAMED)))
+        named = by_text(self.cells, lambda texts: pc.index_in(pc.utf8_lower(texts), pa.array(list(_NAMED))))
         is_named = flags(named.is_valid())
         numbers[is_named] = np.array(list(_NAMED.values()))[named.drop_null().to_numpy()]
         is_long, digits = np.abs(numbers) >= LONG, None

@@ -41,9 +41,15 @@ class Ring:
     def encode(self, vector: Floats) -> int:
         if not (np.abs(vector) < self.largest).all():
             raise OverflowError("a value is outside the ring's range")
-        bias, width = self._bias, self.slot_bytes
-        scaled = np.ldexp(np.append(vector, 0.0), self.fraction_bits).tolist()
-        return int.from_bytes(b"".join([(int(each) + bias).to_bytes(width) for each in scaled]))
+        scaled = np.ldexp(np.append(vector, 0.0), self.fraction_bits)
+        sizes, limbs = np.trunc(np.abs(scaled)), np.zeros((len(scaled), self.slot_bytes // 4), ">u4")
+        for place in reversed(range(limbs.shape[1])):  # scaling by a power of two is exact, and so is this difference
+            rest = np.floor(sizes * 2.0**-32)
+            limbs[:, place], sizes = sizes - rest * 2.0**32, rest
+        biases = int.from_bytes(self._bias.to_bytes(self.slot_bytes) * len(scaled))
+        total = biases + int.from_bytes(limbs.tobytes())
+        limbs[scaled >= 0] = 0
+        return total - 2 * int.from_bytes(limbs.tobytes())
 
     def mask(self, key: bytes, size: int) -> int:
         return int.from_bytes(stream(key, self.byte_length(size)))

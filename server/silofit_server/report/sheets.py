@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from silofit_common.files import csv_bytes
+from pydantic_core import to_json
+
+from silofit_common.files import csv_bytes, csv_text
 from silofit_common.results.coefficients import coefficients
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.flow import flow_table
@@ -23,9 +25,6 @@ def coefficient_rows(model: ModelFile) -> list[list[Any]]:
 def files_of(model: ModelFile) -> dict[str, bytes]:
     headings, lines = flow_table(model)
     tables: dict[str, list[list[Any]]] = {"coefficients.csv": coefficient_rows(model), "flow.csv": [headings, *lines]}
-    if stored := model.covariance:
-        rows = ([name, *row] for name, row in zip(stored.terms, stored.matrix, strict=True))
-        tables["vcov.csv"] = [["term", *stored.terms], *rows]
     if model.heterogeneity:
         tables["by_site.csv"] = [["term", "site", "estimate", "std.error", "estimate.without"]] + [
             [term, site, *each.sites.get(site, (None, None)), each.without.get(site)]
@@ -33,7 +32,17 @@ def files_of(model: ModelFile) -> dict[str, bytes]:
             for site in each.sites | each.without
         ]
     figures = {name: text.encode() for name, text in figures_of(model).items()}
-    return {name: csv_bytes(rows) for name, rows in tables.items()} | figures
+    matrix = {"vcov.csv": _matrix_csv(model.covariance.terms, model.covariance.matrix)} if model.covariance else {}
+    return {name: csv_bytes(rows) for name, rows in tables.items()} | matrix | figures
+
+
+def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
+    """It may have millions of numbers, and a row of them in JSON is a row of CSV."""
+    lines = (
+        csv_text([[name, ""]])[:-1].encode() + to_json(row)[1:-1] + b"\n"
+        for name, row in zip(names, matrix, strict=True)
+    )
+    return csv_bytes([["term", *names]]) + b"".join(lines)
 
 
 def description_files(description: Description) -> dict[str, bytes]:

@@ -50,6 +50,8 @@ class Training(BaseModel):
     def _check(self) -> Self:
         if any(vector.shape != (self.plan.width,) for vector in (self.weights, self.l1, self.l2)):
             raise ValueError("the weights do not fit the terms")
+        if (self.l1 < 0).any() or (self.l2 < 0).any():
+            raise ValueError("a penalty is negative")
         if any(vector.shape not in ((self.plan.width,), (self.plan.width + 1,)) for vector in self.memory.values()):
             raise ValueError("the algorithm's state does not fit the terms")
         if self.entry is not None and (
