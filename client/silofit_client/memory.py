@@ -3,12 +3,11 @@
 It lives in Flower's `context.state`. A site that restarts has lost it and says so, and the step starts over.
 """
 
-from typing import Any
-
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import RecordDict
 
 from silofit_common.arrays import Ints
+from silofit_common.protocol.flower import record_of, values_in
 from silofit_common.protocol.request import FaultError
 
 
@@ -20,14 +19,12 @@ class Memory:
         return name in self._state
 
     def keep(self, name: str, values: dict[str, bytes]) -> None:
-        stored: dict[str, Any] = values
-        self._state[name] = ConfigRecord(stored)
+        self._state[name] = record_of(values)
 
     def recall(self, name: str) -> dict[str, bytes]:
         if name not in self._state:
             raise FaultError("stale", "it no longer holds the keys of this step")
-        stored: dict[str, Any] = dict(self._state[name].items())
-        return stored
+        return values_in(self._state[name])
 
     def erase(self, *names: str) -> None:
         for name in names:

@@ -82,6 +82,10 @@ class Design:
     def _coding(self) -> Coding | None:
         return Coding.of(self.plan)
 
+    @property
+    def has_codes(self) -> bool:
+        return self._coding is not None
+
     @cached_property
     def _kept(self) -> list[Block]:
         return []
@@ -97,7 +101,8 @@ class Design:
     def blocks(self, keep: Flags | None = None, hold: bool = True, coded: bool = False) -> Iterator[Block]:
         """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
 
-        With `coded`, a block's z may be a CodedMatrix, or lie column by column as it was built.
+        With `coded`, a block's z may be a CodedMatrix, or lie column by column as it was built. That spares
+        an exact fit the copy into `whole`, but is no use between rounds of training, which has that copy.
         """
         start, width = 0, self.plan.width
         hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS

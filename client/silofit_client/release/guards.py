@@ -23,7 +23,7 @@ from silofit_common.protocol.request import FaultError
 
 MOST_LEVERAGE = 0.9
 MOST_SHARE = 2 / 3  # of a sum of squares, for one row
-SAMPLE_ROWS = 8000  # of a large table. They give bounds that usually spare a pass over the rest
+SAMPLE_ROWS = 4000  # of a large table. They give bounds that usually spare a pass over the rest
 
 
 def level_risks(rows: Rows, policy: Policy) -> Iterator[Risk]:

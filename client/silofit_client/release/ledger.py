@@ -23,6 +23,7 @@ from silofit_common.errors import InputError
 
 LEDGER_FORMAT = 1
 LOCK_SECONDS = 120.0
+FIRST_LOOK = 1000  # rows
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
     "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL, "
@@ -107,9 +108,14 @@ class Ledger:
 
         With `record` the sets are entered in the same step, if none is near or `despite` that.
         """
+        views = list(views)
+        if record:  # the slow part comes first, so that others need not wait for it
+            with self.transaction() as database:
+                hasher = self._hasher_for(database, table)
+            for each in hasher.tags_of(views):
+                hasher.hashes(each.split())
         with self.transaction(record) as database:
             hasher, found, fresh = self._hasher_for(database, table), None, list[_Entry]()
-            own = [{hasher.tag(name) for name in view} & hasher.columns.keys() for view in views]
             now, query = (
                 datetime.now(UTC).isoformat(timespec="seconds"),
                 "SELECT * FROM row_sets WHERE abs(size - ?) < ?",
@@ -126,13 +132,13 @@ class Ledger:
                     related = summed & theirs or not (narrow or old.narrow)
                     if related and abs(old.size - len(rows)) < least and hasher.columns.keys() >= set(old.view.split()):
                         apart = (
-                            _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view))
+                            _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view), least)
                             if old.view
                             else abs(old.size - len(rows))
                         )
                         known |= {old.view} if not apart and summed <= theirs and old.narrow <= narrow else set()
                         found = found or ((apart, old.time) if 0 < apart < least else None)
-                for view in dict.fromkeys(" ".join(sorted(each)) for each in (hasher.columns, *own) if each):
+                for view in hasher.tags_of(views):
                     if view in known or not (record or len(sets) > 1):
                         continue
                     # Unrelated sets of rows can look alike in a few columns of few values.
@@ -188,10 +194,17 @@ class Ledger:
         return self._hasher[2]
 
 
-def _apart(first: Words, second: Words) -> int:
-    """The rows that only one of two sorted sets has. Equal rows count as often as they occur."""
+def _apart(first: Words, second: Words, enough: int) -> int:
+    """The rows that only one of two sorted sets has. Equal rows count as often as they occur.
+
+    The count may stop once it is `enough`.
+    """
     if np.array_equal(first, second):
         return 0
+    if len(first) > FIRST_LOOK:
+        starts = [each[: np.searchsorted(each, first[FIRST_LOOK])] for each in (first, second)]
+        if (count := _apart(starts[0], starts[1], enough)) >= enough:
+            return count
     values, counts = np.unique(first, return_counts=True)
     theirs = np.searchsorted(second, values, "right") - np.searchsorted(second, values)
     return len(first) + len(second) - 2 * int(np.minimum(counts, theirs).sum())

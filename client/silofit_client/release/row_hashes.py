@@ -1,7 +1,7 @@
 """Keyed hashes that know a row again, whatever the order of the rows and columns, the file's kind and its spellings."""
 
 import hmac
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -24,20 +24,27 @@ class RowHasher:
     def __init__(self, secret: bytes, table: Table) -> None:
         self._secret, self._views = secret, dict[frozenset[str], Words]()
         usable = (
-            c for c in table.columns.values() if not c.problem and (not c.is_word.any() or c.distinct() <= MOST_WORDS)
+            c
+            for c in table.columns.values()
+            if not c.problem and (c.words is None or not c.is_word.any() or c.distinct() <= MOST_WORDS)
         )
         self.columns = {self.tag(column.name): column for column in usable}
 
     def tag(self, column: str) -> str:
         return hmac.digest(self._secret, key(column).encode(), "sha256")[:8].hex()
 
+    def tags_of(self, views: Iterable[Iterable[str]]) -> list[str]:
+        """The tags of all the columns, and of those in each view."""
+        own = ({self.tag(name) for name in view} & self.columns.keys() for view in views)
+        return list(dict.fromkeys(" ".join(sorted(each)) for each in (self.columns, *own) if each))
+
     def hashes(self, tags: Collection[str]) -> Words:
         """For every row of the table, from the columns with these tags."""
         if (view := frozenset(tags)) not in self._views:
             blocks = np.zeros((len(next(iter(self.columns.values())).numbers), 2), "<u8")
-            total = np.zeros(len(blocks), np.uint64)
+            total, term = np.zeros((2, len(blocks)), np.uint64)
             for tag in view:
-                total += self._cells(self.columns[tag]) * np.uint64(int(tag, 16) | 1)
+                total += np.multiply(self._cells(self.columns[tag]), np.uint64(int(tag, 16) | 1), out=term)
             blocks[:, 0] = total
             cipher = Cipher(algorithms.AES(derive(self._secret, "rows")), modes.ECB()).encryptor()
             self._views[view] = np.frombuffer(cipher.update(blocks.tobytes()), "<u8")[::2]
@@ -45,9 +52,9 @@ class RowHasher:
 
     def _cells(self, column: Column) -> np.ndarray:
         """Single precision, which is all that some programs export. Adding zero makes −0 the same as 0."""
-        cells = (column.numbers.astype(np.float32) + np.float32(0)).view(np.uint32)
+        cells = np.add(column.numbers, 0, dtype=np.float32).view(np.uint32)
         cells[column.is_missing] = 1
-        if column.is_word.any():
+        if column.words is not None and column.is_word.any():
             levels = np.array(
                 [int(self.tag(level_key(label))[:8], 16) for label in column.categories.labels], np.uint32
             )

@@ -219,7 +219,7 @@ class RowRules:
             raise refusal(f"min_rows = {policy.min_rows}", f"too few usable rows{scope}", local)
         self._check_terms(len(chosen), terms, scope)
         for name in rows.columns if policy.min_level_rows > 1 and not rows.selection.describes else ():
-            for group, count in _groups(rows, name, chosen).items():
+            for group, count in _groups(rows, name, chosen, policy.min_level_rows).items():
                 if 0 < count < policy.min_level_rows:
                     raise refusal(
                         f"min_level_rows = {policy.min_level_rows}",
@@ -261,13 +261,15 @@ def _scope(rows: Rows) -> str:
     return " in the overlap" if rows.selection.matched else ""
 
 
-def _groups(rows: Rows, name: str, chosen: Ints) -> dict[str, int]:
+def _groups(rows: Rows, name: str, chosen: Ints, least: int) -> dict[str, int]:
     """The sets of rows that this column singles out. A number that is nearly constant does so as a category would."""
     column = rows.columns[name]
-    gaps = int(column.is_missing[chosen].sum())
+    gaps = int(column.is_missing[chosen].sum()) if column.is_missing.any() else 0
     groups = {"filled in": len(chosen) - gaps} if gaps else {}
     if name in rows.selection.categorical:
         return groups | {f"'{level}'": count for level, count in rows.level_counts(name, chosen).items()}
+    if len(np.unique(column.numbers[chosen[:255]])) > least + 1:  # so enough rows differ from any one value
+        return groups
     values = column.numbers[chosen][~column.is_missing[chosen]]
     usual = np.sort(values[:255])[len(values[:255]) // 2] if len(values) else 0.0
     return groups | {f"other than {usual:g}": int(np.count_nonzero(values != usual))}

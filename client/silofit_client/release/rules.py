@@ -163,7 +163,8 @@ class Rules(RowRules):
 
     def _blocks(self, request: PlanRequest) -> Iterator[Block]:
         """Of large rows, the sample's."""
-        design, dense = self.site.design(request.plan), isinstance(request, Sandwich)
+        design = self.site.design(request.plan)
+        dense = isinstance(request, Sandwich) or not (design.has_codes or isinstance(request, Irls))
         if design.rows.large:
             return replace(design, sampled=True).blocks(hold=False)
         return design.blocks(

@@ -6,7 +6,7 @@ that holds only our record is built directly, and goes directly to and from the 
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -47,9 +47,17 @@ def address(message: Message, message_id: str) -> None:
     vars(message.metadata)["_message_id"] = message_id
 
 
+def record_of(values: Mapping[str, bytes | list[bytes]]) -> ConfigRecord:
+    vars(record := ConfigRecord())["_data"] = dict(values)
+    return record
+
+
+def values_in(record: object) -> dict[str, Any]:
+    return dict(vars(record)["_data"])
+
+
 def content(parts: Parts) -> RecordDict:
-    record, records = ConfigRecord(), RecordDict()
-    vars(record)["_data"], vars(records)["_data"] = dict(parts), {RECORD: record}
+    vars(records := RecordDict())["_data"] = {RECORD: record_of(parts)}
     return records
 
 
@@ -58,7 +66,7 @@ def parts_in(message: Message) -> Parts | None:
     records = vars(message.content)["_data"] if message.has_content() else {}
     if len(records) != 1 or not isinstance(record := records.get(RECORD), ConfigRecord):
         return None
-    parts = dict(vars(record)["_data"])
+    parts = values_in(record)
     # A ConfigRecord's lists hold one type, so the first item speaks for the rest.
     sound = all(isinstance(value, list) and value and isinstance(value[0], bytes) for value in parts.values())
     return parts if sound else None
