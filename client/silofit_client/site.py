@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 
 from silofit_client.design.bounded import bounded_blocks
 from silofit_client.design.imputing import Chains
@@ -93,6 +94,7 @@ class Site:
             if (first := next(self.source.batches(PART_CELLS), None)) is None:
                 return self.table()
             self._head = first[0]
+            pa.default_memory_pool().release_unused()
             self.say(f"The table of '{self.name}' is larger than memory allows, so it is read in parts.")
         return self._head
 

@@ -11,6 +11,7 @@ import click
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_result, show_study
+from silofit.launch import process
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 from silofit_common.job import Job
@@ -331,6 +332,8 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     from silofit_common.design.plan import Cleaning
     from silofit_common.job import by_column
 
+    if process.is_command:
+        process.settle_arrow()
     split_address(address)
     _kit(options["kit"], options["insecure"], site=True)
     own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}

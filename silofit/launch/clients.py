@@ -14,9 +14,8 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import IO, Any
 
-import pyarrow
-
 import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
+from silofit.launch.process import settle_arrow
 from silofit_client.runtime.connection import Dial
 from silofit_client.runtime.serving import serve_one_run
 from silofit_client.settings import SiteSettings
@@ -31,19 +30,6 @@ def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: lis
         serve_one_run(
             gate, Dial(address, gate.site.name, gate.site.kit, 60.0, keepalive), stay_quiet, [*map(resolve_name, mods)]
         )
-
-
-class _NoPandas:
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ImportError(name)
-
-
-def settle_arrow() -> None:
-    """Arrow looks for pandas once, on first use. A site has no use for it, and the import takes a third of a second."""
-    sys.meta_path.insert(0, _NoPandas())
-    pyarrow.scalar("")
-    del sys.meta_path[0]
 
 
 def main(orders: IO[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 
 is_command = False
 
@@ -12,3 +13,18 @@ def begin_command() -> None:
     is_command = True
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def settle_arrow() -> None:
+    """Arrow looks for pandas once, on first use. A site has no use for it, and the import takes a third of a second."""
+    import pyarrow
+
+    sys.meta_path.insert(0, _NoPandas())
+    pyarrow.scalar("")
+    del sys.meta_path[0]

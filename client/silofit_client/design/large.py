@@ -11,6 +11,7 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from silofit_client.design.rows import Large, Rows, select_rows
 from silofit_client.design.spool import Spool
@@ -75,6 +76,7 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, least
         conditions |= {each: counts + conditions.get(each, 0) for each, counts in rows.condition_counts().items()}
     if like is None:
         raise InputError("The table has no rows.")
+    pa.default_memory_pool().release_unused()
     spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
     like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))

@@ -26,7 +26,7 @@ from silofit_common.protocol.request import FaultError
 from silofit_common.results.model import OFFSET
 from silofit_common.seeds import generator
 
-PART_CELLS = 2**20
+PART_CELLS = 2**19
 WEIGHTS = "(weights)"
 
 
