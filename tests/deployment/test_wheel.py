@@ -31,3 +31,38 @@ def test_the_small_install_is_all_but_what_a_site_has_no_use_for():
     whole = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     small = (ROOT / "docker" / "site-requirements.txt").read_text().splitlines()[1:]
     assert [each for each in whole if not each.startswith(("matplotlib", "numba", "python-docx", "scipy"))] == small
+
+
+def test_a_site_serves_a_study_with_the_small_install(processes, files, tmp_path):
+    (absent := tmp_path / "absent").mkdir()
+    for name in ("scipy", "numba", "matplotlib", "docx", "pandas"):
+        (absent / f"{name}.py").write_text("raise ImportError")
+    (study := tmp_path / "study.toml").write_text(
+        """
+        strategy = "exact"
+        [[analysis]]
+        name = "table1"
+        describe = ["age", "ward"]
+        [[analysis]]
+        name = "curve"
+        formula = "y ~ ns(age, 3) + dose"
+        by_site = true
+        [[analysis]]
+        name = "mixed"
+        formula = "I(y > 13) ~ dose + (1 | site)"
+        family = "binomial"
+        [[analysis]]
+        name = "rounds"
+        formula = "I(y > 13) ~ dose"
+        family = "binomial"
+        link = "probit"
+        strategy = "fedavg"
+        rounds = 3
+        """
+    )
+    small = {"env": os.environ | {"PYTHONPATH": str(absent)}}
+    check = processes.start("check", files[0], "--study", study, **small)
+    clients = [processes.client(path, "--study", study, "--out", path.stem, **small) for path in files[:2]]
+    for process in (check, processes.server("--sites", 2, "--config", study), *clients):
+        process.ends_with(0)
+    assert silofit.load(tmp_path / "site0" / "curve").coefficients == silofit.load(processes.out / "curve").coefficients
