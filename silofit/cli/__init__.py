@@ -59,6 +59,12 @@ def status_of(arguments: list[str] | None) -> int:
     except MemoryError:
         say("error: This machine has run out of memory. Use fewer rows or columns.")
         return 1
+    except ModuleNotFoundError as error:
+        say(
+            f"error: This needs '{error.name}', which a site's small install leaves out. Install silofit "
+            "without --no-deps."
+        )
+        return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -36,7 +36,7 @@ def test_the_small_install_is_all_but_what_a_site_has_no_use_for():
 def test_a_site_serves_a_study_with_the_small_install(processes, files, tmp_path):
     (absent := tmp_path / "absent").mkdir()
     for name in ("scipy", "numba", "matplotlib", "docx", "pandas"):
-        (absent / f"{name}.py").write_text("raise ImportError")
+        (absent / f"{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
     (study := tmp_path / "study.toml").write_text(
         """
         strategy = "exact"
@@ -65,4 +65,8 @@ def test_a_site_serves_a_study_with_the_small_install(processes, files, tmp_path
     clients = [processes.client(path, "--study", study, "--out", path.stem, **small) for path in files[:2]]
     for process in (check, processes.server("--sites", 2, "--config", study), *clients):
         process.ends_with(0)
+    fit = processes.start(
+        "fit", *files, "--target", "y", "--strategy", "exact", "--runtime", "inline", "--out", "o", **small
+    )
+    assert "needs 'scipy'" in fit.ends_with(2)
     assert silofit.load(tmp_path / "site0" / "curve").coefficients == silofit.load(processes.out / "curve").coefficients
