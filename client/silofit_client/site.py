@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from silofit_client.design.bounded import bounded_blocks
 from silofit_client.design.imputing import Chains
-from silofit_client.design.large import select_large, why_not_in_parts
+from silofit_client.design.large import head_of, select_large, why_not_in_parts
 from silofit_client.design.matrix import Block, Design
 from silofit_client.design.rows import Rows, select_rows
 from silofit_client.design.spool import PART_CELLS
@@ -91,9 +91,9 @@ class Site:
         if id_column or not self.is_large:
             return self.table(id_column)
         if self._head is None:
-            if (first := next(self.source.batches(PART_CELLS), None)) is None:
+            self._head = head_of(table for table, _ in self.source.batches(PART_CELLS))
+            if self._head is None:
                 return self.table()
-            self._head = first[0]
             pa.default_memory_pool().release_unused()
             self.say(f"The table of '{self.name}' is larger than memory allows, so it is read in parts.")
         return self._head

@@ -18,6 +18,8 @@ from silofit_client.answers import survey
 from silofit_client.design import coded, large, spool
 from silofit_client.release.policy import Policy
 from silofit_client.tables import delimited
+from silofit_client.tables.database import Database
+from silofit_client.tables.reading import Source
 from silofit_common.results.flow import flow_table
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.postgres import postgresql
@@ -217,8 +219,45 @@ def test_a_site_reads_sqlite_and_cannot_change_it(processes, cli, tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "my ward.db")) as database:
         pooled_clinics().to_sql("stays", database)
     serves_the_query(processes, f"sqlite:///{path}")
+    before = path.read_bytes()
     status, _, said = cli("check", "--database", f"sqlite:///{path}", "--query", "DELETE FROM stays RETURNING age")
-    assert status == 2 and "readonly" in said
+    assert status == 2 and "The database gave an error" in said and path.read_bytes() == before
+    status, _, said = cli("check", "--database", "sqlite:///absent.db", "--query", "SELECT 1")
+    assert status == 2 and "no database file absent.db" in said
+
+
+def test_a_sqlite_column_may_show_its_type_late(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "late.db")) as database, database:
+        database.execute('CREATE TABLE t (id, crp, "co""st", ward)')
+        database.executemany("INSERT INTO t VALUES (?, NULL, 1, 2)", zip(range(60_000)))
+        database.execute("INSERT INTO t VALUES (-1, 0.1234567890123456, 2.5, 'west')")
+    query = "SELECT * FROM t a JOIN (SELECT 1 AS id) b ORDER BY a.id DESC;"
+    table = Source(Database(f"sqlite:///{path}", query)).read()
+    assert table["id"].numbers.tolist() == list(range(59_999, -2, -1))
+    assert [table[name].cell(60_000) for name in ("crp", 'co"st', "ward")] == ["0.1234567890123456", "2.5", "west"]
+
+
+@pytest.mark.parametrize("ending", [".csv", ".parquet"])
+def test_a_column_that_is_filled_only_late_is_not_taken_for_empty(ending, small_parts, tmp_path):
+    table = pooled_clinics()
+    late = table.groupby("site").cumcount(ascending=False) < 60
+    table = table[["site", "cost", "age"]].assign(bmi=table.bmi.where(late), sex=table.sex.where(late))
+    parts, whole = (wired(tmp_path, table, ending, memory).fit(target="cost", strategy="exact") for memory in (1, None))
+    assert len(whole.coefficients) == 3 and parts.coefficients == pytest.approx(whole.coefficients, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("--target", "cost", "--features", "age", "--batch-size", 1000),
+        ("--formula", "died ~ age + (1 | site)", "--family", "binomial", "--strategy", "exact"),
+    ],
+)
+def test_check_refuses_what_cannot_be_done_in_parts(job, cli, tmp_path):
+    status, *said = cli(
+        "check", save(pooled_clinics().drop(columns="site"), tmp_path / "a.parquet"), "--memory", "220MB", *job
+    )
+    assert status == 2 and "memory" in said[1].splitlines()[-1]
 
 
 def test_a_site_reads_postgresql_in_parts_and_its_password_goes_nowhere(processes, cli):

@@ -49,13 +49,18 @@ def measure(site: Site, request: Measure) -> Answer:
     )
 
 
+def check_streamed_batch(request: Train) -> None:
+    if not 0 < request.batch_size <= LARGEST_STREAMED_BATCH:
+        reason = f"on a table that is larger than the site's memory, a batch may have {LARGEST_STREAMED_BATCH} rows"
+        raise FaultError("input", f"{reason}. Lower --batch-size, or use --strategy fedsgd")
+
+
 @answers(Train)
 def train_locally(site: Site, request: Train) -> Answer:
     design, loss, step = site.design(request.plan), request.loss, request.step
     rows, batch_size = len(design), min(request.batch_size or len(design), len(design))
-    if not design.fits and not 0 < request.batch_size <= LARGEST_STREAMED_BATCH:
-        reason = f"on a table that is larger than the site's memory, a batch may have {LARGEST_STREAMED_BATCH} rows"
-        raise FaultError("input", f"{reason}. Lower --batch-size, or use --strategy fedsgd")
+    if not design.fits:
+        check_streamed_batch(request)
 
     def blocks() -> Iterable[Block]:
         return [design.whole] if design.fits else design.blocks()

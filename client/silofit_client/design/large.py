@@ -24,7 +24,21 @@ from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
 
 SAMPLE_CELLS = 2**19
-_LARGE_ONLY = "needs the whole table in memory, and this site's is larger than its --memory"
+LARGE_ONLY = "needs the whole table in memory, and this site's is larger than its --memory"
+
+
+def head_of(tables: Iterator[Table]) -> Table | None:
+    """The first batch. A column that is empty there shows its kind by cells of a later one."""
+    if (head := next(tables, None)) is None:
+        return None
+    columns = dict(head.columns)
+    while (empty := [name for name, c in columns.items() if c.kind == "empty"]) and (
+        later := next(tables, None)
+    ) is not None:
+        for name in empty:
+            if (column := later.columns.get(name)) and column.kind != "empty":
+                columns[name] = column.take(np.resize(np.flatnonzero(~column.is_missing), len(head)))
+    return replace(head, columns=columns)
 
 
 def why_not_in_parts(selection: Selection, table: Table) -> str | None:
@@ -39,7 +53,7 @@ def why_not_in_parts(selection: Selection, table: Table) -> str | None:
             for name in recodings(selection.cleaning.recode)
         ),
     }
-    return next((f"{what} {_LARGE_ONLY}" for what, applies in reasons.items() if applies), None)
+    return next((f"{what} {LARGE_ONLY}" for what, applies in reasons.items() if applies), None)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from silofit_client.answers.evaluation import densities_of, scores
 from silofit_client.answers.glm import working_weights
 from silofit_client.answers.matching import shared_rows
 from silofit_client.answers.teaching import labelled_rows
+from silofit_client.answers.training import check_streamed_batch
+from silofit_client.design.large import LARGE_ONLY
 from silofit_client.design.matrix import Block
 from silofit_client.design.rows import Rows
 from silofit_client.release.guards import dominant_residual
@@ -22,7 +24,7 @@ from silofit_common.arrays import Floats
 from silofit_common.losses.binomial import Logistic
 from silofit_common.losses.family import Family
 from silofit_common.losses.poisson import Poisson
-from silofit_common.protocol.centres import OwnEstimates, RandomRequest, Without
+from silofit_common.protocol.centres import Laplace, OwnEstimates, RandomRequest, Without
 from silofit_common.protocol.description import Describing
 from silofit_common.protocol.evaluation import Densities, Evaluate, Gradient, OwnSlopes, Ranks, Sandwich
 from silofit_common.protocol.imputation import Chained
@@ -31,7 +33,7 @@ from silofit_common.protocol.masking import Group
 from silofit_common.protocol.noisy import Noisy
 from silofit_common.protocol.request import FaultError, ModelRequest, PlanRequest, Request, refusal
 from silofit_common.protocol.survey import CountsBelow, Declare, Hello, Means, Spread, Verify
-from silofit_common.protocol.training import Gram, Irls, LossRequest, Measure, MeasuringRequest
+from silofit_common.protocol.training import Gram, Irls, LossRequest, Measure, MeasuringRequest, Train
 
 Counting = TypeVar("Counting", bound=CountsBelow | MeasuringRequest)
 
@@ -104,6 +106,10 @@ class Rules(RowRules):
             if not isinstance(part, PlanRequest):
                 continue
             selection, rows = part.plan.selection, self._check_rows_of(part)
+            if rows.large and isinstance(part, Train):
+                check_streamed_batch(part)
+            if rows.large and isinstance(part, Laplace):
+                raise FaultError("input", f"a family with random effects {LARGE_ONLY}")
             # Until the ids are matched, as in `silofit check`, the rows of a joined run are not known.
             if selection.id_column is None or "matched" in self.site.memory:
                 self.compare_with_ledger(selection, part.fold_count)

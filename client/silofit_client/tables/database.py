@@ -1,9 +1,11 @@
 """A site's own query to SQLite or PostgreSQL, through ADBC. Neither comes from the server."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -22,6 +24,8 @@ class Database:
     def __post_init__(self) -> None:
         if not self.uri.startswith(("sqlite:///", "postgresql://", "postgres://")):
             raise InputError("--database takes sqlite:///PATH or postgresql://USER@HOST/NAME.")
+        if not self.query.strip():
+            raise InputError("--query is empty.")
 
     def _connect(self) -> Any:
         """Read-only, so that a query can change nothing."""
@@ -31,7 +35,9 @@ class Database:
         except ImportError:
             raise InputError('--database needs its drivers: pip install "silofit[database]".') from None
         if is_sqlite:
-            return driver.connect(f"file:{quote(self.uri.removeprefix('sqlite:///'))}?mode=ro")
+            if not Path(path := self.uri.removeprefix("sqlite:///")).is_file():
+                raise InputError(f"There is no database file {path}. An absolute path takes four slashes.")
+            return driver.connect(f"file:{quote(path)}?mode=ro")
         connection = driver.connect(self.uri, autocommit=True)
         with connection.cursor() as cursor:
             cursor.execute("SET default_transaction_read_only = on")
@@ -41,12 +47,14 @@ class Database:
         """Arrow tables of about so many cells."""
         try:
             with self._connect() as connection, connection.cursor() as cursor:
-                if self.uri.startswith("sqlite"):  # it has no types, so its driver judges them from the first batch
-                    cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": "50000"})
-                cursor.execute(self.query)
-                for batch in cursor.fetch_record_batch():
+                skipped = int(self.uri.startswith("sqlite"))
+                cursor.execute(_with_typed_row(cursor, self.query) if skipped else self.query)
+                for batch in (reader := cursor.fetch_record_batch()):
+                    if twice := [name for name, count in Counter(reader.schema.names).items() if count > 1]:
+                        raise InputError(f"The query gives two columns named '{twice[0]}'. Name one otherwise with AS.")
                     size = max(cells // max(batch.num_columns, 1), 1)
-                    yield from (pa.table(batch.slice(start, size)) for start in range(0, len(batch), size))
+                    yield from (pa.table(batch.slice(start, size)) for start in range(skipped, len(batch), size))
+                    skipped = 0
         except InputError:
             raise
         except Exception as error:  # each driver has its own kinds
@@ -61,3 +69,18 @@ class Database:
         for secret in filter(None, (*found, *map(unquote, found))):
             text = text.replace(secret, "***")
         return text
+
+
+def _with_typed_row(cursor: Any, query: str) -> str:
+    """SQLite's columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
+    source = f"(\n{query.rstrip().rstrip(';')}\n)"
+    cursor.execute(f"SELECT * FROM {source} LIMIT 0")
+    names = ['"' + name.replace('"', '""') + '"' for name in cursor.fetch_arrow_table().column_names]
+    ranks = (f"max(CASE typeof({name}) WHEN 'real' THEN 1 WHEN 'text' THEN 2 WHEN 'blob' THEN 3 END)" for name in names)
+    cursor.execute(f"SELECT {', '.join(ranks)} FROM {source}")
+    kinds = [("INTEGER", "REAL", "TEXT", "BLOB")[rank or 0] for rank in cursor.fetchone()]
+    first, rest = (
+        ", ".join(f"CAST({cell} AS {kind}) AS {name}" for cell, kind, name in zip(cells, kinds, names, strict=True))
+        for cells in (["0"] * len(names), names)
+    )
+    return f"SELECT {first} UNION ALL SELECT {rest} FROM {source}"
