@@ -72,7 +72,7 @@ class Database:
 
 
 def _with_typed_row(cursor: Any, query: str) -> str:
-    """SQLite's columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
+    """SQLite columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
     source = f"(\n{query.rstrip().rstrip(';')}\n)"
     cursor.execute(f"SELECT * FROM {source} LIMIT 0")
     names = ['"' + name.replace('"', '""') + '"' for name in cursor.fetch_arrow_table().column_names]
