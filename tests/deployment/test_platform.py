@@ -122,7 +122,7 @@ def test_on_windows_reserved_names_are_refused_and_processes_end_without_signals
     process, commands = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE), []
     monkeypatch.delattr(os, "killpg")
     monkeypatch.setattr(subprocess, "run", lambda command, **options: commands.append(command) or process.kill())
-    sandbox._end(process)
+    sandbox._end(process.pid, process.wait)
     assert process.poll() is not None and commands[0][:3] == ["taskkill", "/F", "/T"]
 
 
