@@ -5,6 +5,7 @@ Answers work on this. The policy is not here but in the gate, which decides whet
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,9 @@ import pyarrow as pa
 
 from silofit_client.design.bounded import bounded_blocks
 from silofit_client.design.imputing import Chains
-from silofit_client.design.large import head_of, select_large, why_not_in_parts
+from silofit_client.design.large import JOINED, head_of, needs_whole_table, select_large
 from silofit_client.design.matrix import Block, Design
-from silofit_client.design.rows import Rows, select_rows
+from silofit_client.design.rows import Rows, select_rows, too_large_for
 from silofit_client.design.spool import PART_CELLS
 from silofit_client.memory import Memory
 from silofit_client.tables.reading import Source
@@ -24,7 +25,6 @@ from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
 from silofit_common.design.plan import Cleaning, Plan, Selection
-from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.survey import Finish
 from silofit_common.protocol.training import Fold
 
@@ -58,8 +58,6 @@ class Site:
     _selection: Selection | None = field(default=None, init=False)
     _design: Design | None = field(default=None, init=False)
     _bounded: tuple[bytes, list[Block]] | None = field(default=None, init=False)
-    _room: int | None = field(default=None, init=False)
-    _is_large: bool | None = field(default=None, init=False)
     _head: Table | None = field(default=None, init=False)
     _chains: Chains | None = field(default=None, init=False)
 
@@ -67,45 +65,46 @@ class Site:
         """Read the file anew for the next run."""
         self.greeted, self._told = False, set()
         self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
-        self._head = self._is_large = None
+        self._head = None
+        vars(self).pop("is_large", None)
 
     def rematch(self) -> None:
         self._rows = self._design = None
 
-    @property
+    @cached_property
     def room(self) -> int:
         """The cells of a table that fit in memory, with its design and what is worked out from them."""
-        if self._room is None:
-            memory = self.memory_limit or psutil.virtual_memory().available // 2
-            self._room = max(memory - PROCESS_BYTES, 0) // BYTES_PER_CELL
-        return self._room
+        memory = self.memory_limit or psutil.virtual_memory().available // 2
+        return max(memory - PROCESS_BYTES, 0) // BYTES_PER_CELL
 
-    @property
+    @cached_property
     def is_large(self) -> bool:
-        if self._is_large is None:
-            self._is_large = self.source.has_more_cells_than(self.room)
-        return self._is_large
+        return self.source.has_more_cells_than(self.room)
 
     def head(self, id_column: str | None = None) -> Table:
         """The table, or its first rows if it is large. It tells the columns and their kinds."""
         if id_column or not self.is_large:
             return self.table(id_column)
         if self._head is None:
-            self._head = head_of(table for table, _ in self.source.batches(PART_CELLS))
+            self._head = head_of(self.parts())
             if self._head is None:
                 return self.table()
             pa.default_memory_pool().release_unused()
             self.say(f"The table of '{self.name}' is larger than memory allows, so it is read in parts.")
         return self._head
 
+    def parts(self) -> Iterator[Table]:
+        return (table for table, _ in self.source.batches(PART_CELLS))
+
     def batches(self, cleaning: Cleaning) -> Iterator[Table]:
-        return (self.source.clean(table, cleaning, self.na) for table, _ in self.source.batches(PART_CELLS))
+        return (self.source.clean(table, cleaning, self.na) for table in self.parts())
 
     def _select(self, selection: Selection) -> Rows:
-        if self.is_large and not (reason := why_not_in_parts(selection, self.head())):
-            return select_large(self.batches(selection.cleaning), selection, self.name, self.fewest_rows)
-        if self.is_large and self.memory_limit:
-            raise FaultError("input", str(reason))
+        if self.is_large:
+            if not (work := needs_whole_table(selection, self.head())):
+                return select_large(self.batches(selection.cleaning), selection, self.name, self.fewest_rows)
+            if self.memory_limit:
+                raise too_large_for(work)
         matched = self.memory.matched_rows() if selection.matched else None
         return select_rows(
             self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched, self.fewest_rows
@@ -113,10 +112,7 @@ class Site:
 
     def table(self, id_column: str | None = None) -> Table:
         if id_column and self.memory_limit and self.is_large:
-            raise FaultError(
-                "input",
-                "a vertical or transfer run needs the whole table in memory, and it is larger than the site's --memory",
-            )
+            raise too_large_for(JOINED)
         if self._table is None or self._table[0] != id_column:
             told = self._table is not None
             self._table = self._rows = self._design = None

@@ -158,12 +158,12 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     source = source_of(file, options["database"], options["query"], shared.reading_from(options))
     policy, memory = Policy.load(options["policy"]), memory_of(options["memory"])
     table = (site := Site(name="", source=source, memory_limit=memory, say=stay_quiet)).head()
-    if site.is_large:
-        click.echo("The table is larger than memory allows. This shows its first rows, and a job is judged on all.")
     cleaning = Cleaning.of(job or make_job(None, **shared.given_job_options(options) | {"target": "any"}))
-    click.echo(printable(describe_table(cleaned(table, cleaning), policy)))
+    parts = (cleaned(part, cleaning) for part in site.parts()) if site.is_large else None
+    click.echo(printable(describe_table(cleaned(table, cleaning), policy, parts)))
     if source.options.dictionary:
-        source.clean(table, cleaning)
+        for part in site.parts() if site.is_large else [table]:
+            source.clean(part, cleaning)
         click.echo("\nThe file fits the dictionary.")
     kit = _kit(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
     name = kit.name if kit else site_name(options["name"] or source.stem or "site")

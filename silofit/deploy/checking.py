@@ -1,5 +1,7 @@
 """`silofit check`: how a site's file is read, and what a job would take from it. No data is sent anywhere."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -34,16 +36,25 @@ from silofit_server.survey.selection import select
 from silofit_server.survey.survey import outline
 
 
-def describe_table(table: Table, policy: Policy) -> str:
+def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None = None) -> str:
+    """If the table is only the head of a large one, counts and ranges come from all its `parts`."""
+    rows, missing, ends = 0, Counter[str](), defaultdict[str, list[float]](list)
+    for part in parts or [table]:
+        rows += len(part)
+        for name, column in part.columns.items():
+            missing[name] += int(column.is_missing.sum())
+            if not np.isnan(column.numbers).all():
+                ends[name] += [np.nanmin(column.numbers), np.nanmax(column.numbers)]
     lines = []
-    for column in table.columns.values():
+    for name, column in table.columns.items():
         kind = "category" if column.kind in CATEGORY_KINDS else "number" if column.kind == "mixed" else column.kind
-        remarks = "; ".join(_remarks(table, column, policy))
-        lines.append([column.name, kind, f"{int(column.is_missing.sum()):,}", _values(column), remarks])
-    heading = f"{table.origin}: {counted(len(table), 'row')}, {counted(len(table.columns), 'column')}."
+        remarks = "; ".join(_remarks(table, column, policy, missing[name] > rows / 2))
+        lines.append([column.name, kind, f"{missing[name]:,}", _values(column, ends[name]), remarks])
+    heading = f"{table.origin}: {counted(rows, 'row')}, {counted(len(table.columns), 'column')}."
     return "\n".join(
         [
             heading,
+            *[f"It is read in parts. Levels and remarks are those of its first {len(table):,} rows."] * bool(parts),
             *table.notes,
             *policy.doubts(table),
             "",
@@ -52,21 +63,21 @@ def describe_table(table: Table, policy: Policy) -> str:
     )
 
 
-def _values(column: Column) -> str:
+def _values(column: Column, ends: list[float]) -> str:
     if column.problem or column.kind == "empty":
         return ""
-    if column.kind in ("number", "mixed") and not np.isnan(column.numbers).all():
-        return f"{number(np.nanmin(column.numbers))} to {number(np.nanmax(column.numbers))}"
+    if column.kind in ("number", "mixed") and ends:
+        return f"{number(min(ends))} to {number(max(ends))}"
     return f"{column.distinct():,} different" if column.distinct() > 12 else listing(column.categories.labels, 4)
 
 
-def _remarks(table: Table, column: Column, policy: Policy) -> list[str]:
+def _remarks(table: Table, column: Column, policy: Policy, mostly_missing: bool) -> list[str]:
     remarks, is_category = [*filter(None, [column.label]), *column.remarks], column.kind in CATEGORY_KINDS
     if is_category and column.distinct() <= MAX_LEVELS and column.categories.merged:
         remarks.append(f"{listing(column.categories.merged, 4)} merge with other spellings, unless under --keep-case")
     if not column.problem and column.distinct() == 1:
         remarks.append("constant here")
-    if column.is_missing.mean() > 0.5:
+    if mostly_missing:
         remarks.append("mostly missing")
     site = Site(name="", source=Source(table), say=stay_quiet)
     rules, names = Rules(site, policy.model_copy(update={"min_rows": 0, "min_rows_per_term": 0})), (column.name,)

@@ -260,6 +260,17 @@ def test_check_refuses_what_cannot_be_done_in_parts(job, cli, tmp_path):
     assert status == 2 and "memory" in said[1].splitlines()[-1]
 
 
+def test_check_counts_over_all_the_parts(small_parts, cli, tmp_path):
+    table = pooled_clinics()[["cost", "age", "bmi"]].assign(bmi=lambda rows: rows.bmi.where(rows.index > 500))
+    path, dictionary = save(table, tmp_path / "a.parquet"), tmp_path / "dictionary.toml"
+    whole, parts = (cli("check", path, *memory)[1].splitlines() for memory in ((), ("--memory", "220MB")))
+    assert "read in parts" in parts.pop(1) and parts == whole and "501" in whole[-1]
+    assert cli("dictionary", path, "--out", dictionary)[0] == 0
+    table.loc[table.index[-1], "age"] = 9999
+    status, _, said = cli("check", save(table, path), "--memory", "220MB", "--dictionary", dictionary)
+    assert status == 2 and "age" in said
+
+
 def test_a_site_reads_postgresql_in_parts_and_its_password_goes_nowhere(processes, cli):
     with postgresql("s3cret-word") as uri:
         with adbc_driver_postgresql.dbapi.connect(uri, autocommit=True) as connection, connection.cursor() as cursor:

@@ -46,7 +46,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
 
     def errors() -> Iterator[Floats]:
         """One pass serves the totals and the histogram."""
-        for block in design.blocks(coded=True):
+        for block in design.blocks(as_built=True):
             parts.append(sums_of(block, eta := block.eta(request.weights)))
             yield block.y - loss.link.to_mean(eta)
 

@@ -33,7 +33,7 @@ def gram(site: Site, request: Gram) -> Answer:
     sums = {
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
         "gram": [
-            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep, coded=True)))
+            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep, as_built=True)))
             for keep in parts
         ],
     }

@@ -51,7 +51,7 @@ def irls(site: Site, request: Irls) -> Answer:
             "hessian": weighted_gram(block.z, weights),
         }
 
-    sums = fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), coded=True))
+    sums = fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), as_built=True))
     if all((np.abs(each) < 1e60).all() for each in sums.values()):
         return Answer(sums | {"outside": 0})
     return Answer({name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1})
@@ -63,7 +63,7 @@ def information(site: Site, request: Information) -> Answer:
         weights = _family(request.loss).information(block.y, block.eta(request.weights))
         return {"information": weighted_gram(block.z, block.weigh(weights))}
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(coded=True)))
+    return Answer(fold(sums_of, site.design(request.plan).blocks(as_built=True)))
 
 
 @answers(Likelihood)
@@ -80,7 +80,7 @@ def likelihood(site: Site, request: Likelihood) -> Answer:
             "impure": loss.known_dispersion and bool((y % 1).any()),
         }
 
-    sums = fold(sums_of, site.design(request.plan).blocks(coded=True))
+    sums = fold(sums_of, site.design(request.plan).blocks(as_built=True))
     return Answer(sums | {"impure": bool(sums["impure"])})
 
 
@@ -88,7 +88,7 @@ def likelihood(site: Site, request: Likelihood) -> Answer:
 def ranks(site: Site, request: Ranks) -> Answer:
     plan, rows, counts = request.plan, site.rows(request.plan.selection), np.zeros((2, 2, len(request.thresholds)))
     sources = (
-        partial(site.design(plan).blocks, coded=True),
+        partial(site.design(plan).blocks, as_built=True),
         partial(held_out_blocks, rows, plan, site.name, request.held_out),
     )
     for part, blocks in zip(counts, sources, strict=True):

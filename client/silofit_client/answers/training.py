@@ -42,9 +42,9 @@ def measure(site: Site, request: Measure) -> Answer:
         }
 
     design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
-    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep, coded=design.has_codes))
+    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep, as_built=design.has_codes))
     return Answer(
-        fold(sums_of, design.blocks(keep, coded=design.has_codes))
+        fold(sums_of, design.blocks(keep, as_built=design.has_codes))
         | {"below": count_below(sizes, request.thresholds, request.least)}
     )
 

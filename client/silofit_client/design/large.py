@@ -24,7 +24,7 @@ from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
 
 SAMPLE_CELLS = 2**19
-LARGE_ONLY = "needs the whole table in memory, and this site's is larger than its --memory"
+JOINED = "a vertical or transfer run"
 
 
 def head_of(tables: Iterator[Table]) -> Table | None:
@@ -41,11 +41,12 @@ def head_of(tables: Iterator[Table]) -> Table | None:
     return replace(head, columns=columns)
 
 
-def why_not_in_parts(selection: Selection, table: Table) -> str | None:
+def needs_whole_table(selection: Selection, table: Table) -> str | None:
+    """What in the job cannot be done in parts, if anything."""
     reasons = {
         "a description": selection.describes,
         "imputation": selection.imputes,
-        "a vertical or transfer run": selection.id_column,
+        JOINED: selection.id_column,
         "clustering by a column": selection.cluster,
         "a yes/no outcome in words": any(tree.op == "event" for tree in selection.trees.values()),
         "--recode on a number": any(
@@ -53,7 +54,7 @@ def why_not_in_parts(selection: Selection, table: Table) -> str | None:
             for name in recodings(selection.cleaning.recode)
         ),
     }
-    return next((f"{what} {LARGE_ONLY}" for what, applies in reasons.items() if applies), None)
+    return next((what for what, applies in reasons.items() if applies), None)
 
 
 @dataclass(frozen=True)

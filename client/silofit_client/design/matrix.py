@@ -9,10 +9,9 @@ import numpy as np
 
 from silofit_client.design.cells import RowCells
 from silofit_client.design.coded import CodedMatrix, Coding
-from silofit_client.design.rows import Rows
+from silofit_client.design.rows import Rows, too_large_for
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Plan
-from silofit_common.protocol.request import FaultError
 
 BLOCK_CELLS = 2**18
 MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
@@ -98,25 +97,30 @@ class Design:
             for index in random.permutation(len(pieces)) if random else range(len(pieces)):
                 yield rows, chosen[pieces[index]]
 
-    def blocks(self, keep: Flags | None = None, hold: bool = True, coded: bool = False) -> Iterator[Block]:
+    def blocks(self, keep: Flags | None = None, hold: bool = True, as_built: bool = False) -> Iterator[Block]:
         """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
 
-        With `coded`, a block's z may be a CodedMatrix, or lie column by column as it was built. That spares
-        an exact fit the copy into `whole`, but is no use between rounds of training, which has that copy.
+        With `as_built`, a block's z may be a CodedMatrix, or lie column by column. That spares an exact fit
+        the copy into `whole`, but is no use between rounds of training, which has that copy.
         """
-        start, width = 0, self.plan.width
+        start, width, has_whole = 0, self.plan.width, "whole" in vars(self)
         hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
-        if coded and (self._coding or len(self) * width > FEWEST_UNCOPIED_CELLS):
-            built = self._coding.dense.width if self._coding else width
-            blocks = self._kept or (self._build(*each, self._coding) for each in self._pieces(built))
-            if not self._kept and (not self._in_parts if self._coding else hold and "whole" not in vars(self)):
-                self._kept.extend(blocks := list(blocks))
-        elif "whole" in vars(self) or hold:
+        if as_built and self._coding:  # codes take no more room than the rows do
+            blocks = self._as_built(self._coding.dense.width, hold=not self._in_parts)
+        elif as_built and len(self) * width > FEWEST_UNCOPIED_CELLS:
+            blocks = self._as_built(width, hold and not has_whole)
+        elif has_whole or hold:
             blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
         else:
             blocks = (self._build(*each) for each in self._pieces(width))
         for block in blocks:
             yield block if keep is None else block.take(keep[start : (start := start + len(block))])
+
+    def _as_built(self, width: int, hold: bool) -> Iterable[Block]:
+        blocks = (self._build(*each, self._coding) for each in self._pieces(width))
+        if hold and not self._kept:
+            self._kept.extend(list(blocks))
+        return self._kept or blocks
 
     def shuffled(self, random: np.random.Generator) -> Iterator[Block]:
         """For training on more than memory holds: the blocks in a random order."""
@@ -128,9 +132,7 @@ class Design:
     def whole(self) -> Block:
         """For work that needs the rows in any order, as mini-batches do."""
         if self._in_parts:
-            raise FaultError(
-                "input", "this job needs the whole table in memory, and it is larger than the site's --memory"
-            )
+            raise too_large_for("this job")
         self._kept.clear()
         whole = self._with(self.rows, np.empty((len(self), self.plan.width)), self.chosen)
         for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):

@@ -301,3 +301,7 @@ def _check_values(
     if (wrong := wrong & usable).any():
         fault = cell_fault(table, columns[name], wrong, trouble, cure)
         raise FaultError("input", f"{fault.fault.text}, which the family cannot have. {cure}", fault.local)
+
+
+def too_large_for(work: str) -> FaultError:
+    return FaultError("input", f"{work} needs the whole table in memory, and this site's is larger than its --memory")

@@ -13,9 +13,8 @@ from silofit_client.answers.glm import working_weights
 from silofit_client.answers.matching import shared_rows
 from silofit_client.answers.teaching import labelled_rows
 from silofit_client.answers.training import check_streamed_batch
-from silofit_client.design.large import LARGE_ONLY
 from silofit_client.design.matrix import Block
-from silofit_client.design.rows import Rows
+from silofit_client.design.rows import Rows, too_large_for
 from silofit_client.release.guards import dominant_residual
 from silofit_client.release.risk import Risk
 from silofit_client.release.row_rules import RowRules
@@ -109,7 +108,7 @@ class Rules(RowRules):
             if rows.large and isinstance(part, Train):
                 check_streamed_batch(part)
             if rows.large and isinstance(part, Laplace):
-                raise FaultError("input", f"a family with random effects {LARGE_ONLY}")
+                raise too_large_for("a family with random effects")
             # Until the ids are matched, as in `silofit check`, the rows of a joined run are not known.
             if selection.id_column is None or "matched" in self.site.memory:
                 self.compare_with_ledger(selection, part.fold_count)
@@ -174,7 +173,8 @@ class Rules(RowRules):
         if design.rows.large:
             return replace(design, sampled=True).blocks(hold=False)
         return design.blocks(
-            self.site.in_fold(request.plan, request.fold) if isinstance(request, LossRequest) else None, coded=not dense
+            self.site.in_fold(request.plan, request.fold) if isinstance(request, LossRequest) else None,
+            as_built=not dense,
         )
 
     def _check_fitted_weights(self, request: PlanRequest, of: Callable[[Block], Floats]) -> None:
