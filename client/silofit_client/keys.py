@@ -1,29 +1,46 @@
-"""The site's single-use key, with which it agrees secrets for masks."""
+"""The site's keys for a run, and the secrets that it agrees with them for one sum."""
+
+import os
+from typing import NamedTuple
 
 from silofit_client.site import Site
 from silofit_common.crypto.keys import agree, is_signed_by, key_share, new_pair
-from silofit_common.protocol.masking import KeyShare
+from silofit_common.protocol.masking import SALT_BYTES, KeyShare
 from silofit_common.protocol.request import FaultError, refusal
 
 
+class Secrets(NamedTuple):
+    """Shared with one peer, for one sum. Keys are derived from them."""
+
+    masking: bytes
+    sealing: bytes
+
+
 def offer_key(site: Site, run: bytes) -> list[bytes]:
-    """A key share for the next sum. It replaces the last one."""
-    if "sealing" not in site.memory or site.memory.recall("sealing")["run"] != run:
-        site.memory.keep("sealing", dict(zip(("private", "public"), new_pair(), strict=True)) | {"run": run})
-    private, public = new_pair()
-    site.memory.keep("key", {"private": private, "public": public})
-    return key_share(public, site.memory.recall("sealing")["public"], run, site.kit).pack()
+    """A key share for the next sum. Its salt replaces the last one."""
+    if "keys" not in site.memory or site.memory.recall("keys")["run"] != run:
+        (masking, public), (sealing, for_sealing) = new_pair(), new_pair()
+        [share] = key_share(public, for_sealing, run, site.kit).pack()
+        site.memory.keep("keys", {"run": run, "masking": masking, "sealing": sealing, "share": share})
+    site.memory.keep("salt", {"salt": (salt := os.urandom(SALT_BYTES))})
+    return KeyShare.unpack([site.memory.recall("keys")["share"]]).but(salt=salt).pack()
 
 
-def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dict[str, bytes]:
-    """A secret with each peer. This spends the site's key, so that no key serves twice."""
-    key, run = site.memory.recall("key"), site.memory.recall("sealing")["run"]
-    site.memory.erase("key")
-    if shares[site.name].public != key["public"]:
+def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dict[str, Secrets]:
+    """This spends the site's salt, so that no secret serves twice, whatever salts the server gives for the peers."""
+    keys, salt = site.memory.recall("keys"), site.memory.recall("salt")["salt"]
+    site.memory.erase("salt")
+    if shares[site.name].salt != salt:
         raise FaultError("stale", "it no longer holds the key that the server named")
+    secrets = {}
     for peer in peers:
-        if site.kit is not None and not is_signed_by(peer, shares[peer], run, site.kit):
+        share = shares[peer]
+        if site.kit is not None and not is_signed_by(peer, share, keys["run"], site.kit):
             raise refusal(
                 "key shares", f"the one given for site '{peer}' is not signed by that site's kit for this run"
             )
-    return agree(key["private"], {peer: shares[peer].public for peer in peers})
+        salts = salt + share.salt if site.name < peer else share.salt + salt
+        secrets[peer] = Secrets(
+            agree(keys["masking"], share.public) + salts, agree(keys["sealing"], share.sealing) + salts
+        )
+    return secrets

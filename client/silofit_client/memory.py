@@ -1,4 +1,4 @@
-"""The little that a site must remember between messages: single-use keys, and the match of a vertical run.
+"""The little that a site must remember between messages: the keys of its masks, and the match of a vertical run.
 
 It lives in Flower's `context.state`. A site that restarts has lost it and says so, and the step starts over.
 """

@@ -60,7 +60,16 @@ Count = Annotated[int, Field(ge=0, le=10**15)]
 
 
 class Packet(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    """A field of `bytes` goes into the JSON, which is quicker than a Blob for many short ones."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
 
     def pack(self) -> list[bytes]:
         blobs: list[bytes] = []

@@ -79,8 +79,8 @@ def test_the_server_receives_only_noise_and_totals(sites):
     masked = Wiring(sites)
     masked.fit(secure="on", **JOB)
     inspect(masked, true_payloads(sites))
-    keys = [KeyShare.unpack(each.answered["key"]).public for each in masked.log if "key" in each.answered]
-    assert len(set(keys)) == len(keys)
+    salts = [KeyShare.unpack(each.answered["key"]).salt for each in masked.log if "key" in each.answered]
+    assert len(set(salts)) == len(salts)
 
 
 def test_the_same_inspection_fails_without_masking(sites):
@@ -153,7 +153,7 @@ def test_an_answer_that_comes_late_stays_under_its_self_mask(sites):
         late.nonce in each.asked["request"] for each in wiring.log if each.route in ("query.unmask", "query.recover")
     )
     retry = next(Group.unpack(e.asked["group"]) for e in reversed(wiring.log) if e.route == "train.local")
-    assert not {key.public for key in late.keys.values()} & {key.public for key in retry.keys.values()}
+    assert not {key.salt for key in late.keys.values()} & {key.salt for key in retry.keys.values()}
 
 
 @pytest.mark.parametrize("dies_again", [False, True])
@@ -184,6 +184,31 @@ def test_a_site_uses_a_key_once(sites):
     replays = []
     Wiring(sites, meddle=meddle).fit(secure="on", rounds=1)
     assert replays == [["fault"]] * len(replays) != []
+
+
+def test_a_server_that_repeats_all_that_it_can_gets_new_masks_and_cannot_open_them(sites):
+    wiring = Wiring(sites)
+
+    def meddle(site, message, answer):
+        first = answer(message)
+        if site == "site0" and message.metadata.message_type == "train.local" and not masks:
+            group, reply = Group.unpack((parts := parts_of(message))["group"]), first
+            for _ in range(2):  # the same nonce, request and neighbours' salts
+                keys = group.keys | {site: KeyShare.unpack(parts_of(reply)["key"])}
+                again = content(parts | {"group": group.but(keys=keys).pack()})
+                reply = answer(Message(metadata=message.metadata, content=again))
+                vector, kept = Masked.unpack(parts_of(reply)["masked"]).vector, wiring.sites[site].memory.recall("sum")
+                size = len(vector) // WIDE.slot_bytes - 1
+                masks.append(
+                    WIDE.to_bytes(int.from_bytes(vector) - WIDE.mask(derive(kept["seed"], "self"), size), size)
+                )
+        return first
+
+    masks, wiring.meddle = [], meddle
+    wiring.fit(secure="on", rounds=1)
+    assert looks_uniform((int.from_bytes(masks[0]) ^ int.from_bytes(masks[1])).to_bytes(len(masks[0])))
+    unmasked = [e.answered for e in wiring.log if (e.site, e.route) == ("site0", Unmask.route)]
+    assert sum("fault" in each for each in unmasked) == 1  # the neighbours' shares are for the salt that it has spent
 
 
 def test_below_the_smallest_group_the_run_waits_and_fails_by_name_without_unmasking(sites):

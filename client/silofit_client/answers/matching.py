@@ -26,14 +26,13 @@ def agree_on_secret(site: Site, request: Agree) -> Answer:
     parties = sorted(request.keys)
     secrets = agree_with(site, request.keys, [name for name in parties if name != site.name])
     roster = json.dumps(parties).encode()
+    openers = {peer: derive(each.sealing, "run", roster) for peer, each in secrets.items()}
     if site.name != parties[0]:
-        site.memory.keep("secret", {"parties": roster, "opener": derive(secrets[parties[0]], "run", roster)})
+        site.memory.keep("secret", {"parties": roster, "opener": openers[parties[0]]})
         return Answer(clear=Sealed(secrets={}))
     secret = os.urandom(32)
     site.memory.keep("secret", {"parties": roster, "secret": secret})
-    return Answer(
-        clear=Sealed(secrets={peer: seal(derive(each, "run", roster), secret) for peer, each in secrets.items()})
-    )
+    return Answer(clear=Sealed(secrets={peer: seal(opener, secret) for peer, opener in openers.items()}))
 
 
 def run_secret(site: Site) -> tuple[bytes, list[str]]:

@@ -16,6 +16,7 @@ from silofit_client.design.rows import Rows
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
+from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
 from silofit_common.design.terms import Cells, Level, Term
 from silofit_common.errors import InputError
@@ -228,7 +229,8 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
 
 @answers(Finish)
 def finish(site: Site, request: Finish) -> Answer:
-    site.memory.erase("key", "sealing", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
+    site.memory.erase("keys", "salt", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
+    agree.cache_clear()
     outcome, name = request, request.analysis
     if request.status == 0 and request.message:
         site.say(request.message)

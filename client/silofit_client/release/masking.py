@@ -8,7 +8,7 @@ import numpy as np
 
 from silofit_client.keys import agree_with
 from silofit_client.site import Site
-from silofit_common.crypto.keys import SEED_BYTES, derive, lasting_secret, seal, split_seed
+from silofit_common.crypto.keys import SEED_BYTES, derive, seal, split_seed
 from silofit_common.crypto.ring import Ring
 from silofit_common.protocol.masking import Group, Masked, circle, neighbours, threshold
 
@@ -19,7 +19,7 @@ class Masker:
     def __init__(self, site: Site, group: Group, request: list[bytes], mark: bytes | None, ring: Ring) -> None:
         members = sorted(set(group.members))
         order = circle(frozenset(members))
-        self._site, self._keys, self._ring = site, group.keys, ring
+        self._site, self._ring = site, ring
         self._kept = {"nonce": group.nonce, "members": json.dumps(members).encode(), "mark": mark or b""}
         self._secrets = agree_with(site, group.keys, neighbours(order, order.index(site.name)))
         # Masks cancel only between sites that were shown the same group and the same request.
@@ -31,12 +31,12 @@ class Masker:
     def mask(self, sums: bytes) -> Masked:
         site, vector, seed = self._site, np.frombuffer(sums, "<f8"), os.urandom(SEED_BYTES)
         total = self._ring.encode(vector) + self._ring.mask(derive(seed, "self"), len(vector))
-        kept, sealed, sealing = self._kept | {"seed": seed}, {}, site.memory.recall("sealing")["private"]
+        kept, sealed = self._kept | {"seed": seed}, {}
         shares = split_seed(seed, threshold(len(self._secrets)), len(self._secrets))
-        for (peer, secret), share in zip(self._secrets.items(), shares, strict=True):
-            pairwise = self._ring.mask(derive(secret, "pair", self._shown), len(vector))
+        for (peer, secrets), share in zip(self._secrets.items(), shares, strict=True):
+            pairwise = self._ring.mask(derive(secrets.masking, "pair", self._shown), len(vector))
             total += pairwise if site.name < peer else -pairwise
-            kept[f"with {peer}"] = derive(lasting_secret(sealing, self._keys[peer].sealing), "shares", self._shown)
+            kept[f"with {peer}"] = derive(secrets.sealing, "shares", self._shown)
             sealed[peer] = seal(kept[f"with {peer}"], share, site.name)
         site.memory.keep("sum", kept)
         return Masked(vector=self._ring.to_bytes(total, len(vector)), shares=sealed)

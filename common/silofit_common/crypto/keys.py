@@ -1,6 +1,7 @@
 """Signed X25519 key shares, and what is derived from an agreed secret."""
 
 import os
+from collections.abc import Iterable
 from functools import lru_cache
 
 from Crypto.Protocol.SecretSharing import Shamir
@@ -27,10 +28,12 @@ def new_pair() -> tuple[bytes, bytes]:
     return private.private_bytes_raw(), private.public_key().public_bytes_raw()
 
 
-def _signed(share: KeyShare, run: bytes) -> bytes:
-    return b"silofit key share 2\0" + b"".join(
-        len(each).to_bytes(4) + each for each in (run, share.public, share.sealing)
-    )
+def _signed(*pieces: bytes) -> bytes:
+    return b"silofit key share 2\0" + _framed(pieces)
+
+
+def _framed(pieces: Iterable[bytes]) -> bytes:
+    return b"".join([len(piece).to_bytes(4) + piece for piece in pieces])
 
 
 def key_share(public: bytes, sealing: bytes, run: bytes, kit: Kit | None) -> KeyShare:
@@ -38,47 +41,39 @@ def key_share(public: bytes, sealing: bytes, run: bytes, kit: Kit | None) -> Key
     share = KeyShare(public=public, sealing=sealing)
     if kit is None:
         return share
-    return share.but(
-        signature=kit.key.sign(_signed(share, run), _ECDSA), certificate=kit.certificate.public_bytes(Encoding.DER)
-    )
+    signature = kit.key.sign(_signed(run, public, sealing), _ECDSA)
+    return share.but(signature=signature, certificate=kit.certificate.public_bytes(Encoding.DER))
 
 
 @lru_cache(maxsize=4096)
-def _signer(der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate, ec.EllipticCurvePublicKey]:
+def _signer(keys: tuple[bytes, ...], signature: bytes, der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate]:
     certificate = x509.load_der_x509_certificate(der)
     certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca_pem))
     public = certificate.public_key()
     if not is_site(certificate) or not isinstance(public, ec.EllipticCurvePublicKey):
         raise ValueError("not a site's certificate")
-    return common_name(certificate), certificate, public
+    public.verify(signature, _signed(*keys), _ECDSA)
+    return common_name(certificate), certificate
 
 
 def is_signed_by(name: str, share: KeyShare, run: bytes, kit: Kit) -> bool:
-    """Whether the site of this name, in the kit's federation, signed the share."""
+    """Whether the site of this name, in the kit's federation, signed the share's keys."""
     try:
-        signer, certificate, public = _signer(share.certificate, kit.ca_pem)
-        public.verify(share.signature, _signed(share, run), _ECDSA)
+        keys = run, share.public, share.sealing
+        signer, certificate = _signer(keys, share.signature, share.certificate, kit.ca_pem)
     except (ValueError, TypeError, InvalidSignature):
         return False
     return signer == name and is_current(certificate)
 
 
-def agree(private: bytes, publics: dict[str, bytes]) -> dict[str, bytes]:
-    """The secret shared with each peer."""
-    key = X25519PrivateKey.from_private_bytes(private)
-    return {name: key.exchange(X25519PublicKey.from_public_bytes(public)) for name, public in publics.items()}
-
-
-@lru_cache(maxsize=1024)
-def lasting_secret(private: bytes, public: bytes) -> bytes:
-    """For the key pairs that last a whole run."""
-    return agree(private, {"": public})[""]
+@lru_cache(maxsize=4096)
+def agree(private: bytes, public: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(private).exchange(X25519PublicKey.from_public_bytes(public))
 
 
 def derive(secret: bytes, *labels: str | int | bytes) -> bytes:
     """A key for one purpose."""
-    pieces = [label if isinstance(label, bytes) else str(label).encode() for label in labels]
-    info = b"".join(len(piece).to_bytes(4) + piece for piece in pieces)
+    info = _framed([label if isinstance(label, bytes) else str(label).encode() for label in labels])
     return HKDF(hashes.SHA256(), 32, salt=None, info=info).derive(secret)
 
 

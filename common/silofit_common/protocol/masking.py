@@ -12,15 +12,17 @@ from silofit_common.packet import Blob, Label, Packet
 from silofit_common.protocol.request import Request, Says
 
 NEIGHBOURS = 16
+SALT_BYTES = 16
 
 
 class KeyShare(Packet):
-    """Two X25519 public keys, signed with the site's kit if it has one."""
+    """Two X25519 public keys for the run, signed with the site's kit if it has one, and a salt for one sum."""
 
-    public: Blob  # for the pairwise masks of one sum
-    sealing: Blob  # for sealing shares, throughout the run
-    signature: Blob = b""
-    certificate: Blob = b""
+    public: bytes  # for the pairwise masks
+    sealing: bytes  # for sealing shares
+    signature: bytes = b""
+    certificate: bytes = b""
+    salt: bytes = Field(default=bytes(SALT_BYTES), min_length=SALT_BYTES, max_length=SALT_BYTES)
 
 
 class Group(Packet):
@@ -35,7 +37,7 @@ class Masked(Packet):
     """Replaces the sums in an answer."""
 
     vector: Blob
-    shares: dict[Label, Blob] = Field(max_length=NEIGHBOURS)  # of the self-mask's seed, sealed for each neighbour
+    shares: dict[Label, bytes] = Field(max_length=NEIGHBOURS)  # of the self-mask's seed, sealed for each neighbour
 
 
 class NewKey(Request):
@@ -43,7 +45,7 @@ class NewKey(Request):
 
 
 class Seeds(Packet):
-    seeds: Annotated[dict[Label, Blob], Field(max_length=NEIGHBOURS), Says("seeds of self-masks", from_data=False)]
+    seeds: Annotated[dict[Label, bytes], Field(max_length=NEIGHBOURS), Says("seeds of self-masks", from_data=False)]
 
 
 class Unmask(Request):
@@ -54,7 +56,7 @@ class Unmask(Request):
 
     nonce: Blob
     survivors: tuple[Label, ...] = Field(max_length=MAX_SITES)
-    sealed: dict[Label, Blob] = Field(max_length=NEIGHBOURS)  # each neighbour's share, which proves that it answered
+    sealed: dict[Label, bytes] = Field(max_length=NEIGHBOURS)  # each neighbour's share, which proves that it answered
 
 
 class Recover(Request):
@@ -64,7 +66,7 @@ class Recover(Request):
     clear = Seeds
 
     nonce: Blob
-    sealed: dict[Label, Blob] = Field(max_length=NEIGHBOURS)
+    sealed: dict[Label, bytes] = Field(max_length=NEIGHBOURS)
 
 
 @lru_cache(maxsize=8)

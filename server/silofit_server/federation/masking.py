@@ -1,7 +1,7 @@
 """The server's half of secure aggregation, after Bonawitz et al. (2017).
 
 Each answer carries pairwise masks and a self-mask. If every member answers, the self-masks are opened and the pairwise
-ones cancel. If one does not, nothing is opened and the sum starts over with new keys. So a pairwise key is never
+ones cancel. If one does not, nothing is opened and the sum starts over with new salts. So a pairwise key is never
 shared or rebuilt, and an answer that comes late stays under its self-mask for good.
 """
 
