@@ -95,7 +95,7 @@ def main():
             (folder / "ledger.sqlite").unlink(missing_ok=True)
             command(*fit, "--policy", policy)()
 
-        took = medians({"guarded": guarded, "plain": command(*fit)}, 5)
+        took = medians({"guarded": guarded, "plain": command(*fit)}, 15)  # a small difference needs many
         report(
             "exact, with every guard and a new ledger", took["guarded"], "with no policy", took["plain"], at_most=1.15
         )
