@@ -122,7 +122,7 @@ def as_users_meet(result: Finding, layout: str = "tidy") -> Any:
         if layout == "paper"
         else data_frame(result.lines, columns=HEADINGS)
     )
-    frame.attrs["notes"] = result.notes
+    frame.attrs["notes"] = [*result.notes, *result.caveats]
     return frame
 
 

@@ -8,6 +8,7 @@ from scipy.optimize import linprog
 import silofit
 from silofit_client.release.policy import Policy
 from silofit_common.maths.suppression import hidden_cells
+from silofit_server.report.paper import description_table
 from support.clinic import clinics, pooled_clinics
 from support.tables import write_sites
 from support.wiring import Wiring
@@ -59,6 +60,15 @@ def test_a_rare_level_keeps_its_name_and_a_huge_value_its_size_at_the_site():
     result = wiring.fit(target=None, describe=["ward", "cost"])
     assert b"oncology" not in wiring.received()
     assert {line.value for line in result.lines if line.variable == "cost"} == {None}
+
+
+@pytest.mark.parametrize(
+    ("policies", "column", "noted"),
+    [({}, "age", False), ({"b": Policy()}, "age", True), ({"b": Policy()}, "sex", False)],
+)
+def test_the_table_says_when_a_sites_policy_moves_the_quartiles(policies, column, noted):
+    result = Wiring(clinics(None), Policy.unrestricted(), policies).fit(target=None, describe=[column])
+    assert ("Quartiles are approximate" in description_table("", result).footnote) == noted
 
 
 def test_a_site_that_keeps_its_figures_back_is_named_and_passed_over():

@@ -87,7 +87,7 @@ def tally(site: Site, request: Tally) -> Answer:
     for group, number, values in shown:
         values = values - (0.0 if request.centres is None else request.centres[group, number])
         moments[:, group, number] = values.sum(), values @ values
-    return Answer({"cells": cells, "hidden": hidden, "moments": moments})
+    return Answer({"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(request.least > 1)]})
 
 
 @answers(TallyBelow)

@@ -50,6 +50,7 @@ class Tally(Describing):
             "cells": Sum("counts by group and level, without the small ones", cells),
             "hidden": Sum("which of those cells the site suppresses", cells),
             "moments": Sum("sums and sums of squares by group", (2, cells[0], len(self.numbers))),
+            "grouping": Sum("whether the site's policy counts sorted values in groups", (1,)),
         }
 
 

@@ -27,6 +27,7 @@ class Description(Record):
     format: int = DESCRIPTION_FORMAT
     lines: list[Line]
     labels: dict[str, str] = {}
+    grouped: bool = False  # whether some site counts its sorted values in groups, which moves the quartiles
     sites: dict[str, SiteRecord]
     job: dict[str, Any]
     secure: bool
@@ -34,6 +35,10 @@ class Description(Record):
     exchanges: int = 0
     notes: list[str] = []
     privacy: Privacy | None = None
+
+    @property
+    def caveats(self) -> list[str]:
+        return ["Quartiles are approximate: sites average neighbouring values to hide each one."] * self.grouped
 
     def save(self, path: Path) -> None:
         write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())

@@ -22,7 +22,7 @@ from silofit_common.results.description import ALL, Description
 from silofit_server.analyses.analysis import Analysis
 from silofit_server.analyses.surveyed import declare
 from silofit_server.federation.federation import Stage
-from silofit_server.federation.totals import Ask
+from silofit_server.federation.totals import Ask, Total
 from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.quantiles import quantiles
@@ -53,7 +53,8 @@ class Describe(Analysis[Description]):
         if len(levels.get(selection.by or "", ())) > MAX_GROUPS:
             raise InputError(f"--by {selection.by} would make over {MAX_GROUPS} groups.")
         session.federation.stage, request = Stage("the description"), Tally(plan=Plan.unscaled(selection, (), levels))
-        table = _pooled(session.federation.ask, request)
+        first = session.federation.ask(request)
+        table = _pooled(session.federation.ask, request, first)
         if self._by_site:
             table = _with_sites(session, request, table)
         if table.hidden.any():
@@ -65,6 +66,7 @@ class Describe(Analysis[Description]):
         return Description(
             lines=list(table_lines(request, table)),
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
+            grouped=bool(request.numbers and first["grouping"].any()),
             sites={site: site_record(each) for site, each in declared.items()},
             job=job.model_dump(mode="json"),
             secure=checkpoint.secure_reason is None,
@@ -72,8 +74,7 @@ class Describe(Analysis[Description]):
         )
 
 
-def _pooled(ask: Ask, request: Tally) -> Figures:
-    first = ask(request)
+def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
     counts = first["cells"][:, [request.spans[name].start for name in request.numbers]]
     numbers = np.zeros((*counts.shape, len(FIGURES)))
     if request.numbers:

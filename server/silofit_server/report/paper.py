@@ -59,6 +59,7 @@ def description_table(caption: str, description: Description) -> PaperTable:
             add("  missing", name, "", ["missing"], "{:,.0f}")
     by = description.job.get("by")
     notes = [f"{SUPPRESSED} is suppressed, or has no rows."] * any(SUPPRESSED in line for line in lines)
+    notes += description.caveats
     notes += [f"Every figure has noise. {description.privacy.in_words()}"] if description.privacy else []
     notes += ["SMD is the absolute standardised difference, averaged over the pairs of groups."] * compared
     headings = [
