@@ -35,6 +35,22 @@ def test_another_coding_is_named_and_the_job_can_recode_it():
 
 
 @pytest.mark.parametrize(
+    ("form", "levels", "job", "warned"),
+    [
+        ("{}.5 mm", 14, {}, True),
+        ("{}mmol/L", 14, {}, True),
+        ("{} mg", 4, {}, False),
+        ("{}-99 years", 14, {}, False),
+        ("{} mg", 14, {"categorical": ["size"]}, False),
+    ],
+)
+def test_numbers_with_a_unit_do_not_become_a_category_in_silence(form, levels, job, warned):
+    sizes = [form.format(row % levels) for row in range(60)]
+    model = fit({name: clean(seed).assign(size=sizes) for seed, name in enumerate("ab")}, **job)
+    assert any("'size' holds numbers with a unit" in each for each in warnings_of(model)) == warned
+
+
+@pytest.mark.parametrize(
     ("column", "change"), [("age", lambda v: 12 * v), ("cost", lambda v: v / 100), ("sex", lambda v: v + 1)]
 )
 def test_another_unit_is_named_on_both_consoles(column, change):

@@ -1,5 +1,6 @@
 """Signs in the sites' declarations that their files do not mean the same."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from unicodedata import normalize
@@ -9,6 +10,9 @@ from silofit_common.design.plan import Selection
 from silofit_common.job import Job
 from silofit_common.names import key, level_key, listing
 from silofit_common.protocol.survey import Declaration
+
+FEWEST_MEASUREMENTS = 12  # fewer, such as the doses of a trial, are likely meant as levels
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?((?:[^\W\d_]|[°/])[\w°/²³.]*)")
 
 
 def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, Declaration], note: Say) -> None:
@@ -31,6 +35,13 @@ def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, 
             alike.setdefault(key(normalize("NFKC", level)).rstrip(".,;:"), {})[level_key(level)] = level
         for first, second, *_ in (sorted(each.values()) for each in alike.values() if len(each) > 1):
             note(f"Warning: '{first}' and '{second}' are two levels of '{column}'. To merge them, give --recode.")
+        units = Counter(found[1] for level in alike if (found := _WITH_UNIT.fullmatch(level)))
+        most = max(units.values(), default=0)
+        if most >= max(FEWEST_MEASUREMENTS, 0.8 * len(alike)) and key(column) not in map(key, job.categorical):
+            note(
+                f"Warning: column '{column}' holds numbers with a unit, so it is read as a category of {len(alike)} "
+                f"levels. Take the unit out of its cells, or give --categorical {column} if that is meant."
+            )
         levels = {site: set(map(level_key, each.levels.get(column, ()))) for site, each in declared.items()}
         levels = {site: each for site, each in levels.items() if each}
         if len(levels) < 2 or max(map(len, levels.values())) < 2:  # a column may describe the sites themselves
