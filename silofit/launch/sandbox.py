@@ -48,6 +48,7 @@ class Sandbox:
         reading, writing = os.pipe()
 
         def begin() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the command's own handler would print a traceback here
             os.close(writing)
             os.environ.update(ONE_THREAD)
             work(open(reading, "rb"))  # noqa: SIM115

@@ -1,4 +1,6 @@
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -58,6 +60,19 @@ def test_flowers_stock_fedavg_and_a_plain_client_app_run_over_our_grid():
         result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord([np.zeros(2)]), num_rounds=3)
         done.set()
     np.testing.assert_allclose(result.arrays.to_numpy_ndarrays()[0], [12, 12])
+
+
+def test_a_fork_that_is_ended_while_it_starts_says_nothing():
+    script = """
+import os, signal, time
+from silofit.launch.sandbox import sandbox
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # as the command does
+begun, tell = os.pipe()
+with sandbox() as box:
+    box.fork(lambda orders: (os.write(tell, b"."), time.sleep(60)))
+    os.read(begun, 1)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
