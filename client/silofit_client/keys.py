@@ -1,7 +1,6 @@
-"""The site's keys for a run, and the secrets that it agrees with them for one sum."""
+"""The site's key for a run, and the secrets that it agrees with it for one sum."""
 
 import os
-from typing import NamedTuple
 
 from silofit_client.site import Site
 from silofit_common.crypto.keys import agree, is_signed_by, key_share, new_pair
@@ -9,25 +8,21 @@ from silofit_common.protocol.masking import SALT_BYTES, KeyShare
 from silofit_common.protocol.request import FaultError, refusal
 
 
-class Secrets(NamedTuple):
-    """Shared with one peer, for one sum. Keys are derived from them."""
-
-    masking: bytes
-    sealing: bytes
-
-
 def offer_key(site: Site, run: bytes) -> list[bytes]:
     """A key share for the next sum. Its salt replaces the last one."""
     if "keys" not in site.memory or site.memory.recall("keys")["run"] != run:
-        (masking, public), (sealing, for_sealing) = new_pair(), new_pair()
-        [share] = key_share(public, for_sealing, run, site.kit).pack()
-        site.memory.keep("keys", {"run": run, "masking": masking, "sealing": sealing, "share": share})
+        private, public = new_pair()
+        [share] = key_share(public, run, site.kit).pack()
+        site.memory.keep("keys", {"run": run, "private": private, "share": share})
     site.memory.keep("salt", {"salt": (salt := os.urandom(SALT_BYTES))})
     return KeyShare.unpack([site.memory.recall("keys")["share"]]).but(salt=salt).pack()
 
 
-def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dict[str, Secrets]:
-    """This spends the site's salt, so that no secret serves twice, whatever salts the server gives for the peers."""
+def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dict[str, bytes]:
+    """A secret with each peer, from which a key is derived for each purpose.
+
+    This spends the site's salt, so that no secret serves twice, whatever salts the server gives for the peers.
+    """
     keys, salt = site.memory.recall("keys"), site.memory.recall("salt")["salt"]
     site.memory.erase("salt")
     if shares[site.name].salt != salt:
@@ -40,7 +35,5 @@ def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dic
                 "key shares", f"the one given for site '{peer}' is not signed by that site's kit for this run"
             )
         salts = salt + share.salt if site.name < peer else share.salt + salt
-        secrets[peer] = Secrets(
-            agree(keys["masking"], share.public) + salts, agree(keys["sealing"], share.sealing) + salts
-        )
+        secrets[peer] = agree(keys["private"], share.public) + salts
     return secrets

@@ -232,7 +232,7 @@ def test_a_key_share_that_is_swapped_or_signed_for_another_run_is_refused(sites,
         if site == "site0" and "group" in (parts := parts_of(message)):
             group, forged = (
                 Group.unpack(parts["group"]),
-                key_share(new_pair()[1], new_pair()[1], b"old" if forger == "site2" else parts["run"][0], signer),
+                key_share(new_pair()[1], b"old" if forger == "site2" else parts["run"][0], signer),
             )
             forged = forged if signer else group.keys["site2"].but(public=forged.public)
             parts["group"] = group.but(keys=group.keys | {"site2": forged}).pack()

@@ -26,7 +26,7 @@ def agree_on_secret(site: Site, request: Agree) -> Answer:
     parties = sorted(request.keys)
     secrets = agree_with(site, request.keys, [name for name in parties if name != site.name])
     roster = json.dumps(parties).encode()
-    openers = {peer: derive(each.sealing, "run", roster) for peer, each in secrets.items()}
+    openers = {peer: derive(each, "run", roster) for peer, each in secrets.items()}
     if site.name != parties[0]:
         site.memory.keep("secret", {"parties": roster, "opener": openers[parties[0]]})
         return Answer(clear=Sealed(secrets={}))

@@ -33,10 +33,10 @@ class Masker:
         total = self._ring.encode(vector) + self._ring.mask(derive(seed, "self"), len(vector))
         kept, sealed = self._kept | {"seed": seed}, {}
         shares = split_seed(seed, threshold(len(self._secrets)), len(self._secrets))
-        for (peer, secrets), share in zip(self._secrets.items(), shares, strict=True):
-            pairwise = self._ring.mask(derive(secrets.masking, "pair", self._shown), len(vector))
+        for (peer, secret), share in zip(self._secrets.items(), shares, strict=True):
+            pairwise = self._ring.mask(derive(secret, "pair", self._shown), len(vector))
             total += pairwise if site.name < peer else -pairwise
-            kept[f"with {peer}"] = derive(secrets.sealing, "shares", self._shown)
+            kept[f"with {peer}"] = derive(secret, "shares", self._shown)
             sealed[peer] = seal(kept[f"with {peer}"], share, site.name)
         site.memory.keep("sum", kept)
         return Masked(vector=self._ring.to_bytes(total, len(vector)), shares=sealed)

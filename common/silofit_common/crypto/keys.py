@@ -28,39 +28,38 @@ def new_pair() -> tuple[bytes, bytes]:
     return private.private_bytes_raw(), private.public_key().public_bytes_raw()
 
 
-def _signed(*pieces: bytes) -> bytes:
-    return b"silofit key share 2\0" + _framed(pieces)
+def _signed(run: bytes, public: bytes) -> bytes:
+    return b"silofit key share 2\0" + _framed([run, public])
 
 
 def _framed(pieces: Iterable[bytes]) -> bytes:
     return b"".join([len(piece).to_bytes(4) + piece for piece in pieces])
 
 
-def key_share(public: bytes, sealing: bytes, run: bytes, kit: Kit | None) -> KeyShare:
+def key_share(public: bytes, run: bytes, kit: Kit | None) -> KeyShare:
     """Signed for this run alone."""
-    share = KeyShare(public=public, sealing=sealing)
+    share = KeyShare(public=public)
     if kit is None:
         return share
-    signature = kit.key.sign(_signed(run, public, sealing), _ECDSA)
+    signature = kit.key.sign(_signed(run, public), _ECDSA)
     return share.but(signature=signature, certificate=kit.certificate.public_bytes(Encoding.DER))
 
 
 @lru_cache(maxsize=4096)
-def _signer(keys: tuple[bytes, ...], signature: bytes, der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate]:
+def _signer(signed: bytes, signature: bytes, der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate]:
     certificate = x509.load_der_x509_certificate(der)
     certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca_pem))
     public = certificate.public_key()
     if not is_site(certificate) or not isinstance(public, ec.EllipticCurvePublicKey):
         raise ValueError("not a site's certificate")
-    public.verify(signature, _signed(*keys), _ECDSA)
+    public.verify(signature, signed, _ECDSA)
     return common_name(certificate), certificate
 
 
 def is_signed_by(name: str, share: KeyShare, run: bytes, kit: Kit) -> bool:
-    """Whether the site of this name, in the kit's federation, signed the share's keys."""
+    """Whether the site of this name, in the kit's federation, signed the share's key."""
     try:
-        keys = run, share.public, share.sealing
-        signer, certificate = _signer(keys, share.signature, share.certificate, kit.ca_pem)
+        signer, certificate = _signer(_signed(run, share.public), share.signature, share.certificate, kit.ca_pem)
     except (ValueError, TypeError, InvalidSignature):
         return False
     return signer == name and is_current(certificate)

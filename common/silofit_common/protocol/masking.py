@@ -16,10 +16,9 @@ SALT_BYTES = 16
 
 
 class KeyShare(Packet):
-    """Two X25519 public keys for the run, signed with the site's kit if it has one, and a salt for one sum."""
+    """An X25519 public key for the run, signed with the site's kit if it has one, and a salt for one sum."""
 
-    public: bytes  # for the pairwise masks
-    sealing: bytes  # for sealing shares
+    public: bytes
     signature: bytes = b""
     certificate: bytes = b""
     salt: bytes = Field(default=bytes(SALT_BYTES), min_length=SALT_BYTES, max_length=SALT_BYTES)
