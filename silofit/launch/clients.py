@@ -24,7 +24,6 @@ from silofit_common.errors import SilofitError
 
 
 def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: list[str]) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gate = SiteSettings.model_validate(settings).open()
     with contextlib.suppress(SilofitError):  # the server reports it
         serve_one_run(
@@ -44,11 +43,12 @@ def main(orders: IO[bytes]) -> None:
         context.Process(target=run_site, args=(each, order["address"], order["keepalive"], order["mods"]))
         for each in order["sites"]
     ]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     gc.freeze()  # or a collection in a client would copy every page
     try:
         for client in clients:
             client.start()
+        # Not sooner: Python prints and swallows what a handler raises during a fork, and the clients would inherit it.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         orders.read()
         shutil.rmtree(order["folder"], ignore_errors=True)  # the server was killed, and cannot remove the kits
     finally:

@@ -1,3 +1,5 @@
+import contextlib
+import json
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import silofit
 from silofit_client.runtime.connection import Connection, Dial
 from silofit_common.console import stay_quiet
 from silofit_server.grids.grpc_grid import GrpcGrid
-from support.processes import wait_until
+from support.processes import free_address, wait_until
 from support.tables import make_sites
 
 
@@ -73,6 +75,25 @@ with sandbox() as box:
     os.read(begun, 1)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
+
+
+@pytest.mark.parametrize("moment", ["before", "after_in_parent", "after_in_child"])
+def test_a_launcher_that_is_ended_while_it_forks_a_site_says_nothing(files, tmp_path, moment):
+    script = f"""
+import os, signal, sys
+from silofit.launch import clients
+os.register_at_fork({moment}=lambda: os.killpg(0, signal.SIGTERM))
+clients.main(sys.stdin.buffer)
+"""
+    site = {"data": str(files[0]), "name": "site0"}
+    order = {"address": free_address(), "keepalive": 1, "sites": [site], "mods": [], "folder": str(tmp_path / "kits")}
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], text=True, start_new_session=True, **pipes) as launcher:
+        print(json.dumps(order), file=launcher.stdin, flush=True)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(30)  # with its orders still open, so that only the signal can end it
+        ended = launcher.poll() is not None
+        assert (launcher.communicate()[1], ended) == ("", True)
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])

@@ -37,7 +37,7 @@ class Process(subprocess.Popen):
 
     def ends_with(self, status):
         assert self.wait(PATIENCE) == status, self.said
-        assert "Traceback" not in self.said
+        assert "Traceback" not in self.said, self.said
         return self.said
 
     def await_text(self, text):
