@@ -151,14 +151,17 @@ class Site:
             self._design = Design(rows, rows.train, plan, self.name, room=self.room if self.memory_limit else None)
         return self._design
 
-    def tables(self, cleaning: Cleaning) -> Iterable[Table]:
-        return self.batches(cleaning) if self.is_large else [self.cleaned(cleaning)]
+    def noisy_tables(self, cleaning: Cleaning) -> Iterator[Table]:
+        tables = self.parts() if self.is_large else [self.table()]
+        return (self.source.clean(table, cleaning, self.na, noisy=True) for table in tables)
 
     def bounded(self, plan: Plan) -> Iterable[Block]:
-        if self.is_large:
-            return (block for table in self.batches(plan.selection.cleaning) for block in bounded_blocks(table, plan))
         if self._bounded is None or self._bounded[0] != plan.wire:
-            self._bounded = plan.wire, bounded_blocks(self.cleaned(plan.selection.cleaning), plan)
+            tables = self.noisy_tables(plan.selection.cleaning)
+            blocks = (block for table in tables for block in bounded_blocks(table, plan))
+            if self.is_large:
+                return blocks
+            self._bounded = plan.wire, list(blocks)
         return self._bounded[1]
 
     def chains(self, plan: Plan) -> Chains:

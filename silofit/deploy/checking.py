@@ -98,23 +98,22 @@ def rehearse(
     source: Source, job: Job, policy: Policy, name: str, sites: int | None = None, memory: int | None = None
 ) -> str:
     """Put the site's rules to the job. Raises InputError if the site would refuse it, or could not do it."""
-    return _rehearse(
-        Gate(site=Site(name=name, source=source, memory_limit=memory, say=stay_quiet), policy=policy), job, sites
-    )
+    return _rehearse(_gate_that_writes_nothing(source, policy, name, memory), job, sites)
+
+
+def _gate_that_writes_nothing(source: Source, policy: Policy, name: str, memory: int | None) -> Gate:
+    gate = Gate(site=Site(name=name, source=source, memory_limit=memory, say=stay_quiet), policy=policy)
+    gate.private.budget.entries()  # a ledger that is lost stops this too
+    gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
+    return gate
 
 
 def rehearse_study(
     source: Source, study: Study, policy: Policy, name: str, sites: int | None = None, memory: int | None = None
 ) -> tuple[str, list[str]]:
     """The verdict on each analysis, and the names of those that would fail. Each counts in the next one's ledger."""
-    gate, blocks, failed = (
-        Gate(site=Site(name=name, source=source, memory_limit=memory, say=stay_quiet), policy=policy),
-        [],
-        [],
-    )
-    gate.private.budget.entries()  # a ledger that is lost stops this too
+    gate, blocks, failed = _gate_that_writes_nothing(source, policy, name, memory), [], []
     gate.rules.ledger.rehearse()
-    gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
     for place, (title, job) in enumerate(study.analyses.items(), 1):
         options = "; ".join(
             f"{option} = {value}"
@@ -215,7 +214,7 @@ def _private_verdict(
     ]
     for name in selection.sources:
         low, high = ranges(job.bounds).get(key(name), (-np.inf, np.inf))
-        columns = (each[name].numbers for each in gate.site.tables(selection.cleaning))
+        columns = (each[name].numbers for each in gate.site.noisy_tables(selection.cleaning))
         if outside := sum(int(np.count_nonzero((each < low) | (each > high))) for each in columns):
             lines.append(f"It would clip {counted(outside, 'value')} of '{name}'.")
     return "\n".join(

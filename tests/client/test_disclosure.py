@@ -16,6 +16,7 @@ from silofit_client.release.policy import Policy
 from silofit_common.errors import InputError
 from silofit_common.protocol.survey import Means
 from silofit_common.protocol.training import Train
+from silofit_common.seeds import generator
 from silofit_server.compile import compile_regression
 from silofit_server.federation.federation import RefusalError
 from silofit_server.run import convene, open_session
@@ -78,6 +79,19 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
     assert "one set of complete rows for all models" in said and not re.search(r" \d", said)
     assert "differ by 1 row(s)" in hospitals.last.complaints[0]
     assert hospitals.run("refuse", features="age").metrics.rows == 582
+
+
+def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
+    table, job = hospitals.tables["site1"], {"test_fraction": 0.2}
+    row = table.index[generator(0, "test", "site1").permutation(len(table))[0]]
+    table.loc[row, "ward"] = "icu"
+
+    def held_out(disclosure):
+        return [hospitals.run(disclosure, features=each, **job).test_metrics.rows for each in ("age", "age,ward")]
+
+    everybody, scored = held_out("warn")
+    assert everybody - scored == 1 and hospitals.warned("ledger")
+    assert held_out("refuse") == [everybody, everybody - int(0.2 * len(table))]
 
 
 def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospitals):

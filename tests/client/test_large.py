@@ -94,13 +94,14 @@ def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strateg
         ({"ward": "west", "plan": "full"}, {"formula": "cost ~ ward + plan"}, "rare combination"),
         ({"age": 97.0}, {"where": "age < 97"}, "removes too few"),
         ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few rows apart"),
+        ({"one": 2.0}, {"weights": "one"}, "all but a few"),
         ({"twice": 101.0, "age": 50.0}, {"formula": "cost ~ age + twice"}, "leverage"),
         ({}, {"formula": None, "describe": ["age"]}, "needs the whole table in memory"),
     ],
 )
 def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp_path):
     table, usual = (
-        pooled_clinics().assign(twice=lambda rows: 2 * rows.age),
+        pooled_clinics().assign(twice=lambda rows: 2 * rows.age, one=1.0),
         {"target": None, "formula": FORMULA, "strategy": "exact"},
     )
     assert wired(tmp_path, table).fit(**usual).coefficients
@@ -116,6 +117,8 @@ def test_the_ledger_knows_a_large_set_by_its_size(small_parts, tmp_path):
         wiring.fit(target=None, formula="cost ~ age", strategy="exact")
     with pytest.raises(silofit.InputError, match="ledger"):
         wiring.fit(target=None, formula="cost ~ age + bmi", strategy="exact")
+    with pytest.raises(silofit.InputError, match="ledger"):
+        wiring.fit(target="cost", features="age,bmi", missing="mean", strategy="exact")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from silofit_common.losses.poisson import Poisson
 from silofit_common.losses.quantile import Quantile
 from silofit_common.protocol.envelope import request_parts
 from silofit_common.protocol.request import Fault
+from silofit_common.protocol.survey import Declaration
 from silofit_common.protocol.training import Irls, Measure
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.wiring import Wiring
@@ -38,6 +39,11 @@ def changed(**cells):
         (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 96, 99))"}, "rare level"),
         (changed(age=[97.0]), {"formula": "cost ~ bs(age, knots=96, degree=1)"}, "leverage"),
         (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 50, 96))"}, "too few rows without a value"),
+        (changed(age=[97.0]), {"formula": "cost ~ abs(age - 96)"}, "sets too few rows apart"),
+        (changed(w=[2.0]).eval("w = 1 + (w == 2) * (site == 'a')"), {"weights": "w"}, "the same in all but a few"),
+        (changed(age=[97.0]).eval("w = 1 * (age == 97)"), {"formula": "cost ~ offset(w) + age"}, "all but a few"),
+        (changed(sex=["x"]), {"cluster": "sex"}, "few clusters, and one is too small"),
+        (changed(age=[97.0] * 2).eval("w = index * (age < 97)"), {"cluster": "w"}, "too few rows share a cluster"),
         (changed(w=[1e4]), {"weights": "w"}, "the weights rest on too few rows"),
         (changed(ward=["west"], plan=["full"]), {"formula": "cost ~ ward * plan"}, "rare combination"),
         (
@@ -52,6 +58,20 @@ def test_the_site_refuses_and_names_the_rule(table, job, words):
     with pytest.raises(silofit.InputError, match=words) as refused:
         fit_clinics(table=table, **{"formula": "cost ~ age"} | job)
     assert "97" not in str(refused.value).replace("== 97", "")
+
+
+def test_many_small_clusters_are_allowed():
+    pairs = pooled_clinics().assign(pair=lambda rows: rows.groupby("site").cumcount() // 2)
+    assert fit_clinics("cost ~ age", pairs, cluster="pair").standard_errors
+
+
+def test_asking_for_a_name_does_not_show_where_that_person_is():
+    table = pooled_clinics().assign(name=lambda rows: [f"n{row}" for row in rows.index])
+    wiring, where = Wiring(clinics(table), Policy()), 'name %in% c("n0", "nobody") | age > 0'
+    model = wiring.fit(target=None, formula="cost ~ age", where=where, strategy="exact")
+    declared = (Declaration.unpack(each.answered["clear"]) for each in wiring.log if each.route == "query.declare")
+    assert {each.unmatched_codes for each in declared} == {('name == "n0"', 'name == "nobody"')}
+    assert "or too few for the sites to say" in " ".join(model.notes)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 import statsmodels.formula.api as smf
 import tomli_w
@@ -23,7 +24,9 @@ from silofit_client.release.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.maths.accounting import cost_of, epsilon_of
+from silofit_common.protocol.envelope import request_parts
 from silofit_common.protocol.request import REQUESTS
+from silofit_common.protocol.survey import Declare
 from silofit_common.study import read_work
 from silofit_server.compile import compile
 from silofit_server.private.accuracy import forecast
@@ -246,6 +249,57 @@ def test_a_sum_that_is_repeated_after_a_dropout_counts_in_the_guarantee(seeded):
     )
 
 
+def test_a_site_that_is_always_late_does_not_drain_the_others_budgets(tmp_path):
+    def meddle(site, message, answer):
+        return lost(message) if site == "site0" and "noisy" in message.metadata.message_type else answer(message)
+
+    sites = normal_sites(0, 3000)
+    with pytest.raises(silofit.RunError, match="lost 3 times"):
+        fit(wiring := Wiring(sites, meddle=meddle), out=tmp_path, wait=30)
+    assert sum(each.cost for each in noisy_requests(wiring, "site1")) == pytest.approx(0.3 * cost_of(1, 1e-6))
+    assert fit(Wiring(sites), out=tmp_path, resume=True).privacy.epsilon == 1
+
+
+def test_a_witness_that_cannot_be_written_costs_no_site_anything(tmp_path, cli):
+    policy, sites = careful(tmp_path, max_epsilon=9), normal_sites(0, 300)
+    [file, *_] = write_sites(tmp_path / "data", sites)
+    job = "--target", "y", "--features", "a", "--epsilon", 1, "--bounds", "a=0:100", "--bounds", "y=-10:25"
+    assert cli("check", file, *job, "--policy", tmp_path / "policy.toml")[0] == 0
+    assert not policy.witness.exists() and not policy.ledger.exists()
+    (tmp_path / f".{policy.witness.name}.tmp").mkdir()
+    with pytest.raises(silofit.InputError):
+        fit(wiring := Wiring(sites, policies={"site0": policy}))
+    assert "witness" in wiring.complaints[0]
+    assert not any("noisy" in route for route in wiring.routes())
+
+
+def test_a_column_that_cannot_be_read_stops_the_job_before_anything_is_spent(tmp_path):
+    sites = normal_sites(0, 300)
+    sites["site0"].assign(b="2,500", a=50, y=1).to_csv(tmp_path / "t.csv", index=False)
+    with pytest.raises(silofit.InputError, match="'b' cannot be read"):
+        fit(wiring := Wiring(sites | {"site0": tmp_path / "t.csv"}))
+    assert not any("noisy" in route for route in wiring.routes())
+
+
+@pytest.mark.parametrize("way", ["labels", "label as the new value", "dictionary", "levels of a number"])
+def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path):
+    table, labels = normal_sites(0, 1001, 1)["site0"].assign(x=np.arange(1001) % 2 + 1.0), {1: "a", 2: "b", 9: "c"}
+    (dictionary := tmp_path / "d.toml").write_text('[columns.x]\ntype = "number"\nmax = 9')
+    job, read = {
+        "labels": ({"recode": "x:9=2"}, {}),
+        "label as the new value": ({"recode": "x:1=9", "where": 'x == "c"'}, {}),
+        "dictionary": ({"recode": "x:9=99"}, {"dictionary": dictionary}),
+        "levels of a number": ({"where": 'factor(a) != "none" | b > 0'}, {}),
+    }[way]
+    counts = []
+    for first in ({"x": 9.0}, {"x": 2.0, "a": table.a[1]}):
+        table.loc[0, list(first)] = list(first.values())
+        pyreadstat.write_sav(table, str(path := tmp_path / "t.sav"), variable_value_labels={"x": labels})
+        found = silofit.describe([path], ["x"], epsilon=30, bounds=["x=0:9"], read=read, **job)
+        counts.append(found.value[found.statistic == "n"].iloc[-1])
+    assert min(counts) > 450 and abs(counts[0] - counts[1]) < 30
+
+
 def test_processes_at_once_cannot_overspend(tmp_path):
     policy = careful(tmp_path, max_epsilon=1)
     script = (
@@ -281,10 +335,13 @@ def test_a_study_shares_one_epsilon_and_an_approving_site_allows_no_more(tmp_pat
     (path := tmp_path / "study.toml").write_text(
         tomli_w.dumps({"epsilon": 1, "strategy": "exact", "analysis": analyses} | PUBLIC)
     )
-    wiring, study = Wiring(normal_sites(0, 3000)), read_work(path)
-    for gate in wiring.gates.values():
-        gate.permits = permits_of(study, gate.site)
-    for out, failures in (("first", 0), ("second", 2)):
+    sites, study = normal_sites(0, 3000), read_work(path)
+    for out, failures in (("first", 0), ("after a restart", 2)):
+        wiring = Wiring(sites, policies={name: Policy(ledger=tmp_path / name) for name in sites})
+        for gate in wiring.gates.values():
+            gate.permits = permits_of(study, gate.site)
+        exact = gate.answer(Declare, request_parts(Declare(selection=gate.permits[1].selection)))
+        assert list(exact) == ["fault"]
         with closing(StudyFolder(tmp_path / out, study)) as folder:
             assert len(run_study(Sitting(wiring.grid, 3), folder, lambda job: None).failures) == failures
         if not failures:

@@ -62,15 +62,7 @@ def hashes(site: Site, request: Hashes) -> Answer:
     spelling = id_styles(site.table(id_column), id_column) if not request.chunk else ()
     everything, size = site.memory.recall("hashes")["sorted"], HASH_BYTES * HASHES_PER_CHUNK
     chunk = everything[request.chunk * size : (request.chunk + 1) * size]
-    return Answer(
-        clear=IdHashes(
-            count=len(everything) // HASH_BYTES,
-            dropped=rows.dropped,
-            missing=rows.missing,
-            hashes=chunk,
-            spelling=spelling,
-        )
-    )
+    return Answer(clear=IdHashes(count=len(everything) // HASH_BYTES, hashes=chunk, spelling=spelling))
 
 
 def _hash_ids(site: Site, selection: Selection, rows: Ints) -> None:

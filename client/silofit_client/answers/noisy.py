@@ -8,6 +8,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.design.bounded import BoundedCells, bounded_cells
 from silofit_client.design.matrix import Block, fold
+from silofit_client.design.usable import present
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Public
@@ -25,6 +26,8 @@ def private_hello(site: Site, request: PrivateHello) -> Answer:
     site.greeted = True
     if request.anchor not in (table := site.head()):  # then what looks like a header may be somebody's row
         raise FaultError("input", f"its table has no column '{request.anchor}'")
+    for name in (name for name in request.columns if name in table):
+        present(table, name)
     return Answer(clear=ColumnNames(names=tuple(table.names)), offer_key=request.secure)
 
 
@@ -80,6 +83,5 @@ def noisy_tally(site: Site, request: NoisyTally) -> Answer:
             sums[f"of {name}"] = np.column_stack([table(bins, BINS), *moments])
         return sums
 
-    return Answer(
-        fold(sums_of, (cells for table in site.tables(plan.selection.cleaning) for cells in bounded_cells(table, plan)))
-    )
+    tables = site.noisy_tables(plan.selection.cleaning)
+    return Answer(fold(sums_of, (cells for table in tables for cells in bounded_cells(table, plan))))

@@ -92,7 +92,7 @@ def declare(site: Site, request: Declare) -> Answer:
         digest=rows.digest,
         filled=rows.gaps if selection.missing == "mean" and not selection.describes else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
-        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column)),
+        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), request.least),
         excluded=rows.excluded,
         undefined=rows.undefined,
         least=request.least,
@@ -101,21 +101,25 @@ def declare(site: Site, request: Declare) -> Answer:
     return Answer(clear=_without_small_counts(declaration) if selection.strict else declaration)
 
 
-def _unmatched(rows: Rows, table: Table) -> tuple[str, ...]:
+def _unmatched(rows: Rows, table: Table, least: int) -> tuple[str, ...]:
+    """A value in a few cells counts as in none, or asking for a name would show whether that person is here."""
     selection = rows.selection
+    least = max(least * selection.strict, 1)
     codes = (code.partition("=") for code in selection.cleaning.na)
     used = set(map(key, rows.sources))
     return (
         tuple(
-            f"{name}={value}" for name, _, value in codes if key(name) in used and not table[name].holding(value).any()
+            f"{name}={value}"
+            for name, _, value in codes
+            if key(name) in used and table[name].holding(value).sum() < least
         )
         + tuple(
             f"--recode {name}:{old}"[:MAX_LABEL_CHARS]
             for name, changes in recodings(selection.cleaning.recode).items()
             for old in changes
-            if name in used and not table[name].holding(old).any()
+            if name in used and table[name].holding(old).sum() < least
         )
-        + tuple(unmatched_words(rows.inputs.table, selection))
+        + tuple(unmatched_words(rows.inputs.table, selection, least))
     )
 
 

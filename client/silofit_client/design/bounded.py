@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from silofit_client.design.matrix import Block, block_slices
+from silofit_client.design.usable import present
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Plan, Public
@@ -59,7 +60,7 @@ class BoundedCells:
 
     def numbers(self, column: str) -> Floats:
         if (tree := self._tree(column)).op == "event":  # any other word is missing, and not a no
-            return coded_of(tree.args[0], self.inputs).among(tree.labels)
+            return coded_of(tree.args[0], self.inputs, np.inf).among(tree.labels)
         return numbers_of(tree, self.inputs)
 
     @cached_property
@@ -79,11 +80,11 @@ class BoundedCells:
 def bounded_cells(table: Table, plan: Plan) -> Iterator[BoundedCells]:
     """Block by block, the rows that meet the filter. It sees their values before they are clipped."""
     public = plan.selection.public or Public()
-    for name in plan.selection.sources:
-        if name not in table:
-            raise FaultError("input", f"its table has no column '{name}'")
-    table = replace(table, columns={key(name): table[name] for name in plan.selection.sources})
+    table = replace(table, columns={key(name): present(table, name) for name in plan.selection.sources})
     wanted, where = np.arange(len(table)), plan.selection.where
+    trees = filter(None, (where, *plan.selection.trees.values()))
+    if any(each.op == "event" and not each.labels for tree in trees for each in tree.walk()):
+        raise FaultError("input", "an event must name its level, or one row could change it for all the others")
     if where:
         wanted = wanted[np.abs(numbers_of(where, _Inputs(table, public.but(bounds={})))) > 0]
     for piece in block_slices(len(wanted), plan.width):

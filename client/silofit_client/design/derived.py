@@ -93,8 +93,8 @@ def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
     return np.ones(len(inputs), bool) if condition is None else np.abs(numbers_of(condition, inputs)) > 0
 
 
-def unmatched_words(table: Table, selection: Selection) -> Iterator[str]:
-    """The quoted values of comparisons that no cell holds."""
+def unmatched_words(table: Table, selection: Selection, least: int) -> Iterator[str]:
+    """The quoted values of comparisons that fewer than `least` cells hold."""
     for tree in filter(None, (selection.where, *selection.trees.values())):
         for each in tree.walk():
             if each.op in ("is", "%in%") and each.args[0].op == "column":
@@ -103,5 +103,5 @@ def unmatched_words(table: Table, selection: Selection) -> Iterator[str]:
                     [w for w in each.labels if as_number(w) is None and w not in ("TRUE", "FALSE")],
                 )
                 yield from (
-                    f'{name} == "{word}"'[:MAX_LABEL_CHARS] for word in words if not table[name].holding(word).any()
+                    f'{name} == "{word}"'[:MAX_LABEL_CHARS] for word in words if table[name].holding(word).sum() < least
                 )

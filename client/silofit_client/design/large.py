@@ -140,6 +140,8 @@ def _telling(rows: Rows, least: int) -> Ints:
     kept += [
         _first_few(one * (MAX_LEVELS + 2) + other, least) for one, other in combinations_with_replacement(codes, 2)
     ]
+    for values in (each for each in (rows.weights, rows.offsets) if each is not None):
+        kept += [np.flatnonzero(each)[:least] for each in (values == values[0], values != values[0])]
     if rows.weights is not None:
         kept.append(np.array([rows.weights.argmax()]))
     if numbers and count > least:

@@ -17,7 +17,7 @@ from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.plan import Selection
-from silofit_common.formula.tree import applied
+from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.formula.values import coded_of, numbers_of
 from silofit_common.names import level_key, listing
 from silofit_common.protocol.request import FaultError
@@ -93,8 +93,7 @@ class Rows:
             return self.large.conditions
         found = {}
         for name, tree in self.selection.derived:
-            for part in (each for each in tree.walk() if each.op in (*_TESTS, "ifelse", "pmin", "pmax")):
-                test = part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else applied("<", *part.args)
+            for test in filter(None, map(_condition_in, tree.walk())):
                 values = numbers_of(test, self.inputs)[self.train]
                 found[name, str(test)] = np.array([np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)])
         return found
@@ -191,6 +190,13 @@ class Rows:
             else:
                 digest.update(np.ascontiguousarray(column.numbers).data)
         return digest.hexdigest()
+
+
+def _condition_in(part: Expr) -> Expr | None:
+    """What decides which branch of this operation a row takes."""
+    if part.op in ("pmin", "pmax", "abs"):
+        return applied("<", *(*part.args, constant(0.0))[:2])
+    return part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else None
 
 
 def select_rows(

@@ -1,7 +1,9 @@
 """A site that serves one approved study holds every request to it, and not only what the server says of its job."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from silofit_common.design.plan import Selection
 from silofit_common.design.terms import Curve, Interaction, Level, Number
@@ -103,6 +105,8 @@ def _rows(selection: Selection) -> object:
 
 
 def check_approved(request: Request, permits: Sequence[Permit]) -> None:
+    if isinstance(request, Hello | Declare | Verify):  # their answers are exact
+        permits = [each for each in permits if not each.cost]
     if isinstance(request, Hello | PrivateHello | Verify) and request.meaning not in (each.meaning for each in permits):
         raise refusal(REFUSAL, "this analysis is not in the study that the site approved")
     if isinstance(request, PlanRequest):
@@ -115,6 +119,13 @@ def check_approved(request: Request, permits: Sequence[Permit]) -> None:
         raise refusal(REFUSAL, "this request is no part of the study that the site approved")
 
 
-def check_cost(spent: float, permits: Sequence[Permit]) -> None:
-    if spent > sum(each.cost for each in permits) * (1 + 1e-9):
-        raise refusal(REFUSAL, "this would spend more than the ε that the site approved")
+class Allowance(NamedTuple):
+    """What an approved study may spend, over all the runs and restarts of a site."""
+
+    study: str  # names it in the ledger
+    cost: float
+
+    @classmethod
+    def of(cls, permits: Sequence[Permit]) -> Self:
+        meanings = " ".join(sorted(each.meaning for each in permits))
+        return cls(hashlib.sha256(meanings.encode()).hexdigest(), sum(each.cost for each in permits))

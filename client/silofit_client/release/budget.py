@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from silofit_client.release.approval import REFUSAL, Allowance
 from silofit_client.release.ledger import Ledger
 from silofit_client.release.policy import Policy
 from silofit_common.errors import InputError
@@ -29,6 +30,7 @@ class Spending(NamedTuple):
     run: str
     purpose: str
     cost: float
+    study: str  # the approved one that it counts against, if any
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Budget:
     def spent(self, entries: Iterable[Spending]) -> float:
         return math.fsum(each.cost for each in entries if not self.account or each.account in ("", self.account))
 
-    def _check(self, entries: list[Spending], cost: float) -> None:
+    def _check(self, entries: list[Spending], cost: float, allowed: Allowance | None) -> None:
+        if allowed and self.spent(e for e in entries if e.study == allowed.study) + cost > allowed.cost * SLACK:
+            raise refusal(REFUSAL, "this would spend more than the ε that the site approved")
         limit, delta, spent = self.policy.max_epsilon, self.policy.max_delta, self.spent(entries)
         if limit is not None and spent + cost > (cost_of(limit, delta) * SLACK if limit else 0.0):
             left = epsilon_of(max(cost_of(limit, delta) - spent, 0.0), delta) if limit else 0.0
@@ -73,15 +77,22 @@ class Budget:
             )
             raise refusal(f"max_epsilon = {limit:g}", reason)
 
-    def foresee(self, cost: float) -> None:
-        self._check(self.entries(), cost)
+    def foresee(self, cost: float, allowed: Allowance | None = None) -> None:
+        """It writes the witness too, so that a site that cannot do so stops before any site has paid."""
+        with self.ledger.transaction(writes=bool(self.policy.witness)) as database:
+            self._check(self._read(database), cost, allowed)
+        self._write_witness()
 
-    def charge(self, cost: float, run: str, purpose: str) -> None:
+    def charge(self, cost: float, run: str, purpose: str, allowed: Allowance | None = None) -> None:
         with self.ledger.transaction() as database:
-            self._check(self._read(database), cost)
+            self._check(self._read(database), cost, allowed)
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            database.execute("INSERT INTO spending VALUES (?, ?, ?, ?, ?)", (now, self.account, run, purpose, cost))
-        if self.policy.witness:  # only after the entry is safe, so that a crash between the two stops nobody
+            entry = Spending(now, self.account, run, purpose, cost, allowed.study if allowed else "")
+            database.execute("INSERT INTO spending VALUES (?, ?, ?, ?, ?, ?)", entry)
+        self._write_witness()  # only after the entry is safe, so that a crash between the two stops nobody
+
+    def _write_witness(self) -> None:
+        if self.policy.witness:
             with self.ledger.transaction() as database:
                 [total] = database.execute("SELECT total(cost) FROM spending").fetchone()
                 write_atomically(self.policy.witness, f"{_identity(database)} {total!r}".encode())

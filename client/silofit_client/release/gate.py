@@ -9,7 +9,7 @@ import numpy as np
 
 from silofit_client.answers import ANSWERS, Answer
 from silofit_client.keys import offer_key
-from silofit_client.release.approval import Permit, check_approved, check_cost
+from silofit_client.release.approval import Allowance, Permit, check_approved
 from silofit_client.release.audit import Leaving, answered, record, subject
 from silofit_client.release.budget import Budget
 from silofit_client.release.masking import Masker
@@ -44,7 +44,6 @@ class Gate:
     def __post_init__(self) -> None:
         self.rules, self._told_unmasked = Rules(self.site, self.policy), False
         self.private = PrivateRules(self.rules, Budget(self.rules.ledger, self.policy, self.account))
-        self._approved_cost = 0.0  # spent under the approved study
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
         """The parts of the answer to a message, or of a fault."""
@@ -123,10 +122,8 @@ class Gate:
             raise FaultError("input", "the answer would be over the message limit")
         for part in request.parts if self.permits is not None else ():
             check_approved(part, self.permits or ())
-        if self.permits is not None and isinstance(request, Noisy):
-            self._approved_cost += request.cost
-            check_cost(self._approved_cost, self.permits)
-        self.private.check(request)
+        allowed = None if self.permits is None else Allowance.of(self.permits)
+        self.private.check(request, allowed)
         self.rules.check_group(request, group)
         if group:
             masker = Masker(
@@ -141,7 +138,8 @@ class Gate:
             self._say_if_unmasked(request)
         with np.errstate(all="ignore"):
             if isinstance(request, Noisy):
-                answer, others = self.private.release(request, len(set(group.members)) if group else 1, run), []
+                members = len(set(group.members)) if group else 1
+                answer, others = self.private.release(request, members, run, allowed), []
             else:
                 admitted = [self.rules.admit(part) for part in request.parts]
                 answer, *others = (ANSWERS[type(part)](site, part) for part in admitted)

@@ -31,7 +31,7 @@ _TABLES = (
     "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, "
     "UNIQUE (name, reading, rare))",
     "CREATE TABLE spending (time TEXT NOT NULL, account TEXT NOT NULL, run TEXT NOT NULL, purpose TEXT NOT NULL, "
-    "cost REAL NOT NULL)",
+    "cost REAL NOT NULL, study TEXT NOT NULL)",
     f"PRAGMA user_version = {LEDGER_FORMAT}",
 )
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_client.answers.answer import ANSWERS, Answer
+from silofit_client.release.approval import Allowance
 from silofit_client.release.budget import Budget
 from silofit_client.release.noise import sampler
 from silofit_client.release.rules import Rules
@@ -25,7 +26,7 @@ class PrivateRules:
     budget: Budget
     purpose: str = ""  # the present job, in words
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request, allowed: Allowance | None = None) -> None:
         if (limit := self.rules.policy.max_epsilon) is not None and not isinstance(
             request, (Noisy, PrivateHello, *_WITHOUT_ROWS)
         ):
@@ -36,11 +37,11 @@ class PrivateRules:
             if not request.secure:
                 self.rules.check_unmasked()
             sampler()
-            self.budget.foresee(request.cost)
+            self.budget.foresee(request.cost, allowed)
             shown = {name: value for name, value in request.job.items() if name not in ("bounds", "levels")}
             self.purpose = "; ".join(f"{name} = {value}" for name, value in shown.items())[:500]
 
-    def release(self, request: Noisy, members: int, run: bytes) -> Answer:
+    def release(self, request: Noisy, members: int, run: bytes, allowed: Allowance | None = None) -> Answer:
         """`members` is the size of the masked sum's group, or 1."""
         site, most = self.rules.site, self.rules.policy.min_honest_sites
         self.rules.check_selection(request.plan.selection)
@@ -49,7 +50,7 @@ class PrivateRules:
                 f"min_honest_sites = {most}", "the noise would be shared among more sites than are assumed honest"
             )
         with_noise, answer = sampler(), ANSWERS[type(request)]
-        self.budget.charge(request.cost, run.hex(), self.purpose or request.summed[0])
+        self.budget.charge(request.cost, run.hex(), self.purpose or request.summed[0], allowed)
         step, total = request, np.zeros(request.size)
         for _ in range(request.steps):
             noisy = with_noise(request.flatten(answer(site, step).sums), request.sensitivity, request.noise_sd(members))

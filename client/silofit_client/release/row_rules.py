@@ -1,6 +1,6 @@
 """The policy, applied to the rows and columns behind a sum. A refusal names the rule and carries no data."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import ref
 
@@ -11,10 +11,10 @@ from silofit_client.release.guards import Look, level_risks, own_terms
 from silofit_client.release.ledger import Ledger, RowSet
 from silofit_client.release.policy import Policy
 from silofit_client.release.risk import Risk
-from silofit_client.release.shaping import condition_risks, filter_risks, undefined_risks, weight_risks
+from silofit_client.release.shaping import cluster_risks, condition_risks, filter_risks, undefined_risks, weight_risks
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Ints
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Selection
 from silofit_common.design.terms import Term
 from silofit_common.job import recodings
@@ -93,6 +93,8 @@ class RowRules:
         yield from filter_risks(rows, self.policy.min_level_rows)
         yield from undefined_risks(rows, self.policy.min_level_rows, chosen=True)
         yield from condition_risks(rows, self.policy.min_level_rows)
+        if rows.selection.cluster:
+            yield from cluster_risks(rows, self.policy.min_level_rows, self.policy.min_rows)
         if rows.weights is not None:
             yield from weight_risks(rows.weights[rows.train], self.policy.min_rows, "the weights", "Trim the largest")
 
@@ -166,6 +168,9 @@ class RowRules:
         if folds in (done := verdict.recorded if record else verdict.compared):
             return
         if rows.large:
+            for name, count in rows.gaps.items():
+                if count < self.policy.min_level_rows:  # its mean is over the rows that have it
+                    self.meet([Risk("ledger", SAME_ROWS, f"'{name}' is filled in {count} row(s).")])
             if found := self.ledger.near_in_size(rows.counts[0], self.policy.min_level_rows, record, not self.refuses):
                 self.meet(
                     [Risk("ledger", SAME_ROWS, f"Their number is nearly that of the rows answered for at {found}.")]
@@ -184,6 +189,16 @@ class RowRules:
             )
         )
         done.add(folds)
+
+    def unseen_level_risks(self, rows: Rows, levels: Mapping[str, Sequence[str]]) -> Iterator[Risk]:
+        """Held-out rows with a level that the fit never saw are not scored, so the others are a set of their own."""
+        if not (self.guards and levels and rows.counts[1]):
+            return
+        unseen = sum(len(part.test) - len(part.with_known_levels(levels, part.test)) for part in rows.parts())
+        if unseen and not rows.large:
+            yield from self.ledger_risks(rows, [rows.with_known_levels(levels, rows.test)], record=True)
+        elif 0 < unseen < self.policy.min_level_rows:
+            yield Risk("ledger", SAME_ROWS, f"{unseen} held-out row(s) have a level that the fit never saw.")
 
     def ledger_risks(self, rows: Rows, sets: Sequence[Ints | RowSet], record: bool) -> Iterator[Risk]:
         least, table = self.policy.min_level_rows, self.site.table(rows.selection.id_column)
@@ -225,6 +240,15 @@ class RowRules:
                         f"min_level_rows = {policy.min_level_rows}",
                         f"column '{name}' has a rare level{scope}",
                         f"'{name}' is {group} in {count} row(s){scope}.",
+                    )
+        # Sums with and without them differ by just the rows in which they are not their usual value.
+        for what, values in (("the weights are", rows.weights), ("the offset is", rows.offsets)):
+            for group, count in ({} if values is None else _unusual(values, chosen, policy.min_level_rows)).items():
+                if 0 < count < policy.min_level_rows:
+                    raise refusal(
+                        f"min_level_rows = {policy.min_level_rows}",
+                        f"{what} the same in all but a few rows{scope}",
+                        f"{what.capitalize()} {group} in {count} row(s){scope}.",
                     )
 
     def _check_terms(self, rows: int, terms: int, scope: str) -> None:
@@ -268,8 +292,13 @@ def _groups(rows: Rows, name: str, chosen: Ints, least: int) -> dict[str, int]:
     groups = {"filled in": len(chosen) - gaps} if gaps else {}
     if name in rows.selection.categorical:
         return groups | {f"'{level}'": count for level, count in rows.level_counts(name, chosen).items()}
-    if len(np.unique(column.numbers[chosen[:255]])) > least + 1:  # so enough rows differ from any one value
-        return groups
-    values = column.numbers[chosen][~column.is_missing[chosen]]
+    return groups | _unusual(column.numbers, chosen, least)
+
+
+def _unusual(numbers: Floats, chosen: Ints, least: int) -> dict[str, int]:
+    """The rows that differ from the usual value, unless they are surely many."""
+    if len(np.unique(numbers[chosen[:255]])) > least + 1:
+        return {}
+    values = numbers[chosen][~np.isnan(numbers[chosen])]
     usual = np.sort(values[:255])[len(values[:255]) // 2] if len(values) else 0.0
-    return groups | {f"other than {usual:g}": int(np.count_nonzero(values != usual))}
+    return {f"other than {usual:g}": int(np.count_nonzero(values != usual))}

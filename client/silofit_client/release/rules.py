@@ -270,6 +270,12 @@ class Rules(RowRules):
         if allowed and len(held_out) and (self.refuses or (self.guards and _is_strict(request))):
             target = rows.target(held_out)
             allowed = not any(dominant_residual(target - target.mean()))
+        if allowed and request.held_out and (risks := list(self.unseen_level_risks(rows, request.plan.levels))):
+            if self.refuses:
+                allowed = False
+                self.site.tell("the held-out error stays here: a few held-out rows have a level that the fit lacks.")
+            else:
+                self.meet(risks)
         return request.but(
             held_out=allowed and request.held_out, least=max(self.policy.min_level_rows * self.guards, 1)
         )

@@ -1,4 +1,4 @@
-"""Guards against an analyst who picks or weighs the rows: by a filter, a condition in a formula, or weights."""
+"""Guards against an analyst who picks or weighs the rows: by a filter, a condition, weights or clusters."""
 
 from collections.abc import Iterator
 
@@ -35,6 +35,17 @@ def condition_risks(rows: Rows, least: int) -> Iterator[Risk]:
         for count in counts[(counts > 0) & (counts < least)][:1]:
             reason = f"a condition in '{name}' sets too few rows apart"
             yield Risk(f"min_level_rows = {least}", reason, f"{test} sets {count} apart.")
+
+
+def cluster_risks(rows: Rows, least: int, few: int) -> Iterator[Risk]:
+    """Errors by cluster must not differ by just a few rows from those by site, or from those by row."""
+    sizes = np.unique(rows.clusters[rows.train], return_counts=True)[1]
+    rule, name = f"min_level_rows = {least}", rows.selection.cluster
+    if len(sizes) < few and (small := sizes[sizes < least]).size:
+        reason = f"'{name}' has few clusters, and one is too small. Merge it with --recode, or use --cluster site"
+        yield Risk(rule, reason, f"One of its {len(sizes)} clusters has {small.min()} row(s).")
+    if 0 < (sharing := sizes[sizes > 1].sum()) < least:
+        yield Risk(rule, f"too few rows share a cluster of '{name}'. Use --errors hc1", f"Only {sharing} rows do.")
 
 
 def weight_risks(weights: Floats, least: int, whose: str, cure: str) -> Iterator[Risk]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
@@ -60,6 +60,7 @@ class Column:
     factor: Fraction = Fraction(1)  # for its unit, not yet applied
     digits: Any = None  # Arrow strings for the whole numbers that are too long for a float, and otherwise null
     coded: Floats | None = None  # the codes behind value labels
+    value_labels: Mapping[float, str] = field(default_factory=dict)  # by code, those that no cell holds included
 
     @cached_property
     def is_word(self) -> Flags:
@@ -145,16 +146,25 @@ class Column:
         return self.recoded(dict.fromkeys(codes, ""))
 
     def recoded(self, changes: Mapping[str, str]) -> "Column":
-        """All the changes apply at once, so two levels can swap. An empty new value means missing."""
-        column = self
-        for where, new in [(self.holding(old), self._label_of(new)) for old, new in changes.items()]:
-            column = column.with_value(where, new) if where.any() else column
-        return column
+        """All the changes apply at once, so two levels can swap. An empty new value means missing.
 
-    def _label_of(self, value: str) -> str:
-        """A code that has a value label stands for that label."""
-        found = self.holding(value) if self.coded is not None and as_number(value) is not None else None
-        return self.cell(int(found.argmax())) if found is not None and found.any() else value
+        What becomes of a cell never depends on another cell, which noise could not hide.
+        """
+        column, coded = self, self.coded
+        for where, new in [(self.holding(old), new) for old, new in changes.items()]:
+            if self.coded is not None:
+                new, code = self._label_and_code(new)
+                coded = None if coded is None or code is None else np.where(where, code, coded)
+            column = column.with_value(where, new) if where.any() else column
+        return column if self.coded is None else replace(column, coded=coded)
+
+    def _label_and_code(self, value: str) -> tuple[str, float | None]:
+        """Of a labelled column, a value may be given by either. A new word has no code."""
+        if not value:
+            return value, np.nan
+        if (number := as_number(value)) is not None:
+            return self.value_labels.get(number, value), number
+        return value, next((code for code, label in self.value_labels.items() if key(label) == key(value)), None)
 
     def with_value(self, where: Flags, value: str) -> "Column":
         number, words = as_number(value), self.words
@@ -167,7 +177,6 @@ class Column:
             numbers=np.where(where, np.nan if number is None else number, self.numbers),
             words=words,
             digits=None if self.digits is None else blank_out(self.digits, where),
-            coded=None if self.coded is None or value else np.where(where, np.nan, self.coded),
         )
 
     def cell(self, row: int) -> str:

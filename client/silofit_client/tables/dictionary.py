@@ -100,20 +100,28 @@ class Dictionary(BaseModel):
         }
         return PREFACE + tomli_w.dumps({"columns": entries})
 
-    def hold(self, table: Table) -> Table:
-        """The table with the dictionary's labels and categories. Raises InputError with all that does not fit."""
-        breaches, columns = [], {}
+    def breaches(self, table: Table) -> list[str]:
+        found = []
         for name, entry in self.columns.items():
-            if name not in table:
-                breaches.append(
-                    f"There is no column '{name}'.{suggestion(name, table.names)} Give --rename OLD={name}."
-                )
-                continue
-            breaches += entry.breaches(table, column := table[name])
+            if name in table:
+                found += entry.breaches(table, table[name])
+            else:
+                found.append(f"There is no column '{name}'.{suggestion(name, table.names)} Give --rename OLD={name}.")
+        return found
+
+    def hold(self, table: Table) -> Table:
+        """Raises InputError with all that does not fit."""
+        if breaches := self.breaches(table):
+            raise InputError("\n  ".join([f"{table.origin} does not fit the dictionary.", *breaches[:30]]))
+        return self.applied(table)
+
+    def applied(self, table: Table) -> Table:
+        """The table with the dictionary's labels and categories."""
+        columns = {}
+        for name, entry in self.columns.items():
+            column = table[name]
             label = f"{entry.label or column.label or ''} {f'({entry.unit})' * bool(entry.unit)}".strip()
             if entry.type == "number" and column.coded is not None:
                 column = Column(column.name, column.coded)
             columns[name] = replace(column, label=label[:MAX_LABEL_CHARS], typed_category=entry.type == "category")
-        if breaches:
-            raise InputError("\n  ".join([f"{table.origin} does not fit the dictionary.", *breaches[:30]]))
         return table.changed(columns)

@@ -137,14 +137,19 @@ class Source:
                 yield cured(replace(table, places=table.places + start), self.options), frame.columns
                 start += len(table)
 
-    def clean(self, table: Table, cleaning: Cleaning, na: tuple[str, ...] = ()) -> Table:
-        """What `read` gave, as a job sees it, and held to the dictionary if there is one."""
-        table = cleaned(table, cleaning, na)
+    def clean(self, table: Table, cleaning: Cleaning, na: tuple[str, ...] = (), noisy: bool = False) -> Table:
+        """What `read` gave, as a job sees it, and held to the dictionary if there is one.
+
+        A job with noise cannot recode a table out of its dictionary, since the fault would show that a value is here.
+        """
+        seen = cleaned(table, cleaning, na)
         if self.options.dictionary is None:
-            return table
+            return seen
         from silofit_client.tables.dictionary import Dictionary
 
-        return Dictionary.load(Path(self.options.dictionary)).hold(table)
+        dictionary = Dictionary.load(Path(self.options.dictionary))
+        fits = noisy and not dictionary.breaches(cleaned(table, Cleaning(), na))
+        return dictionary.applied(seen) if fits else dictionary.hold(seen)
 
 
 def require_file(path: Path) -> None:

@@ -45,11 +45,8 @@ def _labelled(stored: Stored, values: list[Any], labels: dict[Any, str], options
     present = {value for value, missing in zip(values, plain.is_missing.tolist(), strict=True) if not missing}
     if present <= labels.keys():
         texts = pa.array([labels[value] if value in present else None for value in values], pa.string())
-        return Stored(
-            name=stored.name,
-            texts=texts,
-            traits=stored.traits | {"coded": plain.numbers if stored.texts is None else None},
-        )
+        codes = {"coded": plain.numbers, "value_labels": labels} if stored.texts is None else {}
+        return Stored(name=stored.name, texts=texts, traits=stored.traits | codes)
     if not (named := [f"{value} is '{labels[value]}'" for value in labels if value in present]):
         return stored
     cure = "If the others mean missing, give each as a --missing-marker, and the labels become levels"

@@ -80,20 +80,20 @@ def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
     if tree.op == "column":
         return inputs.among(tree.text, labels)
     if tree.kind == "text":
-        return coded_of(tree, inputs).among(labels)
+        return coded_of(tree, inputs, np.inf).among(labels)
     values, wanted = numbers_of(tree, inputs), [as_number(label) for label in labels]
     return np.where(np.isnan(values), np.nan, np.isin(values, [each for each in wanted if each is not None]))
 
 
-def coded_of(tree: Expr, inputs: Inputs) -> Coded:
-    """Raises OverflowError for numbers with too many different values."""
+def coded_of(tree: Expr, inputs: Inputs, most: float = MAX_LEVELS) -> Coded:
+    """Raises OverflowError for numbers with over `most` different values."""
     op, args = tree.op, tree.args
     if op == "column":
         return inputs.coded(tree.text)
     if op == "text":
         return Coded(np.zeros(len(inputs), np.int64), [tree.text])
     if op == "factor":
-        inner = coded_of(args[0], inputs)
+        inner = coded_of(args[0], inputs, most)
         return (
             replace(inner, codes=np.where(among(args[0], tree.labels, inputs) == 1, inner.codes, -1))
             if tree.labels
@@ -102,12 +102,12 @@ def coded_of(tree: Expr, inputs: Inputs) -> Coded:
     if op == "cut":
         return _cut(tree, numbers_of(args[0], inputs))
     if tree.kind == "text":
-        test, yes, no = numbers_of(args[0], inputs), coded_of(args[1], inputs), coded_of(args[2], inputs)
+        test, (yes, no) = numbers_of(args[0], inputs), (coded_of(each, inputs, most) for each in args[1:])
         codes = np.where(test != 0, yes.codes, np.where(no.codes < 0, -1, no.codes + len(yes.labels)))
         return Coded(np.where(np.isnan(test), -1, codes), [*yes.labels, *no.labels])
     values = numbers_of(tree, inputs)
     known = np.isfinite(values)
-    if len(levels := np.array([0.0, 1.0]) if tree.kind == "truth" else np.unique(values[known])) > MAX_LEVELS:
+    if len(levels := np.array([0.0, 1.0]) if tree.kind == "truth" else np.unique(values[known])) > most:
         raise OverflowError
     labels = ["FALSE", "TRUE"] if tree.kind == "truth" else [spell(each) for each in levels.tolist()]
     return Coded(np.where(known, np.searchsorted(levels, values), -1), labels)

@@ -41,8 +41,6 @@ class Agree(Request):
 
 class IdHashes(Packet):
     count: Annotated[int, Field(ge=0, le=MAX_IDS), ROW_COUNTS]
-    dropped: Annotated[Count, ROW_COUNTS]
-    missing: Annotated[dict[Label, Count], ROW_COUNTS]
     hashes: Annotated[Blob, Says("sorted keyed hashes of the ids")]
     spelling: Annotated[
         tuple[IdStyle, ...], Says("whether the ids have leading zeros, decimal points or capitals")

@@ -66,6 +66,7 @@ class PrivateHello(Request):
     why_unmasked: Label = ""
     job: dict[Label, str] = Field(default={}, max_length=200)
     meaning: Label = ""
+    columns: tuple[Label, ...] = Field(default=(), max_length=MAX_COLUMNS)  # an unreadable one fails before any cost
     cost: float = Field(ge=0, le=1e6)  # of all that the run will still ask of one site
 
 
@@ -78,7 +79,9 @@ class Declaration(Packet):
     digest: Annotated[Label, FINGERPRINT]
     filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
     merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
-    unmatched_codes: Annotated[tuple[Label, ...], Says("the job's codes and quoted values that match no cell")] = ()
+    unmatched_codes: Annotated[
+        tuple[Label, ...], Says("the job's codes and quoted values that match few or no cells")
+    ] = ()
     labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
     excluded: Annotated[Count, ROW_COUNTS] = 0
     undefined: Annotated[dict[Label, Count], ROW_COUNTS] = {}

@@ -11,7 +11,7 @@ from silofit_common.arrays import Floats
 from silofit_common.console import stay_quiet
 from silofit_common.design.plan import Plan, Selection
 from silofit_common.design.stored import record_of
-from silofit_common.job import Job
+from silofit_common.job import Job, ranges
 from silofit_common.limits import MAX_SITES
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.accounting import cost_of
@@ -83,6 +83,7 @@ class Private(Analysis[Finding]):
             why_unmasked=why,
             job=job.in_words(),
             meaning=meaning_of(job),
+            columns=tuple(dict.fromkeys((*job.named_columns, *ranges(job.bounds), *job.declared_levels))),
             cost=min(map(purse.left, federation.roster)),
         )
         greetings: dict[str, ColumnNames] = federation.ask(hello).clear

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 from silofit_common.errors import RunError
@@ -10,8 +11,11 @@ from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.protocol.noisy import Noisy
 from silofit_common.protocol.request import Sums
 from silofit_common.results.model import Privacy
+from silofit_server.federation.federation import AbsenceError
 from silofit_server.session.checkpoint import Spent
 from silofit_server.session.session import Session
+
+MOST_TRIES = 3  # of one sum
 
 
 class Released(NamedTuple):
@@ -53,8 +57,14 @@ class Purse:
     def ask(self, request: Noisy, sites: Sequence[str] | None = None, need: int | None = None) -> Released:
         """Each attempt is entered first, since the sites charge for it whether or not it is completed."""
         federation, request = self.session.federation, request.but(honest=self.honest)
+        tries = count(1)
 
         def enter(group: Sequence[str]) -> None:
+            if next(tries) > MOST_TRIES:
+                raise AbsenceError(
+                    f"A noisy sum was lost {MOST_TRIES} times, and each try costs the sites ε. Mend the slow or absent "
+                    "site, or give a longer --round-timeout, and continue with --resume."
+                )
             self.state.costs |= {site: self.state.costs.get(site, 0.0) + request.cost for site in group}
             self.state.honest = max(self.state.honest, request.sharers(len(group) if federation.secure else 1))
             self.session.save()

@@ -16,13 +16,15 @@ _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?((?:[^\W\d_]|[°/])[\w°/²³.]*)")
 
 
 def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, Declaration], note: Say) -> None:
+    hidden = selection.strict and any(each.least > 1 for each in declared.values())
+    proviso = ", or too few for the sites to say" * hidden
     for code in job.na:
         if all(code in each.unmatched_codes for each in declared.values()):
-            note(f"--na {code} matches no cell. It takes one value, not a range or a condition.")
+            note(f"--na {code} matches no cell{proviso}. It takes one value, not a range or a condition.")
     for text in sorted(set.intersection(*(set(each.unmatched_codes) for each in declared.values())) - set(job.na)):
         note(
-            f"Warning: {text} {'matches' if text.startswith('--') else 'holds in'} no row at any site. Check "
-            "the spelling."
+            f"Warning: {text} {'matches' if text.startswith('--') else 'holds in'} no row at any site{proviso}. "
+            "Check the spelling."
         )
     for column in (name for name in selection.categorical if name not in selection.trees):
         if merging := [f"'{site}'" for site, each in declared.items() if column in each.merged]:
