@@ -1,6 +1,7 @@
 """Starts one client process for each site of a local run. It imports once and then forks, which is much quicker.
 
-It reads its orders from a pipe, and ends the clients when that closes, so they never outlive the server.
+It reads its orders from a pipe, and ends the clients at an empty line or when the pipe closes, so they never outlive
+the server. A signal handler would not do: it prints a traceback during a fork, and is missed just before a read.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: lis
 
 def main(orders: IO[bytes]) -> None:
     settle_arrow()
-    if not (line := orders.readline()):
+    if not (line := orders.readline().strip()):
         return
     order = json.loads(line)
     if any(not each["data"].lower().endswith((".parquet", ".silofit-table")) for each in order["sites"]):
@@ -47,10 +48,9 @@ def main(orders: IO[bytes]) -> None:
     try:
         for client in clients:
             client.start()
-        # Not sooner: Python prints and swallows what a handler raises during a fork, and the clients would inherit it.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        orders.read()
-        shutil.rmtree(order["folder"], ignore_errors=True)  # the server was killed, and cannot remove the kits
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it stays to reap the clients, which must not inherit this
+        if not orders.readline():
+            shutil.rmtree(order["folder"], ignore_errors=True)  # the server was killed, and cannot remove the kits
     finally:
         for client in multiprocessing.active_children():
             client.kill()

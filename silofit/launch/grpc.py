@@ -1,10 +1,11 @@
 """A gRPC server in this process, and a client process for each site, over mutual TLS on loopback."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from silofit.launch import process
@@ -53,4 +54,6 @@ def grpc_grid(
                 orders.flush()
                 yield grid
         finally:
+            with suppress(OSError):  # the launcher may be gone
+                os.write(orders.fileno(), b"\n")
             complaints += box.complaints()

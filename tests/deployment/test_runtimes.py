@@ -1,4 +1,3 @@
-import contextlib
 import json
 import signal
 import subprocess
@@ -16,7 +15,7 @@ import silofit
 from silofit_client.runtime.connection import Connection, Dial
 from silofit_common.console import stay_quiet
 from silofit_server.grids.grpc_grid import GrpcGrid
-from support.processes import free_address, wait_until
+from support.processes import PATIENCE, free_address, wait_until
 from support.tables import make_sites
 
 
@@ -89,11 +88,9 @@ clients.main(sys.stdin.buffer)
     order = {"address": free_address(), "keepalive": 1, "sites": [site], "mods": [], "folder": str(tmp_path / "kits")}
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], text=True, start_new_session=True, **pipes) as launcher:
-        print(json.dumps(order), file=launcher.stdin, flush=True)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            launcher.wait(30)  # with its orders still open, so that only the signal can end it
-        ended = launcher.poll() is not None
-        assert (launcher.communicate()[1], ended) == ("", True)
+        print(json.dumps(order), end="\n\n", file=launcher.stdin, flush=True)
+        launcher.wait(PATIENCE)  # with the pipe still open, as a fork of the user's program would keep it
+        assert launcher.stderr.read() == ""
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
