@@ -1,6 +1,7 @@
 """Multiple imputation by chained equations."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import silofit
@@ -15,6 +16,30 @@ def test_intervals_cover_the_truth_where_complete_cases_are_biased():
     assert 0.92 <= covered.mean() <= 0.98 and mean.to_dict() == pytest.approx(TRUTH, abs=0.04)
     covered, mean = coverage(range(25))
     assert covered.x < 0.8 and mean.x < 0.9
+
+
+@pytest.mark.parametrize(
+    ("formula", "job"),
+    [
+        ("visits ~ x + offset(log(years))", {"family": "poisson"}),
+        ("share ~ x", {"family": "binomial", "weights": "n"}),
+        ("cost ~ x", {"family": "gamma", "link": "log"}),
+        ("mean ~ x", {"weights": "n"}),
+    ],
+)
+def test_counts_shares_costs_and_weighted_rows_keep_their_slope(formula, job):
+    random, rows = np.random.default_rng(0), 20_000
+    x, years, n = random.normal(size=rows), random.uniform(0.1, 5, rows), random.integers(1, 30, rows)
+    table = pd.DataFrame({"x": np.where(random.random(rows) < 0.3, np.nan, x), "years": years, "n": n}).assign(
+        visits=random.poisson(years * np.exp(0.5 * x)),
+        share=random.binomial(n, 1 / (1 + np.exp(2 - 0.5 * x))) / n,
+        cost=random.gamma(2, np.exp(0.5 * x) / 2),
+        mean=random.normal(0.5 * x, 2 / np.sqrt(n)),
+    )
+    job = job | {"target": None, "formula": formula, "strategy": "exact", "missing": "impute", "imputations": 3}
+    model = Wiring({name: table[place::3] for place, name in enumerate("abc")}, Policy()).fit(secure="on", **job)
+    assert model.coefficients["x"] == pytest.approx(0.5, rel=0.04)
+    assert ("follows only nearly" in " ".join(model.notes)) == ("family" in job)
 
 
 def test_rubins_rules_combine_the_fits_as_their_closed_form_says():

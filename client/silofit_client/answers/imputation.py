@@ -8,9 +8,6 @@ from silofit_common.protocol.imputation import Chained
 
 @answers(Chained)
 def chained(site: Site, request: Chained) -> Answer:
-    chains, grams = site.chains(request.plan), []
-    observed = ~chains.gaps[request.feature][chains.incomplete]
-    for chain in range(request.chains):
-        rows = chains.filled(request.draws, chain, chain)[observed]
-        grams.append(upper(chains.complete_gram + rows.T @ rows))
-    return Answer({"grams": grams})
+    chains = site.chains(request.plan)
+    grams = [upper(chains.gram(request.feature, request.draws, chain)) for chain in range(request.chains)]
+    return Answer({"grams": grams, "squares": (chains.weights(request.feature) ** 2).sum()})

@@ -1,6 +1,6 @@
 """Missing cells, drawn by chained equations. The draws are seeded from the rows, so the server cannot repeat them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from silofit_client.design.derived import category_of
-from silofit_client.design.matrix import Design
+from silofit_client.design.matrix import Block, Design, gram_with
 from silofit_client.design.rows import Rows
 from silofit_client.tables.column import Column
 from silofit_common.arrays import Flags, Floats
 from silofit_common.design.plan import Draw, Imputed
 from silofit_common.formula.values import Coded
+from silofit_common.limits import SMALLEST_MAGNITUDE
 from silofit_common.protocol.imputation import columns_of
 from silofit_common.seeds import generator
 
@@ -34,21 +35,42 @@ class Chains:
     def incomplete(self) -> Flags:
         return np.asarray(np.any([np.zeros(len(self.design), bool), *self.gaps.values()], axis=0))
 
-    def _predictors(self, keep: Flags) -> Iterator[Floats]:
-        for block in self.design.blocks(keep, hold=False):
-            yield np.column_stack([block.z, block.y, *([] if block.offset is None else [block.offset])])
+    def _predictors(self, block: Block) -> tuple[Floats, Floats]:
+        """And the rows' weights in the fit. Without those, the rows that it leans on would get too weak a relation."""
+        plan, y, weights = self.design.plan, block.y, block.weigh(np.ones(len(block)))
+        if plan.predicts_by == "log":
+            y = np.log(np.maximum(y + plan.offset, SMALLEST_MAGNITUDE))
+        elif plan.predicts_by == "count":  # a Poisson fit weighs a row by its mean, for which its count stands in
+            counts = np.maximum(y + plan.offset, 0.0)
+            y, weights = np.log(counts + 0.5), weights * (counts + 1)
+        return np.column_stack([block.z, y, *([] if block.offset is None else [block.offset])]), weights
 
     @cached_property
-    def complete_gram(self) -> Floats:
-        return np.asarray(sum(each.T @ each for each in self._predictors(~self.incomplete)))
+    def _complete(self) -> tuple[Floats, Floats]:
+        blocks = map(self._predictors, self.design.blocks(~self.incomplete, hold=False))
+        grams, weights = zip(*((gram_with(matrix, each), each) for matrix, each in blocks), strict=True)
+        return np.sum(grams, axis=0), np.concatenate(weights)
 
     @cached_property
-    def _start(self) -> Floats:
-        return np.vstack(list(self._predictors(self.incomplete)))
+    def _start(self) -> tuple[Floats, Floats]:
+        matrices, weights = zip(*map(self._predictors, self.design.blocks(self.incomplete, hold=False)), strict=True)
+        return np.vstack(matrices), np.concatenate(weights)
+
+    def _observed(self, feature: str) -> Flags:
+        return ~self.gaps[feature][self.incomplete]
+
+    def weights(self, feature: str) -> Floats:
+        """Of the rows that have the feature."""
+        return np.concatenate([self._complete[1], self._start[1][self._observed(feature)]])
+
+    def gram(self, feature: str, draws: Sequence[Draw], chain: int) -> Floats:
+        """Over those rows, in one chain."""
+        observed = self._observed(feature)
+        return self._complete[0] + gram_with(self.filled(draws, chain, chain)[observed], self._start[1][observed])
 
     def filled(self, draws: Sequence[Draw], chain: int, place: int) -> Floats:
         """The predictors of the incomplete rows. `place` is that of this chain in each draw."""
-        plan, rows, matrix = self.design.plan, self.design.rows, self._start.copy()
+        plan, rows, matrix = self.design.plan, self.design.rows, self._start[0].copy()
         marks = [each.feature.encode() + each.weights[place].tobytes() + each.sd[place].tobytes() for each in draws]
         done, values = self._states.get(chain, ([], {}))
         if done != marks[: len(done)]:

@@ -224,6 +224,9 @@ class Rules(RowRules):
         if not request.plan.selection.imputes:
             raise refusal("sums", "these rows were not chosen for imputation")
         self._release_rows_of(request)
+        if request.plan.selection.weights or request.plan.predicts_by == "count":
+            weights, cure = self.site.chains(request.plan).weights(request.feature), "Use --missing drop"
+            self.meet(weight_risks(weights, self.policy.min_rows, "the weights of the imputation", cure), always=True)
         return request
 
     @admit.register

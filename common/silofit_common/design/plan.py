@@ -147,6 +147,7 @@ class Plan(Packet):
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None
     imputed: Imputed | None = None
+    predicts_by: Literal["value", "log", "count"] = "value"  # the form in which the target predicts missing cells
     mean_weight: float = Field(default=1.0, gt=0)  # a row's weight is its cell over this
 
     @property

@@ -19,7 +19,10 @@ class Chained(PlanRequest):
 
     def sums(self) -> dict[str, Sum]:
         says = "for each imputation, a Gram matrix of the features and the target"
-        return {"grams": Sum(says, (self.chains, upper_size(self.plan.width + predictors_beside(self.plan))))}
+        return {
+            "grams": Sum(says, (self.chains, upper_size(self.plan.width + predictors_beside(self.plan)))),
+            "squares": Sum("the sum of the squared weights of its rows", ()),
+        }
 
 
 def predictors_beside(plan: Plan) -> int:

@@ -23,7 +23,7 @@ class Imputing(Regression):
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
         session.federation.stage = Stage("the imputation")
-        if (chains := run_chains(self.job, session.federation.ask, survey)) is None:
+        if (chains := run_chains(self.job, self.loss, session.federation.ask, survey)) is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
             return super().run_on(session, survey)
         sources = [
@@ -36,6 +36,11 @@ class Imputing(Regression):
             )
         if survey.plan.is_built:
             session.note("Cells are imputed from main effects alone, which draws curves and interactions toward zero.")
+        if self.loss.domain != "any" and (self.loss.domain != "share" or self.job.weights):
+            session.note(
+                "Cells are imputed from linear models, which this family follows only nearly. That draws their "
+                "coefficients a few percent toward zero."
+            )
         # The first completed table speaks for all: its notes are kept, and it is the one round of the history.
         later = replace(session, setup=replace(session.setup, store=Store(None, self.job), progress=Progress()))
         models = [

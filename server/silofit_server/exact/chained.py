@@ -6,6 +6,7 @@ R's mice. Both need only a Gram matrix.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from silofit_common.design.plan import Draw, Imputed, Plan
 from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.job import Job
+from silofit_common.losses.links import LOG
+from silofit_common.losses.loss import Loss
 from silofit_common.maths.triangles import symmetric
 from silofit_common.protocol.imputation import Chained, columns_of
 from silofit_common.seeds import generator
@@ -37,7 +40,7 @@ class Chains:
         return Imputed(base=self.base, draws=tuple(own), chain=chain)
 
 
-def run_chains(job: Job, ask: Ask, survey: Survey) -> Chains | None:
+def run_chains(job: Job, loss: Loss, ask: Ask, survey: Survey) -> Chains | None:
     """None if no cell is missing."""
     selection, rows, levels = survey.plan.selection, survey.rows, survey.plan.levels
     gaps = {name: sum(each.filled.get(name, 0) for each in survey.declared.values()) for name in selection.features}
@@ -53,6 +56,7 @@ def run_chains(job: Job, ask: Ask, survey: Survey) -> Chains | None:
         return None
     mean, sd, _ = pooled_moments(ask, base := Plan.unscaled(selection, tuple(terms), levels), rows)
     base = base.but(fill=mean[:-1], centre=mean[:-1], scale=np.where(sd > 0, sd, 1.0)[:-1], offset=mean[-1])
+    base = base.but(mean_weight=survey.plan.mean_weight, predicts_by=_predictor(loss))
     for name in wanted:
         if rows - gaps[name] < base.width + 10:
             raise InputError(f"Column '{name}' has too few values to impute the rest from. Leave it out.")
@@ -60,10 +64,18 @@ def run_chains(job: Job, ask: Ask, survey: Survey) -> Chains | None:
     for name in wanted * cycles:
         own = columns_of(base, name)
         classes = name in levels or is_binary(mean[own[0] - 1], sd[own[0] - 1] * math.sqrt(rows / (rows - gaps[name])))
-        grams = ask(Chained(plan=base, feature=name, chains=job.imputations, draws=tuple(draws)))["grams"]
+        sums = ask(Chained(plan=base, feature=name, chains=job.imputations, draws=tuple(draws)))
+        grams = sums["grams"] * sums["grams"][0, 0] / sums["squares"]  # so that they count (Σw)²/Σw² rows
         drawn = [(_discriminant if classes else _normal)(base, own, symmetric(each), random) for each in grams]
         draws.append(Draw(feature=name, weights=np.array([w for w, _ in drawn]), sd=np.array([s for _, s in drawn])))
     return Chains(base, tuple(draws), cycles)
+
+
+def _predictor(loss: Loss) -> Literal["value", "log", "count"]:
+    """The form of the target in which a feature is nearest to linear."""
+    if loss.link is LOG and loss.domain in ("count", "positive"):
+        return "count" if loss.domain == "count" else "log"
+    return "value"
 
 
 def _root(matrix: Floats) -> Floats:
