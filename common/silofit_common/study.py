@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from silofit_common.console import say
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
 from silofit_common.job import DESCRIBING, Job, flag, make_job
 from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import cost_of, epsilon_of
-from silofit_common.names import key, suggestion
+from silofit_common.names import key, listing, suggestion
 
 _NAME = re.compile(r"\w[\w .-]{0,59}(?<![ .])")
 _TAKEN = re.compile(r"(report|tables|study)\.\w+|con|prn|aux|nul|(com|lpt)\d")  # our own files, and Windows' devices
@@ -75,6 +76,8 @@ def read_work(config: Path | None, **options: Any) -> Job | Study:
             for own in listed
         ):
             raise InputError(f"{flag(name)} is only a default for a study, and no analysis of {config} would take it.")
+        if keeping := [each for each, own in zip(analyses, listed, strict=True) if flag(name) in map(flag, own)]:
+            say(f"{flag(name)} is only a default for a study, so it does not apply to {listing(keeping)}.")
     first = next(iter(analyses.values()))
     if first.epsilon is None:
         return Study(_on_same_rows(analyses) if same_rows else analyses, title, same_rows)

@@ -41,7 +41,7 @@ def job_options(command: Command, only: Collection[str] | None = None) -> Comman
             {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": metavar(field)}
         )
         command = click.option(flag(name), name, help=text, multiple=name in REPEATED, **kind)(command)
-    text = "A job file with the options below, or a study file. Options win."
+    text = "A job or study file. Options win, except over what one analysis of a study sets for itself."
     return command if only else click.option("--config", type=PATH, metavar="TOML", help=text)(command)
 
 

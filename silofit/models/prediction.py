@@ -178,6 +178,8 @@ class Scorer:
             yield "The model has an intercept for each site. Without --site, their mean is used."
         if self.model.random_effects and self.site is None:
             yield "The model has random effects. Without --site, predictions are for a typical site."
+        if self.site is not None and not (self.model.site_intercepts or self.model.random_effects):
+            yield "--site has no effect: the model is the same at every site."
 
     def scores(self, terms: Floats) -> list[Floats]:
         ends = () if self.level is None else interval(self.model, terms, self.level, self.site, self.kind)

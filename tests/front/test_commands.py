@@ -22,6 +22,15 @@ def model(files, tmp_path):
     return tmp_path / "model" / "model.json"
 
 
+def test_an_option_that_does_not_apply_is_named(cli, files, model, tmp_path):
+    assert "--site has no effect" in cli("predict", model, files[0], "--site", "site0")[2]
+    job = *files, *INLINE, "--strategy", "exact"
+    assert "--reference has no effect on 'y'" in cli("fit", *job, "--reference", "y=1", "--out", tmp_path / "a")[2]
+    (study := tmp_path / "s.toml").write_text('analysis = [{name = "all"}, {name = "old", where = "age > 50"}]')
+    said = cli("fit", *job, "--config", study, "--where", "dose > 0", "--out", tmp_path / "b")[2]
+    assert "--where is only a default for a study, so it does not apply to old." in said
+
+
 def test_fit_writes_its_files_prints_the_table_and_keeps_a_finished_model(cli, files, tmp_path):
     command = "fit", *files, *INLINE, "--rounds", 3, "--out", tmp_path / "out"
     status, out, err = cli(*command)

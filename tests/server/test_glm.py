@@ -180,6 +180,8 @@ def test_separation_overdispersion_and_least_squares_on_a_yes_or_no_are_named():
     assert [model.coefficients["age"], model.standard_errors["age"]] == pytest.approx(
         [rest.params.age, rest.bse.age], rel=1e-5
     )
+    model = fit_clinics("died ~ age + ward", table.assign(died=table.died * (table.ward != "east")), family="binomial")
+    assert "separation. At the reference level ward=east," in model.notes[-1]
     for policy in (UNRESTRICTED, Policy()):
         with pytest.raises(silofit.InputError, match="separation"):
             fit_clinics("I(age > 55) ~ age", policy=policy, family="binomial")

@@ -190,6 +190,13 @@ def test_a_description_is_near_the_pooled_one():
     )
 
 
+def test_an_sd_that_the_noise_swamps_is_left_out_with_a_warning(seeded):
+    job = {"target": None, "describe": ["a", "b", "y"], "by": "group", "epsilon": 0.05} | PUBLIC
+    found = Wiring(normal_sites(0, 3000)).fit(**job)
+    sds = [line.value for line in found.lines if line.statistic == "sd"]
+    assert None in sds and 0 not in sds and "noise is as large as the data" in found.caveats[-1]
+
+
 def test_a_site_with_a_budget_refuses_no_noise_serves_one_job_and_after_a_restart_no_second(processes, cli, tmp_path):
     [path] = write_sites(tmp_path, normal_sites(0, 3000, 1))
     policy, job = (
@@ -282,14 +289,14 @@ def test_a_column_that_cannot_be_read_stops_the_job_before_anything_is_spent(tmp
 
 
 @pytest.mark.parametrize("way", ["labels", "label as the new value", "dictionary", "levels of a number"])
-def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path):
+def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path, seeded):
     table, labels = normal_sites(0, 1001, 1)["site0"].assign(x=np.arange(1001) % 2 + 1.0), {1: "a", 2: "b", 9: "c"}
     (dictionary := tmp_path / "d.toml").write_text('[columns.x]\ntype = "number"\nmax = 9')
     job, read = {
         "labels": ({"recode": "x:9=2"}, {}),
         "label as the new value": ({"recode": "x:1=9", "where": 'x == "c"'}, {}),
         "dictionary": ({"recode": "x:9=99"}, {"dictionary": dictionary}),
-        "levels of a number": ({"where": 'factor(a) != "none" | b > 0'}, {}),
+        "levels of a number": ({"where": 'factor(a + 1) != "none" | b > 0'}, {}),
     }[way]
     counts = []
     for first in ({"x": 9.0}, {"x": 2.0, "a": table.a[1]}):

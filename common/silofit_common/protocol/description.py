@@ -7,8 +7,8 @@ import numpy as np
 
 from silofit_common.packet import Array, Packet
 from silofit_common.protocol.request import Least, PlanRequest, Says, Sum
+from silofit_common.results.description import OTHER
 
-OTHER = "(other)"  # the level or the group of rows whose own is too rare to name, or whose group is missing
 QUARTILES = (0.25, 0.5, 0.75)
 
 

@@ -12,6 +12,7 @@ from silofit_common.results.model import ModelFile, Privacy, Record, SiteRecord,
 
 DESCRIPTION_FORMAT = 1
 ALL, ROWS_VARIABLE = "all", "(rows)"
+OTHER = "(other)"  # the level or the group of rows whose own is too rare to name, or whose group is missing
 HEADINGS = ("group", "variable", "level", "statistic", "value")
 
 
@@ -38,7 +39,16 @@ class Description(Record):
 
     @property
     def caveats(self) -> list[str]:
-        return ["Quartiles are approximate: sites average neighbouring values to hide each one."] * self.grouped
+        swamped = self.privacy and any(line.statistic == "sd" and line.value is None for line in self.lines)
+        applying = {
+            "Quartiles are approximate: sites average neighbouring values to hide each one.": self.grouped,
+            f"The group {OTHER} has the rows whose own is missing or rare, and no part in the SMD.": any(
+                line.group == OTHER for line in self.lines
+            ),
+            "Warning: where an SD is left out, the noise is as large as the data. Use fewer groups and columns, "
+            "tighter --bounds or a larger --epsilon.": swamped,
+        }
+        return [text for text, applies in applying.items() if applies]
 
     def save(self, path: Path) -> None:
         write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())

@@ -90,8 +90,8 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         )
     if kind == "prediction" and (inference.kind != "classical" or model.glm):
         raise InputError(
-            "Prediction intervals need normal errors of one size, which Huber and HC1 fits do not assume, nor do "
-            "quantiles, clusters and families. --confidence gives an interval for the fitted value."
+            "Prediction intervals need a least-squares fit with classical errors. Huber and HC1 fits give none, nor do "
+            "HC3, quantiles, clusters, families and --epsilon. --confidence gives an interval for the fitted value."
         )
     if model.site_intercepts and site is None and kind == "prediction":
         raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")

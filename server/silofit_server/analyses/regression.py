@@ -76,7 +76,7 @@ class Regression(Surveyed[ModelFile]):
     def _infer(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         plan, squares, separated = fit.plan, float(sums["train"][1]), separated_terms(fit)
         if separated and model.glm:
-            _name_separation(model.glm, separated, session.note)
+            _name_separation(model, model.glm, separated, session.note)
         if fit.random and fit.basis:
             squares = (survey.rows - fit.basis.rank) * fit.variance / (1.0 if fit.loss.quadratic else plan.mean_weight)
             sums = sums | {"information": np.zeros(0)}  # the fit's basis is already that of its information
@@ -143,15 +143,24 @@ class Regression(Surveyed[ModelFile]):
         return model
 
 
-def _name_separation(glm: GlmRecord, terms: list[str], note: Say) -> None:
+def _name_separation(model: ModelFile, glm: GlmRecord, terms: list[str], note: Say) -> None:
     named, cure = listing(name for name in terms if name != INTERCEPT), "Merge levels, drop a term, or add --l2 0.01."
     if glm.deviance < 1e-3:
         raise InputError(
             f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
             for_sites="The outcome is completely separated, so no finite fit exists.",
         )
-    note(
-        f"Warning: separation. Where {named} applies, the outcome is always the same. So that coefficient has "
-        "no finite "
-        f"estimate and gets no standard error. {cure}"
-    )
+    columns = {model.terms[name].column for name in terms if name in model.terms}
+    references = [f"{column}={level}" for column, level in model.reference_levels.items() if column in columns]
+    if INTERCEPT in terms and references:  # every other level is compared with rows that have no finite estimate
+        note(
+            f"Warning: separation. At the reference level {listing(references)}, the outcome is always the same. So "
+            f"the coefficients of {named} have no finite estimate and get no standard error. Choose another "
+            "--reference, or merge levels."
+        )
+    else:
+        where = f"At some value of {named}" if INTERCEPT in terms else f"Where {named} applies"
+        note(
+            f"Warning: separation. {where}, the outcome is always the same. So that coefficient has "
+            f"no finite estimate and gets no standard error. {cure}"
+        )

@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 
 from silofit_common.arrays import Flags, Floats
-from silofit_common.protocol.description import OTHER, Describing
-from silofit_common.results.description import ROWS_VARIABLE, Line
+from silofit_common.protocol.description import Describing
+from silofit_common.results.description import OTHER, ROWS_VARIABLE, Line
 
 FIGURES = ("mean", "sd", "q1", "median", "q3")
 

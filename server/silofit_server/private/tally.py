@@ -45,5 +45,5 @@ def _figures(line: Floats, rows: float, low: float, high: float) -> list[float]:
     mean, squares = np.clip(line[BINS:] / max(rows, 1.0), -1, 1).tolist()
     below = np.maximum.accumulate(np.append(0.0, np.cumsum(line[:BINS]))) + 1e-9 * np.arange(BINS + 1)
     quartiles = np.interp(np.array(QUARTILES) * line[:BINS].sum(), below, np.linspace(low, high, BINS + 1))
-    reach = (high - low) / 2
-    return [low + reach * (mean + 1), reach * math.sqrt(max((squares + 1) / 2 - mean**2, 0.0)), *quartiles.tolist()]
+    reach, variance = (high - low) / 2, (squares + 1) / 2 - mean**2
+    return [low + reach * (mean + 1), reach * math.sqrt(variance) if variance > 0 else math.nan, *quartiles.tolist()]

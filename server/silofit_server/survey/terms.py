@@ -33,6 +33,8 @@ def plan_terms(
     formula = formula_of(job, selection)
     names = features_of(formula, selection) if formula else {variable_named(n): n for n in selection.features}
     wanted, levels, references = by_column(job.reference), {}, {}
+    if key(target := selection.target or "") in wanted and target not in selection.trees:
+        note(f"--reference has no effect on '{target}', since that outcome is read as a number.")
     for variable, column in names.items():
         if column not in selection.categorical:
             if key(column) in wanted:
