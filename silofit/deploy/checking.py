@@ -142,8 +142,10 @@ def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> 
     target = job.target if not job.joined or (job.outcome_columns[0] in table and not learns) else None
     features = [each for each in job.features if each in table] if job.joined and job.features else job.features
     catalogue = Catalogue({name: declared_columns(table)})
-    for column in () if job.joined else job.named_columns:
-        catalogue.spelling(column)
+    if not job.joined:
+        catalogue.check_compared(job)
+        for column in job.named_columns:
+            catalogue.spelling(column)
     selection = select(job, catalogue, features, target, say)
     requests = compiled.analysis.asks(outline(job, selection))
     why_unmasked = reason_not_to_mask(job, sites or MAX_SITES, inline=False)
@@ -158,8 +160,7 @@ def _rehearse(gate: Gate, job: Job, sites: int | None, record: bool = False) -> 
             gate.private.check(requests[0])
             if job.epsilon:
                 return _private_verdict(gate, job, selection, requests, why_unmasked, record)
-            gate.rules.admit(Declare(selection=selection, manifest=tuple(requests)))
-            rows = gate.site.rows(selection)
+            rows = gate.rules.judge(Declare(selection=selection, manifest=tuple(requests)))
             if record:
                 gate.rules.compare_with_ledger(selection, job.cv or 1, record=True)
         except FaultError as error:

@@ -81,6 +81,21 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
     assert hospitals.run("refuse", features="age").metrics.rows == 582
 
 
+@pytest.mark.parametrize("job", [{"where": "age > {}", "features": "ward"}, {"formula": "y ~ sqrt(age - {}) + ward"}])
+def test_a_run_that_stops_at_the_counts_of_rows_is_remembered(hospitals, job):
+    ages = np.sort(hospitals.tables["site1"].age)
+    hospitals.tables = {"site1": hospitals.tables["site1"]}
+
+    def above(place):
+        limit = ages[place : place + 2].mean()
+        return {name: text.format(limit) for name, text in job.items()} | {"secure": "off", "reference": "ward=none"}
+
+    with pytest.raises(InputError, match="has no level 'none'"):
+        hospitals.run("refuse", **above(30))
+    assert not any("sums" in each.answered for each in hospitals.last.log)
+    hospitals.refuses("ledger", **above(31))
+
+
 def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
     table, job = hospitals.tables["site1"], {"test_fraction": 0.2}
     row = table.index[generator(0, "test", "site1").permutation(len(table))[0]]

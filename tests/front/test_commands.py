@@ -56,6 +56,9 @@ def test_fit_writes_its_files_prints_the_table_and_keeps_a_finished_model(cli, f
     [
         (["nowhere.csv"], "There is no file nowhere.csv."),
         (["--features", "aeg"], "No site has a column 'aeg'. Did you mean 'age'?"),
+        (["--where", "ward == east"], 'If it is a value, put it in quotes: "east".'),
+        (["--where", 'ward == "eest"'], 'Check the filter: no row has ward == "eest".'),
+        (["--where", "ward == 1"], 'no row has ward == "1".'),
         (["--target", "doze"], "no column 'doze'. Did you mean 'dose'?"),
         (["--target", "ward"], "The target 'ward' holds text"),
         (["--fraction", "2"], "--fraction cannot be '2'"),

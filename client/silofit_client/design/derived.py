@@ -94,14 +94,13 @@ def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
 
 
 def unmatched_words(table: Table, selection: Selection, least: int) -> Iterator[str]:
-    """The quoted values of comparisons that fewer than `least` cells hold."""
+    """The words of comparisons that fewer than `least` cells hold."""
     for tree in filter(None, (selection.where, *selection.trees.values())):
         for each in tree.walk():
             if each.op in ("is", "%in%") and each.args[0].op == "column":
-                name, words = (
-                    each.args[0].text,
-                    [w for w in each.labels if as_number(w) is None and w not in ("TRUE", "FALSE")],
-                )
+                name, truth = each.args[0].text, not {"TRUE", "FALSE"}.isdisjoint(map(str.upper, each.labels))
+                codes_count = table[name].kind == "text" and not truth  # as in sex == 1, where the file has words
+                words = [w for w in each.labels if (codes_count or as_number(w) is None) and w not in ("TRUE", "FALSE")]
                 yield from (
                     f'{name} == "{word}"'[:MAX_LABEL_CHARS] for word in words if table[name].holding(word).sum() < least
                 )

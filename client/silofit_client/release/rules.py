@@ -20,6 +20,7 @@ from silofit_client.release.risk import Risk
 from silofit_client.release.row_rules import RowRules
 from silofit_client.release.shaping import weight_risks
 from silofit_common.arrays import Floats
+from silofit_common.design.plan import Selection
 from silofit_common.losses.binomial import Logistic
 from silofit_common.losses.family import Family
 from silofit_common.losses.poisson import Poisson
@@ -94,10 +95,22 @@ class Rules(RowRules):
 
     @admit.register
     def _declare(self, request: Declare) -> Request:
-        self.rows(request.selection)
+        rows, selection = self.judge(request), request.selection
+        # The job's own conditions shape these counts, so they count even if no sum follows.
+        if (rows.excluded or rows.undefined) and self._knows_rows(selection):
+            self.compare_with_ledger(selection, record=True)
+        return request.but(least=self.policy.min_level_rows * self.guards)
+
+    def judge(self, request: Declare) -> Rows:
+        """The verdict on a whole job. It enters nothing in the ledger."""
+        rows = self.rows(request.selection)
         for each in request.manifest:
             self.foresee(each)
-        return request.but(least=self.policy.min_level_rows * self.guards)
+        return rows
+
+    def _knows_rows(self, selection: Selection) -> bool:
+        """Until the ids are matched, as in `silofit check`, the rows of a joined run are not known."""
+        return selection.id_column is None or "matched" in self.site.memory
 
     def foresee(self, request: Request) -> None:
         """Judge a request of a manifest. The site's own levels and its own fit stand in for the pooled ones."""
@@ -109,8 +122,7 @@ class Rules(RowRules):
                 check_streamed_batch(part)
             if rows.large and isinstance(part, Laplace):
                 raise too_large_for("a family with random effects")
-            # Until the ids are matched, as in `silofit check`, the rows of a joined run are not known.
-            if selection.id_column is None or "matched" in self.site.memory:
+            if self._knows_rows(selection):
                 self.compare_with_ledger(selection, part.fold_count)
                 if isinstance(part, Teach | Learn):
                     self._check_overlap(part, record=False)

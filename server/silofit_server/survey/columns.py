@@ -32,12 +32,19 @@ class Catalogue:
     def having(self, column: str, kind: str | None = None) -> list[str]:
         return [site for site, found in self.kinds.get(key(column), {}).items() if kind in (None, found)]
 
-    def spelling(self, column: str) -> str:
+    def spelling(self, column: str, hint: str = "") -> str:
         if key(column) not in self.names:
-            raise InputError(f"No site has a column '{column}'.{suggestion(column, self.names.values())}")
+            raise InputError(f"No site has a column '{column}'.{suggestion(column, self.names.values())}{hint}")
         return self.names[key(column)]
 
+    def check_compared(self, job: Job) -> None:
+        """In `ward == east`, a name that is no column is likely a value."""
+        for each in job.condition.walk() if job.condition else ():
+            if each.op == "==" and all(side.op == "column" for side in each.args) and self.having(each.args[0].text):
+                self.spelling(name := each.args[1].text, f' If it is a value, put it in quotes: "{name}".')
+
     def check_named(self, job: Job) -> None:
+        self.check_compared(job)
         for column in (
             *(name for name in job.named_columns if name not in job.outcome_columns),
             *job.categorical,

@@ -15,13 +15,17 @@ FEWEST_MEASUREMENTS = 12  # fewer, such as the doses of a trial, are likely mean
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?((?:[^\W\d_]|[°/])[\w°/²³.]*)")
 
 
+def unmatched_everywhere(declared: Mapping[str, Declaration]) -> list[str]:
+    return sorted(set.intersection(*(set(each.unmatched_codes) for each in declared.values())))
+
+
 def report_disagreements(job: Job, selection: Selection, declared: Mapping[str, Declaration], note: Say) -> None:
     hidden = selection.strict and any(each.least > 1 for each in declared.values())
     proviso = ", or too few for the sites to say" * hidden
     for code in job.na:
         if all(code in each.unmatched_codes for each in declared.values()):
             note(f"--na {code} matches no cell{proviso}. It takes one value, not a range or a condition.")
-    for text in sorted(set.intersection(*(set(each.unmatched_codes) for each in declared.values())) - set(job.na)):
+    for text in (each for each in unmatched_everywhere(declared) if each not in job.na):
         note(
             f"Warning: {text} {'matches' if text.startswith('--') else 'holds in'} no row at any site{proviso}. "
             "Check the spelling."

@@ -16,12 +16,14 @@ from silofit_common.job import Job
 from silofit_common.losses.links import IDENTITY, INVERSE
 from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
+from silofit_common.names import listing
 from silofit_common.packet import Array, Packet
 from silofit_common.protocol.request import Fault, Request
 from silofit_common.protocol.survey import Columns, CountsBelow, Declaration, Means, Spread
 from silofit_common.results.model import FeatureRecord, SiteRecord, TermRecord
 from silofit_server.federation.federation import RefusalError
 from silofit_server.federation.totals import Ask
+from silofit_server.survey.disagreements import unmatched_everywhere
 from silofit_server.survey.moments import pooled_moments
 from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled, Scaler
 from silofit_server.survey.shapes import find_shapes, shape_requests
@@ -144,12 +146,13 @@ def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = 
     losses = [text for site, each in declared.items() if (text := site_record(each).losses(site))]
     remaining = [site for site, each in declared.items() if each.rows]
     if not remaining:
+        unmatched = listing(unmatched_everywhere(declared))
         raise InputError(
             " ".join(
                 [
                     "No rows are left anywhere.",
                     *losses[:8],
-                    "Check the filter."
+                    "Check the filter" + (f": no row has {unmatched}." if unmatched else ".")
                     if any(each.excluded for each in declared.values())
                     else "Use fewer --features, or --missing mean.",
                 ]
