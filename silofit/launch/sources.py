@@ -8,13 +8,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from silofit_client.design.usable import usable_column
-from silofit_client.tables.column import Column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import Job, by_column, recodings
+from silofit_common.job import Job
 from silofit_common.limits import MAX_LEVELS, MAX_SITES
 from silofit_common.names import counted, key, site_name
 from silofit_common.protocol.request import local_faults
@@ -103,23 +102,8 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
             )
             for remark in column.remarks if name in named or (plain and not job.features) else ():
                 say(f"{table.origin}, column '{column.name}': {remark}.")
-    codes = [found for each in jobs for found in (by_column(each.na), recodings(each.recode))]
-    for name, column in columns.items():
-        if column.coded is not None:
-            is_target = any(not each.describe and name in map(key, each.outcome_columns) for each in jobs)
-            columns[name] = _without_codes(column, [each for found in codes for each in found.get(name, ())], is_target)
     rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]
-
-
-def _without_codes(column: Column, named: list[str], is_target: bool) -> Column:
-    """A labelled column as its codes or as its labels. Cells that the job names by the other keep that spelling."""
-    plain = replace(column, coded=None, typed_category=True)
-    if is_target and column.coded is not None:
-        plain = Column(column.name, column.coded, label=column.label)
-    for value in named:
-        plain = plain.with_value(column.holding(value), value)
-    return plain
 
 
 def describable(sources: Mapping[str, Source], by: str | None, id_column: str | None) -> list[str]:

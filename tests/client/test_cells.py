@@ -225,6 +225,59 @@ def test_codes_behind_labels_can_be_named_in_a_split_table(tmp_path, runtime):
     assert_fits_as(model, table[:45].assign(ward=lambda t: t.ward.map({0: "10", 1: "20", 2: "50"})))
 
 
+@pytest.mark.parametrize(
+    ("job", "kept", "levels"),
+    [
+        ({"recode": "ward:3=2"}, 60, "enww"),
+        ({"where": "ward != 3"}, 45, "enw"),
+        ({"where": "factor(ward) != 3"}, 45, "enw"),
+        ({"where": 'ward != "x"', "runtime": "grpc"}, 45, "enw"),
+        ({"where": "ward < 3", "runtime": "grpc"}, 45, "enw"),
+    ],
+    ids=str,
+)
+def test_a_split_table_keeps_both_its_codes_and_its_labels(tmp_path, job, kept, levels):
+    table = clean().assign(ward=lambda t: t.index // 15, site=np.arange(60) % 2)
+    path = save(table, tmp_path / "t.sav", variable_value_labels={"ward": dict(enumerate("enwx"))})
+    model = fit(path, site_column="site", **job)
+    assert_fits_as(model, table[:kept].assign(ward=lambda t: t.ward.map(dict(enumerate(levels)))))
+
+
+@pytest.mark.parametrize("ending", [".xlsx", ".parquet"])
+def test_a_text_that_could_be_thousands_is_read_as_a_decimal_with_a_remark(ending, tmp_path, capfd):
+    path = save(clean().assign(age=lambda t: t.age.map("1.{:03}".format)), tmp_path / f"t{ending}")
+    assert_fits_as(fit(path), clean().assign(age=lambda t: 1 + t.age / 1000))
+    assert "is read as a decimal. If that is wrong, give --decimal ," in capfd.readouterr().err
+    assert_fits_as(fit(path, read={"decimal": ","}), clean().assign(age=lambda t: 1000 + t.age))
+    assert "--decimal" not in capfd.readouterr().err
+
+
+def test_thousands_that_only_another_column_suggests_get_a_remark(tmp_path, capfd):
+    path = save(clean().assign(age=lambda t: t.age.map("1,{:03}".format)), tmp_path / "t.csv", sep=";")
+    assert_fits_as(fit(path), clean().assign(age=lambda t: 1000 + t.age))
+    assert "is read as thousands, as the file's other columns suggest" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["Junior 10", "Market 11"], "text"),
+        (["June 10", "Mar-11"], "date"),
+        (["Januar 2020", "Juni 2021"], "date"),
+        (pd.period_range("2020-01", periods=2, freq="M"), "date"),
+        (np.array([1 + 2j, 3j]), "text"),
+    ],
+    ids=str,
+)
+def test_what_counts_as_a_date(cells, kind):
+    assert Source(pd.DataFrame({"x": cells})).read()["x"].kind == kind
+
+
+def test_inf_in_capitals_can_be_a_level(tmp_path):
+    table = clean().replace({"west": "INF", "east": "CAR", "north": "GER"})
+    assert_fits_as(fit(save(table, tmp_path / "t.csv")), table)
+
+
 def test_a_misspelt_reading_option_and_a_forgotten_marker_are_named():
     with pytest.raises(InputError, match="Did you mean 'decimal'"):
         fit(clean(), read={"decimall": ","})

@@ -19,7 +19,9 @@ from silofit_client.design import coded, large, spool
 from silofit_client.release.policy import Policy
 from silofit_client.tables import delimited
 from silofit_client.tables.database import Database
+from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source
+from silofit_common.errors import InputError
 from silofit_common.results.flow import flow_table
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.postgres import postgresql
@@ -56,6 +58,7 @@ def wired(folder, table=None, ending=".parquet", memory=1, policy=None):
         {"formula": "died ~ ns(age, 2) + sex", "family": "binomial", "cluster": "site", "test_fraction": 0.25},
         {"formula": "visits ~ age + offset(log(years))", "family": "poisson", "weights": "w", "by_site": True},
         {"site_effects": True},
+        {"formula": "cost ~ scale(age) + poly(bmi, 2) + sex"},
         {"strategy": "fedsgd", "rounds": 5},
     ],
     ids=str,
@@ -179,6 +182,32 @@ def test_predict_in_batches_writes_what_it_would_at_once(ending, options, out, s
     if "parquet" in out:  # a text file's cells stay text when it is read in batches
         results[1] = results[1].replace("", np.nan).astype(results[0].dtypes.to_dict())
     pd.testing.assert_frame_equal(*results, check_dtype=False)
+
+
+def test_a_column_keeps_one_decimal_mark_through_all_the_parts(small_parts, tmp_path):
+    cells = ["1,5"] * 500 + ["1,750"] * 1500
+    (path := tmp_path / "t.csv").write_text("dose;y\n" + "".join(f"{cell};2.25\n" for cell in cells))
+    parts = [table["dose"] for table, _ in Source(path).batches(0)]
+    assert parts[0].numbers.max() < 2 and "a point in one part of the file and a comma in another" in parts[-1].problem
+    parts = [table["dose"] for table, _ in Source(path, ReadOptions(decimal=",")).batches(0)]
+    assert not any(each.problem for each in parts) and parts[-1].numbers[-1] == 1.75
+
+
+@pytest.mark.parametrize("rows", [1000, 1002, 1500])
+def test_totals_without_a_label_are_left_out_of_the_last_part(rows, small_parts, tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y\n" + "1,2\n" * rows + f"{rows},{2 * rows}\n")
+    assert np.concatenate([table["y"].numbers for table, _ in Source(path).batches(0)]).tolist() == [2] * rows
+
+
+@pytest.mark.parametrize(("name", "words"), [("_delta_log/0.json", "deleted rows"), ("000001_0", "among Parquet")])
+def test_a_folder_that_would_give_other_rows_than_its_own_is_refused(name, words, tmp_path):
+    pooled_clinics().to_parquet(tmp_path / "a.parq")
+    (tmp_path / "README.md").touch()
+    assert len(Source(tmp_path).read()) == len(pooled_clinics())
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=words):
+        Source(tmp_path).read()
 
 
 def test_a_folder_of_parquet_files_is_one_table(tmp_path):

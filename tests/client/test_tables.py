@@ -24,6 +24,7 @@ ROWS = [
 ]  # fmt: skip
 OWN = [HEADER, *ROWS[40:]]
 TOTALS = [f"{sum(float(row[i]) for row in OWN[1:]):.3f}" if i != 3 else "" for i in range(5)]
+MEANS = [each and f"{float(each) / 20:.3f}" for each in TOTALS]
 
 
 def text(rows=OWN, separator=",", end="\n"):
@@ -67,6 +68,11 @@ SAVED = {
     "labelled totals": text([*OWN, ["Total", *TOTALS[1:]]]),
     "totals with a label among the levels": text([*OWN, [*TOTALS[:3], "Total", TOTALS[4]]]),
     "unlabelled totals": text([*OWN, [*TOTALS[:3], "Bern", TOTALS[4]]]),
+    "totals above a source": text([*OWN, [*TOTALS[:3], "Total", TOTALS[4]], ["", "", "", "Source: ward", ""]]),
+    "unlabelled totals above a source": text([*OWN, [*TOTALS[:3], "Bern", TOTALS[4]], ["", "", "", "Source", ""]]),
+    "count, mean and sd": text(
+        [*OWN, ["20", "20", "20", "N", "20"], [*MEANS[:3], "Mean", MEANS[4]], ["9", "9", "0.5", "Std. dev.", "9"]]
+    ),
     "footnote": text() + "\nSource: ward records\n",
     "capitals and stray spaces": text(changed(lambda cell, _: f" {cell.upper()} ", header=True)),
     "another order": text([row[::-1] for row in OWN]),

@@ -14,19 +14,28 @@ from silofit_client.tables.table import Table
 from silofit_client.tables.typed import IsVerbatim, check_parquet, pandas_categories, read_frame
 from silofit_common.errors import InputError
 
-PARQUET_ENDINGS = (".parquet", ".pq")
+PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
+_NOTE_ENDINGS = (".md", ".txt", ".json", ".crc")
+_LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of older versions
 
 
 def parquet_files(path: Path) -> list[Path]:
     """In a folder, names that start with _ or a dot are a writer's own notes, as Spark's _SUCCESS is."""
     if not path.is_dir():
         return [path]
-    found = (each for each in path.rglob("*") if each.suffix.lower() in PARQUET_ENDINGS and each.is_file())
+    if any((path / name).exists() for name in _LOGS):
+        raise InputError(
+            f"{path} is a Delta or Hudi table, whose files also hold deleted rows. Write it as plain Parquet."
+        )
+    found = (each for each in path.rglob("*") if each.suffix.lower() not in _NOTE_ENDINGS and each.is_file())
     files = sorted(
         each for each in found if not any(part.startswith(("_", ".")) for part in each.relative_to(path).parts)
     )
-    if not files:
+    others = [each for each in files if each.suffix.lower() not in PARQUET_ENDINGS]
+    if len(others) == len(files):
         raise InputError(f"{path} is a folder, not a table, and it holds no Parquet file.")
+    if others:
+        raise InputError(f"{others[0]} is among Parquet files. End its name in .parquet if it is one, or else move it.")
     return files
 
 

@@ -31,9 +31,12 @@ class Stored:
 
 
 def interpret(
-    stored: Sequence[Stored], options: ReadOptions, *, seen_point: bool = False, plain_point: bool = True
+    stored: Sequence[Stored], options: ReadOptions, *, seen_point: bool = False, plain_point: bool | None = None
 ) -> list[Column]:
-    """Texts that fit both decimal marks follow the option, or else the rest of their file."""
+    """Texts that fit both decimal marks follow the option, or else the rest of their file.
+
+    `plain_point` says whether, with nothing to go by, 1.234 is a decimal. By default it is, with a remark.
+    """
     texts = {index: trimmed(each.texts) for index, each in enumerate(stored) if each.texts is not None}
     spelled = {
         index: Spelled.of(stored[index].name, blank_missing(cells, options.markers))
@@ -50,7 +53,9 @@ def interpret(
         if index not in spelled:
             column = Column(each.name, np.zeros(0) if each.numbers is None else each.numbers)
         else:
-            column = spelled.pop(index).read(mark, plain_point and not marks)
+            column = (own := spelled.pop(index)).read(mark, plain_point is not False and not marks)
+            if column.mark and not options.decimal and (mark or plain_point is None):
+                column = replace(column, remarks=own.guess(mark))
             if each.numbers is not None:
                 column = replace(column, numbers=np.where(np.isnan(each.numbers), column.numbers, each.numbers))
         column = replace(column, dot_is_level="." in options.not_missing, **each.traits)

@@ -18,11 +18,13 @@ Kind = Literal["number", "text", "category", "labelled", "date", "empty", "mixed
 LONG = 2.0**53  # from here on, a float cannot tell whole numbers apart
 DOT = r"^\.[a-z_]?$"  # how SAS and Stata write a missing value
 
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_SHORT_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_MONTH = f"{_SHORT_MONTH}[a-z]*"
+_ENGLISH_MONTH = f"({_SHORT_MONTH}|january|february|march|april|june|july|august|sept(ember)?|october|(nov|dec)ember)"
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d[-/][01]\d|\d\d?[-/.] ?\d\d?[-/.] ?\d{2,4}|\d\d?:\d\d(:\d\d)?"
     rf"|([a-z]+, )?(\d\d?[a-z]{{0,2}}[-. ]*{_MONTH}[-,. ]*\d{{2,4}}"
-    rf"|{_MONTH}[-. ]*(\d\d?[a-z]{{0,2}},? )?\d{{2,4}}))([ T:.,].*)?$"
+    rf"|{_MONTH}[-. ]*(\d\d?[a-z]{{0,2}},? \d{{2,4}}|(19|20)\d\d)|{_ENGLISH_MONTH}[-. ]*\d\d))([ T:.,].*)?$"
 )
 # Meant as a number, but not one: 12%, $5, (300), 1,5 among 2.5s. As categories these would spoil a model quietly.
 _NEARLY_A_NUMBER = r"^[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' ]*([%$€£¥)]|EUR|USD|GBP|CHF|VND)?$"
@@ -59,6 +61,7 @@ class Column:
     dot_is_level: bool = False
     factor: Fraction = Fraction(1)  # for its unit, not yet applied
     digits: Any = None  # Arrow strings for the whole numbers that are too long for a float, and otherwise null
+    mark: str | None = None  # the decimal mark that its texts were read with, if that made a difference
     coded: Floats | None = None  # the codes behind value labels
     value_labels: Mapping[float, str] = field(default_factory=dict)  # by code, those that no cell holds included
 

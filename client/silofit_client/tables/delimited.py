@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,20 @@ import pyarrow.csv
 
 from silofit_client.tables.cells import Stored, interpret
 from silofit_client.tables.column import LONG, flags, floats
+from silofit_client.tables.footer import TOTAL_LABEL
 from silofit_client.tables.layout import Layout, find_layout, open_bytes, too_long
 from silofit_client.tables.options import MISSING_MARKERS, SPREADSHEET_ERRORS, ReadOptions
 from silofit_client.tables.spelling import blank_missing, reads_either_way, trimmed
-from silofit_client.tables.table import TOTAL_LABEL, Table, assemble
+from silofit_client.tables.table import Table, assemble
 from silofit_common.arrays import Floats, Ints
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CELL_BYTES
 
 CHUNK_CHARACTERS = 2**21
 _SILENT_MARKERS = [marker for marker in MISSING_MARKERS if marker not in SPREADSHEET_ERRORS]
+_TWO_MARKS = (
+    "its decimal mark seems to be a point in one part of the file and a comma in another. Give --decimal, or mend it"
+)
 
 
 @dataclass
@@ -173,6 +177,7 @@ def delimited_batches(
     """Each chunk as a table, with its cells as they are spelled."""
     layout, notes, seen_point = find_layout(path, options), list[str](), False
     names = {index: name for index, name in enumerate(layout.header.names) if name}
+    marks: dict[str, str] = {}
     for cells, places in _batches(layout, notes):
         stored = []
         for index, name in names.items():
@@ -180,10 +185,15 @@ def delimited_batches(
             with suppress(ValueError):
                 plain.add(blank_missing(cells[index], _SILENT_MARKERS))
                 if not (is_verbatim(name) or plain.empty or (plain.dotted and plain.either_way)):
-                    stored.append(Stored(name=name, numbers=plain.pieces[0]))
+                    traits = {"mark": "." if plain.dotted else None}
+                    stored.append(Stored(name=name, numbers=plain.pieces[0], traits=traits))
                     seen_point |= plain.dotted
                     continue
             stored.append(Stored(name=name, texts=cells[index], verbatim=is_verbatim(name)))
         if len(places):
             columns = interpret(stored, options, seen_point=seen_point, plain_point=layout.separator == ",")
+            columns = [
+                replace(c, problem=_TWO_MARKS) if c.mark and marks.setdefault(c.name, c.mark) != c.mark else c
+                for c in columns
+            ]
             yield assemble(str(path), columns, places, layout.header.notes), [cells[index] for index in names]

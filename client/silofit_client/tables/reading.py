@@ -12,12 +12,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from silofit_client.tables.cures import cleaned, cured
 from silofit_client.tables.database import Database
+from silofit_client.tables.footer import without_remarks, without_totals
 from silofit_client.tables.options import MISSING_MARKERS, ReadOptions
-from silofit_client.tables.table import Table, without_remarks, without_totals
+from silofit_client.tables.table import Table
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.job import by_column
@@ -128,9 +130,13 @@ class Source:
         with _damage_named(path or self.label, self.options):
             if path and self._reader == READERS[".csv"]:
                 ahead: Iterator[Any] = chain(delimited_batches(path, self.options, is_verbatim), [None])
+                sums: dict[str, float] = {}
                 for (table, stored), following in pairwise(ahead):
-                    table = table if following else without_totals(without_remarks(table), whole=False)
-                    yield cured(table, self.options), [each[: len(table)] for each in stored]
+                    table = table if following else without_totals(without_remarks(table), sums)
+                    with np.errstate(invalid="ignore", over="ignore"):
+                        sums = {name: sums.get(name, 0) + np.nansum(c.numbers) for name, c in table.columns.items()}
+                    if len(table):
+                        yield cured(table, self.options), [each[: len(table)] for each in stored]
                 return
             for frame in parquet_batches(path, cells) if path else self.data.batches(cells):
                 table = read_frame(frame, str(path or self.label), self.options, is_verbatim)

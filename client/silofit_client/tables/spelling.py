@@ -63,6 +63,17 @@ class Spelled:
         point, comma = self.fits["."].sum(), self.fits[","].sum()
         return None if point == comma else "." if point > comma else ","
 
+    def guess(self, file_mark: str | None) -> tuple[str, ...]:
+        """A remark, if cells that fit both marks are read as thousands, or as decimals with nothing to show it."""
+        if self.mark:
+            return ()
+        fitting = self.cells.filter(self.fits["."])
+        if not (doubtful := flags(pc.match_substring(fitting, "," if file_mark == "." else "."))).any():
+            return ()
+        meaning = "thousands, as the file's other columns suggest" if file_mark else "a decimal"
+        example, other = fitting[int(doubtful.argmax())].as_py(), "." if file_mark == "," else ","
+        return (f"'{example}' is read as {meaning}. If that is wrong, give --decimal {other}",)
+
     def read(self, file_mark: str | None, plain_point: bool) -> Column:
         """`plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
@@ -76,15 +87,16 @@ class Spelled:
                 return Column(self.name, np.zeros(len(self.cells)), problem=problem)
         mark = mark or "."
         numbers, is_number = np.full(len(self.cells), np.nan), self.fits[mark].copy()
-        digits = pc.replace_substring_regex(self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
+        digits = pc.replace_substring_regex(fitting := self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
         numbers[is_number] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
         named = by_text(self.cells, lambda texts: pc.index_in(pc.utf8_lower(texts), pa.array(list(_NAMED))))
-        is_named = flags(named.is_valid())
-        numbers[is_named] = np.array(list(_NAMED.values()))[named.drop_null().to_numpy()]
+        is_named = flags(named.is_valid()) & ~flags(pc.equal(self.cells, "INF"))  # in capitals, it is a level's code
+        numbers[is_named] = np.array(list(_NAMED.values()))[named.filter(is_named).to_numpy()]
         is_long, digits = np.abs(numbers) >= LONG, None
         if is_long.any():
             digits = blank_out(self.cells, ~(is_long & flags(pc.utf8_is_decimal(self.cells))))
-        return Column(self.name, numbers, blank_out(self.cells, is_number | is_named), digits=digits)
+        used = mark if pc.match_substring_regex(fitting, "[.,]").true_count else None
+        return Column(self.name, numbers, blank_out(self.cells, is_number | is_named), digits=digits, mark=used)
 
 
 def marks_shown(columns: Iterable[Spelled], seen_point: bool) -> set[str]:

@@ -15,9 +15,10 @@ from silofit_client.tables.column import LONG, Column, blank_out, floats
 from silofit_client.tables.header import column_name
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.sizes import check_cells, check_expansion
-from silofit_client.tables.table import Table, assemble
+from silofit_client.tables.table import VALUE_LABELS, Table, assemble
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CELL_BYTES, MAX_COLUMNS, MAX_LABEL_CHARS
+from silofit_common.names import spell
 
 IN_DAYS = "it holds durations, which are read as days"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -63,13 +64,18 @@ def read_arrow(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Tab
 def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
     table = as_arrow(frame, origin)
     check_names(origin, table.column_names)
-    stored = (
-        stored_array(
-            field.name, array, pa.types.is_dictionary(field.type), is_verbatim, (field.metadata or {}).get(b"label")
-        )
-        for field, array in zip(table.schema, table.columns, strict=True)
-    )
-    return _table(origin, stored, len(table), options)
+
+    def stored(field: Any, array: Any) -> Stored:
+        about = field.metadata or {}
+        plain = stored_array(field.name, array, pa.types.is_dictionary(field.type), is_verbatim, about.get(b"label"))
+        if VALUE_LABELS not in about or plain.numbers is None:
+            return plain
+        labels = dict(json.loads(about[VALUE_LABELS]))
+        texts = [None if code is None else labels.get(code, spell(code)) for code in array.to_pylist()]
+        traits = plain.traits | {"coded": plain.numbers, "value_labels": labels}
+        return Stored(name=plain.name, texts=pa.array(texts, pa.string()), traits=traits)
+
+    return _table(origin, map(stored, table.schema, table.columns), len(table), options)
 
 
 def as_arrow(frame: Any, origin: str) -> Any:
@@ -88,7 +94,7 @@ def as_arrow(frame: Any, origin: str) -> Any:
 def _to_arrow(cells: Any) -> Any:
     try:
         return cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # numbers and text in one column
+    except (pa.ArrowException, OverflowError):  # such as numbers and text in one column
         return pa.array([None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell) for cell in cells])
 
 
@@ -114,11 +120,14 @@ def stored_array(
         array = pa.chunked_array([each.dictionary.take(each.indices) for each in array.chunks], array.type.value_type)
     array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if isinstance(array.type, pa.OpaqueType):  # as PostgreSQL's NUMERIC comes: in text
-        array = array.storage
+        array, traits["remarks"] = array.storage, ()
     kind = array.type
     if pa.types.is_duration(kind):
         days = floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])
         return Stored(name=name, numbers=days, traits=traits | {"remarks": (IN_DAYS,)})
+    if getattr(kind, "extension_name", "") == "pandas.period":
+        texts = pa.array([str(each) for each in array.to_pandas()], pa.string())
+        return Stored(name=name, texts=blank_out(texts, array.is_null()), verbatim=is_verbatim(name), traits=traits)
     if _is_interval(kind):
         return Stored(name=name, texts=_interval_texts(array), traits=traits | {"typed_category": True})
     try:

@@ -49,7 +49,7 @@ def _stored(name: str, cells: list[Any], verbatim: bool) -> Stored:
         name=name,
         numbers=np.array([cell if isinstance(cell, int | float) else np.nan for cell in cells], dtype=np.float64),
         texts=pa.array([None if isinstance(cell, int | float) else str(cell) for cell in cells], pa.string()),
-        traits={"remarks": (IN_DAYS,) * elapsed},
+        traits={"remarks": (IN_DAYS,)} if elapsed else {},
     )
 
 

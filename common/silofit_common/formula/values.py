@@ -79,6 +79,8 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
 def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
     if tree.op == "column":
         return inputs.among(tree.text, labels)
+    if tree.op == "factor" and tree.args[0].op == "column":  # a labelled column also answers to its codes
+        return np.where(coded_of(tree, inputs, np.inf).codes < 0, np.nan, among(tree.args[0], labels, inputs))
     if tree.kind == "text":
         return coded_of(tree, inputs, np.inf).among(labels)
     values, wanted = numbers_of(tree, inputs), [as_number(label) for label in labels]
