@@ -46,7 +46,7 @@ def level_key(level: str, cased: bool = False) -> str:
 
 def level_order(level: str) -> tuple[bool, float, str, str]:
     """Sort key: numbers first and as numbers, then text."""
-    number = as_number(level)
+    number = None if level == "INF" else as_number(level)
     return number is None, number or 0.0, key(level), level
 
 

@@ -130,7 +130,27 @@ def test_a_resistant_aggregate_survives_one_wild_site_in_seven(name, aggregate):
     assert any("'s3' stands far" in note for note in silofit.fit(sites, data.target, backend="numba", rounds=20).notes)
 
 
-@pytest.mark.parametrize("job", [{"secure": "on"}, {"strategy": "exact"}, {"strategy": "scaffold"}])
+@pytest.mark.parametrize("job", [{"secure": "on"}, {"strategy": "exact"}, {"strategy": "scaffold"}, {"fraction": 0.5}])
 def test_a_resistant_aggregate_is_refused_by_name_where_it_cannot_work(sites, job):
     with pytest.raises(InputError, match="--aggregate median"):
         silofit.fit(sites, "y", aggregate="median", **job)
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"aggregate": "median", "strategy": "fedsgd"}, "wild values can still spoil"),
+        ({"aggregate": "median", "loss": "mae"}, "wild values can still spoil"),
+        ({"l1": 0.5}, "near the lasso's zeros"),
+    ],
+)
+def test_what_a_strategy_cannot_reach_is_said(sites, job, words):
+    assert words in " ".join(silofit.fit(sites, "y", rounds=2, **job).notes)
+
+
+def test_scaffold_with_few_sites_in_a_round_does_not_stall():
+    table = pd.concat(make_sites(4).values()).sort_values("age")
+    sites = {f"s{n}": table.iloc[rows] for n, rows in enumerate(np.array_split(np.arange(len(table)), 10))}
+    terms, target = pooled(sites)
+    model = silofit.fit(sites, "y", strategy="scaffold", fraction=0.1)
+    assert distance(weights(model, terms), oracles.least_squares(terms, target), terms) <= 0.05

@@ -182,6 +182,8 @@ def test_separation_overdispersion_and_least_squares_on_a_yes_or_no_are_named():
     )
     model = fit_clinics("died ~ age + ward", table.assign(died=table.died * (table.ward != "east")), family="binomial")
     assert "separation. At the reference level ward=east," in model.notes[-1]
+    spared = table.assign(died=table.died * (table.ward != "west") * (table.sex != min(table.sex)))
+    assert "ward=east" not in fit_clinics("died ~ age + ward + sex", spared, family="binomial").notes[-1]
     for policy in (UNRESTRICTED, Policy()):
         with pytest.raises(silofit.InputError, match="separation"):
             fit_clinics("I(age > 55) ~ age", policy=policy, family="binomial")

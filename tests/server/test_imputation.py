@@ -42,6 +42,15 @@ def test_counts_shares_costs_and_weighted_rows_keep_their_slope(formula, job):
     assert ("follows only nearly" in " ".join(model.notes)) == ("family" in job)
 
 
+def test_a_city_among_villages_leaves_the_imputation_its_slope():
+    random = np.random.default_rng(0)
+    x, people = random.normal(size=300), np.append(2e6, random.lognormal(7, 1, 299).round())
+    table = pd.DataFrame({"x": x, "people": people, "cases": random.poisson(people * 0.01 * np.exp(0.5 * x))})
+    table.loc[1::3, "x"] = np.nan
+    job = {"formula": "cases ~ x + offset(log(people))", "family": "poisson", "missing": "impute"}
+    assert silofit.fit(table, strategy="exact", **job).coefficients["x"] == pytest.approx(0.5, abs=0.05)
+
+
 def test_rubins_rules_combine_the_fits_as_their_closed_form_says():
     models = [silofit.fit(with_gaps(seed), "y", strategy="exact") for seed in range(4)]
     pooled = pooled_model(models, 1)

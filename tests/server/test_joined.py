@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from sklearn.linear_model import LinearRegression, RidgeCV
 
 import silofit
@@ -76,6 +77,27 @@ def test_vertical_cross_validation_equals_the_joined_tables(parties, monkeypatch
     np.testing.assert_allclose(
         model.validation.path, silofit.fit(joined, "y", strategy="exact", cv=4).validation.path, rtol=1e-6
     )
+
+
+def test_vertical_held_out_error_is_that_of_a_fit_to_the_other_rows(parties):
+    parties, _ = parties
+    joined = parties["bank"].merge(parties["shop"]).merge(parties["telco"])
+    model = (wiring := Wiring(parties)).fit(test_fraction=0.25, **VERTICAL)
+    bank = wiring.sites["bank"]._rows
+    held_out = joined.id.isin(parties["bank"].id.iloc[bank.train if bank.selection.held_out else bank.test])
+    errors_there = (
+        smf.ols("y ~ age + dose + ward", joined[~held_out]).fit().predict(joined[held_out]) - joined.y[held_out]
+    )
+    assert model.test_metrics.rmse == pytest.approx(np.sqrt(np.mean(errors_there**2)), rel=1e-6)
+    assert f"On {held_out.sum()} held-out rows: RMSE" in silofit.Model.of(model).summary()
+
+    telco = parties["telco"]
+    telco.loc[telco.id == joined.id[held_out].iloc[0], "ward"] = "south"
+    again = Wiring(parties).fit(test_fraction=0.25, **VERTICAL)
+    assert again.test_metrics is None and "level that training lacks" in " ".join(again.notes)
+    assert again.coefficients == pytest.approx(model.coefficients, rel=1e-6)
+    with pytest.raises(InputError, match="rare level among the held-out rows"):
+        Wiring(parties, Policy()).fit(test_fraction=0.25, **VERTICAL)
 
 
 def test_a_column_that_two_parties_both_hold_is_named_as_dependent(parties):

@@ -30,6 +30,7 @@ from silofit_common.protocol.survey import Declare
 from silofit_common.study import read_work
 from silofit_server.compile import compile
 from silofit_server.private.accuracy import forecast
+from silofit_server.report.sheets import description_files
 from silofit_server.report.summary import summary_text
 from silofit_server.run import convene, open_session
 from silofit_server.sitting import Sitting, StudyFolder, run_study
@@ -195,6 +196,12 @@ def test_an_sd_that_the_noise_swamps_is_left_out_with_a_warning(seeded):
     found = Wiring(normal_sites(0, 3000)).fit(**job)
     sds = [line.value for line in found.lines if line.statistic == "sd"]
     assert None in sds and 0 not in sds and "noise is as large as the data" in found.caveats[-1]
+
+
+def test_a_description_whose_noisy_total_is_zero_is_still_written(monkeypatch):
+    monkeypatch.setattr(private, "sampler", lambda: lambda values, sensitivity, sd: np.zeros_like(values))
+    found = Wiring(normal_sites(0, 300)).fit(target=None, describe=["a", "group"], epsilon=1, **PUBLIC)
+    assert found.lines[0].value == 0 and "description.csv" in description_files(found)
 
 
 def test_a_site_with_a_budget_refuses_no_noise_serves_one_job_and_after_a_restart_no_second(processes, cli, tmp_path):

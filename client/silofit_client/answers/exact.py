@@ -11,6 +11,7 @@ from silofit_client.design.matrix import Block, fold, gram_with
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.maths.triangles import upper
+from silofit_common.protocol.request import FaultError
 from silofit_common.protocol.training import Fold, Gram, Newton, Trials
 
 
@@ -28,6 +29,9 @@ def gram_of(blocks: Iterable[Block]) -> Floats:
 @answers(Gram)
 def gram(site: Site, request: Gram) -> Answer:
     design, count = site.design(request.plan), request.folds
+    rows = design.rows
+    if rows.selection.held_out and len(rows.with_known_levels(request.plan.levels, rows.train)) < len(rows.train):
+        raise FaultError("input", "a held-out row has a level that training lacks. Merge levels, or try another --seed")
     folds = [Fold(folds=count, index=index, held_out=True) if count > 1 else None for index in range(count)]
     parts = [site.in_fold(request.plan, each) for each in folds]
     sums = {

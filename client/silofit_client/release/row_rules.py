@@ -282,6 +282,8 @@ def _folds(rows: Rows, folds: int) -> list[Ints]:
 
 
 def _scope(rows: Rows) -> str:
+    if rows.selection.held_out:
+        return " among the held-out rows"
     return " in the overlap" if rows.selection.matched else ""
 
 

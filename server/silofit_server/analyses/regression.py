@@ -150,8 +150,12 @@ def _name_separation(model: ModelFile, glm: GlmRecord, terms: list[str], note: S
             f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
             for_sites="The outcome is completely separated, so no finite fit exists.",
         )
-    columns = {model.terms[name].column for name in terms if name in model.terms}
-    references = [f"{column}={level}" for column, level in model.reference_levels.items() if column in columns]
+    references = [
+        f"{column}={level}"
+        for column, level in model.reference_levels.items()
+        if (others := {name for name, term in model.terms.items() if term.column == column and not term.built})
+        and others <= set(terms)
+    ]
     if INTERCEPT in terms and references:  # every other level is compared with rows that have no finite estimate
         note(
             f"Warning: separation. At the reference level {listing(references)}, the outcome is always the same. So "

@@ -88,13 +88,7 @@ class Vertical(Joined):
             record.dropped += record.unmatched
         model.label_holder, model.overlap = holder, overlap.rows
         if held_out := overlap.rows - rows:
-            [test], _ = _joint_grams(session, surveys, holder, held_out, 1, held_out=True)
-            error_there, spread = (
-                squared_error(test / held_out, weights),
-                test[-1, -1] / held_out - (test[0, -1] / held_out) ** 2,
-            )
-            r2 = 1 - error_there / spread if plan.intercept and spread > 0 else None
-            model.test_metrics = Metrics(rows=held_out, rmse=error_there**0.5, r2=r2)
+            model.test_metrics = _held_out_error(session, surveys, holder, held_out, fit)
         add_inference(
             model,
             survey,
@@ -104,6 +98,17 @@ class Vertical(Joined):
             session.note,
         )
         return model
+
+
+def _held_out_error(session: Session, surveys: dict[str, Survey], holder: str, rows: int, fit: Fit) -> Metrics | None:
+    try:
+        [test], _ = _joint_grams(session, surveys, holder, rows, 1, held_out=True)
+    except InputError as error:
+        session.note(f"There is no held-out error. {str(error).splitlines()[0]}")
+        return None
+    squares, spread = squared_error(test / rows, fit.weights), test[-1, -1] / rows - (test[0, -1] / rows) ** 2
+    r2 = 1 - squares / spread if fit.plan.intercept and spread > 0 else None
+    return Metrics(rows=rows, rmse=squares**0.5, r2=r2)
 
 
 def _divide_columns(session: Session, greetings: dict[str, Columns]) -> tuple[str, dict[str, Selection]]:

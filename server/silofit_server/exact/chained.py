@@ -27,6 +27,7 @@ from silofit_server.survey.survey import Survey
 
 CYCLES = 10
 RIDGE = 1e-8
+FEWEST_ROWS_PER_TERM = 10
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ def run_chains(job: Job, loss: Loss, ask: Ask, survey: Survey) -> Chains | None:
         own = columns_of(base, name)
         classes = name in levels or is_binary(mean[own[0] - 1], sd[own[0] - 1] * math.sqrt(rows / (rows - gaps[name])))
         sums = ask(Chained(plan=base, feature=name, chains=job.imputations, draws=tuple(draws)))
-        grams = sums["grams"] * sums["grams"][0, 0] / sums["squares"]  # so that they count (Σw)²/Σw² rows
+        # They count (Σw)²/Σw² rows. But a row with a huge weight leaves the others as informative as they were.
+        total = sums["grams"][0, 0]
+        count = min(rows - gaps[name], max(total**2 / sums["squares"], FEWEST_ROWS_PER_TERM * base.width))
+        grams = sums["grams"] * (count / total)
         drawn = [(_discriminant if classes else _normal)(base, own, symmetric(each), random) for each in grams]
         draws.append(Draw(feature=name, weights=np.array([w for w, _ in drawn]), sd=np.array([s for _, s in drawn])))
     return Chains(base, tuple(draws), cycles)

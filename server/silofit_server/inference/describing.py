@@ -26,7 +26,7 @@ class Figures:
 
 def table_lines(request: Describing, table: Figures) -> Iterator[Line]:
     cells = np.where(table.hidden, np.nan, table.cells)
-    shown = [index for index in (-1, *range(len(cells) - 1)) if table.groups[index] and cells[index, -1] != 0]
+    shown = [-1, *(index for index in range(len(cells) - 1) if table.groups[index] and cells[index, -1] != 0)]
     compared = [index for index in shown[1:] if table.groups[index] != OTHER]
 
     def line(index: int, variable: str, level: str, statistic: str, value: float) -> Line:

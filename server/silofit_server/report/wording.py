@@ -265,6 +265,9 @@ def facts(model: ModelFile) -> list[str]:
         lines.append(f"No standard errors: {model.no_inference_reason}.")
         if model.needs_every_party and model.metrics:
             lines.append(f"RMSE {number(model.metrics.rmse, 4)}, R² {_fixed(model.metrics.r2)}.")
+    if model.joined and (test := model.test_metrics):
+        r2 = "" if test.r2 is None else f", R² {_fixed(test.r2)}"
+        lines.append(f"On {counted(test.rows, 'held-out row')}: RMSE {number(test.rmse, 4)}{r2}.")
     return lines
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
+from silofit_common.errors import InputError
 from silofit_common.job import Job
 from silofit_common.losses.family import Family
 from silofit_common.losses.huber import DELTA_PER_MEDIAN
@@ -58,6 +59,8 @@ class Algorithm(ABC):
         return [*curvature, Measure(**outline_of_measure(job, loss, plan), gradient=cls.wants_gradient)]
 
     def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
+        if self.job.sees_updates and (picked := self.job.picked(len(self.survey.sites))) < 3:
+            raise InputError(f"--aggregate {self.job.aggregate} needs 3 sites in a round to outvote one, not {picked}.")
         job, (plan, penalty) = self.job, self.design(ask)
         curvature, paced = 1.0, self.paces(job, self.loss)
         if job.lr == "auto" and not paced:
@@ -103,14 +106,17 @@ class Algorithm(ABC):
 
     def doubts(self) -> list[str]:
         """For the user, before training starts."""
-        sizes = self.survey.standardised().scale
-        if (
-            self.job.scaling == "none"
-            and not self.paces(self.job, self.loss)
-            and sizes.max(initial=1) > 30 * sizes.min(initial=1)
-        ):
-            return ["The features differ widely in size, so with --scaling none training will be very slow."]
-        return []
+        job, sizes, doubts = self.job, self.survey.standardised().scale, []
+        if self.paces(job, self.loss):
+            return []
+        if job.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
+            doubts.append("The features differ widely in size, so with --scaling none training will be very slow.")
+        if job.sees_updates and job.lr == "auto":
+            doubts.append(
+                "Warning: the start and the step come from plain sums, so a site with wild values can still spoil this "
+                f"run. --aggregate {job.aggregate} resists one best with --strategy fedavg, and the mse or huber loss."
+            )
+        return doubts
 
     @property
     def adapts(self) -> bool:

@@ -53,8 +53,15 @@ class FedAvg(Algorithm):
         # Features that cannot be whitened need more steps.
         first, decay = (self.reach, AUTO_DECAY) if job.l1 else (FIRST_REACH, REACH_DECAY)
         share = 1.0 if job.sees_updates else this.share
-        passes = (this.number - 1) * job.picked(len(self.survey.sites)) / len(self.survey.sites)
-        return share * first / (1 + (decay if job.lr_decay is None else job.lr_decay) * passes)
+        return share * first / (1 + (decay if job.lr_decay is None else job.lr_decay) * self.passes(this))
+
+    def passes(self, this: Round) -> float:
+        """Over all the sites, before this round."""
+        return (this.number - 1) * self.job.picked(len(self.survey.sites)) / len(self.survey.sites)
+
+    def doubts(self) -> list[str]:
+        zeros = "Averaged weights come near the lasso's zeros but do not reach them. --strategy exact does."
+        return [*super().doubts(), *([zeros] if self.job.l1 else [])]
 
     def request(self, state: Training, this: Round) -> Train:
         return Train(

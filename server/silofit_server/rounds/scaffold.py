@@ -32,7 +32,7 @@ class Scaffold(FedAvg):
     def round_reach(self, this: Round) -> float:
         """The optimum is a fixed point at every site, so the reach shrinks only to calm the batches' noise."""
         decay = DECAY if self.job.lr_decay is None else self.job.lr_decay
-        return REACH * this.share / (1 + decay * (this.number - 1))
+        return REACH * this.share / (1 + decay * self.passes(this))
 
     def request(self, state: Training, this: Round) -> Train:
         return super().request(state, this).but(controls=_controls(state.memory, state.plan.width))
