@@ -10,6 +10,7 @@ import pytest
 
 import silofit
 from silofit_client.tables import delimited
+from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source
 from silofit_common.errors import InputError
 from support.ward import assert_fits_as, clean, fit, gaps, save, workbook
@@ -241,6 +242,13 @@ def test_a_split_table_keeps_both_its_codes_and_its_labels(tmp_path, job, kept, 
     path = save(table, tmp_path / "t.sav", variable_value_labels={"ward": dict(enumerate("enwx"))})
     model = fit(path, site_column="site", **job)
     assert_fits_as(model, table[:kept].assign(ward=lambda t: t.ward.map(dict(enumerate(levels)))))
+
+
+def test_labels_with_a_decimal_comma_reach_another_process_as_they_were_read(tmp_path):
+    labels = {"ward": {0: "1,000", 1: "2,000", 2: "5,500"}}
+    path = save(clean().assign(ward=lambda t: t.index // 20), tmp_path / "t.sav", variable_value_labels=labels)
+    handed = Source(Source(path, ReadOptions(decimal=",")).read()).on_disk(tmp_path).read()["ward"]
+    assert handed.categories.labels == ["1", "2", "5.5"] and set(handed.coded) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("ending", [".xlsx", ".parquet"])

@@ -199,6 +199,14 @@ def test_totals_without_a_label_are_left_out_of_the_last_part(rows, small_parts,
     assert np.concatenate([table["y"].numbers for table, _ in Source(path).batches(0)]).tolist() == [2] * rows
 
 
+def test_total_is_a_level_of_a_last_part_if_the_part_before_has_it(small_parts, tmp_path):
+    (path := tmp_path / "t.csv").write_text("hip,y\n" + "total,1\n" * 250 + "other,2\n" * 260 + "total,1\n")
+    assert sum(len(table) for table, _ in Source(path).batches(0)) == 511
+    path.write_text("hip,y\n" + "other,2\n" * 510 + "total,1\n")
+    with pytest.raises(InputError, match="looks like a totals row"):
+        list(Source(path).batches(0))
+
+
 @pytest.mark.parametrize(("name", "words"), [("_delta_log/0.json", "deleted rows"), ("000001_0", "among Parquet")])
 def test_a_folder_that_would_give_other_rows_than_its_own_is_refused(name, words, tmp_path):
     pooled_clinics().to_parquet(tmp_path / "a.parq")

@@ -222,6 +222,20 @@ def test_a_missing_code_is_found_in_a_float32_column():
     assert silofit.fit(table, "y", strategy="exact", na="x=-99.9").coefficients["x"] == pytest.approx(2)
 
 
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("country,x,y\nAT,1,2\nDE,2,3\nFI,3,5\nSE,4,0\nTotal,10,10\n", 4),
+        ("country,year,y\nAT,2020,2\nDE,2020,3\nSE,2020,7\nMean,2020,4\n", 3),
+        ("name,rating,year,y\nAl,good,2020,1\nBo,poor,2020,2\nEd,average,2020,4\nMax,good,2020,9\n", 4),
+        ("rule,year,y\nfirst,2020,1\nlast,2020,2\nmean,2020,4\nmedian,2020,5\nmax,2020,9\n", 5),
+    ],
+)
+def test_a_level_that_looks_like_a_figures_label_keeps_its_row(content, rows, tmp_path):
+    (path := tmp_path / "t.csv").write_text(content)
+    assert len(Source(path).read()) == rows
+
+
 def test_a_last_row_that_only_says_total_is_kept_with_a_note(tmp_path):
     (path := tmp_path / "t.csv").write_text("hip,x\npartial,1\npartial,2\ntotal,9\n")
     table = Source(path).read()

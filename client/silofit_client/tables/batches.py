@@ -15,7 +15,7 @@ from silofit_client.tables.typed import IsVerbatim, check_parquet, pandas_catego
 from silofit_common.errors import InputError
 
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
-_NOTE_ENDINGS = (".md", ".txt", ".json", ".crc")
+_NOTE_ENDINGS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", ".db", ".ini")
 _LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of older versions
 
 

@@ -12,12 +12,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from silofit_client.tables.cures import cleaned, cured
 from silofit_client.tables.database import Database
-from silofit_client.tables.footer import without_remarks, without_totals
+from silofit_client.tables.footer import Earlier, without_remarks, without_totals
 from silofit_client.tables.options import MISSING_MARKERS, ReadOptions
 from silofit_client.tables.table import Table
 from silofit_common.design.plan import Cleaning
@@ -29,7 +28,7 @@ from silofit_common.names import key
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".gz"), "delimited:read_delimited"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook:read_workbook"),
-    **dict.fromkeys((".parquet", ".pq"), "typed:read_parquet"),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "typed:read_parquet"),
     **dict.fromkeys((".sav", ".zsav", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
     ".silofit-table": "typed:read_arrow",
 }
@@ -130,11 +129,10 @@ class Source:
         with _damage_named(path or self.label, self.options):
             if path and self._reader == READERS[".csv"]:
                 ahead: Iterator[Any] = chain(delimited_batches(path, self.options, is_verbatim), [None])
-                sums: dict[str, float] = {}
+                earlier = Earlier()
                 for (table, stored), following in pairwise(ahead):
-                    table = table if following else without_totals(without_remarks(table), sums)
-                    with np.errstate(invalid="ignore", over="ignore"):
-                        sums = {name: sums.get(name, 0) + np.nansum(c.numbers) for name, c in table.columns.items()}
+                    table = table if following else without_totals(without_remarks(table), earlier)
+                    earlier.add(table)
                     if len(table):
                         yield cured(table, self.options), [each[: len(table)] for each in stored]
                 return

@@ -61,8 +61,13 @@ class Table:
 
 
 def _metadata(column: Column) -> dict[bytes, str]:
-    labels = {} if column.coded is None else {VALUE_LABELS: json.dumps(list(column.value_labels.items()))}
-    return {b"label": column.label or "", **labels}
+    about = {b"label": column.label or ""}
+    if column.coded is not None:  # the labels as they were read, since one may be a number with a decimal comma
+        rows = np.flatnonzero(~column.is_missing)
+        codes, firsts = np.unique(column.coded[rows], return_index=True)
+        read = dict(zip(codes.tolist(), map(column.cell, rows[firsts]), strict=True))
+        about[VALUE_LABELS] = json.dumps(list({**column.value_labels, **read}.items()))
+    return about
 
 
 def _to_arrow(column: Column) -> Any:

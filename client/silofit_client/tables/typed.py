@@ -18,7 +18,6 @@ from silofit_client.tables.sizes import check_cells, check_expansion
 from silofit_client.tables.table import VALUE_LABELS, Table, assemble
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CELL_BYTES, MAX_COLUMNS, MAX_LABEL_CHARS
-from silofit_common.names import spell
 
 IN_DAYS = "it holds durations, which are read as days"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -71,7 +70,7 @@ def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVer
         if VALUE_LABELS not in about or plain.numbers is None:
             return plain
         labels = dict(json.loads(about[VALUE_LABELS]))
-        texts = [None if code is None else labels.get(code, spell(code)) for code in array.to_pylist()]
+        texts = [labels.get(code) for code in array.to_pylist()]
         traits = plain.traits | {"coded": plain.numbers, "value_labels": labels}
         return Stored(name=plain.name, texts=pa.array(texts, pa.string()), traits=traits)
 
