@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from silofit_client.tables.options import ReadOptions
+from silofit_client.tables.options import PARQUET_ENDINGS, ReadOptions
 from silofit_client.tables.table import Table
 from silofit_client.tables.typed import IsVerbatim, check_parquet, pandas_categories, read_frame
 from silofit_common.errors import InputError
 
-PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _NOTE_ENDINGS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", ".db", ".ini")
 _LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of older versions
 

@@ -54,8 +54,9 @@ def interpret(
             column = Column(each.name, np.zeros(0) if each.numbers is None else each.numbers)
         else:
             column = (own := spelled.pop(index)).read(mark, plain_point is not False and not marks)
-            if column.mark and not options.decimal and (mark or plain_point is None) and column.kind != "text":
-                column = replace(column, remarks=own.guess(mark))
+            may_guess = column.mark and not options.decimal and (mark or plain_point is None)
+            if may_guess and (remarks := own.guess(mark)) and column.kind != "text":
+                column = replace(column, remarks=remarks)
             if each.numbers is not None:
                 column = replace(column, numbers=np.where(np.isnan(each.numbers), column.numbers, each.numbers))
         column = replace(column, dot_is_level="." in options.not_missing, **each.traits)

@@ -22,10 +22,7 @@ MOST_FIGURE_ROWS = 12
 def without_remarks(table: Table) -> Table:
     """Leave out last rows that hold one text alone, if they follow a blank row or end a column of numbers."""
     columns, end = list(table.columns.values()), len(table)
-    while end > 1 and len(columns) > 1 and len(table) - end < 20:
-        filled = [column for column in columns if not column.is_missing[end - 1]]
-        if len(filled) != 1 or not filled[0].is_word[end - 1]:
-            break
+    while end > 1 and len(table) - end < 20 and _is_remark(table, end - 1):
         end -= 1
     among_words = any(column.is_word[end:].any() and column.is_word[:end].any() for column in columns)
     if end == len(table) or (among_words and table.places[end] == table.places[end - 1] + 1):

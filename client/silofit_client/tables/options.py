@@ -13,6 +13,7 @@ from silofit_common.names import suggestion
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!")
 MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", *SPREADSHEET_ERRORS)
+PARQUET_ENDINGS = (".parquet", ".parq", ".pq")
 REPEATABLE = ("missing_markers", "not_missing", "rename", "recode", "multiply")
 
 

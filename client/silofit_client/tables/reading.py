@@ -17,7 +17,7 @@ import pyarrow as pa
 from silofit_client.tables.cures import cleaned, cured
 from silofit_client.tables.database import Database
 from silofit_client.tables.footer import Earlier, without_remarks, without_totals
-from silofit_client.tables.options import MISSING_MARKERS, ReadOptions
+from silofit_client.tables.options import MISSING_MARKERS, PARQUET_ENDINGS, ReadOptions
 from silofit_client.tables.table import Table
 from silofit_common.design.plan import Cleaning
 from silofit_common.errors import InputError
@@ -28,7 +28,7 @@ from silofit_common.names import key
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".gz"), "delimited:read_delimited"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook:read_workbook"),
-    **dict.fromkeys((".parquet", ".parq", ".pq"), "typed:read_parquet"),
+    **dict.fromkeys(PARQUET_ENDINGS, "typed:read_parquet"),
     **dict.fromkeys((".sav", ".zsav", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
     ".silofit-table": "typed:read_arrow",
 }

@@ -63,28 +63,25 @@ class Spelled:
         point, comma = self.fits["."].sum(), self.fits[","].sum()
         return None if point == comma else "." if point > comma else ","
 
+    def _first_number_with(self, pattern: str) -> str | None:
+        fitting = self.cells.filter(self.fits["."])
+        found = flags(pc.match_substring_regex(fitting, pattern))
+        return str(fitting[int(found.argmax())].as_py()) if found.any() else None
+
     def guess(self, file_mark: str | None) -> tuple[str, ...]:
         """A remark, if cells that fit both marks are read as thousands, or as decimals with nothing to show it."""
-        if self.mark:
-            return ()
-        fitting = self.cells.filter(self.fits["."])
-        if not (doubtful := flags(pc.match_substring(fitting, "," if file_mark == "." else "."))).any():
+        if self.mark or not (example := self._first_number_with("," if file_mark == "." else "[.]")):
             return ()
         meaning = "thousands, as the file's other columns suggest" if file_mark else "a decimal"
-        example, other = fitting[int(doubtful.argmax())].as_py(), "." if file_mark == "," else ","
+        other = "." if file_mark == "," else ","
         return (f"'{example}' is read as {meaning}. If that is wrong, give --decimal {other}",)
 
     def read(self, file_mark: str | None, plain_point: bool) -> Column:
         """`plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
-        if mark is None:
-            fitting = self.cells.filter(self.fits["."])
-            if (doubtful := flags(pc.match_substring_regex(fitting, "," if plain_point else "[.,]"))).any():
-                example = fitting[int(doubtful.argmax())].as_py()
-                problem = (
-                    f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
-                )
-                return Column(self.name, np.zeros(len(self.cells)), problem=problem)
+        if mark is None and (example := self._first_number_with("," if plain_point else "[.,]")):
+            problem = f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
+            return Column(self.name, np.zeros(len(self.cells)), problem=problem)
         mark = mark or "."
         numbers, is_number = np.full(len(self.cells), np.nan), self.fits[mark].copy()
         digits = pc.replace_substring_regex(fitting := self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")

@@ -106,9 +106,9 @@ class Algorithm(ABC):
 
     def doubts(self) -> list[str]:
         """For the user, before training starts."""
-        job, sizes, doubts = self.job, self.survey.standardised().scale, []
-        if self.paces(job, self.loss):
+        if self.paces(self.job, self.loss):
             return []
+        job, sizes, doubts = self.job, self.survey.standardised().scale, []
         if job.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
             doubts.append("The features differ widely in size, so with --scaling none training will be very slow.")
         if job.sees_updates and job.lr == "auto":
