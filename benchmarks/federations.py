@@ -10,11 +10,11 @@ from benchmarks.measure import SILOFIT, Clock, table
 from silofit.launch.local import launch
 from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
-from silofit_common.job import make_job
+from silofit_common.spec.job import make_job
 from silofit_server.grids.grpc_grid import GrpcGrid
-from silofit_server.run import run
 from silofit_server.session.session import Setup
 from silofit_server.session.store import Store
+from silofit_server.study.run import run
 
 JOB = {"target": "y", "local_epochs": 1, "lr": 0.02, "backend": "numpy"}
 

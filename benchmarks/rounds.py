@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.federations import JOB, module_command, plain_round, running, site_files
 from benchmarks.measure import Clock, report
-from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
-from silofit_common.losses.mse import Squared
+from silofit_common.design.block import Block
+from silofit_common.likelihoods.mse import Squared
 from silofit_common.maths.penalty import Penalty
 
 ROUNDS, LOSS = 150, Squared()

@@ -13,7 +13,7 @@ from benchmarks.measure import SILOFIT, shown, table
 from silofit.launch.local import launch
 from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
-from silofit_common.job import make_job
+from silofit_common.spec.job import make_job
 from silofit_server.session.progress import Progress
 
 

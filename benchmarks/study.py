@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from silofit.study import generate
-from silofit.study.comparison import compare
-from silofit.study.settings import settings_from
+from silofit.compare import generate
+from silofit.compare.comparison import compare
+from silofit.compare.settings import settings_from
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
 

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import silofit
-from silofit.study import generate
+from silofit.compare import generate
 from support.tables import DATA
 from support.views import latent_views
 

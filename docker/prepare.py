@@ -16,7 +16,7 @@ from silofit.demo import write_islands
 from silofit.deploy.provisioning import Provisioner, kit_name
 from silofit_client.tables.reading import READERS, Source
 from silofit_common.errors import InputError, SilofitError
-from silofit_common.job import make_job
+from silofit_common.spec.job import make_job
 
 HOSTS = ["server", "superlink", "localhost", "127.0.0.1"]
 NOT_TABLES = ("readme.md", "policy.toml")

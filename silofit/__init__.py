@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from silofit.api import run_study as run_study
     from silofit.estimator import FederatedRegressor as FederatedRegressor
     from silofit.live import serve as serve
-    from silofit.models.adaptation import adapt as adapt
-    from silofit.models.model import Model as Model
+    from silofit.predict.adaptation import adapt as adapt
+    from silofit.predict.model import Model as Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "describe", "fit", "load", "run_study", "serve"]
 
 # Imported on first use, so that `silofit --help` and a site do not pay for them.
@@ -25,8 +25,8 @@ _HOMES = {
     "describe": "api",
     "run_study": "api",
     "serve": "live",
-    "Model": "models.model",
-    "adapt": "models.adaptation",
+    "Model": "predict.model",
+    "adapt": "predict.adaptation",
     "FederatedRegressor": "estimator",
 }
 

@@ -2,21 +2,23 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial, singledispatch
 from pathlib import Path
 from typing import Any
 
-from silofit.launch.local import launch, launch_study
+from silofit.launch.local import launch, launch_model, launch_study
 from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, describable, site_sources
-from silofit.models.frames import data_frame
-from silofit.models.model import Model
+from silofit.predict.frames import data_frame
+from silofit.predict.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError
-from silofit_common.job import make_job
 from silofit_common.names import key, tidy
-from silofit_common.results.description import HEADINGS, Finding
+from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.model import ModelFile
-from silofit_common.study import Study, read_work
+from silofit_common.results.result import Result
+from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study, read_study
 from silofit_server.report.paper import description_table
 
 
@@ -42,14 +44,19 @@ def fit(
     for reading files, such as `decimal`, `sheet` and `missing_markers`. Raises InputError for bad input, and RunError
     for a run that failed.
     """
-    work = by_site_column(read_work(Path(config) if config else None, target=target, **job), site_column)
-    if isinstance(work, Study) or work.describe:
+    study = _study_of(config, site_column, target=target, **job)
+    if not study.only_job or study.only_job.options.describe:
         raise InputError(
             "fit returns one model. Use silofit.run_study for a study, and silofit.describe for a description."
         )
-    sources = site_sources(data, work, site_column, ReadOptions.of(read))
+    sources = site_sources(data, study, site_column, ReadOptions.of(read))
     how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
-    return Model.of(launch(sources, work, how).model)
+    return Model(launch_model(sources, study.only_job, how))
+
+
+def _study_of(config: Path | str | None, site_column: str | None, **options: Any) -> Study:
+    study = read_study(Path(config) if config else None, **options)
+    return study.changed(partial(by_site_column, site_column=site_column))
 
 
 def describe(
@@ -73,17 +80,17 @@ def describe(
     )
 
 
-def run_description(data: Any, site_column: str | None, reading: ReadOptions, how: Launch, **options: Any) -> Finding:
+def run_description(data: Any, site_column: str | None, reading: ReadOptions, how: Launch, **options: Any) -> Result:
     """With no columns named, it takes all that can be described."""
     job = by_site_column(make_job(None, **options | {"describe": options.get("describe") or ["(all)"]}), site_column)
-    sources = site_sources(data, job, site_column, reading)
+    sources = site_sources(data, Study.of(job), site_column, reading)
     if not options.get("describe"):
-        declared = (tidy(each.partition("=")[0]) for each in (*job.bounds, *job.levels))
-        names = tuple(n for n in declared if key(n) != key(job.by or "")) or tuple(
-            describable(sources, job.by, job.id_column)
-        )
-        job = job.model_copy(update={"describe": names, "target": names[0]})
-    return launch(sources, job, how).result
+        given = job.options
+        declared = (tidy(each.partition("=")[0]) for each in (*given.bounds, *given.levels))
+        names = [name for name in declared if key(name) != key(given.by or "")]
+        names = names or describable(sources, given.by, given.id_column)
+        job = job.but(describe=tuple(names), target=names[0])
+    return launch(sources, job, how)
 
 
 def run_study(
@@ -101,8 +108,8 @@ def run_study(
     **defaults: Any,
 ) -> dict[str, Any]:
     """Each analysis of a study file by name: a Model, a description's data frame, or the error that ended it."""
-    study = by_site_column(read_work(Path(config), **defaults), site_column)
-    if not isinstance(study, Study):
+    study = _study_of(config, site_column, **defaults)
+    if study.only_job:
         raise InputError(f"{config} has no [[analysis]], so it is one job. Use silofit.fit.")
     how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
     outcome = launch_study(site_sources(data, study, site_column, ReadOptions.of(read)), study, how)
@@ -111,9 +118,19 @@ def run_study(
     return {name: outcome.failures.get(name) or as_users_meet(outcome.results[name]) for name in study.analyses}
 
 
-def as_users_meet(result: Finding, layout: str = "tidy") -> Any:
-    if isinstance(result, ModelFile):
-        return Model.of(result)
+@singledispatch
+def as_users_meet(result: Result, layout: str = "tidy") -> Any:
+    """Each kind of result registers its own form."""
+    raise NotImplementedError
+
+
+@as_users_meet.register
+def _as_model(result: ModelFile, layout: str = "tidy") -> Model:
+    return Model(result)
+
+
+@as_users_meet.register
+def _as_data_frame(result: Description, layout: str = "tidy") -> Any:
     if layout not in ("tidy", "paper"):
         raise InputError('The layout is "tidy" or "paper".')
     table = description_table("", result)

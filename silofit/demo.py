@@ -9,21 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
-from silofit.launch.local import launch, launch_study
+from silofit.compare.baselines import errors_everywhere, fit_alone, pooled_fit
+from silofit.compare.shards import write_table
+from silofit.launch.local import launch_model, launch_study
 from silofit.launch.order import Launch
-from silofit.models import prediction
-from silofit.study.baselines import errors_everywhere, fit_alone, pooled_fit
-from silofit.study.shards import write_table
+from silofit.predict import prediction
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
+from silofit_common.design.plan import INTERCEPT
+from silofit_common.figures import number
 from silofit_common.files import refuse_finished_model, write_atomically
-from silofit_common.job import Job, make_job
 from silofit_common.results.fitted import predict
-from silofit_common.results.model import INTERCEPT, ModelFile
+from silofit_common.results.model import ModelFile
 from silofit_common.seeds import generator
-from silofit_common.study import Study, read_work
+from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.strategies import strategy_title
+from silofit_common.spec.study import read_study
 from silofit_server.report.summary import study_text, summary_text, table_text
-from silofit_server.report.wording import STRATEGY_NAMES, number
 from silofit_server.session.progress import Progress, on_standard_error
 
 PENGUINS = Path(__file__).parent / "data" / "penguins.csv"
@@ -31,7 +33,8 @@ STUDY = PENGUINS.with_name("study.toml")
 TARGET = "body_mass_g"
 FEATURES = ("bill_length_mm", "bill_depth_mm", "flipper_length_mm", "sex")
 CREDIT = "Data: Palmer penguins (CC0). Gorman and Palmer Station LTER; Horst, Hill and Gorman."
-OWN_LABELS, OVERLAP = 12, 100
+OWN_LABELS = 12
+OVERLAP = 100
 
 
 def penguins() -> list[dict[str, str]]:
@@ -89,16 +92,17 @@ def _careful(out: Path, said: set[str]) -> Iterator[Launch]:
 
 def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str] | None = None) -> ModelFile:
     with _careful(out, set() if said is None else said) as how:
-        return launch(sources, job, how).model
+        return launch_model(sources, job, how)
 
 
 def _horizontal(out: Path) -> str:
-    islands, job = write_islands(out / "sites"), make_job(target=TARGET)
+    islands = write_islands(out / "sites")
+    job = make_job(target=TARGET)
     say("Three islands weigh their own penguins. Each runs as its own process, and sends only masked sums.")
     models: dict[str, ModelFile | None] = {}
     said: set[str] = set()
     for strategy, folder in (("fedavg", out), ("fedprox", out / "fedprox"), ("exact", out / "exact")):
-        models[STRATEGY_NAMES[strategy]] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder, said)
+        models[strategy_title(strategy)] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder, said)
     with tempfile.TemporaryDirectory() as folder_name:
         pooled, _ = pooled_fit({"all": _write(Path(folder_name) / "all.csv", penguins(), (*FEATURES, TARGET))}, job)
     models |= {"pooled": pooled} | {name: fit_alone(name, source, job, pooled) for name, source in islands.items()}
@@ -118,8 +122,8 @@ def _horizontal(out: Path) -> str:
 
 
 def _study(out: Path) -> str:
-    islands, study = write_islands(out / "sites"), read_work(STUDY)
-    assert isinstance(study, Study)
+    islands = write_islands(out / "sites")
+    study = read_study(STUDY)
     write_atomically(out / "study.toml", STUDY.read_bytes())
     say(f"Three islands run the study in {out / 'study.toml'}. Each starts one process, and sends only masked sums.")
     with _careful(out, set()) as how:
@@ -130,7 +134,8 @@ def _study(out: Path) -> str:
 
 
 def _vertical(out: Path) -> str:
-    birds, order = penguins(), generator(0, "demo").permutation(344)
+    birds = penguins()
+    order = generator(0, "demo").permutation(344)
     say("A station knows the birds' mass and sex, and a lab their measurements. They share most of their ids.")
     parties = {
         "station": _write(
@@ -144,8 +149,10 @@ def _vertical(out: Path) -> str:
 def _transfer(out: Path) -> str:
     complete = [bird for bird in penguins() if "NA" not in bird.values()]
     birds = [complete[i] for i in generator(0, "demo").permutation(len(complete))]
-    weighed, learner = birds[:220], birds[220 - OVERLAP :]
-    labelled, unseen = learner[-OWN_LABELS:], learner[OVERLAP:-OWN_LABELS]
+    weighed = birds[:220]
+    learner = birds[220 - OVERLAP :]
+    labelled = learner[-OWN_LABELS:]
+    unseen = learner[OVERLAP:-OWN_LABELS]
     say(
         f"A station has weighed 220 birds. A lab has other columns, {OWN_LABELS} weights, and {OVERLAP} "
         "birds in common with it."

@@ -7,13 +7,13 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from silofit.api import fit
-from silofit_client.design.derived import TableInputs
+from silofit_client.rows.derived import TableInputs
 from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
 from silofit_common.formula.values import numbers_of
-from silofit_common.job import make_job
 from silofit_common.results.fitted import link_of
+from silofit_common.spec.job import make_job
 
 
 class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -49,23 +49,37 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         link: str = "auto",
         quantile: float = 0.5,
     ) -> None:
-        self.formula, self.where, self.recode, self.weights = formula, where, recode, weights
-        self.family, self.link, self.quantile = family, link, quantile
-        self.strategy, self.loss, self.delta, self.l1, self.l2 = strategy, loss, delta, l1, l2
-        self.scaling, self.fit_intercept, self.rounds, self.fraction = scaling, fit_intercept, rounds, fraction
-        self.local_epochs, self.batch_size, self.lr, self.mu = local_epochs, batch_size, lr, mu
-        self.seed, self.backend, self.runtime = seed, backend, runtime
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled lacks the parameters that have come since."""
-        super().__setstate__(vars(FederatedRegressor()) | state)
+        self.formula = formula
+        self.where = where
+        self.recode = recode
+        self.weights = weights
+        self.family = family
+        self.link = link
+        self.quantile = quantile
+        self.strategy = strategy
+        self.loss = loss
+        self.delta = delta
+        self.l1 = l1
+        self.l2 = l2
+        self.scaling = scaling
+        self.fit_intercept = fit_intercept
+        self.rounds = rounds
+        self.fraction = fraction
+        self.local_epochs = local_epochs
+        self.batch_size = batch_size
+        self.lr = lr
+        self.mu = mu
+        self.seed = seed
+        self.backend = backend
+        self.runtime = runtime
 
     @property
     def _by_name(self) -> bool:
         return bool(self.formula or self.where or self.recode or self.weights)
 
     def _job(self) -> dict[str, Any]:
-        options, usual = self.get_params(), FederatedRegressor().get_params()
+        options = self.get_params()
+        usual = FederatedRegressor().get_params()
         given = {name: value for name, value in options.items() if name == "strategy" or value != usual[name]}
         return {"no_intercept": not given.pop("fit_intercept", True)} | given
 
@@ -73,7 +87,7 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if not hasattr(X, "assign"):
             raise InputError("With formula, where, recode or weights, X is a pandas data frame.")
         job: dict[str, Any] = self._job() | ({} if self.formula else {"target": "(target)"})
-        outcome = make_job(None, **{name: job[name] for name in job.keys() & {"formula", "target"}}).outcome_columns[0]
+        outcome = make_job(None, **{name: job[name] for name in job.keys() & {"formula", "target"}}).analysis.anchor
         if (
             outcome in X
             and y is not None
@@ -84,7 +98,8 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         sites = np.full(len(table), "site") if sites is None else np.asarray(sites).astype(str)
         check_consistent_length(table, sites)
         self.model_ = fit({site: table[sites == site] for site in np.unique(sites).tolist()}, **job)
-        self.coef_, self.intercept_ = np.array(list(self.model_.coefficients.values())), self.model_.intercept
+        self.coef_ = np.array(list(self.model_.coefficients.values()))
+        self.intercept_ = self.model_.intercept
         return self
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
@@ -118,4 +133,4 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if self._by_name:
             return self.model_.predict(X)
         eta = validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_
-        return np.asarray(link_of(self.model_).to_mean(eta))
+        return np.asarray(link_of(self.model_.file).to_mean(eta))

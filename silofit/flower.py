@@ -19,17 +19,18 @@ from silofit.launch.hosting import Sites as Sites
 from silofit.launch.hosting import hosted
 from silofit.launch.local import starting_model
 from silofit.launch.sources import site_sources
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError, SilofitError
-from silofit_common.job import make_job
-from silofit_common.results.model import ModelFile
+from silofit_common.results.loading import load_model
+from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study
 from silofit_server.grids.flower_grid import FlowerGrid
 from silofit_server.report.summary import summary_text
-from silofit_server.run import run, scoring_setup
 from silofit_server.session.progress import Lines
 from silofit_server.session.session import Setup
 from silofit_server.session.store import Store
+from silofit_server.study.run import run, scoring_setup
 
 app = ServerApp()
 
@@ -57,16 +58,18 @@ class _Events(Lines):
 @app.main()
 def _main(grid: Grid, context: Context) -> None:
     config: dict[str, Any] = dict(context.run_config)
-    events, sites, wait = _Events(config["events"]), int(config["sites"]), float(config["wait"])
+    events = _Events(config["events"])
+    sites = int(config["sites"])
+    wait = float(config["wait"])
     try:
         if config["score"]:
-            setup = scoring_setup(ModelFile.load(config["score"]), sites, (), wait, events)
+            setup = scoring_setup(load_model(config["score"]), sites, (), wait, events)
         else:
             job = make_job(Path(config["job"]))
             store = Store(Path(config["out"]), job, config["resume"], config["overwrite"])
             setup = Setup(store=store, sites=sites, wait=wait, start=starting_model(job), progress=events)
         with threadpool_limits(1):
-            model = run(FlowerGrid(grid, setup.store.checkpoint.job.round_timeout), setup)
+            model = run(FlowerGrid(grid, setup.store.job.analysis.round_timeout), setup)
     except SilofitError as error:
         events.emit("end", error.status, str(error))
         raise
@@ -95,7 +98,7 @@ def federation(
     portable = all(inspect.isfunction(mod) and mod.__module__.startswith("flwr.") for mod in mods)
     if runtime not in (None, "inline") and not (runtime == "grpc" and portable):
         raise InputError('federation takes runtime="inline", or "grpc" if all its mods are Flower\'s own functions.')
-    sources = site_sources(data, made, site_column, ReadOptions.of(read))
+    sources = site_sources(data, Study.of(made), site_column, ReadOptions.of(read))
     rules = Policy.load(Path(policy)) if policy else Policy.unrestricted()
     with hosted(runtime or ("grpc" if portable else "inline"), sources, made, rules, mods) as sites:
         yield sites

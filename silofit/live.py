@@ -8,31 +8,37 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from silofit.api import as_users_meet
-from silofit.launch.local import local_sitting, starting_model
+from silofit.launch.local import local_sites, starting_model
 from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, site_sources
-from silofit.models.model import Model
+from silofit.predict.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
-from silofit_common.job import make_job
 from silofit_common.names import listing, site_name
-from silofit_common.protocol.transport import KEEPALIVE
-from silofit_common.results.description import Finding
-from silofit_common.study import check_name, job_among
+from silofit_common.results.result import Result
+from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study, check_name, job_among
+from silofit_common.wire.transport import KEEPALIVE
 from silofit_server.grids.grpc_grid import GrpcGrid
 from silofit_server.session.store import Store
-from silofit_server.sitting import Sitting
+from silofit_server.study.sites import ConnectedSites
 
 
 class LiveSites:
-    def __init__(self, sitting: Sitting, out: Path | None, defaults: dict[str, Any], site_column: str | None) -> None:
-        self._sitting, self._out, self._defaults, self._site_column = sitting, out, defaults, site_column
-        self._count, self._open = 0, True
+    def __init__(
+        self, connected: ConnectedSites, out: Path | None, defaults: dict[str, Any], site_column: str | None
+    ) -> None:
+        self._connected = connected
+        self._out = out
+        self._defaults = defaults
+        self._site_column = site_column
+        self._count = 0
+        self._open = True
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self._sitting.names
+        return self._connected.names
 
     def fit(self, target: str | None = None, *, name: str | None = None, **job: Any) -> Model:
         """The options are those of `silofit.fit`. The first may also be a formula."""
@@ -48,18 +54,19 @@ class LiveSites:
         """As `silofit.describe`."""
         return as_users_meet(self._analyse(name, {"describe": columns} | job), layout)
 
-    def _analyse(self, name: str | None, own: dict[str, Any]) -> Finding:
+    def _analyse(self, name: str | None, own: dict[str, Any]) -> Result:
         if not self._open:
             raise InputError("The connection is closed. Use the sites inside the `with` block.")
         job = by_site_column(job_among(self._defaults, own), self._site_column)
         self._count += 1
-        folder, start = check_name(name or f"analysis-{self._count}"), starting_model(job)
+        folder = check_name(name or f"analysis-{self._count}")
+        start = starting_model(job)
         with threadpool_limits(1):
-            return self._sitting.analyse(folder, Store(self._out and self._out / folder, job), start)
+            return self._connected.analyse(folder, Store(self._out and self._out / folder, job), start)
 
     def close(self) -> None:
         self._open = False
-        self._sitting.end()
+        self._connected.end()
 
     def __repr__(self) -> str:
         return f"<silofit sites: {listing(self.names)}>"
@@ -93,8 +100,10 @@ def serve(
     how = Launch.of(runtime=runtime, out=out, policy=policy, verbose=verbose)
     with ExitStack() as stack:
         if listen is None:
-            sources = site_sources(data, make_job(None, describe=["(all)"]), site_column, ReadOptions.of(read))
-            sitting = stack.enter_context(local_sitting(sources, how, []))
+            sources = site_sources(
+                data, Study.of(make_job(None, describe=["(all)"])), site_column, ReadOptions.of(read)
+            )
+            connected = stack.enter_context(local_sites(sources, how, []))
         else:
             if policy or read or site_column:
                 raise InputError("policy, read and site_column are for tables on this machine. Each site has its own.")
@@ -108,8 +117,8 @@ def serve(
             grid = GrpcGrid(
                 listen, Kit.load(Path(kit), site=False) if kit else None, names or None, KEEPALIVE, how.progress.say
             )
-            sitting = Sitting(
+            connected = ConnectedSites(
                 stack.enter_context(grid), sites if isinstance(sites, int) else len(names), names, wait, how.progress
             )
-        sitting.gather()
-        yield stack.enter_context(closing(LiveSites(sitting, how.out, defaults, site_column)))
+        connected.gather()
+        yield stack.enter_context(closing(LiveSites(connected, how.out, defaults, site_column)))

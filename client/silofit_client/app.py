@@ -9,11 +9,11 @@ from flwr.clientapp.typing import Mod
 
 from silofit_client.answers import ANSWERS
 from silofit_client.flower_strategies import answer_flower_strategy, with_clipping
+from silofit_client.gate.gate import Gate
 from silofit_client.memory import Memory
-from silofit_client.release.gate import Gate
 from silofit_client.settings import SiteSettings
-from silofit_common.protocol.flower import parts_in, reply
-from silofit_common.protocol.request import Request
+from silofit_common.statistics.request import Request
+from silofit_common.wire.flower import parts_in, reply
 
 
 def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> ClientApp:

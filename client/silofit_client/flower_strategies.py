@@ -11,12 +11,12 @@ from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import Mod
 from pydantic import ValidationError
 
-from silofit_client.release.gate import Gate
+from silofit_client.gate.gate import Gate
 from silofit_common.errors import first_problem
-from silofit_common.protocol.arrays import laid_out_as, weights_in
-from silofit_common.protocol.flower import Parts
-from silofit_common.protocol.request import Fault, FaultError, Request
-from silofit_common.protocol.training import JOB_ENTRY, Measure, Train
+from silofit_common.statistics.request import Fault, FaultError, Request
+from silofit_common.statistics.training import JOB_ENTRY, Measure, Train
+from silofit_common.wire.arrays import laid_out_as, weights_in
+from silofit_common.wire.flower import Parts
 
 # Entries of the config that override the job, as Flower's strategies and examples spell them.
 OVERRIDES = {
@@ -29,7 +29,8 @@ OVERRIDES = {
 
 
 def answer_flower_strategy(gate: Gate, message: Message) -> Message:
-    route, request = message.metadata.message_type, None
+    route = message.metadata.message_type
+    request = None
 
     def unpacked() -> tuple[Request, Parts]:
         nonlocal request
@@ -40,7 +41,8 @@ def answer_flower_strategy(gate: Gate, message: Message) -> Message:
     if "fault" in parts or request is None:
         return Message(Error(0, Fault.unpack(parts["fault"]).text), reply_to=message)
     sums = request.split(np.frombuffer(parts["sums"][0], "<f8"))
-    rows, loss = int(sums["rows"]), float(sums["loss"] / sums["rows"])
+    rows = int(sums["rows"])
+    loss = float(sums["loss"] / sums["rows"])
     aliases = ["train_loss"] * ("weights" in sums)  # as QFedAvg names it
     content = RecordDict(
         {"metrics": MetricRecord({"num-examples": rows, "loss": loss, **dict.fromkeys(aliases, loss)})}
@@ -51,21 +53,22 @@ def answer_flower_strategy(gate: Gate, message: Message) -> Message:
 
 
 def _request_in(message: Message) -> Request:
-    arrays, records = list(message.content.array_records.values()), message.content.config_records.values()
+    arrays = list(message.content.array_records.values())
+    records = message.content.config_records.values()
     config: dict[str, Any] = {name: value for record in records for name, value in record.items()}
     if len(arrays) != 1 or JOB_ENTRY not in config:
         raise FaultError("input", "it needs one ArrayRecord, and `sites.config` as train_config and evaluate_config")
     job = Train.unpack(config[JOB_ENTRY])
     try:
         changes = {field: config[name] for name, field in OVERRIDES.items() if name in config}
-        train = job.but(weights=weights_in(arrays[0], job.plan.width), **changes)
+        train = job.but(coefficients=weights_in(arrays[0], job.plan.width), **changes)
     except ValueError as error:
         raise FaultError("input", first_problem(error) if isinstance(error, ValidationError) else str(error)) from None
     if decay := config.get("lr-decay"):
         train = train.but(step=train.step / (1 + decay * max(train.round - 1, 0)))
     if message.metadata.message_type == "train":
         return train
-    return Measure(plan=train.plan, weights=train.weights, loss=train.loss)
+    return Measure(plan=train.plan, coefficients=train.coefficients, loss=train.loss)
 
 
 def with_clipping(mods: Sequence[Mod]) -> list[Mod]:

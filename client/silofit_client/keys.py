@@ -4,8 +4,8 @@ import os
 
 from silofit_client.site import Site
 from silofit_common.crypto.keys import agree, is_signed_by, key_share, new_pair
-from silofit_common.protocol.masking import SALT_BYTES, KeyShare
-from silofit_common.protocol.request import FaultError, refusal
+from silofit_common.statistics.masking import SALT_BYTES, KeyShare
+from silofit_common.statistics.request import FaultError, refusal
 
 
 def offer_key(site: Site, run: bytes) -> list[bytes]:
@@ -23,7 +23,8 @@ def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dic
 
     This spends the site's salt, so that no secret serves twice, whatever salts the server gives for the peers.
     """
-    keys, salt = site.memory.recall("keys"), site.memory.recall("salt")["salt"]
+    keys = site.memory.recall("keys")
+    salt = site.memory.recall("salt")["salt"]
     site.memory.erase("salt")
     if shares[site.name].salt != salt:
         raise FaultError("stale", "it no longer holds the key that the server named")

@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import RecordDict
 
 from silofit_common.arrays import Ints
-from silofit_common.protocol.flower import record_of, values_in
-from silofit_common.protocol.request import FaultError
+from silofit_common.statistics.request import FaultError
+from silofit_common.wire.flower import config_record, values_in
 
 
 class Memory:
@@ -19,7 +19,7 @@ class Memory:
         return name in self._state
 
     def keep(self, name: str, values: dict[str, bytes]) -> None:
-        self._state[name] = record_of(values)
+        self._state[name] = config_record(values)
 
     def recall(self, name: str) -> dict[str, bytes]:
         if name not in self._state:

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, SecretStr, TypeAdapter, ValidationError
 
-from silofit_client.release.gate import Gate
-from silofit_client.release.policy import Policy
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.database import ORIGIN, Database
 from silofit_client.tables.options import REPEATABLE, ReadOptions
@@ -64,9 +64,9 @@ class SiteSettings(BaseModel):
         return {name: "|".join(value) if name in _REPEATED else str(value) for name, value in given.items() if value}
 
     def open(self) -> Gate:
-        kit, source = (
-            Kit.load(self.kit, site=True) if self.kit else None,
-            source_of(self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading),
+        kit = Kit.load(self.kit, site=True) if self.kit else None
+        source = source_of(
+            self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading
         )
         if source.stem is None and not (kit or self.name):
             raise InputError("With --database and no kit, give the site a --name.")
@@ -77,6 +77,7 @@ class SiteSettings(BaseModel):
             kit=kit,
             # A resumed local run has new kits, so they cannot key its fingerprints.
             digest_key=derive(kit.key_pem, "fingerprint") if kit and not self.local else b"",
+            announce=stay_quiet if self.local else say,
             backend=None if self.backend == "auto" else self.backend,
             **self.model_dump(include={"na", "out", "overwrite", "predictions", "device"}),
         )
@@ -86,7 +87,6 @@ class SiteSettings(BaseModel):
             audit=self.audit,
             account=site.name if self.local else "",
             complain=partial(_append_line, self.log) if self.log else say,
-            announce=stay_quiet if self.local else say,
         )
 
 

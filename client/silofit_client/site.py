@@ -12,21 +12,23 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from silofit_client.design.bounded import bounded_blocks
-from silofit_client.design.imputing import Chains
-from silofit_client.design.large import JOINED, head_of, needs_whole_table, select_large
-from silofit_client.design.matrix import Block, Design
-from silofit_client.design.rows import Rows, select_rows, too_large_for
-from silofit_client.design.spool import PART_CELLS
 from silofit_client.memory import Memory
+from silofit_client.rows.bounded import bounded_blocks
+from silofit_client.rows.imputing import Chains
+from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
+from silofit_client.rows.matrix import Design
+from silofit_client.rows.selected import Rows, select_rows, too_large_for
+from silofit_client.rows.spool import PART_CELLS
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
-from silofit_common.design.plan import Cleaning, Plan, Selection
-from silofit_common.protocol.survey import Finish
-from silofit_common.protocol.training import Fold
+from silofit_common.design.block import Block
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Cleaning, Selection
+from silofit_common.statistics.survey import Finish
+from silofit_common.statistics.training import Fold
 
 PROCESS_BYTES = 220 * 10**6  # before any table
 BYTES_PER_CELL = 24
@@ -45,8 +47,9 @@ class Site:
     backend: str | None = None
     device: str = "cpu"
     say: Say = say
+    announce: Say = say  # takes what the server's console shows too
     memory_limit: int | None = None  # in bytes. By default, half of what is free
-    fewest_rows: int = 0  # in a cell. The gate sets it
+    min_count: int = 1  # the fewest rows that a count may show. The gate sets it
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
@@ -63,7 +66,8 @@ class Site:
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
-        self.greeted, self._told = False, set()
+        self.greeted = False
+        self._told = set()
         self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
         self._head = None
         vars(self).pop("is_large", None)
@@ -102,12 +106,12 @@ class Site:
     def _select(self, selection: Selection) -> Rows:
         if self.is_large:
             if not (work := needs_whole_table(selection, self.head())):
-                return select_large(self.batches(selection.cleaning), selection, self.name, self.fewest_rows)
+                return select_large(self.batches(selection.cleaning), selection, self.name, self.min_count)
             if self.memory_limit:
                 raise too_large_for(work)
         matched = self.memory.matched_rows() if selection.matched else None
         return select_rows(
-            self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched, self.fewest_rows
+            self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched, self.min_count
         )
 
     def table(self, id_column: str | None = None) -> Table:

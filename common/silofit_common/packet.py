@@ -1,6 +1,6 @@
 """Typed values on the wire: validated JSON, with arrays and bytes carried beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,7 +15,6 @@ from pydantic import (
 )
 
 from silofit_common.arrays import Floats
-from silofit_common.job import Label as Label
 
 
 def put_blob(value: bytes, info: SerializationInfo) -> int:
@@ -83,3 +82,28 @@ class Packet(BaseModel):
     def but(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         return type(self)(**({name: getattr(self, name) for name in type(self).model_fields} | changes))
+
+    def in_the_log(self) -> dict[str, Any]:
+        """What a site's audit log shows of it, where it is a field of a request. By default, nothing."""
+        return {}
+
+
+def sent_by_kind(base: type[Packet], kinds: Mapping[str, Any], noun: str) -> tuple[PlainValidator, PlainSerializer]:
+    """Annotations for a field that may hold any registered subclass of `base`. It travels with the name of its kind.
+
+    Only a name travels, so the receiver runs no code that was not installed there.
+    """
+
+    def read(value: Any) -> Any:
+        if isinstance(value, base):
+            return value
+        fields = dict(value) if isinstance(value, dict) else {}
+        kind = fields.pop("kind", None)
+        if not isinstance(kind, str) or kind not in kinds:
+            raise ValueError(f"is no kind of {noun} that is installed here")
+        return kinds[kind].model_validate(fields)
+
+    def write(value: Any) -> dict[str, Any]:
+        return {"kind": value.kind, **value.model_dump(mode="json")}
+
+    return PlainValidator(read), PlainSerializer(write)

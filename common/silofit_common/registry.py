@@ -10,7 +10,7 @@ Kind = TypeVar("Kind")
 class Registry(Mapping[str, Kind]):
     """Our own kinds are given as MODULE:NAME and imported on first use, so that `--help` can list them quickly."""
 
-    def __init__(self, **paths: str) -> None:
+    def __init__(self, paths: Mapping[str, str]) -> None:
         self._kinds: dict[str, Kind | str] = dict(paths)
 
     def register(self, name: str, kind: Kind) -> None:

@@ -8,7 +8,21 @@ import sys
 import click
 
 import silofit
-from silofit.cli import deploy, local, models, study
+from silofit.cli import (
+    adapt,
+    budget,
+    check,
+    client,
+    compare,
+    demo,
+    describe,
+    dictionary,
+    fit,
+    partition,
+    predict,
+    provision,
+    server,
+)
 from silofit.launch.process import begin_command
 from silofit_common.console import say
 from silofit_common.errors import SilofitError
@@ -23,8 +37,8 @@ def cli() -> None:
 
 
 for _command in (
-    local.demo, local.fit, local.describe, deploy.provision, deploy.dictionary, deploy.check, deploy.server,
-    deploy.client, deploy.budget, models.predict, models.adapt, study.partition, study.compare,
+    demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
+    client.client, budget.budget, predict.predict, adapt.adapt, partition.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

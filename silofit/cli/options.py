@@ -1,4 +1,4 @@
-"""Options that several commands share. The job's come from its declaration in silofit_common/job.py."""
+"""Options that several commands share. The job's come from its declaration in silofit_common/spec/options.py."""
 
 from collections.abc import Callable, Collection
 from dataclasses import fields
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from silofit_common.job import Job, flag, make_job
+from silofit_common.spec.options import Options, flag
 
 if TYPE_CHECKING:
     from silofit_client.tables.options import ReadOptions
-    from silofit_common.study import Study
+    from silofit_common.spec.study import Study
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
@@ -33,30 +33,32 @@ def default_text(field: FieldInfo) -> str:
 
 
 def job_options(command: Command, only: Collection[str] | None = None) -> Command:
-    for name, field in reversed([each for each in Job.model_fields.items() if only is None or each[0] in only]):
-        text = f"{field.description}{' Repeatable.' * (name in REPEATED)}" + (
-            f"  [default: {d}]" if (d := default_text(field)) else ""
-        )
-        kind: dict[str, Any] = (
-            {"is_flag": True, "default": None} if field.annotation is bool else {"metavar": metavar(field)}
-        )
-        command = click.option(flag(name), name, help=text, multiple=name in REPEATED, **kind)(command)
+    for name, declared in reversed(Options.model_fields.items()):
+        if only is None or name in only:
+            command = _job_option(name, declared)(command)
     text = "A job or study file. Options win, except over what one analysis of a study sets for itself."
     return command if only else click.option("--config", type=PATH, metavar="TOML", help=text)(command)
 
 
+def _job_option(name: str, declared: FieldInfo) -> Callable[[Command], Command]:
+    text = str(declared.description)
+    if name in REPEATED:
+        text += " Repeatable."
+    if default := default_text(declared):
+        text += f"  [default: {default}]"
+    if declared.annotation is bool:
+        return click.option(flag(name), name, help=text, is_flag=True, default=None)
+    return click.option(flag(name), name, help=text, multiple=name in REPEATED, metavar=metavar(declared))
+
+
 def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in Job.model_fields if options.get(name) not in (None, ())}
+    return {name: options[name] for name in Options.model_fields if options.get(name) not in (None, ())}
 
 
-def job_from(options: dict[str, Any]) -> Job:
-    return make_job(options["config"], **given_job_options(options))
+def study_from(options: dict[str, Any]) -> "Study":
+    from silofit_common.spec.study import read_study
 
-
-def work_from(options: dict[str, Any]) -> "Job | Study":
-    from silofit_common.study import read_work
-
-    return read_work(options["config"], **given_job_options(options))
+    return read_study(options["config"], **given_job_options(options))
 
 
 def read_options(command: Command) -> Command:
@@ -109,4 +111,17 @@ resume_option = click.option(
 )
 site_column_option = click.option(
     "--site-column", metavar="COLUMN", help="Split one file into a site for each value of this column."
+)
+
+
+runtime_option = click.option(
+    "--runtime", type=click.Choice(["grpc", "inline", "superlink"]), help="Default: grpc, or inline above 16 sites."
+)
+
+
+local_policy_option = click.option(
+    "--policy",
+    type=PATH,
+    metavar="TOML",
+    help="Hold every site to this policy, and enter the run in its ledger.",
 )

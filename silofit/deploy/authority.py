@@ -83,7 +83,8 @@ def host_name(host: str) -> x509.GeneralName:
 class Authority:
     def __init__(self, root: Path) -> None:
         """Opens the CA in root/ca, or makes one if there is none. An existing CA is never replaced."""
-        self.root, self.folder = root, root / "ca"
+        self.root = root
+        self.folder = root / "ca"
         if not (self.folder / CA_FILE).exists():
             if (root / "server").exists() or (root / "sites").exists():
                 raise InputError(
@@ -98,11 +99,13 @@ class Authority:
             raise InputError(f"The CA in {self.folder} is damaged ({error}). Restore it from a backup.") from None
 
     def _create(self) -> None:
-        self.key, name = new_key(self.folder), _subject(f"silofit federation {secrets.token_hex(4)}")
+        self.key = new_key(self.folder)
+        name = _subject(f"silofit federation {secrets.token_hex(4)}")
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         builder = self._builder(name, name, self.key.public_key(), CA_DAYS)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), True).add_extension(usage, True)
-        self.certificate, self.revoked = builder.sign(self.key, hashes.SHA256()), []
+        self.certificate = builder.sign(self.key, hashes.SHA256())
+        self.revoked = []
         self._publish_revocations(self.folder)
         write_atomically(self.folder / CA_FILE, self.certificate.public_bytes(Encoding.PEM))
 

@@ -35,7 +35,9 @@ class Provisioner:
     def __init__(self, root: Path, days: int, create: bool) -> None:
         if not create and not (root / "ca" / CA_FILE).exists():
             raise InputError(f"{root} holds no federation. Make one with `silofit provision --host HOST --site NAME`.")
-        self.authority, self.root, self.days = Authority(root), root, days
+        self.authority = Authority(root)
+        self.root = root
+        self.days = days
 
     def sites(self, revoked_too: bool = False) -> dict[str, x509.Certificate]:
         """Each site's latest certificate."""
@@ -52,7 +54,8 @@ class Provisioner:
 
     def server(self, hosts: Sequence[str], renew: bool = False) -> str:
         """The server's kit. New hosts are added to those that its certificate already names."""
-        folder, names = self.root / "server", [host_name(host) for host in hosts]
+        folder = self.root / "server"
+        names = [host_name(host) for host in hosts]
         earlier = [each for each in self.authority.issued() if not is_site(each)]
         named = [
             name

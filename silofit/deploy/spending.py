@@ -2,9 +2,9 @@
 
 import math
 
-from silofit_client.release.budget import Budget, Spending
-from silofit_client.release.ledger import Ledger
-from silofit_client.release.policy import Policy
+from silofit_client.gate.budget import Budget, Spending
+from silofit_client.gate.ledger import Ledger
+from silofit_client.gate.policy import Policy
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted
 from silofit_server.private.accuracy import forecast
@@ -14,7 +14,8 @@ from silofit_server.report.summary import table_text
 def spending_text(policy: Policy) -> str:
     if policy.ledger is None:
         return "This policy keeps no budget. Give it max_epsilon, or a ledger."
-    entries, delta = Budget(Ledger(policy.ledger), policy).entries(), policy.max_delta
+    entries = Budget(Ledger(policy.ledger), policy).entries()
+    delta = policy.max_delta
     runs: dict[tuple[str, str], list[Spending]] = {}
     for each in entries:
         runs.setdefault((each.account, each.run), []).append(each)

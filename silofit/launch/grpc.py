@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from silofit.launch import process
 from silofit.launch.sandbox import HOST, Sandbox, sandbox
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import Kit
 

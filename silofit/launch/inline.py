@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from silofit_client.app import client_app
-from silofit_client.release.gate import Gate
-from silofit_client.release.policy import Policy
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.console import stay_quiet
@@ -20,11 +20,10 @@ def inline_grid(
 ) -> Iterator[NamedGrid]:
     gates = {
         name: Gate(
-            site=Site(name=name, source=source),
+            site=Site(name=name, source=source, announce=stay_quiet),
             policy=policy,
             account=name,
             complain=complaints.append,
-            announce=stay_quiet,
         )
         for name, source in sources.items()
     }

@@ -1,42 +1,36 @@
 """The part of a local run that is the same for every runtime."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
 from silofit.launch.order import Launch, add_complaints
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.errors import InputError, SilofitError
-from silofit_common.job import Job, make_job
-from silofit_common.results.description import Finding, load_result
+from silofit_common.results.loading import as_kind, load_model
 from silofit_common.results.model import ModelFile
-from silofit_common.study import Study
+from silofit_common.results.result import Result
+from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.strategies import EXACT
+from silofit_common.spec.study import UNNAMED, Study
 
 if TYPE_CHECKING:
     from silofit_server.grids.base import NamedGrid
-    from silofit_server.session.store import Store
-    from silofit_server.sitting import Sitting, StudyRun
+    from silofit_server.study.outcome import StudyOutcome
+    from silofit_server.study.sites import ConnectedSites
 
 RUNTIMES = ("grpc", "inline", "superlink")
 MOST_PROCESSES_BY_DEFAULT = 16
 TINY_RIDGE = 1e-6  # enough to fit a table with fewer rows than terms
 
-
-@dataclass(frozen=True)
-class Outcome:
-    result: Finding
-    store: "Store"
-
-    @property
-    def model(self) -> ModelFile:
-        if not isinstance(self.result, ModelFile):
-            raise InputError("This takes a model, and the job is a description.")
-        return self.result
+_OF_THE_MODEL = {
+    "target", "features", "formula", "where", "weights", "family", "link", "categorical", "na", "recode", "keep_case",
+    "missing", "no_intercept", "id_column",
+}  # fmt: skip
 
 
 def _runtime(sources: Mapping[str, Source], how: Launch) -> str:
@@ -47,63 +41,45 @@ def _runtime(sources: Mapping[str, Source], how: Launch) -> str:
 
 
 @contextmanager
-def local_sitting(sources: Mapping[str, Source], how: Launch, complaints: list[str]) -> Iterator["Sitting"]:
-    if (runtime := _runtime(sources, how)) == "superlink":
+def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str]) -> Iterator["ConnectedSites"]:
+    runtime = _runtime(sources, how)
+    if runtime == "superlink":
         raise InputError("A study or a live connection runs on the grpc or the inline runtime, and not on a SuperLink.")
-    with local_grid(
-        runtime, sources, Policy.load(how.policy) if how.policy else Policy.unrestricted(), (), complaints
-    ) as grid:
-        from silofit_server.sitting import Sitting
+    # The clients start first, so that they import Flower while this process does.
+    with local_grid(runtime, sources, how.site_policy(), (), complaints) as grid:
+        from silofit_server.study.sites import ConnectedSites
 
-        yield Sitting(grid, len(sources), tuple(sources), 20.0 + len(sources), how.progress)
+        wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
+        yield ConnectedSites(grid, len(sources), tuple(sources), wait, how.progress, how.stragglers, how.watch)
 
 
-def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "StudyRun":
+def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "StudyOutcome":
+    study = study.changed(lambda job: job.but(source=next(iter(sources))) if job.analysis.lacks_source else job)
+    if study.only_job and _runtime(sources, how) == "superlink":
+        from silofit.launch.superlink import run_on_superlink
+
+        return run_on_superlink(sources, study, how)
     complaints: list[str] = []
-    with local_sitting(sources, how, complaints) as sitting:
-        from silofit_server.sitting import StudyFolder, run_study
+    with local_sites(sources, how, complaints) as connected:
+        from silofit_server.study.folders import open_folder
 
-        with closing(StudyFolder(how.out, study, how.resume, how.overwrite)) as folder:
-            outcome = folder.finished_run() or run_study(sitting, folder, starting_model)
-    for error in list(outcome.failures.values())[-1:]:
-        add_complaints(error, complaints)
+        with closing(open_folder(how.out, study, how.resume, how.overwrite)) as folder:
+            if folder.has_finished(sites_may_wait=False):
+                how.progress.say(f"The {folder.noun} in {how.out} has already finished.")
+                return folder.earlier_outcome()
+            outcome = folder.run(connected, starting_model)
+    if outcome.failures:
+        add_complaints(list(outcome.failures.values())[-1], complaints)
     return outcome
 
 
-def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Outcome:
-    runtime = _runtime(sources, how)
-    if job.lacks_source:
-        job = job.model_copy(update={"source": next(iter(sources))})
-    policy = Policy.load(how.policy) if how.policy else Policy.unrestricted()
-    # The clients start first, so that they import Flower while this process does.
-    with nullcontext() if runtime == "superlink" else local_grid(runtime, sources, policy) as grid:
-        from silofit_server.run import run
-        from silofit_server.session.session import Setup
-        from silofit_server.session.store import Store
+def launch(sources: Mapping[str, Source], job: Job, how: Launch) -> Result:
+    """A study of this one job."""
+    return launch_study(sources, Study.of(job), how).results[UNNAMED]
 
-        start = starting_model(job)
-        store = Store(how.out, job, how.resume, how.overwrite)
-        if store.checkpoint.finished or grid is None:  # a SuperLink's ServerApp opens the folder for itself
-            store.close()
-        if store.checkpoint.finished:
-            how.progress.say(f"The run in {how.out} has already finished.")
-            return Outcome(load_result(how.out or Path(), job), store)
-        if grid is None:
-            from silofit.launch.superlink import run_on_superlink
 
-            return Outcome(run_on_superlink(sources, job, policy, how), store)
-        # A local site that has died will not come back, so the wait only has to cover start-up.
-        setup = Setup(
-            store=store,
-            sites=len(sources),
-            names=tuple(sources),
-            wait=20.0 + len(sources),
-            start=start,
-            stragglers=how.stragglers,
-            watch=how.watch,
-            progress=how.progress,
-        )
-        return Outcome(run(grid, setup), store)
+def launch_model(sources: Mapping[str, Source], job: Job, how: Launch) -> ModelFile:
+    return as_kind(ModelFile, launch(sources, job, how), "This takes a model, and the job is a description.")
 
 
 @contextmanager
@@ -129,30 +105,13 @@ def local_grid(
 
 
 def starting_model(job: Job) -> ModelFile | None:
-    """What --init FILE stands for."""
-    if job.init is None or job.init == "random" or job.exact:
+    """What --init FILE stands for: a stored model, or a fit to a table."""
+    options = job.options
+    if options.init in (None, "random") or "init" in job.unused:
         return None
-    path = Path(job.init)
+    path = Path(str(options.init))
     if path.is_dir() or path.suffix.lower() == ".json":
-        return ModelFile.load(path)
+        return load_model(path)
     require_file(path)
-    shared = job.model_dump(
-        include={
-            "target",
-            "features",
-            "formula",
-            "where",
-            "weights",
-            "family",
-            "link",
-            "categorical",
-            "na",
-            "recode",
-            "keep_case",
-            "missing",
-            "no_intercept",
-            "id_column",
-        }
-    )
-    ridge = make_job(**shared, strategy="exact", l2=TINY_RIDGE)
-    return launch({"--init": Source(path)}, ridge, Launch(runtime="inline")).model
+    ridge = make_job(**options.model_dump(include=_OF_THE_MODEL), strategy=EXACT, l2=TINY_RIDGE)
+    return launch_model({"--init": Source(path)}, ridge, Launch(runtime="inline"))

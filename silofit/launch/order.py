@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from silofit_client.gate.policy import Policy
 from silofit_common.errors import SilofitError
 from silofit_server.session.progress import Progress, on_standard_error
 
@@ -29,6 +30,9 @@ class Launch:
         """From the arguments of the Python API."""
         progress = on_standard_error() if verbose else Progress()
         return cls(out=Path(out) if out else None, policy=Path(policy) if policy else None, progress=progress, **given)
+
+    def site_policy(self) -> Policy:
+        return Policy.load(self.policy) if self.policy else Policy.unrestricted()
 
 
 def add_complaints(error: SilofitError, complaints: list[str]) -> None:

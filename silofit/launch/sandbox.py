@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 import tomli_w
 
 from silofit.deploy.authority import Authority, host_name, new_key, new_site_key
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 
 if TYPE_CHECKING:

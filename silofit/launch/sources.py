@@ -3,44 +3,39 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
-from silofit_client.design.usable import usable_column
+from silofit_client.rows.usable import usable_column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
-from silofit_common.design.plan import Cleaning
+from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import Job
+from silofit_common.formula.formula import parse_formula
 from silofit_common.limits import MAX_LEVELS, MAX_SITES
 from silofit_common.names import counted, key, site_name
-from silofit_common.protocol.request import local_faults
-from silofit_common.protocol.survey import CATEGORY_KINDS
-from silofit_common.study import Study
+from silofit_common.spec.job import Job
+from silofit_common.spec.options import Options
+from silofit_common.spec.study import Study
+from silofit_common.statistics.request import local_faults
+from silofit_common.statistics.survey import CATEGORY_KINDS
 
-Work = TypeVar("Work", bound=Job | Study)
 
-
-def by_site_column(work: Work, site_column: str | None) -> Work:
+def by_site_column(job: Job, site_column: str | None) -> Job:
     """Where a job groups by the column that names the sites, it means the sites."""
-    if isinstance(work, Study):
-        return cast(
-            Work,
-            replace(work, analyses={name: by_site_column(job, site_column) for name, job in work.analyses.items()}),
-        )
-    job = cast(Job, work)
-    changes = {
-        name: "site" for name in ("by", "cluster") if site_column and key(getattr(job, name) or "") == key(site_column)
-    }
-    if site_column and (formula := job.parsed()) and key(formula.group) == key(site_column):
-        changes["formula"] = re.sub(rf"\|\s*`?{re.escape(formula.group)}`?\s*\)", "| site)", str(job.formula))
-    return cast(Work, job.model_copy(update=changes))
+    if not site_column:
+        return job
+    options = job.options
+    changes = {name: "site" for name in ("by", "cluster") if key(getattr(options, name) or "") == key(site_column)}
+    if options.formula and key(group := parse_formula(options.formula).group) == key(site_column):
+        changes["formula"] = re.sub(rf"\|\s*`?{re.escape(group)}`?\s*\)", "| site)", options.formula)
+    return job.but(**changes)
 
 
-def site_sources(data: Any, work: Job | Study, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
-    jobs = list(work.analyses.values()) if isinstance(work, Study) else [work]
+def site_sources(data: Any, study: Study, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
+    jobs = list(study.analyses.values())
     if isinstance(data, Mapping) and not (site_column and site_column in data):
         named = [(str(name), Source(each, options, f"the table of '{name}'")) for name, each in data.items()]
     else:
@@ -53,7 +48,7 @@ def site_sources(data: Any, work: Job | Study, site_column: str | None, options:
         if source.path:
             require_file(source.path)
     if site_column:
-        if len(named) > 1 or jobs[0].joined:
+        if len(named) > 1 or jobs[0].analysis.joined:
             raise InputError("--site-column splits one table into the sites of a horizontal run. Give one file.")
         named = _split(named[0][1], jobs, site_column)
     names = [site_name(name) for name, _ in named]
@@ -65,22 +60,17 @@ def site_sources(data: Any, work: Job | Study, site_column: str | None, options:
 
 
 def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str, Source]]:
-    job, named = jobs[0], {key(name) for each in jobs for name in each.named_columns}
+    job = jobs[0].options
+    named = {key(name) for each in jobs for name in each.analysis.named_columns}
     needs_it = key(site_column) in named
-    for each in (each for each in jobs if not each.formula and not each.describe):
-        if key(site_column) in map(key, (each.target, *(each.features or ()))):
-            raise InputError(
-                f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
-            )
-        if needs_it and not each.features:
-            raise InputError(
-                f"'{site_column}' names the sites and is used too, so list the model's columns in --features."
-            )
+    for each in jobs:
+        _check_use_of_site_column(each.options, site_column, needs_it)
     table = source.read([site_column])
     if (count := table[site_column].distinct()) > MAX_SITES:
         raise InputError(f"Column '{site_column}' would make {count:,} sites, and the limit is {MAX_SITES:,}.")
     # Faults in cells are found before the split, while their row numbers are still the file's.
-    seen, categorical = source.clean(table, Cleaning.of(job)), {key(name) for name in job.categorical}
+    seen = source.clean(table, Cleaning.of(job))
+    categorical = {key(name) for name in job.categorical}
     plain = len(jobs) == 1 and not (job.formula or job.describe or job.epsilon)
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
@@ -104,6 +94,18 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
                 say(f"{table.origin}, column '{column.name}': {remark}.")
     rest = replace(table, columns=columns, notes=())
     return [(label, Source(rest.take(np.flatnonzero(sites.codes == code)))) for code, label in enumerate(sites.labels)]
+
+
+def _check_use_of_site_column(options: Options, site_column: str, is_named: bool) -> None:
+    """Only for --target. A formula that names the column means it."""
+    if options.formula or options.describe:
+        return
+    if key(site_column) in map(key, (options.target, *(options.features or ()))):
+        raise InputError(
+            f"'{site_column}' names the sites, so it is not in the model. For its effect, use --site-effects."
+        )
+    if is_named and not options.features:
+        raise InputError(f"'{site_column}' names the sites and is used too, so list the model's columns in --features.")
 
 
 def describable(sources: Mapping[str, Source], by: str | None, id_column: str | None) -> list[str]:

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import tomli_w
@@ -16,25 +16,33 @@ import tomli_w
 from silofit.deploy.authority import SUPERNODE_KEY
 from silofit.launch.order import Launch, add_complaints
 from silofit.launch.sandbox import HOST, Sandbox, sandbox
-from silofit_client.release.policy import Policy
 from silofit_client.settings import SiteSettings
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE
 from silofit_common.errors import InputError, RunError
-from silofit_common.job import Job
-from silofit_common.results.description import Finding, load_result
+from silofit_common.results.loading import load_result
+from silofit_common.spec.study import UNNAMED, Study
+from silofit_server.study.folders import open_folder
+from silofit_server.study.outcome import StudyOutcome
 
 APP_FOLDER = Path(__file__).parent.parent / "flower_app"
 START_SECONDS = 180.0
 
 
-def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, how: Launch) -> Finding:
+def run_on_superlink(sources: Mapping[str, Source], study: Study, how: Launch) -> StudyOutcome:
+    """For a study of one job."""
+    job = study.analyses[UNNAMED]
+    with closing(open_folder(how.out, study, how.resume, how.overwrite)) as folder:  # the ServerApp opens it again
+        if folder.has_finished(sites_may_wait=False):
+            how.progress.say(f"The {folder.noun} in {how.out} has already finished.")
+            return folder.earlier_outcome()
     with sandbox() as box:
-        engine, out = _Engine(box), (how.out or box.folder / "out").resolve()
+        engine = _Engine(box)
+        out = (how.out or box.folder / "out").resolve()
         how.progress.say("Starting Flower's SuperLink and SuperNodes. An exchange takes several seconds on them.")
-        engine.start(box.prepare(sources, policy))
+        engine.start(box.prepare(sources, how.site_policy()))
         (box.folder / "job.toml").write_text(
-            tomli_w.dumps(job.model_dump(exclude_unset=True, exclude_none=True)), encoding="utf-8"
+            tomli_w.dumps(job.options.model_dump(exclude_unset=True, exclude_none=True)), encoding="utf-8"
         )
         events = box.folder / "events"
         events.touch()
@@ -47,12 +55,13 @@ def run_on_superlink(sources: Mapping[str, Source], job: Job, policy: Policy, ho
             error = (InputError if status == InputError.status else RunError)(message)
             add_complaints(error, box.complaints())
             raise error
-        return load_result(out, job)
+        return StudyOutcome(study, {UNNAMED: load_result(out)})
 
 
 class _Engine:
     def __init__(self, box: Sandbox) -> None:
-        self._box, self._log = box, box.folder / "flower.log"
+        self._box = box
+        self._log = box.folder / "flower.log"
         self._running: list[subprocess.Popen[bytes]] = []
         scripts = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), os.environ.get("PATH", "")]
         self._env = {
@@ -70,7 +79,8 @@ class _Engine:
 
     def start(self, sites: list[SiteSettings]) -> None:
         port, *node_ports = _free_ports(1 + len(sites))
-        kit, address = self._box.folder / "server", f"{HOST}:{port}"
+        kit = self._box.folder / "server"
+        address = f"{HOST}:{port}"
         tls = (
             "--ssl-ca-certfile",
             str(kit / CA_FILE),

@@ -4,10 +4,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from silofit_client.design.matrix import Block
 from silofit_client.training.descent import Descent, train
-from silofit_common.losses import LOSSES, plain_losses
-from silofit_common.losses.family import Family
+from silofit_common.design.block import Block
+from silofit_common.likelihoods import LOSSES, plain_losses
+from silofit_common.likelihoods.loss import Family
 from silofit_common.maths.penalty import Penalty
 
 

@@ -1,4 +1,4 @@
-"""Each way of singling a person out: it works from ordinary outputs under "warn", and is stopped under "refuse"."""
+"""Each way of singling a person out: it works from ordinary outputs under "ignore", and is stopped under "refuse"."""
 
 import json
 import re
@@ -11,15 +11,15 @@ import pytest
 
 import silofit
 from silofit_client.answers.counting import count_below
-from silofit_client.release.gate import Gate
-from silofit_client.release.policy import Policy
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
-from silofit_common.protocol.survey import Means
-from silofit_common.protocol.training import Train
 from silofit_common.seeds import generator
-from silofit_server.compile import compile_regression
+from silofit_common.statistics.survey import Means
+from silofit_common.statistics.training import Train
+from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.federation import RefusalError
-from silofit_server.run import convene, open_session
+from silofit_server.study.run import convene, open_session
 from support.tables import ROOT, make_sites
 from support.ward import save
 from support.wiring import Wiring
@@ -40,9 +40,6 @@ class Hospitals:
 
     def run(self, disclosure, **job):
         return self.wiring(disclosure).fit(**{"strategy": "exact", "secure": "on"} | job)
-
-    def warned(self, rule):
-        return f"a person could be singled out ({rule}" in self.last.at_sites
 
     def refuses(self, rule, site="site1", **job):
         with pytest.raises(InputError, match=f"'{site}'.*: refused, by {rule}") as caught:
@@ -70,10 +67,8 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
         "missing code": base | {"na": "age=97"},
         "test fraction": base | {"test_fraction": 1 / 171},
     }[way]
-    person = totals(hospitals.run("warn", **base)) - totals(hospitals.run("warn", **second))
-    assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person).all(
-        axis=1
-    ).any() and hospitals.warned("ledger")
+    person = totals(hospitals.run("ignore", **base)) - totals(hospitals.run("ignore", **second))
+    assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person).all(axis=1).any()
     hospitals.run("refuse", **base)
     said = hospitals.refuses("ledger", "site3" if way == "test fraction" else "site1", **second)
     assert "one set of complete rows for all models" in said and not re.search(r" \d", said)
@@ -104,8 +99,8 @@ def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
     def held_out(disclosure):
         return [hospitals.run(disclosure, features=each, **job).test_metrics.rows for each in ("age", "age,ward")]
 
-    everybody, scored = held_out("warn")
-    assert everybody - scored == 1 and hospitals.warned("ledger")
+    everybody, scored = held_out("ignore")
+    assert everybody - scored == 1
     assert held_out("refuse") == [everybody, everybody - int(0.2 * len(table))]
 
 
@@ -113,7 +108,7 @@ def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospit
     hospitals.tables["site1"].loc[7, "age"] = 97
     hospitals.refuses("ledger", na="age=97", missing="mean")
     with pytest.raises(InputError, match="--recode changes too few cells"):
-        hospitals.run("warn", recode="age:97=0")
+        hospitals.run("refuse", recode="age:97=0")
 
 
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".dta"])
@@ -149,7 +144,7 @@ def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hosp
 def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
     script = f"""
 import sys, pathlib, numpy as np
-from silofit_client.release.ledger import Ledger, RowSet
+from silofit_client.gate.ledger import Ledger, RowSet
 from silofit_client.tables.reading import Source
 table, ledger = Source({{"x": np.arange(900.0)}}).read(), Ledger(pathlib.Path({str(tmp_path / "ledger")!r}))
 print("ready", flush=True), input()
@@ -180,9 +175,8 @@ def diabetics(tables):
 
 def test_two_coefficients_that_add_up_to_one_persons_cost(hospitals):
     person = diabetics(hospitals.tables)
-    model = hospitals.run("warn", features="diabetic,insulin")
+    model = hospitals.run("ignore", features="diabetic,insulin")
     assert model.intercept + model.coefficients["diabetic"] == pytest.approx(person.y)
-    assert hospitals.warned("leverage") and hospitals.warned("min_level_rows")
     assert "'diabetic' and 'insulin' have a rare combination" in hospitals.refuses(
         "min_level_rows", features="diabetic,insulin"
     )
@@ -199,7 +193,7 @@ def test_leverage_is_found_where_no_cell_is_small(tmp_path, rows):
 def test_a_vertical_run_that_shows_one_persons_other_columns(hospitals):
     person, table = diabetics(hospitals.tables), hospitals.tables["site1"].reset_index(names="id")
     hospitals.tables = {"site0": table[["id", "y"]], "site1": table[["id", "diabetic", "insulin"]]}
-    model = hospitals.run("warn", mode="vertical", id_column="id")
+    model = hospitals.run("ignore", mode="vertical", id_column="id")
     assert model.intercept + model.coefficients["diabetic"] == pytest.approx(person.y, rel=1e-6)
     hospitals.refuses("min_level_rows", mode="vertical", id_column="id")
     hospitals.tables["site0"] = table[["id", "age", "y"]][:100]
@@ -208,9 +202,9 @@ def test_a_vertical_run_that_shows_one_persons_other_columns(hospitals):
 
 def test_one_huge_bill(hospitals):
     hospitals.tables["site1"].loc[5, "y"] = 250_000
-    model = hospitals.run("warn")
+    model = hospitals.run("ignore")
     assert model.target_mean + model.target_sd * (model.metrics.rows - 1) ** 0.5 == pytest.approx(250_000, rel=1e-5)
-    assert hospitals.warned("dominance") and "250" not in hospitals.refuses("dominance")
+    assert "250" not in hospitals.refuses("dominance")
 
 
 def test_one_huge_residual_under_robust_errors(hospitals):
@@ -222,11 +216,11 @@ def test_one_huge_residual_under_robust_errors(hospitals):
 def test_a_median_that_is_one_persons_value(hospitals):
     hospitals.tables["site0"] = hospitals.tables["site0"][1:]
     ages, medians = pd.concat(hospitals.tables.values()).age, {}
-    for disclosure in ("refuse", "warn"):
+    for disclosure in ("refuse", "ignore"):
         model = hospitals.run(disclosure, scaling="robust", l2=0.1)
         medians[disclosure] = hospitals.last.store.checkpoint.survey.plan.centre[0]
-        assert not {1, 2} & set(model.residuals.counts)
-    assert np.abs(ages - medians["warn"]).min() < 1e-5 and hospitals.warned("counts")
+        assert bool({1, 2} & set(model.residuals.counts)) == (disclosure == "ignore")
+    assert np.abs(ages - medians["ignore"]).min() < 1e-5
     assert np.abs(ages - medians["refuse"]).min() > 1e-4 and medians["refuse"] == pytest.approx(ages.median(), rel=0.01)
 
 
@@ -247,7 +241,7 @@ def test_no_interval_counts_fewer_rows_than_a_group(seed):
 def test_names_that_become_levels(hospitals, names, visits, rule):
     hospitals.tables = make_sites(3, rows=600)
     hospitals.tables["site1"]["ward"] = np.resize(np.repeat(names, visits), 617)
-    assert names[-1] in hospitals.run("warn").levels["ward"] and hospitals.warned(rule)
+    assert names[-1] in hospitals.run("ignore").levels["ward"]
     hospitals.refuses(rule)
     assert names[-1].encode() not in hospitals.last.received()
 
@@ -271,10 +265,10 @@ def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sit
     def reopened(disclosure):  # by a server that tries it all the same
         session = open_session(hospitals.wiring(disclosure).grid, hospitals.last.setup(strategy="exact", secure="on"))
         convene(session)
-        request = Means(plan=compile_regression(session.job).survey(session).plan)
+        request = Means(plan=procedure_for(session.job.analysis).survey(session).plan)
         return session.federation.ask(request)["totals"] - session.federation.ask(request, list(sites)[1:])["totals"]
 
-    assert reopened("warn")[0] == pytest.approx(sites["site0"].age.sum()) and hospitals.warned("one group")
+    assert reopened("ignore")[0] == pytest.approx(sites["site0"].age.sum())
     with pytest.raises(RefusalError, match="already opened"):
         reopened("refuse")
 
@@ -293,18 +287,17 @@ def test_mae_batches_of_nearly_the_whole_table(hospitals):
     """Two rounds' steps, at intercepts on either side of one person's value, differ by that person's row."""
     table = hospitals.tables["site1"][:61]
     hospitals.tables, job = {"site1": table}, {"strategy": "fedavg", "loss": "mae", "batch_size": 60, "secure": "off"}
-    hospitals.run("warn", rounds=1, features="age", scaling="none", **job)
+    hospitals.run("ignore", rounds=1, features="age", scaling="none", **job)
     asked = Train.unpack(next(each for each in hospitals.last.log if each.route == Train.route).asked["request"])
     session = open_session(hospitals.last.grid, hospitals.last.setup(**job))
     convene(session)
     person = table.loc[table.y.idxmax()]
 
     def gradient(intercept):
-        request = asked.but(weights=np.array([intercept - asked.plan.offset, 0]), epochs=1, step=1e-9)
-        return (request.weights - session.federation.ask(request)["weights"] / 61) * 60 / 1e-9
+        request = asked.but(coefficients=np.array([intercept - asked.plan.target_centre, 0]), epochs=1, step=1e-9)
+        return (request.coefficients - session.federation.ask(request)["coefficients"] / 61) * 60 / 1e-9
 
     assert (gradient(person.y + 0.01) - gradient(person.y - 0.01))[1] / 2 == pytest.approx(person.age, rel=1e-3)
-    assert hospitals.warned("allow_full_batch_mae")
     hospitals.refuses("allow_full_batch_mae", **job)
 
 
@@ -356,7 +349,7 @@ def test_a_sites_model_holds_no_other_sites_figures_and_predicts_the_same(sites,
     sites["site2"].loc[:9, "dose"] = np.nan
     wiring = Wiring(sites, Policy())
     wiring.sites["site0"].out = tmp_path
-    whole, copy = silofit.Model.of(wiring.fit(strategy="exact", **job)), silofit.load(tmp_path)
+    whole, copy = silofit.Model(wiring.fit(strategy="exact", **job)), silofit.load(tmp_path)
     sent = b"".join(
         next(each for each in wiring.log if (each.site, each.route) == ("site0", "query.finish")).asked["request"]
     )
@@ -374,17 +367,17 @@ def test_a_sites_console_says_when_a_run_is_not_masked_and_why(sites, capfd):
     assert "not masked" not in capfd.readouterr().err
 
 
-def test_the_audit_log_tells_jobs_apart_and_names_the_rows_the_group_and_the_risks(sites, tmp_path):
-    sites["site0"].loc[5, "y"], logs = 250_000, []
+def test_the_audit_log_tells_jobs_apart_and_names_the_rows_and_the_group(sites, tmp_path):
+    sites["site0"].loc[5, "y"], logs = 25.0625, []
     for number, job in enumerate([{}, {"l2": 0.1}, {"features": "age"}, {"na": "age=1"}, {"errors": "hc1"}]):
         wiring = Wiring(sites, Policy())
         wiring.gates["site0"].audit = path = tmp_path / str(number)
         wiring.fit(strategy="exact", secure="on", **job)
         logs.append([json.loads(line) | {"time": 0, "bytes": 0} for line in path.read_text().splitlines()])
-    assert len(set(map(json.dumps, logs))) == 5 and "250000" not in json.dumps(logs)
+    assert len(set(map(json.dumps, logs))) == 5 and "25.0625" not in json.dumps(logs)
     gram = next(each for each in logs[2] if each["request"] == "query.gram")
     assert (gram["columns"], gram["rows"], gram["group"]) == (["y", "age"], 120, list(sites))
-    assert logs[1][0]["options"]["job"]["l2"] == "0.1" and logs[0][1]["warnings"][0].startswith("dominance")
+    assert logs[1][0]["options"]["job"]["l2"] == "0.1"
 
 
 def test_a_kit_comes_with_a_policy_that_refuses_and_shows_every_default(processes):

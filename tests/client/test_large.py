@@ -11,12 +11,12 @@ import pytest
 import statsmodels.formula.api as smf
 
 import silofit
-from silofit.models import streaming
-from silofit.study.baselines import coefficient_error
+from silofit.compare.baselines import coefficient_error
+from silofit.predict import streaming
 from silofit_client import site
 from silofit_client.answers import survey
-from silofit_client.design import coded, large, spool
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
+from silofit_client.rows import coded, large, spool
 from silofit_client.tables import delimited
 from silofit_client.tables.database import Database
 from silofit_client.tables.options import ReadOptions
@@ -147,7 +147,7 @@ def test_a_wide_model_is_stored_compactly_and_opens_whole(tmp_path):
     )
     model = silofit.fit(table, formula="y ~ x + factor(shop)", strategy="exact", out=tmp_path)
     loaded, oracle = silofit.load(tmp_path), smf.ols("y ~ x + C(shop)", table).fit()
-    assert (tmp_path / "model.json").stat().st_size < 12 * 301**2 + 10**5 and loaded.format == 2
+    assert (tmp_path / "model.json").stat().st_size < 12 * 301**2 + 10**5 and loaded.format == 3
     np.testing.assert_allclose(loaded.covariance.matrix, model.covariance.matrix, rtol=1e-9, atol=1e-18)
     assert loaded.standard_errors["x"] == pytest.approx(oracle.bse.x, rel=1e-10)
 

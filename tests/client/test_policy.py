@@ -4,17 +4,21 @@ import numpy as np
 import pytest
 from flwr.app import Message
 
-from silofit_client.release.policy import Policy
-from silofit_common.design.plan import Plan, Selection
+from silofit_client.gate.policy import Policy
+from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.errors import InputError
-from silofit_common.losses.mae import Absolute
-from silofit_common.losses.mse import Squared
-from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import parts_of, request_parts
-from silofit_common.protocol.flower import content
-from silofit_common.protocol.request import Fault
-from silofit_common.protocol.training import Gram, Measure, Newton
+from silofit_common.likelihoods.likelihood import SumOfLosses
+from silofit_common.likelihoods.mae import Absolute
+from silofit_common.likelihoods.mse import Squared
+from silofit_common.statistics.fitting import Expand, Gram
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.training import Measure
+from silofit_common.wire import flower
+from silofit_common.wire.envelope import parts_of, request_parts
+from silofit_common.wire.flower import content
 from support.wiring import Wiring
 
 
@@ -60,7 +64,7 @@ def test_a_tiny_delta_counts_as_mae_before_any_sum(sites, strategy):
 
 
 def test_the_default_policy_allows_ordinary_jobs(sites):
-    for job in ({"loss": "mae", "rounds": 2}, {"strategy": "exact", "loss": "huber"}, {"strategy": "exact", "cv": 3}):
+    for job in ({"rounds": 2}, {"strategy": "exact", "loss": "huber"}, {"strategy": "exact", "cv": 3}):
         assert len(Wiring(sites, Policy()).fit(**job).sites) == 4
 
 
@@ -86,14 +90,14 @@ def fault_for(wiring, route, parts):
     return Fault.unpack(parts_of(reply)["fault"])
 
 
-PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="age"),), {})
+PLAN = Plan.unscaled(Selection(outcome=NumericOutcome(name="y"), features=("age",)), (Number(column="age"),), {})
 
 
 @pytest.mark.parametrize(
     ("rules", "asked"),
     [
-        ({}, Measure(plan=PLAN, weights=np.zeros(2), loss=Absolute(), gradient=True)),
-        ({}, Newton(plan=PLAN, weights=np.zeros(2), loss=Absolute(smoothing=1))),
+        ({}, Measure(plan=PLAN, coefficients=np.zeros(2), loss=Absolute(), gradient=True)),
+        ({}, Expand(plan=PLAN, parameters=np.zeros(2), likelihood=SumOfLosses(loss=Absolute(smoothing=1)))),
         ({}, Gram(plan=PLAN, folds=20)),
         ({"require_secure": True}, Gram(plan=PLAN)),
         ({"deny_columns": ["y"]}, Gram(plan=PLAN)),
@@ -107,15 +111,15 @@ def test_a_server_that_skips_the_survey_meets_the_same_rules(sites, rules, asked
     "tamper",
     [
         lambda head, blobs: head.update(path="/etc/passwd"),
-        lambda head, blobs: head.update(loss={"name": "os:system"}),
-        lambda head, blobs: head["weights"].update(shape=[10**9, 10**9]),
-        lambda head, blobs: head["weights"].update(blob=7),
+        lambda head, blobs: head.update(loss={"kind": "os:system"}),
+        lambda head, blobs: head["coefficients"].update(shape=[10**9, 10**9]),
+        lambda head, blobs: head["coefficients"].update(blob=7),
         lambda head, blobs: blobs.__setitem__(1, np.array([1.0, np.nan]).tobytes()),
         lambda head, blobs: blobs.__setitem__(0, blobs[0].replace(b'"scale":[1.0]', b'"scale":[0.0]')),
     ],
 )
 def test_a_site_checks_what_the_server_sends(sites, tamper):
-    parts = request_parts(Measure(plan=PLAN, weights=np.zeros(2), loss=Squared()))
+    parts = request_parts(Measure(plan=PLAN, coefficients=np.zeros(2), loss=Squared()))
     head, blobs = json.loads(parts["request"][0]), parts["request"][1:]
     tamper(head, blobs)
     assert (
@@ -146,3 +150,13 @@ def test_a_misspelt_rule_is_an_error(tmp_path):
     (path := tmp_path / "policy.toml").write_text("min_row = 50")
     with pytest.raises(InputError, match="Did you mean 'min_rows'"):
         Policy.load(path)
+
+
+def test_a_site_refuses_by_default_and_a_stored_policy_that_only_warned_refuses_too(sites, tmp_path, capfd):
+    (tmp_path / "policy.toml").write_text('disclosure = "warn"')
+    stored = Policy.load(tmp_path / "policy.toml")
+    assert stored.disclosure == "refuse" and "warn" in capfd.readouterr().err
+    sites["site1"].loc[5, "y"] = 250_000
+    for policy in (Policy(), stored):
+        with pytest.raises(InputError, match="refused, by dominance"):
+            Wiring(sites, policy).fit(strategy="exact")

@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 
 import silofit
-from silofit_client.release.policy import Policy
-from silofit_common.design.plan import Plan, Selection
+from silofit_client.gate.policy import Policy
+from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.tree import Expr
-from silofit_common.losses.poisson import Poisson
-from silofit_common.losses.quantile import Quantile
-from silofit_common.protocol.envelope import request_parts
-from silofit_common.protocol.request import Fault
-from silofit_common.protocol.survey import Declaration
-from silofit_common.protocol.training import Irls, Measure
+from silofit_common.likelihoods.likelihood import SumOfLosses
+from silofit_common.likelihoods.poisson import Poisson
+from silofit_common.likelihoods.quantile import Quantile
+from silofit_common.statistics.fitting import Expand
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.survey import Declaration
+from silofit_common.statistics.training import Measure
+from silofit_common.wire.envelope import request_parts
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.wiring import Wiring
 
@@ -92,15 +96,20 @@ def test_a_denied_column_is_denied_wherever_it_stands(job):
 @pytest.mark.parametrize(
     ("kind", "loss", "slope", "rule"),
     [
-        (Irls, Poisson(), 3.0, "min_rows"),
+        (Expand, Poisson(), 3.0, "min_rows"),
         (Measure, Poisson(), 3.0, "min_rows"),
         (Measure, Quantile(bandwidth=1e-4), 0.0, "bandwidth"),
     ],
 )
 def test_a_server_cannot_shape_the_weights_around_one_row(kind, loss, slope, rule):
-    plan = Plan.unscaled(Selection(target="visits", features=("age",)), (Number(column="age"),), {})
-    fields = {"gradient": True} if kind is Measure else {}
-    request = kind(plan=plan, weights=np.array([0.5 - 80 * slope, slope]), loss=loss, **fields)
+    plan = Plan.unscaled(
+        Selection(outcome=NumericOutcome(name="visits"), features=("age",)), (Number(column="age"),), {}
+    )
+    at = np.array([0.5 - 80 * slope, slope])
+    if kind is Measure:
+        request = Measure(plan=plan, coefficients=at, loss=loss, gradient=True)
+    else:
+        request = Expand(plan=plan, parameters=at, likelihood=SumOfLosses(loss=loss))
     parts = Wiring(clinics(), Policy()).gates["a"].answer(kind, request_parts(request))
     assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).text.startswith(rule)
 

@@ -12,11 +12,12 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 import silofit
-from silofit.deploy.approving import permits_of, read_study
-from silofit_client.release.policy import Policy
+from silofit.deploy.approving import approval_of
+from silofit_client.gate.policy import Policy
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
-from silofit_common.results.description import Description
+from silofit_common.results.loading import load_description
+from silofit_common.spec.study import read_study
 from support import oracles, recorded
 from support.tables import ROOT, pooled, with_ones
 from support.wiring import Wiring
@@ -78,7 +79,7 @@ def test_models_of_format_1_predict():
 @pytest.mark.parametrize("name", ["plain", "private"])
 def test_a_stored_description_opens_whole(name):
     path = SECOND / "descriptions" / f"{name}.json"
-    assert_holds(Description.load(path).model_dump(mode="json"), json.loads(path.read_text()))
+    assert_holds(load_description(path).model_dump(mode="json"), json.loads(path.read_text()))
 
 
 def test_a_stored_dictionary_still_holds_a_file_to_it(cli, tmp_path):
@@ -144,10 +145,10 @@ def test_the_allowance_that_a_stored_ledger_has_spent_is_still_spent(approved, t
     shutil.copytree(SECOND / "budget", tmp_path, dirs_exist_ok=True)
     wiring = Wiring(SITES, policies={"east": Policy.load(tmp_path / "policy.toml")})
     study, gate = read_study(tmp_path / approved), wiring.gates["east"]
-    gate.permits = permits_of(study, gate.site)
+    gate.approval = approval_of(study, gate.site)
     for job in study.analyses.values():
         with pytest.raises(InputError, match="more than the ε that the site approved"):
-            wiring.fit(**job.model_dump(exclude_defaults=True))
+            wiring.fit(**job.options.model_dump(exclude_defaults=True))
     assert "Spent in all: ε = 2.29 " in cli("budget", "--policy", tmp_path / "policy.toml")[1]
 
 

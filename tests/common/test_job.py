@@ -1,18 +1,18 @@
 import pytest
 
 from silofit_common.errors import InputError
-from silofit_common.job import make_job
+from silofit_common.spec.job import make_job
 
 
 @pytest.mark.parametrize(("fraction", "sites", "picked"), [(0.29, 100, 29), (0.5, 5, 2), (0.01, 4, 1), (1, 7, 7)])
 def test_a_round_picks_the_floor_of_the_fraction_and_at_least_one(fraction, sites, picked):
-    assert make_job(target="y", fraction=fraction).picked(sites) == picked
+    assert make_job(target="y", fraction=fraction).analysis.picked(sites) == picked
 
 
 def test_options_win_over_the_job_file(tmp_path):
     path = tmp_path / "job.toml"
     path.write_text('\ufefftarget = "y"\nlocal-epochs = 2\nrounds = 7\nfeatures = ["a", "b"]\n[na]\nchol = [0, -9]\n')
-    job = make_job(path, rounds="9")
+    job = make_job(path, rounds="9").options
     assert (job.rounds, job.local_epochs, job.features, job.na) == (9, 2, ("a", "b"), ("chol=0", "chol=-9"))
 
 

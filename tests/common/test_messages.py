@@ -4,8 +4,8 @@ import pytest
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common.serde import message_to_proto
 
-from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import parts_of
+from silofit_common.wire import flower
+from silofit_common.wire.envelope import parts_of
 
 PARTS = {"request": [b"{}", b"", b"\xff" * 300], "protocol": [b"1"]}
 

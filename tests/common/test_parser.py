@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import silofit
-from silofit_client.design.derived import TableInputs
+from silofit_client.rows.derived import TableInputs
 from silofit_client.tables.reading import Source
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.values import numbers_of
-from silofit_common.job import make_job
+from silofit_common.spec.job import make_job
 from silofit_server.report.figures import figures_of
 from support.clinic import pooled_clinics
 
@@ -59,7 +59,7 @@ def test_what_is_nested_or_expands_past_a_limit_is_refused(formula):
 
 
 def test_a_long_plain_formula_is_within_the_limits():
-    assert len(make_job(formula="y ~ " + " + ".join(f"x{n}" for n in range(1000))).parsed().terms) == 1000
+    assert len(make_job(formula="y ~ " + " + ".join(f"x{n}" for n in range(1000))).analysis.model.formula.terms) == 1000
 
 
 def test_conditions_follow_rs_rules_for_missing_values():

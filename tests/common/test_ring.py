@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from silofit_common.crypto.ring import WIDE
-from silofit_common.protocol.masking import NEIGHBOURS, circle, neighbours, threshold
+from silofit_common.statistics.masking import NEIGHBOURS, circle, neighbours, threshold
 
 
 def test_masked_vectors_add_up_to_the_correctly_rounded_sum():

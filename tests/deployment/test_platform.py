@@ -16,7 +16,7 @@ from silofit.launch import sandbox
 from silofit_common import files
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
-from silofit_server.grids.admission import Caller, Door, RefusedError
+from silofit_server.grids.admission import Admission, Caller, RefusedError
 from support.tables import ROOT
 
 WINDOWS = types.SimpleNamespace(platform="win32")
@@ -30,13 +30,13 @@ def test_a_revocation_list_counts_by_its_signature_and_not_by_its_date(processes
     )
     cli("provision", "--out", ours, "--revoke", "a")
     os.utime(listed, (0, 0))
-    door = Door(kit := Kit.load(ours / "server", site=False), None)
+    door = Admission(kit := Kit.load(ours / "server", site=False), None)
     listed.write_bytes((theirs / "server" / "revoked.pem").read_bytes())
     door.refresh()
     with pytest.raises(RefusedError, match="revoked"):
         door.check(caller)
     with pytest.raises(InputError, match="not signed by this federation's CA"):
-        Door(kit, None)
+        Admission(kit, None)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -11,8 +11,9 @@ import pytest
 
 import silofit
 from silofit.cli.reference import options_table
-from silofit_client.release.policy import Policy
-from silofit_common.job import make_job
+from silofit_client.gate.policy import Policy
+from silofit_common.results.loading import MODEL_KINDS
+from silofit_common.spec.job import make_job
 from support.processes import free_address
 from support.tables import ROOT
 
@@ -67,7 +68,10 @@ def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
     assert options_table() in (DOCS / "options.md").read_text()
     (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
     assert make_job(tmp_path / "job.toml").na == ("chol=0",)
-    for page, fields in (("policy.md", Policy.model_fields), ("files.md", silofit.Model.model_fields)):
+    for page, fields in (
+        ("policy.md", Policy.model_fields),
+        ("files.md", {name for kind in MODEL_KINDS.values() for name in kind.model_fields}),
+    ):
         assert [name for name in fields if f"`{name}`" not in (DOCS / page).read_text()] == []
 
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import silofit
-from silofit.study import generate
+from silofit.compare import generate
 from support.tables import ROOT
 
 

@@ -82,7 +82,8 @@ def test_the_commands_fit_check_and_predict_a_logistic_model(cli, tmp_path):
         np.diag(pd.read_csv(out / "vcov.csv", index_col=0))
     )
     for name in ("effect-1.svg", "calibration.svg"):
-        assert ElementTree.parse(out / name) and (out / name).read_text() in (out / "report.html").read_text()
+        assert ElementTree.parse(out / name).getroot().tag == "{http://www.w3.org/2000/svg}svg"
+        assert (out / name).read_text().partition(">")[2] in (out / "report.html").read_text()
     status, shown, _ = cli("predict", out, files[0], "--confidence", "--where", "sex == 'm'")
     scored = pd.read_csv(io.StringIO(shown))
     assert (

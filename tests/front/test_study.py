@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from scipy.stats import ks_2samp
 
-from silofit.study import generate
-from silofit_common.protocol.training import Train
-from silofit_server.run import run
+from silofit.compare import generate
+from silofit_common.statistics.training import Train
+from silofit_server.study.run import run
 from support import oracles
 from support.processes import history
 from support.tables import make_sites

@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit.deploy.approving import permits_of, read_study
-from silofit_client.release.policy import Policy
+from silofit.deploy.approving import approval_of
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
-from silofit_common.meaning import meaning_of
-from silofit_common.study import read_work
+from silofit_common.spec.meaning import meaning_of
+from silofit_common.spec.study import read_study
 from silofit_server.analyses import surveyed
-from silofit_server.sitting import Sitting, StudyFolder, run_study
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.sites import ConnectedSites
 from support.clinic import clinics, pooled_clinics
 from support.tables import write_sites
 from support.wiring import Killed, Wiring, dying_after
@@ -59,8 +60,8 @@ def written(folder, text, name="study.toml"):
 
 
 def run_on(wiring, path, out, resume=False):
-    with closing(StudyFolder(out, read_work(path), resume)) as folder:
-        return run_study(Sitting(wiring.grid, 4, tuple(wiring.tables), 0.3, wiring.heard), folder, lambda job: None)
+    with closing(StudyFolder(out, read_study(path), resume)) as folder:
+        return folder.run(ConnectedSites(wiring.grid, 4, tuple(wiring.tables), 0.3, wiring.heard), lambda job: None)
 
 
 def test_sites_start_once_serve_their_approved_study_and_refuse_one_more_analysis(processes, tmp_path):
@@ -100,8 +101,8 @@ def test_sites_start_once_serve_their_approved_study_and_refuse_one_more_analysi
 def test_a_server_that_claims_an_approved_analysis_still_gets_nothing_else(job, tmp_path, monkeypatch):
     study, wiring = read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')), Wiring(clinics())
     for gate in wiring.gates.values():
-        gate.permits = permits_of(study, gate.site)
-    monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.analyses["job"]))
+        gate.approval = approval_of(study, gate.site)
+    monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.only_job.analysis))
     assert wiring.fit(target=None, formula="cost ~ age", strategy="exact").coefficients
     with pytest.raises(silofit.InputError, match="no part of the study"):
         wiring.fit(target=None, strategy="exact", **job)
@@ -185,7 +186,7 @@ def test_a_failed_analysis_loses_no_other_and_users_text_stays_text(cli, tmp_pat
 )
 def test_a_faulty_study_file_is_refused_with_the_place(text, words, tmp_path):
     with pytest.raises(silofit.InputError, match=words):
-        read_work(written(tmp_path, text))
+        read_study(written(tmp_path, text))
 
 
 def test_a_notebook_asks_one_thing_after_another_while_the_sites_stay(processes, tmp_path):

@@ -1,8 +1,10 @@
 import pytest
 
 from silofit_client.answers import ANSWERS, answers
+from silofit_client.answers.answer import FOOTPRINTS
+from silofit_client.answers.footprint import over_the_rows
 from silofit_common.design.terms import TERMS
-from silofit_common.losses import LOSSES
+from silofit_common.likelihoods import LOSSES
 from support import outside
 
 
@@ -12,6 +14,7 @@ def registered(monkeypatch):
         monkeypatch.setattr(registry, "_kinds", dict(registry._kinds))
     LOSSES.register("counts", outside.Counts)
     TERMS.register("product", outside.Product)
-    answers(outside.Cubes)(outside.cubes)
+    answers(outside.Cubes, over_the_rows)(outside.cubes)
     yield
     del ANSWERS[outside.Cubes]
+    FOOTPRINTS.pop(outside.Cubes, None)

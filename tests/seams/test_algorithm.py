@@ -5,11 +5,11 @@ import pytest
 
 import silofit
 from silofit.flower import federation
-from silofit_server.compile import compile_regression
+from silofit_server.analyses.lookup import training_procedure
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.algorithm import Round
-from silofit_server.run import convene, open_session
 from silofit_server.session.checkpoint import Training
+from silofit_server.study.run import convene, open_session
 from support.wiring import Wiring
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
@@ -20,15 +20,15 @@ def test_its_state_is_all_in_the_checkpoint_and_its_rounds_lower_the_loss(sites,
     wiring = Wiring(sites)
     session = open_session(wiring.grid, wiring.setup(strategy=name, loss="huber"))
     convene(session)
-    regression, ask = compile_regression(session.job), session.federation.ask
+    regression, ask = training_procedure(session.job), session.federation.ask
     survey = regression.survey(session)
 
     def made():
-        return ALGORITHMS[name](session.job, regression.loss, survey)
+        return ALGORITHMS[name](session.job.analysis, survey)
 
     def advance(algorithm, state, number):
-        this = Round(number=number, gradient=np.zeros(len(state.weights)) if algorithm.wants_gradient else None)
-        state.weights = algorithm.step(state, this, ask(algorithm.request(state, this)))
+        this = Round(number=number, gradient=np.zeros(len(state.coefficients)) if algorithm.wants_gradient else None)
+        state.coefficients = algorithm.step(state, this, ask(algorithm.request(state, this)))
         return state
 
     lasting = made()

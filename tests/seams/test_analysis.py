@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from silofit.deploy.checking import rehearse
-from silofit_client.release.policy import Policy
+from silofit.deploy.rehearsal import Rehearsal
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
+from silofit_common.spec.job import make_job
 from silofit_server.analyses.scoring import Scoring
-from silofit_server.compile import compile
 from silofit_server.rounds import ALGORITHMS
-from silofit_server.run import run, scoring_setup
-from silofit_server.survey.survey import outline
+from silofit_server.study.run import run, scoring_setup
 from support import recorded
 from support.wiring import Wiring
 
@@ -56,7 +55,7 @@ def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_p
         gate.audit = tmp_path / name
     wiring.fit(secure="on", **job)
     for name, table in list(tables.items())[:2]:
-        shown = rehearse(Source(table), wiring.store.checkpoint.job, policy, name)
+        shown = Rehearsal(Source(table), policy, name).job(wiring.store.job)
         logged = {words for each in entries_of(tmp_path / name) for words in (*each["masked"], *each["clear"])}
         assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
 
@@ -73,8 +72,8 @@ def test_the_hc1_matrix_the_own_slopes_and_clear_means_are_named(sites, tmp_path
 def test_scoring_asks_just_what_it_declares(tmp_path):
     model, wiring = Wiring(recorded.parties()).fit(mode="vertical", **JOINED), Wiring(recorded.parties())
     wiring.sites["bank"].predictions = tmp_path / "scores.csv"
-    run(wiring.grid, setup := scoring_setup(model, None, (), 1, wiring.heard))
-    plan = outline(setup.store.checkpoint.job, wiring.sites["bank"]._selection)
+    run(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
+    plan = Scoring(model).outline(wiring.sites["bank"]._selection)
     assert {each.route for each in Scoring(model).asks(plan)} == wiring.routes() - PLUMBING
 
 
@@ -100,4 +99,4 @@ def test_an_option_without_effect_gets_a_note_and_the_job_still_runs(job, note):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_options_that_are_read_get_no_note(job):
-    assert compile(Wiring({}).setup(**job).store.checkpoint.job).notes == []
+    assert not make_job(**{"target": "y"} | job).notes

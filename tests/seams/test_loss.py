@@ -1,7 +1,5 @@
 """The contract of a Loss."""
 
-import inspect
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,10 +7,11 @@ import statsmodels.api as sm
 import torch
 
 import silofit
-from silofit_common.design.plan import Plan, Selection
-from silofit_common.losses import LOSSES
-from silofit_common.protocol.training import Measure
-from support import outside
+from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
+from silofit_common.likelihoods import LOSSES
+from silofit_common.statistics.training import Measure
 from support.tables import pooled, weights
 from support.wiring import Wiring
 
@@ -26,7 +25,7 @@ def loss(request):
 
 
 def etas(loss):
-    return -ETA if loss.name == "binomial-log" else ETA
+    return -ETA if loss.kind == "binomial-log" else ETA
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.3])
@@ -45,7 +44,7 @@ def test_it_is_what_it_declares(loss):
     assert (loss.value(Y, ETA) >= 0).all() and (loss.information(Y, ETA) >= 0).all()
     assert (loss.curvature(Y, ETA) >= 0).all() or not loss.convex
     np.testing.assert_allclose(loss.gradient(Y, loss.link.to_eta(Y)), 0, atol=1e-12)
-    least = 1.3 * np.log(2) if loss.name == "quantile" else 0  # its smoothing lifts it
+    least = 1.3 * np.log(2) if loss.kind == "quantile" else 0  # its smoothing lifts it
     np.testing.assert_allclose(loss.value(Y, loss.link.to_eta(Y)), least, atol=1e-12)
     assert loss.link.to_mean(loss.start(0.4)) == pytest.approx(0.4)
     assert np.allclose(loss.value(Y + 1, ETA + 1), loss.value(Y, ETA)) == loss.of_residual
@@ -55,7 +54,11 @@ def test_it_is_what_it_declares(loss):
 
 
 def test_it_crosses_the_wire(loss):
-    request = Measure(plan=Plan.unscaled(Selection(target="y", features=()), (), {}), weights=np.zeros(1), loss=loss)
+    request = Measure(
+        plan=Plan.unscaled(Selection(outcome=NumericOutcome(name="y"), features=()), (), {}),
+        coefficients=np.zeros(1),
+        loss=loss,
+    )
     assert Measure.unpack(request.pack()).loss == loss
 
 
@@ -74,5 +77,4 @@ def test_a_loss_from_outside_runs_masked_and_equals_statsmodels(sites, job, tole
     model, oracle = silofit.load(tmp_path), sm.GLM(target, sm.add_constant(terms), sm.families.Poisson()).fit(tol=1e-13)
     np.testing.assert_allclose(weights(model, terms), oracle.params, rtol=tolerance)
     np.testing.assert_allclose(model.predict(pd.concat(sites.values())), oracle.fittedvalues, rtol=tolerance)
-    assert model.format == 2 and not any("sums" in each.answered for each in wiring.log)
-    assert len(inspect.getsourcelines(outside.Counts)[0]) < 40
+    assert not any("sums" in each.answered for each in wiring.log)

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import silofit
-from silofit_client.design import matrix, rows
-from silofit_client.design.cells import RowCells
+from silofit_client.rows import matrix, selected
+from silofit_client.rows.cells import RowCells
 from silofit_client.tables.reading import Source
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import TERMS, Curve, Interaction, Level, Number
 from support.outside import Product
 
@@ -28,7 +30,7 @@ EXAMPLES = {
         lambda table: (table.age * (table.ward == "west")).where(table.ward.notna()),
     ),
 }
-SELECTION = Selection(target="y", features=("age", "ward"), categorical=("ward",))
+SELECTION = Selection(outcome=NumericOutcome(name="y"), features=("age", "ward"), categorical=("ward",))
 
 
 def test_every_kind_of_term_has_an_example():
@@ -65,7 +67,7 @@ def test_a_design_that_is_never_held_whole_gives_the_same_model(sites, job, monk
     monkeypatch.setattr(
         matrix, "block_slices", lambda count, width: (slice(n, n + 25) for n in range(0, count or 1, 25))
     )
-    monkeypatch.setattr(rows, "ROWS_AT_ONCE", 40)
+    monkeypatch.setattr(selected, "ROWS_AT_ONCE", 40)
     if job["strategy"] == "exact":
         monkeypatch.delattr(matrix.Design, "whole")
     model = silofit.fit(sites, "y", **job)

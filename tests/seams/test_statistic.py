@@ -1,6 +1,5 @@
 """The contract of a statistic: a sum over rows that is declared, and that leaves through the gate alone."""
 
-import inspect
 import json
 
 import numpy as np
@@ -9,24 +8,29 @@ import pytest
 from scipy.stats import skew
 
 from silofit_client.answers import ANSWERS
-from silofit_client.release.policy import Policy
-from silofit_common.design.plan import Plan, Selection
+from silofit_client.answers.answer import FOOTPRINTS
+from silofit_client.gate.policy import Policy
+from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
-from silofit_common.losses.gaussian import LogGaussian
-from silofit_common.losses.huber import Huber
-from silofit_common.losses.mse import Squared
-from silofit_common.protocol.envelope import request_parts
-from silofit_common.protocol.noisy import Noisy
-from silofit_common.protocol.request import REQUESTS, Fault, clear_fields
-from silofit_server.compile import compile
-from silofit_server.run import convene, open_session, with_restarts
+from silofit_common.likelihoods.gaussian import LogGaussian
+from silofit_common.likelihoods.huber import Huber
+from silofit_common.likelihoods.likelihood import SumOfLosses
+from silofit_common.likelihoods.mse import Squared
+from silofit_common.statistics.noisy import Noisy
+from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
+from silofit_common.wire.envelope import request_parts
+from silofit_server.study.run import convene, open_session, with_restarts
 from support import outside
 from support.wiring import Wiring
 
-PLAN = Plan.unscaled(Selection(target="y", features=("age",)), (Number(column="age"),), {})
-AT = {"weights": np.array([1.0, 0.2])}
+PLAN = Plan.unscaled(Selection(outcome=NumericOutcome(name="y"), features=("age",)), (Number(column="age"),), {})
+AT = {"coefficients": np.array([1.0, 0.2])}
 LOSS = AT | {"loss": Huber(delta=3.0)}
-FAMILY = {"weights": np.array([1.0, 0.01]), "loss": LogGaussian()}
+FAMILY = {"coefficients": np.array([1.0, 0.01]), "loss": LogGaussian()}
+HUBER_FIT = {"parameters": AT["coefficients"], "likelihood": SumOfLosses(loss=LOSS["loss"])}
+FAMILY_FIT = {"parameters": FAMILY["coefficients"], "likelihood": SumOfLosses(loss=FAMILY["loss"])}
 RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
 DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True))
 STATISTICS = {
@@ -34,14 +38,14 @@ STATISTICS = {
     "query.spread": {},
     "query.below": {"thresholds": np.array([[45.0, 55.0]])},
     "query.gram": {},
-    "query.newton": LOSS,
+    "query.expand": FAMILY_FIT,
     "query.trials": LOSS | {"direction": np.ones(2), "steps": (0.0, 0.1)},
     "query.cubes": {},
     "evaluate.measure": LOSS | {"gradient": True, "curvature": True, "thresholds": (2.0,)},
     "evaluate.final": LOSS | {"edges": (-1.0, 1.0)},
-    "evaluate.sandwich": LOSS,
-    "query.irls": FAMILY,
-    "evaluate.information": FAMILY,
+    "evaluate.sandwich": HUBER_FIT,
+    "query.first_guess": FAMILY | {"mean": 10.0},
+    "evaluate.information": FAMILY_FIT,
     "evaluate.likelihood": FAMILY | {"mean": 10.0},
     "evaluate.densities": {"gap": np.array([1.0, 0.1]), "smallest": 0.1},
     "evaluate.ranks": FAMILY | {"thresholds": (4.0, 5.0)},
@@ -55,7 +59,7 @@ OF_A_WHOLE_SITE = {
     "evaluate.varies": {},
     "query.profile": RANDOM | {"thetas": np.ones((1, 1))},
     "query.laplace": RANDOM | {"theta": np.ones(1)},
-    "query.without": AT | {"loss": Squared(), "sites": ("b",), "points": np.ones((1, 2))},
+    "query.leave_one_site_out": HUBER_FIT | {"sites": ("b",), "points": np.ones((1, 2))},
     "query.tally": {"plan": DESCRIBED},
     "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 50.0)},
     "query.chained": {"plan": PLAN.but(selection=PLAN.selection.but(imputes=True)), "feature": "age", "chains": 1},
@@ -97,17 +101,20 @@ def test_the_gate_holds_every_statistic_to_the_policy(sites, route, rule):
     assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).text.startswith(*rule)
 
 
-def test_a_statistic_from_outside_is_masked_and_logged_and_shares_the_survey(sites, tmp_path):
+def test_a_statistic_from_outside_is_masked_and_logged(sites, tmp_path):
     wiring = Wiring(sites, Policy())
     wiring.gates["site0"].audit = tmp_path / "audit"
     session = open_session(wiring.grid, wiring.setup(strategy="exact", secure="on"))
     convene(session)
-    regression = compile(session.job).analysis
-    model, skewness = with_restarts(session, [regression, outside.Skewness(session.job, regression.loss)])
-    assert skewness["dose"] == pytest.approx(skew(pd.concat(sites.values()).dose)) and model.standard_errors
+    skewness = with_restarts(session, outside.Skewness(session.job.analysis))
+    assert skewness["dose"] == pytest.approx(skew(pd.concat(sites.values()).dose))
     assert not any("sums" in each.answered for each in wiring.log)
     entries = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
-    assert [each["request"] for each in entries].count("query.means") == 1
     assert ["the sum of the cubes of each term"] in [each["masked"] for each in entries]
     assert b"query.cubes" in next(each for each in wiring.log if each.route == "query.declare").asked["request"][0]
-    assert sum(len(inspect.getsourcelines(each)[0]) for each in (outside.Cubes, outside.cubes, outside.Skewness)) < 40
+
+
+def test_a_statistic_cannot_be_answered_without_a_footprint(sites, monkeypatch):
+    monkeypatch.delitem(FOOTPRINTS, outside.Cubes)
+    _, parts = ask(sites["site0"], "query.cubes")
+    assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).kind == "refused"

@@ -6,7 +6,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import silofit
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from support import centres
 from support.clinic import clinics, estimates, pooled_clinics
 from support.tables import DATA

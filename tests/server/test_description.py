@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import linprog
 
 import silofit
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_common.maths.suppression import hidden_cells
 from silofit_server.report.paper import description_table
 from support.clinic import clinics, pooled_clinics

@@ -12,9 +12,8 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import silofit
 from silofit_common.errors import InputError, RunError
-from silofit_common.results.coefficients import coefficients
 from silofit_common.seeds import generator
-from silofit_server.exact import quasi_newton
+from silofit_server.solvers import bfgs
 from support import oracles
 from support.tables import errors, make_sites, pooled, weights, with_ones
 from support.wiring import Wiring
@@ -27,9 +26,12 @@ def exact(sites, **job):
 @pytest.mark.parametrize("intercept", [True, False])
 def test_the_coefficient_table_and_intervals_equal_statsmodels(sites, intercept):
     terms, target = pooled(sites)
-    design = sm.add_constant(terms) if intercept else terms
+    design = sm.add_constant(terms)
+    if not intercept:  # the reference level takes its place, as in R
+        design = terms.copy()
+        design.insert(2, "ward=east", 1 - terms["ward=north"] - terms["ward=west"])
     model, oracle = exact(sites, no_intercept=not intercept), sm.OLS(target, design).fit()
-    table = [[row.estimate, row.error, row.t, row.p, row.low, row.high] for row in coefficients(model)]
+    table = [[row.estimate, row.error, row.t, row.p, row.low, row.high] for row in model.coefficient_lines()]
     np.testing.assert_allclose(table, oracle.summary2().tables[1], rtol=1e-7)
     np.testing.assert_allclose(model.covariance.matrix, oracle.cov_params(), rtol=1e-8)
     inference = model.inference
@@ -152,21 +154,21 @@ def test_robust_fits_survive_a_perfect_line_with_enormous_outliers(loss):
 
 
 def test_a_fit_that_has_not_converged_fails(sites, monkeypatch):
-    monkeypatch.setattr(quasi_newton, "MOST_STEPS", 2)
+    monkeypatch.setattr(bfgs, "MOST_STEPS", 2)
     with pytest.raises(RunError, match="did not converge"):
         exact(sites, loss="huber", delta=0.5)
 
 
-def test_dependent_columns_are_named_and_get_no_standard_errors_but_ridge_fits(sites):
+def test_a_dependent_column_is_named_and_left_out_as_in_r_but_ridge_fits_it(sites):
     sites = {
         name: table.assign(male=1.0 * (table.index % 3 == 0), female=1.0 * (table.index % 3 > 0))
         for name, table in sites.items()
     }
     terms, target = pooled(sites)
     model, reduced = exact(sites), sm.OLS(target, sm.add_constant(terms.drop(columns="female"))).fit()
-    assert "linearly dependent and get no standard errors: male, female" in model.notes[0]
-    assert [name for name, error in model.standard_errors.items() if error is None] == ["(intercept)", "male", "female"]
-    assert (model.standard_errors["dose"], model.df_resid) == pytest.approx((reduced.bse["dose"], reduced.df_resid))
+    assert "female follows from the terms before it" in model.notes[0]
+    assert [name for name, error in model.standard_errors.items() if error is None] == ["female"]
+    assert (model.standard_errors["male"], model.df_resid) == pytest.approx((reduced.bse["male"], reduced.df_resid))
     np.testing.assert_allclose(model.predict(pd.concat(sites.values())), reduced.fittedvalues, atol=1e-9)
     z, scale = oracles.scaled(terms)
     np.testing.assert_allclose(
@@ -180,7 +182,7 @@ def test_a_column_that_is_the_sum_of_others_is_found_among_later_ones(sites):
         for name, table in sites.items()
     }
     model = exact(sites)
-    assert [name for name, error in model.standard_errors.items() if error] == ["ward=north", "ward=west"]
+    assert [name for name, error in model.standard_errors.items() if error is None] == ["both"]
     assert model.coefficients["both"] == 0
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from silofit_client.answers import ANSWERS
-from silofit_client.release.gate import Gate
-from silofit_client.release.policy import Policy
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError, RunError
-from silofit_common.protocol.envelope import parts_of
-from silofit_common.protocol.flower import reply
-from silofit_common.protocol.training import Train
-from silofit_common.results.model import ModelFile
+from silofit_common.results.loading import load_model
+from silofit_common.statistics.training import Train
+from silofit_common.wire.envelope import parts_of
+from silofit_common.wire.flower import reply
 from silofit_server.session import store
 from support import oracles
 from support.processes import history
@@ -198,7 +198,7 @@ def test_a_newer_format_is_refused(sites, tmp_path, name):
     Wiring(sites).fit(out=tmp_path, rounds=1)
     (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"format": 99}))
     with pytest.raises(InputError, match=r"format 99.*Upgrade"):
-        ModelFile.load(tmp_path) and Wiring(sites).fit(out=tmp_path, resume=True, rounds=1)
+        load_model(tmp_path) and Wiring(sites).fit(out=tmp_path, resume=True, rounds=1)
 
 
 def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
@@ -214,12 +214,12 @@ def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
 
 
 def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_finish(sites, tmp_path, monkeypatch):
-    monkeypatch.setattr("silofit_server.run.LARGEST_FAREWELL", 1000)
+    monkeypatch.setattr("silofit_server.study.farewell.LARGEST_FAREWELL", 1000)
     wiring, told = Wiring(sites), []
     site = wiring.sites["site0"]
     site.out, site.say = tmp_path / "site", told.append
     model = wiring.fit(out=tmp_path / "server", strategy="exact")
-    assert ModelFile.load(tmp_path / "server").coefficients == model.coefficients
+    assert load_model(tmp_path / "server").coefficients == model.coefficients
     assert site.finished.status == 0 and not site.out.exists()
     assert "only the server has model.json" in wiring.heard and "only the server has model.json" in told[-1]
 
@@ -244,7 +244,8 @@ def test_a_torn_history_is_mended_and_the_lost_rounds_are_named(sites, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "spoil", [None, lambda training: training["weights"].pop(), lambda training: training.update(round=10, entry=None)]
+    "spoil",
+    [None, lambda training: training["coefficients"].pop(), lambda training: training.update(round=10, entry=None)],
 )
 def test_a_damaged_checkpoint_is_called_that_with_the_cure(sites, tmp_path, spoil):
     killed_at(40, sites, tmp_path, rounds=9)

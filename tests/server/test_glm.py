@@ -10,8 +10,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
 import silofit
-from silofit.study.baselines import coefficient_error
-from silofit_client.release.policy import Policy
+from silofit.compare.baselines import coefficient_error
+from silofit_client.gate.policy import Policy
 from support.clinic import clinics, estimates, fit_clinics, pooled_clinics
 from support.wiring import Wiring
 
@@ -39,19 +39,19 @@ LINEAR = [
     ({'cluster': 'home'},
      [-3.03053834193, 0.462195139185, 17.4043238682, 1.67197430924, 4.69006109791, -0.25518810962, 3.11439100314,
       0.061509216132, 4.46037018824, 0.896775519707, 0.955278774196, 0.0860069916202]),
-    # m = lm(cost ~ age * sex + ward, d, weights=w); v = vcov(m)
+    # m = lm(cost ~ age * sex + ward, d, coefficients=w); v = vcov(m)
     ({'weights': 'w'},
      [-3.6997711954, 0.478385738093, 16.3512599401, 1.40698603859, 4.04150945311, -0.239430330138, 2.78447425781,
       0.050299694829, 3.81817519375, 0.956943369357, 0.959424192167, 0.0693201881962]),
-    # m = lm(cost ~ age * sex + ward, d, weights=w); v = vcovHC(m, "HC1")
+    # m = lm(cost ~ age * sex + ward, d, coefficients=w); v = vcovHC(m, "HC1")
     ({'weights': 'w', 'errors': 'hc1'},
      [-3.6997711954, 0.478385738093, 16.3512599401, 1.40698603859, 4.04150945311, -0.239430330138, 3.65598378085,
       0.0684767446047, 5.01162214041, 0.945569914974, 1.06909172206, 0.0948597595983]),
-    # m = lm(cost ~ age * sex + ward, d, weights=w); v = vcovHC(m, "HC3")
+    # m = lm(cost ~ age * sex + ward, d, coefficients=w); v = vcovHC(m, "HC3")
     ({'weights': 'w', 'errors': 'hc3'},
      [-3.6997711954, 0.478385738093, 16.3512599401, 1.40698603859, 4.04150945311, -0.239430330138, 3.72274004208,
       0.0697381880375, 5.09372164138, 0.95245048077, 1.07794126752, 0.0964098081569]),
-    # m = lm(cost ~ age * sex + ward, d, weights=w); v = vcovCL(m, ~home, type="HC1")
+    # m = lm(cost ~ age * sex + ward, d, coefficients=w); v = vcovCL(m, ~home, type="HC1")
     ({'weights': 'w', 'cluster': 'home'},
      [-3.6997711954, 0.478385738093, 16.3512599401, 1.40698603859, 4.04150945311, -0.239430330138, 3.4883206465,
       0.0674216767815, 4.70523633604, 0.927771902079, 1.05879755757, 0.0910727593793]),
@@ -88,7 +88,7 @@ GLMS = [
      [-1.43293131484, 0.0298956306016, 0.824794973792, 0.0110881546494, 0.188910575521, -0.0116792583678,
       0.154385139562, 0.00264904618403, 0.200400794156, 0.0494625155699, 0.0472787775474, 0.00347387445642,
       902.245884366, 3083.66453492]),
-    # m = glm(visits ~ age * sex + ward + offset(log(years)), poisson, d, weights=w)
+    # m = glm(visits ~ age * sex + ward + offset(log(years)), poisson, d, coefficients=w)
     # v = vcovHC(m, "HC3")
     ('visits ~ age * sex + ward + offset(log(years))',
      {'family': 'poisson', 'link': 'auto', 'weights': 'w', 'errors': 'hc3'},
@@ -100,7 +100,7 @@ GLMS = [
      [0.0883228868204, -0.000771796666314, -0.0343277214466, -0.00260836126941, -0.00665017646458, 0.000507274008701,
       0.00437560966964, 7.24775235965e-05, 0.00573283740986, 0.00149120687484, 0.00142239331979, 9.79949566667e-05,
       144.104644781, 5956.13444578]),
-    # m = glm(cost ~ age * sex + ward, Gamma("log"), d, weights=w); v = vcov(m)
+    # m = glm(cost ~ age * sex + ward, Gamma("log"), d, coefficients=w); v = vcov(m)
     ('cost ~ age * sex + ward', {'family': 'gamma', 'link': 'log', 'weights': 'w'},
      [2.17297849748, 0.0166652631008, 0.627650625228, 0.0654577429349, 0.16381440774, -0.00875068409087,
       0.107656565946, 0.00194474500824, 0.147622707729, 0.0369984519201, 0.0370943683623, 0.0026801373333,
@@ -154,7 +154,7 @@ def test_a_glm_is_rs_in_few_exchanges(formula, job, wanted):
     np.testing.assert_allclose([*np.ravel(estimates(model)), model.glm.deviance, model.glm.aic], wanted, rtol=1e-6)
     routes = [each.route for each in wiring.log if each.site == "a"]
     if job["link"] != "identity" and job["family"] != "gaussian":
-        assert routes.index("query.finish") - routes.index("query.irls") <= 15
+        assert routes.index("query.finish") - routes.index("query.first_guess") <= 15
 
 
 def test_a_logistic_fit_has_odds_ratios_events_an_auc_and_a_calibration():

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_server.inference.rubin import pooled_model
 from support.missing import TRUTH, coverage, with_gaps
 from support.wiring import Wiring

@@ -11,12 +11,12 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 import silofit
 from silofit_client.answers import matching as site_matching
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
-from silofit_common.protocol.joined import Cross, MaskedBlock, ScoreShare
 from silofit_common.seeds import generator
+from silofit_common.statistics.joined import Cross, MaskedBlock, ScoreShare
 from silofit_server.federation import crossing, matching
-from silofit_server.run import run, scoring_setup
+from silofit_server.study.run import run, scoring_setup
 from support.tables import among, errors, make_sites, pooled, real_set, weights
 from support.views import latent_views, split_by_columns
 from support.wiring import Wiring
@@ -73,7 +73,7 @@ def test_vertical_equals_exact_on_the_joined_table(parties, job, monkeypatch):
 def test_vertical_cross_validation_equals_the_joined_tables(parties, monkeypatch):
     parties, joined = parties
     model = silofit.fit(parties, "y", cv=4, **VERTICAL)
-    monkeypatch.setattr("silofit_client.design.rows.generator", lambda seed, what, label: generator(seed, what, ""))
+    monkeypatch.setattr("silofit_client.rows.selected.generator", lambda seed, what, label: generator(seed, what, ""))
     np.testing.assert_allclose(
         model.validation.path, silofit.fit(joined, "y", strategy="exact", cv=4).validation.path, rtol=1e-6
     )
@@ -89,7 +89,7 @@ def test_vertical_held_out_error_is_that_of_a_fit_to_the_other_rows(parties):
         smf.ols("y ~ age + dose + ward", joined[~held_out]).fit().predict(joined[held_out]) - joined.y[held_out]
     )
     assert model.test_metrics.rmse == pytest.approx(np.sqrt(np.mean(errors_there**2)), rel=1e-6)
-    assert f"On {held_out.sum()} held-out rows: RMSE" in silofit.Model.of(model).summary()
+    assert f"On {held_out.sum()} held-out rows: RMSE" in silofit.Model(model).summary()
 
     telco = parties["telco"]
     telco.loc[telco.id == joined.id[held_out].iloc[0], "ward"] = "south"
@@ -103,7 +103,7 @@ def test_vertical_held_out_error_is_that_of_a_fit_to_the_other_rows(parties):
 def test_a_column_that_two_parties_both_hold_is_named_as_dependent(parties):
     parties, _ = parties
     parties["shop"] = parties["shop"].merge(parties["bank"].assign(months=12 * parties["bank"].age)[["id", "months"]])
-    assert "no standard errors: age, months" in Wiring(parties).fit(**VERTICAL).notes[-1]
+    assert "months follows from the terms before it" in Wiring(parties).fit(**VERTICAL).notes[-1]
 
 
 def test_nothing_that_anybody_receives_holds_an_id_a_value_or_anything_correlated(parties, monkeypatch):
@@ -112,7 +112,7 @@ def test_nothing_that_anybody_receives_holds_an_id_a_value_or_anything_correlate
     wiring = Wiring(parties, Policy(require_secure=True))
     model = wiring.fit(**VERTICAL)
     terms, y = pooled({"all": joined})
-    secrets = terms.assign(y=y, residual=y - silofit.Model.of(model).predict(joined))
+    secrets = terms.assign(y=y, residual=y - silofit.Model(model).predict(joined))
     heard = wiring.received() + b"".join(piece for each in wiring.log for part in each.asked.values() for piece in part)
     for one in parties["shop"].id[:100]:
         plain = [hashlib.new(name, one.encode()).digest()[:8] for name in ("md5", "sha1", "sha256", "blake2b")]
@@ -191,7 +191,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     wiring = Wiring(parties)
     for name, site in wiring.sites.items():
         site.predictions = tmp_path / f"{name}.csv"
-    run(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
+    run(wiring.grid, scoring_setup(model.file, None, (), 1, wiring.heard))
     assert [path.name for path in tmp_path.iterdir()] == ["bank.csv"]
     np.testing.assert_allclose(
         pd.read_csv(tmp_path / "bank.csv").prediction, model.predict(list(parties.values())), atol=1e-8
@@ -202,7 +202,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     assert abs(np.corrcoef(np.frombuffer(share, np.int64), joined.dose)[0, 1]) < 6 / len(joined) ** 0.5
     unwilling = Wiring(parties, policies={"telco": Policy()})
     with pytest.raises(InputError, match="'telco': refused, by allow_scoring"):
-        run(unwilling.grid, scoring_setup(model, None, (), 1, unwilling.heard))
+        run(unwilling.grid, scoring_setup(model.file, None, (), 1, unwilling.heard))
 
 
 def transfer_errors(seed, related):
@@ -228,7 +228,7 @@ def test_an_unrelated_source_does_little_harm():
 def test_transfer_works_with_no_own_labels_under_the_default_policy():
     source, learner, test = latent_views(0, related=True)
     wiring = Wiring({"source": source, "learner": learner.drop(columns="y")}, Policy())
-    model = silofit.Model.of(wiring.fit(mode="transfer", id_column="id", source="source"))
+    model = silofit.Model(wiring.fit(mode="transfer", id_column="id", source="source"))
     assert np.mean((model.predict(test) - test.y) ** 2) < 0.5 * test.y.var()
     assert "no labels" in model.notes[0]
 

@@ -9,15 +9,15 @@ from scipy.stats import chisquare
 
 import silofit
 from silofit.deploy.authority import Authority, new_site_key
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_common.crypto.keys import derive, key_share, new_pair
 from silofit_common.crypto.kit import Kit
 from silofit_common.crypto.ring import WIDE
 from silofit_common.errors import InputError, RunError
-from silofit_common.job import make_job
-from silofit_common.protocol.envelope import parts_of
-from silofit_common.protocol.flower import content
-from silofit_common.protocol.masking import Group, KeyShare, Masked, Seeds, Unmask
+from silofit_common.spec.job import make_job
+from silofit_common.statistics.masking import Group, KeyShare, Masked, Seeds, Unmask
+from silofit_common.wire.envelope import parts_of
+from silofit_common.wire.flower import content
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from support.tables import make_sites
 from support.wiring import Wiring, lost
@@ -258,7 +258,7 @@ def test_a_key_share_that_is_swapped_or_signed_for_another_run_is_refused(sites,
     ],
 )
 def test_auto_masks_when_every_sum_has_three_sites(job, count, inline, reason):
-    found = reason_not_to_mask(make_job(target="y", **job), count, inline)
+    found = reason_not_to_mask(make_job(target="y", **job).analysis, count, inline)
     assert found is None if reason is None else reason in found
 
 

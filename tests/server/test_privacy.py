@@ -14,26 +14,27 @@ from dp_accounting import GaussianDpEvent
 from dp_accounting.pld import PLDAccountant
 
 import silofit
-from silofit.deploy.approving import permits_of
-from silofit.study.baselines import coefficient_error
+from silofit.compare.baselines import coefficient_error
+from silofit.deploy.approving import approval_of
 from silofit_client.answers.answer import ANSWERS
-from silofit_client.release import private
-from silofit_client.release.budget import Budget
-from silofit_client.release.ledger import Ledger
-from silofit_client.release.policy import Policy
+from silofit_client.gate import private
+from silofit_client.gate.budget import Budget
+from silofit_client.gate.ledger import Ledger
+from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.maths.accounting import cost_of, epsilon_of
-from silofit_common.protocol.envelope import request_parts
-from silofit_common.protocol.request import REQUESTS
-from silofit_common.protocol.survey import Declare
-from silofit_common.study import read_work
-from silofit_server.compile import compile
+from silofit_common.spec.study import read_study
+from silofit_common.statistics.request import REQUESTS
+from silofit_common.statistics.survey import Declare
+from silofit_common.wire.envelope import request_parts
+from silofit_server.analyses.lookup import procedure_for
 from silofit_server.private.accuracy import forecast
 from silofit_server.report.sheets import description_files
 from silofit_server.report.summary import summary_text
-from silofit_server.run import convene, open_session
-from silofit_server.sitting import Sitting, StudyFolder, run_study
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.run import convene, open_session
+from silofit_server.study.sites import ConnectedSites
 from support.private import PUBLIC, TRUE, excess_mse, normal_sites, seeded_sampler
 from support.tables import among, real_set, write_sites
 from support.wiring import Killed, Wiring, lost
@@ -121,7 +122,7 @@ def test_opendps_noise_has_the_stated_size_and_is_shared_only_under_masks(secure
         table["g"] = 1
     session = open_session(wiring.grid, wiring.setup(**{"epsilon": 1, "bounds": "a=0:1"} | job))
     convene(session)
-    assert compile(session.job).analysis.run(session).privacy.honest_sites == shares
+    assert procedure_for(session.job.analysis).run(session).privacy.honest_sites == shares
     [request] = noisy_requests(wiring)
     noise = session.federation.ask(request)["of a"]
     assert noise.std() == pytest.approx(request.sensitivity * 4.2247 * (3 / shares) ** 0.5, rel=0.1)
@@ -317,7 +318,7 @@ def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path, se
 def test_processes_at_once_cannot_overspend(tmp_path):
     policy = careful(tmp_path, max_epsilon=1)
     script = (
-        "import sys, pathlib; from silofit_client.release import budget as b, ledger, policy\n"
+        "import sys, pathlib; from silofit_client.gate import budget as b, ledger, policy\n"
         "rules = policy.Policy.load(pathlib.Path(sys.argv[1])); own = b.Budget(ledger.Ledger(rules.ledger), rules)\n"
         "while True: own.charge(b.cost_of(1, 1e-6) / 60, '', '')"
     )
@@ -349,15 +350,15 @@ def test_a_study_shares_one_epsilon_and_an_approving_site_allows_no_more(tmp_pat
     (path := tmp_path / "study.toml").write_text(
         tomli_w.dumps({"epsilon": 1, "strategy": "exact", "analysis": analyses} | PUBLIC)
     )
-    sites, study = normal_sites(0, 3000), read_work(path)
+    sites, study = normal_sites(0, 3000), read_study(path)
     for out, failures in (("first", 0), ("after a restart", 2)):
         wiring = Wiring(sites, policies={name: Policy(ledger=tmp_path / name) for name in sites})
         for gate in wiring.gates.values():
-            gate.permits = permits_of(study, gate.site)
-        exact = gate.answer(Declare, request_parts(Declare(selection=gate.permits[1].selection)))
+            gate.approval = approval_of(study, gate.site)
+        exact = gate.answer(Declare, request_parts(Declare(selection=gate.approval.permits[1].selection)))
         assert list(exact) == ["fault"]
         with closing(StudyFolder(tmp_path / out, study)) as folder:
-            assert len(run_study(Sitting(wiring.grid, 3), folder, lambda job: None).failures) == failures
+            assert len(folder.run(ConnectedSites(wiring.grid, 3), lambda job: None).failures) == failures
         if not failures:
             assert sum(each.cost for each in noisy_requests(wiring)) == pytest.approx(cost_of(1, 1e-6))
     assert "one budget. Differential privacy: ε = 1 and" in (tmp_path / "first" / "report.html").read_text()

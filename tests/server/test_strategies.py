@@ -6,7 +6,7 @@ from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_err
 
 import silofit
 from silofit_common.errors import DivergenceError, InputError
-from silofit_common.protocol.training import Train
+from silofit_common.statistics.training import Train
 from support import oracles
 from support.processes import history
 from support.tables import make_sites, pooled, weights, with_ones

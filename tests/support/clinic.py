@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 import silofit
-from silofit_client.release.policy import Policy
-from silofit_common.results.coefficients import coefficients
+from silofit_client.gate.policy import Policy
 from support.wiring import Wiring
 
 
@@ -46,11 +45,9 @@ def clinics(table=None):
 def fit_clinics(formula, table=None, policy=None, **job):
     """Exact and masked, and by default under the standard policy."""
     wiring = Wiring(clinics(table), policy or Policy())
-    return silofit.Model.of(
-        wiring.fit(**{"target": None, "formula": formula, "strategy": "exact", "secure": "on"} | job)
-    )
+    return silofit.Model(wiring.fit(**{"target": None, "formula": formula, "strategy": "exact", "secure": "on"} | job))
 
 
 def estimates(model):
-    rows = [row for row in coefficients(model) if row.estimate]
+    rows = [row for row in model.coefficient_lines() if row.estimate]
     return [row.estimate for row in rows], [row.error for row in rows]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import silofit
 from silofit.deploy.checking import describe_table
-from silofit_client.release.policy import Policy
+from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from support.tables import make_sites
 from support.wiring import Killed, Wiring, dying_after

@@ -3,16 +3,16 @@
 import numpy as np
 
 from silofit_client.answers import Answer
-from silofit_client.design.matrix import fold
+from silofit_client.rows.matrix import fold
 from silofit_common.design.terms import SentTerm, Term
-from silofit_common.losses.links import LOG
-from silofit_common.losses.loss import Loss
-from silofit_common.protocol.request import PlanRequest, Sum
+from silofit_common.likelihoods.links import LOG
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.statistics.request import PlanRequest, Sum
 from silofit_server.analyses.surveyed import Surveyed
 
 
 class Counts(Loss):
-    name = "counts"
+    kind = "counts"
     title = "Poisson deviance"
     link = LOG
     steepest = 8.0

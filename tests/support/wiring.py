@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from flwr.app import Error, Message
 
 from silofit_client.app import client_app
-from silofit_client.release.gate import Gate
-from silofit_client.release.policy import Policy
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.keys import derive
-from silofit_common.job import make_job
-from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import parts_of
+from silofit_common.spec.job import make_job
+from silofit_common.wire import flower
+from silofit_common.wire.envelope import parts_of
 from silofit_server.grids.base import LOST
 from silofit_server.grids.inline import InlineGrid
-from silofit_server.run import run
 from silofit_server.session.progress import Progress
 from silofit_server.session.session import Setup
 from silofit_server.session.store import Store
+from silofit_server.study.run import run
 
 
 @dataclass

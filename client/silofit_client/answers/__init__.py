@@ -1,6 +1,6 @@
 """Everything that a site will compute for a server. A request that is not in ANSWERS has no effect.
 
-Only the release gate calls these, and only for a request that the policy allows. So they hold no rule of their own.
+Only the gate calls these, and only for a request that the policy allows. So they hold no rule of their own.
 """
 
 from silofit_client.answers import (
@@ -20,9 +20,9 @@ from silofit_client.answers import (
     teaching,
     training,
 )
-from silofit_client.answers.answer import ANSWERS, Answer, answers
+from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
 __all__ = [
-    "ANSWERS", "Answer", "answers", "crossing", "description", "evaluation", "exact", "glm", "imputation", "keys",
-    "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
+    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "description", "evaluation", "exact", "glm", "imputation",
+    "keys", "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
 ]  # fmt: skip

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from silofit_client.answers.footprint import Footprint
 from silofit_client.site import Site
 from silofit_common.packet import Packet
-from silofit_common.protocol.request import Request
+from silofit_common.statistics.request import Request
 
 Asked = TypeVar("Asked", bound=Request)
 
@@ -22,11 +23,17 @@ class Answer:
 ANSWERS: dict[type[Request], Callable[[Site, Any], Answer]] = {}
 
 
-def answers(kind: type[Asked]) -> Callable[[Callable[[Site, Asked], Answer]], Callable[[Site, Asked], Answer]]:
-    """Registers the function that answers a kind of request."""
+FOOTPRINTS: dict[type[Request], Callable[[Site, Any], Footprint]] = {}
+
+
+def answers(
+    kind: type[Asked], footprint: Callable[[Site, Asked], Footprint]
+) -> Callable[[Callable[[Site, Asked], Answer]], Callable[[Site, Asked], Answer]]:
+    """Registers the function that answers a kind of request, with the one that says what stands behind the answer."""
 
     def register(function: Callable[[Site, Asked], Answer]) -> Callable[[Site, Asked], Answer]:
         ANSWERS[kind] = function
+        FOOTPRINTS[kind] = footprint
         return function
 
     return register

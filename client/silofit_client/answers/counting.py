@@ -10,7 +10,7 @@ from silofit_common.arrays import Floats, Ints
 MOST_SORTED = 2**19
 
 
-def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, least: int) -> Ints:
+def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, min_count: int) -> Ints:
     """The sorted values count in groups of `least`, each group at its mean, and the last takes what is left over.
 
     So an interval holds no row or at least that many. The groups do not depend on the thresholds, so that closing in on
@@ -18,22 +18,23 @@ def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, 
     """
     if not len(thresholds):
         return np.zeros(0, np.int64)
-    if least == 1:
+    if min_count == 1:
         return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
-    counts, held = np.zeros(len(thresholds), np.int64), list[Floats]()
+    counts = np.zeros(len(thresholds), np.int64)
+    held = list[Floats]()
     for piece in chain(pieces, [None]):
         held += [] if piece is None else [piece]
         if piece is None or sum(map(len, held)) > 2 * MOST_SORTED:  # what stays is never a short group
             values = np.concatenate(held)
             taken, held = (values, []) if piece is None else (values[:MOST_SORTED], [values[MOST_SORTED:]])
-            edges, means = grouped(taken, least)
+            edges, means = grouped(taken, min_count)
             counts += edges[np.searchsorted(means, thresholds)]
     return counts
 
 
-def grouped(values: Floats, least: int) -> tuple[Ints, Floats]:
+def grouped(values: Floats, min_count: int) -> tuple[Ints, Floats]:
     """Where each group of the sorted values starts, with the end last, and each group's mean."""
-    edges = np.append(np.arange(max(len(values) // least, 1)) * least, len(values))
+    edges = np.append(np.arange(max(len(values) // min_count, 1)) * min_count, len(values))
     if not len(values):
         return edges, np.zeros(1)
     return edges, np.maximum.accumulate(np.add.reduceat(np.sort(values), edges[:-1]) / np.diff(edges))

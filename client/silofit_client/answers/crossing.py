@@ -9,6 +9,7 @@ import json
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.footprint import over_the_rows
 from silofit_client.answers.matching import run_secret, use_once
 from silofit_client.answers.teaching import teacher_columns
 from silofit_client.site import Site
@@ -16,11 +17,11 @@ from silofit_common.arrays import Floats, Words
 from silofit_common.crypto.keys import derive
 from silofit_common.crypto.words import chunk_bounds, product, random_words
 from silofit_common.limits import MAX_MESSAGE_BYTES
-from silofit_common.protocol.joined import CROSS_BITS, Cross, MaskedBlock
 from silofit_common.seeds import generator
+from silofit_common.statistics.joined import CROSS_BITS, Cross, MaskedBlock
 
 
-@answers(Cross)
+@answers(Cross, lambda site, request: over_the_rows(site, request).but(terms=sum(request.widths.values()) - 1))
 def cross(site: Site, request: Cross) -> Answer:
     secret, parties = run_secret(site)
     if not request.plan.selection.matched or sorted(request.widths) != parties:
@@ -35,7 +36,8 @@ def cross(site: Site, request: Cross) -> Answer:
     def columns_mask(party: str) -> Words:
         return mask(request.widths[party], own.shape[1], "columns", party, request.chunk)
 
-    masked, corrections = own + columns_mask(site.name), {}
+    masked = own + columns_mask(site.name)
+    corrections = {}
     for peer in set(parties) - {site.name}:
         first, second = sorted((site.name, peer))
         size = request.widths[first], request.widths[second]
@@ -53,7 +55,8 @@ def cross(site: Site, request: Cross) -> Answer:
 
 def _quantised(site: Site, request: Cross) -> Words:
     """The chunk's columns at norm 1, as integers. Random rounding keeps indicator columns from erring all one way."""
-    plan, design = request.plan, site.design(request.plan).whole
+    plan = request.plan
+    design = site.design(request.plan).whole
     keep = site.in_fold(plan, request.fold)
     rows = np.arange(len(design)) if keep is None else np.flatnonzero(keep)
     rows = rows[slice(*chunk_bounds(len(rows), request.chunks, request.chunk))]

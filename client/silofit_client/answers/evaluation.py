@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,26 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import gram_of
+from silofit_client.answers.footprint import (
+    Footprint,
+    OptionalPart,
+    Squares,
+    at_a_fit,
+    each_row,
+    fit_weighting,
+    gradient_of,
+    over_the_rows,
+    with_held_out_rows,
+)
 from silofit_client.answers.glm import weighted_gram
 from silofit_client.answers.standing import standing
-from silofit_client.design.matrix import Block, fold, held_out_blocks
+from silofit_client.rows.matrix import fold, held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
 from silofit_common.maths.triangles import upper
-from silofit_common.protocol.evaluation import (
+from silofit_common.results.sites import error_sums, metrics_from
+from silofit_common.statistics.evaluation import (
     Densities,
     Evaluate,
     Gradient,
@@ -27,12 +41,12 @@ from silofit_common.protocol.evaluation import (
     Varies,
     far_cure,
 )
-from silofit_common.results.metrics import error_sums, metrics_from
 
 
-@answers(Evaluate)
+@answers(Evaluate, with_held_out_rows)
 def evaluate(site: Site, request: Evaluate) -> Answer:
-    plan, loss = request.plan, request.loss
+    plan = request.plan
+    loss = request.loss
 
     def sums_of(block: Block, eta: Floats) -> dict[str, Any]:
         residuals = loss.link.to_mean(eta) - block.y
@@ -41,21 +55,22 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
             "train": error_sums(residuals, block.y),
         }
 
-    rows, design = site.rows(plan.selection), site.design(plan)
+    rows = site.rows(plan.selection)
+    design = site.design(plan)
     parts: list[dict[str, Any]] = []
 
     def errors() -> Iterator[Floats]:
         """One pass serves the totals and the histogram."""
         for block in design.blocks(as_built=True):
-            parts.append(sums_of(block, eta := block.eta(request.weights)))
+            parts.append(sums_of(block, eta := block.eta(request.coefficients)))
             yield block.y - loss.link.to_mean(eta)
 
-    below = count_below(pieces := errors(), request.edges, request.least)
+    below = count_below(pieces := errors(), request.edges, site.min_count)
     deque(pieces, maxlen=0)
     held_out = held_out_blocks(rows, plan, site.name, request.held_out)
     sums: dict[str, Any] = fold(dict, parts) | {
         "below": below,
-        "test": fold(lambda b: sums_of(b, b.eta(request.weights)), held_out)["train"],
+        "test": fold(lambda b: sums_of(b, b.eta(request.coefficients)), held_out)["train"],
     }
     means, far = standing(rows, plan, request.pooled)
     for name in far:
@@ -66,30 +81,48 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     return Answer(sums, summary)
 
 
-def scores(request: Sandwich, block: Block) -> Floats:
-    """What each row's z is multiplied by."""
-    loss, eta = request.loss, block.eta(request.weights)
+def _score_factors(request: Sandwich, block: Block) -> Floats:
+    """What each row's score is multiplied by. Squared error is halved, so that its score is the residual times z."""
+    loss = request.loss
     unit = loss.steepest if loss.quadratic else 1.0
-    found = block.weigh(loss.gradient(block.y, eta)) / unit
     if request.hat is None:
-        return np.asarray(found)
-    leverage = block.weigh(loss.information(block.y, eta)) / unit * np.square(block.z @ request.hat).sum(axis=1)
-    return np.asarray(np.where(leverage < 1 - 1e-9, found / (1 - leverage), 0.0))
+        return np.full(len(block), 1 / unit)
+    information = request.likelihood.row_information(block, request.parameters) / unit
+    leverage = information * np.square(block.z @ request.hat).sum(axis=1)
+    return np.asarray(np.where(leverage < 1 - 1e-9, 1 / unit / (1 - leverage), 0.0))
 
 
-@answers(Sandwich)
+def scores_of(request: Sandwich, block: Block) -> Floats:
+    return np.asarray(request.likelihood.scores(block, request.parameters) * _score_factors(request, block)[:, None])
+
+
+def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
+    if request.clusters == "site":  # a site's own total gradient is a plain sum
+        return at_a_fit(site, request)
+
+    def residuals(block: Block) -> Floats:
+        slopes = request.loss.gradient(block.y, block.eta(request.coefficients))
+        return block.weigh(slopes) * _score_factors(request, block)
+
+    squares = Squares(partial(each_row, site, request.plan, residuals, dense=True), request.loss.quadratic)
+    return at_a_fit(site, request).but(squares=squares)
+
+
+@answers(Sandwich, _sandwich_footprint)
 def sandwich(site: Site, request: Sandwich) -> Answer:
     design = site.design(request.plan)
-    parts = (block.z * scores(request, block)[:, None] for block in design.blocks())
+    parts = (scores_of(request, block) for block in design.blocks())
     if request.clusters is None:
         return Answer(fold(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
     if request.clusters == "site":
         total = sum(part.sum(axis=0) for part in parts)
         return Answer({"sandwich": upper(np.outer(total, total)), "clusters": 1})
     names, codes = np.unique(design.rows.clusters[design.chosen], return_inverse=True)
-    totals, start = np.zeros((len(names), request.plan.width)), 0
+    totals = np.zeros((len(names), request.count))
+    start = 0
     for part in parts:
-        np.add.at(totals, codes[start : (start := start + len(part))], part)
+        np.add.at(totals, codes[start : start + len(part)], part)
+        start += len(part)
     return Answer({"sandwich": upper(totals.T @ totals), "clusters": len(names)})
 
 
@@ -97,7 +130,12 @@ def densities_of(request: Densities, block: Block) -> Floats:
     return block.weigh(1 / np.maximum(block.z @ request.gap, request.smallest))
 
 
-@answers(Densities)
+def _densities_footprint(site: Site, request: Densities) -> Footprint:
+    weighting = fit_weighting(partial(each_row, site, request.plan, partial(densities_of, request)))
+    return over_the_rows(site, request).but(weightings=(weighting,))
+
+
+@answers(Densities, _densities_footprint)
 def densities(site: Site, request: Densities) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         spread = weighted_gram(block.z, block.weigh(np.ones(len(block))) ** 2)
@@ -106,9 +144,10 @@ def densities(site: Site, request: Densities) -> Answer:
     return Answer(fold(sums_of, site.design(request.plan).blocks()))
 
 
-@answers(Varies)
+@answers(Varies, over_the_rows)
 def varies(site: Site, request: Varies) -> Answer:
-    rows, found = site.rows(selection := request.plan.selection), []
+    rows = site.rows(selection := request.plan.selection)
+    found = []
     for name in selection.features:
         if name in selection.categorical:
             found.append(len(rows.levels[name]) > 1)
@@ -118,11 +157,16 @@ def varies(site: Site, request: Varies) -> Answer:
     return Answer({"varies": found})
 
 
-@answers(Gradient)
+def _gradient_footprint(site: Site, request: Gradient) -> Footprint:
+    optional = OptionalPart(Footprint(gradient=gradient_of(site, request)), {"withheld": True})
+    return at_a_fit(site, request).but(optional=(optional,))
+
+
+@answers(Gradient, _gradient_footprint)
 def gradient(site: Site, request: Gradient) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         block = block.take(slice(0)) if request.withheld else block
-        eta = block.eta(request.weights)
+        eta = block.eta(request.coefficients)
         return {
             "gradient": block.weigh(request.loss.gradient(block.y, eta)) @ block.z,
             "total_curvature": block.weigh(request.loss.curvature(block.y, eta)).sum(),
@@ -132,10 +176,10 @@ def gradient(site: Site, request: Gradient) -> Answer:
     return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
-@answers(Slopes)
+@answers(Slopes, at_a_fit)
 def slopes(site: Site, request: Slopes) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.eta(request.weights)
+        eta = block.eta(request.coefficients)
         gradient = block.weigh(request.loss.gradient(block.y, eta))
         return {
             "curvature": block.weigh(request.loss.curvature(block.y, eta)).sum(),
@@ -145,26 +189,37 @@ def slopes(site: Site, request: Slopes) -> Answer:
     return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
-@answers(OwnFit)
+@answers(OwnFit, over_the_rows)
 def own_fit(site: Site, request: OwnFit) -> Answer:
-    """Least squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
+    """MinCount squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
     design = site.design(request.plan)
-    gram = gram_of(Block(block.z, block.residuals(request.weights), block.w) for block in design.blocks())
+    gram = gram_of(
+        Block(block.z, block.residuals(request.coefficients), block.row_weights) for block in design.blocks()
+    )
     change, _, rank, _ = np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1], rcond=1e-12)
     plain = map(Block.as_plain, design.blocks())
-    lefts = (block.z @ change - block.residuals(request.weights) for block in plain)
+    lefts = (block.z @ change - block.residuals(request.coefficients) for block in plain)
     return Answer({"own_squares": sum(left @ left for left in lefts), "own_freedom": len(design) - int(rank)})
 
 
-@answers(OwnSlopes)
+def _own_slopes_footprint(site: Site, request: OwnSlopes) -> Footprint:
+    residuals = partial(each_row, site, request.plan, lambda block: block.residuals(request.coefficients))
+    return over_the_rows(site, request).but(squares=Squares(residuals, by_least_squares=True))
+
+
+@answers(OwnSlopes, _own_slopes_footprint)
 def own_slopes(site: Site, request: OwnSlopes) -> Answer:
     """Centring within the site takes its intercept out. b is measured from the pooled fit."""
     design = site.design(request.plan)
-    means = fold(lambda block: {"z": block.z.sum(axis=0), "r": block.residuals(request.weights).sum()}, design.blocks())
+    means = fold(
+        lambda block: {"z": block.z.sum(axis=0), "r": block.residuals(request.coefficients).sum()}, design.blocks()
+    )
 
     def centred() -> Iterator[Block]:
         for block in design.blocks():
-            yield Block(block.z - means["z"] / len(design), block.residuals(request.weights) - means["r"] / len(design))
+            yield Block(
+                block.z - means["z"] / len(design), block.residuals(request.coefficients) - means["r"] / len(design)
+            )
 
     gram = gram_of(centred())
     values, vectors = np.linalg.eigh(gram[:-1, :-1])
@@ -172,6 +227,7 @@ def own_slopes(site: Site, request: OwnSlopes) -> Answer:
     white = vectors[:, useful] / np.sqrt(values[useful])  # the site's own slopes are `score` in this basis
     score = white.T @ gram[:-1, -1]
     weighted = (block.z @ white * block.residuals(white @ score)[:, None] for block in centred())
-    precision, back = np.linalg.pinv(sum(each.T @ each for each in weighted), hermitian=True), gram[:-1, :-1] @ white
+    precision = np.linalg.pinv(sum(each.T @ each for each in weighted), hermitian=True)
+    back = gram[:-1, :-1] @ white
     sums = {"precision": upper(back @ precision @ back.T), "pull": back @ precision @ score}
     return Answer(sums | {"distance": score @ precision @ score, "own_slopes": len(score)})

@@ -1,18 +1,30 @@
 """Answers of the exact strategy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.matrix import Block, fold, gram_with
+from silofit_client.answers.footprint import (
+    Footprint,
+    each_row,
+    fit_weighting,
+    over_own_columns,
+    over_the_rows,
+    with_gradient,
+)
+from silofit_client.rows.matrix import fold
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.design.block import Block, gram_with
+from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
-from silofit_common.protocol.request import FaultError
-from silofit_common.protocol.training import Fold, Gram, Newton, Trials
+from silofit_common.statistics.fitting import Expand, Gram, Trials
+from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.training import Fold
 
 
 def gram_of(blocks: Iterable[Block]) -> Floats:
@@ -20,15 +32,16 @@ def gram_of(blocks: Iterable[Block]) -> Floats:
 
     def sums_of(block: Block) -> dict[str, Any]:
         y = block.y if block.offset is None else block.y - block.offset
-        return {"zz": gram_with(block.z, block.w), "yz": block.weigh(y) @ block.z, "yy": block.weigh(y) @ y}
+        return {"zz": gram_with(block.z, block.row_weights), "yz": block.weigh(y) @ block.z, "yy": block.weigh(y) @ y}
 
     total = fold(sums_of, blocks)
     return np.block([[total["zz"], total["yz"][:, None]], [total["yz"], total["yy"]]])
 
 
-@answers(Gram)
+@answers(Gram, over_own_columns)
 def gram(site: Site, request: Gram) -> Answer:
-    design, count = site.design(request.plan), request.folds
+    design = site.design(request.plan)
+    count = request.folds
     rows = design.rows
     if rows.selection.held_out and len(rows.with_known_levels(request.plan.levels, rows.train)) < len(rows.train):
         raise FaultError("input", "a held-out row has a level that training lacks. Merge levels, or try another --seed")
@@ -37,30 +50,61 @@ def gram(site: Site, request: Gram) -> Answer:
     sums = {
         "rows": [len(design) if keep is None else keep.sum() for keep in parts],
         "gram": [
-            upper(gram_of(b if request.weighted else replace(b, w=None) for b in design.blocks(keep, as_built=True)))
+            upper(
+                gram_of(
+                    b if request.weighted else replace(b, row_weights=None) for b in design.blocks(keep, as_built=True)
+                )
+            )
             for keep in parts
         ],
     }
     return Answer(sums)
 
 
-@answers(Newton)
-def newton(site: Site, request: Newton) -> Answer:
-    def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.eta(request.weights)
-        return {
-            "rows": len(block),
-            "gradient": block.weigh(request.loss.gradient(block.y, eta)) @ block.z,
-            "hessian": upper((block.z.T * block.weigh(request.loss.curvature(block.y, eta))) @ block.z),
-        }
-
-    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
+def total_expansion(expand: Callable[[Block], Expansion], blocks: Iterable[Block]) -> Expansion:
+    return Expansion(**fold(lambda block: vars(expand(block)) | {"rows": len(block)}, blocks))
 
 
-@answers(Trials)
+def answer_with_expansion(expand: Callable[[Block], Expansion], blocks: Iterable[Block]) -> Answer:
+    """If a fitted value is impossible, the answer says only that."""
+    total = total_expansion(expand, blocks)
+    sums: dict[str, Any] = {
+        "rows": total.rows,
+        "loss": total.value,
+        "gradient": total.gradient,
+        "hessian": upper(total.hessian),
+    }
+    if all((np.abs(each) < 1e60).all() for each in sums.values()):
+        return Answer(sums | {"outside": 0})
+    return Answer({name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1})
+
+
+def _expand_footprint(site: Site, request: Expand) -> Footprint:
+    loss = request.loss
+    if not loss.family:
+        return with_gradient(site, request)
+
+    def information(block: Block) -> Floats:
+        """NaN where a fitted value is impossible, since no sum is sent then."""
+        possible = np.isfinite(loss.value(block.y, block.eta(request.coefficients)))
+        return np.where(possible, request.likelihood.row_information(block, request.parameters), np.nan)
+
+    weighting = fit_weighting(partial(each_row, site, request.plan, information, request.fold))
+    return over_the_rows(site, request).but(weightings=(weighting,))
+
+
+@answers(Expand, _expand_footprint)
+def expand(site: Site, request: Expand) -> Answer:
+    blocks = site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), as_built=True)
+    return answer_with_expansion(partial(request.likelihood.expand, parameters=request.parameters), blocks)
+
+
+@answers(Trials, with_gradient)
 def trials(site: Site, request: Trials) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        y, eta, change = block.y, block.eta(request.weights), block.z @ request.direction
+        y = block.y
+        eta = block.eta(request.coefficients)
+        change = block.z @ request.direction
         if request.loss.of_residual:  # then a tiny step is not lost in the rounding of a large η
             y, eta = np.zeros(1), eta - y
         return {"losses": [block.weigh(request.loss.value(y, eta + step * change)).sum() for step in request.steps]}

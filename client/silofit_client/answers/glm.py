@@ -7,76 +7,83 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.design.matrix import Block, fold, gram_with, held_out_blocks
+from silofit_client.answers.exact import answer_with_expansion, total_expansion
+from silofit_client.answers.footprint import (
+    Footprint,
+    at_a_fit,
+    each_row,
+    fit_weighting,
+    over_the_rows,
+    with_held_out_rows,
+)
+from silofit_client.rows.matrix import fold, held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
-from silofit_common.losses.family import Family
-from silofit_common.losses.loss import Loss
+from silofit_common.design.block import Block, gram_with
+from silofit_common.likelihoods.loss import Family, Loss
+from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
-from silofit_common.protocol.evaluation import Information, Likelihood, Ranks
-from silofit_common.protocol.request import FaultError
-from silofit_common.protocol.training import Irls
+from silofit_common.statistics.evaluation import DevianceTotals, Information, Ranks
+from silofit_common.statistics.fitting import FirstGuess
+from silofit_common.statistics.request import FaultError
 
 
 def _family(loss: Loss) -> Family:
-    if not isinstance(loss, Family):
+    if not loss.family:
         raise FaultError("input", "this statistic is for a family, and not for that loss")
-    return loss
+    return loss.family
 
 
-def weighted_gram(z: Floats, weights: Floats) -> Floats:
+def weighted_gram(z: Floats, row_weights: Floats) -> Floats:
     """The upper triangle. The weights are not negative."""
-    return upper(gram_with(z, weights))
+    return upper(gram_with(z, row_weights))
 
 
-def working_weights(request: Irls, block: Block, eta: Floats) -> tuple[Floats, Floats]:
+def _guessed(request: FirstGuess, block: Block) -> tuple[Floats, Floats]:
     """The η around which each row is expanded, and its weight in the step."""
     loss = _family(request.loss)
-    if request.guess is None:
-        return eta, block.weigh((loss.curvature if loss.convex else loss.information)(block.y, eta))
-    around = loss.link.to_eta(loss.guess(block.y, request.guess))
+    around = loss.link.to_eta(loss.guess(block.y, request.mean))
     return around, block.weigh(loss.information(block.y, around))
 
 
-@answers(Irls)
-def irls(site: Site, request: Irls) -> Answer:
-    loss = _family(request.loss)
-
-    def sums_of(block: Block) -> dict[str, Any]:
-        around, weights = working_weights(request, block, eta := block.eta(request.weights))
-        return {
-            "rows": len(block),
-            "loss": block.weigh(loss.value(block.y, around)).sum(),
-            "gradient": (block.weigh(loss.gradient(block.y, around)) + weights * (eta - around)) @ block.z,
-            "hessian": weighted_gram(block.z, weights),
-        }
-
-    sums = fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), as_built=True))
-    if all((np.abs(each) < 1e60).all() for each in sums.values()):
-        return Answer(sums | {"outside": 0})
-    return Answer({name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1})
+def _first_guess_footprint(site: Site, request: FirstGuess) -> Footprint:
+    weighting = fit_weighting(partial(each_row, site, request.plan, lambda block: _guessed(request, block)[1]))
+    return over_the_rows(site, request).but(weightings=(weighting,))
 
 
-@answers(Information)
+@answers(FirstGuess, _first_guess_footprint)
+def first_guess(site: Site, request: FirstGuess) -> Answer:
+    def expand(block: Block) -> Expansion:
+        around, row_weights = _guessed(request, block)
+        slopes = block.weigh(request.loss.gradient(block.y, around))
+        return Expansion(
+            value=block.weigh(request.loss.value(block.y, around)).sum(),
+            gradient=(slopes + row_weights * (block.eta(request.coefficients) - around)) @ block.z,
+            hessian=gram_with(block.z, row_weights),
+        )
+
+    return answer_with_expansion(expand, site.design(request.plan).blocks(as_built=True))
+
+
+@answers(Information, at_a_fit)
 def information(site: Site, request: Information) -> Answer:
-    def sums_of(block: Block) -> dict[str, Any]:
-        weights = _family(request.loss).information(block.y, block.eta(request.weights))
-        return {"information": weighted_gram(block.z, block.weigh(weights))}
-
-    return Answer(fold(sums_of, site.design(request.plan).blocks(as_built=True)))
+    expand = partial(request.likelihood.expand, parameters=request.parameters, expected=True)
+    total = total_expansion(expand, site.design(request.plan).blocks(as_built=True))
+    return Answer({"information": upper(total.hessian)})
 
 
-@answers(Likelihood)
-def likelihood(site: Site, request: Likelihood) -> Answer:
+@answers(DevianceTotals, at_a_fit)
+def deviance_totals(site: Site, request: DevianceTotals) -> Answer:
     loss = _family(request.loss)
 
     def sums_of(block: Block) -> dict[str, Any]:
-        y, weights = block.y, block.weigh(np.full(len(block), request.plan.mean_weight))
-        mean = loss.link.to_mean(block.eta(request.weights))
+        y = block.y
+        row_weights = block.weigh(np.full(len(block), request.plan.mean_weight))
+        mean = loss.link.to_mean(block.eta(request.coefficients))
         return {
-            "pearson": weights @ ((y - mean) ** 2 / np.maximum(loss.variance(mean)[0], 1e-300)),
-            "null": weights @ loss.value(y, np.full(len(y), loss.start(request.mean))),
-            "saturated": loss.saturated(y, weights).sum(),
+            "pearson": row_weights @ ((y - mean) ** 2 / np.maximum(loss.variance(mean)[0], 1e-300)),
+            "null": row_weights @ loss.value(y, np.full(len(y), loss.start(request.mean))),
+            "saturated": loss.saturated(y, row_weights).sum(),
             "impure": loss.known_dispersion and bool((y % 1).any()),
         }
 
@@ -84,16 +91,18 @@ def likelihood(site: Site, request: Likelihood) -> Answer:
     return Answer(sums | {"impure": bool(sums["impure"])})
 
 
-@answers(Ranks)
+@answers(Ranks, with_held_out_rows)
 def ranks(site: Site, request: Ranks) -> Answer:
-    plan, rows, counts = request.plan, site.rows(request.plan.selection), np.zeros((2, 2, len(request.thresholds)))
+    plan = request.plan
+    rows = site.rows(request.plan.selection)
+    counts = np.zeros((2, 2, len(request.thresholds)))
     sources = (
         partial(site.design(plan).blocks, as_built=True),
         partial(held_out_blocks, rows, plan, site.name, request.held_out),
     )
     for part, blocks in zip(counts, sources, strict=True):
         for outcome in (0, 1):
-            fitted = (request.loss.link.to_mean(b.eta(request.weights)[b.y == outcome]) for b in blocks())
-            part[outcome] = count_below(fitted, request.thresholds, request.least)
-        part *= not any(0 < each < request.least for each in part.max(axis=1))
+            fitted = (request.loss.link.to_mean(b.eta(request.coefficients)[b.y == outcome]) for b in blocks())
+            part[outcome] = count_below(fitted, request.thresholds, site.min_count)
+        part *= not any(0 < each < site.min_count for each in part.max(axis=1))
     return Answer({"ranks": counts})

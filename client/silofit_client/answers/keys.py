@@ -3,13 +3,14 @@
 import json
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.footprint import plumbing
 from silofit_client.site import Site
 from silofit_common.crypto.keys import unseal
-from silofit_common.protocol.masking import NewKey, Recover, Seeds, Unmask
-from silofit_common.protocol.request import FaultError, refusal
+from silofit_common.statistics.masking import NewKey, Recover, Seeds, Unmask
+from silofit_common.statistics.request import FaultError, refusal
 
 
-@answers(NewKey)
+@answers(NewKey, plumbing)
 def new_key(site: Site, request: NewKey) -> Answer:
     return Answer(offer_key=True)
 
@@ -29,7 +30,7 @@ def _opened(kept: dict[str, bytes], sealed: dict[str, bytes]) -> dict[str, bytes
         raise refusal("masks", "a neighbour's share is not for this sum") from None
 
 
-@answers(Unmask)
+@answers(Unmask, plumbing)
 def unmask(site: Site, request: Unmask) -> Answer:
     kept = _last_sum(site, request.nonce)
     unproven = {name for name in kept if name.startswith("with ")} - {
@@ -44,7 +45,7 @@ def unmask(site: Site, request: Unmask) -> Answer:
     return Answer(clear=Seeds(seeds={site.name: kept["seed"]}))
 
 
-@answers(Recover)
+@answers(Recover, plumbing)
 def recover(site: Site, request: Recover) -> Answer:
     if "open" not in (kept := _last_sum(site, request.nonce)):
         raise refusal("masks", "the server asked for shares of a sum that is not being opened")

@@ -8,18 +8,19 @@ import numpy as np
 import pyarrow.compute as pc
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.ids import comparable_ids, distinct_ids, id_styles
+from silofit_client.answers.footprint import Footprint, Headcount, plumbing
 from silofit_client.keys import agree_with
+from silofit_client.rows.ids import comparable_ids, distinct_ids, id_styles
 from silofit_client.site import Site
 from silofit_common.arrays import Ints
 from silofit_common.crypto.keys import derive, seal, unseal
-from silofit_common.design.plan import Selection
+from silofit_common.design.selection import Selection
 from silofit_common.limits import MAX_IDS
-from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
-from silofit_common.protocol.request import FaultError, refusal
+from silofit_common.statistics.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
+from silofit_common.statistics.request import FaultError, refusal
 
 
-@answers(Agree)
+@answers(Agree, plumbing)
 def agree_on_secret(site: Site, request: Agree) -> Answer:
     site.memory.erase("secret", "hashes", "matched", "teacher", "used")
     site.rematch()
@@ -50,7 +51,7 @@ def use_once(site: Site, mask: str, purpose: list[bytes]) -> None:
     site.memory.keep("used", used)
 
 
-@answers(Hashes)
+@answers(Hashes, lambda site, request: Footprint(reads=request.selection))
 def hashes(site: Site, request: Hashes) -> Answer:
     kept = site.memory.recall("secret")
     if "secret" not in kept:
@@ -60,7 +61,8 @@ def hashes(site: Site, request: Hashes) -> Answer:
         _hash_ids(site, request.selection, rows.with_known_levels(request.levels, rows.train))
     id_column = str(request.selection.id_column)
     spelling = id_styles(site.table(id_column), id_column) if not request.chunk else ()
-    everything, size = site.memory.recall("hashes")["sorted"], HASH_BYTES * HASHES_PER_CHUNK
+    everything = site.memory.recall("hashes")["sorted"]
+    size = HASH_BYTES * HASHES_PER_CHUNK
     chunk = everything[request.chunk * size : (request.chunk + 1) * size]
     return Answer(clear=IdHashes(count=len(everything) // HASH_BYTES, hashes=chunk, spelling=spelling))
 
@@ -88,9 +90,14 @@ def shared_rows(site: Site, request: Match) -> Ints:
     return rows.compress(np.unpackbits(np.frombuffer(request.shared, np.uint8), count=len(rows)))
 
 
-@answers(Match)
+def _match_footprint(site: Site, request: Match) -> Footprint:
+    return Footprint(headcounts=(Headcount(lambda: len(shared_rows(site, request)), "the overlap is too small"),))
+
+
+@answers(Match, _match_footprint)
 def match(site: Site, request: Match) -> Answer:
-    rows, selection = shared_rows(site, request), Selection.unpack([site.memory.recall("hashes")["selection"]])
+    rows = shared_rows(site, request)
+    selection = Selection.unpack([site.memory.recall("hashes")["selection"]])
     use_once(site, "match", [request.shared])
     ids = comparable_ids(site.table(selection.id_column), str(selection.id_column), selection.match_ids)
     by_id = pc.sort_indices(ids.take(rows)).to_numpy()

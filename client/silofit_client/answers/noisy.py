@@ -6,20 +6,22 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.bounded import BoundedCells, bounded_cells
-from silofit_client.design.matrix import Block, fold
-from silofit_client.design.usable import present
+from silofit_client.answers.footprint import Footprint, with_noise
+from silofit_client.rows.bounded import BoundedCells, bounded_cells
+from silofit_client.rows.matrix import fold
+from silofit_client.rows.usable import present
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
-from silofit_common.design.plan import Public
+from silofit_common.design.block import Block
+from silofit_common.design.selection import Public
 from silofit_common.maths.triangles import upper
 from silofit_common.names import key
-from silofit_common.protocol.noisy import BINS, NoisyGradient, NoisyGram, NoisyTally
-from silofit_common.protocol.request import FaultError
-from silofit_common.protocol.survey import ColumnNames, PrivateHello
+from silofit_common.statistics.noisy import BINS, NoisyGradient, NoisyGram, NoisyTally
+from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.survey import ColumnNames, PrivateHello
 
 
-@answers(PrivateHello)
+@answers(PrivateHello, lambda site, request: Footprint(opening=request, will_spend=request.cost))
 def private_hello(site: Site, request: PrivateHello) -> Answer:
     if site.greeted:
         site.forget()
@@ -37,7 +39,7 @@ def _clipped(rows: Floats, length: float) -> Floats:
     return np.asarray(rows * (length / np.maximum(np.linalg.norm(rows, axis=1), length))[:, None])
 
 
-@answers(NoisyGram)
+@answers(NoisyGram, with_noise)
 def noisy_gram(site: Site, request: NoisyGram) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         rows = _clipped(np.column_stack([block.z, block.as_plain().y]) @ request.mix, math.sqrt(request.clip))
@@ -46,10 +48,10 @@ def noisy_gram(site: Site, request: NoisyGram) -> Answer:
     return Answer(fold(sums_of, site.bounded(request.plan)))
 
 
-@answers(NoisyGradient)
+@answers(NoisyGradient, with_noise)
 def noisy_gradient(site: Site, request: NoisyGradient) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        rows = block.z @ request.mix * request.loss.gradient(block.y, block.eta(request.weights))[:, None]
+        rows = block.z @ request.mix * request.loss.gradient(block.y, block.eta(request.coefficients))[:, None]
         return {
             "gradient": _clipped(rows, request.clip).sum(axis=0),
             "count": len(block) * request.COUNT * request.clip,
@@ -58,10 +60,12 @@ def noisy_gradient(site: Site, request: NoisyGradient) -> Answer:
     return Answer(fold(sums_of, site.bounded(request.plan)))
 
 
-@answers(NoisyTally)
+@answers(NoisyTally, with_noise)
 def noisy_tally(site: Site, request: NoisyTally) -> Answer:
-    plan, layout = request.plan, request.layout
-    bounds, count = (plan.selection.public or Public()).bounds, len(layout.groups) or 1
+    plan = request.plan
+    layout = request.layout
+    bounds = (plan.selection.public or Public()).bounds
+    count = len(layout.groups) or 1
 
     def sums_of(cells: BoundedCells) -> dict[str, Any]:
         groups = cells.codes[plan.selection.by] % count if plan.selection.by else np.zeros(len(cells), np.int64)

@@ -1,98 +1,135 @@
 """A site's own fit of the pooled model's terms, and its part in the fits that leave one site out."""
 
-from typing import Any
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.evaluation import scores
-from silofit_client.answers.exact import gram_of
-from silofit_client.answers.glm import weighted_gram
-from silofit_client.design.matrix import Block, Design, fold
+from silofit_client.answers.evaluation import scores_of
+from silofit_client.answers.exact import gram_of, total_expansion
+from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows
+from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
-from silofit_common.losses.family import Family
-from silofit_common.losses.loss import Loss
-from silofit_common.maths.triangles import symmetric, upper_size
-from silofit_common.protocol.centres import Estimates, OwnEstimates, Without
-from silofit_common.protocol.evaluation import Sandwich
+from silofit_common.design.block import Block
+from silofit_common.likelihoods.likelihood import Likelihood
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.maths.extra_parameters import profile_matrix, runs_off, with_identity
+from silofit_common.maths.newton import Expansion, Newton
+from silofit_common.maths.triangles import upper, upper_size
+from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
+from silofit_common.statistics.evaluation import Sandwich
+from silofit_common.statistics.request import FaultError
 
-MOST_STEPS = 30
-FEWEST_ROWS, FEWEST_PER_TERM = 10, 3
-
-
-def _expansion(design: Design, loss: Loss, weights: Floats, expected: bool = False) -> dict[str, Any]:
-    def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.eta(weights)
-        curvature = loss.information if expected or not getattr(loss, "convex", True) else loss.curvature
-        return {
-            "loss": block.weigh(loss.value(block.y, eta)).sum(),
-            "gradient": block.weigh(loss.gradient(block.y, eta)) @ block.z,
-            "hessian": weighted_gram(block.z, block.weigh(curvature(block.y, eta))),
-        }
-
-    return fold(sums_of, design.blocks())
+FEWEST_ROWS = 10
+FEWEST_PER_TERM = 3
 
 
-def _settled(design: Design, loss: Loss, weights: Floats, span: Floats) -> Floats | None:
-    """Newton's method within the directions that the site's rows can tell. None if it finds no finite fit."""
-    here, size = _expansion(design, loss, weights), np.abs(weights).max()
-    for _ in range(MOST_STEPS):
-        move = (
-            -span @ np.linalg.lstsq(span.T @ symmetric(here["hessian"]) @ span, span.T @ here["gradient"], rcond=0.0)[0]
-        )
-        if loss.quadratic or np.abs(move).max() <= 1e-8 * size:
-            return np.asarray(weights + move)
-        for _halving in range(MOST_STEPS):
-            if (there := _expansion(design, loss, weights + move))["loss"] <= here["loss"] * (1 + 1e-12):
-                break
-            move = move / 2
-        else:
+def _expansion(design: Design, likelihood: Likelihood, parameters: Floats, expected: bool = False) -> Expansion:
+    return total_expansion(partial(likelihood.expand, parameters=parameters, expected=expected), design.blocks())
+
+
+def _check_loss(loss: Loss) -> None:
+    if not (loss.quadratic or loss.family):
+        raise FaultError("input", "a site's own fit is for squared error or a family")
+
+
+def _own_parameters(design: Design, request: OwnEstimates, span: Floats) -> Floats | None:
+    """From the pooled fit, within the directions that the site's rows can tell. None if there is no finite fit."""
+    likelihood = request.likelihood
+    start = span.T @ request.parameters
+    fixed = request.parameters - span @ start
+
+    def expand(point: Floats) -> Expansion | None:
+        found = _expansion(design, likelihood, fixed + span @ point)
+        if not np.isfinite(found.value):
             return None
-        weights, here = weights + move, there
-    return None
+        return Expansion(found.value, span.T @ found.gradient, span.T @ found.hessian @ span)
+
+    found = Newton(
+        expand=expand,
+        unit=float(np.abs(request.parameters).max()) or 1.0,
+        exact_hessian=request.loss.convex,
+        convex=likelihood.convex,
+        log_likelihood=request.loss.known_dispersion,
+        may_be_unbounded=True,
+    ).minimise(start)
+    if found is None:
+        return None
+    if found.unbounded is not None and likelihood.split(runs_off(span @ found.unbounded))[0].any():
+        return None
+    return np.asarray(fixed + span @ found.point)
 
 
-@answers(OwnEstimates)
-def own_estimates(site: Site, request: OwnEstimates) -> Answer:
-    plan, loss, design = request.plan, request.loss, site.design(request.plan)
-    values, vectors = np.linalg.eigh(gram_of(design.blocks())[:-1, :-1])
-    span, unknown = vectors[:, (useful := values > 1e-11 * values[-1])], vectors[:, ~useful]
-    rows, rank = len(design), span.shape[1]
-    if rows < max(FEWEST_ROWS, FEWEST_PER_TERM * (rank - 1)):
-        return Answer(clear=Estimates(obstacle="small"))
-    if (weights := _settled(design, loss, request.weights, span)) is None:
-        return Answer(clear=Estimates(obstacle="unsettled"))
+def _covariance(design: Design, request: OwnEstimates, parameters: Floats, span: Floats) -> Floats:
+    """Of the coefficients. `span` holds the directions among them that the site's rows can tell."""
+    likelihood = request.likelihood
+    loss = likelihood.loss_at(parameters)
+    width = request.plan.width
+    rows = len(design)
+    rank = span.shape[1]
     unit = loss.steepest if loss.quadratic else 1.0
-    values, vectors = np.linalg.eigh(
-        span.T @ symmetric(_expansion(design, loss, weights, True)["hessian"]) @ span / unit
-    )
+    information = _expansion(design, likelihood, parameters, expected=True).hessian / unit
+    profile = profile_matrix(information, width)
+    values, vectors = np.linalg.eigh(span.T @ profile @ information @ profile.T @ span)
     root = span @ vectors / np.sqrt(values)
-    sandwich = Sandwich(plan=plan, weights=weights, loss=loss, hat=root if request.errors == "hc3" else None)
 
-    def sums_of(block: Block) -> dict[str, Any]:
-        each, information = scores(sandwich, block), block.weigh(loss.information(block.y, block.eta(weights))) / unit
-        return {"meat": (part := block.z @ root * each[:, None]).T @ part, "pearson": (each**2 / information).sum()}
-
-    sums = fold(sums_of, design.blocks())
     if request.errors != "classical":
-        middle = sums["meat"] * (rows / (rows - rank) if request.errors == "hc1" else 1.0)
-    else:
-        known = isinstance(loss, Family) and loss.known_dispersion
-        middle = np.eye(rank) * (1 / plan.mean_weight if known else sums["pearson"] / (rows - rank))
+        hat = root if request.errors == "hc3" else None
+        sandwich = Sandwich(plan=request.plan, likelihood=likelihood, parameters=parameters, hat=hat)
+        scores = (scores_of(sandwich, block) @ profile.T @ root for block in design.blocks())
+        middle = sum(each.T @ each for each in scores) * (rows / (rows - rank) if request.errors == "hc1" else 1.0)
+        return np.asarray(root @ middle @ root.T)
+    if loss.known_dispersion:
+        return np.asarray(root @ root.T / request.plan.mean_weight)
+
+    def pearson(block: Block) -> float:
+        eta = block.eta(parameters[:width])
+        return float(block.weigh(loss.gradient(block.y, eta) ** 2 / loss.information(block.y, eta)).sum()) / unit
+
+    return np.asarray(root @ root.T * sum(map(pearson, design.blocks())) / (rows - rank))
+
+
+@answers(OwnEstimates, over_the_rows)
+def own_estimates(site: Site, request: OwnEstimates) -> Answer:
+    _check_loss(request.loss)
+    plan = request.plan
+    design = site.design(plan)
+    values, vectors = np.linalg.eigh(gram_of(design.blocks())[:-1, :-1])
+    useful = values > 1e-11 * values[-1]
+    span = vectors[:, useful]
+    if len(design) < max(FEWEST_ROWS, FEWEST_PER_TERM * (span.shape[1] - 1)):
+        return Answer(clear=OwnCoefficients(obstacle="small"))
+    parameters = _own_parameters(design, request, with_identity(span, len(request.likelihood.extra)))
+    if parameters is None:
+        return Answer(clear=OwnCoefficients(obstacle="unsettled"))
+
     to_data = plan.to_data_units()
-    errors = np.sqrt(np.abs(np.diag(to_data @ root @ middle @ root.T @ to_data.T)))
-    errors[np.abs(to_data @ unknown).sum(axis=1) > 1e-7 * np.abs(to_data).sum(axis=1)] = 0.0
-    estimates = to_data @ weights + plan.offset * (np.arange(len(to_data)) < plan.intercepts)
-    return Answer(clear=Estimates(estimates=estimates * (errors > 0), errors=errors))
+    errors = np.sqrt(np.abs(np.diag(to_data @ _covariance(design, request, parameters, span) @ to_data.T)))
+    unknown = np.abs(to_data @ vectors[:, ~useful]).sum(axis=1) > 1e-7 * np.abs(to_data).sum(axis=1)
+    errors[unknown] = 0.0
+    estimates = plan.in_data_units(parameters[: plan.width])
+    return Answer(clear=OwnCoefficients(estimates=estimates * (errors > 0), errors=errors))
 
 
-@answers(Without)
-def without(site: Site, request: Without) -> Answer:
-    width, design = request.plan.width, site.design(request.plan)
-    nothing = {"gradient": np.zeros(width), "hessian": np.zeros(upper_size(width))}
-    each = [
-        nothing if name == site.name else _expansion(design, request.loss, point)
-        for name, point in zip(request.sites, request.points, strict=True)
-    ]
-    return Answer({"gradients": [sums["gradient"] for sums in each], "hessians": [sums["hessian"] for sums in each]})
+def _leaving_out_footprint(site: Site, request: LeaveOneSiteOut) -> Footprint:
+    weightings = [at_a_fit(site, request.but(parameters=point)).weightings for point in request.points]
+    footprint = over_the_rows(site, request).but(weightings=tuple(chain(*weightings)))
+    if site.name in request.sites:
+        return footprint.but(own_figures="the fit without this site would show its own sums")
+    return footprint
+
+
+@answers(LeaveOneSiteOut, _leaving_out_footprint)
+def leave_one_site_out(site: Site, request: LeaveOneSiteOut) -> Answer:
+    _check_loss(request.loss)
+    design = site.design(request.plan)
+    gradients = np.zeros((len(request.sites), request.count))
+    hessians = np.zeros((len(request.sites), upper_size(request.count)))
+    for place, (name, point) in enumerate(zip(request.sites, request.points, strict=True)):
+        if name != site.name:
+            found = _expansion(design, request.likelihood, point)
+            gradients[place] = found.gradient
+            hessians[place] = upper(found.hessian)
+    return Answer({"gradients": gradients, "hessians": hessians})

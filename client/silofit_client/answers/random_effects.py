@@ -8,24 +8,31 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import gram_of
-from silofit_client.design.matrix import Block
+from silofit_client.answers.footprint import Footprint, at_a_fit
+from silofit_client.rows.selected import too_large_for
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
+from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.triangles import upper
-from silofit_common.protocol.centres import Effects, Laplace, OwnEffects, Profile, RandomRequest
+from silofit_common.statistics.centres import Effects, Laplace, OwnEffects, Profile, RandomRequest
 
-MOST_STEPS, STEP = 100, 1e-4
+STEP = 1e-4
 
 
 def _residual_gram(site: Site, request: RandomRequest) -> Floats:
     """Of the design and the residuals at the request's weights, which keeps more digits than the target would."""
-    return gram_of(Block(b.z, -b.residuals(request.weights), b.w) for b in site.design(request.plan).blocks())
+    return gram_of(
+        Block(b.z, -b.residuals(request.coefficients), b.row_weights) for b in site.design(request.plan).blocks()
+    )
 
 
-@answers(Profile)
+@answers(Profile, at_a_fit)
 def profile(site: Site, request: Profile) -> Answer:
-    gram, grams, log_dets = _residual_gram(site, request), [], []
-    blocks = site.design(request.plan).blocks() if request.plan.selection.weights else ()
+    gram = _residual_gram(site, request)
+    grams = []
+    log_dets = []
+    blocks = site.design(request.plan).blocks() if request.plan.selection.row_weights else ()
     of_weights = sum(np.log(block.weigh(np.ones(len(block)))).sum() for block in blocks)
     for theta in request.thetas:
         columns = request.mix @ request.factor(theta)
@@ -47,36 +54,41 @@ class Mode:
     @classmethod
     def at(cls, site: Site, request: RandomRequest) -> Self:
         rows = site.design(request.plan).whole
-        weights = rows.weigh(np.full(len(rows), request.plan.mean_weight))
-        return cls(request, replace(rows, w=weights), np.zeros(request.mix.shape[1]))
+        row_weights = rows.weigh(np.full(len(rows), request.plan.mean_weight))
+        return cls(request, replace(rows, row_weights=row_weights), np.zeros(request.mix.shape[1]))
 
     @cached_property
     def z(self) -> Floats:
         return self.rows.z @ self.request.mix
 
-    def eta(self, weights: Floats, theta: Floats) -> Floats:
-        rows, loss, fixed, a = self.rows, self.request.loss, self.rows.eta(weights), self.z @ self.request.factor(theta)
+    def eta(self, coefficients: Floats, theta: Floats) -> Floats:
+        """The linear predictor with the most likely u, which it keeps."""
+        rows = self.rows
+        loss = self.request.loss
+        fixed = rows.eta(coefficients)
+        a = self.z @ self.request.factor(theta)
 
-        def objective(u: Floats) -> float:
-            return float(rows.weigh(loss.value(rows.y, fixed + a @ u)).sum() + u @ u / 2)
+        def expand(u: Floats) -> Expansion:
+            eta = fixed + a @ u
+            return Expansion(
+                value=float(rows.weigh(loss.value(rows.y, eta)).sum() + u @ u / 2),
+                gradient=rows.weigh(loss.gradient(rows.y, eta)) @ a + u,
+                hessian=np.eye(len(u)) + a.T * rows.weigh(loss.curvature(rows.y, eta)) @ a,
+            )
 
-        for _ in range(MOST_STEPS):
-            eta = fixed + a @ self.u
-            inner = np.eye(len(self.u)) + a.T * rows.weigh(loss.curvature(rows.y, eta)) @ a
-            move = np.linalg.solve(inner, rows.weigh(loss.gradient(rows.y, eta)) @ a + self.u)
-            if (length := float(np.abs(a @ move).max())) > 0.5:
-                here = objective(self.u)
-                move = next((move / 2**n for n in range(60) if objective(self.u - move / 2**n) <= here), 0 * move)
-            self.u = self.u - move
-            if not length > 1e-7:
-                break
+        found = Newton(expand=expand, tolerance=1e-13, log_likelihood=True).minimise(self.u)
+        self.u = found.point if found else self.u
         return np.asarray(fixed + a @ self.u)
 
     def share(self, point: Floats) -> tuple[float, Floats]:
         """Σ loss + u²/2 + log det(I + Λ'Z'WZΛ)/2 at the mode, and its gradient. The mode moves with the point."""
-        rows, loss, (weights, theta) = self.rows, self.request.loss, np.split(point, [self.request.plan.width])
-        eta, a = self.eta(weights, theta), self.z @ self.request.factor(theta)
-        g, w = rows.weigh(loss.gradient(rows.y, eta)), rows.weigh(loss.curvature(rows.y, eta))
+        rows = self.rows
+        loss = self.request.loss
+        (coefficients, theta) = np.split(point, [self.request.plan.width])
+        eta = self.eta(coefficients, theta)
+        a = self.z @ self.request.factor(theta)
+        g = rows.weigh(loss.gradient(rows.y, eta))
+        w = rows.weigh(loss.curvature(rows.y, eta))
         inverse = np.linalg.inv(inner := np.eye(len(self.u)) + a.T * w @ a)
         bend = w * loss.link.bend(eta) * np.einsum("ij,ij->i", a @ inverse, a) / 2
         shift = inverse @ (bend @ a)
@@ -86,9 +98,18 @@ class Mode:
         return float(value), np.concatenate([pull @ rows.z, in_factor[np.tril_indices(len(self.u))]])
 
 
-@answers(Laplace)
+def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
+    def feasible() -> None:
+        if site.rows(request.plan.selection).large:
+            raise too_large_for("a family with random effects")
+
+    return at_a_fit(site, request).but(feasible=feasible)
+
+
+@answers(Laplace, _laplace_footprint)
 def laplace(site: Site, request: Laplace) -> Answer:
-    mode, point = Mode.at(site, request), np.append(request.weights, request.theta)
+    mode = Mode.at(site, request)
+    point = np.append(request.coefficients, request.theta)
     value, gradient = mode.share(point)
     hessian = np.array(
         [mode.share(point + each)[1] - mode.share(point - each)[1] for each in STEP * np.eye(len(point))]
@@ -96,11 +117,11 @@ def laplace(site: Site, request: Laplace) -> Answer:
     return Answer({"loss": value, "gradient": gradient, "hessian": upper(hessian + hessian.T) / (4 * STEP)})
 
 
-@answers(OwnEffects)
+@answers(OwnEffects, at_a_fit)
 def own_effects(site: Site, request: OwnEffects) -> Answer:
     factor = request.factor(request.theta)
     if not request.loss.quadratic:
-        (mode := Mode.at(site, request)).eta(request.weights, request.theta)
+        (mode := Mode.at(site, request)).eta(request.coefficients, request.theta)
         return Answer(clear=Effects(effects=factor @ mode.u))
     cross = _residual_gram(site, request)[:, :-1] @ (columns := request.mix @ factor)
     return Answer(

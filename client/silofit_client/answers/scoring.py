@@ -3,22 +3,25 @@
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.footprint import Footprint
 from silofit_client.answers.matching import run_secret, use_once
-from silofit_client.design.matrix import Design
+from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Words
 from silofit_common.crypto.keys import derive
 from silofit_common.crypto.words import from_bytes, random_words
 from silofit_common.files import csv_bytes, write_atomically
-from silofit_common.protocol.joined import MAX_PARTIES, SCORE_BITS, Score, ScoreShare
-from silofit_common.protocol.request import FaultError
+from silofit_common.statistics.joined import MAX_PARTIES, SCORE_BITS, Score, ScoreShare
+from silofit_common.statistics.request import FaultError
 
 
-@answers(Score)
+@answers(Score, lambda site, request: Footprint(reads=request.plan.selection, scores_rows=True))
 def score(site: Site, request: Score) -> Answer:
     secret, parties = run_secret(site)
     rows = site.rows(request.plan.selection.but(matched=True))
-    parts = np.concatenate([block.z @ request.weights for block in Design(rows, rows.train, request.plan).blocks()])
+    parts = np.concatenate(
+        [block.z @ request.coefficients for block in Design(rows, rows.train, request.plan).blocks()]
+    )
 
     def mask(party: str) -> Words:
         return random_words(derive(secret, "score", request.receiver, party), 1, len(parts))

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from silofit_client.design.cells import RowCells
-from silofit_client.design.matrix import fold
-from silofit_client.design.rows import Rows
+from silofit_client.rows.cells import RowCells
+from silofit_client.rows.matrix import fold
+from silofit_client.rows.selected import Rows
 from silofit_common.design.plan import Plan
-from silofit_common.design.terms import Number
-from silofit_common.protocol.evaluation import Pooled
+from silofit_common.statistics.evaluation import Pooled
 
 FEWEST_ROWS = 10
 SPREADS_APART = 1.5
@@ -19,11 +18,11 @@ SMALLEST_FACTOR = 2.0
 
 def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, float], tuple[str, ...]]:
     """The site's mean of each number, and those that lie far. The others' mean and sd follow from the pooled ones."""
-    names = [term.name if isinstance(term, Number) else None for term in plan.terms] + [plan.selection.target]
+    names = [term.number for term in plan.terms] + [plan.selection.target]
     centres = {
         name: centre
         for name, centre in zip(
-            names, np.append(plan.fill, plan.offset) if pooled is None else pooled.mean, strict=True
+            names, np.append(plan.fill, plan.target_centre) if pooled is None else pooled.mean, strict=True
         )
         if name
     }
@@ -33,24 +32,29 @@ def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, f
         filled = map(np.nan_to_num, deviations) if rows.selection.missing == "mean" else deviations
         return {name: (each.sum(), each @ each) for name, each in zip(centres, filled, strict=True)}
 
-    own, sums = rows.counts[0], fold(sums_of, rows.cells())
+    own = rows.counts[0]
+    sums = fold(sums_of, rows.cells())
     means = {name: float(centre + sums[name][0] / own) for name, centre in centres.items()}
     return means, () if pooled is None else _far_columns(rows, names, sums, pooled)
 
 
 def _far_columns(rows: Rows, names: list[str | None], sums: dict[str, Any], pooled: Pooled) -> tuple[str, ...]:
-    own, others, far = rows.counts[0], pooled.rows - rows.counts[0], []
+    own = rows.counts[0]
+    others = pooled.rows - rows.counts[0]
+    far = []
     for name, mean, sd in zip(names, pooled.mean.tolist(), pooled.sd.tolist(), strict=True):
         if name is None or not sd or min(own, others) < FEWEST_ROWS:
             continue
-        shift, squares = float(sums[name][0]) / own, float(sums[name][1])
+        shift = float(sums[name][0]) / own
+        squares = float(sums[name][1])
         values = rows.columns[name].numbers[rows.train[:1000]] - mean
         their_shift = -shift * own / others
         spread = math.sqrt(max(squares / own - shift**2, 0.0))
         their_spread = math.sqrt(max((pooled.rows * sd**2 - squares) / others - their_shift**2, 0.0))
         if min(spread, their_spread) < 1e-6 * sd:  # a column may describe the sites themselves
             continue
-        factor, apart = spread / their_spread, abs(shift - their_shift) / (spread + their_spread)
+        factor = spread / their_spread
+        apart = abs(shift - their_shift) / (spread + their_spread)
         by_means = (mean + shift) / (mean + their_shift or math.inf)
         rescaled = (
             apart > 0.7 and not 1 / SMALLEST_FACTOR < factor < SMALLEST_FACTOR and 2 / 3 < by_means / factor < 1.5

@@ -8,11 +8,12 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.design.cells import RowCells
-from silofit_client.design.coded import FEWEST_LEVELS
-from silofit_client.design.derived import unmatched_words
-from silofit_client.design.matrix import fold
-from silofit_client.design.rows import Rows
+from silofit_client.answers.footprint import Footprint, over_own_columns, plumbing
+from silofit_client.rows.cells import RowCells
+from silofit_client.rows.coded import FEWEST_LEVELS
+from silofit_client.rows.derived import unmatched_words
+from silofit_client.rows.matrix import fold
+from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
@@ -20,12 +21,14 @@ from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
 from silofit_common.design.terms import Cells, Level, Term
 from silofit_common.errors import InputError
+from silofit_common.fields import recodings
 from silofit_common.files import write_atomically
-from silofit_common.job import recodings
 from silofit_common.limits import MAX_LABEL_CHARS
 from silofit_common.names import as_number, key, listing, suggestion
-from silofit_common.protocol.request import FaultError
-from silofit_common.protocol.survey import (
+from silofit_common.results.loading import parse_model
+from silofit_common.spec.study import check_name
+from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.survey import (
     Columns,
     CountsBelow,
     Declaration,
@@ -38,16 +41,14 @@ from silofit_common.protocol.survey import (
     Spread,
     Verify,
 )
-from silofit_common.results.model import ModelFile
-from silofit_common.study import check_name
 
 
-@answers(Identify)
+@answers(Identify, plumbing)
 def identify(site: Site, request: Identify) -> Answer:
     return Answer(clear=Identity(name=site.name))
 
 
-@answers(Hello)
+@answers(Hello, lambda site, request: Footprint(opening=request, scores_rows=request.scoring))
 def hello(site: Site, request: Hello) -> Answer:
     if site.greeted:  # the last run never ended, and this is a new one
         site.forget()
@@ -74,7 +75,7 @@ def declared_columns(table: Table) -> Columns:
     return Columns(kinds={c.name: "number" if c.kind == "mixed" else c.kind for c in table.columns.values()})
 
 
-@answers(Declare)
+@answers(Declare, lambda site, request: Footprint(counted=request.selection, manifest=request.manifest))
 def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
     rows = site.rows(selection)
@@ -84,7 +85,7 @@ def declare(site: Site, request: Declare) -> Answer:
         dropped=rows.dropped,
         missing=rows.missing,
         levels={
-            name: tuple(each for each, n in rows.level_counts(name, rows.train).items() if n >= request.least)
+            name: tuple(each for each, n in rows.level_counts(name, rows.train).items() if n >= site.min_count)
             for name in selection.categorical
         }
         if selection.describes
@@ -92,50 +93,52 @@ def declare(site: Site, request: Declare) -> Answer:
         digest=rows.digest,
         filled=rows.gaps if selection.missing == "mean" and not selection.describes else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
-        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), request.least),
+        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), site.min_count),
         excluded=rows.excluded,
         undefined=rows.undefined,
-        least=request.least,
+        min_count=site.min_count,
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
-    return Answer(clear=_without_small_counts(declaration) if selection.strict else declaration)
+    return Answer(clear=_without_small_counts(declaration))
 
 
-def _unmatched(rows: Rows, table: Table, least: int) -> tuple[str, ...]:
+def _unmatched(rows: Rows, table: Table, min_count: int) -> tuple[str, ...]:
     """A value in a few cells counts as in none, or asking for a name would show whether that person is here."""
     selection = rows.selection
-    least = max(least * selection.strict, 1)
     codes = (code.partition("=") for code in selection.cleaning.na)
     used = set(map(key, rows.sources))
     return (
         tuple(
             f"{name}={value}"
             for name, _, value in codes
-            if key(name) in used and table[name].holding(value).sum() < least
+            if key(name) in used and table[name].holding(value).sum() < min_count
         )
         + tuple(
             f"--recode {name}:{old}"[:MAX_LABEL_CHARS]
             for name, changes in recodings(selection.cleaning.recode).items()
             for old in changes
-            if name in used and table[name].holding(old).sum() < least
+            if name in used and table[name].holding(old).sum() < min_count
         )
-        + tuple(unmatched_words(rows.inputs.table, selection, least))
+        + tuple(unmatched_words(rows.inputs.table, selection, min_count))
     )
 
 
 def _without_small_counts(whole: Declaration) -> Declaration:
     """The total of dropped rows would give a small count back, so it gives way to the largest count that is shown."""
     kinds = {"missing": whole.missing, "undefined": whole.undefined, "filled": whole.filled}
-    hidden = [f"{kind} {name}" for kind, counts in kinds.items() for name, n in counts.items() if n < whole.least]
-    hidden += ["excluded"] * (0 < whole.excluded < whole.least)
+    hidden = [
+        f"{kind} {name}" for kind, counts in kinds.items() for name, n in counts.items() if 0 < n < whole.min_count
+    ]
+    if 0 < whole.excluded < whole.min_count:
+        hidden.append("excluded")
     if not hidden:
         return whole
-    shown = {kind: {name: n for name, n in counts.items() if n >= whole.least} for kind, counts in kinds.items()}
+    shown = {kind: {name: n for name, n in counts.items() if n >= whole.min_count} for kind, counts in kinds.items()}
     dropped = max([0, *shown["missing"].values(), *shown["undefined"].values()])
     return whole.but(**shown, dropped=dropped, excluded=whole.excluded * ("excluded" not in hidden), suppressed=hidden)
 
 
-@answers(Verify)
+@answers(Verify, lambda site, request: Footprint(opening=request, counted=request.selection))
 def verify(site: Site, request: Verify) -> Answer:
     return Answer(digest=site.rows(request.selection).digest, offer_key=request.secure)
 
@@ -152,10 +155,11 @@ def _level_counts(plan: Plan, cells: RowCells) -> dict[Term, tuple[int, int]]:
 
 
 def _target(plan: Plan, cells: Cells) -> Floats:
-    return np.zeros(len(cells)) if plan.selection.target is None else cells.numbers(plan.selection.target)
+    outcome = plan.selection.outcome
+    return np.zeros(len(cells)) if outcome is None else cells.numbers(outcome.name)
 
 
-@answers(Means)
+@answers(Means, over_own_columns)
 def means(site: Site, request: Means) -> Answer:
     plan = request.plan
 
@@ -177,7 +181,7 @@ def means(site: Site, request: Means) -> Answer:
     def weighted(part: Rows) -> dict[str, Any]:
         w, offsets = (
             np.full(len(part.train), v) if each is None else each[part.train]
-            for each, v in ((part.weights, 1.0), (part.offsets, 0.0))
+            for each, v in ((part.row_weights, 1.0), (part.offsets, 0.0))
         )
         return {"weighted": [w.sum(), w @ part.target(part.train), w @ offsets]}
 
@@ -188,7 +192,7 @@ def means(site: Site, request: Means) -> Answer:
     )
 
 
-@answers(Spread)
+@answers(Spread, over_own_columns)
 def spread(site: Site, request: Spread) -> Answer:
     """A missing cell is filled with the mean, so it deviates by nothing."""
     plan = request.plan
@@ -212,7 +216,7 @@ def spread(site: Site, request: Spread) -> Answer:
         return dict(
             zip(
                 ("totals", "squares"),
-                zip(*each, of_values(_target(plan, cells), plan.offset), strict=True),
+                zip(*each, of_values(_target(plan, cells), plan.target_centre), strict=True),
                 strict=True,
             )
         )
@@ -220,22 +224,24 @@ def spread(site: Site, request: Spread) -> Answer:
     return Answer(fold(sums_of, site.rows(plan.selection).cells()))
 
 
-@answers(CountsBelow)
+@answers(CountsBelow, over_own_columns)
 def counts_below(site: Site, request: CountsBelow) -> Answer:
-    plan, rows = request.plan, site.rows(request.plan.selection)
+    plan = request.plan
+    rows = site.rows(request.plan.selection)
     scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
     counts = [
-        count_below((np.nan_to_num(term.values(cells), nan=fill) for cells in rows.cells()), edges, request.least)
+        count_below((np.nan_to_num(term.values(cells), nan=fill) for cells in rows.cells()), edges, site.min_count)
         for (term, fill), edges in zip(scaled, request.thresholds, strict=True)
     ]
     return Answer({"counts": counts})
 
 
-@answers(Finish)
+@answers(Finish, plumbing)
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("keys", "salt", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
     agree.cache_clear()
-    outcome, name = request, request.analysis
+    outcome = request
+    name = request.analysis
     if request.status == 0 and request.message:
         site.say(request.message)
     if request.model is not None and site.out is not None:
@@ -248,6 +254,8 @@ def finish(site: Site, request: Finish) -> Answer:
     if name is None:
         site.finished = outcome
     else:
+        ending = f"failed. {request.message}" if request.status else "has finished."
+        site.announce(f"Analysis '{name}' {ending}")
         site.greeted = False  # so the next analysis keeps the table
         if outcome is not request:
             site.say(outcome.message)
@@ -255,9 +263,9 @@ def finish(site: Site, request: Finish) -> Answer:
 
 
 def _keep_model(site: Site, folder: Path, request: Finish) -> Path:
-    model = ModelFile.from_json((request.model or b"").decode(errors="replace"), "The server's model")
+    model = parse_model(request.model or b"", "The server's model")
     model.sites |= {site.name: request.own} if request.own else {}
-    text = model.to_json().encode()
+    text = model.to_json()
     paths = (folder / ("model.json" if number == 1 else f"model-{number}.json") for number in count(1))
     path = next(path for path in paths if site.overwrite or not path.exists() or path.read_bytes() == text)
     write_atomically(path, text)

@@ -1,15 +1,20 @@
 """Transfer: the source's model teaches through the overlap, and the learner decides how far to trust it."""
 
+from functools import partial
+
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.design.matrix import Block, Design
-from silofit_client.design.rows import Rows
+from silofit_client.answers.footprint import Footprint, Headcount, OptionalPart, over_the_rows
+from silofit_client.rows.matrix import Design
+from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
+from silofit_common.design.outcome import NumericOutcome
 from silofit_common.design.plan import Plan
 from silofit_common.maths.shrinkage import Candidate, blend, ridge_from_gram, shrinkage_path
-from silofit_common.protocol.joined import Learn, Lesson, Teach, Teaching
+from silofit_common.statistics.joined import Learn, Lesson, Teach, Teaching
 
 TRUST_GRID = np.linspace(0.0, 1.5, 7)
 FEWEST_LABELS = 5
@@ -20,15 +25,27 @@ def _on_overlap(site: Site, plan: Plan) -> Block:
     return site.design(plan.but(selection=plan.selection.but(matched=True))).whole
 
 
-@answers(Teach)
+def _teach_footprint(site: Site, request: Teach) -> Footprint:
+    def outside_the_overlap() -> int:
+        """The means over all the rows and over the overlap differ by just these."""
+        selection = request.plan.selection
+        return len(site.rows(selection).train) - len(site.rows(selection.but(matched=True)).train)
+
+    outside = Headcount(outside_the_overlap, "too few rows lie outside the overlap", may_be_nobody=True)
+    return over_the_rows(site, request).but(overlap=request.plan, headcounts=(outside,))
+
+
+@answers(Teach, _teach_footprint)
 def teach(site: Site, request: Teach) -> Answer:
     """Fit ridge to all the source's labelled rows. The weights stay here."""
     design = site.design(request.plan).whole
-    weights = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
-    site.memory.keep("teacher", {"weights": weights.tobytes()})
+    coefficients = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
+    site.memory.keep("teacher", {"weights": coefficients.tobytes()})
     overlap = _on_overlap(site, request.plan)
     norms = np.linalg.norm(teacher_columns(site, overlap), axis=1)
-    return Answer(clear=Teaching(mean=float(overlap.y.mean()) + request.plan.offset, norms=tuple(norms.tolist())))
+    return Answer(
+        clear=Teaching(mean=float(overlap.y.mean()) + request.plan.target_centre, norms=tuple(norms.tolist()))
+    )
 
 
 def teacher_columns(site: Site, overlap: Block) -> Floats:
@@ -39,21 +56,30 @@ def teacher_columns(site: Site, overlap: Block) -> Floats:
 
 def _taught_weights(centred: Floats, request: Learn) -> Floats:
     """The scores give a direction with little noise. The labels then undo the shrinkage that all scores have."""
-    gram, rows = centred.T @ centred, len(centred)
-    (with_scores, with_labels), (score_norm, label_norm) = request.cross, request.teaching.norms
-    weights = ridge_from_gram(gram, with_scores, score_norm**2, rows)
-    weights *= np.clip(weights @ with_labels / (weights @ gram @ weights or 1.0), 0.0, MOST_STRETCH)
-    left = label_norm**2 - 2 * weights @ with_labels + weights @ gram @ weights
-    return weights + ridge_from_gram(gram, with_labels - gram @ weights, float(left), rows)
+    gram = centred.T @ centred
+    rows = len(centred)
+    (with_scores, with_labels) = request.cross
+    (score_norm, label_norm) = request.teaching.norms
+    coefficients = ridge_from_gram(gram, with_scores, score_norm**2, rows)
+    coefficients *= np.clip(coefficients @ with_labels / (coefficients @ gram @ coefficients or 1.0), 0.0, MOST_STRETCH)
+    left = label_norm**2 - 2 * coefficients @ with_labels + coefficients @ gram @ coefficients
+    return coefficients + ridge_from_gram(gram, with_labels - gram @ coefficients, float(left), rows)
 
 
-@answers(Learn)
+def _learn_footprint(site: Site, request: Learn) -> Footprint:
+    with_outcome = request.plan.selection.but(outcome=NumericOutcome(name=request.target))
+    own_labels = Footprint(reads=with_outcome, labelled=partial(labelled_rows, site, request))
+    return Footprint(overlap=request.plan, optional=(OptionalPart(own_labels, {"own_labels": False}),))
+
+
+@answers(Learn, _learn_footprint)
 def learn(site: Site, request: Learn) -> Answer:
-    plan, overlap = request.plan, _on_overlap(site, request.plan)
+    plan = request.plan
+    overlap = _on_overlap(site, request.plan)
     means = overlap.z.mean(axis=0)
     taught = _taught_weights(overlap.z - means, request)
     intercept = request.teaching.mean - float(means @ taught)
-    lesson = Lesson(intercept=intercept, weights=taught, labels=0, trust=1.0, rmse=None, rmse_alone=None)
+    lesson = Lesson(intercept=intercept, coefficients=taught, labels=0, trust=1.0, rmse=None, rmse_alone=None)
     if request.own_labels and (rows := labelled_rows(site, request)) and len(rows.train) >= FEWEST_LABELS:
         lesson = _weigh_against_labels(intercept, taught, Design(rows, rows.train, plan).whole)
     return Answer(clear=lesson)
@@ -62,7 +88,9 @@ def learn(site: Site, request: Learn) -> Answer:
 def labelled_rows(site: Site, request: Learn) -> Rows | None:
     selection = request.plan.selection
     return (
-        site.rows(selection.but(target=request.target)) if request.target in site.table(selection.id_column) else None
+        site.rows(selection.but(outcome=NumericOutcome(name=request.target)))
+        if request.target in site.table(selection.id_column)
+        else None
     )
 
 
@@ -78,7 +106,7 @@ def _weigh_against_labels(intercept: float, taught: Floats, labelled: Block) -> 
     best, shares = blend(candidates, len(labelled), np.append(len(candidates) - 1.0, np.ones(len(candidates) - 1)))
     return Lesson(
         intercept=best.intercept,
-        weights=best.weights,
+        coefficients=best.coefficients,
         labels=len(labelled),
         trust=float(shares @ np.append(1.0, np.repeat(TRUST_GRID, len(paths[0])))),
         rmse=best.error**0.5,

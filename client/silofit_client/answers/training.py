@@ -8,21 +8,22 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.design.matrix import Block, Design, fold
+from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, with_gradient
+from silofit_client.rows.matrix import Design, fold
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
 from silofit_common.arrays import Floats
-from silofit_common.losses.family import Family
-from silofit_common.losses.loss import Loss
+from silofit_common.design.block import Block
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import FaultError
-from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
 from silofit_common.seeds import generator
+from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
 
 LARGEST_STREAMED_BATCH = 512  # a block has at least this many rows
 
 
-@answers(Curvature)
+@answers(Curvature, over_the_rows)
 def curvature(site: Site, request: Curvature) -> Answer:
     bound = site.design(request.plan).curvature(request.batch_size)
     marks = np.zeros(len(CURVATURE_GRID))
@@ -30,10 +31,18 @@ def curvature(site: Site, request: Curvature) -> Answer:
     return Answer({"marks": marks})
 
 
-@answers(Measure)
+def _measure_footprint(site: Site, request: Measure) -> Footprint:
+    if not request.gradient:
+        return at_a_fit(site, request)
+    if request.thresholds:
+        return with_gradient(site, request, first_at="unknown")
+    return with_gradient(site, request, first_at="fit" if request.curvature else "mean")
+
+
+@answers(Measure, _measure_footprint)
 def measure(site: Site, request: Measure) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        eta = block.eta(request.weights)
+        eta = block.eta(request.coefficients)
         return {
             "rows": len(block),
             "loss": block.weigh(request.loss.value(block.y, eta)).sum(),
@@ -41,11 +50,12 @@ def measure(site: Site, request: Measure) -> Answer:
             "curvature": block.weigh(request.loss.curvature(block.y, eta)).sum() if request.curvature else (),
         }
 
-    design, keep = site.design(request.plan), site.in_fold(request.plan, request.fold)
-    sizes = (np.abs(block.residuals(request.weights)) for block in design.blocks(keep, as_built=design.has_codes))
+    design = site.design(request.plan)
+    keep = site.in_fold(request.plan, request.fold)
+    sizes = (np.abs(block.residuals(request.coefficients)) for block in design.blocks(keep, as_built=design.has_codes))
     return Answer(
         fold(sums_of, design.blocks(keep, as_built=design.has_codes))
-        | {"below": count_below(sizes, request.thresholds, request.least)}
+        | {"below": count_below(sizes, request.thresholds, site.min_count)}
     )
 
 
@@ -55,35 +65,50 @@ def check_streamed_batch(request: Train) -> None:
         raise FaultError("input", f"{reason}. Lower --batch-size, or use --strategy fedsgd")
 
 
-@answers(Train)
+def _train_footprint(site: Site, request: Train) -> Footprint:
+    def feasible() -> None:
+        if site.rows(request.plan.selection).large:
+            check_streamed_batch(request)
+
+    batch_size = 0 if request.controls else request.batch_size  # a control variate is a gradient over all the rows
+    first_at = "unknown" if request.thresholds else "mean"
+    return with_gradient(site, request, batch_size=batch_size, first_at=first_at).but(feasible=feasible)
+
+
+@answers(Train, _train_footprint)
 def train_locally(site: Site, request: Train) -> Answer:
-    design, loss, step = site.design(request.plan), request.loss, request.step
-    rows, batch_size = len(design), min(request.batch_size or len(design), len(design))
+    design = site.design(request.plan)
+    loss = request.loss
+    step = request.step
+    rows = len(design)
+    batch_size = min(request.batch_size or len(design), len(design))
     if not design.fits:
         check_streamed_batch(request)
 
     def blocks() -> Iterable[Block]:
         return [design.whole] if design.fits else design.blocks()
 
-    def gradient_at(weights: Floats, at: Loss) -> Floats:
-        return np.asarray(sum(b.weigh(at.gradient(b.y, b.eta(weights))) @ b.z for b in blocks()))
+    def gradient_at(coefficients: Floats, at: Loss) -> Floats:
+        return np.asarray(sum(b.weigh(at.gradient(b.y, b.eta(coefficients))) @ b.z for b in blocks()))
 
     if request.reach:
         safe = 1 / (max(_curvature(design, blocks(), request, batch_size), 1e-300) / step + request.mu)
         step = min(safe, request.reach * step * batch_size / (request.epochs * rows))
-    drift, control = request.pooled_gradient, np.zeros(0)
+    drift = request.pooled_gradient
+    control = np.zeros(0)
     if controls := request.controls:
         own = np.zeros_like(controls.pooled)
         if site.name in controls.last:
             point = controls.points[controls.last[site.name]]
             own = gradient_at(point[:-1], loss.rescaled(float(point[-1]))) / rows
-        drift, control = controls.pooled - own, gradient_at(request.weights, loss) - rows * own
+        drift = controls.pooled - own
+        control = gradient_at(request.coefficients, loss) - rows * own
     descent = Descent(
         loss=loss,
         step=step,
         batch_size=batch_size,
         penalty=Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
-        anchor=request.weights,
+        anchor=request.coefficients,
         mu=request.mu,
         drift=drift,
         device=site.device,
@@ -91,35 +116,38 @@ def train_locally(site: Site, request: Train) -> Answer:
 
     def descent_on(block: Block) -> Descent:
         corrects = request.pooled_gradient is not None
-        return replace(descent, baseline=loss.gradient(block.y, block.eta(request.weights))) if corrects else descent
+        return (
+            replace(descent, baseline=loss.gradient(block.y, block.eta(request.coefficients))) if corrects else descent
+        )
 
     random = generator(request.plan.selection.seed, "train", site.name, request.round)
-    epochs, backend = request.stragglers.get(site.name, request.epochs), site.backend or request.backend
+    epochs = request.stragglers.get(site.name, request.epochs)
+    backend = site.backend or request.backend
     if request.any_backend and not site.backend and not is_installed(backend):
         backend = "numpy"
     if design.fits:
-        weights, partial = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
+        coefficients, partial = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
     else:
         pieces = ((block, descent_on(block)) for _ in range(epochs) for block in design.shuffled(random))
-        weights, partial = train_in_blocks(backend, pieces, request.weights, random, request.budget)
+        coefficients, partial = train_in_blocks(backend, pieces, request.coefficients, random, request.budget)
     sums = {
         "rows": rows,
-        "loss": sum(block.weigh(loss.value(block.y, block.eta(request.weights))).sum() for block in blocks()),
+        "loss": sum(block.weigh(loss.value(block.y, block.eta(request.coefficients))).sum() for block in blocks()),
         "below": count_below(
-            (np.abs(b.residuals(request.weights)) for b in blocks()), request.thresholds, request.least
+            (np.abs(b.residuals(request.coefficients)) for b in blocks()), request.thresholds, site.min_count
         ),
         "control": control,
     }
-    return Answer(sums | {"weights": rows * weights}, Effort(partial=partial))
+    return Answer(sums | {"weights": rows * coefficients}, Effort(partial=partial))
 
 
 def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:
     """In units of 1/step. A family's curvature depends on the fit, so it is taken where the round starts."""
-    if not isinstance(request.loss, Family):
+    if not request.loss.family:
         return design.curvature(batch_size)
     total = largest = 0.0
     for block in blocks:
-        each = np.maximum(request.loss.information(block.y, block.eta(request.weights)) * request.step, 0.5)
+        each = np.maximum(request.loss.information(block.y, block.eta(request.coefficients)) * request.step, 0.5)
         total += each.sum()
         largest = max(largest, block.weigh(each * np.einsum("ij,ij->i", block.z, block.z)).max(initial=0.0))
     return float(design.curvature(0) * total / len(design) + largest / batch_size)

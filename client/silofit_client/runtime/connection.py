@@ -16,7 +16,7 @@ from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
-from silofit_common.protocol import PROTOCOL, flower, transport
+from silofit_common.wire import PROTOCOL, flower, transport
 
 RETRY_SECONDS = 0.1
 DIAGNOSE_EVERY = 10.0
@@ -73,7 +73,9 @@ def _refusal(dial: Dial, error: grpc.RpcError) -> str | None:
 
 class Connection:
     def __init__(self, app: ClientApp, dial: Dial, tell: Say = say) -> None:
-        self._app, self._dial, self._tell = app, dial, tell
+        self._app = app
+        self._dial = dial
+        self._tell = tell
         self._process = secrets.token_hex(16)
         self._context = Context(flower.RUN_ID, flower.node_id(dial.name), {}, RecordDict(), {})
         self._alone_since = self._diagnosed_at = time.monotonic()
@@ -131,12 +133,14 @@ class Connection:
 
     def _judge(self, error: grpc.RpcError) -> None:
         """Raise if dialling again cannot help."""
-        dial, now = self._dial, time.monotonic()
+        dial = self._dial
+        now = time.monotonic()
         patience = dial.wait or float("inf")
         if dial.stays and error.code() == grpc.StatusCode.NOT_FOUND:
             if self._trouble != (trouble := f"{_refusal(dial, error)} Waiting for the next run."):
                 self._tell(trouble)
-            self._trouble, self._alone_since = trouble, now
+            self._trouble = trouble
+            self._alone_since = now
             time.sleep(1.0)
             return
         if error.code() == grpc.StatusCode.ALREADY_EXISTS:
@@ -144,11 +148,13 @@ class Connection:
             patience = min(patience, 3 * dial.keepalive + 1)
         out_of_time = now - self._alone_since > patience
         if refusal := _refusal(dial, error):
-            trouble, final = refusal, error.code() != grpc.StatusCode.ALREADY_EXISTS
+            trouble = refusal
+            final = error.code() != grpc.StatusCode.ALREADY_EXISTS
         elif out_of_time or now - self._diagnosed_at >= DIAGNOSE_EVERY:
             self._diagnosed_at = now
             finding = diagnose(dial.address, dial.kit)
-            trouble, final = finding.text, finding.final
+            trouble = finding.text
+            final = finding.final
         else:
             return
         if final or out_of_time:

@@ -5,11 +5,14 @@ import ssl
 from dataclasses import dataclass
 
 from silofit_common.crypto.kit import CERT_FILE, KEY_FILE, Kit, is_current
-from silofit_common.protocol.transport import split_address
+from silofit_common.wire.transport import split_address
 
 TIMEOUT = 3.0
 # OpenSSL's verification codes.
-NOT_YET_VALID, EXPIRED, WRONG_HOST, WRONG_IP = 9, 10, 62, 64
+NOT_YET_VALID = 9
+EXPIRED = 10
+WRONG_HOST = 62
+WRONG_IP = 64
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from flwr.clientapp.typing import Mod
 
 from silofit_client.app import client_app
-from silofit_client.release.gate import Gate
+from silofit_client.gate.gate import Gate
 from silofit_client.runtime.connection import Connection, Dial
 from silofit_common.console import Say
-from silofit_common.protocol.survey import Finish
+from silofit_common.statistics.survey import Finish
 
 
 def serve_one_run(gate: Gate, dial: Dial, tell: Say, mods: Sequence[Mod] = ()) -> Finish:

@@ -55,7 +55,8 @@ def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
         }
         with pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16) as opened:
             schema = opened.schema_arrow
-            names, first = [*schema.names, *fixed], first or [*schema.names, *fixed]
+            names = [*schema.names, *fixed]
+            first = first or [*schema.names, *fixed]
             if odd := set(names) ^ set(first):
                 raise InputError(f"{file} differs from the folder's first file in the column '{min(odd)}'.")
             categories = pandas_categories(schema)

@@ -44,7 +44,8 @@ def interpret(
         if not stored[index].verbatim
     }
     marks = marks_shown(spelled.values(), seen_point)
-    mark, columns = options.decimal or (min(marks) if len(marks) == 1 else None), []
+    mark = options.decimal or (min(marks) if len(marks) == 1 else None)
+    columns = []
     for index, each in enumerate(stored):
         if each.verbatim:
             cells = texts[index]
@@ -70,7 +71,8 @@ def _for_words(options: ReadOptions) -> set[str]:
 
 def _with_markers(column: Column, texts: Any, options: ReadOptions) -> Column:
     """Numbers that are markers go missing, and among words, markers that are meant as levels come back."""
-    was_missing, remarks = column.is_missing, list(column.remarks)
+    was_missing = column.is_missing
+    remarks = list(column.remarks)
     spelled = (marker.replace(",", ".") for marker in options.missing_markers)
     column = column.without([marker for marker in spelled if as_number(marker) is not None])
     marked = int(column.is_missing.sum() - was_missing.sum())

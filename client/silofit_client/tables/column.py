@@ -153,7 +153,8 @@ class Column:
 
         What becomes of a cell never depends on another cell, which noise could not hide.
         """
-        column, coded = self, self.coded
+        column = self
+        coded = self.coded
         for where, new in [(self.holding(old), new) for old, new in changes.items()]:
             if self.coded is not None:
                 new, code = self._label_and_code(new)
@@ -170,7 +171,8 @@ class Column:
         return value, next((code for code, label in self.value_labels.items() if key(label) == key(value)), None)
 
     def with_value(self, where: Flags, value: str) -> "Column":
-        number, words = as_number(value), self.words
+        number = as_number(value)
+        words = self.words
         if value and number is None:
             words = pc.if_else(where, value, pa.nulls(len(where), pa.string()) if words is None else words)
         elif words is not None:

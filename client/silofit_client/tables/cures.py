@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.table import Table
-from silofit_common.design.plan import Cleaning
+from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import by_column, recodings
+from silofit_common.fields import by_column, recodings
 from silofit_common.names import counted, key, tidy
 
 
@@ -34,11 +34,9 @@ def cured(table: Table, options: ReadOptions) -> Table:
 
 def cleaned(table: Table, cleaning: Cleaning, na: tuple[str, ...] = ()) -> Table:
     """The table as a job sees it. A factor applies last, so that a missing code is the one in the file."""
-    codes, changes, cased = (
-        by_column((*cleaning.na, *na)),
-        recodings(cleaning.recode),
-        set(map(key, cleaning.keep_case)),
-    )
+    codes = by_column((*cleaning.na, *na))
+    changes = recodings(cleaning.recode)
+    cased = set(map(key, cleaning.keep_case))
     columns = {}
     for name, column in table.columns.items():
         column = replace(column, cased=True) if name in cased else column

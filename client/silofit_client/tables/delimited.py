@@ -48,7 +48,8 @@ class _Plain:
         if np.fmax.reduce(np.abs(self.pieces[-1]), initial=0.0) >= LONG:
             raise ValueError("a float would lose digits")
         if self.either_way and pc.match_substring(cells, ".").true_count:
-            self.dotted, self.either_way = True, reads_either_way(cells)
+            self.dotted = True
+            self.either_way = reads_either_way(cells)
 
 
 def read_delimited(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
@@ -56,7 +57,8 @@ def read_delimited(path: Path, options: ReadOptions, is_verbatim: Callable[[str]
     layout = find_layout(path, options)
     names = {index: name for index, name in enumerate(layout.header.names) if name}
     plain = {index: _Plain() for index, name in names.items() if not is_verbatim(name)}
-    places, notes = [np.zeros(0, np.int64)], list(layout.header.notes)
+    places = [np.zeros(0, np.int64)]
+    notes = list(layout.header.notes)
     for cells, numbers in _batches(layout, notes):
         places.append(numbers)
         for index in list(plain):
@@ -86,7 +88,8 @@ def read_delimited(path: Path, options: ReadOptions, is_verbatim: Callable[[str]
 
 def _batches(layout: Layout, notes: list[str]) -> Iterator[tuple[list[Any], Ints]]:
     """The trimmed cells of the rows that are not blank, with their row numbers."""
-    first, remarks = layout.lines_above + 1, list[tuple[int, int]]()
+    first = layout.lines_above + 1
+    remarks = list[tuple[int, int]]()
     for chunk, is_whole in _chunks(layout):
         cells = [trimmed(column) for column in _split(layout, chunk, first, remarks)]
         numbers = np.arange(first, first + len(cells[0]))
@@ -94,7 +97,8 @@ def _batches(layout: Layout, notes: list[str]) -> Iterator[tuple[list[Any], Ints
             _refuse_runaway_cells(layout, column, numbers)
         if not is_whole:
             raise _open_quote(layout, int(numbers[-1]))
-        keep, first = np.logical_or.reduce([flags(pc.not_equal(column, "")) for column in cells]), first + len(numbers)
+        keep = np.logical_or.reduce([flags(pc.not_equal(column, "")) for column in cells])
+        first = first + len(numbers)
         if remarks and remarks[0][0] < numbers[keep].max(initial=0):
             raise _ragged(layout, *remarks[0])
         yield (cells if keep.all() else [column.filter(keep) for column in cells]), numbers[keep]
@@ -121,7 +125,8 @@ def _chunks(layout: Layout) -> Iterator[tuple[str, bool]]:
 
 def _split(layout: Layout, chunk: str, first: int, remarks: list[tuple[int, int]]) -> list[Any]:
     """A row of another width is blank, or a remark that may yet prove to be below the table, or an error."""
-    fields, held = [str(index) for index in range(len(layout.header.names))], pa.BufferOutputStream()
+    fields = [str(index) for index in range(len(layout.header.names))]
+    held = pa.BufferOutputStream()
     held.write(chunk.encode())  # in Arrow's own memory, so that its threads never need the interpreter
     try:
         table = pyarrow.csv.read_csv(
@@ -160,7 +165,8 @@ def _open_quote(layout: Layout, row: int) -> InputError:
 
 def _refuse_runaway_cells(layout: Layout, cells: Any, numbers: Ints) -> None:
     """A quote that is never closed turns the rows after it into one cell."""
-    others, lengths = len(layout.header.names) - 1, pc.binary_length(cells)
+    others = len(layout.header.names) - 1
+    lengths = pc.binary_length(cells)
     if (longest := pc.max(lengths).as_py() or 0) <= 2 * others:
         return
     separator = re.escape(layout.separator)
@@ -175,7 +181,9 @@ def delimited_batches(
     path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]
 ) -> Iterator[tuple[Table, list[Any]]]:
     """Each chunk as a table, with its cells as they are spelled."""
-    layout, notes, seen_point = find_layout(path, options), list[str](), False
+    layout = find_layout(path, options)
+    notes = list[str]()
+    seen_point = False
     names = {index: name for index, name in enumerate(layout.header.names) if name}
     marks: dict[str, str] = {}
     for cells, places in _batches(layout, notes):

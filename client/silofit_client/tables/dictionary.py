@@ -47,18 +47,19 @@ class Entry(BaseModel):
     def breaches(self, table: Table, column: Column) -> list[str]:
         name = column.name
         if self.type == "number" and (wrong := column.is_word & (column.coded is None)).any():
-            trouble, cure = "is not a number", f"Give --recode {name}:OLD=NEW or --na"
+            trouble = "is not a number"
+            cure = f"Give --recode {name}:OLD=NEW or --na"
         elif self.type == "date" and column.kind not in ("date", "empty"):
             return [f"Column '{name}' should hold dates."]
         elif self.levels is not None:
             wrong = ~np.isin(column.categories.codes, [-1, *map(column.categories.code_of, self.levels)])
-            trouble, cure = f"is not among the levels {listing(self.levels)}", f"Give --recode {name}:OLD=NEW or --na"
+            trouble = f"is not among the levels {listing(self.levels)}"
+            cure = f"Give --recode {name}:OLD=NEW or --na"
         else:
-            low, high = -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
-            wrong, trouble = (
-                (column.numbers < low) | (column.numbers > high),
-                f"is outside {low:g} to {high:g} {self.unit}",
-            )
+            low = -math.inf if self.min is None else self.min
+            high = math.inf if self.max is None else self.max
+            wrong = (column.numbers < low) | (column.numbers > high)
+            trouble = f"is outside {low:g} to {high:g} {self.unit}"
             cure = f"For another unit give --multiply {name}=FACTOR, and for a missing code --na"
         if not wrong.any():
             return []
@@ -73,7 +74,8 @@ def _widened(low: float, high: float) -> tuple[float, float]:
     """Room for other sites' values, and round figures, so that the range shows nobody's own."""
     reach = (high - low) / 2 or abs(high) or 1.0
     step = 10.0 ** math.floor(math.log10(reach))
-    below, above = math.floor((low - reach) / step) * step, math.ceil((high + reach) / step) * step
+    below = math.floor((low - reach) / step) * step
+    above = math.ceil((high + reach) / step) * step
     return float(f"{max(below, 0.0) if low >= 0 else below:.12g}"), float(f"{above:.12g}")
 
 

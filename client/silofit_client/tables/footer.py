@@ -21,7 +21,8 @@ MOST_FIGURE_ROWS = 12
 
 def without_remarks(table: Table) -> Table:
     """Leave out last rows that hold one text alone, if they follow a blank row or end a column of numbers."""
-    columns, end = list(table.columns.values()), len(table)
+    columns = list(table.columns.values())
+    end = len(table)
     while end > 1 and len(table) - end < 20 and _is_remark(table, end - 1):
         end -= 1
     among_words = any(column.is_word[end:].any() and column.is_word[:end].any() for column in columns)
@@ -52,7 +53,8 @@ def without_totals(table: Table, earlier: Earlier | None = None) -> Table:
 
     A label alone may be an honest level, as in a total hip.
     """
-    last, rows = len(table) - 1, range(max(len(table) - MOST_FIGURE_ROWS, 0), len(table))
+    last = len(table) - 1
+    rows = range(max(len(table) - MOST_FIGURE_ROWS, 0), len(table))
     labelled = {
         row: [c for c in table.columns.values() if _is_label(c, row) and not (earlier and earlier.has(c, row))]
         for row in rows
@@ -100,7 +102,8 @@ def _agreeing(table: Table, end: int, row: int, earlier: Earlier | None, labelle
     found = 0
     with np.errstate(invalid="ignore", over="ignore"):
         for name, numbers in numeric.items():
-            above, value = numbers[:end], numbers[row]
+            above = numbers[:end]
+            value = numbers[row]
             if sums or np.count_nonzero(np.abs(above) > 0) >= 2:
                 varies = labelled and np.nanmin(above) < np.nanmax(above)
                 is_mean = varies and _is_near(value, float(np.nanmean(above)), 1e-3)

@@ -1,4 +1,4 @@
-"""Finding the header among the first rows of a sheet or a text file."""
+"""Result the header among the first rows of a sheet or a text file."""
 
 import re
 from collections import Counter
@@ -41,7 +41,8 @@ def column_name(cell: str) -> str:
 
 def find_header(rows: Sequence[Row], origin: str, options: ReadOptions, quoted: bool = False) -> Header:
     """`quoted` says that every line starts with a quote."""
-    given, notes = options.header_row, []
+    given = options.header_row
+    notes = []
     if given is not None and not (given <= len(rows) and filled(rows[given - 1])):
         raise InputError(f"--header-row {given}: that row of {origin} is empty.")
     width, _ = usual_width(rows[(given or 1) - 1 :])

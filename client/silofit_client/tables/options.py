@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from silofit_common.errors import InputError
-from silofit_common.job import by_column, recodings
+from silofit_common.fields import by_column, recodings
 from silofit_common.names import suggestion
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!")

@@ -19,9 +19,9 @@ from silofit_client.tables.database import Database
 from silofit_client.tables.footer import Earlier, without_remarks, without_totals
 from silofit_client.tables.options import MISSING_MARKERS, PARQUET_ENDINGS, ReadOptions
 from silofit_client.tables.table import Table
-from silofit_common.design.plan import Cleaning
+from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
-from silofit_common.job import by_column
+from silofit_common.fields import by_column
 from silofit_common.names import key
 
 # Each reader is imported on first use. A file with any other ending is read as text.
@@ -75,12 +75,11 @@ class Source:
             return self
         if isinstance(self.data, Table):  # its markers and marks are dealt with, and its factors are still to apply
             factors = tuple(f"{c.name}={c.factor}" for c in self.data.columns.values() if c.factor != 1)
-            table, options = (
-                self.data.to_arrow(),
-                ReadOptions(decimal=".", not_missing=(*MISSING_MARKERS[1:], "."), multiply=factors),
-            )
+            table = self.data.to_arrow()
+            options = ReadOptions(decimal=".", not_missing=(*MISSING_MARKERS[1:], "."), multiply=factors)
         else:
-            table, options = as_arrow(self.data, self.label), self.options
+            table = as_arrow(self.data, self.label)
+            options = self.options
         with pa.ipc.new_file(path := folder / "table.silofit-table", table.schema) as file:
             file.write_table(table.unify_dictionaries())
         return Source(path, options)
@@ -99,7 +98,8 @@ class Source:
         return cured(_read_file(self.path, self.options, is_verbatim), self.options)
 
     def _verbatim(self, names: Collection[str]) -> Callable[[str], bool]:
-        wanted, new_names = set(map(key, names)), by_column(self.options.rename)
+        wanted = set(map(key, names))
+        new_names = by_column(self.options.rename)
         return lambda name: key(new_names.get(key(name), [name])[-1]) in wanted
 
     @property
@@ -125,7 +125,9 @@ class Source:
         from silofit_client.tables.delimited import delimited_batches
         from silofit_client.tables.typed import read_frame
 
-        path, start, is_verbatim = self.path, 0, self._verbatim(())
+        path = self.path
+        start = 0
+        is_verbatim = self._verbatim(())
         with _damage_named(path or self.label, self.options):
             if path and self._reader == READERS[".csv"]:
                 ahead: Iterator[Any] = chain(delimited_batches(path, self.options, is_verbatim), [None])

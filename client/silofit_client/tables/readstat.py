@@ -25,7 +25,8 @@ READERS: dict[str, Callable[..., Any]] = {
 
 
 def as_table(path: Path, encoding: str | None) -> Any:
-    read, given = READERS[path.suffix.lower()], {"output_format": "dict", "encoding": encoding}
+    read = READERS[path.suffix.lower()]
+    given = {"output_format": "dict", "encoding": encoding}
     _, about = read(path, metadataonly=True, **given)
     check_cells(path, (about.number_rows or 0) * about.number_columns)
     cells, about = read(path, **given)

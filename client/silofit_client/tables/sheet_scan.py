@@ -43,7 +43,10 @@ def sheet_parts(path: Path) -> dict[str, str]:
 
 
 def scan_sheet(path: Path, part: str) -> Scan:
-    scan, filled, lowest, widest = Scan(), 0, (0, b"A"), (0, b"A", b"1")
+    scan = Scan()
+    filled = 0
+    lowest = (0, b"A")
+    widest = (0, b"A", b"1")
     with zipfile.ZipFile(path) as archive, archive.open(part) as stream:
         rest = b""
         while text := rest + (fresh := stream.read(2**22)):

@@ -60,7 +60,8 @@ class Spelled:
     @property
     def mark(self) -> str | None:
         """The decimal mark that this column shows, if it shows one."""
-        point, comma = self.fits["."].sum(), self.fits[","].sum()
+        point = self.fits["."].sum()
+        comma = self.fits[","].sum()
         return None if point == comma else "." if point > comma else ","
 
     def _first_number_with(self, pattern: str) -> str | None:
@@ -83,13 +84,15 @@ class Spelled:
             problem = f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
             return Column(self.name, np.zeros(len(self.cells)), problem=problem)
         mark = mark or "."
-        numbers, is_number = np.full(len(self.cells), np.nan), self.fits[mark].copy()
+        numbers = np.full(len(self.cells), np.nan)
+        is_number = self.fits[mark].copy()
         digits = pc.replace_substring_regex(fitting := self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
         numbers[is_number] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
         named = by_text(self.cells, lambda texts: pc.index_in(pc.utf8_lower(texts), pa.array(list(_NAMED))))
         is_named = flags(named.is_valid()) & ~flags(pc.equal(self.cells, "INF"))  # in capitals, it is a level's code
         numbers[is_named] = np.array(list(_NAMED.values()))[named.filter(is_named).to_numpy()]
-        is_long, digits = np.abs(numbers) >= LONG, None
+        is_long = np.abs(numbers) >= LONG
+        digits = None
         if is_long.any():
             digits = blank_out(self.cells, ~(is_long & flags(pc.utf8_is_decimal(self.cells))))
         used = mark if pc.match_substring_regex(fitting, "[.,]").true_count else None

@@ -26,7 +26,8 @@ def read_statistical(path: Path, options: ReadOptions, is_verbatim: Callable[[st
     if worker.returncode:
         said = worker.stdout.decode(errors="replace") if worker.returncode == InputError.status else ""
         raise InputError(said or f"Cannot read {path}: it is damaged, or does not fit in this machine's memory.")
-    table, columns = pa.ipc.open_stream(worker.stdout).read_all(), []
+    table = pa.ipc.open_stream(worker.stdout).read_all()
+    columns = []
     check_names(str(path), table.column_names)
     about = json.loads(table.schema.metadata[b"about"])
     value_labels = {name: dict(pairs) for name, pairs in about["value_labels"].items()}

@@ -25,7 +25,8 @@ IsVerbatim = Callable[[str], bool]
 
 
 def check_parquet(path: Path, metadata: Any) -> None:
-    schema, groups = metadata.schema.to_arrow_schema(), map(metadata.row_group, range(metadata.num_row_groups))
+    schema = metadata.schema.to_arrow_schema()
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
     check_names(str(path), schema.names)
     check_cells(path, metadata.num_rows * len(schema))
     check_expansion(path, sum(group.total_byte_size for group in groups) - 8 * metadata.num_rows * len(schema))
@@ -82,7 +83,8 @@ def as_arrow(frame: Any, origin: str) -> Any:
     try:
         if not hasattr(frame, "items"):
             return pa.table(frame)
-        names, arrays = [str(name) for name, _ in frame.items()], [_to_arrow(cells) for _, cells in frame.items()]
+        names = [str(name) for name, _ in frame.items()]
+        arrays = [_to_arrow(cells) for _, cells in frame.items()]
     except (TypeError, ValueError) as error:
         raise InputError(f"{origin} is neither a path nor a data frame ({error}).") from None
     if len({len(array) for array in arrays}) != 1:
@@ -113,13 +115,15 @@ def _table(origin: str, stored: Iterable[Stored], rows: int, options: ReadOption
 def stored_array(
     name: str, array: Any, is_category: bool, is_verbatim: IsVerbatim, label: bytes | None = None
 ) -> Stored:
-    name, array = column_name(name), pa.chunked_array([array]) if isinstance(array, pa.Array) else array
+    name = column_name(name)
+    array = pa.chunked_array([array]) if isinstance(array, pa.Array) else array
     traits: dict[str, Any] = {"typed_category": is_category, "label": label and label.decode()}
     if pa.types.is_dictionary(array.type):
         array = pa.chunked_array([each.dictionary.take(each.indices) for each in array.chunks], array.type.value_type)
     array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if isinstance(array.type, pa.OpaqueType):  # as PostgreSQL's NUMERIC comes: in text
-        array, traits["remarks"] = array.storage, ()
+        array = array.storage
+        traits["remarks"] = ()
     kind = array.type
     if pa.types.is_duration(kind):
         days = floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])

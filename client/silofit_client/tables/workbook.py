@@ -67,7 +67,8 @@ def _fill_merged(rows: list[list[Any]], ranges: list[Any], first_row: int) -> in
     filled = 0
     for (top, left), (bottom, _) in ranges:
         for row in rows[top + 1 : bottom + 1] if first_row <= top < len(rows) and left < len(rows[top]) else ():
-            row[left], filled = rows[top][left], filled + 1
+            row[left] = rows[top][left]
+            filled = filled + 1
     return filled
 
 

@@ -19,11 +19,11 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from silofit_client.design.matrix import Block
 from silofit_common.arrays import Floats, Ints
-from silofit_common.losses.loss import Loss
+from silofit_common.design.block import Block
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import FaultError
+from silofit_common.statistics.request import FaultError
 
 # A site with a time budget looks at the clock after about this many batches.
 BATCHES_PER_LOOK = 2048
@@ -42,7 +42,7 @@ class Descent:
     device: str = "cpu"
 
 
-# Takes the steps of these rows, in this order, and returns the new weights.
+# Takes the steps of these rows, in this order, and returns the new coefficients.
 Stepper = Callable[[Floats, Ints], Floats]
 
 
@@ -67,23 +67,25 @@ def train(
     random: np.random.Generator,
     budget: float | None = None,
 ) -> tuple[Floats, bool]:
-    """The weights after E epochs from the anchor, and whether the time ran out first."""
+    """The coefficients after E epochs from the anchor, and whether the time ran out first."""
     deadline = None if budget is None else time.monotonic() + budget
-    take_steps, weights, rows = _backend(backend)(design, descent), descent.anchor, len(design)
+    take_steps = _backend(backend)(design, descent)
+    coefficients = descent.anchor
+    rows = len(design)
     stride = rows if deadline is None else BATCHES_PER_LOOK * descent.batch_size
     for epoch in range(epochs):
         order = random.permutation(rows) if descent.batch_size < rows else np.arange(rows)
         for start in range(0, rows, stride):
             if deadline is not None and (epoch or start) and time.monotonic() > deadline:
-                return weights, True
-            weights = take_steps(weights, order[start : start + stride])
-    return weights, False
+                return coefficients, True
+            coefficients = take_steps(coefficients, order[start : start + stride])
+    return coefficients, False
 
 
 def train_in_blocks(
     backend: str,
     pieces: Iterable[tuple[Block, Descent]],
-    weights: Floats,
+    coefficients: Floats,
     random: np.random.Generator,
     budget: float | None,
 ) -> tuple[Floats, bool]:
@@ -91,9 +93,9 @@ def train_in_blocks(
     deadline = math.inf if budget is None else time.monotonic() + budget
     for index, (block, descent) in enumerate(pieces):
         if index and time.monotonic() > deadline:
-            return weights, True
-        weights = _backend(backend)(block, descent)(weights, random.permutation(len(block)))
-    return weights, False
+            return coefficients, True
+        coefficients = _backend(backend)(block, descent)(coefficients, random.permutation(len(block)))
+    return coefficients, False
 
 
 @cache

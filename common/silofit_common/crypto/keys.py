@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from silofit_common.crypto.kit import Kit, common_name, is_current, is_site
-from silofit_common.protocol.masking import KeyShare
+from silofit_common.statistics.masking import KeyShare
 
 SEED_BYTES = 16
 _ECDSA = ec.ECDSA(hashes.SHA256())

@@ -14,7 +14,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from silofit_common.errors import InputError
 
-CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE = "ca.pem", "cert.pem", "key.pem", "revoked.pem"
+CA_FILE = "ca.pem"
+CERT_FILE = "cert.pem"
+KEY_FILE = "key.pem"
+REVOKED_FILE = "revoked.pem"
 
 
 def common_name(holder: x509.Certificate | x509.CertificateSigningRequest) -> str:
@@ -33,7 +36,8 @@ def is_current(certificate: x509.Certificate) -> bool:
 
 def revocations(pem: bytes, authority: x509.Certificate) -> list[x509.RevokedCertificate]:
     """Raises ValueError unless this authority signed the list."""
-    listed, public = x509.load_pem_x509_crl(pem), authority.public_key()
+    listed = x509.load_pem_x509_crl(pem)
+    public = authority.public_key()
     if (
         listed.issuer != authority.subject
         or not isinstance(public, ec.EllipticCurvePublicKey)
@@ -76,7 +80,8 @@ class Kit:
                 f"{folder} is {'the server' if site else 'a site'}'s kit. Use {'a site' if site else 'the server'}'s."
             )
         if not is_current(kit.certificate):
-            start, end = kit.certificate.not_valid_before_utc, kit.certificate.not_valid_after_utc
+            start = kit.certificate.not_valid_before_utc
+            end = kit.certificate.not_valid_after_utc
             if datetime.now(UTC) < start:
                 raise InputError(
                     f"The certificate in {folder} is not valid until {start:%Y-%m-%d %H:%M}. Check the clock."

@@ -13,7 +13,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import stream
-from silofit_common.protocol.request import Request
+from silofit_common.statistics.request import Request
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,12 @@ class Ring:
         if not (np.abs(vector) < self.largest).all():
             raise OverflowError("a value is outside the ring's range")
         scaled = np.ldexp(np.append(vector, 0.0), self.fraction_bits)
-        sizes, limbs = np.trunc(np.abs(scaled)), np.zeros((len(scaled), self.slot_bytes // 4), ">u4")
+        sizes = np.trunc(np.abs(scaled))
+        limbs = np.zeros((len(scaled), self.slot_bytes // 4), ">u4")
         for place in reversed(range(limbs.shape[1])):  # scaling by a power of two is exact, and so is this difference
             rest = np.floor(sizes * 2.0**-32)
-            limbs[:, place], sizes = sizes - rest * 2.0**32, rest
+            limbs[:, place] = sizes - rest * 2.0**32
+            sizes = rest
         biases = int.from_bytes(self._bias.to_bytes(self.slot_bytes) * len(scaled))
         total = biases + int.from_bytes(limbs.tobytes())
         limbs[scaled >= 0] = 0
@@ -59,7 +61,9 @@ class Ring:
 
     def decode(self, total: int, size: int, sites: int) -> Floats:
         """The sum of `sites` encoded vectors. Raises ValueError if a mask is left in it."""
-        data, bias, width = self.to_bytes(total, size), sites * self._bias, self.slot_bytes
+        data = self.to_bytes(total, size)
+        bias = sites * self._bias
+        width = self.slot_bytes
         slots = np.array(
             [float(int.from_bytes(data[start : start + width]) - bias) for start in range(0, len(data), width)]
         )
@@ -68,7 +72,8 @@ class Ring:
         return np.asarray(np.ldexp(slots[:-1], -self.fraction_bits))
 
 
-WIDE, NARROW = Ring(64, 256), Ring(24, 88)
+WIDE = Ring(64, 256)
+NARROW = Ring(24, 88)
 
 
 def ring_of(request: Request) -> Ring:

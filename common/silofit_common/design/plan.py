@@ -1,127 +1,32 @@
 """How a site turns its table into a design matrix. Every request carries this, so a site needs no memory of the run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
 
 from silofit_common.arrays import Floats
-from silofit_common.design.terms import Cells, Level, Number, SentTerm, Term
-from silofit_common.formula.tree import Expr
-from silofit_common.job import IdMatching, Recodings
-from silofit_common.limits import MAX_LEVELS, MAX_TERMS
-from silofit_common.packet import Array, Label, Packet, put_blob, take_blob
-from silofit_common.results.model import OFFSET
+from silofit_common.design.selection import Levels, Selection
+from silofit_common.design.terms import Cells, SentTerm, Term
+from silofit_common.fields import Label
+from silofit_common.limits import MAX_TERMS
+from silofit_common.packet import Array, Packet, put_blob, take_blob
 
-Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
-
-
-class Cleaning(Packet):
-    """What a job does to cells before it looks at them."""
-
-    na: tuple[Label, ...] = ()
-    recode: Recodings = ()
-    keep_case: tuple[Label, ...] = ()
-
-    @classmethod
-    def of(cls, job: Iterable[tuple[str, Any]]) -> Self:
-        """From the fields of a job."""
-        return cls(**{name: value for name, value in job if name in cls.model_fields})
+INTERCEPT = "(intercept)"
 
 
-Domain = Literal["any", "share", "count", "positive"]  # of a target
-
-
-class Public(Packet):
-    """What a private job declares of the columns, by the key of each name."""
-
-    bounds: dict[Label, tuple[float, float]] = {}
-    levels: dict[Label, Levels] = {}
-
-    def __hash__(self) -> int:
-        return hash(self.model_dump_json())
-
-
-class Selection(Packet):
-    """The columns and rows that a job uses. The target and each feature is a column of the table, or is `derived`."""
-
-    target: Label | None
-    features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
-    categorical: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)
-    cleaning: Cleaning = Cleaning()
-    missing: Literal["drop", "mean"] = "drop"
-    test_fraction: float = Field(default=0.0, ge=0, lt=1)
-    seed: int = 0
-    id_column: Label | None = None  # set in vertical and transfer runs only
-    match_ids: IdMatching = "strict"
-    matched: bool = False  # only the rows whose ids the other parties have too, in order of id
-    held_out: bool = False  # the held-out rows take the place of the training rows
-    derived: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS + 2)  # the offset among them
-    crossed: tuple[tuple[Label, ...], ...] = Field(default=(), max_length=MAX_TERMS)  # the features of each interaction
-    where: Expr | None = None
-    weights: Label | None = None
-    cluster: Label | None = None
-    domain: Domain = "any"
-    guarded: bool = False
-    needed: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS)  # a row has a value for these too
-    imputes: bool = False  # the missing cells that "mean" would fill are imputed
-    describes: bool = False  # for a description, which suppresses small cells where a model is refused
-    public: Public | None = None
-    by: Label | None = None  # the feature that groups a description
-
-    @cached_property
-    def trees(self) -> dict[str, Expr]:
-        return dict(self.derived)
-
-    @property
-    def has_offset(self) -> bool:
-        return OFFSET in self.trees
-
-    @property
-    def strict(self) -> bool:
-        """Whether the job goes beyond the first release's, so that its guards refuse under "warn" too."""
-        return bool(
-            self.guarded
-            or self.derived
-            or self.crossed
-            or self.where
-            or self.weights
-            or self.cluster
-            or self.needed
-            or self.imputes
-            or self.describes
-        )
-
-    def sources_of(self, *names: str | None) -> list[str]:
-        """The columns of the table behind these."""
-        each = (self.trees[name].columns if name in self.trees else [name] for name in names if name)
-        return list(dict.fromkeys(column for columns in each for column in columns))
-
-    @cached_property
-    def sources(self) -> list[str]:
-        """Every column of the table that is read."""
-        named = self.sources_of(*self.features, self.target, OFFSET if self.has_offset else None)
-        others = self.weights, self.cluster, self.id_column, *(self.where.columns if self.where else ())
-        needed = (column for _, tree in self.needed for column in tree.columns)
-        return list(dict.fromkeys([*named, *filter(None, others), *needed]))
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not {name for each in self.crossed for name in each} <= set(self.features):
-            raise ValueError("an interaction is not among the features")
-        if self.by is not None and self.by not in self.categorical:
-            raise ValueError("the groups are not a category")
-        return self
+def site_intercept(site: str) -> str:
+    return f"(intercept {site})"
 
 
 class Draw(Packet):
     """One step of chained equations: the missing cells of a feature are drawn anew from a model of it."""
 
     feature: Label
-    # For each chain, a row of weights for each class, whose log odds they give. For a number, one row for its mean.
-    weights: Array
+    # For each chain, a row of coefficients for the log odds of each class. For a number, one row for its mean.
+    coefficients: Array
     sd: Array  # for each chain, of a number
 
 
@@ -134,7 +39,7 @@ class Imputed(Packet):
 
 
 class Plan(Packet):
-    """The design is [intercept columns, (terms − centre) / scale] · rotation, and the target is y − offset."""
+    """The design is [intercept columns, (terms − centre) / scale] · rotation, and y is the outcome − target_centre."""
 
     selection: Selection
     terms: tuple[SentTerm, ...] = Field(max_length=MAX_TERMS)
@@ -142,7 +47,7 @@ class Plan(Packet):
     fill: Array
     centre: Array
     scale: Array
-    offset: float = Field(default=0.0, ge=-1e100, le=1e100)
+    target_centre: float = Field(default=0.0, ge=-1e100, le=1e100)
     intercept: bool = True
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None
@@ -158,10 +63,16 @@ class Plan(Packet):
     def width(self) -> int:
         return self.intercepts + len(self.terms) if self.rotation is None else self.rotation.shape[1]
 
+    @property
+    def coefficient_names(self) -> list[str]:
+        """In the data's units, before any rotation."""
+        intercepts = [site_intercept(site) for site in self.sites] or [INTERCEPT] * self.intercepts
+        return [*intercepts, *(term.name for term in self.terms)]
+
     @cached_property
     def is_built(self) -> bool:
         """Whether some term is more than a feature or a level."""
-        return not all(isinstance(term, Number | Level) for term in self.terms)
+        return not all(term.is_plain for term in self.terms)
 
     @cached_property
     def wire(self) -> bytes:
@@ -189,18 +100,25 @@ class Plan(Packet):
         block[first:] /= self.scale[:, None]
         return block.T if self.rotation is None else block.T @ self.rotation
 
-    def rotated(self, weights: Floats) -> Floats:
-        return weights if self.rotation is None else np.linalg.lstsq(self.rotation, weights)[0] + 0.0
+    def rotated(self, coefficients: Floats) -> Floats:
+        return coefficients if self.rotation is None else np.linalg.lstsq(self.rotation, coefficients)[0] + 0.0
 
     def to_data_units(self) -> Floats:
-        """The matrix that turns weights into intercepts and slopes in the data's units, but for the plan's offset."""
-        first, full = self.intercepts, np.eye(self.width) if self.rotation is None else self.rotation
+        """The matrix that turns coefficients into intercepts and slopes in the data's units, less `target_centre`."""
+        first = self.intercepts
+        full = np.eye(self.width) if self.rotation is None else self.rotation
         matrix = full / np.concatenate([np.ones(first), self.scale])[:, None]
         matrix[:first] -= self.centre @ matrix[first:]
         return matrix
 
-    def unrotated(self, weights: Floats) -> Floats:
-        return weights if self.rotation is None else self.rotation @ weights
+    def in_data_units(self, coefficients: Floats) -> Floats:
+        """The intercepts and the slopes that these coefficients of the design stand for."""
+        values = self.to_data_units() @ coefficients
+        values[: self.intercepts] += self.target_centre
+        return values
+
+    def unrotated(self, coefficients: Floats) -> Floats:
+        return coefficients if self.rotation is None else self.rotation @ coefficients
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,15 +1,19 @@
 """The terms of a design. Each gives one column of it, in the data's own units, from the cells of some rows."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import reduce
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, ClassVar, Protocol, Self
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import Field, model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.fields import Label
+from silofit_common.formula.tree import Expr, applied
 from silofit_common.limits import MAX_LABEL_CHARS
-from silofit_common.packet import Label, Packet
+from silofit_common.maths.piecewise import Piecewise
+from silofit_common.packet import Packet, sent_by_kind
 from silofit_common.registry import Registry
 
 
@@ -28,11 +32,27 @@ Read = tuple[str, str | None]  # a column, and the level that is looked for if i
 
 class Term(Packet):
     kind: ClassVar[str]
+    is_plain: ClassVar[bool] = False  # it is just what it reads: one number, or one level of a category
 
     @property
     def scaled(self) -> bool:
         """Whether the job's scaler applies to it."""
         return True
+
+    @property
+    def factors(self) -> tuple["Term", ...]:
+        """The terms whose product this is."""
+        return (self,)
+
+    @property
+    def number(self) -> str | None:
+        """The name of the feature, if the term is just that number."""
+        return None
+
+    @property
+    def curve_of(self) -> str | None:
+        """The name of the feature, if the term is a spline or a polynomial of it."""
+        return None
 
     @property
     @abstractmethod
@@ -46,14 +66,29 @@ class Term(Packet):
     def values(self, cells: Cells) -> Floats:
         """NaN where a cell that it needs is missing."""
 
+    def expression(self, read: Callable[[Read], Expr]) -> Expr:
+        """The same values as a tree. `read` gives the tree of each number or level that the term reads."""
+        return read(self.reads[0])
+
+
+TERMS: Registry[type[Term]] = Registry(
+    {kind.lower(): f"{__name__}:{kind}" for kind in ("Number", "Level", "Curve", "Interaction")}
+)
+# A term inside a plan, or inside another term.
+SentTerm = Annotated[Term, *sent_by_kind(Term, TERMS, "term")]
+
 
 class Number(Term):
     kind = "number"
-
+    is_plain = True
     column: Label
 
     @property
     def name(self) -> str:
+        return self.column
+
+    @property
+    def number(self) -> str:
         return self.column
 
     @property
@@ -66,7 +101,7 @@ class Number(Term):
 
 class Level(Term):
     kind = "level"
-
+    is_plain = True
     column: Label
     level: Label
 
@@ -87,56 +122,41 @@ class Level(Term):
 
 
 class Curve(Term):
-    """One column of a spline or a polynomial. Piece i starts at breaks[i − 1], and the outer pieces have no end."""
+    """One column of a spline or a polynomial. `Piecewise` explains the last three fields."""
 
     kind = "curve"
     column: Label
     label: str = Field(max_length=2 * MAX_LABEL_CHARS)
     unit: float = Field(gt=0)
     breaks: tuple[float, ...] = Field(max_length=100)
-    pieces: tuple[tuple[float, ...], ...]  # the origin, and then coefficients of (x − origin)/unit, the highest first
+    pieces: tuple[tuple[float, ...], ...]
 
     @property
     def name(self) -> str:
         return self.label
 
     @property
+    def curve_of(self) -> str:
+        return self.column
+
+    @property
     def reads(self) -> tuple[Read, ...]:
         return ((self.column, None),)
 
+    @property
+    def shape(self) -> Piecewise:
+        return Piecewise(self.unit, self.breaks, self.pieces)
+
     def values(self, cells: Cells) -> Floats:
-        x = cells.numbers(self.column)
-        origin, *powers = np.array(self.pieces).T[:, np.searchsorted(self.breaks, x, "right")]
-        x = (x - origin) / self.unit
-        return np.asarray(reduce(lambda total, each: total * x + each, powers))
+        return self.shape.at(cells.numbers(self.column))
+
+    def expression(self, read: Callable[[Read], Expr]) -> Expr:
+        return Expr(op="piecewise", args=(read(self.reads[0]),), numbers=self.shape.packed())
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        sizes = set(map(len, self.pieces))
-        if len(self.pieces) != len(self.breaks) + 1 or len(sizes) != 1 or not 3 <= min(sizes) <= 12:
-            raise ValueError("the pieces do not fit the breaks")
+        Piecewise(self.unit, self.breaks, self.pieces)
         return self
-
-
-TERMS: Registry[type[Term]] = Registry(
-    **{kind.lower(): f"{__name__}:{kind}" for kind in ("Number", "Level", "Curve", "Interaction")}
-)
-
-
-def take_term(value: Any) -> Term:
-    if isinstance(value, Term):
-        return value
-    if not isinstance(value, dict) or not isinstance(kind := value.get("kind"), str) or kind not in TERMS:
-        raise ValueError("is no kind of term that is installed here")
-    return TERMS[kind].model_validate({field: each for field, each in value.items() if field != "kind"})
-
-
-def put_term(term: Term) -> dict[str, Any]:
-    return {"kind": term.kind} | term.model_dump(mode="json")
-
-
-# A term inside a plan, or inside another term.
-SentTerm = Annotated[Term, PlainValidator(take_term), PlainSerializer(put_term)]
 
 
 class Interaction(Term):
@@ -148,6 +168,10 @@ class Interaction(Term):
         return ":".join(part.name for part in self.parts)
 
     @property
+    def factors(self) -> tuple[Term, ...]:
+        return self.parts
+
+    @property
     def reads(self) -> tuple[Read, ...]:
         return tuple(read for part in self.parts for read in part.reads)
 
@@ -157,3 +181,6 @@ class Interaction(Term):
 
     def values(self, cells: Cells) -> Floats:
         return np.asarray(reduce(np.multiply, (part.values(cells) for part in self.parts)))
+
+    def expression(self, read: Callable[[Read], Expr]) -> Expr:
+        return applied("*", *(part.expression(read) for part in self.parts))

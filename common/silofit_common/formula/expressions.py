@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from pydantic import ValidationError
 
-from silofit_common.formula.syntax import COMPARISONS, Node, parse
+from silofit_common.formula.syntax import COMPARISONS, Node, check_length, parse
 from silofit_common.formula.tree import FUNCTIONS, INFINITY, MAX_NODES, Expr, applied, column_named, constant
 from silofit_common.names import listing, spell, suggestion, tidy
 
@@ -15,6 +15,7 @@ _KNOWN = (*FUNCTIONS, "pmin", "pmax", "is.na", "ifelse", "cut", "I", *FACTORS, *
 
 
 def parse_condition(text: str) -> Expr:
+    check_length("--where", text)
     node = parse("--where", text)
     if (tree := tree_of(node)).kind not in ("truth", "column"):
         raise node.error("this is no condition. Write one such as age > 18.")
@@ -144,7 +145,8 @@ def _cut(given: dict[str, Node]) -> Expr:
     breaks = tuple(sorted(numbers_in(given["breaks"])))
     if len(breaks) < 2:
         raise given["breaks"].error("give the breaks, such as c(0, 40, Inf). Equal widths would show the extremes.")
-    right, lowest = switch(given.get("right"), True), switch(given.get("include.lowest"), False)
+    right = switch(given.get("right"), True)
+    lowest = switch(given.get("include.lowest"), False)
     ends = [spell(each) if abs(each) < INFINITY else "Inf" if each > 0 else "-Inf" for each in breaks]
     labels = [f"({low},{high}]" if right else f"[{low},{high})" for low, high in pairwise(ends)]
     if lowest and right:

@@ -1,13 +1,13 @@
 """A formula's terms, expanded and ordered as R's `terms` does."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from pydantic import ValidationError
 
 from silofit_common.formula.expressions import literal, tree_of, whole_number
-from silofit_common.formula.syntax import Node, parse
+from silofit_common.formula.syntax import Node, parse, quoted
 from silofit_common.formula.tree import Expr, applied
 from silofit_common.formula.variables import Variable, variable_named, variable_of
 from silofit_common.limits import MAX_TERMS
@@ -28,15 +28,25 @@ class Formula:
     columns: tuple[str, ...]  # all that it names, even to remove them
     random: "Formula | None" = None  # the left side of (1 + x | site)
     group: str = ""  # and its right side
+    text: str = ""
 
-    @property
+    def with_dot(self, columns: Iterable[str]) -> "Formula":
+        """The formula with its dot standing for these columns."""
+        return parse_formula(self.text, tuple(columns)) if self.has_dot else self
+
+    @cached_property
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(each for term in self.terms for each in term))
 
     def feature_of(self, variable: Variable) -> str:
-        """factor(ward) is just ward, unless the formula has ward in another form too."""
+        """The name of the column that a site works out for a variable.
+
+        That of factor(ward) is just ward, unless the formula has ward in another form too.
+        """
+        if not variable.is_factor:
+            return variable.feature
         rivals = (each for each in (self.response, *self.variables) if key(each.feature) == key(variable.feature))
-        clash = variable.is_factor and any(each.tree != variable.tree or not each.is_factor for each in rivals)
+        clash = any(each.tree != variable.tree or not each.is_factor for each in rivals)
         return f"factor({variable.feature})" if clash else variable.feature
 
 
@@ -48,7 +58,9 @@ class _Sum:
 
 class _Expander:
     def __init__(self, dot: Sequence[str]) -> None:
-        self.dot, self.has_dot, self.work = dot, False, 0
+        self.dot = dot
+        self.has_dot = False
+        self.work = 0
         self.seen: dict[Variable, Variable] = {}
         self.spellings: dict[str, str] = {}
         self.offsets: list[Expr] = []
@@ -93,7 +105,8 @@ class _Expander:
         if node.kind == "chain" and node.value in ("|", "||", "~"):
             raise node.args[1].error(f"'{node.value}' cannot stand before this. A random effect is written (1 | site).")
         if (node.kind, node.value) == ("name", "."):
-            self.has_dot, found = True, list(map(variable_named, self.dot))
+            self.has_dot = True
+            found = list(map(variable_named, self.dot))
         else:
             found = [variable_of(node)]
         return _Sum(dict.fromkeys(frozenset([self.variable(each)]) for each in found))
@@ -134,7 +147,8 @@ class _Expander:
 @lru_cache(maxsize=64)
 def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     """`dot` holds the columns that a dot stands for."""
-    node, expander = parse("--formula", text), _Expander(dot)
+    node = parse("--formula", text)
+    expander = _Expander(dot)
     if node.kind != "chain" or node.marks != ("", "~"):
         raise node.error("a formula has an outcome, one ~ and terms, such as cost ~ age + sex.")
     left, right = node.args
@@ -148,12 +162,21 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
         offset = applied("+", *expander.offsets) if len(expander.offsets) > 1 else next(iter(expander.offsets), None)
     except ValidationError:
         raise right.error("the offsets are too long.") from None
-    random, group = None, ""
+    random = None
+    group = ""
     for bar in expander.bars:
         if random or bar.marks != ("", "|") or bar.args[1].kind not in ("name", "quoted"):
             raise bar.error("there may be one random part, such as (1 | site) or (1 + age | site).")
-        own, group = expander.expand(bar.args[0]), bar.args[1].value
+        own = expander.expand(bar.args[0])
+        group = bar.args[1].value
         random = Formula(response, expander.ordered(own), own.intercept is not False, None, False, ())
     columns = tuple(expander.spellings.values())
-    terms, intercept = expander.ordered(fixed), fixed.intercept is not False
-    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group)
+    terms = expander.ordered(fixed)
+    intercept = fixed.intercept is not False
+    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group, text)
+
+
+def formula_text(target: str, features: Sequence[str] | None) -> str:
+    """The formula that --target and --features stand for. With no features, it takes all the other columns."""
+    terms = "." if features is None else " + ".join(map(quoted, features))
+    return f"{quoted(target)} ~ {terms or 1}"

@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from silofit_common.errors import InputError
 from silofit_common.names import tidy
 
-MAX_CHARS, MAX_DEPTH = 20_000, 30
+MAX_CHARS = 20_000
+MAX_DEPTH = 30
 _TOKEN = re.compile(
     r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?(?![\w.]))
-      | (?P<name>(?:[^\W\d]|\.)[\w.]*) | (?P<quoted>`[^`]+`) | (?P<text>"[^"]*"|'[^']*')
+      | (?P<name>(?:[^\W\d]|\.)[\w.]*) | (?P<quoted>`(?:[^`]|``)+`) | (?P<text>"[^"]*"|'[^']*')
       | (?P<mark>%in%|\*\*|&&|\|\||[<>=!]=|[-+*/^:~<>!&|(),=]) | (?P<end>\Z)""",
     re.VERBOSE,
 )
 _SPACE = re.compile(r"\s*")
+
+_PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
+_RESERVED_WORDS = ("TRUE", "FALSE", "Inf", "NA")
 _SAME = {"**": "^", "&&": "&"}
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _BINDING = {"~": 1, "|": 2, "||": 2, "&": 3, "+": 6, "-": 6, "*": 7, "/": 7, "%in%": 8, ":": 9, "^": 11}
@@ -72,18 +76,29 @@ class Node:
 
 class _Parser:
     def __init__(self, source: Text) -> None:
-        self.source, self.start, self.end, self.kind, self.value = source, 0, 0, "", ""
+        self.source = source
+        self.start = 0
+        self.end = 0
+        self.kind = ""
+        self.value = ""
         self.advance()
 
     def advance(self) -> Node:
         """Returns the token that it leaves."""
-        left, text = Node(self.kind, self.value, self.source, self.start, self.end), self.source.whole
+        left = Node(self.kind, self.value, self.source, self.start, self.end)
+        text = self.source.whole
         self.start = space.end() if (space := _SPACE.match(text, self.end)) else self.end
         if not (token := _TOKEN.match(text, self.start)):
             problem = "this quote is not closed." if text[self.start] in "\"'`" else None
             raise self.source.error(self.start, problem or "this is not allowed. Put an unusual name in `backticks`.")
-        self.kind, self.end = str(token.lastgroup), token.end()
-        self.value = token[0][1:-1] if self.kind in ("text", "quoted") else _SAME.get(token[0], token[0])
+        self.kind = str(token.lastgroup)
+        self.end = token.end()
+        if self.kind == "quoted":
+            self.value = token[0][1:-1].replace("``", "`")
+        elif self.kind == "text":
+            self.value = token[0][1:-1]
+        else:
+            self.value = _SAME.get(token[0], token[0])
         return left
 
     @property
@@ -98,12 +113,13 @@ class _Parser:
             raise self.source.error(self.start, f"expected {wanted}.{hint}")
         return self.advance()
 
-    def expression(self, least: int, depth: int) -> Node:
+    def expression(self, weakest: int, depth: int) -> Node:
         if depth > MAX_DEPTH:
             raise self.source.error(self.start, f"this is nested more than {MAX_DEPTH} deep.")
         node = self.operand(depth)
-        while (binding := _BINDING.get(self.mark, 0)) >= least:
-            args, marks = [node], [""]
+        while (binding := _BINDING.get(self.mark, 0)) >= weakest:
+            args = [node]
+            marks = [""]
             while _BINDING.get(self.mark) == binding:
                 marks.append(self.advance().value)
                 args.append(self.expression(_PREFIX["-"] if marks[-1] == "^" else binding + 1, depth + 1))
@@ -116,7 +132,8 @@ class _Parser:
             inner = self.expression(_PREFIX[first.value], depth + 1)
             return replace(first, kind="prefix", end=inner.end, args=(inner,))
         if self.mark == "(":
-            first, inner = self.advance(), self.expression(2, depth + 1)
+            first = self.advance()
+            inner = self.expression(2, depth + 1)
             return replace(first, kind="group", end=self.expect(")", "a closing bracket").end, args=(inner,))
         if self.kind in ("mark", "end"):
             raise self.source.error(self.start, "expected a column, a number or a function.")
@@ -124,12 +141,14 @@ class _Parser:
         return self.call(first, depth) if first.kind == "name" and self.mark == "(" else first
 
     def call(self, name: Node, depth: int) -> Node:
-        args, marks = list[Node](), list[str]()
+        args = list[Node]()
+        marks = list[str]()
         self.advance()
         while self.mark != ")":
             if args:
                 self.expect(",", "a comma or a closing bracket")
-            node, mark = self.expression(2, depth + 1), ""
+            node = self.expression(2, depth + 1)
+            mark = ""
             if node.kind == "name" and self.mark == "=":
                 self.advance()
                 node, mark = self.expression(2, depth + 1), node.value
@@ -138,9 +157,19 @@ class _Parser:
         return replace(name, kind="call", end=self.advance().end, args=tuple(args), marks=tuple(marks))
 
 
-def parse(option: str, text: str) -> Node:
+def quoted(column: str) -> str:
+    """A column's name as a formula must spell it."""
+    if _PLAIN_NAME.fullmatch(column) and column not in _RESERVED_WORDS:
+        return column
+    return "`" + column.replace("`", "``") + "`"
+
+
+def check_length(option: str, text: str) -> None:
     if len(text) > MAX_CHARS:
         raise InputError(f"{option} has {len(text):,} characters, and the limit is {MAX_CHARS:,}.")
+
+
+def parse(option: str, text: str) -> Node:
     parser = _Parser(Text(option, unicodedata.normalize("NFC", text)))
     node = parser.expression(1, 0)
     parser.expect("", "an operator, or the end")

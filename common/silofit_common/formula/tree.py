@@ -8,12 +8,14 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from silofit_common.job import Label
+from silofit_common.fields import Label
 from silofit_common.limits import MAX_LEVELS
+from silofit_common.maths.piecewise import Piecewise
 from silofit_common.names import spell
 from silofit_common.packet import Packet
 
-MAX_NODES, MAX_HEIGHT = 1000, 40
+MAX_NODES = 1000
+MAX_HEIGHT = 40
 INFINITY = 1e308  # JSON has none
 Kind = Literal["number", "truth", "text", "column"]  # a column is whichever its cells are
 FUNCTIONS = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
@@ -24,6 +26,8 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "text": (0, 0, "text"),
     "NA": (0, 0, "column"),
     **dict.fromkeys((*FUNCTIONS, "negative"), (1, 1, "number")),
+    # Users cannot write these two. They come from a fitted model: its probit link, and its splines and polynomials.
+    **dict.fromkeys(("pnorm", "piecewise"), (1, 1, "number")),
     **dict.fromkeys(("-", "/", "^", "pmin", "pmax"), (2, 2, "number")),
     **dict.fromkeys(("+", "*"), (2, MAX_NODES, "number")),
     **dict.fromkeys(("<", "<=", ">", ">=", "=="), (2, 2, "truth")),
@@ -90,6 +94,8 @@ class Expr(Packet):
             raise ValueError("text can only be compared with ==, != or %in%")
         if self.op == "number" and len(self.numbers) != 1:
             raise ValueError("a number has no value")
+        if self.op == "piecewise":
+            Piecewise.unpacked(self.numbers)
         if self.op == "cut" and not (
             self.text in _CLOSED
             and len(set(self.labels)) == len(self.labels) == len(self.numbers) - 1 > 0

@@ -10,6 +10,8 @@ import numpy as np
 from silofit_common.arrays import Floats, Ints
 from silofit_common.formula.tree import FUNCTIONS, Expr
 from silofit_common.limits import MAX_LEVELS
+from silofit_common.maths.normal import normal_cdf
+from silofit_common.maths.piecewise import Piecewise
 from silofit_common.names import as_number, level_key, spell
 
 
@@ -38,6 +40,7 @@ class Inputs(Protocol):
 
 _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*FUNCTIONS, "negative")},
+    "pnorm": normal_cdf,
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
@@ -55,7 +58,8 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
 
 
 def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
-    op, args = tree.op, tree.args
+    op = tree.op
+    args = tree.args
     if not args:
         return inputs.numbers(tree.text) if op == "column" else np.full(len(inputs), (*tree.numbers, np.nan)[0])
     if op == "event" and not tree.labels:
@@ -65,6 +69,8 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
         found = among(args[0], tree.labels, inputs)
         return 1.0 * np.isnan(found) if op == "is.na" else np.nan_to_num(found) if op == "%in%" else found
     values = [numbers_of(each, inputs) for each in args]
+    if op == "piecewise":
+        return Piecewise.unpacked(tree.numbers).at(values[0])
     if op == "ifelse":
         return np.where(np.isnan(values[0]), np.nan, np.where(values[0] != 0, values[1], values[2]))
     unknown = np.isnan(values).any(axis=0)
@@ -83,13 +89,15 @@ def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
         return np.where(coded_of(tree, inputs, np.inf).codes < 0, np.nan, among(tree.args[0], labels, inputs))
     if tree.kind == "text":
         return coded_of(tree, inputs, np.inf).among(labels)
-    values, wanted = numbers_of(tree, inputs), [as_number(label) for label in labels]
+    values = numbers_of(tree, inputs)
+    wanted = [as_number(label) for label in labels]
     return np.where(np.isnan(values), np.nan, np.isin(values, [each for each in wanted if each is not None]))
 
 
 def coded_of(tree: Expr, inputs: Inputs, most: float = MAX_LEVELS) -> Coded:
     """Raises OverflowError for numbers with over `most` different values."""
-    op, args = tree.op, tree.args
+    op = tree.op
+    args = tree.args
     if op == "column":
         return inputs.coded(tree.text)
     if op == "text":
@@ -104,7 +112,8 @@ def coded_of(tree: Expr, inputs: Inputs, most: float = MAX_LEVELS) -> Coded:
     if op == "cut":
         return _cut(tree, numbers_of(args[0], inputs))
     if tree.kind == "text":
-        test, (yes, no) = numbers_of(args[0], inputs), (coded_of(each, inputs, most) for each in args[1:])
+        test = numbers_of(args[0], inputs)
+        (yes, no) = (coded_of(each, inputs, most) for each in args[1:])
         codes = np.where(test != 0, yes.codes, np.where(no.codes < 0, -1, no.codes + len(yes.labels)))
         return Coded(np.where(np.isnan(test), -1, codes), [*yes.labels, *no.labels])
     values = numbers_of(tree, inputs)

@@ -8,7 +8,8 @@ from silofit_common.formula.syntax import Node
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS
 
-MAX_CURVE_COLUMNS, MAX_DEGREE = 30, 10
+MAX_CURVE_COLUMNS = 30
+MAX_DEGREE = 10
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The elastic net, with a strength for each weight. An intercept has strength 0."""
+"""The elastic net, with a strength for each coefficient. An intercept has strength 0.
+
+A fit minimises (1/n) Σ loss(y, z·w + b) + l1·‖w‖₁ + l2·‖w‖².
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -35,11 +38,15 @@ class Penalty:
     def active(self) -> bool:
         return bool(self.l1.any() or self.l2.any())
 
-    def value(self, weights: Floats) -> float:
-        return float(self.l1 @ np.abs(weights) + self.l2 @ (weights * weights))
+    def value(self, coefficients: Floats) -> float:
+        return float(self.l1 @ np.abs(coefficients) + self.l2 @ (coefficients * coefficients))
+
+    def extended(self, count: int) -> "Penalty":
+        """With that many more parameters, which are free."""
+        return Penalty(np.pad(self.l1, (0, count)), np.pad(self.l2, (0, count)))
 
     def proximal_terms(self, step: float) -> tuple[Floats, Floats]:
         return proximal_terms(self.l1, self.l2, step)
 
-    def proximal(self, weights: Floats, step: float) -> Floats:
-        return np.asarray(shrink(weights, *self.proximal_terms(step)))
+    def proximal(self, coefficients: Floats, step: float) -> Floats:
+        return np.asarray(shrink(coefficients, *self.proximal_terms(step)))

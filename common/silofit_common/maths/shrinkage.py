@@ -17,7 +17,7 @@ STRENGTHS_PER_ROW = np.logspace(-4, 3, 29)
 class Candidate:
     strength: float
     intercept: float
-    weights: Floats
+    coefficients: Floats
     error: float  # leave-one-out mean squared error
 
 
@@ -26,7 +26,8 @@ def shrinkage_path(features: Floats, target: Floats, centre: Floats, intercept: 
     rest = target - features @ centre
     means, offset = (features.mean(axis=0), float(rest.mean())) if intercept else (np.zeros_like(centre), 0.0)
     left, singular, right = np.linalg.svd(features - means, full_matrices=False)
-    projected, squares = left.T @ (rest - offset), left * left
+    projected = left.T @ (rest - offset)
+    squares = left * left
     path = []
     for strength in STRENGTHS_PER_ROW * rows:
         kept = singular**2 / (singular**2 + strength)
@@ -45,17 +46,18 @@ def blend(candidates: Sequence[Candidate], rows: int, prior: Floats | None = Non
     errors = np.array([each.error for each in candidates]) + 1e-300
     shares = (errors / errors.min()) ** (-rows / 2) * (1.0 if prior is None else prior)
     shares /= shares.sum()
-    intercept, weights = (
-        shares @ [each.intercept for each in candidates],
-        shares @ [each.weights for each in candidates],
-    )
-    return Candidate(candidates[shares.argmax()].strength, float(intercept), weights, float(shares @ errors)), shares
+    intercept = shares @ [each.intercept for each in candidates]
+    coefficients = shares @ [each.coefficients for each in candidates]
+    return Candidate(
+        candidates[shares.argmax()].strength, float(intercept), coefficients, float(shares @ errors)
+    ), shares
 
 
 def ridge_from_gram(gram: Floats, cross: Floats, squares: float, rows: int) -> Floats:
     """Ridge on centred sums X'X, X'y and y'y, with the strength that generalised cross-validation prefers."""
     values, vectors = np.linalg.eigh(gram)
-    values, projected = np.maximum(values, 0.0), vectors.T @ cross
+    values = np.maximum(values, 0.0)
+    projected = vectors.T @ cross
 
     def score(strength: float) -> float:
         unexplained = squares - np.sum(projected**2 * (values + 2 * strength) / (values + strength) ** 2)

@@ -51,8 +51,10 @@ def find_basis(
     With `gram_of` None there is no second look, and a pivot within the noise counts as dependence.
     """
     width = len(sizes)
-    rotation, columns = None, np.arange(width)
-    found, aliased = np.zeros((0, width)), np.zeros(width, bool)
+    rotation = None
+    columns = np.arange(width)
+    found = np.zeros((0, width))
+    aliased = np.zeros(width, bool)
     for _ in range(MOST_PASSES):
         current = np.eye(width) if rotation is None else rotation
         step, nulls, amplification = _orthonormalise(gram[:-1, :-1], current, sizes, noise, gram_of is None)
@@ -64,7 +66,8 @@ def find_basis(
         following[aliased] = 0.0
         if gram_of is None or (not nulls and amplification < WELL_CONDITIONED):
             return Basis(rotation, gram, step, found, aliased)
-        rotation, columns = following, np.delete(columns, list(nulls))
+        rotation = following
+        columns = np.delete(columns, list(nulls))
         gram = gram_of(rotation)
     raise RunError("The columns are so nearly dependent that no stable fit was found. Drop some, or add --l2.")
 
@@ -73,14 +76,18 @@ def _orthonormalise(
     gram: Floats, rotation: Floats, sizes: Floats, noise: float, last_look: bool
 ) -> tuple[Floats, dict[int, Floats], float]:
     """The inverse Cholesky factor, column by column, skipping the columns that the earlier ones explain."""
-    width, diagonal = len(gram), np.diag(gram)
+    width = len(gram)
+    diagonal = np.diag(gram)
     if width > 64:  # the usual case at once, where the loop would be slow
         with suppress(np.linalg.LinAlgError):
             step = np.linalg.inv(np.linalg.cholesky(gram)).T
             amplification = float((diagonal @ step**2).max())
             if amplification < WELL_CONDITIONED and (DATA_NOISE * (sizes @ np.abs(rotation @ step)) < 1).all():
                 return step, {}, amplification
-    step, kept, nulls, amplification = np.zeros((width, width)), 0, {}, 1.0
+    step = np.zeros((width, width))
+    kept = 0
+    nulls = {}
+    amplification = 1.0
     for column in range(width):
         along = gram[column] @ step[:, :kept]
         combination = -step[:, :kept] @ along
@@ -92,5 +99,6 @@ def _orthonormalise(
             nulls[column] = original
             continue
         step[:, kept] = combination / pivot**0.5
-        kept, amplification = kept + 1, max(amplification, bulk / pivot)
+        kept = kept + 1
+        amplification = max(amplification, bulk / pivot)
     return step[:, :kept], nulls, amplification

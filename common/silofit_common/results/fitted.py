@@ -3,10 +3,12 @@
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.design.plan import INTERCEPT
+from silofit_common.design.selection import OFFSET
 from silofit_common.errors import InputError
-from silofit_common.losses.links import INVERSE, LINKS, Link
+from silofit_common.likelihoods.links import INVERSE, LINKS, Link
 from silofit_common.names import key, listing, suggestion
-from silofit_common.results.model import INTERCEPT, OFFSET, ModelFile
+from silofit_common.results.model import ModelFile
 
 
 def site_of(model: ModelFile, site: str) -> str:
@@ -38,13 +40,10 @@ def _effects(model: ModelFile, site: str | None) -> dict[str, float]:
 
 
 def slopes_of(model: ModelFile, site: str | None) -> Floats:
+    """One for each column of the design. That of an offset is 1."""
     own = _effects(model, site)
-    return np.array(
-        [
-            *(slope + own.get(name, 0.0) for name, slope in model.coefficients.items()),
-            *[1.0] * (OFFSET in model.derived),
-        ]
-    )
+    slopes = [slope + own.get(name, 0.0) for name, slope in model.coefficients.items()]
+    return np.array([*slopes, 1.0] if OFFSET in model.derived else slopes)
 
 
 def link_of(model: ModelFile) -> Link:
@@ -64,10 +63,9 @@ def predict(model: ModelFile, design: Floats, site: str | None) -> Floats:
 def why_no_intervals(model: ModelFile) -> str | None:
     if model.inference is None or model.df_resid is None:
         return model.no_inference_reason or "it has no standard errors"
-    errors = model.standard_errors or {}
+    # A term that follows from the others is left out, with a coefficient of 0, and does no harm.
     if any(
-        error is None and (model.coefficients.get(name) != 0 or not model.job.get("formula"))
-        for name, error in errors.items()
+        error is None and model.coefficients.get(name) != 0 for name, error in (model.standard_errors or {}).items()
     ):
         return "some of its columns are linearly dependent, or have no finite coefficient"
     return None
@@ -96,13 +94,14 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
     if model.site_intercepts and site is None and kind == "prediction":
         raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
     terms = design[:, : len(model.terms)]
-    if not model.job.get("no_intercept"):
+    if model.has_intercept:
         terms = np.hstack(
             [np.tile(_intercepts(model, site), (len(terms), 1)), terms - [t.mean for t in model.terms.values()]]
         )
     variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
     reach = stdtrit(model.test_df, (1 + level) / 2) * np.sqrt(variance + inference.sigma**2 * (kind == "prediction"))
-    eta, link = linear_predictor(model, design, site), link_of(model)
+    eta = linear_predictor(model, design, site)
+    link = link_of(model)
     if link is INVERSE:  # an interval that reaches 0 has no upper end
         with np.errstate(divide="ignore"):
             return 1 / (eta + reach), 1 / np.maximum(eta - reach, 0.0)

@@ -1,6 +1,7 @@
 """The flow table: how many of each site's rows were read, left out for each cause, and used."""
 
-from silofit_common.results.model import ModelFile, SiteRecord
+from silofit_common.results.model import ModelFile
+from silofit_common.results.sites import SiteRecord
 
 HIDDEN = "suppressed"
 

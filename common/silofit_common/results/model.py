@@ -1,285 +1,173 @@
 """model.json: everything that prediction and the report need. docs/files.md describes it."""
 
-import json
 import math
-from pathlib import Path
-from typing import Any, Literal, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+import numpy as np
+from pydantic import model_validator
 
-from silofit_common.errors import InputError, first_problem
-from silofit_common.files import read_text, write_atomically
-from silofit_common.formula.tree import Expr
-from silofit_common.names import counted, listing
-from silofit_common.results.packed import MOST_PLAIN_ROWS, Symmetric
-
-# A model is written in the oldest format whose readers would predict rightly from it.
-MODEL_FORMAT = 2
-INTERCEPT, OFFSET = "(intercept)", "(offset)"
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """An estimator that an earlier release pickled lacks the fields that have come since."""
-        super().__setstate__(state | {"__dict__": vars(self.model_construct(**state["__dict__"]))})
-
-
-class Metrics(Record):
-    rows: int
-    rmse: float
-    mae: float | None = None
-    r2: float | None = None
-
-
-class SiteRecord(Record):
-    rows: int
-    dropped: int
-    held_out: int = 0
-    rounds: int = 0
-    missing: dict[str, int] = {}
-    filled: dict[str, int] = {}  # cells that got the pooled mean
-    unmatched: int = 0  # of the dropped rows, those whose ids another party lacks
-    excluded: int = 0  # by the filter. These are not among the dropped rows
-    undefined: dict[str, int] = {}  # of the dropped rows, those in which an expression has no value
-    least: int = 0  # the smallest count that the site's policy shows
-    # The counts that the site kept back: "excluded", "missing NAME" or "undefined NAME". `dropped` is then a lower
-    # bound.
-    suppressed: list[str] = []
-    metrics: Metrics | None = None
-    test_metrics: Metrics | None = None
-    means: dict[str, float] | None = None
-
-    def fills(self, site: str, imputed: bool = False) -> str | None:
-        cells = listing((f"{name} {count:,}" for name, count in self.filled.items()), 50)
-        how = "imputed" if imputed else "filled with the pooled mean"
-        return f"Site '{site}' has missing cells {how}: {cells}." if cells else None
-
-    def losses(self, site: str) -> str | None:
-        """A sentence on the rows that the site dropped, and why."""
-        parts = []
-        for kind, counts in (("missing", self.missing), ("undefined", self.undefined)):
-            names = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
-            names += [f"{each.partition(' ')[2]} <{self.least}" for each in self.suppressed if each.startswith(kind)]
-            parts += [f"{kind}: {listing(names)}"] if names else []
-        causes = "; ".join(parts)
-        if not self.rows:
-            return f"Site '{site}' has no usable row and takes no part ({causes or 'the filter keeps none'})."
-        total = counted(self.rows + self.held_out + self.dropped, "row")
-        amount = "rows" if self.suppressed else f"{self.dropped:,} of {total}"
-        return f"Site '{site}' drops {amount} ({causes})." if causes or self.dropped else None
+from silofit_common.design.plan import INTERCEPT, site_intercept
+from silofit_common.design.selection import OFFSET
+from silofit_common.errors import InputError
+from silofit_common.formula.tree import Expr, column_named
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.migrations.formats import MODEL_FORMAT
+from silofit_common.names import counted
+from silofit_common.results.estimates import Coefficient, Estimates, JointTest
+from silofit_common.results.inference import CovarianceMatrix, Inference
+from silofit_common.results.record import Section
+from silofit_common.results.result import Result
+from silofit_common.results.sections import (
+    CrossValidation,
+    ExtraParameters,
+    GlmRecord,
+    Heterogeneity,
+    Histogram,
+    Imputation,
+    JointTests,
+    MetaAnalysis,
+    RandomEffects,
+)
+from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_common.results.terms import FeatureRecord, TermRecord, term_of
+from silofit_common.spec.models import likelihood_of
+from silofit_common.spec.strategies import strategy_title
 
 
-class TermRecord(Record):
-    """A numeric column, or one level of a category. `mean` fills missing cells under `--missing mean`."""
+class ModelFile(Result):
+    """A regression of sites that have the same columns. The other kinds of model add to it."""
 
-    column: str
-    level: str | None = None
-    mean: float
-    sd: float
-    built: dict[str, Any] | None = None  # for an interaction or a curve, of which `column` is the first that it reads
+    file_name = shown_file = "model.json"
+    always_written = (*Result.always_written, "coefficients", "standard_errors", "terms", "levels", "reference_levels")
+    joined: ClassVar[bool] = False  # its parties held different columns, and were joined by id
+    needs_every_party: ClassVar[bool] = False  # a prediction needs columns from several parties
 
+    format: int = MODEL_FORMAT
+    kind: str = "regression"
+    mode: str = "horizontal"
 
-class FeatureRecord(Record):
-    """A number that a curve or an interaction is built from. `low` and `high` are near its ends."""
-
-    mean: float
-    low: float
-    high: float
-
-
-class JointTest(Record):
-    """A Wald test: F with two degrees of freedom, or χ² with one."""
-
-    statistic: float
-    df: list[int]
-    p: float
-
-
-class RandomEffects(Record):
-    sd: dict[str, float]  # the intercept first
-    correlations: list[list[float]]
-    residual_sd: float | None = None
-    icc: float | None = None  # with random slopes, at the features' means. For a family, on the scale of its link
-    criterion: float  # −2 times the restricted log-likelihood, or for a family the log-likelihood
-    singular: bool = False  # a variance is zero, or a correlation is ±1
-    sites: dict[str, dict[str, float]] = {}  # the effects of those that share theirs
-
-
-class Heterogeneity(Record):
-    """One coefficient over the sites' own fits, pooled by random-effects meta-analysis."""
-
-    estimate: float
-    se: float
-    tau2: float
-    q: float
-    q_p: float
-    i2: float
-    sites: dict[str, tuple[float, float]] = {}  # each one's estimate and standard error
-    without: dict[str, float] = {}  # the pooled fit's coefficient with that site left out
-
-
-class Imputation(Record):
-    count: int
-    cycles: int
-    df: dict[str, float]  # Barnard and Rubin's, for each coefficient
-    missing_information: dict[str, float]
-
-
-class Privacy(Record):
-    """The guarantee for each row, against anybody who sees all that the server saw."""
-
-    epsilon: float
-    delta: float
-    unit: str = "one row"
-    honest_sites: int  # it holds if this many add their share of the noise and keep it secret. 1 is the row's own
-    rows: int  # with noise
-
-    def in_words(self) -> str:
-        trust = f"It assumes that {self.honest_sites} of the sites add their share of the noise and keep it secret."
-        return f"Differential privacy: ε = {self.epsilon:.3g} and δ = {self.delta:g}, for {self.unit}. " + (
-            trust if self.honest_sites > 1 else "Each site adds enough noise alone, so it assumes nobody else honest."
-        )
-
-
-class GlmRecord(Record):
-    deviance: float
-    null_deviance: float | None = None
-    aic: float | None = None
-    dispersion: float | None = None  # Pearson's χ² over the residual degrees of freedom
-    events: float | None = None
-    auc: float | None = None
-    test_auc: float | None = None
-    calibration: list[tuple[float, float, int]] = []  # by tenth of the rows: fitted share, observed share, rows
-
-
-class FTest(Record):
-    f: float
-    df: tuple[int, int]
-    p: float
-    robust: bool = False  # a Wald test with the fit's own covariance, instead of the classical F test
-
-
-class Inference(Record):
-    kind: str  # of covariance
-    sigma: float
-    about_mean: bool | None = None  # whether R² and the overall test compare with a constant, or with zero
-    r2: float | None = None
-    adjusted_r2: float | None = None
-    overall: FTest | None = None
-    slopes_differ: FTest | None = None
-    vif: dict[str, float] = {}
-    normal: bool = False  # tests use the normal distribution instead of t
-    clusters: int | None = None  # then t has one degree of freedom fewer than this
-    # The covariance with the intercepts taken at the terms' means. Intervals from it survive a column's large offset.
-    centred_covariance: Symmetric
-
-
-class Covariance(Record):
-    terms: list[str]
-    matrix: Symmetric
-
-
-class Validation(Record):
-    """The path that cross-validation tried, and the penalty that it chose."""
-
-    folds: int
-    l1: float
-    l2: float
-    path: list[tuple[float, float, float]]  # l1, l2, held-out loss
-
-
-class Histogram(Record):
-    edges: list[float]
-    counts: list[int]  # one more than the edges: the outer bins are open
-
-
-class ModelFile(Record):
-    format: int = 1
+    # The estimates, in the data's own units
     target: str
     link: str = "identity"
     intercept: float
     coefficients: dict[str, float]
+    site_intercepts: dict[str, float] | None = None
+    extra_parameters: dict[str, float] = {}  # the file has each under its own name
+    delta: float | None = None  # the loss's final scale
+
+    # Their uncertainty
     standard_errors: dict[str, float | None] | None = None
-    sites: dict[str, SiteRecord]
-    rounds: int
-    exchanges: int
-    secure: bool
-    secure_reason: str | None = None
-    delta: float | None = None
-    job: dict[str, Any]
-    mode: Literal["horizontal", "vertical", "transfer"] = "horizontal"
+    extra_errors: dict[str, float | None] = {}
+    covariance: CovarianceMatrix | None = None
+    df_resid: int | None = None
+    inference: Inference | None = None
+    no_inference_reason: str | None = None
+    tests: dict[str, JointTest] = {}
+
+    # How rows become terms
     terms: dict[str, TermRecord]
     levels: dict[str, list[str]] = {}
     reference_levels: dict[str, str] = {}
-    derived: dict[str, Expr] = {}  # how the features, the target and the offset that are no columns are worked out
+    derived: dict[str, Expr] = {}  # how the features, the outcome and the offset that are no columns are worked out
     features: dict[str, FeatureRecord] = {}
     knots: dict[str, list[float]] = {}  # of each spline, with the boundary knots first and last
     empty_cells: dict[str, TermRecord] = {}  # of interactions. The model says nothing of a row in one
     groups: dict[str, list[str]] = {}  # the coefficients of each term of several columns
-    tests: dict[str, JointTest] = {}
-    glm: GlmRecord | None = None
-    privacy: Privacy | None = None
-    random_effects: RandomEffects | None = None
-    heterogeneity: dict[str, Heterogeneity] = {}
-    imputation: Imputation | None = None
-    labels: dict[str, str] = {}  # of the columns, from the sites' files
     target_mean: float = 0.0
     target_sd: float = 0.0
-    site_intercepts: dict[str, float] | None = None
-    covariance: Covariance | None = None
-    df_resid: int | None = None
-    inference: Inference | None = None
-    no_inference_reason: str | None = None
+    id_column: str | None = None
+
+    # How well it fits
+    rounds: int
     optimum_distance: float | None = None  # of the slopes, in standard units and as a share of the optimum's
-    validation: Validation | None = None
     metrics: Metrics | None = None
     test_metrics: Metrics | None = None
     residuals: Histogram | None = None
-    id_column: str | None = None
-    label_holder: str | None = None
-    owners: dict[str, str] | None = None
-    overlap: int | None = None
-    adapted_to: str | None = None
-    trust: float | None = None
-    notes: list[str] = []
+
+    glm: GlmRecord | None = None
+    random_effects: RandomEffects | None = None
+    heterogeneity: dict[str, Heterogeneity] = {}
+    imputation: Imputation | None = None
+    validation: CrossValidation | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_extra_parameters(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or not isinstance(names := stored.get("extra_errors"), dict):
+            return stored
+        extra = {name: stored[name] for name in names if name in stored}
+        return {"extra_parameters": extra} | {name: value for name, value in stored.items() if name not in extra}
 
     @model_validator(mode="after")
-    def _check_terms(self) -> Self:
+    def _check_names(self) -> Self:
         if self.terms.keys() != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
-        built = self.derived.keys() - {self.target} or any(term.built for term in self.terms.values())
-        if (
-            built
-            or self.random_effects
-            or self.imputation
-            or self.link != "identity"
-            or any(map(self.job.get, ("recode", "keep_case", "party_id")))
-        ):
-            self.format = max(self.format, 2)
+        if self.extra_parameters.keys() != self.extra_errors.keys():
+            raise ValueError("a parameter of its family is missing")
         return self
 
-    @property
-    def is_wide(self) -> bool:
-        return len(self.covariance.terms if self.covariance else ()) > MOST_PLAIN_ROWS
+    def stored(self) -> dict[str, Any]:
+        keys = super().stored()
+        extra = keys.pop("extra_parameters", {})
+        return {**keys, **extra}
 
     @property
-    def joined(self) -> bool:
-        """Whether its parties held different columns, and were joined by id."""
-        return self.mode != "horizontal"
+    def method(self) -> str:
+        """A word for how it was fitted."""
+        return strategy_title(self.options.strategy)
 
     @property
-    def needs_every_party(self) -> bool:
-        """Whether a prediction needs columns from several parties."""
-        return self.mode == "vertical"
+    def held_by(self) -> dict[str, str]:
+        """The party that has each term, if a prediction needs several."""
+        return {}
+
+    def opening_sentence(self) -> str:
+        if self.privacy:
+            return f"{counted(len(self.sites), 'site')} fitted a model of {self.target} on about {self.rows_in_words}."
+        sites = counted(sum(site.rows > 0 for site in self.sites.values()), "site")
+        return f"{sites} fitted a model of {self.target} on {self.rows_in_words}, without pooling them."
+
+    @property
+    def rows_in_words(self) -> str:
+        return counted(self.rows, "row")
+
+    def masking_sentence(self) -> str:
+        if self.secure:
+            return "Secure aggregation was on: of the sums, the server saw only the totals."
+        return f"Secure aggregation was off: {self.secure_reason}."
+
+    @property
+    def loss(self) -> Loss:
+        """At the scale and the extra parameters that were fitted."""
+        loss = likelihood_of(self.options).row_loss(**self.extra_parameters)
+        return loss.rescaled(self.delta) if self.delta else loss
+
+    @property
+    def has_intercept(self) -> bool:
+        return not self.options.no_intercept
 
     @property
     def columns(self) -> list[str]:
         """The columns that prediction reads."""
-        parts = (part for term in self.terms.values() for part in (term.built or {}).get("parts", [dict(term)]))
-        names = [*(part["column"] for part in parts), *(self.derived.keys() & {OFFSET})]
-        return list(dict.fromkeys(c for n in names for c in (self.derived[n].columns if n in self.derived else [n])))
+        names = [column for record in self.terms.values() for column, _ in term_of(record).reads]
+        if OFFSET in self.derived:
+            names.append(OFFSET)
+        trees = (self.derived.get(name) or column_named(name) for name in dict.fromkeys(names))
+        return list(dict.fromkeys(column for tree in trees for column in tree.columns))
+
+    @property
+    def sections(self) -> list[Section]:
+        found = [
+            JointTests(terms=self.tests) if self.tests else None,
+            ExtraParameters(estimates=self.extra_parameters, errors=self.extra_errors),
+            self.glm,
+            self.random_effects,
+            MetaAnalysis(terms=self.heterogeneity) if self.heterogeneity else None,
+            self.imputation,
+            self.privacy,
+        ]
+        return [section for section in found if section]
 
     @property
     def test_df(self) -> float:
@@ -290,41 +178,71 @@ class ModelFile(Record):
             return self.inference.clusters - 1
         return math.inf if self.inference and self.inference.normal else self.df_resid or 0
 
-    def to_json(self) -> str:
-        self.format = max(self.format, 2 if self.is_wide else 1)
-        return self.model_dump_json(indent=1) + "\n"
+    @property
+    def values(self) -> dict[str, float]:
+        """The intercepts and the coefficients, by name."""
+        intercepts = {INTERCEPT: self.intercept} if self.has_intercept else {}
+        intercepts |= {site_intercept(site): value for site, value in (self.site_intercepts or {}).items()}
+        return intercepts | self.coefficients
 
-    def save(self, path: Path | str) -> None:
-        write_atomically(Path(path), self.to_json().encode())
-
-    @classmethod
-    def from_json(cls, text: str, origin: str) -> Self:
-        try:
-            return cls.model_validate(versioned(text, origin, "model", MODEL_FORMAT))
-        except ValidationError as error:
-            raise InputError(f"{origin} is not a whole silofit model ({first_problem(error)}).") from None
-
-    @classmethod
-    def load(cls, path: Path | str) -> Self:
-        """Read a model.json, or the one in a run's folder."""
-        path = Path(path) / "model.json" if Path(path).is_dir() else Path(path)
-        return cls.from_json(read_text(path), str(path))
-
-
-def versioned(text: str, origin: str, kind: str, newest: int) -> dict[str, Any]:
-    """A stored JSON object whose format number this release can read."""
-    try:
-        stored = json.loads(text)
-    except (ValueError, RecursionError):
-        stored = None
-    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
-        raise InputError(f"{origin} is not a silofit {kind}: it should be a JSON object with a format number.")
-    check_format(stored["format"], origin, kind, newest)
-    return stored
-
-
-def check_format(number: int, origin: str, kind: str, newest: int) -> None:
-    if number > newest:
-        raise InputError(
-            f"{origin} is a {kind} of format {number}, and this silofit reads up to format {newest}. Upgrade silofit."
+    @property
+    def estimates(self) -> Estimates:
+        """Raises InputError if the model has no standard errors."""
+        if self.covariance is None or self.standard_errors is None:
+            raise InputError(f"This model has no standard errors: {self.no_inference_reason}.")
+        values = self.values
+        return Estimates(
+            names=self.covariance.terms,
+            values=np.array([values[name] for name in self.covariance.terms]),
+            covariance=np.array(self.covariance.matrix),
+            df=self.test_df,
+            unsure=frozenset(name for name, error in self.standard_errors.items() if error is None),
         )
+
+    def coefficient_lines(self) -> list[Coefficient]:
+        errors = self.standard_errors or {}
+        own_df = self.imputation.df if self.imputation else {}
+        df = self.test_df
+        return [
+            Coefficient.of(term, value, errors.get(term), own_df.get(term, df)) for term, value in self.values.items()
+        ]
+
+    def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
+        """A site's copy holds no other site's own figures."""
+        shared = self._without_sites_own_figures()
+        if not (self.site_intercepts or self.random_effects):
+            return dict.fromkeys(sites, shared.to_json())
+        return {site: shared._with_the_intercept_of(site).to_json() for site in sites}
+
+    def _without_sites_own_figures(self) -> Self:
+        counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded", "least"}
+        changes = {
+            "sites": {name: SiteRecord(**record.model_dump(include=counts)) for name, record in self.sites.items()},
+            "notes": [note for note in self.notes if not any(f"'{name}'" in note for name in self.sites)],
+            "heterogeneity": {
+                term: each.model_copy(update={"sites": {}, "without": {}}) for term, each in self.heterogeneity.items()
+            },
+        }
+        return self.model_copy(update=changes)
+
+    def _with_the_intercept_of(self, site: str) -> Self:
+        """A site's intercept tells its mean, so each gets its own alone."""
+        if random := self.random_effects:
+            own = {name: each for name, each in random.sites.items() if name == site}
+            return self.model_copy(update={"random_effects": random.model_copy(update={"sites": own})})
+        intercepts = self.site_intercepts or {}
+        others = {site_intercept(name) for name in intercepts if name != site}
+        copy = self.model_copy(
+            update={"site_intercepts": {name: intercepts[name] for name in intercepts if name == site}}
+        )
+        if self.covariance and self.inference and self.standard_errors:
+            places = [place for place, name in enumerate(self.covariance.terms) if name not in others]
+            kept = np.ix_(places, places)
+            copy.covariance = CovarianceMatrix(
+                terms=[self.covariance.terms[place] for place in places],
+                matrix=np.array(self.covariance.matrix)[kept].tolist(),
+            )
+            centred = np.array(self.inference.centred_covariance)[kept].tolist()
+            copy.inference = self.inference.model_copy(update={"centred_covariance": centred})
+            copy.standard_errors = {name: error for name, error in self.standard_errors.items() if name not in others}
+        return copy

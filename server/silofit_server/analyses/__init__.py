@@ -1,1 +1,1 @@
-"""What a session can be asked to do. Each analysis declares its requests, runs, and returns a typed result."""
+"""A procedure for each kind of analysis. It declares its requests, asks them, and returns a typed result."""

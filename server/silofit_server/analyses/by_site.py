@@ -4,16 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from silofit_common.job import Job
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
-from silofit_common.protocol.centres import Estimates, OwnEstimates, Without
-from silofit_common.results.model import Heterogeneity
+from silofit_common.results.sections import Heterogeneity
+from silofit_common.spec.analyses import ExactRegression
+from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
-from silofit_server.inference.linear import parameter_names
 from silofit_server.inference.meta import meta_analysis
-from silofit_server.session.method import Fit
+from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 
 MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
@@ -24,17 +23,19 @@ _OBSTACLES = {
 }
 
 
-def by_site_requests(job: Job, fit: Fit) -> tuple[OwnEstimates, Without]:
-    at: dict[str, Any] = {"plan": fit.plan, "weights": fit.weights, "loss": fit.loss}
-    return OwnEstimates(**at, errors=job.errors), Without(**at, sites=("",), points=fit.weights[None])
+def by_site_requests(analysis: ExactRegression, fit: Fit) -> tuple[OwnEstimates, LeaveOneSiteOut]:
+    errors: Any = "classical" if analysis.errors == "cluster" else analysis.errors
+    own = OwnEstimates(**fit.at_likelihood, errors=errors)
+    return own, LeaveOneSiteOut(**fit.at_likelihood, sites=("",), points=fit.parameters[None])
 
 
-def heterogeneity(session: Session, fit: Fit) -> dict[str, Heterogeneity]:
-    session.federation.stage, names = Stage("the sites' own fits"), parameter_names(fit.plan)
-    own, without = by_site_requests(session.job, fit)
+def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict[str, Heterogeneity]:
+    session.federation.stage = Stage("the sites' own fits")
+    names = fit.plan.coefficient_names
+    own, without = by_site_requests(analysis, fit)
     by_term: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in names}
     passed: dict[str | None, list[str]] = {}
-    answers: dict[str, Estimates] = session.federation.ask(own).clear
+    answers: dict[str, OwnCoefficients] = session.federation.ask(own).clear
     for site, each in sorted(answers.items(), key=lambda item: level_order(item[0])):
         if (
             each.estimates is None
@@ -44,7 +45,8 @@ def heterogeneity(session: Session, fit: Fit) -> dict[str, Heterogeneity]:
             passed.setdefault(each.obstacle, []).append(site)
             continue
         for name, estimate, error in zip(names, each.estimates.tolist(), each.errors.tolist(), strict=True):
-            by_term[name] |= {site: (estimate, error)} if error > 0 else {}
+            if error > 0:
+                by_term[name][site] = estimate, error
     for obstacle, sites in passed.items():
         session.note(f"The sites' own fits pass over {listing(map(repr, sites), 100)}: {_OBSTACLES[obstacle]}.")
     fitted = [site for site in answers if not any(site in each for each in passed.values())]
@@ -63,31 +65,39 @@ def heterogeneity(session: Session, fit: Fit) -> dict[str, Heterogeneity]:
             "No fit leaves a site out: with only one site keeping its figures back, those fits would show them."
         )
         return found
+    if len(answers) < 2:
+        return found
     size = max(MOST_VALUES // fit.plan.width**2, 1)
-    for start in range(0, len(willing) * (len(answers) > 1), size):
+    for start in range(0, len(willing), size):
         for site, estimates in _left_out(session.federation.ask, fit, without, willing[start : start + size]).items():
             for name in found.keys() & estimates.keys():
                 found[name].without[site] = estimates[name]
     return found
 
 
-def _left_out(ask: Ask, fit: Fit, request: Without, sites: list[str]) -> dict[str, dict[str, float]]:
-    """Newton's method for all these fits at once, from the pooled one. A fit that does not settle is not given."""
-    plan, points, found = fit.plan, dict.fromkeys(sites, fit.weights), {}
-    to_data, names = plan.to_data_units(), parameter_names(plan)
+def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) -> dict[str, dict[str, float]]:
+    """Full Newton steps from the pooled fit, for all these fits at once. One that does not settle is not given."""
+    plan = fit.plan
+    to_data = plan.to_data_units()
+    size = np.abs(fit.parameters).max()
+    points = dict.fromkeys(sites, fit.parameters)
+    found = {}
     for _ in range(MOST_STEPS):
         total = ask(request.but(sites=tuple(points), points=np.array(list(points.values()))))
         for site, gradient, hessian in zip(list(points), total["gradients"], total["hessians"], strict=True):
             values, vectors = np.linalg.eigh(symmetric(hessian))
             known = values > 1e-11 * values[-1]
             move = -vectors[:, known] @ (gradient @ vectors[:, known] / values[known])
-            points[site] = points[site] + move / max(
-                1.0, 0.0 if fit.loss.quadratic else np.abs(move).max() / np.abs(fit.weights).max()
-            )
-            if fit.loss.quadratic or np.abs(move).max() < 1e-5 * np.abs(fit.weights).max():
-                estimates = to_data @ points.pop(site) + plan.offset * (np.arange(len(names)) < plan.intercepts)
-                sure = np.abs(to_data @ vectors[:, ~known]).sum(axis=1) < 1e-7 * np.abs(to_data).sum(axis=1)
-                found[site] = {name: float(estimates[index]) for index, name in enumerate(names) if sure[index]}
+            length = np.abs(move[: plan.width]).max()
+            if not fit.loss.quadratic:
+                move /= max(1.0, np.abs(move).max() / size)
+            points[site] = points[site] + move
+            if fit.loss.quadratic or length < 1e-5 * size:
+                estimates = plan.in_data_units(points.pop(site)[: plan.width]).tolist()
+                unknown = to_data @ vectors[: plan.width, ~known]
+                sure = np.abs(unknown).sum(axis=1) < 1e-7 * np.abs(to_data).sum(axis=1)
+                named = zip(plan.coefficient_names, estimates, sure, strict=True)
+                found[site] = {name: estimate for name, estimate, is_sure in named if is_sure}
         if not points:
             break
     return found

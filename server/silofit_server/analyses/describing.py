@@ -1,31 +1,31 @@
 """A description of the pooled rows, overall and by group: the "Table 1" of a paper."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job
 from silofit_common.limits import MAX_GROUPS
 from silofit_common.maths.suppression import hidden_cells
 from silofit_common.names import key, listing
-from silofit_common.protocol.description import QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Declare, Hello
 from silofit_common.results.description import ALL, Description
-from silofit_server.analyses.analysis import Analysis
-from silofit_server.analyses.surveyed import declare
+from silofit_common.spec.analyses import Describe
+from silofit_common.statistics.description import QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow
+from silofit_common.statistics.request import Request
+from silofit_server.analyses.procedure import Procedure
+from silofit_server.analyses.surveyed import declare, opening_requests
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask, Total
 from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.quantiles import quantiles
+from silofit_server.survey.selection import select_description
 from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import site_record
 from silofit_server.survey.terms import shared_levels
@@ -34,28 +34,31 @@ SMALLEST_CELL = 3  # in the pooled table, whatever the sites' own policies
 
 
 @dataclass(frozen=True)
-class Describe(Analysis[Description]):
-    job: Job
+class DescribeRows(Procedure[Description]):
+    analysis: Describe
+
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        return select_description(self.analysis, catalogue)
 
     def asks(self, plan: Plan) -> list[Request]:
-        opening = Hello(anchor=self.job.target, secure=self.job.secure != "off"), Declare(selection=plan.selection)
-        numbers = [TallyBelow(plan=plan, thresholds=np.zeros(1))] * bool(Tally(plan=plan).numbers)
-        return [*opening, Tally(plan=plan), *numbers, *[OwnTally(plan=plan)] * self._by_site]
+        tally = Tally(plan=plan)
+        requests = [*opening_requests(self.analysis, plan), tally]
+        if tally.numbers:
+            requests.append(TallyBelow(plan=plan, thresholds=np.zeros(1)))
+        if self.analysis.by_site:
+            requests.append(OwnTally(plan=plan))
+        return requests
 
-    @property
-    def _by_site(self) -> bool:
-        return bool(self.job.by and not self.job.by_column)
-
-    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Description:
-        job, checkpoint = self.job, session.checkpoint
-        selection, declared = declare(session, job, [self])
-        levels = {name: shared_levels(job, name, declared, ()) for name in selection.categorical}
+    def run(self, session: Session) -> Description:
+        selection, declared = declare(session, self)
+        levels = {name: shared_levels(self.analysis, name, declared, ()) for name in selection.categorical}
         if len(levels.get(selection.by or "", ())) > MAX_GROUPS:
             raise InputError(f"--by {selection.by} would make over {MAX_GROUPS} groups.")
-        session.federation.stage, request = Stage("the description"), Tally(plan=Plan.unscaled(selection, (), levels))
+        session.federation.stage = Stage("the description")
+        request = Tally(plan=Plan.unscaled(selection, (), levels))
         first = session.federation.ask(request)
         table = _pooled(session.federation.ask, request, first)
-        if self._by_site:
+        if self.analysis.by_site:
             table = _with_sites(session, request, table)
         if table.hidden.any():
             session.note(
@@ -68,9 +71,7 @@ class Describe(Analysis[Description]):
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
             grouped=bool(request.numbers and first["grouping"].any()),
             sites={site: site_record(each) for site, each in declared.items()},
-            job=job.model_dump(mode="json"),
-            secure=checkpoint.secure_reason is None,
-            secure_reason=checkpoint.secure_reason,
+            **session.facts,
         )
 
 
@@ -80,10 +81,8 @@ def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
     if request.numbers:
         rows = np.maximum(counts, 1)
         totals, squares = ask(request.but(centres=(centres := first["moments"][0] / rows)))["moments"]
-        mean, sd = (
-            centres + totals / rows,
-            np.sqrt(np.maximum(squares - totals**2 / rows, 0.0) / np.maximum(rows - 1, 1)),
-        )
+        mean = centres + totals / rows
+        sd = np.sqrt(np.maximum(squares - totals**2 / rows, 0.0) / np.maximum(rows - 1, 1))
         size = np.where(sd > 1e-14 * np.abs(mean), sd, np.abs(mean) + 1).ravel()
 
         def count_below(edges: Floats) -> Floats:
@@ -136,7 +135,8 @@ def _population(rows: float, mean: float, sd: float) -> tuple[float, float]:
 
 def _suppress(request: Tally, table: Figures, note: Say) -> None:
     """A site's own marks already protect its cells. What is small in the pooled table gets the same care."""
-    cells, hidden = table.cells, table.hidden
+    cells = table.cells
+    hidden = table.hidden
     small = hidden_cells(cells[:, -1:], SMALLEST_CELL)
     for name, span in request.spans.items():
         first = small & (np.arange(span.start, span.stop) == span.stop - 1)

@@ -3,56 +3,78 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from silofit_common.design.plan import Plan, Selection
-from silofit_common.job import Job
-from silofit_common.losses.loss import Loss
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Columns, Declare
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
+from silofit_common.errors import InputError
+from silofit_common.fields import by_column
+from silofit_common.names import key, listing
 from silofit_common.results.model import ModelFile
-from silofit_server.analyses.analysis import Analysis, manifest_of
-from silofit_server.federation.matching import matching_requests
+from silofit_common.spec.analyses import Joined
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import Columns, Declare
+from silofit_server.analyses.procedure import Procedure
+from silofit_server.federation.matching import greet, matching_requests
 from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.survey import (
     Survey,
     check_rows_per_term,
     count_terms,
-    outline,
     report_rows,
     survey_requests,
     survey_terms,
 )
 
+JoinedKind = TypeVar("JoinedKind", bound=Joined)
+
 
 @dataclass(frozen=True)
-class Joined(Analysis[ModelFile]):
-    job: Job
-    loss: Loss
+class Joining(Procedure[ModelFile], Generic[JoinedKind]):
+    """Its `select` takes the catalogue of one party."""
+
+    analysis: JoinedKind
 
     @abstractmethod
     def asks_after_survey(self, plan: Plan) -> list[Request]: ...
 
     def asks(self, plan: Plan) -> list[Request]:
         opening = *matching_requests(plan.selection), Declare(selection=plan.selection)
-        return [*opening, *survey_requests(self.job, plan), *self.asks_after_survey(plan)]
+        return [*opening, *survey_requests(self.analysis, plan), *self.asks_after_survey(plan)]
+
+    def greet_parties(self, session: Session) -> tuple[dict[str, Columns], Catalogue]:
+        """Each party's columns, and those of all of them together."""
+        greetings = greet(session.federation, session.job)
+        everything = Catalogue(greetings)
+        everything.check_named(self.analysis)
+        for party in by_column(self.analysis.party_ids):
+            if party not in map(key, greetings):
+                raise InputError(f"--party-id names '{party}', and the parties are {listing(greetings)}.")
+        return greetings, everything
+
+    def selections(self, greetings: Mapping[str, Columns], note: Say) -> dict[str, Selection]:
+        return {party: self.select(Catalogue({party: columns}), note) for party, columns in greetings.items()}
 
     def survey_parties(
         self, session: Session, greetings: Mapping[str, Columns], selections: Mapping[str, Selection], one_model: bool
     ) -> dict[str, Survey]:
         """Every party accepts its manifest before any sends a sum. With `one_model`, all their terms count for each."""
-        job, federation = self.job, session.federation
-        requests = {
-            party: Declare(selection=selection, manifest=manifest_of([self], outline(job, selection)))
-            for party, selection in selections.items()
-        }
-        declared = {party: {party: each} for party, each in federation.ask_each(requests).clear.items()}
-        terms = {party: count_terms(job, selection, declared[party]) for party, selection in selections.items()}
+        analysis = self.analysis
+        requests = {party: Declare(selection=each, manifest=self.manifest(each)) for party, each in selections.items()}
+        declared = {party: {party: each} for party, each in session.federation.ask_each(requests).clear.items()}
+        terms = {party: count_terms(analysis, selection, declared[party]) for party, selection in selections.items()}
         for party, selection in selections.items():
-            check_rows_per_term(job, greetings, declared[party], sum(terms.values()) if one_model else terms[party])
+            count = sum(terms.values()) if one_model else terms[party]
+            check_rows_per_term(analysis.model.folds or 1, greetings, declared[party], count)
             report_rows(declared[party], session.note)
-            report_disagreements(job, selection, declared[party], session.note)
-        return {
-            party: survey_terms(job, self.loss, federation.alone(party), selection, declared[party], session.note)
-            for party, selection in selections.items()
-        }
+            report_disagreements(analysis, selection, declared[party], session.note)
+        surveys = {}
+        has_constant = analysis.model.intercept
+        for party, selection in selections.items():
+            ask = session.federation.alone(party)
+            surveys[party] = survey_terms(analysis, ask, selection, declared[party], session.note, has_constant)
+            has_constant = has_constant or bool(selection.categorical)  # the first category took all its levels
+        return surveys

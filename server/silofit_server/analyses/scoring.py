@@ -1,42 +1,55 @@
 """Joint scoring of a vertical model. The server adds masked parts and learns no prediction."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from silofit_common.console import Say
 from silofit_common.crypto.words import from_bytes
 from silofit_common.design.plan import Plan
-from silofit_common.design.stored import plan_of
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError, RunError
 from silofit_common.names import listing
-from silofit_common.protocol.joined import Score
-from silofit_common.protocol.request import Request
-from silofit_common.results.model import ModelFile
-from silofit_server.analyses.analysis import Analysis
+from silofit_common.results.other_models import VerticalModel
+from silofit_common.results.stored_design import plan_of
+from silofit_common.spec.job import Job
+from silofit_common.statistics.joined import Score
+from silofit_common.statistics.request import Request
+from silofit_server.analyses.procedure import Procedure
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.matching import greet, match_ids, matching_requests
 from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue
 
 
 @dataclass(frozen=True)
-class Scoring(Analysis[int]):
+class Scoring(Procedure[int]):
     """The result is the number of rows that were scored."""
 
-    model: ModelFile
+    model: VerticalModel
+
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        [party] = catalogue.sites
+        return self._plan_of(party).selection
+
+    def _plan_of(self, party: str) -> Plan:
+        plan = plan_of(self.model, {name for name, owner in self.model.owners.items() if owner == party})
+        id_column = Job.of(self.model.options).analysis.id_of(party)
+        return plan.but(selection=plan.selection.but(id_column=id_column), centre=plan.fill)
 
     def asks(self, plan: Plan) -> list[Request]:
-        return [*matching_requests(plan.selection), Score(plan=plan, weights=np.zeros(0), unit=1.0, receiver="")]
+        return [*matching_requests(plan.selection), Score(plan=plan, coefficients=np.zeros(0), unit=1.0, receiver="")]
 
-    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> int:
-        federation, model, holder = session.federation, self.model, str(self.model.label_holder)
+    def run(self, session: Session) -> int:
+        federation = session.federation
+        model = self.model
+        holder = self.model.label_holder
         if set(federation.roster) != model.sites.keys():
             raise InputError(
                 f"The model was fitted by {listing(model.sites)}, but the parties are {listing(federation.roster)}."
             )
         greet(federation, session.job, scoring=True)
-        plans = {party: _plan_of(model, party, session.job.id_of(party)) for party in federation.roster}
+        plans = {party: self._plan_of(party) for party in federation.roster}
         rows = match_ids(
             federation, {p: plan.selection for p, plan in plans.items()}, {p: plan.levels for p, plan in plans.items()}
         ).rows
@@ -44,7 +57,7 @@ class Scoring(Analysis[int]):
         requests = {
             party: Score(
                 plan=plan,
-                weights=np.array([model.coefficients[t.name] for t in plan.terms]),
+                coefficients=np.array([model.coefficients[t.name] for t in plan.terms]),
                 unit=model.target_sd or 1.0,
                 receiver=holder,
             )
@@ -58,8 +71,3 @@ class Scoring(Analysis[int]):
         at_means = model.intercept + sum(model.coefficients[name] * term.mean for name, term in model.terms.items())
         federation.ask_each({holder: requests[holder].but(intercept=at_means, others=total.tobytes())})
         return rows
-
-
-def _plan_of(model: ModelFile, party: str, id_column: str) -> Plan:
-    plan = plan_of(model, {name for name, owner in (model.owners or {}).items() if owner == party})
-    return plan.but(selection=plan.selection.but(id_column=id_column), centre=plan.fill)

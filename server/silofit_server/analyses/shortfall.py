@@ -7,12 +7,13 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
+from silofit_common.maths.quadratic import solve_quadratic
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
-from silofit_common.protocol.request import Sums
-from silofit_common.results.model import ModelFile, SiteRecord
-from silofit_server.exact.quadratic import solve_quadratic
-from silofit_server.session.method import Fit
+from silofit_common.results.model import ModelFile
+from silofit_common.results.sites import SiteRecord
+from silofit_common.statistics.request import Sums
+from silofit_server.session.fit import Fit
 from silofit_server.survey.survey import Survey
 
 FAR_ERROR = 4.0  # times the median site's
@@ -20,9 +21,9 @@ FEWEST_ROWS = 10
 FEW_CLUSTERS = 30
 
 
-def standard_slopes(plan: Plan, weights: Floats, sd: Floats) -> Floats:
+def standard_slopes(plan: Plan, coefficients: Floats, sd: Floats) -> Floats:
     """Each slope times its term's sd."""
-    return plan.unrotated(weights)[plan.intercepts :] / plan.scale * sd
+    return plan.unrotated(coefficients)[plan.intercepts :] / plan.scale * sd
 
 
 def distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
@@ -41,11 +42,11 @@ def distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
     hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
     try:
         best = solve_quadratic(
-            hessian, hessian @ fit.weights - sums["gradient"] / survey.rows, fit.penalty, fit.weights
+            hessian, hessian @ fit.coefficients - sums["gradient"] / survey.rows, fit.penalty, fit.coefficients
         )
     except RunError:
         return None
-    ours, theirs = (standard_slopes(fit.plan, each, survey.sd) for each in (fit.weights, best))
+    ours, theirs = (standard_slopes(fit.plan, each, survey.sd) for each in (fit.coefficients, best))
     return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) if theirs.any() else None
 
 

@@ -1,117 +1,144 @@
-"""Analyses of rows that have the same columns at every site. Those of one session share one survey."""
+"""Analyses of sites that have the same columns. They begin with a survey, which the checkpoint keeps."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from silofit_common.design.plan import Cleaning, Plan, Selection
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job
-from silofit_common.losses.loss import Loss
-from silofit_common.meaning import meaning_of
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Declaration, Declare, Hello, Verify
-from silofit_server.analyses.analysis import Analysis, Result, manifest_of
+from silofit_common.spec.analyses import Analysis, Fitting
+from silofit_common.spec.meaning import meaning_of
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import Columns, Declaration, Declare, Hello, Verify
+from silofit_server.analyses.procedure import Output, Procedure
 from silofit_server.federation.federation import RefusalError, Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
-from silofit_server.survey.selection import select
+from silofit_server.survey.selection import select_model
 from silofit_server.survey.survey import (
     Survey,
     check_rows_per_term,
     count_terms,
-    outline,
     report_rows,
     survey_requests,
     survey_terms,
 )
 
+Kind = TypeVar("Kind", bound=Fitting)
+
 
 @dataclass(frozen=True)
-class Surveyed(Analysis[Result]):
-    job: Job
-    loss: Loss
+class Surveyed(Procedure[Output], Generic[Kind, Output]):
+    analysis: Kind
 
     @abstractmethod
     def asks_after_survey(self, plan: Plan) -> list[Request]: ...
 
     @abstractmethod
-    def run_on(self, session: Session, survey: Survey) -> Result: ...
+    def run_on(self, session: Session, survey: Survey) -> Output: ...
+
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        return select_model(self.analysis, catalogue, note)
+
+    def outline(self, selection: Selection) -> Plan:
+        return super().outline(selection).but(sites=("each site",) if self.analysis.model.site_effects else ())
 
     def asks(self, plan: Plan) -> list[Request]:
-        opening = (
-            Hello(anchor=self.job.outcome_columns[0], secure=self.job.secure != "off"),
-            Declare(selection=plan.selection),
-        )
-        return [*opening, *survey_requests(self.job, plan), *self.asks_after_survey(plan)]
+        return [
+            *opening_requests(self.analysis, plan),
+            *survey_requests(self.analysis, plan),
+            *self.asks_after_survey(plan),
+        ]
 
-    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Result:
-        return self.run_on(session, self.survey(session, others))
+    def run(self, session: Session) -> Output:
+        return self.run_on(session, self.survey(session))
 
-    def survey(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> Survey:
-        checkpoint, federation = session.checkpoint, session.federation
+    def survey(self, session: Session) -> Survey:
+        checkpoint = session.checkpoint
+        federation = session.federation
         if checkpoint.survey is None:
-            checkpoint.survey = self._take_survey(session, others)
-            checkpoint.roster, checkpoint.smallest_group = federation.roster, federation.smallest_group
+            selection, declared = declare(session, self, self._check_rows_per_term)
+            checkpoint.survey = survey_terms(self.analysis, federation.ask, selection, declared, session.note)
+            checkpoint.roster = federation.roster
+            checkpoint.smallest_group = federation.smallest_group
             session.save()
         elif not federation.courier.digests:
             rejoin(session, checkpoint.survey)
         return checkpoint.survey
 
-    def _take_survey(self, session: Session, others: Sequence[Analysis[Any]]) -> Survey:
-        selection, declared = declare(session, self.job, [self, *others])
-        return survey_terms(self.job, self.loss, session.federation.ask, selection, declared, session.note)
+    def _check_rows_per_term(
+        self, selection: Selection, greetings: Mapping[str, Columns], declared: Mapping[str, Declaration]
+    ) -> None:
+        terms = count_terms(self.analysis, selection, declared)
+        check_rows_per_term(self.analysis.model.folds or 1, greetings, declared, terms)
 
 
-def declare(session: Session, job: Job, analyses: Sequence[Analysis[Any]]) -> tuple[Selection, dict[str, Declaration]]:
-    """Agree on the columns, and have every site accept what the analyses will ask."""
-    federation, why = session.federation, session.checkpoint.secure_reason or ""
-    federation.stage, federation.courier.digests = Stage("the survey"), {}
+def opening_requests(analysis: Analysis, plan: Plan) -> list[Request]:
+    """What `declare` asks."""
+    return [Hello(anchor=analysis.anchor, secure=analysis.secure != "off"), Declare(selection=plan.selection)]
+
+
+def declare(
+    session: Session,
+    procedure: Procedure[Any],
+    check: Callable[[Selection, Mapping[str, Columns], Mapping[str, Declaration]], None] | None = None,
+) -> tuple[Selection, dict[str, Declaration]]:
+    """Agree on the columns, and have every site accept what will be asked. `check` may refuse for a site after that."""
+    federation = session.federation
+    analysis = session.job.analysis
+    why_unmasked = session.checkpoint.secure_reason or ""
+    federation.stage = Stage("the survey")
+    federation.courier.digests = {}
     hello = Hello(
-        anchor=job.outcome_columns[0],
-        cleaning=Cleaning.of(job),
-        secure=not why,
-        why_unmasked=why,
-        job=job.in_words(),
-        meaning=meaning_of(job),
+        anchor=analysis.anchor,
+        cleaning=analysis.cleaning,
+        secure=not why_unmasked,
+        why_unmasked=why_unmasked,
+        job=session.job.options.in_words(),
+        meaning=meaning_of(analysis),
     )
     greetings = federation.ask(hello).clear
     catalogue = Catalogue(greetings)
-    catalogue.check_named(job)
-    selection = select(job, catalogue, job.features, job.target, session.note)
-    declared = federation.ask(
-        Declare(selection=selection, manifest=manifest_of(analyses, outline(job, selection)))
-    ).clear
-    if not selection.describes:
-        check_rows_per_term(job, greetings, declared, count_terms(job, selection, declared))
+    catalogue.check_named(analysis)
+    selection = procedure.select(catalogue, session.note)
+    declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
+    if check:
+        check(selection, greetings, declared)
     federation.roster = report_rows(declared, session.note, selection.imputes)
-    report_disagreements(job, selection, declared, session.note)
+    report_disagreements(analysis, selection, declared, session.note)
     federation.courier.digests = {site: each.digest for site, each in declared.items()}
     if federation.secure:
-        federation.smallest_group = smallest_group(job, {site: greetings[site].min_group for site in federation.roster})
+        federation.smallest_group = smallest_group(
+            analysis, {site: greetings[site].min_group for site in federation.roster}
+        )
     return selection, declared
 
 
 def rejoin(session: Session, survey: Survey) -> None:
     """Pick up from the checkpoint, once the sites that are here have shown that their data is the same."""
-    checkpoint, federation = session.checkpoint, session.federation
-    federation.roster, federation.smallest_group = checkpoint.roster, checkpoint.smallest_group
+    checkpoint = session.checkpoint
+    federation = session.federation
+    federation.roster = checkpoint.roster
+    federation.smallest_group = checkpoint.smallest_group
     courier = federation.courier
     courier.digests = {site: each.digest for site, each in survey.declared.items()}
     request = Verify(
         selection=survey.plan.selection,
         secure=federation.secure,
         why_unmasked=checkpoint.secure_reason or "",
-        meaning=meaning_of(session.job),
+        meaning=meaning_of(session.job.analysis),
     )
     _, faults = courier.exchange({site: request for site in courier.present() if site in federation.roster})
     if refused := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
         raise RefusalError(refused)
     if changed := {site: fault for site, fault in faults.items() if fault.kind in ("changed", "input")}:
         raise InputError(f"Cannot resume. {describe(changed)} Restore the data, or start over with --overwrite alone.")
-    courier.exchanges, courier.traffic = checkpoint.exchanges, checkpoint.traffic
+    courier.exchanges = checkpoint.exchanges
+    courier.traffic = checkpoint.traffic
     if not checkpoint.finished:
         session.say(f"Resuming after round {checkpoint.training.round if checkpoint.training else 0}.")

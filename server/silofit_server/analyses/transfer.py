@@ -1,58 +1,71 @@
 """A transfer run. The model that comes out predicts from the learner's columns alone."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
+from silofit_common.console import Say
+from silofit_common.design.outcome import NumericOutcome
 from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
+from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.names import listing
-from silofit_common.protocol.joined import Learn, Lesson, Teach, Teaching
-from silofit_common.protocol.request import Request
-from silofit_common.results.model import Metrics, ModelFile, SiteRecord
-from silofit_server.analyses.analysis import Analysis
-from silofit_server.analyses.joined import Joined
-from silofit_server.analyses.outcome import bare_model
+from silofit_common.results.model import ModelFile
+from silofit_common.results.other_models import TransferModel
+from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_common.spec.analyses import Transfer
+from silofit_common.statistics.joined import Learn, Lesson, Teach, Teaching
+from silofit_common.statistics.request import Request
+from silofit_server.analyses.joined import Joining
+from silofit_server.analyses.model_file import model_fields
 from silofit_server.federation.crossing import cross_products, crossing_request
-from silofit_server.federation.matching import greet, match_ids
-from silofit_server.session.method import Fit
+from silofit_server.federation.matching import match_ids
+from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
-from silofit_server.survey.selection import select
+from silofit_server.survey.selection import select_model
 
 
-class Transfer(Joined):
+class FitByTransfer(Joining[Transfer]):
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        analysis = self.analysis
+        [party] = catalogue.sites
+        own = [name for name in analysis.features or () if catalogue.having(name)]
+        formula = parse_formula(formula_text(analysis.anchor, own or None))
+        teaches = analysis.source in (None, party) and bool(catalogue.having(analysis.anchor))
+        of_the_party = replace(analysis, model=replace(analysis.model, formula=formula))
+        return select_model(of_the_party, catalogue, note, with_outcome=teaches).but(match_ids=analysis.match_ids)
+
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         """The source is the party whose rows have the target."""
         if plan.selection.target:
             return [Teach(plan=plan), crossing_request(plan)]
         teaching = Teaching(mean=0.0, norms=(1.0, 1.0))
-        return [crossing_request(plan), Learn(plan=plan, target=self.job.target, teaching=teaching, cross=np.zeros(0))]
+        return [
+            crossing_request(plan),
+            Learn(plan=plan, target=self.analysis.anchor, teaching=teaching, cross=np.zeros(0)),
+        ]
 
-    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> ModelFile:
-        job, federation, source = session.job, session.federation, str(session.job.source)
+    def run(self, session: Session) -> ModelFile:
+        analysis = self.analysis
+        target = analysis.anchor
+        federation = session.federation
+        source = str(analysis.source)
         if len(federation.roster) != 2 or source not in federation.roster:
             raise InputError(
                 f"--mode transfer needs two parties, with one named by --source. It has {listing(federation.roster)}."
             )
         [learner] = (party for party in federation.roster if party != source)
-        greetings = greet(federation, job)
-        everything = Catalogue(greetings)
-        everything.check_named(job)
-        if source not in everything.having(everything.spelling(job.target)):
+        greetings, everything = self.greet_parties(session)
+        if source not in everything.having(everything.spelling(target)):
             raise InputError(
-                f"The source, '{source}', has no column '{job.target}'. Name the party with the labels in --source."
+                f"The source, '{source}', has no column '{target}'. Name the party with the labels in --source."
             )
-        selections = {}
-        for party, columns in greetings.items():
-            own = [name for name in job.features or () if party in everything.having(name)] or None
-            selections[party] = select(
-                job, Catalogue({party: columns}), own, job.target if party == source else None, session.note
-            )
+        selections = self.selections(greetings, session.note)
         overlap = match_ids(federation, selections)
         rows = overlap.rows
-        for doubt in overlap.doubts(job):
+        for doubt in overlap.doubts(analysis):
             session.note(doubt)
         session.say(f"The parties share {rows:,} ids.")
         surveys = self.survey_parties(session, greetings, selections, one_model=False)
@@ -69,21 +82,26 @@ class Transfer(Joined):
         matched = {party: plan.but(selection=plan.selection.but(matched=True)) for party, plan in plans.items()}
         [cross] = cross_products(federation, matched, norms, rows, teacher=source).values()
         request = Learn(
-            plan=plans[learner], target=job.target, teaching=teaching, cross=cross if source < learner else cross.T
+            plan=plans[learner], target=target, teaching=teaching, cross=cross if source < learner else cross.T
         )
         lesson: Lesson = federation.alone(learner)(request).clear[learner]
 
         plan = plans[learner].but(
-            intercept=True, selection=selections[learner].but(target=everything.spelling(job.target))
+            intercept=True, selection=selections[learner].but(outcome=NumericOutcome(name=everything.spelling(target)))
         )
         survey = surveys[learner].but(target_mean=surveys[source].target_mean, target_sd=surveys[source].target_sd)
-        weights = np.append(lesson.intercept, lesson.weights)
-        model = bare_model(
-            session, survey, Fit(plan=plan, weights=weights, loss=self.loss, spread=0.0, participation={learner: 1})
+        coefficients = np.append(lesson.intercept, lesson.coefficients)
+        fit = Fit(
+            plan=plan,
+            coefficients=coefficients,
+            likelihood=analysis.model.likelihood,
+            spread=0.0,
+            participation={learner: 1},
         )
+        owners = dict.fromkeys((term.name for term in plan.terms), learner)
+        model = TransferModel(**model_fields(session, survey, fit), owners=owners, overlap=rows, trust=lesson.trust)
         taught = surveys[source].declared[source]
         model.sites[source] = SiteRecord(rows=taught.rows, dropped=taught.dropped, missing=taught.missing, rounds=1)
-        model.owners, model.overlap, model.trust = dict.fromkeys(model.terms, learner), rows, lesson.trust
         model.no_inference_reason = "a transfer model is shrunk toward the source's, so they would not be valid"
         if not lesson.labels:
             session.note(

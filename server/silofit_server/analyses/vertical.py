@@ -1,50 +1,60 @@
 """A vertical run: match the ids, build the joint Gram matrix, and solve it as the exact strategy would."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import find_basis
 from silofit_common.names import joined_by_and, key, listing
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Columns
-from silofit_common.protocol.training import Fold, Gram
-from silofit_common.results.model import Metrics, ModelFile
-from silofit_server.analyses.analysis import Analysis
-from silofit_server.analyses.joined import Joined
-from silofit_server.analyses.outcome import bare_model, record_exact_round
-from silofit_server.exact.fit import check_enough_rows, column_sizes, penalised_least_squares
-from silofit_server.exact.validation import squared_error
+from silofit_common.results.model import ModelFile
+from silofit_common.results.other_models import VerticalModel
+from silofit_common.results.sites import Metrics
+from silofit_common.spec.analyses import Vertical
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import Fold
+from silofit_server.analyses.joined import Joining
+from silofit_server.analyses.model_file import model_fields, record_exact_round
 from silofit_server.federation.crossing import CROSS_NOISE, cross_products, crossing_request
-from silofit_server.federation.matching import greet, match_ids
+from silofit_server.federation.matching import match_ids
 from silofit_server.inference.covariance import Classical, Evidence
 from silofit_server.inference.linear import add_inference
-from silofit_server.session.method import Fit
+from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
-from silofit_server.survey.columns import Catalogue, reserved_columns
-from silofit_server.survey.selection import conditions_of, select
+from silofit_server.solvers.cross_validation import squared_error
+from silofit_server.solvers.least_squares import check_enough_rows, column_sizes, penalised_least_squares
+from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.selection import parts_of_filter, select_model
 from silofit_server.survey.survey import Survey
 from silofit_server.survey.terms import check_terms
 
 
-class Vertical(Joined):
-    def asks_after_survey(self, plan: Plan) -> list[Request]:
-        held_out = [Gram(plan=plan.but(selection=plan.selection.but(held_out=True)))] * bool(self.job.test_fraction)
-        return [Gram(plan=plan, folds=self.job.cv or 1), crossing_request(plan, self.job.cv or 1), *held_out]
+class FitVertically(Joining[Vertical]):
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        holds_outcome = bool(catalogue.having(self.analysis.anchor))
+        return select_model(self.analysis, catalogue, note, holds_outcome).but(match_ids=self.analysis.match_ids)
 
-    def run(self, session: Session, others: Sequence[Analysis[Any]] = ()) -> ModelFile:
-        job = self.job
-        greetings = greet(session.federation, job)
-        holder, selections = _divide_columns(session, greetings)
+    def asks_after_survey(self, plan: Plan) -> list[Request]:
+        folds = self.analysis.model.folds or 1
+        requests: list[Request] = [Gram(plan=plan, folds=folds), crossing_request(plan, folds)]
+        if self.analysis.model.test_fraction:
+            requests.append(Gram(plan=plan.but(selection=plan.selection.but(held_out=True))))
+        return requests
+
+    def run(self, session: Session) -> ModelFile:
+        spec = self.analysis.model
+        greetings, everything = self.greet_parties(session)
+        _check_each_part_has_one_owner(self.analysis, everything)
+        holder = everything.having(self.analysis.anchor)[0]
+        selections = self.selections(greetings, session.note)
         overlap = match_ids(session.federation, selections)
         offered = listing(f"{each.count:,} at {party}" for party, each in overlap.offered.items())
         session.note(f"The parties share {overlap.rows:,} ids among their complete rows ({offered}).")
-        for doubt in overlap.doubts(job):
+        for doubt in overlap.doubts(self.analysis):
             session.note(doubt)
         matched = {party: each.but(matched=True) for party, each in selections.items()}
         surveys = self.survey_parties(session, greetings, matched, one_model=True)
@@ -52,41 +62,46 @@ class Vertical(Joined):
             if party != holder and not each.plan.terms:
                 raise InputError(f"Site '{party}' brings no feature to the model. Leave it out, or give it a term.")
         survey = _joint_survey(surveys, holder)
-        plan, rows = survey.standardised(), survey.rows
-        check_enough_rows(session, plan, rows)
-        grams, counts = _joint_grams(session, surveys, holder, rows, job.cv or 1)
-        gram, basis, validation = grams.sum(axis=0) / rows, None, None
-        if job.penalised:
+        plan = survey.standardised()
+        rows = survey.rows
+        check_enough_rows(spec, plan, rows)
+        grams, counts = _joint_grams(session, surveys, holder, rows, spec.folds or 1)
+        gram = grams.sum(axis=0) / rows
+        basis = None
+        validation = None
+        if spec.penalised:
             # Rounding can leave the matrix just short of positive when two parties hold the same column.
             terms = np.arange(plan.intercepts, plan.width)
             grams[:, terms, terms] *= 1 + CROSS_NOISE
-            weights, validation = penalised_least_squares(session, survey, plan, grams, counts)
+            coefficients, validation = penalised_least_squares(spec, survey, plan, grams, counts)
         else:
             basis = find_basis(gram, column_sizes(survey, plan), None, CROSS_NOISE)
-            weights = basis.least_squares()
-        error = squared_error(gram, weights)
+            coefficients = basis.least_squares()
+        error = squared_error(gram, coefficients)
         fit = Fit(
             plan=plan,
-            weights=weights,
-            loss=self.loss,
+            coefficients=coefficients,
+            likelihood=spec.likelihood,
             spread=error**0.5,
             participation=dict.fromkeys(surveys, 1),
             basis=basis,
             validation=validation,
         )
-        record_exact_round(session, survey, fit, error)
+        record_exact_round(session, spec, survey, fit, error)
 
-        model = bare_model(
-            session, survey.but(declared={party: each.declared[party] for party, each in surveys.items()}), fit
+        declared = {party: each.declared[party] for party, each in surveys.items()}
+        model = VerticalModel(
+            **model_fields(session, survey.but(declared=declared), fit),
+            owners={term.name: party for party, each in surveys.items() for term in each.plan.terms},
+            label_holder=holder,
+            overlap=overlap.rows,
         )
         model.metrics = Metrics(
             rows=rows, rmse=error**0.5, r2=1 - error / survey.target_sd**2 if survey.target_sd else None
         )
-        model.owners = {term.name: party for party, each in surveys.items() for term in each.plan.terms}
         for party, record in model.sites.items():
             record.unmatched = overlap.offered[party].count - overlap.rows
             record.dropped += record.unmatched
-        model.label_holder, model.overlap = holder, overlap.rows
         if held_out := overlap.rows - rows:
             model.test_metrics = _held_out_error(session, surveys, holder, held_out, fit)
         add_inference(
@@ -94,7 +109,7 @@ class Vertical(Joined):
             survey,
             fit,
             Classical(),
-            Evidence(rows=rows, loss=self.loss, squares=error * rows, sums={}),
+            Evidence(rows=rows, loss=fit.loss, squares=error * rows, sums={}),
             session.note,
         )
         return model
@@ -106,42 +121,32 @@ def _held_out_error(session: Session, surveys: dict[str, Survey], holder: str, r
     except InputError as error:
         session.note(f"There is no held-out error. {str(error).splitlines()[0]}")
         return None
-    squares, spread = squared_error(test / rows, fit.weights), test[-1, -1] / rows - (test[0, -1] / rows) ** 2
+    squares = squared_error(test / rows, fit.coefficients)
+    spread = test[-1, -1] / rows - (test[0, -1] / rows) ** 2
     r2 = 1 - squares / spread if fit.plan.intercept and spread > 0 else None
     return Metrics(rows=rows, rmse=squares**0.5, r2=r2)
 
 
-def _divide_columns(session: Session, greetings: dict[str, Columns]) -> tuple[str, dict[str, Selection]]:
-    job, everything = session.job, Catalogue(greetings)
-    everything.check_named(job)
-    formula = job.parsed(name for column, name in everything.names.items() if column not in reserved_columns(job))
-    ids = {key(job.id_of(party)) for party in greetings}
-    for name in (
-        *job.named_columns,
-        *(() if job.features or (formula and not formula.has_dot) else everything.names.values()),
-    ):
-        if len(owners := everything.having(everything.spelling(name))) > 1 and key(name) not in ids:
+def _check_each_part_has_one_owner(analysis: Vertical, everything: Catalogue) -> None:
+    formula = analysis.model.formula
+    ids = {key(analysis.id_of(party)) for party in everything.sites}
+    for name in everything.names.values() if formula.has_dot else analysis.named_columns:
+        owners = everything.having(name)
+        if len(owners) > 1 and key(name) not in ids:
             raise InputError(
                 f"Column '{name}' is at {listing(owners)}. In vertical mode each column has one owner: rename one."
             )
-    wholes = {job.target: job.outcome_columns} | {
-        f"The filter's part {each}": each.columns for each in conditions_of(job)
-    }
-    for term in formula.terms if formula else ():
-        wholes[":".join(each.name for each in term)] = [column for each in term for column in each.tree.columns]
-    for name, needed in wholes.items():
-        if len(owners := sorted({everything.having(column)[0] for column in needed})) > 1:
+    parts = {formula.response.name: formula.response.tree.columns}
+    parts |= {f"The filter's part {each}": each.columns for each in parts_of_filter(analysis)}
+    others = (name for column, name in everything.names.items() if column not in analysis.reserved_columns)
+    for term in formula.with_dot(others).terms:
+        parts[":".join(each.name for each in term)] = [column for each in term for column in each.tree.columns]
+    for name, columns in parts.items():
+        owners = sorted({everything.having(column)[0] for column in columns})
+        if len(owners) > 1:
             raise InputError(
                 f"{name} needs columns from {joined_by_and(owners)}. In vertical mode it must be one party's."
             )
-    holder = everything.having(job.outcome_columns[0])[0]
-    selections = {}
-    for party, columns in greetings.items():
-        own = job.features and [name for name in job.features if party in everything.having(name)]
-        selections[party] = select(
-            job, Catalogue({party: columns}), own, job.target if party == holder else None, session.note
-        )
-    return holder, selections
 
 
 def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
@@ -177,7 +182,9 @@ def _joint_grams(
         for party, each in surveys.items()
     }
     width = first + sum(len(plan.terms) for plan in plans.values()) + 1
-    grams, places, start = np.zeros((folds, width, width)), {}, first
+    grams = np.zeros((folds, width, width))
+    places = {}
+    start = first
     for party, plan in plans.items():
         places[party] = [*range(start, start + len(plan.terms)), *([width - 1] if party == holder else [])]
         start += len(plan.terms)
@@ -190,5 +197,6 @@ def _joint_grams(
         norms = {party: np.sqrt(np.diag(gram)[place]) for party, place in places.items()}
         fold = Fold(folds=folds, index=index, held_out=True) if folds > 1 else None
         for (a, b), block in cross_products(session.federation, plans, norms, int(counts[index]), fold).items():
-            gram[np.ix_(places[a], places[b])], gram[np.ix_(places[b], places[a])] = block, block.T
+            gram[np.ix_(places[a], places[b])] = block
+            gram[np.ix_(places[b], places[a])] = block.T
     return grams, counts.astype(np.float64)

@@ -12,11 +12,11 @@ from flwr.app import Message
 from silofit_common.arrays import Floats
 from silofit_common.crypto.ring import ring_of
 from silofit_common.packet import Packet
-from silofit_common.protocol import flower
-from silofit_common.protocol.envelope import parts_of, request_parts, size_of
-from silofit_common.protocol.flower import Parts, content
-from silofit_common.protocol.masking import Group, KeyShare, Masked
-from silofit_common.protocol.request import Fault, Request, clear_fields
+from silofit_common.statistics.masking import Group, KeyShare, Masked
+from silofit_common.statistics.request import Fault, Request, clear_fields
+from silofit_common.wire import flower
+from silofit_common.wire.envelope import parts_of, request_parts, size_of
+from silofit_common.wire.flower import Parts, content
 from silofit_server.grids.base import MALFORMED, NamedGrid
 
 Faults = dict[str, Fault]
@@ -55,7 +55,8 @@ class Courier:
         self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None
     ) -> tuple[dict[str, Reply], Faults]:
         packed: dict[int, Message] = {}
-        messages, sites = [], {}
+        messages = []
+        sites = {}
         faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
         for site, request in requests.items():
             if id(request) not in packed:

@@ -11,8 +11,8 @@ from silofit_common.arrays import Floats
 from silofit_common.crypto.words import chunk_bounds, from_bytes, product
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
-from silofit_common.protocol.joined import CHUNK_BYTES, CROSS_BITS, Cross
-from silofit_common.protocol.training import Fold
+from silofit_common.statistics.joined import CHUNK_BYTES, CROSS_BITS, Cross
+from silofit_common.statistics.training import Fold
 from silofit_server.federation.federation import Federation, Stage
 
 # The error of a cross product of two columns of norm 1, with room to spare.
@@ -31,7 +31,8 @@ def cross_products(
     federation.stage = Stage("the cross products")
     norms = {party: np.where(each > 0, each, 1.0) for party, each in norms.items()}
     widths = {party: len(each) for party, each in sorted(norms.items())}
-    chunks, nonce = max(math.ceil(8 * rows * max(widths.values()) / CHUNK_BYTES), 1), os.urandom(16)
+    chunks = max(math.ceil(8 * rows * max(widths.values()) / CHUNK_BYTES), 1)
+    nonce = os.urandom(16)
     totals = {(a, b): np.zeros((widths[a], widths[b]), np.uint64) for a, b in itertools.combinations(widths, 2)}
     for chunk in range(chunks):
         start, stop = chunk_bounds(rows, chunks, chunk)

@@ -10,8 +10,8 @@ from silofit_common.crypto.ring import ring_of
 from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
-from silofit_common.protocol.request import Fault, Request
-from silofit_common.protocol.survey import Finish
+from silofit_common.statistics.request import Fault, Request
+from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
@@ -66,10 +66,14 @@ def describe(faults: Faults) -> str:
 
 class Federation:
     def __init__(self, courier: Courier, wait: float, say: Say) -> None:
-        self.courier, self._wait, self._say = courier, wait or float("inf"), say
+        self.courier = courier
+        self._wait = wait or float("inf")
+        self._say = say
         self.roster: list[str] = []
-        self.secure, self.smallest_group = False, 1
-        self.stage, self.has_summed = Stage("the survey"), False
+        self.secure = False
+        self.smallest_group = 1
+        self.stage = Stage("the survey")
+        self.has_summed = False
         self._reports: Counter[str] = Counter()
         self._away: set[str] = set()
 
@@ -89,7 +93,8 @@ class Federation:
             if now - started > self._wait:
                 raise AbsenceError(f"Gave up after {self._wait:g} s of waiting for {state}.")
             if now - shown_at > (REMIND_SECONDS if state == shown else 2.0):
-                shown, shown_at = state, now
+                shown = state
+                shown_at = now
                 self._say(f"Waiting for {state}.")
             time.sleep(self.courier.grid.poll_seconds)
         self.roster = sorted(names or here[:count])
@@ -159,7 +164,11 @@ class Federation:
             try:
                 total, faults = attempt(group)
             except HalfOpenError as error:
-                total, faults, sites, need, standby = None, error.faults, group, len(group), ()
+                total = None
+                faults = error.faults
+                sites = group
+                need = len(group)
+                standby = ()
             if refusals := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
                 raise RefusalError(refusals)
             for site, fault in faults.items():

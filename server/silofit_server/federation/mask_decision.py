@@ -3,37 +3,38 @@
 from collections.abc import Mapping
 
 from silofit_common.errors import InputError
-from silofit_common.job import Job
 from silofit_common.names import counted
-from silofit_common.protocol.request import Fault
+from silofit_common.spec.analyses import Analysis
+from silofit_common.statistics.request import Fault
 from silofit_server.federation.federation import RefusalError
 
 AUTO_GROUP = 3  # in a sum of two, each site could work out the other's part
 
 
-def reason_not_to_mask(job: Job, sites: int, inline: bool) -> str | None:
-    if job.joined:
+def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool) -> str | None:
+    if analysis.joined:
         return None
-    picked = job.picked(sites)
-    fewest = picked if job.exact else min(picked, job.min_sites or picked)
-    if job.sees_updates:
-        return f"--aggregate {job.aggregate} shows the server each site's update"
-    if job.secure == "off":
+    picked = analysis.picked(sites)
+    fewest = analysis.fewest_in_a_sum(sites)
+    if analysis.needs_each_update:
+        return "--aggregate shows the server each site's update, unless it is the mean"
+    if analysis.secure == "off":
         return "--secure is off"
-    if job.secure == "on":
+    if analysis.secure == "on":
         if picked < 2:
             raise InputError("--secure on needs at least two sites in every sum. Add sites, or raise --fraction.")
         return None
-    if inline and not job.epsilon:  # masks let the sites share their noise
+    if inline and not analysis.noise:  # masks let the sites share their noise
         return "every site runs inside this process, so there is nobody to hide from"
     if fewest < AUTO_GROUP:
         return f"a sum could have only {counted(fewest, 'site')}, and masking needs {AUTO_GROUP}"
     return None
 
 
-def smallest_group(job: Job, min_groups: Mapping[str, int]) -> int:
+def smallest_group(analysis: Analysis, min_groups: Mapping[str, int]) -> int:
     """The fewest sites that a masked sum may have, given each remaining site's policy."""
-    picked, floor = job.picked(len(min_groups)), AUTO_GROUP if job.secure == "auto" else 2
+    picked = analysis.picked(len(min_groups))
+    floor = AUTO_GROUP if analysis.secure == "auto" else 2
     reason = f"a masked sum would have only {counted(picked, 'site')}"
     if picked < floor:
         raise InputError(

@@ -12,8 +12,8 @@ from silofit_common.crypto.keys import SEED_BYTES, derive, join_seed
 from silofit_common.crypto.ring import ring_of
 from silofit_common.errors import RunError
 from silofit_common.names import listing
-from silofit_common.protocol.masking import Group, Masked, NewKey, Recover, Unmask, circle, neighbours, threshold
-from silofit_common.protocol.request import Fault, Request
+from silofit_common.statistics.masking import Group, Masked, NewKey, Recover, Unmask, circle, neighbours, threshold
+from silofit_common.statistics.request import Fault, Request
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.totals import Total
 
@@ -31,7 +31,8 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
         _, faults = courier.exchange(dict.fromkeys(keyless, NewKey()))
         if unready := [site for site in keyless if site not in courier.keys]:
             return None, dict.fromkeys(unready, Fault(kind="error", text="it sent no key share")) | faults
-    nonce, keys = os.urandom(16), {site: courier.keys.pop(site) for site in group}
+    nonce = os.urandom(16)
+    keys = {site: courier.keys.pop(site) for site in group}
     order = circle(frozenset(group))
     peers = {site: neighbours(order, position) for position, site in enumerate(order)}
     groups = {

@@ -1,4 +1,4 @@
-"""Finding the shared ids, from hashes whose key the server does not have."""
+"""Result the shared ids, from hashes whose key the server does not have."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit_common.design.plan import Cleaning, Selection
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError, RunError
-from silofit_common.job import Job
 from silofit_common.names import listing
-from silofit_common.protocol.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import Columns, Hello
+from silofit_common.spec.analyses import Joined
+from silofit_common.spec.job import Job
+from silofit_common.statistics.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import Columns, Hello
 from silofit_server.federation.federation import Federation, Stage
 
 
@@ -21,7 +22,7 @@ class Overlap:
     rows: int
     offered: dict[str, IdHashes]  # each party's counts
 
-    def doubts(self, job: Job) -> list[str]:
+    def doubts(self, analysis: Joined) -> list[str]:
         everywhere = set.intersection(*(set(each.spelling) for each in self.offered.values()))
         own = [
             f"'{party}' has {style}"
@@ -29,18 +30,22 @@ class Overlap:
             for style in each.spelling
             if style not in everywhere
         ]
-        if not own or job.match_ids != "strict" or self.rows == min(each.count for each in self.offered.values()):
+        if not own or analysis.match_ids != "strict" or self.rows == min(each.count for each in self.offered.values()):
             return []
         return [
-            f"Warning: the ids in column '{job.id_column}' are spelled differently: {listing(own)}. To match them as "
+            f"Warning: the ids in column '{analysis.id_column}' are spelled differently: {listing(own)}. "
+            "To match them as "
             "numbers and without letter case, give --match-ids loose."
         ]
 
 
 def greet(federation: Federation, job: Job, scoring: bool = False) -> dict[str, Columns]:
     federation.stage = Stage("the matching of ids")
-    hello = Hello(anchor="", cleaning=Cleaning.of(job), secure=True, joined=True, scoring=scoring, job=job.in_words())
-    return federation.ask_each({party: hello.but(anchor=job.id_of(party)) for party in federation.roster}).clear
+    analysis = job.analysis
+    hello = Hello(
+        anchor="", cleaning=analysis.cleaning, secure=True, joined=True, scoring=scoring, job=job.options.in_words()
+    )
+    return federation.ask_each({party: hello.but(anchor=analysis.id_of(party)) for party in federation.roster}).clear
 
 
 def match_ids(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.protocol.request import Request, Sums
+from silofit_common.statistics.request import Request, Sums
 from silofit_server.federation.courier import Courier, Faults
 
 

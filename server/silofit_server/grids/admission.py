@@ -10,13 +10,15 @@ from cryptography import x509
 from silofit_common.crypto.kit import REVOKED_FILE, Kit, common_name, is_current, revocations
 from silofit_common.errors import InputError
 from silofit_common.names import site_name
-from silofit_common.protocol import PROTOCOL, transport
+from silofit_common.wire import PROTOCOL, transport
 
 
 class RefusedError(Exception):
     def __init__(self, name: str, reason: str, code: grpc.StatusCode = grpc.StatusCode.PERMISSION_DENIED) -> None:
         super().__init__(reason)
-        self.name, self.reason, self.code = name, reason, code
+        self.name = name
+        self.reason = reason
+        self.code = code
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,12 @@ class Caller:
     certificate: x509.Certificate | None
 
 
-class Door:
+class Admission:
     def __init__(self, kit: Kit | None, roster: Collection[str] | None) -> None:
-        self._kit, self.roster = kit, roster
-        self._list, self._revoked = b"", frozenset[int]()
+        self._kit = kit
+        self.roster = roster
+        self._list = b""
+        self._revoked = frozenset[int]()
         self.refresh()
 
     def refresh(self) -> None:
@@ -39,10 +43,8 @@ class Door:
         path = self._kit.folder / REVOKED_FILE
         try:
             if not (text := path.read_bytes()) or text != self._list:
-                self._list, self._revoked = (
-                    text,
-                    frozenset(each.serial_number for each in revocations(text, self._kit.authority)),
-                )
+                self._list = text
+                self._revoked = frozenset(each.serial_number for each in revocations(text, self._kit.authority))
         except (OSError, ValueError):
             if not self._list:  # later, as while a new list is copied in, the last good one stands
                 raise InputError(

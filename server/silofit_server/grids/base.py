@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from silofit_common.protocol import flower
+from silofit_common.wire import flower
 
 # Codes of the error replies that a Grid makes on a site's behalf. Flower's own codes are below 100.
-LOST, MALFORMED = 101, 102
+LOST = 101
+MALFORMED = 102
 
 
 class NamedGrid(Grid):

@@ -6,10 +6,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from silofit_common.errors import InputError
-from silofit_common.protocol.envelope import parts_of, request_parts
-from silofit_common.protocol.flower import content
-from silofit_common.protocol.request import Fault
-from silofit_common.protocol.survey import Identify, Identity
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.survey import Identify, Identity
+from silofit_common.wire.envelope import parts_of, request_parts
+from silofit_common.wire.flower import content
 from silofit_server.grids.base import NamedGrid
 
 
@@ -17,12 +17,15 @@ class FlowerGrid(NamedGrid):
     poll_seconds = 0.5
 
     def __init__(self, grid: Grid, timeout: float) -> None:
-        self._grid, self._timeout, self._run = grid, timeout, grid.run
+        self._grid = grid
+        self._timeout = timeout
+        self._run = grid.run
         self._names: dict[int, str] = {}
         self._under_way = False
 
     def connected(self) -> dict[str, int]:
-        nodes, asked = list(self._grid.get_node_ids()), content(request_parts(Identify()))
+        nodes = list(self._grid.get_node_ids())
+        asked = content(request_parts(Identify()))
         messages = [Message(asked, node, Identify.route) for node in nodes if node not in self._names]
         for message in self._grid.send_and_receive(messages, timeout=self._timeout) if messages else ():
             try:

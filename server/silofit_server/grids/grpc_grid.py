@@ -15,8 +15,8 @@ from silofit_common.console import Say, stay_quiet
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_SITES
-from silofit_common.protocol import flower, transport
-from silofit_server.grids.admission import Caller, Door, RefusedError
+from silofit_common.wire import flower, transport
+from silofit_server.grids.admission import Admission, Caller, RefusedError
 from silofit_server.grids.base import LOST, MALFORMED, NamedGrid
 
 
@@ -40,12 +40,14 @@ class GrpcGrid(NamedGrid):
     ) -> None:
         super().__init__()
         transport.split_address(listen)
-        self._door, self._say = Door(kit, roster), say
+        self._admission = Admission(kit, roster)
+        self._say = say
         self._changed = threading.Condition()
         self._links: dict[int, _Link] = {}
         self._waiting: dict[str, tuple[Message, _Link]] = {}
         self._replies: dict[str, Message] = {}
-        self._closing, self._last_refusal = False, ""
+        self._closing = False
+        self._last_refusal = ""
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             transport.JOIN: grpc.stream_stream_rpc_method_handler(self._join),
             transport.PROBE: grpc.unary_unary_rpc_method_handler(self._probe),
@@ -81,18 +83,18 @@ class GrpcGrid(NamedGrid):
         self._server.stop(grace=0.5).wait()
 
     def connected(self) -> dict[str, int]:
-        self._door.refresh()
+        self._admission.refresh()
         with self._changed:
             for link in list(self._links.values()):
                 try:
-                    self._door.check(link.caller)
+                    self._admission.check(link.caller)
                 except RefusedError as refusal:
                     link.refusal = refusal
                     self._drop(link)
             return {link.caller.name: node for node, link in self._links.items()}
 
     def fix_roster(self, names: Collection[str]) -> None:
-        self._door.roster = frozenset(names)
+        self._admission.roster = frozenset(names)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         ids = []
@@ -120,7 +122,7 @@ class GrpcGrid(NamedGrid):
 
     def _probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            self._door.identify(context)
+            self._admission.identify(context)
         except RefusedError as refusal:
             self._refuse(context, refusal)
         return b""
@@ -145,8 +147,9 @@ class GrpcGrid(NamedGrid):
 
     def _admit(self, context: grpc.ServicerContext) -> _Link:
         try:
-            link = _Link(self._door.identify(context))
-            name, node = link.caller.name, flower.node_id(link.caller.name)
+            link = _Link(self._admission.identify(context))
+            name = link.caller.name
+            node = flower.node_id(link.caller.name)
             with self._changed:
                 if self._closing:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from flwr.app import Context, Message, RecordDict
 
-from silofit_common.protocol import flower
+from silofit_common.wire import flower
 from silofit_server.grids.base import NamedGrid
 
 App = Callable[[Message, Context], Message]

@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection, Iterable
 from flwr.app import Message
 
 from silofit_common.errors import InputError
-from silofit_common.protocol.flower import to_bytes
+from silofit_common.wire.flower import to_bytes
 from silofit_server.grids.base import NamedGrid
 
 
 class WatchedGrid(NamedGrid):
     def __init__(self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None) -> None:
         """If `picked` is given, only those sites train in a round, whomever the strategy addresses."""
-        self._grid, self._picked, self._run = grid, picked, grid.run
+        self._grid = grid
+        self._picked = picked
+        self._run = grid.run
         self.rounds = self.exchanges = self.bytes_down = self.bytes_up = 0
         self.participation = Counter[str]()
 
@@ -27,7 +29,8 @@ class WatchedGrid(NamedGrid):
         return self._grid.pull_messages(message_ids)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        messages, names = list(messages), {node: site for site, node in self.connected().items()}
+        messages = list(messages)
+        names = {node: site for site, node in self.connected().items()}
         if not messages:
             return []
         trains = messages[0].metadata.message_type.startswith("train")
@@ -38,7 +41,8 @@ class WatchedGrid(NamedGrid):
         replies = list(self._grid.send_and_receive(messages, timeout=timeout))
         if replies and all(each.has_error() for each in replies):
             raise InputError(f"No site can answer this strategy: {replies[0].error.reason}.")
-        self.rounds, self.exchanges = self.rounds + trains, self.exchanges + 1
+        self.rounds = self.rounds + trains
+        self.exchanges = self.exchanges + 1
         self.bytes_up += sum(len(to_bytes(each)) for each in replies)
         self.participation.update(names[each.metadata.src_node_id] for each in replies if trains and each.has_content())
         return replies

@@ -4,19 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.losses.loss import Loss
-from silofit_common.losses.quantile import Quantile
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.likelihoods.quantile import Quantile
 from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import Basis
-from silofit_common.protocol.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes
-from silofit_common.protocol.request import Request
-from silofit_server.session.method import Fit
+from silofit_common.statistics.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes
+from silofit_common.statistics.request import Request
+from silofit_server.session.fit import Fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +32,15 @@ class Evidence:
 class Covariance(ABC):
     name: ClassVar[str]
     robust: ClassVar[bool] = True  # its tests are Wald tests
+    is_clustered: ClassVar[bool] = False
     needs_leverage: ClassVar[bool] = False  # so the fit's basis must be that of its final weights
 
     def needs(self, fit: Fit) -> list[Request]:
         return []
 
-    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
+    def needs_to_compare_sites(self, plan: Plan, coefficients: Floats) -> list[Request]:
         """For the test of whether the slopes differ between sites."""
-        return [OwnFit(plan=plan, weights=weights)]
+        return [OwnFit(plan=plan, coefficients=coefficients)]
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
         """Why these totals give no valid errors, and a note on it for the user."""
@@ -62,10 +63,10 @@ class HC1(Covariance):
     name = "hc1"
 
     def needs(self, fit: Fit) -> list[Request]:
-        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss)]
+        return [Sandwich(**fit.at_likelihood)]
 
-    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
-        return [] if plan.selection.weights else [OwnSlopes(plan=plan, weights=weights)]
+    def needs_to_compare_sites(self, plan: Plan, coefficients: Floats) -> list[Request]:
+        return [] if plan.selection.row_weights else [OwnSlopes(plan=plan, coefficients=coefficients)]
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
         return _meat(basis, evidence.sums["sandwich"]) / evidence.rows / (evidence.rows - basis.rank)
@@ -77,7 +78,7 @@ class HC3(HC1):
 
     def needs(self, fit: Fit) -> list[Request]:
         hat = fit.basis.step / math.sqrt(fit.rows) if fit.basis else np.eye(fit.plan.width)
-        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss, hat=hat)]
+        return [Sandwich(**fit.at_likelihood, hat=hat)]
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
         return _meat(basis, evidence.sums["sandwich"]) / evidence.rows**2
@@ -87,12 +88,13 @@ class Clustered(Covariance):
     """With Stata's small-sample factor, CR1."""
 
     name = "cluster"
+    is_clustered = True
 
     def needs(self, fit: Fit) -> list[Request]:
         clusters: Literal["column", "site"] = "column" if fit.plan.selection.cluster else "site"
-        return [Sandwich(plan=fit.plan, weights=fit.weights, loss=fit.loss, clusters=clusters)]
+        return [Sandwich(**fit.at_likelihood, clusters=clusters)]
 
-    def needs_to_compare_sites(self, plan: Plan, weights: Floats) -> list[Request]:
+    def needs_to_compare_sites(self, plan: Plan, coefficients: Floats) -> list[Request]:
         return []
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
@@ -101,7 +103,8 @@ class Clustered(Covariance):
         )
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
-        rows, clusters = evidence.rows, float(evidence.sums["clusters"][0])
+        rows = evidence.rows
+        clusters = float(evidence.sums["clusters"][0])
         factor = clusters / (clusters - 1) * (rows - 1) / (rows - basis.rank)
         return _meat(basis, evidence.sums["sandwich"]) * factor / rows**2
 
@@ -112,8 +115,7 @@ class QuantileErrors(Covariance):
     name = "quantile"
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
-        loss = evidence.loss
-        assert isinstance(loss, Quantile)
+        loss = cast(Quantile, evidence.loss)  # the only loss that names these errors
         return _meat(basis, evidence.sums["spread"]) * loss.share * (1 - loss.share) / evidence.rows**2
 
 
@@ -127,7 +129,7 @@ class HuberH1(Covariance):
     name = "huber"
 
     def needs(self, fit: Fit) -> list[Request]:
-        return [Slopes(plan=fit.plan, weights=fit.weights, loss=fit.loss)]
+        return [Slopes(**fit.at_loss)]
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
         if evidence.sums["curvature"] and (loss.scale or 0.0) ** 2 >= 1e-12 * evidence.squares / evidence.rows:
@@ -138,7 +140,8 @@ class HuberH1(Covariance):
         )
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
-        rows, rank = evidence.rows, basis.rank
+        rows = evidence.rows
+        rank = basis.rank
         inside = evidence.sums["curvature"] / rows
         correction = 1 + rank / rows * (1 - inside) / inside
         variance = (correction / inside) ** 2 * evidence.sums["squared_gradient"] / (rows - rank)

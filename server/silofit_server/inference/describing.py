@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 
 from silofit_common.arrays import Flags, Floats
-from silofit_common.protocol.description import Describing
 from silofit_common.results.description import OTHER, ROWS_VARIABLE, Line
+from silofit_common.statistics.description import Describing
 
 FIGURES = ("mean", "sd", "q1", "median", "q3")
 
@@ -34,7 +34,8 @@ def table_lines(request: Describing, table: Figures) -> Iterator[Line]:
 
     yield from (line(index, ROWS_VARIABLE, "", "n", cells[index, -1]) for index in shown)
     for name, span in request.spans.items():
-        counts, levels = cells[:, span], request.levels(name)
+        counts = cells[:, span]
+        levels = request.levels(name)
         with np.errstate(all="ignore"):
             shares = counts[:, :-1] / counts[:, -1:]
         if not levels:

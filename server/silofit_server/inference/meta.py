@@ -3,7 +3,7 @@
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.results.model import Heterogeneity
+from silofit_common.results.sections import Heterogeneity
 
 
 def meta_analysis(sites: dict[str, tuple[float, float]]) -> Heterogeneity:
@@ -11,7 +11,8 @@ def meta_analysis(sites: dict[str, tuple[float, float]]) -> Heterogeneity:
     from scipy.special import chdtrc
 
     estimates, errors = np.array(list(sites.values())).T
-    count, precisions = len(sites), errors**-2
+    count = len(sites)
+    precisions = errors**-2
 
     def pooled(tau2: float) -> tuple[float, Floats]:
         weights = 1 / (errors**2 + tau2)
@@ -27,7 +28,8 @@ def meta_analysis(sites: dict[str, tuple[float, float]]) -> Heterogeneity:
     bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
     found = minimize_scalar(criterion, bounds=bounds, method="bounded", options={"xatol": 1e-10 * bounds[1]})
     tau2 = float(found.x) ** 2 if best else 0.0
-    (mean, weights), q = pooled(tau2), float(precisions @ (estimates - pooled(0.0)[0]) ** 2)
+    (mean, weights) = pooled(tau2)
+    q = float(precisions @ (estimates - pooled(0.0)[0]) ** 2)
     typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - precisions @ precisions)
     return Heterogeneity(
         estimate=mean,

@@ -11,6 +11,7 @@ def forecast(epsilon: float, delta: float, rows: int, terms: int, dilution: floa
 
     `dilution` is the number of sites over the number that share the noise.
     """
-    columns, cost = terms + 2, STAGES[-1] * cost_of(epsilon, delta) / dilution
+    columns = terms + 2
+    cost = STAGES[-1] * cost_of(epsilon, delta) / dilution
     each = (last_clip(columns, rows, cost) / rows) ** 2 / cost  # of a white coefficient, in residual variances
     return (terms + 1) * each, math.sqrt(1 + rows * each)

@@ -8,16 +8,17 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
-from silofit_common.design.plan import Plan, Public, Selection
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Public, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import column_named
 from silofit_common.formula.values import Coded, coded_of, numbers_of
-from silofit_common.job import Job
 from silofit_common.limits import LARGEST_MAGNITUDE
 from silofit_common.names import as_number, key
-from silofit_common.protocol.survey import Declaration
-from silofit_common.results.model import FeatureRecord
+from silofit_common.results.terms import FeatureRecord
 from silofit_common.seeds import generator
+from silofit_common.spec.analyses import Fitting
+from silofit_common.statistics.survey import Declaration
 from silofit_server.survey.curves import power_columns, spline_columns
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
 from silofit_server.survey.terms import Layout, plan_terms, with_event
@@ -93,40 +94,54 @@ def _span(name: str, values: Floats) -> tuple[float, float]:
     return float(values.max() + values.min()) / 2, float(np.ptp(values)) / 2 or 1.0
 
 
-def public_plan(job: Job, selection: Selection, note: Say) -> PublicPlan:
-    public, target = selection.public or Public(), selection.target
-    if selection.domain == "share" and target and key(target) not in public.levels:
-        public = public.but(bounds={key(target): (0.0, 1.0)} | public.bounds)
+def _declared(selection: Selection) -> tuple[_Cells, dict[str, tuple[str, ...]], dict[str, tuple[float, float]]]:
+    """Rows that span what was declared, each category's levels, and each number's middle and half-range."""
+    public = selection.public or Public()
+    outcome = selection.outcome
+    if outcome and outcome.is_yes_or_no and key(outcome.name) not in public.levels:
+        public = public.but(bounds={key(outcome.name): (0.0, 1.0)} | public.bounds)
     cells = _Cells(_Imagined(public), selection)
     levels = {name: tuple(dict.fromkeys(cells.coded(name).labels)) for name in selection.categorical}
-    if target and (tree := selection.trees.get(target)) and tree.op == "event":
+    ends = {name: _span(name, cells.numbers(name)) for name in selection.features if name not in selection.categorical}
+    return cells, levels, ends
+
+
+def public_description(selection: Selection) -> Plan:
+    cells, levels, ends = _declared(selection)
+    for name in ends:
+        if key(name) not in cells.inputs.public.bounds:
+            raise InputError(f"To describe '{name}' with --epsilon, add --bounds {name}=LOW:HIGH.")
+    return Plan.unscaled(selection, (), levels)
+
+
+def public_plan(analysis: Fitting, selection: Selection, note: Say) -> PublicPlan:
+    cells, levels, ends = _declared(selection)
+    target = str(selection.target)
+    if (tree := selection.trees.get(target)) and tree.op == "event":
         levels[target] = tuple(coded_of(tree.args[0], cells.inputs).labels)
     declared = {"": Declaration(rows=0, held_out=0, dropped=0, missing={}, levels=levels, digest="")}
-    selection, shapes = with_event(job, selection, declared), Shapes()
-    ends = {name: _span(name, cells.numbers(name)) for name in selection.features if name not in selection.categorical}
-    if selection.describes:
-        for name in (name for name in ends if key(name) not in public.bounds):
-            raise InputError(f"To describe '{name}' with --epsilon, add --bounds {name}=LOW:HIGH.")
-        return PublicPlan(Layout(Plan.unscaled(selection, (), levels), {}, {}), 1.0, shapes)
-    formula = formula_of(job, selection)
-    for variable, name in features_of(formula, selection).items() if formula else ():
+    selection = with_event(analysis, selection, declared)
+    shapes = Shapes()
+    formula = formula_of(analysis, selection)
+    for variable, name in features_of(formula, selection).items():
         if (shape := variable.shape) and shape.boundary:
             shapes.knots[variable.name] = knots = [shape.boundary[0], *(shape.knots or ()), shape.boundary[1]]
             shapes.curves[variable] = spline_columns(variable, name, knots)
         elif shape:
             shapes.curves[variable] = power_columns(variable, name, 0.0, 1.0)
-    shapes.features = {
-        n: FeatureRecord(mean=at, low=at - reach, high=at + reach) for n, (at, reach) in ends.items() if formula
-    }
-    layout, cells = plan_terms(job, selection, declared, note, shapes), replace(cells, selection=selection)
+    shapes.features = {n: FeatureRecord(mean=at, low=at - reach, high=at + reach) for n, (at, reach) in ends.items()}
+    layout = plan_terms(analysis, selection, declared, note, shapes)
+    cells = replace(cells, selection=selection)
     spans = [
         *(_span(term.name, term.values(cells)) for term in layout.plan.terms),
-        _span(str(target), cells.numbers(str(target))),
+        _span(target, cells.numbers(target)),
     ]
     centre, scale = np.array(spans).T
-    if job.no_intercept:
+    if not analysis.model.intercept:
         centre, scale = 0 * centre, scale + np.abs(centre)
-    plan = layout.plan.but(centre=centre[:-1], scale=scale[:-1], offset=centre[-1], intercept=not job.no_intercept)
+    plan = layout.plan.but(
+        centre=centre[:-1], scale=scale[:-1], target_centre=centre[-1], intercept=analysis.model.intercept
+    )
     if not plan.width:
         raise InputError("No feature is left, and with --no-intercept there is nothing to fit.")
     return PublicPlan(layout._replace(plan=plan), float(scale[-1]), shapes)

@@ -1,4 +1,4 @@
-"""Least squares from noisy Gram matrices, in stages.
+"""MinCount squares from noisy Gram matrices, in stages.
 
 Bounds are wide beside most rows, so noise that is sized for them would drown the fit. Each stage whitens the rows by
 the last one's matrix and clips their length, so that the next needs less noise.
@@ -14,10 +14,10 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
-from silofit_common.protocol.noisy import NoisyGram
-from silofit_server.exact.validation import least_squares, squared_error
-from silofit_server.private.purse import Purse
+from silofit_common.statistics.noisy import NoisyGram
+from silofit_server.private.budget import PrivacyBudget
 from silofit_server.session.checkpoint import NoisyStage
+from silofit_server.solvers.cross_validation import least_squares, squared_error
 
 STAGES = (0.1, 0.1, 0.15, 0.65)  # shares of μ²
 TYPICAL_CLIP = 1.3  # times the number of columns, which is the mean of a white row's squared length
@@ -60,36 +60,47 @@ class Stages:
         back = np.linalg.inv(self.whitening)
         return np.asarray((products := back.T @ back) / products[0, 0])
 
+    @property
+    def sds(self) -> Floats:
+        """Of the same columns."""
+        moments = self.moments
+        return np.asarray(np.sqrt(np.maximum(np.diag(moments) - moments[0] ** 2, 0.0)))
 
-def run_stages(purse: Purse, plan: Plan, reach: float, shares: Sequence[float], fits: bool) -> Stages:
+
+def run_stages(budget: PrivacyBudget, plan: Plan, reach: float, shares: Sequence[float], fits: bool) -> Stages:
     """`shares` are of the whole budget. If it `fits`, the last stage is for the fit, and not only for whitening."""
-    stages, columns = Stages(purse.state.stages), plan.width + 1
+    stages = Stages(budget.state.stages)
+    columns = plan.width + 1
     for index in range(len(stages.done), len(shares)):
-        cost = purse.share(min(shares[index] / (1 - sum(shares[:index])), 1.0))
+        cost = budget.share(min(shares[index] / (1 - sum(shares[:index])), 1.0))
         if not index:
-            mix, clip = np.diag([*[1.0] * plan.width, 1 / reach]), float(columns)
+            mix = np.diag([*[1.0] * plan.width, 1 / reach])
+            clip = float(columns)
         elif fits and index == len(shares) - 1:
-            mix, clip = stages.whitening, last_clip(columns, stages.rows, cost / purse.dilution)
+            mix = stages.whitening
+            clip = last_clip(columns, stages.rows, cost / budget.dilution)
         else:
-            mix, clip = stages.whitening, TYPICAL_CLIP * columns
-        released = purse.ask(request := NoisyGram(plan=plan, cost=cost, mix=mix, clip=clip))
+            mix = stages.whitening
+            clip = TYPICAL_CLIP * columns
+        released = budget.ask(request := NoisyGram(plan=plan, cost=cost, mix=mix, clip=clip))
         gram = symmetric(released.sums["gram"] / request.weighting)
         stages.done.append(NoisyStage(mix=mix, gram=gram, sd=released.sd, clip=clip))
-        purse.session.save()
+        budget.session.save()
     return stages
 
 
 def fit_and_covariance(stages: Stages, used: slice, penalty: Penalty) -> tuple[Floats, Floats, float]:
-    """The weights of the `used` columns, their covariance from sampling and noise together, and the residual sd."""
-    moments, last = stages.moments, stages.done[-1]
+    """The coefficients of the `used` columns, their covariance from sampling and noise, and the residual sd."""
+    moments = stages.moments
+    last = stages.done[-1]
     kept = np.r_[used, -1]
-    weights = least_squares(own := moments[np.ix_(kept, kept)], penalty)
-    variance, rows = squared_error(own, weights), stages.rows
-    # Noise E in the last Gram matrix moves the weights by inverse·mix⁻ᵀ·E·mix⁻¹·[w, −1].
-    back, inverse = np.linalg.inv(last.mix)[:, kept], np.linalg.inv(own[:-1, :-1])
-    residual, spread = (
-        back @ np.append(weights, -1.0),
-        back[:, :-1] @ inverse / floored(last)[0, 0] * last.mix[0, 0] ** 2,
-    )
+    coefficients = least_squares(own := moments[np.ix_(kept, kept)], penalty)
+    variance = squared_error(own, coefficients)
+    rows = stages.rows
+    # Noise E in the last Gram matrix moves the coefficients by inverse·mix⁻ᵀ·E·mix⁻¹·[w, −1].
+    back = np.linalg.inv(last.mix)[:, kept]
+    inverse = np.linalg.inv(own[:-1, :-1])
+    residual = back @ np.append(coefficients, -1.0)
+    spread = back[:, :-1] @ inverse / floored(last)[0, 0] * last.mix[0, 0] ** 2
     noise = last.sd**2 / 2 * (residual @ residual * spread.T @ spread + np.outer(residual @ spread, residual @ spread))
-    return weights, variance * inverse / rows + noise, math.sqrt(variance)
+    return coefficients, variance * inverse / rows + noise, math.sqrt(variance)

@@ -5,22 +5,25 @@ import math
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.design.plan import Public
+from silofit_common.design.selection import Public
 from silofit_common.names import key
-from silofit_common.protocol.description import QUARTILES
-from silofit_common.protocol.noisy import BINS, NoisyTally
-from silofit_common.protocol.request import Sums
 from silofit_common.results.description import ALL, Line
+from silofit_common.statistics.description import QUARTILES
+from silofit_common.statistics.noisy import BINS, NoisyTally
+from silofit_common.statistics.request import Sums
 from silofit_server.inference.describing import Figures, table_lines
 
 
 def described_lines(request: NoisyTally, sums: Sums) -> list[Line]:
-    layout, bounds = request.layout, (request.plan.selection.public or Public()).bounds
+    layout = request.layout
+    bounds = (request.plan.selection.public or Public()).bounds
 
     def with_all(values: Floats) -> Floats:
         return np.concatenate([values, values.sum(axis=0, keepdims=True)]) if layout.groups else values
 
-    sizes, cells, numbers = np.maximum(with_all(sums["rows"]), 0.0), [], []
+    sizes = np.maximum(with_all(sums["rows"]), 0.0)
+    cells = []
+    numbers = []
     for name in layout.variables:
         found = with_all(sums[f"of {name}"])
         if name not in layout.numbers:
@@ -45,5 +48,6 @@ def _figures(line: Floats, rows: float, low: float, high: float) -> list[float]:
     mean, squares = np.clip(line[BINS:] / max(rows, 1.0), -1, 1).tolist()
     below = np.maximum.accumulate(np.append(0.0, np.cumsum(line[:BINS]))) + 1e-9 * np.arange(BINS + 1)
     quartiles = np.interp(np.array(QUARTILES) * line[:BINS].sum(), below, np.linspace(low, high, BINS + 1))
-    reach, variance = (high - low) / 2, (squares + 1) / 2 - mean**2
+    reach = (high - low) / 2
+    variance = (squares + 1) / 2 - mean**2
     return [low + reach * (mean + 1), reach * math.sqrt(variance) if variance > 0 else math.nan, *quartiles.tolist()]

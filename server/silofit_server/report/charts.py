@@ -1,112 +1,99 @@
-"""The geometry of the report's charts. Positions are percentages, so that the page can draw them at any width."""
+"""The figures of a report that judge a fit: its path, the sizes of its effects, and its errors."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, pairwise
 
-from silofit_common.results.coefficients import coefficients
+from silofit_common.figures import number
 from silofit_common.results.model import ModelFile
-from silofit_server.report.wording import number
+from silofit_common.results.sections import CrossValidation, Histogram
+from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span, ticks
 
-MOST_POINTS = 200
-MOST_COMPARED_COLUMNS = 8
-
-
-@dataclass
-class Rounds:
-    """The history, thinned to a fixed size however long the run was."""
-
-    per_cell: int
-    losses: list[tuple[int, float]] = field(default_factory=list)
-    cells: dict[str, dict[int, int]] = field(default_factory=dict)  # site -> cell -> rounds taken part in
-    left_out: dict[tuple[str, str], int] = field(default_factory=dict)  # site and cause -> rounds
-
-    @classmethod
-    def read(cls, history: Iterable[dict[str, Any]], rounds: int) -> "Rounds":
-        made = cls(math.ceil(max(rounds, 1) / MOST_POINTS))
-        for entry in history:
-            cell, offset = divmod(entry["round"] - 1, made.per_cell)
-            if entry["loss"] is not None and (offset == 0 or entry["round"] == rounds):
-                made.losses.append((entry["round"], entry["loss"]))
-            for site in entry["sites"]:
-                taken = made.cells.setdefault(site, {})
-                taken[cell] = taken.get(cell, 0) + 1
-            for absence in entry.get("left_out", {}).items():
-                made.left_out[absence] = made.left_out.get(absence, 0) + 1
-        return made
-
-    def strip(self, site: str) -> str:
-        """An SVG path with a bar for each cell, as tall as the share of its rounds that the site was in."""
-        return "".join(
-            f"M{cell} 1h1v-{taken / self.per_cell:.2g}h-1z" for cell, taken in self.cells.get(site, {}).items()
-        )
+ROW_HEIGHT = 19
 
 
-def line(points: Sequence[tuple[float, float]], log_x: bool = False) -> dict[str, Any]:
-    values = [y for _, y in points]
-    log_y = min(values) > 0 and max(values) > 20 * min(values)
-    xs = _spread([math.log(x) if log_x else x for x, _ in points])
-    ys = _spread([math.log(y) if log_y else y for y in values])
-    path = " ".join(f"{x:.2f},{98 - 0.96 * y:.2f}" for x, y in zip(xs, ys, strict=True))
-    ends = {"top": number(max(values), 4), "bottom": number(min(values), 4)}
-    return ends | {"points": path, "log": log_y, "left": number(points[0][0], 4), "right": number(points[-1][0], 4)}
+def loss_by_round(losses: Sequence[tuple[int, float]]) -> str:
+    return _line_chart("The pooled loss after each round", "round", losses, log_x=False)
 
 
-def _spread(values: Sequence[float]) -> list[float]:
-    low, span = min(values), max(values) - min(values)
-    return [100 * (value - low) / span if span else 50.0 for value in values]
+def loss_by_penalty(validation: CrossValidation) -> str:
+    points = sorted((l1 or l2, loss) for l1, l2, loss in validation.path)
+    return _line_chart("Held-out loss against the penalty", "penalty", points, log_x=True)
 
 
-def effects(model: ModelFile) -> list[dict[str, Any]]:
-    """Each coefficient times its term's sd, with its interval, on an axis with zero in the middle."""
-    rows = []
-    for row in coefficients(model):
-        if row.term in model.terms:
-            ends = (row.estimate if end is None else end for end in (row.low, row.estimate, row.high))
-            rows.append((row.term, [end * model.terms[row.term].sd for end in ends]))
-    reach = max((abs(end) for _, ends in rows for end in ends), default=0.0) or 1.0
-    return [
-        {"term": term, "value": number(ends[1], 3)}
-        | {k: round(50 + 48 * end / reach, 2) for k, end in zip(("low", "at", "high"), ends, strict=True)}
-        for term, ends in rows
-    ]
+def _line_chart(title: str, across: str, points: Sequence[tuple[float, float]], log_x: bool) -> str:
+    xs, ys = map(list, zip(*points, strict=True))
+    log_y = min(ys) > 0 and max(ys) > 20 * min(ys)
+    xs = [math.log10(x) for x in xs] if log_x else xs
+    ys = [math.log10(y) for y in ys] if log_y else ys
+    figure = Figure(title, span(xs, 0.0), span(ys), height=240)
+    figure.across(f"{across} (log scale)" if log_x else across, _powers_of_ten(figure.x) if log_x else None)
+    figure.up("loss (log scale)" if log_y else "loss", _powers_of_ten(figure.y) if log_y else None)
+    figure.line(zip(xs, ys, strict=True), COLOURS[0])
+    return str(figure)
 
 
-def site_errors(model: ModelFile) -> list[dict[str, Any]]:
+def _powers_of_ten(ends: tuple[float, float]) -> dict[float, str]:
+    """The marks of an axis of logarithms."""
+    marks = [each for each in ticks(*ends) if each.is_integer()] or ticks(*ends)
+    return {each: number(10.0**each, 3) for each in marks}
+
+
+def effect_sizes(model: ModelFile) -> str | None:
+    """Each coefficient times its term's sd, with its interval."""
+    rows = {}
+    for line in model.coefficient_lines():
+        if line.term in model.terms:
+            ends = (line.estimate if end is None else end for end in (line.low, line.estimate, line.high))
+            rows[line.term] = [end * model.terms[line.term].sd for end in ends]
+    if not rows:
+        return None
+    values = {name: middle for name, (_, middle, _) in rows.items()}
+    figure = _rows_figure("The effect of one standard deviation", values, [0.0, *chain(*rows.values())])
+    figure.across(f"change in {model.target}" if model.link == "identity" else f"change on the {model.link} scale")
+    figure.line([(0, figure.y[0]), (0, figure.y[1])], COLOURS[-1], 1, dashed=True)
+    for y, (low, middle, high) in enumerate(reversed(rows.values())):
+        figure.line([(low, y), (high, y)], COLOURS[0], 1.5)
+        figure.dot(middle, y, COLOURS[0])
+    return str(figure)
+
+
+def errors_by_site(model: ModelFile) -> str | None:
     errors = {name: site.metrics.rmse for name, site in model.sites.items() if site.metrics}
-    largest = max(errors.values(), default=0.0) or 1.0
-    return [
-        {"site": name, "width": round(100 * rmse / largest, 1), "value": number(rmse, 4)}
-        for name, rmse in errors.items()
-    ]
+    if not errors:
+        return None
+    figure = _rows_figure("Root mean squared error by site", errors, [0.0, *errors.values()])
+    figure.across(f"RMSE, in the units of {model.target}")
+    for y, rmse in enumerate(reversed(errors.values())):
+        figure.box((0, y - 0.35), (rmse, y + 0.35), COLOURS[0])
+    return str(figure)
 
 
-def differences(model: ModelFile) -> tuple[list[str], dict[str, list[dict[str, Any]]]]:
-    """The sites' means in the columns where they differ most, shaded by their distance from the pooled mean."""
-    pooled = {
-        name: (term.mean, term.sd)
-        for name, term in model.terms.items()
-        if term.level is None and term.sd and not term.built
-    }
-    pooled = {model.target: (model.target_mean, model.target_sd or 1.0)} | pooled
-    shared = {name: site.means for name, site in model.sites.items() if site.means}
-    gaps = {
-        column: {site: (means.get(column, mean) - mean) / sd for site, means in shared.items()}
-        for column, (mean, sd) in pooled.items()
-    }
-    columns = sorted(gaps, key=lambda c: (c != model.target, -sum(g * g for g in gaps[c].values())))[
-        :MOST_COMPARED_COLUMNS
-    ]
-    cells = {
-        site: [
-            {
-                "value": number(means.get(c), 4),
-                "high": gaps[c][site] > 0,
-                "shade": round(min(abs(gaps[c][site]), 1.5) / 3, 2),
-            }
-            for c in columns
-        ]
-        for site, means in shared.items()
-    }
-    return columns, cells
+def _rows_figure(title: str, values: Mapping[str, float], reach: Iterable[float]) -> Figure:
+    """With a row for each name, from the top down, and its value at the right."""
+    figure = Figure(
+        title,
+        span(reach),
+        (-0.7, len(values) - 0.3),
+        height=ROW_HEIGHT * len(values) + 86,
+        left=min(CHARACTER * max(map(len, values)) + 14, 200),
+        right=76,
+    )
+    for y, (name, value) in enumerate(reversed(list(values.items()))):
+        height = figure.at(0, y)[1] + 4
+        figure.text(4, height, shortened(name, 28), "start")
+        figure.text(WIDTH - 4, height, number(value, 4), "end")
+    return figure
+
+
+def residual_histogram(histogram: Histogram) -> str:
+    """The outer bins, which have no end, are drawn as wide as the others and in another colour."""
+    width = histogram.edges[1] - histogram.edges[0]
+    edges = [histogram.edges[0] - width, *histogram.edges, histogram.edges[-1] + width]
+    figure = Figure("Residuals", span(edges, 0.0), (0, max(*histogram.counts, 1) * 1.04), height=240)
+    figure.across("actual − predicted")
+    figure.up("rows")
+    for place, ((left, right), count) in enumerate(zip(pairwise(edges), histogram.counts, strict=True)):
+        colour = COLOURS[1] if place in (0, len(histogram.counts) - 1) else COLOURS[0]
+        figure.box((left + width / 25, 0), (right - width / 25, count), colour)
+    return str(figure)

@@ -64,7 +64,8 @@ def word(title: str, methods: str, tables: Sequence[PaperTable]) -> bytes:
         for index, line in enumerate((table.headings, *table.lines)):
             for place, (cell, text) in enumerate(zip(made.add_row().cells, line, strict=True)):
                 run = (paragraph := cell.paragraphs[0]).add_run(printable(text))
-                run.font.size, run.bold = Pt(9), not index
+                run.font.size = Pt(9)
+                run.bold = not index
                 paragraph.paragraph_format.keep_with_next = True
                 paragraph.alignment = WD_ALIGN_PARAGRAPH.RIGHT if place else None
         document.add_paragraph().add_run(printable(table.footnote)).font.size = Pt(8)

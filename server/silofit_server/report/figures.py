@@ -4,16 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from silofit_common.design.chosen import design_at
-from silofit_common.design.stored import term_of
+from silofit_common.design.plan import INTERCEPT
 from silofit_common.errors import InputError
+from silofit_common.figures import number
+from silofit_common.results.chosen_values import design_at
 from silofit_common.results.fitted import interval, predict, why_no_intervals
-from silofit_common.results.model import INTERCEPT, GlmRecord, ModelFile
+from silofit_common.results.model import ModelFile
+from silofit_common.results.sections import GlmRecord
+from silofit_common.results.terms import term_of
 from silofit_server.report.forest import forest
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
-from silofit_server.report.wording import number
 
-MOST_FIGURES, POINTS, MOST_LEVELS = 12, 80, 12
+MOST_FIGURES = 12
+POINTS = 80
+MOST_LEVELS = 12
 
 
 def figures_of(model: ModelFile) -> dict[str, str]:
@@ -39,7 +43,9 @@ def _drawn(model: ModelFile) -> list[tuple[str, str | None]]:
 def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
     if feature in model.levels:
         return model.levels[feature][: min(MOST_LEVELS, max(points, len(COLOURS)))]
-    low, mean, high = (ends := model.features[feature]).low, ends.mean, ends.high
+    low = (ends := model.features[feature]).low
+    mean = ends.mean
+    high = ends.high
     if (low, high) == (0, 1):
         return [0.0, 1.0]
     return (
@@ -50,7 +56,8 @@ def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
 
 
 def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
-    xs, lines = _values(model, along, POINTS), {}
+    xs = _values(model, along, POINTS)
+    lines = {}
     for value in _values(model, by, 3) if by else [""]:
         try:
             design = design_at(model, {along: xs} | ({by: [value] * len(xs)} if by else {}))
@@ -76,7 +83,7 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
         along,
         None if as_curve else {p: shortened(x if isinstance(x, str) else number(x), room) for p, x in enumerate(xs)},
     )
-    figure.up(f"probability of {model.target}" if model.job.get("family") == "binomial" else f"fitted {model.target}")
+    figure.up(f"probability of {model.target}" if model.loss.outcome.is_yes_or_no else f"fitted {model.target}")
     for index, ((label, (low_, middle_, high_)), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
         if as_curve:
             figure.area([*zip(places, low_, strict=True), *zip(places[::-1], high_[::-1], strict=True)], colour)

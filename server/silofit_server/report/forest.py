@@ -2,18 +2,18 @@
 
 import math
 
-from silofit_common.design.stored import model_loss
-from silofit_common.results.coefficients import coefficients
+from silofit_common.figures import exp, number
 from silofit_common.results.model import ModelFile
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span, ticks
-from silofit_server.report.wording import exp, number
 
-ROW, Z = 19, 1.959963984540054
+ROW = 19
+Z = 1.959963984540054
 
 
 def forest(model: ModelFile, term: str) -> str:
-    found, ratio = model.heterogeneity[term], model_loss(model).ratio
-    pooled = next(row for row in coefficients(model) if row.term == term)
+    found = model.heterogeneity[term]
+    ratio = model.loss.ratio
+    pooled = next(row for row in model.coefficient_lines() if row.term == term)
     lines = {site: (value - Z * error, value, value + Z * error) for site, (value, error) in found.sites.items()}
     meta = found.estimate - Z * found.se, found.estimate, found.estimate + Z * found.se
     totals = {

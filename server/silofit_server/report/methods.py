@@ -1,17 +1,19 @@
 """The methods paragraph of a study, which states what was run."""
 
 from collections.abc import Collection, Mapping
+from functools import singledispatch
 from importlib.metadata import version
 
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and
-from silofit_common.results.description import Description, Finding, rows_of
+from silofit_common.results.description import Description
 from silofit_common.results.model import ModelFile
-from silofit_common.study import Study
-from silofit_server.report.wording import ERROR_NAMES, STRATEGY_NAMES, ingredients
+from silofit_common.results.result import Result
+from silofit_common.spec.study import Study
+from silofit_server.report.sentences import ERROR_NAMES, ingredients
 
 
-def methods(study: Study, results: Mapping[str, Finding], failed: Collection[str]) -> str:
+def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]) -> str:
     sites = {site for each in results.values() for site in each.sites}
     sentences = [
         f"The rows stayed at the {counted(len(sites), 'site')}, which sent sums over them to a coordinating server "
@@ -35,42 +37,51 @@ def methods(study: Study, results: Mapping[str, Finding], failed: Collection[str
             "Analyses that drop incomplete rows used only the rows that were complete for every such model."
         )
     for name, each in results.items():
-        sentences += _described(name, each) if isinstance(each, Description) else _fitted(name, each)
+        sentences += _what_was_done(each, name)
     return " ".join([*sentences, *([f"{joined_by_and(map(repr, failed))} did not finish."] if failed else [])])
 
 
-def _rows(result: Finding) -> str:
-    rows, where = rows_of(result), result.job.get("where")
-    recoded = "; ".join([*result.job.get("recode", ()), *(f"{each} as missing" for each in result.job.get("na", ()))])
-    return (
-        "about " * bool(result.privacy)
-        + counted(rows, "row")
-        + (f" with {where}" if where else "")
-        + (f" (reading {recoded})" if recoded else "")
-    )
+def _rows(result: Result) -> str:
+    options = result.options
+    text = ("about " if result.privacy else "") + counted(result.rows, "row")
+    if options.where:
+        text += f" with {options.where}"
+    if recoded := [*options.recode, *(f"{each} as missing" for each in options.na)]:
+        text += f" (reading {'; '.join(recoded)})"
+    return text
 
 
-def _described(name: str, description: Description) -> list[str]:
-    by = f", by {description.job['by']} with standardised differences" if description.job.get("by") else ""
+@singledispatch
+def _what_was_done(result: Result, name: str) -> list[str]:
+    """Each kind of result registers its own sentences."""
+    raise NotImplementedError
+
+
+@_what_was_done.register
+def _described(description: Description, name: str) -> list[str]:
+    by = f", by {description.options.by} with standardised differences" if description.options.by else ""
     return [
         f"'{name}' describes {_rows(description)}{by}; "
         f"{'every figure has noise' if description.privacy else 'small cells are suppressed'}."
     ]
 
 
-def _fitted(name: str, model: ModelFile) -> list[str]:
-    job, kind = model.job, "" if model.rounds <= 1 else f" in {model.rounds:,} rounds"
-    formula = job.get("formula") or f"{model.target} ~ {' + '.join(model.columns) or 1}"
+@_what_was_done.register
+def _fitted(model: ModelFile, name: str) -> list[str]:
+    options = model.options
+    kind = "" if model.rounds <= 1 else f" in {model.rounds:,} rounds"
+    formula = options.formula or f"{model.target} ~ {' + '.join(model.columns) or 1}"
     parts = [f"'{name}' fits {formula}{kind} to {_rows(model)}, with {', '.join(ingredients(model))}"]
     if model.rounds > 1:
-        parts.append(f"by {STRATEGY_NAMES.get(job['strategy'], job['strategy'])}")
+        parts.append(f"by {model.method}")
     if model.random_effects:
         parts.append(f"with random site effects by {'the Laplace approximation' if model.glm else 'REML'}")
     if model.site_intercepts:
         parts.append("with an intercept for each site")
     if inference := model.inference:
-        clusters = f" by {job['cluster']}" if inference.clusters else ""
-        clusters += " within each imputation" * bool(model.imputation)
+        clusters = f" by {options.cluster}" if inference.clusters else ""
+        if model.imputation:
+            clusters += " within each imputation"
         parts.append(f"and its standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}{clusters}")
     sentences = [", ".join(parts) + "."]
     if imputation := model.imputation:
@@ -81,10 +92,10 @@ def _fitted(name: str, model: ModelFile) -> list[str]:
         )
     elif any(site.filled for site in model.sites.values()):
         sentences.append("Its missing values were filled with the pooled mean.")
-    if not job.get("complete") and any(site.dropped or site.suppressed for site in model.sites.values()):
+    if not options.complete and any(site.dropped or site.suppressed for site in model.sites.values()):
         sentences.append(
             "Rows that were still incomplete were left out." if len(sentences) > 1 else "Incomplete rows were left out."
         )
-    if job.get("by_site"):
+    if options.by_site:
         sentences.append("The sites' own fits were pooled by random-effects meta-analysis (REML).")
     return sentences

@@ -1,5 +1,6 @@
 """report.html: one file with no script and nothing to fetch."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
@@ -9,20 +10,27 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
+from silofit_common.results.record import TextTable
 from silofit_server.federation.courier import Traffic
-from silofit_server.report import charts, wording
+from silofit_server.report.charts import (
+    effect_sizes,
+    errors_by_site,
+    loss_by_penalty,
+    loss_by_round,
+    residual_histogram,
+)
+from silofit_server.report.differences import differences
 from silofit_server.report.figures import figures_of
+from silofit_server.report.participation import Rounds
+from silofit_server.report.sentences import facts, headline, lead
+from silofit_server.report.tables import coefficient_table, section_tables, site_table
 
 
 def job_file(model: ModelFile, unused: Collection[str]) -> str:
-    """The options that the job read, as TOML with the defaults, so that it repeats the run in later releases too."""
-    return tomli_w.dumps(
-        {
-            name.replace("_", "-"): value
-            for name, value in model.job.items()
-            if value not in (None, []) and name not in unused and not (name == "target" and model.job.get("formula"))
-        }
-    )
+    """The options that the job read, as TOML. The defaults are there too, so that it repeats the run if they change."""
+    left_out = {*unused, "target"} if model.options.formula else unused
+    kept = {name: value for name, value in model.job.items() if value not in (None, []) and name not in left_out}
+    return tomli_w.dumps({name.replace("_", "-"): value for name, value in kept.items()})
 
 
 @cache
@@ -30,7 +38,9 @@ def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"number": wording.number, "commas": "{:,}".format}
+    environment.filters["commas"] = "{:,}".format
+    for function in (headline, lead, facts, coefficient_table, section_tables, site_table):
+        environment.globals[function.__name__] = function
     return environment
 
 
@@ -39,35 +49,41 @@ def template(name: str) -> Template:
 
 
 def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str] = ()) -> str:
-    rounds = charts.Rounds.read(history, model.rounds)
-    path = sorted((l1 or l2, loss) for l1, l2, loss in model.validation.path) if model.validation else []
-    losses = {
-        each
-        for name, site in model.sites.items()
-        if site.rows
-        for each in (site.losses(name), site.fills(name, bool(model.imputation)))
-    }  # these have a part of their own
-    kinds: dict[str, list[int]] = {}
-    for sent in traffic.values():
-        for kind, (answers, size) in sent.items():
-            kinds[kind] = [a + b for a, b in zip(kinds.get(kind, [0, 0, 0]), (1, answers, size), strict=True)]
+    rounds = Rounds.read(history, model.rounds)
+    shown_elsewhere = set()
+    for name, site in model.sites.items():
+        if site.rows:
+            shown_elsewhere |= {site.losses(name), site.fills(name, bool(model.imputation))}
     return template("report.html.j2").render(
         model=model,
-        notes=[note for note in model.notes if note not in losses],
-        wording=wording,
+        notes=[note for note in model.notes if note not in shown_elsewhere],
         rounds=rounds,
-        loss=charts.line(rounds.losses) if len(rounds.losses) > 1 else None,
-        path=charts.line(path, log_x=True) if path else None,
-        effects=charts.effects(model),
-        site_errors=charts.site_errors(model),
-        differences=charts.differences(model),
+        loss=loss_by_round(rounds.losses) if len(rounds.losses) > 1 else None,
+        path=loss_by_penalty(model.validation) if model.validation else None,
+        effects=effect_sizes(model),
+        site_errors=errors_by_site(model),
+        residuals=residual_histogram(model.residuals) if model.residuals else None,
+        differences=differences(model),
         figures=figures_of(model),
         flow=flow_table(model),
-        kinds=kinds,
-        sent={
-            site: [sum(each) for each in zip(*own.values(), strict=True)]
-            for site in model.sites
-            if (own := traffic.get(site))
-        },
+        traffic=_traffic_tables(model, traffic) if traffic else [],
         job=job_file(model, unused),
     )
+
+
+def _traffic_tables(model: ModelFile, traffic: Traffic) -> list[TextTable]:
+    """What left the sites, by its kind and by site."""
+    by_kind = defaultdict(list)
+    for sent in traffic.values():
+        for kind, counts in sent.items():
+            by_kind[kind].append(counts)
+
+    def totals(counts: Iterable[tuple[int, int]]) -> list[str]:
+        return [f"{sum(column):,}" for column in zip(*counts, strict=True)]
+
+    kinds = [[kind, f"{len(counts):,}", *totals(counts)] for kind, counts in by_kind.items()]
+    sites = [[site, *totals(traffic[site].values())] for site in model.sites if traffic.get(site)]
+    return [
+        TextTable(["what was sent", "sites", "answers", "bytes"], kinds),
+        TextTable(["site", "answers", "bytes"], sites),
+    ]

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from silofit_common.design.stored import model_loss
+from silofit_common.design.plan import INTERCEPT
+from silofit_common.figures import exp, number
 from silofit_common.names import key
-from silofit_common.results.coefficients import Coefficient, coefficients
-from silofit_common.results.description import ALL, ROWS_VARIABLE, Description, rows_of
-from silofit_common.results.model import INTERCEPT, ModelFile
-from silofit_server.report.wording import exp, number
+from silofit_common.results.description import ALL, ROWS_VARIABLE, Description
+from silofit_common.results.estimates import Coefficient
+from silofit_common.results.model import ModelFile
+from silofit_server.report.sentences import reference_levels
 
 SUPPRESSED = "–"
 
@@ -31,7 +33,8 @@ def fixed(values: Sequence[float], size: float, digits: int = 2) -> list[str]:
 def description_table(caption: str, description: Description) -> PaperTable:
     values = {line[:4]: line.value for line in description.lines}
     groups = list(dict.fromkeys(line.group for line in description.lines))
-    compared, lines = any(line.statistic == "smd" for line in description.lines), []
+    compared = any(line.statistic == "smd" for line in description.lines)
+    lines = []
 
     def add(label: str, variable: str, level: str, statistics: Sequence[str], form: str, smd: bool = False) -> None:
         cells = []
@@ -40,8 +43,10 @@ def description_table(caption: str, description: Description) -> PaperTable:
             size = values.get((ALL, variable, "", "sd")) or values.get((group, variable, "", "sd")) or 1.0
             texts = fixed(found, size, 3) if statistics[:1] in (["mean"], ["median"]) else found
             cells.append(form.format(*texts) if len(found) == len(statistics) else SUPPRESSED)
-        apart = values.get((ALL, variable, "", "smd")) if smd else None
-        lines.append([label, *cells, *["" if apart is None else f"{apart:.3f}"] * compared])
+        if compared:
+            apart = values.get((ALL, variable, "", "smd")) if smd else None
+            cells.append("" if apart is None else f"{apart:.3f}")
+        lines.append([label, *cells])
 
     add("Rows", ROWS_VARIABLE, "", ["n"], "{:,.0f}")
     for name in list(dict.fromkeys(line.variable for line in description.lines))[1:]:
@@ -57,22 +62,21 @@ def description_table(caption: str, description: Description) -> PaperTable:
                 add(f"  {level}", name, level, ["n", "percent"], "{:,.0f} ({:.1f})")
         if values[ALL, name, "", "missing"] != 0:
             add("  missing", name, "", ["missing"], "{:,.0f}")
-    by = description.job.get("by")
-    notes = [f"{SUPPRESSED} is suppressed, or has no rows."] * any(SUPPRESSED in line for line in lines)
-    notes += description.caveats
-    notes += [f"Every figure has noise. {description.privacy.in_words()}"] if description.privacy else []
-    notes += ["SMD is the absolute standardised difference, averaged over the pairs of groups."] * compared
-    headings = [
-        "",
-        "All",
-        *(f"{by} = {group}" if key(by or "") != "site" else group for group in groups[1:]),
-        *["SMD"] * compared,
-    ]
+    by = description.options.by
+    notes = description.caveats
+    if any(SUPPRESSED in line for line in lines):
+        notes.insert(0, f"{SUPPRESSED} is suppressed, or has no rows.")
+    if description.privacy:
+        notes.append(f"Every figure has noise. {description.privacy.in_words()}")
+    headings = ["", "All", *(group if key(by or "") == "site" else f"{by} = {group}" for group in groups[1:])]
+    if compared:
+        notes.append("SMD is the absolute standardised difference, averaged over the pairs of groups.")
+        headings.append("SMD")
     return PaperTable(caption, headings, lines, " ".join(notes))
 
 
 def _estimate(model: ModelFile, row: Coefficient) -> str:
-    shown = exp if model_loss(model).ratio else float
+    shown = exp if model.loss.ratio else float
     if row.low is None or row.high is None:
         return number(shown(row.estimate), 3)
     estimate, low, high = map(shown, (row.estimate, row.low, row.high))
@@ -82,13 +86,20 @@ def _estimate(model: ModelFile, row: Coefficient) -> str:
 
 
 def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
-    cells = {name: {row.term: _estimate(model, row) for row in coefficients(model)} for name, model in models.items()}
+    cells = {
+        name: {row.term: _estimate(model, row) for row in model.coefficient_lines()} for name, model in models.items()
+    }
     terms = dict.fromkeys(term for each in cells.values() for term in each)
     facts: dict[str, Callable[[ModelFile], str]] = {
         "Outcome": lambda m: m.target,
-        "Estimate": lambda m: model_loss(m).ratio or "coefficient",
-        "Rows": lambda m: f"{'about ' * bool(m.privacy)}{rows_of(m):,}",
+        "Estimate": lambda m: m.loss.ratio or "coefficient",
+        "Rows": lambda m: f"{'about ' if m.privacy else ''}{m.rows:,}",
         "Sites": lambda m: f"{sum(site.rows > 0 or bool(m.privacy) for site in m.sites.values()):,}",
+        **{
+            name.capitalize(): partial(_extra_parameter, name)
+            for model in models.values()
+            for name in model.extra_parameters
+        },
         "Events": lambda m: number(m.glm.events if m.glm else None, 9),
         "R²": lambda m: number(m.inference.r2 if m.inference else None, 3),
         "AIC": lambda m: number(m.glm.aic if m.glm else None, 6),
@@ -103,15 +114,14 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
     }
     lines = [[term, *(each.get(term, "") for each in cells.values())] for term in terms]
     below = [[label, *map(of, models.values())] for label, of in facts.items()]
-    references = dict.fromkeys(
-        f"{c}={level}"
-        for m in models.values()
-        for c, level in m.reference_levels.items()
-        if f"{c}={level}" not in m.terms
-    )
+    references = dict.fromkeys(name for model in models.values() for name in reference_levels(model))
     footnote = "In brackets are 95% confidence intervals." + (
         f" Reference levels: {', '.join(references)}." if references else ""
     )
     return PaperTable(
         caption, ["", *models], [*below[:2], *lines, *(line for line in below[2:] if any(line[1:]))], footnote
     )
+
+
+def _extra_parameter(name: str, model: ModelFile) -> str:
+    return number(model.extra_parameters.get(name), 3)

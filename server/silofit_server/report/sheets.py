@@ -1,28 +1,43 @@
 """The files beside model.json: tables as CSV, and figures as SVG."""
 
+from collections.abc import Collection, Iterable
+from functools import singledispatch
 from typing import Any
 
 from pydantic_core import to_json
 
 from silofit_common.files import csv_bytes, csv_text
-from silofit_common.results.coefficients import coefficients
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
-from silofit_common.study import Study
+from silofit_common.results.result import Result
+from silofit_common.spec.study import Study
+from silofit_server.federation.courier import Traffic
 from silofit_server.report.figures import figures_of
 from silofit_server.report.methods import methods
-from silofit_server.report.page import template
+from silofit_server.report.page import render, template
 from silofit_server.report.paper import description_table
+from silofit_server.report.svg import svg_file
 
 
 def coefficient_rows(model: ModelFile) -> list[list[Any]]:
     """With the headings of R's broom package."""
     headings: list[Any] = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
-    return [headings, *([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high] for r in coefficients(model))]
+    return [headings, *([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high] for r in model.coefficient_lines())]
 
 
-def files_of(model: ModelFile) -> dict[str, bytes]:
+@singledispatch
+def files_of(
+    result: Result, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str]
+) -> dict[str, bytes]:
+    """By name. Each kind of result registers its own."""
+    raise NotImplementedError
+
+
+@files_of.register
+def _model_files(
+    model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str]
+) -> dict[str, bytes]:
     headings, lines = flow_table(model)
     tables: dict[str, list[list[Any]]] = {"coefficients.csv": coefficient_rows(model), "flow.csv": [headings, *lines]}
     if model.heterogeneity:
@@ -31,9 +46,10 @@ def files_of(model: ModelFile) -> dict[str, bytes]:
             for term, each in model.heterogeneity.items()
             for site in each.sites | each.without
         ]
-    figures = {name: text.encode() for name, text in figures_of(model).items()}
+    figures = {name: svg_file(text) for name, text in figures_of(model).items()}
     matrix = {"vcov.csv": _matrix_csv(model.covariance.terms, model.covariance.matrix)} if model.covariance else {}
-    return {name: csv_bytes(rows) for name, rows in tables.items()} | matrix | figures
+    page = {"report.html": render(model, history, traffic, unused).encode()}
+    return page | {name: csv_bytes(rows) for name, rows in tables.items()} | matrix | figures
 
 
 def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
@@ -45,7 +61,8 @@ def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
     return csv_bytes([["term", *names]]) + b"".join(lines)
 
 
-def description_files(description: Description) -> dict[str, bytes]:
+@files_of.register
+def description_files(description: Description, *of_the_run: Any) -> dict[str, bytes]:
     page = template("study.html.j2").render(
         title="A description",
         methods=methods(Study({}), {"description": description}, ()),

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from silofit_common.results.description import Description, Finding
+from silofit_common.results.description import Description
 from silofit_common.results.flow import flow_table
+from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
-from silofit_common.study import Study
-from silofit_server.report import wording
+from silofit_common.results.result import Result
+from silofit_common.spec.study import Study
 from silofit_server.report.documents import latex, word
 from silofit_server.report.figures import figures_of
 from silofit_server.report.methods import methods
@@ -14,13 +15,13 @@ from silofit_server.report.page import template
 from silofit_server.report.paper import description_table, models_table
 
 
-def study_files(study: Study, results: Mapping[str, Finding], failures: Mapping[str, Exception]) -> dict[str, bytes]:
-    descriptions = {name: each for name, each in results.items() if isinstance(each, Description)}
-    models = {name: each for name, each in results.items() if isinstance(each, ModelFile)}
+def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[str, Exception]) -> dict[str, bytes]:
+    descriptions = results_of_kind(Description, results)
+    models = results_of_kind(ModelFile, results)
     tables = [description_table(name, each) for name, each in descriptions.items()]
     tables += [models_table("The models side by side", models)] if models else []
     text = methods(study, results, failures)
-    page = {"title": study.title, "methods": text, "tables": tables, "wording": wording}
+    page = {"title": study.title, "methods": text, "tables": tables}
     details = {name: (model, figures_of(model), flow_table(model)) for name, model in models.items()}
     notes = {name: each.notes for name, each in descriptions.items()}
     return {

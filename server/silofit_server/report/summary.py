@@ -1,16 +1,21 @@
 """Tables for the terminal. They are padded text with no markup, so a name can never be taken for anything else."""
 
 from collections.abc import Mapping, Sequence
+from functools import singledispatch
 
 from rich.cells import cell_len
 
 from silofit_common.console import printable
 from silofit_common.names import counted
-from silofit_common.results.description import Description, Finding
+from silofit_common.results.description import Description
 from silofit_common.results.flow import flow_table
+from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
-from silofit_server.report import wording
+from silofit_common.results.record import TextTable
+from silofit_common.results.result import Result
 from silofit_server.report.paper import PaperTable, description_table, models_table
+from silofit_server.report.sentences import facts, headline
+from silofit_server.report.tables import coefficient_table, section_tables, site_table
 
 
 def table_text(headings: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -30,28 +35,41 @@ def paper_text(table: PaperTable) -> str:
     return printable(f"{table_text(table.headings, table.lines)}\n{table.footnote}").rstrip()
 
 
-def study_text(results: Mapping[str, Finding]) -> str:
+def study_text(results: Mapping[str, Result]) -> str:
     blocks = [
-        f"{printable(name)}\n{summary_text(each)}" for name, each in results.items() if isinstance(each, Description)
+        f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Description, results).items()
     ]
-    models = {name: each for name, each in results.items() if isinstance(each, ModelFile)}
+    models = results_of_kind(ModelFile, results)
     return "\n\n".join([*blocks, *([paper_text(models_table("", models))] if models else [])])
 
 
-def summary_text(model: Finding) -> str:
-    if isinstance(model, Description):
-        return paper_text(description_table("", model))
-    effort = [counted(model.rounds, "round")] * (model.rounds > 1) + [counted(model.exchanges, "exchange")] * (
-        model.exchanges > 0
-    )
+@singledispatch
+def summary_text(result: Result) -> str:
+    """Each kind of result registers its own."""
+    raise NotImplementedError
+
+
+@summary_text.register
+def _description_text(description: Description) -> str:
+    return paper_text(description_table("", description))
+
+
+@summary_text.register
+def _model_text(model: ModelFile) -> str:
+    opening = [headline(model)]
+    if model.rounds > 1:
+        opening.append(counted(model.rounds, "round"))
+    if model.exchanges:
+        opening.append(counted(model.exchanges, "exchange"))
+    tables = [*section_tables(model), site_table(model)]
+    if any(site.excluded or site.dropped or site.suppressed for site in model.sites.values()):
+        tables.insert(-1, TextTable(*flow_table(model)))
+    coefficients = coefficient_table(model)
     blocks = [
-        ", ".join([wording.method(model), *effort]) + ".",
-        table_text(*wording.coefficient_table(model)),
-        table_text(*wording.test_table(model)) if model.tests else "",
-        "\n".join(wording.facts(model)),
-        table_text(*wording.heterogeneity_table(model)) if model.heterogeneity else "",
-        table_text(*flow_table(model)) if model.job.get("formula") or model.job.get("where") else "",
-        table_text(*wording.site_table(model)),
-        wording.masking(model),
+        ", ".join(opening) + ".",
+        table_text(coefficients.headings, coefficients.lines),
+        "\n".join(facts(model)),
+        *(table_text(table.headings, table.lines) for table in tables),
+        model.masking_sentence(),
     ]
     return printable("\n\n".join(block for block in blocks if block))

@@ -21,13 +21,19 @@ def ticks(low: float, high: float, most: int = 6) -> list[float]:
 
 def span(values: Iterable[float], margin: float = 0.04) -> tuple[float, float]:
     finite = [each for each in values if math.isfinite(each)] or [0.0]
-    low, high = min(finite), max(finite)
+    low = min(finite)
+    high = max(finite)
     room = max((high - low) * margin, 1e-9 * abs(high)) if low < high else abs(high) / 10 or 1.0
     return low - room, high + room
 
 
 def shortened(text: str, most: int = 40) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def svg_file(figure: str) -> bytes:
+    """A figure that stands alone must name its namespace. One inside a page need not."""
+    return figure.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1).encode()
 
 
 @dataclass
@@ -58,11 +64,15 @@ class Figure:
         self.parts.append(f'<{kind} points="{" ".join(f"{x},{y}" for x, y in places)}" {style}/>')
 
     def line(self, points: Iterable[Point], colour: str, width: float = 2, dashed: bool = False) -> None:
-        dashes = ' stroke-dasharray="4 4"' * dashed
+        dashes = ' stroke-dasharray="4 4"' if dashed else ""
         self._shape("polyline", points, f'fill="none" stroke="{colour}" stroke-width="{width}"{dashes}')
 
     def area(self, points: Iterable[Point], colour: str, opacity: float = 0.16) -> None:
         self._shape("polygon", points, f'fill="{colour}" opacity="{opacity}"')
+
+    def box(self, corner: Point, opposite: Point, colour: str) -> None:
+        (left, bottom), (right, top) = corner, opposite
+        self.area([(left, bottom), (left, top), (right, top), (right, bottom)], colour, 1.0)
 
     def dot(self, x: float, y: float, colour: str, radius: float = 3.5) -> None:
         if not math.isnan(x + y):
@@ -74,16 +84,16 @@ class Figure:
             self.text(self.at(x, 0)[0], self.height - 30, words)
         self.text((self.left + WIDTH - self.right) / 2, self.height - 10, shortened(label, 70))
 
-    def up(self, label: str) -> None:
-        for y in ticks(*self.y):
+    def up(self, label: str, marks: Mapping[float, str] | None = None) -> None:
+        for y, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.y)}).items():
             self.line([(self.x[0], y), (self.x[1], y)], "#e3e7ec", 1)
-            self.text(self.left - 6, self.at(0, y)[1] + 4, f"{y:.6g}", "end")
+            self.text(self.left - 6, self.at(0, y)[1] + 4, words, "end")
         self.text(-(self.top + self.height - 46) / 2, 14, shortened(label), style='transform="rotate(-90)"')
 
     def __str__(self) -> str:
         title, heading = (escape(printable(each)) for each in (self.title, shortened(self.title, 80)))
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" class="figure" viewBox="0 0 {WIDTH} {self.height}" '
+            f'<svg class="figure" viewBox="0 0 {WIDTH} {self.height}" '
             f'width="{WIDTH}" height="{self.height}" role="img" font-family="Helvetica, Arial, sans-serif" '
             f'font-size="12" fill="#1c2530"><title>{title}</title><rect width="100%" height="100%" fill="#fff"/>'
             f'<text x="4" y="16" font-weight="bold">{heading}</text>{"".join(self.parts)}</svg>'

@@ -1,4 +1,4 @@
-"""Training by rounds. A new strategy is a file here, a line in ALGORITHMS, and its name in the job's `strategy`."""
+"""Training by rounds. A new strategy is a file here, a line in ALGORITHMS, and a line in the spec's STRATEGIES."""
 
 from silofit_server.rounds.algorithm import Algorithm
 from silofit_server.rounds.fedadam import FedAdam

@@ -5,6 +5,7 @@ It keeps nothing itself. All that changes is in `Training`, which is checkpointe
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,16 +13,15 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
-from silofit_common.job import Job
-from silofit_common.losses.family import Family
-from silofit_common.losses.huber import DELTA_PER_MEDIAN
-from silofit_common.losses.loss import Loss
+from silofit_common.likelihoods.huber import DELTA_PER_MEDIAN
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import Request, Sums
-from silofit_common.protocol.training import CURVATURE_GRID, Curvature, Measure, MeasuringRequest
 from silofit_common.results.model import ModelFile
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.request import Request, Sums
+from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Measure, MeasuringRequest
 from silofit_server.federation.totals import Ask, Total
-from silofit_server.rounds.start import starting_weights
+from silofit_server.rounds.start import starting_coefficients
 from silofit_server.session.checkpoint import Training
 from silofit_server.survey.survey import Survey
 
@@ -32,38 +32,44 @@ MEDIAN_GRID = 2.0 ** np.linspace(-3, 3, 25)  # times the last median, for an aut
 @dataclass(frozen=True, kw_only=True)
 class Round:
     number: int
-    gradient: Floats | None = None  # the pooled one at the present weights, if the algorithm wants it
+    gradient: Floats | None = None  # the pooled one at the present coefficients, if the algorithm wants it
     share: float = 1.0  # of the rows, at the picked sites
     stragglers: dict[str, int] = field(default_factory=dict)  # simulated: the epochs that these sites will finish
 
 
 @dataclass(frozen=True)
 class Algorithm(ABC):
-    job: Job
-    loss: Loss
+    analysis: RegressionByRounds
     survey: Survey
 
-    options: ClassVar[tuple[str, ...]] = ()  # the job options that it reads, besides those that all algorithms do
     wants_gradient: ClassVar[bool] = False  # from every site, before each round
     keeps_partial_work: ClassVar[bool] = True  # if not, a round goes on without its stragglers
 
+    @cached_property
+    def loss(self) -> Loss:
+        return self.analysis.model.loss
+
     @classmethod
-    def paces(cls, job: Job, loss: Loss) -> bool:
+    def paces(cls, analysis: RegressionByRounds) -> bool:
         """Whether each site sets its own step, from the round's reach."""
         return False
 
     @classmethod
-    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
         """One request of each kind that `start` and the rounds make."""
-        curvature = [Curvature(plan=plan, batch_size=0)] if job.lr == "auto" and not cls.paces(job, loss) else []
-        return [*curvature, Measure(**outline_of_measure(job, loss, plan), gradient=cls.wants_gradient)]
+        curvature = [Curvature(plan=plan, batch_size=0)] if analysis.lr == "auto" and not cls.paces(analysis) else []
+        return [*curvature, Measure(**outline_of_measure(analysis, plan), gradient=cls.wants_gradient)]
 
     def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
-        if self.job.sees_updates and (picked := self.job.picked(len(self.survey.sites))) < 3:
-            raise InputError(f"--aggregate {self.job.aggregate} needs 3 sites in a round to outvote one, not {picked}.")
-        job, (plan, penalty) = self.job, self.design(ask)
-        curvature, paced = 1.0, self.paces(job, self.loss)
-        if job.lr == "auto" and not paced:
+        if self.analysis.needs_each_update and (picked := self.analysis.picked(len(self.survey.sites))) < 3:
+            raise InputError(
+                f"--aggregate {self.analysis.aggregate} needs 3 sites in a round to outvote one, not {picked}."
+            )
+        analysis = self.analysis
+        (plan, penalty) = self.design(ask)
+        curvature = 1.0
+        paced = self.paces(analysis)
+        if analysis.lr == "auto" and not paced:
             marks = ask(Curvature(plan=plan, batch_size=self.batch_size))["marks"]
             curvature = float(CURVATURE_GRID[marks > 0.5].max(initial=CURVATURE_GRID[0]))
         return Training(
@@ -71,14 +77,19 @@ class Algorithm(ABC):
             l1=penalty.l1,
             l2=penalty.l2,
             curvature=curvature,
-            weights=starting_weights(job, self.loss, self.survey, plan, model),
-            delta=1.345 * self.survey.target_size * (self.loss.scale_per_median / DELTA_PER_MEDIAN)
-            if job.delta == "auto"
-            else job.delta,
-            mu=0.1 if job.mu == "adaptive" else job.mu,
+            coefficients=starting_coefficients(analysis, self.survey, plan, model),
+            delta=self._first_scale,
+            mu=0.1 if analysis.mu == "adaptive" else analysis.mu,
             paced=paced,
-            shuffled=job.lr == "auto" if job.sampling == "auto" else job.sampling == "shuffled",
+            shuffled=analysis.lr == "auto" if analysis.sampling == "auto" else analysis.sampling == "shuffled",
         )
+
+    @property
+    def _first_scale(self) -> float:
+        """Of the loss, such as Huber's δ. A loss without a scale ignores it."""
+        if self.loss.scale and not self.analysis.model.finds_scale:
+            return self.loss.scale
+        return 1.345 * self.survey.target_size * (self.loss.scale_per_median / DELTA_PER_MEDIAN)
 
     @abstractmethod
     def request(self, state: Training, this: Round) -> MeasuringRequest:
@@ -86,16 +97,16 @@ class Algorithm(ABC):
 
     @abstractmethod
     def step(self, state: Training, this: Round, total: Total) -> Floats:
-        """The next weights. It may change the state's `memory`."""
+        """The next coefficients. It may change the state's `memory`."""
 
     def combined(self, total: Total, name: str) -> Floats:
         """The mean of a sum over the rows, or what the job's `aggregate` puts in its place."""
-        if not self.job.sees_updates:
+        if not self.analysis.needs_each_update:
             return total[name] / total["rows"]
-        return resistant_mean(self.job, np.array([each[name] / each["rows"] for each in total.each]))
+        return resistant_mean(self.analysis, np.array([each[name] / each["rows"] for each in total.each]))
 
     def design(self, ask: Ask) -> tuple[Plan, Penalty]:
-        return self.survey.plan, self.survey.penalty(self.survey.plan, self.job.l1, self.job.l2)
+        return self.survey.plan, self.survey.penalty(self.survey.plan, self.analysis.model.l1, self.analysis.model.l2)
 
     def observe(self, state: Training, loss: float) -> None:  # noqa: B027  (most algorithms have no use for it)
         """Told each round's pooled loss, before the state's `last_loss` moves on."""
@@ -106,15 +117,18 @@ class Algorithm(ABC):
 
     def doubts(self) -> list[str]:
         """For the user, before training starts."""
-        if self.paces(self.job, self.loss):
+        if self.paces(self.analysis):
             return []
-        job, sizes, doubts = self.job, self.survey.standardised().scale, []
-        if job.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
+        analysis = self.analysis
+        sizes = self.survey.standardised().scale
+        doubts = []
+        if analysis.model.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
             doubts.append("The features differ widely in size, so with --scaling none training will be very slow.")
-        if job.sees_updates and job.lr == "auto":
+        if analysis.needs_each_update and analysis.lr == "auto":
             doubts.append(
                 "Warning: the start and the step come from plain sums, so a site with wild values can still spoil this "
-                f"run. --aggregate {job.aggregate} resists one best with --strategy fedavg, and the mse or huber loss."
+                f"run. --aggregate {analysis.aggregate} resists one best with --strategy fedavg, "
+                "and the mse or huber loss."
             )
         return doubts
 
@@ -129,13 +143,13 @@ class Algorithm(ABC):
 
     @property
     def is_noisy(self) -> bool:
-        """Whether only a shrinking step would let the weights settle."""
+        """Whether only a shrinking step would let the coefficients settle."""
         return True
 
     @property
     def unit(self) -> float:
         """What a step is measured in. The gradient of a loss with a kink has no unit, so it takes the target's."""
-        if usual := self.loss.usual_curvature(self.survey.flat_mean, self.survey.target_size):
+        if usual := self.loss.usual_curvature(self.survey.outcome_mean, self.survey.target_size):
             return 1 / usual
         return 1.0 if self.loss.smooth else self.survey.target_size
 
@@ -147,19 +161,25 @@ class Algorithm(ABC):
     def safe_step(self, state: Training) -> float:
         """1/L"""
         # A family's curvature varies from row to row, and the bound is for the usual one.
-        return self.newton_step / state.curvature / (3 if isinstance(self.loss, Family) else 1)
+        return self.newton_step / state.curvature / (3 if self.loss.family else 1)
 
     def step_size(self, state: Training, this: Round) -> float:
-        job = self.job
-        decay = job.lr_decay if job.lr_decay is not None else AUTO_DECAY * (job.lr == "auto" and self.is_noisy)
-        return max((self.safe_step(state) if job.lr == "auto" else job.lr) / (1 + decay * (this.number - 1)), 1e-300)
+        analysis = self.analysis
+        decay = (
+            analysis.lr_decay
+            if analysis.lr_decay is not None
+            else AUTO_DECAY * (analysis.lr == "auto" and self.is_noisy)
+        )
+        return max(
+            (self.safe_step(state) if analysis.lr == "auto" else analysis.lr) / (1 + decay * (this.number - 1)), 1e-300
+        )
 
     def measured(self, state: Training) -> dict[str, Any]:
-        """The fields with which a request measures the present weights."""
-        follows = _follows_scale(self.job, self.loss)
+        """The fields with which a request measures the present coefficients."""
+        follows = self.analysis.model.finds_scale
         thresholds = tuple((state.delta / self.loss.scale_per_median * MEDIAN_GRID).tolist()) if follows else ()
         loss = self.loss.rescaled(state.delta)
-        return {"plan": state.plan, "weights": state.weights, "loss": loss, "thresholds": thresholds}
+        return {"plan": state.plan, "coefficients": state.coefficients, "loss": loss, "thresholds": thresholds}
 
     def follow_scale(self, state: Training, asked: MeasuringRequest, sums: Sums) -> None:
         """An automatic δ follows the median size of the residuals."""
@@ -169,22 +189,18 @@ class Algorithm(ABC):
             state.delta = max(self.loss.scale_per_median * median, 1e-12 * self.survey.target_size)
 
 
-def resistant_mean(job: Job, updates: Floats) -> Floats:
+def resistant_mean(analysis: RegressionByRounds, updates: Floats) -> Floats:
     """Coordinate by coordinate, with every site counting alike (Yin et al. 2018). A trimmed mean cuts one at least."""
     most = (len(updates) - 1) // 2
-    cut = most if job.aggregate == "median" else min(max(int(job.trim * len(updates) + 1e-9), 1), most)
+    cut = most if analysis.aggregate == "median" else min(max(int(analysis.trim * len(updates) + 1e-9), 1), most)
     return np.asarray(np.sort(updates, axis=0)[cut : len(updates) - cut].mean(axis=0))
 
 
-def outline_of_measure(job: Job, loss: Loss, plan: Plan) -> dict[str, Any]:
+def outline_of_measure(analysis: RegressionByRounds, plan: Plan) -> dict[str, Any]:
     """Stands for `Algorithm.measured` in a manifest."""
     return {
         "plan": plan,
-        "weights": np.zeros(plan.width),
-        "loss": loss,
-        "thresholds": (1.0,) * _follows_scale(job, loss),
+        "coefficients": np.zeros(plan.width),
+        "loss": analysis.model.loss,
+        "thresholds": (1.0,) if analysis.model.finds_scale else (),
     }
-
-
-def _follows_scale(job: Job, loss: Loss) -> bool:
-    return loss.scale is not None and job.delta == "auto"

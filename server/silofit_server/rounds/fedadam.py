@@ -8,22 +8,23 @@ from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
 from silofit_server.session.checkpoint import Training
 
-AUTO_MOMENTUM, SECOND_MOMENTUM = 0.5, 0.99
+AUTO_MOMENTUM = 0.5
+SECOND_MOMENTUM = 0.99
 TAU = 1e-3  # the paper's, for a given η
-AUTO_RATE, AUTO_TAU = 0.3, 0.1  # in sds of the target, which is the unit of the weights
+AUTO_RATE, AUTO_TAU = 0.3, 0.1  # in sds of the target, which is the unit of the coefficients
 
 
 class FedAdam(FedAvg):
-    options = (*FedAvg.options, "server_lr", "momentum")
-
     def second_moment(self, last: Floats, squares: Floats) -> Floats:
         return SECOND_MOMENTUM * last + (1 - SECOND_MOMENTUM) * squares
 
     def step(self, state: Training, this: Round, total: Total) -> Floats:
-        job, memory, size = self.job, state.memory, self.survey.eta_size(self.loss)
-        momentum = AUTO_MOMENTUM if job.momentum == "auto" else job.momentum
-        rate, tau = (AUTO_RATE * size, AUTO_TAU * size) if job.server_lr == "auto" else (job.server_lr, TAU)
-        update = super().step(state, this, total) - state.weights
+        analysis = self.analysis
+        memory = state.memory
+        size = self.survey.eta_size(self.loss)
+        momentum = AUTO_MOMENTUM if analysis.momentum == "auto" else analysis.momentum
+        rate, tau = (AUTO_RATE * size, AUTO_TAU * size) if analysis.server_lr == "auto" else (analysis.server_lr, TAU)
+        update = super().step(state, this, total) - state.coefficients
         memory["first"] = momentum * memory.get("first", 0.0) + (1 - momentum) * update
         memory["second"] = self.second_moment(memory.get("second", np.full_like(update, tau**2)), update**2)
-        return np.asarray(state.weights + rate * memory["first"] / (np.sqrt(memory["second"]) + tau))
+        return np.asarray(state.coefficients + rate * memory["first"] / (np.sqrt(memory["second"]) + tau))

@@ -13,11 +13,12 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.job import Backend, Job
-from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.training import Gram, Train
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.spec.options import Backend
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import Train
 from silofit_server.federation.totals import Ask, Total
 from silofit_server.rounds.algorithm import AUTO_DECAY, Algorithm, Round, outline_of_measure
 from silofit_server.rounds.whitening import whitened
@@ -25,55 +26,60 @@ from silofit_server.session.checkpoint import Training
 
 # The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
 STEPS_THAT_REPAY_NUMBA = 150_000
-FIRST_REACH, REACH_DECAY, STEEP = 1.5, 0.5, 0.6
+FIRST_REACH = 1.5
+REACH_DECAY = 0.5
+STEEP = 0.6
 
 
 class FedAvg(Algorithm):
-    options: ClassVar[tuple[str, ...]] = ("local_epochs", "batch_size", "backend")
     keeps_partial_work: ClassVar[bool] = False
 
     @classmethod
-    def paces(cls, job: Job, loss: Loss) -> bool:
-        return job.lr == "auto" and loss.smooth
+    def paces(cls, analysis: RegressionByRounds) -> bool:
+        return analysis.lr == "auto" and analysis.model.loss.smooth
 
     @classmethod
-    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
         train = Train(
-            **outline_of_measure(job, loss, plan), round=1, epochs=job.local_epochs, batch_size=job.batch_size, step=1.0
+            **outline_of_measure(analysis, plan),
+            round=1,
+            epochs=analysis.local_epochs,
+            batch_size=analysis.batch_size,
+            step=1.0,
         )
-        whitening = [Gram(plan=plan)] if cls.paces(job, loss) and not job.l1 else []
-        return [*whitening, *super().asks(job, loss, plan), train]
+        whitening = [Gram(plan=plan)] if cls.paces(analysis) and not analysis.model.l1 else []
+        return [*whitening, *super().asks(analysis, plan), train]
 
     def design(self, ask: Ask) -> tuple[Plan, Penalty]:
-        return whitened(self.job, self.survey, ask) if self.paces(self.job, self.loss) else super().design(ask)
+        return whitened(self.analysis, self.survey, ask) if self.paces(self.analysis) else super().design(ask)
 
     def round_reach(self, this: Round) -> float:
         """With a share of the rows, a round goes that share of the way, so that a whole deck makes one step."""
-        job = self.job
+        analysis = self.analysis
         # Features that cannot be whitened need more steps.
-        first, decay = (self.reach, AUTO_DECAY) if job.l1 else (FIRST_REACH, REACH_DECAY)
-        share = 1.0 if job.sees_updates else this.share
-        return share * first / (1 + (decay if job.lr_decay is None else job.lr_decay) * self.passes(this))
+        first, decay = (self.reach, AUTO_DECAY) if analysis.model.l1 else (FIRST_REACH, REACH_DECAY)
+        share = 1.0 if analysis.needs_each_update else this.share
+        return share * first / (1 + (decay if analysis.lr_decay is None else analysis.lr_decay) * self.passes(this))
 
     def passes(self, this: Round) -> float:
         """Over all the sites, before this round."""
-        return (this.number - 1) * self.job.picked(len(self.survey.sites)) / len(self.survey.sites)
+        return (this.number - 1) * self.analysis.picked(len(self.survey.sites)) / len(self.survey.sites)
 
     def doubts(self) -> list[str]:
         zeros = "Averaged weights come near the lasso's zeros but do not reach them. --strategy exact does."
-        return [*super().doubts(), *([zeros] if self.job.l1 else [])]
+        return [*super().doubts(), *([zeros] if self.analysis.model.l1 else [])]
 
     def request(self, state: Training, this: Round) -> Train:
         return Train(
             **self.measured(state),
             round=this.number,
-            epochs=self.job.local_epochs,
+            epochs=self.analysis.local_epochs,
             batch_size=self.batch_size,
             step=self.newton_step if state.paced else self.step_size(state, this),
             reach=self.round_reach(replace(this, number=this.number - state.steep_rounds)) if state.paced else None,
             penalty=np.array([state.l1, state.l2]) if state.penalty.active else None,
             backend=self.backend,
-            any_backend=self.job.backend == "auto",
+            any_backend=self.analysis.backend == "auto",
             stragglers=this.stragglers,
         )
 
@@ -93,21 +99,25 @@ class FedAvg(Algorithm):
 
         With more, a large site only reaches its own optimum, and the average of those is not the pooled one.
         """
-        return 1.5 * self.job.local_epochs
+        return 1.5 * self.analysis.local_epochs
 
     @property
     def batch_size(self) -> int:
-        return self.job.batch_size
+        return self.analysis.batch_size
 
     @property
     def local_steps(self) -> int:
         """The steps in one round at the largest site."""
         rows = max(site.rows for site in self.survey.declared.values())
-        return self.job.local_epochs * math.ceil(rows / (self.job.batch_size or rows))
+        return self.analysis.local_epochs * math.ceil(rows / (self.analysis.batch_size or rows))
 
     @property
     def backend(self) -> Backend:
         """`auto` goes by the job and the row counts alone, so a job makes the same choice every time."""
-        if self.job.backend != "auto":
-            return self.job.backend
-        return "numba" if self.local_steps * self.job.rounds * self.job.fraction >= STEPS_THAT_REPAY_NUMBA else "numpy"
+        if self.analysis.backend != "auto":
+            return self.analysis.backend
+        return (
+            "numba"
+            if self.local_steps * self.analysis.rounds * self.analysis.fraction >= STEPS_THAT_REPAY_NUMBA
+            else "numpy"
+        )

@@ -10,11 +10,11 @@ AUTO_MOMENTUM = 0.5
 
 
 class FedAvgM(FedAvg):
-    options = (*FedAvg.options, "server_lr", "momentum")
-
     def step(self, state: Training, this: Round, total: Total) -> Floats:
-        momentum = AUTO_MOMENTUM if self.job.momentum == "auto" else self.job.momentum
-        rate = 1 - momentum if self.job.server_lr == "auto" else self.job.server_lr  # then v's steady gain is 1
-        update = super().step(state, this, total) - state.weights
+        momentum = AUTO_MOMENTUM if self.analysis.momentum == "auto" else self.analysis.momentum
+        rate = (
+            1 - momentum if self.analysis.server_lr == "auto" else self.analysis.server_lr
+        )  # then v's steady gain is 1
+        update = super().step(state, this, total) - state.coefficients
         state.memory["velocity"] = momentum * state.memory.get("velocity", 0.0) + update
-        return state.weights + rate * state.memory["velocity"]
+        return state.coefficients + rate * state.memory["velocity"]

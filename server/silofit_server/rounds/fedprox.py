@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from silofit_common.protocol.training import Train
+from silofit_common.statistics.training import Train
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
 from silofit_server.session.checkpoint import Training
@@ -13,11 +13,12 @@ SHARE_OF_TIMEOUT = 0.7  # the rest is for the answer's way back
 
 
 class FedProx(FedAvg):
-    options = (*FedAvg.options, "mu")
     keeps_partial_work = True
 
     def request(self, state: Training, this: Round) -> Train:
-        return super().request(state, this).but(mu=self.mu(state), budget=SHARE_OF_TIMEOUT * self.job.round_timeout)
+        return (
+            super().request(state, this).but(mu=self.mu(state), budget=SHARE_OF_TIMEOUT * self.analysis.round_timeout)
+        )
 
     def mu(self, state: Training) -> float:
         """The proximal term is in the target's unit squared. MAE is not, so there μ is divided by the target's sd."""
@@ -31,7 +32,7 @@ class FedProx(FedAvg):
 
     @property
     def adapts(self) -> bool:
-        return self.job.mu == "adaptive"
+        return self.analysis.mu == "adaptive"
 
     def observe(self, state: Training, loss: float) -> None:
         if not self.adapts or state.last_loss is None:
@@ -40,4 +41,5 @@ class FedProx(FedAvg):
         if loss > state.last_loss:
             state.mu = round(state.mu + MU_STEP, 6)
         elif state.falls == FALLS_BEFORE_LOWERING:
-            state.mu, state.falls = max(round(state.mu - MU_STEP, 6), 0.0), 0
+            state.mu = max(round(state.mu - MU_STEP, 6), 0.0)
+            state.falls = 0

@@ -4,11 +4,11 @@ The pooled optimum is a fixed point at every site, so there is no drift. Whiteni
 """
 
 from silofit_common.design.plan import Plan
-from silofit_common.job import Job
-from silofit_common.losses.loss import Loss
 from silofit_common.maths.penalty import Penalty
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.training import Gram, Train
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import Train
 from silofit_server.federation.totals import Ask
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
@@ -26,15 +26,15 @@ class FedSVRG(FedAvg):
         return 1.0
 
     @classmethod
-    def paces(cls, job: Job, loss: Loss) -> bool:
+    def paces(cls, analysis: RegressionByRounds) -> bool:
         return False
 
     @classmethod
-    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
-        return [*([] if job.l1 else [Gram(plan=plan)]), *super().asks(job, loss, plan)]
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
+        return [*([] if analysis.model.l1 else [Gram(plan=plan)]), *super().asks(analysis, plan)]
 
     def design(self, ask: Ask) -> tuple[Plan, Penalty]:
-        return whitened(self.job, self.survey, ask)
+        return whitened(self.analysis, self.survey, ask)
 
     def doubts(self) -> list[str]:
         return []

@@ -8,10 +8,9 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.job import Job
-from silofit_common.losses.loss import Loss
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.training import Controls, Train
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import Controls, Train
 from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
@@ -22,16 +21,14 @@ REACH = 0.5  # the control variates are a round old, so a whole Newton step woul
 
 
 class Scaffold(FedAvg):
-    options = (*FedAvg.options, "server_lr")
-
     @classmethod
-    def asks(cls, job: Job, loss: Loss, plan: Plan) -> list[Request]:
-        *others, train = super().asks(job, loss, plan)
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
+        *others, train = super().asks(analysis, plan)
         return [*others, train.but(controls=_controls({}, plan.width))]
 
     def round_reach(self, this: Round) -> float:
         """The optimum is a fixed point at every site, so the reach shrinks only to calm the batches' noise."""
-        decay = DECAY if self.job.lr_decay is None else self.job.lr_decay
+        decay = DECAY if self.analysis.lr_decay is None else self.analysis.lr_decay
         return REACH * this.share / (1 + decay * self.passes(this))
 
     def request(self, state: Training, this: Round) -> Train:
@@ -39,9 +36,11 @@ class Scaffold(FedAvg):
 
     def step(self, state: Training, this: Round, total: Total) -> Floats:
         state.memory["control"] = state.memory.get("control", 0.0) + total["control"] / self.survey.rows
-        state.memory |= dict.fromkeys((f"at {site}" for site in total.sites), np.append(state.weights, state.delta))
-        rate = 1.0 if self.job.server_lr == "auto" else self.job.server_lr
-        return state.weights + rate * (super().step(state, this, total) - state.weights)
+        state.memory |= dict.fromkeys(
+            (f"at {site}" for site in total.sites), np.append(state.coefficients, state.delta)
+        )
+        rate = 1.0 if self.analysis.server_lr == "auto" else self.analysis.server_lr
+        return state.coefficients + rate * (super().step(state, this, total) - state.coefficients)
 
 
 def _controls(memory: dict[str, Floats], width: int) -> Controls:

@@ -1,39 +1,40 @@
-"""The weights that training starts from."""
+"""The coefficients that training starts from."""
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.design.stored import term_of
 from silofit_common.design.terms import Level, Term
 from silofit_common.errors import InputError
-from silofit_common.job import Job
-from silofit_common.losses.loss import Loss
 from silofit_common.names import key, level_key
 from silofit_common.results.model import ModelFile
+from silofit_common.results.terms import term_of
 from silofit_common.seeds import generator
+from silofit_common.spec.analyses import RegressionByRounds
 from silofit_server.survey.survey import Survey
 
 
-def starting_weights(job: Job, loss: Loss, survey: Survey, plan: Plan, model: ModelFile | None) -> Floats:
-    if job.init == "random":
+def starting_coefficients(analysis: RegressionByRounds, survey: Survey, plan: Plan, model: ModelFile | None) -> Floats:
+    loss = analysis.model.loss
+    target = str(plan.selection.target)
+    if analysis.random_start:
         size = survey.eta_size(loss) * (1.0 if loss.of_residual else 0.1)
-        return survey.flat_weights(loss, plan) + generator(job.seed, "start").normal(
+        return survey.null_coefficients(loss, plan) + generator(analysis.seed, "start").normal(
             0, size / np.sqrt(plan.width), plan.width
         )
     if model is None:
-        return survey.flat_weights(loss, plan)
-    if key(model.target) != key(job.target):
-        raise InputError(f"--init predicts '{model.target}', not '{job.target}'.")
+        return survey.null_coefficients(loss, plan)
+    if key(model.target) != key(target):
+        raise InputError(f"--init predicts '{model.target}', not '{target}'.")
     if model.link != loss.link.name:
         raise InputError(f"--init has the {model.link} link, and this job has the {loss.link.name} link.")
-    if job.formula and (model.knots or survey.knots or any(each.built for each in model.terms.values())):
+    if plan.is_built:
         if [term_of(each) for each in model.terms.values()] != list(plan.terms):
             raise InputError(
                 "With curves or interactions, the model in --init must have just this job's terms and knots."
             )
         slopes = np.array(list(model.coefficients.values()))
-        intercept = model.intercept + slopes @ plan.centre - plan.offset
+        intercept = model.intercept + slopes @ plan.centre - plan.target_centre
         return plan.rotated(np.concatenate([[intercept] * plan.intercepts, slopes * plan.scale]))
     theirs = {name: term_of(record) for name, record in model.terms.items()}
     effects = {_meaning(term): model.coefficients[name] for name, term in theirs.items()}
@@ -41,19 +42,14 @@ def starting_weights(job: Job, loss: Loss, survey: Survey, plan: Plan, model: Mo
     bases = {
         name: effects.get(_meaning(Level(column=name, level=level)), 0.0) for name, level in survey.references.items()
     }
-    slopes = np.array(
-        [
-            effects.get(_meaning(term), 0.0) - (bases[term.column] if isinstance(term, Level) else 0.0)
-            for term in plan.terms
-        ]
-    )
+    slopes = np.array([effects.get(_meaning(term), 0.0) - bases.get(term.reads[0][0], 0.0) for term in plan.terms])
     used = {key(column) for term in plan.terms for column, _ in term.reads}
     unused = sum(
         model.coefficients[name] * model.terms[name].mean
         for name, term in theirs.items()
         if not used >= {key(column) for column, _ in term.reads}
     )
-    intercept = model.intercept + unused + sum(bases.values()) + slopes @ plan.centre - plan.offset
+    intercept = model.intercept + unused + sum(bases.values()) + slopes @ plan.centre - plan.target_centre
     return plan.rotated(np.concatenate([[intercept] * plan.intercepts, slopes * plan.scale]))
 
 

@@ -8,10 +8,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from silofit_common.errors import RunError
-from silofit_common.protocol.envelope import parts_of, request_parts
-from silofit_common.protocol.flower import content
-from silofit_common.protocol.request import Fault
-from silofit_common.protocol.training import Measure, MeasuringRequest
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.training import Measure, MeasuringRequest
+from silofit_common.wire.envelope import parts_of, request_parts
+from silofit_common.wire.flower import content
 from silofit_server.federation.federation import Federation
 from silofit_server.federation.totals import Total, add
 from silofit_server.rounds.algorithm import Algorithm, Round
@@ -21,30 +21,36 @@ from silofit_server.session.checkpoint import Training
 
 class AlgorithmStrategy(Strategy):
     def __init__(self, algorithm: Algorithm, state: Training, federation: Federation) -> None:
-        self.algorithm, self.state, self.federation = algorithm, state, federation
-        self._sampler = Sampler(algorithm.job, federation.roster, state.shuffled)
+        self.algorithm = algorithm
+        self.state = state
+        self.federation = federation
+        self._sampler = Sampler(algorithm.analysis, federation.roster, state.shuffled)
         self._round: Round
         self._asked: MeasuringRequest
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        algorithm, state, gradient = self.algorithm, self.state, None
-        [state.weights] = arrays.to_numpy_ndarrays()
+        algorithm = self.algorithm
+        state = self.state
+        gradient = None
+        [state.coefficients] = arrays.to_numpy_ndarrays()
         if algorithm.adapts:
             measure = Measure(**algorithm.measured(state), gradient=algorithm.wants_gradient)
             total = self.federation.ask(measure)
-            loss = float(total["loss"] / total["rows"]) + state.penalty.value(state.weights)
+            loss = float(total["loss"] / total["rows"]) + state.penalty.value(state.coefficients)
             algorithm.observe(state, loss)
             algorithm.follow_scale(state, measure, total.sums)
-            state.last_loss, gradient = loss, total["gradient"] / total["rows"] if algorithm.wants_gradient else None
+            state.last_loss = loss
+            gradient = total["gradient"] / total["rows"] if algorithm.wants_gradient else None
         picked = self._sampler.draw(server_round).picked
         self._round = Round(number=server_round, gradient=gradient, share=algorithm.survey.share(picked))
-        self._asked, nodes = algorithm.request(state, self._round), self.federation.courier.present()
+        self._asked = algorithm.request(state, self._round)
+        nodes = self.federation.courier.present()
         return [Message(content(request_parts(self._asked)), nodes[site], self._asked.route) for site in picked]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        """The loss is that of the weights that the round began with."""
+        """The loss is that of the coefficients that the round began with."""
         names = {node: site for site, node in self.federation.courier.present().items()}
         by_site = {names[reply.metadata.src_node_id]: parts_of(reply) for reply in replies if reply.has_content()}
         answers = list(by_site.values())
@@ -54,10 +60,10 @@ class AlgorithmStrategy(Strategy):
         vectors = [np.frombuffer(parts["sums"][0], "<f8") for parts in answers]
         sums = self._asked.split(add(vectors))
         total = Total(sums, dict.fromkeys(by_site), each=map(self._asked.split, vectors))
-        weights = self.algorithm.step(self.state, self._round, total)
+        coefficients = self.algorithm.step(self.state, self._round, total)
         if not self.algorithm.adapts:
             self.algorithm.follow_scale(self.state, self._asked, sums)
-        return ArrayRecord([weights]), MetricRecord({"loss": float(sums["loss"] / sums["rows"])})
+        return ArrayRecord([coefficients]), MetricRecord({"loss": float(sums["loss"] / sums["rows"])})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

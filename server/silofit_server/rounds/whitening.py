@@ -3,18 +3,20 @@
 import numpy as np
 
 from silofit_common.design.plan import Plan
-from silofit_common.job import Job
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
-from silofit_common.protocol.training import NARROW_FROM, Gram
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.training import NARROW_FROM
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.survey import Survey
 
 
-def whitened(job: Job, survey: Survey, ask: Ask) -> tuple[Plan, Penalty]:
+def whitened(analysis: RegressionByRounds, survey: Survey, ask: Ask) -> tuple[Plan, Penalty]:
     plan = survey.standardised()
-    penalty, first = survey.penalty(plan, job.l1, job.l2), plan.intercepts
-    if job.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
+    penalty = survey.penalty(plan, analysis.model.l1, analysis.model.l2)
+    first = plan.intercepts
+    if analysis.model.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
         return plan, penalty
     gram = (
         symmetric(ask(Gram(plan=plan, narrow=plan.width > NARROW_FROM and survey.target_size < 1e7))["gram"][0])[

@@ -9,15 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, first_problem
-from silofit_common.job import Job
 from silofit_common.maths.penalty import Penalty
+from silofit_common.migrations.checkpoints import current_checkpoint
+from silofit_common.migrations.formats import CHECKPOINT_FORMAT, check_format
 from silofit_common.names import key
 from silofit_common.packet import Array
-from silofit_common.results.model import check_format
+from silofit_common.spec.options import Options
 from silofit_server.federation.courier import Traffic
 from silofit_server.survey.survey import Survey
-
-CHECKPOINT_FORMAT = 2
 
 
 class Training(BaseModel):
@@ -29,7 +28,7 @@ class Training(BaseModel):
     l1: Array
     l2: Array
     curvature: float = Field(gt=0)
-    weights: Array
+    coefficients: Array
     delta: float = Field(gt=0)
     mu: float = Field(ge=0)
     round: int = Field(default=0, ge=0)
@@ -40,7 +39,7 @@ class Training(BaseModel):
     best_loss: float | None = None
     rounds_since_best: int = 0
     falls: int = 0
-    paced: bool = False  # each site sets its step from the round's reach. Not so in a run that release 0.1 began
+    paced: bool = False  # each site sets its step from the round's reach
     shuffled: bool = False
     trained_loss: float = 0.0  # at the start of the last round, if every site was in it
     steep_rounds: int = Field(default=0, ge=0)  # these do not shrink the reach
@@ -48,7 +47,7 @@ class Training(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if any(vector.shape != (self.plan.width,) for vector in (self.weights, self.l1, self.l2)):
+        if any(vector.shape != (self.plan.width,) for vector in (self.coefficients, self.l1, self.l2)):
             raise ValueError("the weights do not fit the terms")
         if (self.l1 < 0).any() or (self.l2 < 0).any():
             raise ValueError("a penalty is negative")
@@ -83,13 +82,13 @@ class Spent(BaseModel):
     honest: int = 1
     stages: list[NoisyStage] = []
     round: int = Field(default=0, ge=0)
-    weights: Array | None = None
+    coefficients: Array | None = None
     participation: dict[str, int] = {}
 
 
 class Checkpoint(BaseModel):
     format: int = CHECKPOINT_FORMAT
-    job: Job
+    job: Options
     invited: list[str] = []
     roster: list[str] = []
     secure_reason: str | None = None
@@ -128,7 +127,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
     try:
         stored = json.loads(path.read_bytes())
         check_format(stored["format"], str(path), "checkpoint", CHECKPOINT_FORMAT)
-        return Checkpoint.model_validate(_from_format_1(stored) if stored["format"] == 1 else stored)
+        return Checkpoint.model_validate(current_checkpoint(stored))
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -136,15 +135,3 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         raise InputError(
             f"{path} is damaged ({problem}). Restore it from a backup, or start over with --overwrite and no --resume."
         ) from None
-
-
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """There a term was a column with or without a level, and had no kind. Missing codes were the only cleaning."""
-    for holder in filter(None, (stored.get("survey"), stored.get("training"))):
-        selection = holder["plan"]["selection"]
-        selection["cleaning"] = {"na": selection.pop("na")}
-        holder["plan"]["terms"] = [
-            {"kind": "number", "column": term["column"]} if term["level"] is None else {"kind": "level"} | term
-            for term in holder["plan"]["terms"]
-        ]
-    return stored | {"format": CHECKPOINT_FORMAT}

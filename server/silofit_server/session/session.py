@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from silofit_common.job import Job
 from silofit_common.results.model import ModelFile
+from silofit_common.results.other_models import VerticalModel
+from silofit_common.spec.job import Job
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
 from silofit_server.session.checkpoint import Checkpoint, Training
@@ -21,7 +23,7 @@ class Setup:
     names: tuple[str, ...] = ()  # the roster, if it is known by name
     wait: float = 3600.0
     start: ModelFile | None = None  # what --init stands for
-    score: ModelFile | None = None  # score with this vertical model instead of fitting
+    score: VerticalModel | None = None  # score with this vertical model instead of fitting
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
     analysis: str | None = None  # its name, if it is one of several for which the sites stay
@@ -39,7 +41,13 @@ class Session:
 
     @property
     def job(self) -> Job:
-        return self.checkpoint.job
+        return self.setup.store.job
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What every result records of its run."""
+        reason = self.checkpoint.secure_reason
+        return {"job": self.job.options.model_dump(mode="json"), "secure": reason is None, "secure_reason": reason}
 
     def say(self, text: str) -> None:
         self.setup.progress.say(text)
@@ -52,5 +60,6 @@ class Session:
 
     def save(self, at_once: bool = True) -> None:
         courier = self.federation.courier
-        self.checkpoint.exchanges, self.checkpoint.traffic = courier.exchanges, courier.traffic
+        self.checkpoint.exchanges = courier.exchanges
+        self.checkpoint.traffic = courier.traffic
         self.setup.store.save(at_once)

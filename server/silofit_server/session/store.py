@@ -11,8 +11,12 @@ from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError
 from silofit_common.files import FINISHED_FILES, refuse_finished_model, write_atomically
-from silofit_common.job import Job, flag, make_job
-from silofit_common.results.description import Finding, load_result, result_file
+from silofit_common.formula.formula import parse_formula
+from silofit_common.results.loading import load_result
+from silofit_common.results.result import Result
+from silofit_common.spec.job import Job
+from silofit_common.spec.meaning import STAND_INS_FOR_A_DOT, formula_meaning
+from silofit_common.spec.options import Options, flag
 from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
 from silofit_server.session.lock import FolderLock
 
@@ -43,7 +47,10 @@ class Store:
     """With no folder, the history stays in memory and nothing is written."""
 
     def __init__(self, folder: Path | None, job: Job, resume: bool = False, overwrite: bool = False) -> None:
-        self.folder, self.checkpoint, self.resumed = folder, Checkpoint(job=job), False
+        self.folder = folder
+        self.job = job
+        self.checkpoint = Checkpoint(job=job.options)
+        self.resumed = False
         self._entries: list[dict[str, Any]] = []
         self._saved_at, self._wrote = 0.0, False
         self.repairs: list[str] = []  # for the user
@@ -65,27 +72,27 @@ class Store:
                     f"{folder} holds a study. Choose another --out, or replace its report with --overwrite."
                 )
             (folder / STUDY_FILE).unlink()
-        job, found = (
-            self.checkpoint.job,
-            read_checkpoint(folder / "checkpoint.json") if resume or not overwrite else None,
-        )
+        job = self.job.options
+        found = read_checkpoint(folder / "checkpoint.json") if resume or not overwrite else None
         if found is not None and not found.finished:
             if not resume:
                 raise InputError(
                     f"{folder} holds an unfinished run. Continue it with --resume, or start over with --overwrite."
                 )
             _check_same_job(found.job, job, folder)
-            self.checkpoint, self.resumed = found.model_copy(update={"job": job}), True
+            self.checkpoint = found.model_copy(update={"job": job})
+            self.resumed = True
             self._mend_history(folder / "history.jsonl")
         elif any((folder / name).exists() for name in FINISHED_FILES) and not overwrite:
             if not resume:
                 refuse_finished_model(folder)
-            _check_same_job(found.job if found else make_job(**load_result(folder, job).job), job, folder)
+            _check_same_job(found.job if found else load_result(folder).options, job, folder)
             self.checkpoint = found or Checkpoint(job=job, finished=True, sites_told=True)
 
     def _mend_history(self, path: Path) -> None:
         """A power cut may have torn lines that the checkpoint counts on. Keep the whole ones, and name the others."""
-        checkpoint, whole = self.checkpoint, {}
+        checkpoint = self.checkpoint
+        whole = {}
         expected = range(1, checkpoint.training.round if checkpoint.training else 0)
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValidationError):
@@ -105,7 +112,8 @@ class Store:
         if self.folder is not None and (at_once or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
             self._set_old_model_aside(self.folder)
             write_atomically(self.folder / "checkpoint.json", self.checkpoint.model_dump_json().encode())
-            self._saved_at, self._wrote = time.monotonic(), True
+            self._saved_at = time.monotonic()
+            self._wrote = True
 
     def _set_old_model_aside(self, folder: Path) -> None:
         """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
@@ -141,12 +149,12 @@ class Store:
     def history(self) -> Iterator[dict[str, Any]]:
         return iter(self._entries) if self.folder is None else read_history(self.folder)
 
-    def finish(self, result: Finding, files: Callable[[], dict[str, bytes]]) -> None:
+    def finish(self, result: Result, files: Callable[[], dict[str, bytes]]) -> None:
         if self.folder is not None:
             self._set_old_model_aside(self.folder)
             for name, data in files().items():
                 write_atomically(self.folder / name, data)
-            result.save(self.folder / result_file(self.checkpoint.job))
+            result.save(self.folder / result.file_name)
             (self.folder / PREVIOUS_MODEL).unlink(missing_ok=True)
         self.checkpoint.finished = True
         self.save()
@@ -163,15 +171,21 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, file)
 
 
-def _check_same_job(old: Job, new: Job, folder: Path) -> None:
-    changed = [
-        name for name in Job.model_fields if name != "round_timeout" and getattr(old, name) != getattr(new, name)
+def _check_same_job(old: Options, new: Options, folder: Path) -> None:
+    before = _what_a_resume_must_keep(old)
+    differences = [
+        f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}"
+        for name, value in _what_a_resume_must_keep(new).items()
+        if value != before[name]
     ]
-    if changed:
-        differences = "; ".join(
-            f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}" for name in changed
-        )
+    if differences:
         raise InputError(
-            f"The job differs from the one in {folder}: {differences}. "
+            f"The job differs from the one in {folder}: {'; '.join(differences)}. "
             "Restore it, choose another --out, or use --overwrite alone."
         )
+
+
+def _what_a_resume_must_keep(options: Options) -> dict[str, Any]:
+    """`same_rows` writes the formulas in `complete`, so only what they mean counts."""
+    needed = [formula_meaning(parse_formula(text, STAND_INS_FOR_A_DOT)) for text in options.complete]
+    return dict(options) | {"round_timeout": None, "complete": needed}

@@ -1,13 +1,16 @@
 """The names and kinds of columns that the sites declare."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from silofit_common.console import Say
+from silofit_common.design.selection import Public
 from silofit_common.errors import InputError
-from silofit_common.job import Job, by_column, recodings
+from silofit_common.formula.tree import Expr
+from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key, listing, suggestion
-from silofit_common.protocol.survey import CATEGORY_KINDS, ColumnKind, Columns
+from silofit_common.spec.analyses import Analysis
+from silofit_common.statistics.survey import CATEGORY_KINDS, ColumnKind, Columns
 
 
 def commonest(spellings: Iterable[str]) -> str:
@@ -37,29 +40,22 @@ class Catalogue:
             raise InputError(f"No site has a column '{column}'.{suggestion(column, self.names.values())}{hint}")
         return self.names[key(column)]
 
-    def check_compared(self, job: Job) -> None:
+    def check_compared(self, condition: Expr | None) -> None:
         """In `ward == east`, a name that is no column is likely a value."""
-        for each in job.condition.walk() if job.condition else ():
+        if condition is None:
+            return
+        for each in condition.walk():
             if each.op == "==" and all(side.op == "column" for side in each.args) and self.having(each.args[0].text):
-                self.spelling(name := each.args[1].text, f' If it is a value, put it in quotes: "{name}".')
+                name = each.args[1].text
+                self.spelling(name, f' If it is a value, put it in quotes: "{name}".')
 
-    def check_named(self, job: Job) -> None:
-        self.check_compared(job)
-        for column in (
-            *(name for name in job.named_columns if name not in job.outcome_columns),
-            *job.categorical,
-            *by_column(job.na),
-            *by_column(job.reference),
-            *recodings(job.recode),
-            *job.keep_case,
-            *by_column(job.bounds),
-            *by_column(job.levels),
-        ):
+    def check_named(self, analysis: Analysis) -> None:
+        """That some site has each column that the analysis names."""
+        self.check_compared(analysis.where)
+        for column in (*analysis.named_columns, *analysis.coded_columns):
             self.spelling(column)
-        for party in by_column(job.party_id).keys() - set(map(key, self.sites)) if len(self.sites) > 1 else ():
-            raise InputError(f"--party-id names '{party}', and the parties are {listing(self.sites)}.")
-        if job.id_column and not job.party_id:
-            self.spelling(job.id_column)
+        if analysis.id_column and not analysis.joined:
+            self.spelling(analysis.id_column)
 
     def everywhere(self, column: str) -> str:
         """Its spelling, if every site has it."""
@@ -68,10 +64,10 @@ class Catalogue:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
         return name
 
-    def as_declared(self, job: Job) -> "Catalogue":
+    def as_declared(self, public: Public) -> "Catalogue":
         """In a private job no cell decides a column's kind: it is a category if it has --levels."""
         kinds: dict[str, ColumnKind] = {
-            name: "text" if column in job.declared_levels else "number" for column, name in self.names.items()
+            name: "text" if column in public.levels else "number" for column, name in self.names.items()
         }
         return Catalogue(
             {
@@ -84,23 +80,23 @@ class Catalogue:
         return any(self.having(column, kind) for kind in CATEGORY_KINDS)
 
 
-def reserved_columns(job: Job) -> set[str]:
-    """The keys of those that are no feature by default."""
-    ids = (name for names in by_column(job.party_id).values() for name in names)
-    return {key(name or "") for name in (*job.outcome_columns, job.id_column, job.weights, job.cluster_column, *ids)}
-
-
-def shared_columns(job: Job, catalogue: Catalogue, note: Say) -> list[str]:
+def shared_columns(analysis: Analysis, catalogue: Catalogue, reserved: Collection[str], note: Say) -> list[str]:
+    """What a dot stands for: the usable columns that every site has, but for those with the `reserved` keys."""
+    categorical = set(map(key, analysis.categorical))
     shared = []
     for column, name in catalogue.names.items():
-        if column in reserved_columns(job):
+        if column in reserved:
             continue
         if lacking := [site for site in catalogue.sites if site not in catalogue.kinds[column]]:
             note(f"Column '{name}' is left out: it is missing at {listing(lacking)}.")
-        elif catalogue.having(name, "date") and column not in map(key, job.categorical):
+        elif catalogue.having(name, "date") and column not in categorical:
             note(f"Column '{name}' is left out: it holds dates. To use it, turn them into a number.")
         elif len(catalogue.having(name, "empty")) == len(catalogue.sites):
             note(f"Column '{name}' is left out: it is empty.")
         else:
             shared.append(name)
+    if len(shared) > MAX_TERMS:
+        raise InputError(
+            f"The sites share {len(shared):,} features, and the limit is {MAX_TERMS:,}. Choose with --features."
+        )
     return shared

@@ -17,10 +17,13 @@ def spline_columns(variable: Variable, column: str, knots: Sequence[float]) -> l
     from scipy.interpolate import BSpline
 
     assert variable.shape
-    degree, (low, *inner, high) = variable.shape.degree, knots
-    count, unit = len(inner) + degree + 1, high - low
+    degree = variable.shape.degree
+    (low, *inner, high) = knots
+    count = len(inner) + degree + 1
+    unit = high - low
     padded = np.array([*[low] * degree, *knots, *[high] * degree])
-    mix, origins = np.eye(count)[:, 1:], [low, *sorted(set(inner))]
+    mix = np.eye(count)[:, 1:]
+    origins = [low, *sorted(set(inner))]
     if natural := variable.shape.family == "ns":  # it does not bend at the boundary, and is straight beyond
         mix = mix @ np.linalg.qr(BSpline(padded, mix, degree)([low, high], nu=2).T, "complete").Q[:, 2:]
         origins = [low, *origins, high]

@@ -6,7 +6,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
-from silofit_common.protocol.survey import Means, Spread
+from silofit_common.statistics.survey import Means, Spread
 from silofit_server.federation.totals import Ask
 
 
@@ -21,8 +21,9 @@ class Moments(NamedTuple):
 def pooled_moments(ask: Ask, plan: Plan, rows: int) -> Moments:
     first = ask(Means(plan=plan))
     mean = first["totals"] / np.maximum(first["counts"], 1)
-    second = ask(Spread(plan=plan.but(fill=mean[:-1], offset=mean[-1])))
+    second = ask(Spread(plan=plan.but(fill=mean[:-1], target_centre=mean[-1])))
     drift = second["totals"] / rows  # the rounding error of the first means
-    mean, sd = mean + drift, np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
+    mean = mean + drift
+    sd = np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
     sd[sd <= 4e-16 * np.abs(mean)] = 0.0
     return Moments(mean, sd, first["weighted"])

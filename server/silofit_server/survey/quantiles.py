@@ -23,7 +23,8 @@ def quantiles(
     Each pass cuts the interval around every rank into `cuts` pieces, until all are `settled(estimates, doubt)`.
     """
     positions = np.array(shares) * (np.reshape(rows, (-1, 1)) - 1)  # `rows` may differ by column
-    ranks, weight = np.hstack([np.floor(positions), np.ceil(positions)]), positions % 1
+    ranks = np.hstack([np.floor(positions), np.ceil(positions)])
+    weight = positions % 1
     low, high = (np.repeat(bound[:, None], ranks.shape[1], axis=1) for bound in bounds)
 
     def blend(values: Floats) -> Floats:

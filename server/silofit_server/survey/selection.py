@@ -1,74 +1,73 @@
-"""Which columns and rows a job uses, from the sites' catalogue."""
+"""Which columns and rows an analysis uses, from the sites' catalogue. A party of a joined run takes its own part."""
 
 from collections.abc import Iterable
 
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.plan import Cleaning, Public, Selection
+from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import Expr, applied, constant
-from silofit_common.formula.variables import Variable, variable_named
-from silofit_common.job import Job, ranges
+from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
-from silofit_common.losses import LOSSES
 from silofit_common.names import key, listing
-from silofit_common.results.model import OFFSET
+from silofit_common.spec.analyses import Analysis, Describe, Fitting
 from silofit_server.survey.columns import Catalogue, shared_columns
 
 
-def select(job: Job, catalogue: Catalogue, features: Iterable[str] | None, target: str | None, note: Say) -> Selection:
-    """With `features` None, take every column that all the sites have. A party of a joined run takes its own part."""
-    loss, catalogue = LOSSES[job.loss_name], catalogue.as_declared(job) if job.epsilon else catalogue
-    selection = Selection(
-        target=target,
-        features=(),
-        cleaning=Cleaning.of(job),
-        match_ids=job.match_ids,
-        missing="drop" if job.missing == "drop" and not job.describe else "mean",
-        imputes=job.missing == "impute",
-        needed=_needed(job, catalogue),
-        test_fraction=job.test_fraction,
-        seed=job.seed,
-        id_column=job.id_of(catalogue.sites[0]) if job.joined else None,
-        where=_condition(job, catalogue),
-        weights=job.weights and _number(catalogue, job.weights, "The weights"),
-        cluster=job.cluster_column and catalogue.everywhere(job.cluster_column),
-        domain=loss.domain,
-        public=Public(bounds=ranges(job.bounds), levels=job.declared_levels) if job.epsilon else None,
-        guarded=bool(job.formula or job.cluster or loss.guarded or job.errors == "hc3" or job.by_site),
+def select_description(analysis: Describe, catalogue: Catalogue) -> Selection:
+    catalogue = _as_the_analysis_sees_it(analysis, catalogue)
+    by = catalogue.everywhere(analysis.by_column) if analysis.by_column else None
+    names = tuple(dict.fromkeys(map(catalogue.everywhere, analysis.own_columns)))
+    categorical = tuple(name for name in names if name == by or _is_category(analysis, catalogue, name))
+    return _rows(analysis, catalogue).but(
+        features=names, categorical=categorical, by=by, missing="mean", describes=True
     )
-    if job.describe:
-        by = job.by_column and catalogue.everywhere(job.by_column)
-        names = tuple(dict.fromkeys([*map(catalogue.everywhere, job.describe), *([by] if by else [])]))
-        categorical = tuple(name for name in names if _is_category(job, catalogue, name, marked=name == by))
-        return selection.but(target=None, features=names, categorical=categorical, by=by, describes=True)
-    if formula := job.parsed():
-        if formula.random and key(formula.group) != "site":
-            raise InputError(
-                f"Random effects are by site, as in (1 | site), and not by '{formula.group}'. For groups within "
-                "sites, give --cluster."
-            )
-        dot = shared_columns(job, catalogue, note) if formula.has_dot else ()
-        return _by_formula(job, catalogue, job.parsed(dot) or formula, selection)
-    chosen = shared_columns(job, catalogue, note) if features is None else [catalogue.spelling(n) for n in features]
-    if len(chosen) > MAX_TERMS:
+
+
+def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcome: bool = True) -> Selection:
+    catalogue = _as_the_analysis_sees_it(analysis, catalogue)
+    model = analysis.model
+    formula = model.formula
+    if formula.random and key(formula.group) != "site":
         raise InputError(
-            f"The job has {len(chosen):,} features, and the limit is {MAX_TERMS:,}. Choose with --features."
+            f"Random effects are by site, as in (1 | site), and not by '{formula.group}'. For groups within sites, "
+            "give --cluster."
         )
-    categorical = tuple(name for name in chosen if _is_category(job, catalogue, name))
-    selection = selection.but(features=tuple(chosen), categorical=categorical)
-    return _with_target(job, catalogue, selection, variable_named(target)) if target else selection
+    if formula.has_dot:
+        formula = formula.with_dot(shared_columns(analysis, catalogue, analysis.reserved_columns, note))
+    selection = _rows(analysis, catalogue).but(
+        missing="drop" if model.missing == "drop" else "mean",
+        imputes=model.missing == "impute",
+        test_fraction=model.test_fraction,
+        cluster=catalogue.everywhere(model.cluster_column) if model.cluster_column else None,
+    )
+    selection = _with_row_weights(catalogue, _with_features(analysis, catalogue, selection, formula), model.row_weights)
+    return _with_outcome(analysis, catalogue, selection) if with_outcome else selection
 
 
-def _is_category(job: Job, catalogue: Catalogue, name: str, marked: bool = False) -> bool:
+def _as_the_analysis_sees_it(analysis: Analysis, catalogue: Catalogue) -> Catalogue:
+    return catalogue.as_declared(analysis.noise.public) if analysis.noise else catalogue
+
+
+def _rows(analysis: Analysis, catalogue: Catalogue) -> Selection:
+    return Selection(
+        features=(),
+        cleaning=analysis.cleaning,
+        where=_condition(analysis, catalogue),
+        needed=_needed(analysis, catalogue),
+        seed=analysis.seed,
+        id_column=analysis.id_of(catalogue.sites[0]),
+        public=analysis.noise.public if analysis.noise else None,
+    )
+
+
+def _is_category(analysis: Analysis, catalogue: Catalogue, name: str) -> bool:
     name = catalogue.everywhere(name)
-    if marked or key(name) in map(key, job.categorical):
+    if key(name) in map(key, analysis.categorical):
         return True
     _refuse_dates(catalogue, name)
-    numeric, text = (
-        catalogue.having(name, "number"),
-        catalogue.having(name, "text") + catalogue.having(name, "labelled"),
-    )
+    numeric = catalogue.having(name, "number")
+    text = catalogue.having(name, "text") + catalogue.having(name, "labelled")
     if text and numeric:
         raise InputError(
             f"Column '{name}' holds text at {listing(text)} but numbers at {listing(numeric)}. Code it the same way "
@@ -92,76 +91,92 @@ def _number(catalogue: Catalogue, column: str, role: str, cure: str = "") -> str
     return name
 
 
-def _with_target(job: Job, catalogue: Catalogue, selection: Selection, response: Variable) -> Selection:
+def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection) -> Selection:
+    response = analysis.model.formula.response
+    kind = analysis.model.loss.outcome
     tree = response.tree.respelled(catalogue.everywhere)
     name = tree.text if response.is_column else response.name
-    in_words = tree.kind == "text" or (tree.op == "column" and (response.is_factor or catalogue.having(name, "text")))
-    if selection.domain == "share" and (in_words or key(name) in map(key, job.categorical)):
-        by_codes = tree.op == "column" and catalogue.having(name, "labelled")  # as R orders a labelled factor
-        tree = applied("event", applied("+", tree, constant(0.0)) if by_codes else tree)
+    is_column = tree.op == "column"
+    in_words = tree.kind == "text" or (is_column and (response.is_factor or catalogue.having(name, "text")))
+    if kind.is_yes_or_no and (in_words or key(name) in map(key, analysis.categorical)):
+        if is_column and catalogue.having(name, "labelled"):  # its codes give the order, as in R
+            tree = applied("+", tree, constant(0.0))
+        tree = applied("event", tree)
     elif response.is_column:
         cure = ' For a yes/no outcome, give --family binomial, or a formula such as I(y == "yes") ~ x.'
-        return selection.but(target=_number(catalogue, name, "The target", cure))
-    return selection.but(target=name, derived=(*selection.derived, (name, tree)))
+        return selection.but(outcome=kind(name=_number(catalogue, name, "The target", cure)))
+    return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, tree)))
 
 
-def terms_at(job: Job, catalogue: Catalogue, formula: Formula) -> list[tuple[Variable, ...]]:
-    """In a vertical run, those whose columns are this party's."""
-    return [
-        term
-        for term in formula.terms
-        if not job.joined or all(catalogue.having(column) for each in term for column in each.tree.columns)
-    ]
+def _with_row_weights(catalogue: Catalogue, selection: Selection, tree: Expr | None) -> Selection:
+    if tree is None:
+        return selection
+    if tree.op == "column":
+        return selection.but(row_weights=_number(catalogue, tree.text, "The weights"))
+    derived = ROW_WEIGHTS, tree.respelled(catalogue.everywhere)
+    return selection.but(row_weights=ROW_WEIGHTS, derived=(*selection.derived, derived))
 
 
-def _by_formula(job: Job, catalogue: Catalogue, formula: Formula, selection: Selection) -> Selection:
-    names, categorical, derived = dict[Variable, str](), list[str](), dict[str, Expr]()
-    terms = terms_at(job, catalogue, formula)
+def _is_here(analysis: Analysis, catalogue: Catalogue, trees: Iterable[Expr]) -> bool:
+    """In a joined run, whether this party has the columns. Horizontal sites must all have them."""
+    return not analysis.joined or all(catalogue.having(column) for tree in trees for column in tree.columns)
+
+
+def _with_features(analysis: Fitting, catalogue: Catalogue, selection: Selection, formula: Formula) -> Selection:
+    terms = [term for term in formula.terms if _is_here(analysis, catalogue, (each.tree for each in term))]
+    names: dict[Variable, str] = {}
+    categorical = []
+    derived = {}
     for variable in dict.fromkeys(each for term in terms for each in term):
-        name, tree = formula.feature_of(variable), variable.tree.respelled(catalogue.everywhere)
+        name = formula.feature_of(variable)
+        tree = variable.tree.respelled(catalogue.everywhere)
         if variable.is_column and key(name) == key(tree.text):
             name = tree.text
         else:
             derived[name] = tree
         if tree.op == "column" and (variable.shape or variable.scale):
-            if _is_category(job, catalogue, tree.text):
+            if _is_category(analysis, catalogue, tree.text):
                 raise InputError(f"{variable.name} needs a number, and '{tree.text}' is a category.")
-        elif variable.is_factor or (variable.is_column and _is_category(job, catalogue, name)):
+        elif variable.is_factor or (variable.is_column and _is_category(analysis, catalogue, name)):
             categorical.append(name)
         names[variable] = name
     if formula.offset:
         derived[OFFSET] = formula.offset.respelled(catalogue.everywhere)
     if len(set(names.values())) > MAX_TERMS:
         raise InputError(f"The formula has over {MAX_TERMS:,} terms.")
-    selection = selection.but(
+    return selection.but(
         features=tuple(dict.fromkeys(names.values())),
         categorical=tuple(dict.fromkeys(categorical)),
         derived=tuple(derived.items()),
         crossed=tuple(dict.fromkeys(tuple(names[each] for each in term) for term in terms if len(term) > 1)),
     )
-    return _with_target(job, catalogue, selection, formula.response) if selection.target else selection
 
 
-def _needed(job: Job, catalogue: Catalogue) -> tuple[tuple[str, Expr], ...]:
+def _needed(analysis: Analysis, catalogue: Catalogue) -> tuple[tuple[str, Expr], ...]:
     """What the models in --complete need of a row."""
-    dot = shared_columns(job.model_copy(update={"formula": None, "target": ""}), catalogue, stay_quiet)
     trees: dict[str, Expr] = {}
-    for formula in job.completed(dot):
-        trees |= {
-            each.feature if each.is_column else each.name: each.tree for each in (formula.response, *formula.variables)
-        }
-        trees |= {f"offset({formula.offset})"[:MAX_LABEL_CHARS]: formula.offset} if formula.offset else {}
+    for formula in analysis.complete:
+        if formula.has_dot:
+            reserved = set(map(key, [analysis.id_column or "", *formula.response.tree.columns]))
+            formula = formula.with_dot(shared_columns(analysis, catalogue, reserved, stay_quiet))
+        for each in (formula.response, *formula.variables):
+            trees[each.feature if each.is_column else each.name] = each.tree
+        if formula.offset:
+            trees[f"offset({formula.offset})"[:MAX_LABEL_CHARS]] = formula.offset
     if len(trees) > MAX_TERMS:
         raise InputError(f"The models in --complete have over {MAX_TERMS:,} variables.")
     return tuple((name, tree.respelled(catalogue.everywhere)) for name, tree in trees.items())
 
 
-def conditions_of(job: Job) -> tuple[Expr, ...]:
-    condition = job.condition
-    return () if condition is None else condition.args if condition.op == "&" else (condition,)
+def parts_of_filter(analysis: Analysis) -> tuple[Expr, ...]:
+    """The conditions that it joins with &."""
+    if analysis.where is None:
+        return ()
+    return analysis.where.args if analysis.where.op == "&" else (analysis.where,)
 
 
-def _condition(job: Job, catalogue: Catalogue) -> Expr | None:
-    """In a vertical run, the parts that are about this party's columns."""
-    own = [each for each in conditions_of(job) if not job.joined or all(map(catalogue.having, each.columns))]
-    return (applied("&", *own) if len(own) > 1 else own[0]).respelled(catalogue.everywhere) if own else None
+def _condition(analysis: Analysis, catalogue: Catalogue) -> Expr | None:
+    parts = [each for each in parts_of_filter(analysis) if _is_here(analysis, catalogue, [each])]
+    if not parts:
+        return None
+    return (applied("&", *parts) if len(parts) > 1 else parts[0]).respelled(catalogue.everywhere)

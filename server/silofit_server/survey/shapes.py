@@ -6,27 +6,28 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from silofit_common.console import Say
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Curve, Number
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import applied, constant
 from silofit_common.formula.variables import Shape, Variable
-from silofit_common.job import Job
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import key
-from silofit_common.protocol.request import Request
-from silofit_common.protocol.survey import CountsBelow
-from silofit_common.protocol.training import Gram
-from silofit_common.results.model import FeatureRecord
+from silofit_common.results.terms import FeatureRecord
+from silofit_common.spec.analyses import Fitting
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import CountsBelow
 from silofit_server.federation.totals import Ask
-from silofit_server.survey.columns import reserved_columns
 from silofit_server.survey.curves import orthonormal_mix, power_columns, spline_columns
 from silofit_server.survey.moments import pooled_moments
 from silofit_server.survey.quantiles import quantiles
 
 # A boundary knot leaves out this share of the rows, or this many. An extreme would be one person's value.
-OUTER_SHARE, OUTER_ROWS = 0.01, 5
+OUTER_SHARE = 0.01
+OUTER_ROWS = 5
 
 
 @dataclass
@@ -36,11 +37,12 @@ class Shapes:
     features: dict[str, FeatureRecord] = field(default_factory=dict)
 
 
-def formula_of(job: Job, selection: Selection) -> Formula | None:
-    """With the terms that this selection has the features for."""
-    plain = (name for name in selection.features if name not in selection.trees)
-    if (formula := job.parsed(name for name in plain if key(name) not in reserved_columns(job))) is None:
-        return None
+def formula_of(analysis: Fitting, selection: Selection) -> Formula:
+    """The analysis's formula, with the terms that this selection has the features for."""
+    reserved = analysis.reserved_columns
+    formula = analysis.model.formula.with_dot(
+        name for name in selection.features if name not in selection.trees and key(name) not in reserved
+    )
     known = set(map(key, selection.features))
     terms = (term for term in formula.terms if all(key(formula.feature_of(each)) in known for each in term))
     return replace(formula, terms=tuple(terms))
@@ -58,18 +60,21 @@ def _drawn(formula: Formula, selection: Selection) -> list[str]:
     return [name for name in dict.fromkeys(found) if name not in selection.categorical]
 
 
-def shape_requests(job: Job, plan: Plan) -> list[Request]:
-    if (formula := formula_of(job, plan.selection)) is None or not _drawn(formula, plan.selection):
+def shape_requests(analysis: Fitting, plan: Plan) -> list[Request]:
+    formula = formula_of(analysis, plan.selection)
+    if not _drawn(formula, plan.selection):
         return []
     orthogonal = any(each.shape and each.shape.family == "poly" for each in formula.variables)
-    return [CountsBelow(plan=plan, thresholds=np.zeros((0, 1))), *[Gram(plan=plan)] * orthogonal]
+    counts = CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))
+    return [counts, Gram(plan=plan)] if orthogonal else [counts]
 
 
-def find_shapes(job: Job, ask: Ask, selection: Selection, rows: int, note: Say) -> tuple[Selection, Shapes]:
+def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, note: Say) -> tuple[Selection, Shapes]:
     """The selection comes back with the constants of each `scale` in its trees."""
-    if (formula := formula_of(job, selection)) is None:
-        return selection, Shapes()
-    names, drawn, shapes = features_of(formula, selection), _drawn(formula, selection), Shapes()
+    formula = formula_of(analysis, selection)
+    names = features_of(formula, selection)
+    drawn = _drawn(formula, selection)
+    shapes = Shapes()
     scaled = {names[each]: each.scale for each in names if each.scale}
     scaled |= {selection.target: formula.response.scale} if formula.response.scale and selection.target else {}
     if not (drawn or scaled):
@@ -95,18 +100,18 @@ def find_shapes(job: Job, ask: Ask, selection: Selection, rows: int, note: Say) 
             powers = Plan.unscaled(selection, tuple(power_columns(variable, name, *moments[name])), {})
             mix = orthonormal_mix(variable, symmetric(ask(Gram(plan=powers, weighted=False))["gram"][0]))
             shapes.curves[variable] = power_columns(variable, name, *moments[name], mix)
-    trees, moves = dict(selection.trees), dict[str, tuple[float, float]]()
+    trees = dict(selection.trees)
+    moves = dict[str, tuple[float, float]]()
     for name, (centres, divides) in scaled.items():  # R divides by the root mean square about the centre, with n − 1
         centre = moments[name][0] * centres
         size = (
             math.hypot(moments[name][1], moments[name][0] - centre) * math.sqrt(rows / (rows - 1)) if divides else 1.0
         )
-        trees[name], moves[name] = (
-            applied("/", applied("-", trees[name], constant(centre)), constant(size)),
-            (centre, size),
-        )
+        trees[name] = applied("/", applied("-", trees[name], constant(centre)), constant(size))
+        moves[name] = (centre, size)
     for name in drawn:
-        (average, spread), (centre, size) = moments[name], moves.get(name, (0.0, 1.0))
+        (average, spread) = moments[name]
+        (centre, size) = moves.get(name, (0.0, 1.0))
         ends = (0.0, 1.0) if is_binary(average, spread) else (found[name][outer], found[name][1 - outer])
         average, low, high = ((each - centre) / size for each in (average, *ends))
         shapes.features[name] = FeatureRecord(mean=average, low=low, high=high)
@@ -156,10 +161,8 @@ def _knots(variable: Variable, found: dict[float, float], outer: float, note: Sa
     low, high = shape.boundary or (found[outer], found[1 - outer])
     if shape.knots:  # the boundary makes room for knots that were asked for
         margin = (max(high, shape.knots[-1]) - min(low, shape.knots[0])) / 20
-        low, high = (
-            low if low < shape.knots[0] else shape.knots[0] - margin,
-            high if high > shape.knots[-1] else shape.knots[-1] + margin,
-        )
+        low = low if low < shape.knots[0] else shape.knots[0] - margin
+        high = high if high > shape.knots[-1] else shape.knots[-1] + margin
     if not low < high:
         raise InputError(f"{variable.name} has nearly all its rows at one value. Give Boundary.knots, or use cut().")
     wanted = shape.knots or [found[share] for share in _knot_shares(shape)]

@@ -8,24 +8,24 @@ from pydantic import Field, model_validator
 
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.plan import Plan, Selection
-from silofit_common.design.stored import record_of
-from silofit_common.design.terms import Interaction
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.job import Job
-from silofit_common.losses.links import IDENTITY, INVERSE
-from silofit_common.losses.loss import Loss
+from silofit_common.likelihoods.links import IDENTITY, INVERSE
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.names import listing
 from silofit_common.packet import Array, Packet
-from silofit_common.protocol.request import Fault, Request
-from silofit_common.protocol.survey import Columns, CountsBelow, Declaration, Means, Spread
-from silofit_common.results.model import FeatureRecord, SiteRecord, TermRecord
+from silofit_common.results.sites import SiteRecord
+from silofit_common.results.terms import FeatureRecord, TermRecord, record_of
+from silofit_common.spec.analyses import Fitting
+from silofit_common.statistics.request import Fault, Request
+from silofit_common.statistics.survey import Columns, CountsBelow, Declaration, Means, Spread
 from silofit_server.federation.federation import RefusalError
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.disagreements import unmatched_everywhere
 from silofit_server.survey.moments import pooled_moments
-from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled, Scaler
+from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled
 from silofit_server.survey.shapes import find_shapes, shape_requests
 from silofit_server.survey.terms import plan_terms, with_event
 
@@ -72,10 +72,10 @@ class Survey(Packet):
     @property
     def target_size(self) -> float:
         """The size of the residuals before training. It is never 0."""
-        return float(np.hypot(self.target_sd, self.target_mean - self.plan.offset)) or 1.0
+        return float(np.hypot(self.target_sd, self.target_mean - self.plan.target_centre)) or 1.0
 
     @property
-    def flat_mean(self) -> float:
+    def outcome_mean(self) -> float:
         """What a model with only an intercept predicts."""
         return self.target_mean if self.weighted_mean is None else self.weighted_mean
 
@@ -83,18 +83,18 @@ class Survey(Packet):
         """A change in η that matters."""
         if loss.of_residual:
             return self.target_size
-        return abs(loss.start(self.flat_mean)) if loss.link in (IDENTITY, INVERSE) else 1.0
+        return abs(loss.start(self.outcome_mean)) if loss.link in (IDENTITY, INVERSE) else 1.0
 
     def standardised(self) -> Plan:
         """Every term at unit size, indicators too. Solvers work on this, so that units and offsets cost no digits."""
         centre = self.plan.fill if self.plan.intercept else np.zeros_like(self.sd)
         return self.plan.but(centre=centre, scale=np.hypot(self.sd, self.plan.fill - centre))
 
-    def flat_weights(self, loss: Loss, plan: Plan) -> Floats:
+    def null_coefficients(self, loss: Loss, plan: Plan) -> Floats:
         """Those that predict the target's mean for every row."""
-        weights = np.zeros(plan.intercepts + len(plan.terms))
-        weights[: plan.intercepts] = loss.start(self.flat_mean) - plan.offset - self.mean_offset
-        return plan.rotated(weights)
+        coefficients = np.zeros(plan.intercepts + len(plan.terms))
+        coefficients[: plan.intercepts] = loss.start(self.outcome_mean) - plan.target_centre - self.mean_offset
+        return plan.rotated(coefficients)
 
     def penalty(self, plan: Plan, l1: float, l2: float) -> Penalty:
         """The job's penalty, which acts on its own scaler's weights, restated for the weights of another plan."""
@@ -103,42 +103,36 @@ class Survey(Packet):
 
 
 def site_record(declared: Declaration) -> SiteRecord:
-    return SiteRecord(**declared.model_dump(include=set(SiteRecord.model_fields)))
+    return SiteRecord(**declared.model_dump(include=set(SiteRecord.model_fields)), least=declared.min_count)
 
 
-def outline(job: Job, selection: Selection) -> Plan:
-    """Stands for the job's plan in a manifest, before the terms are known."""
-    return Plan.unscaled(selection, (), {}).but(sites=("each site",) * job.site_effects)
-
-
-def survey_requests(job: Job, plan: Plan) -> list[Request]:
+def survey_requests(analysis: Fitting, plan: Plan) -> list[Request]:
     """What `survey_terms` asks."""
-    asked: list[Request] = [Means(plan=plan), Spread(plan=plan), *shape_requests(job, plan)]
-    return [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))] if _scaler(job) in COUNTING else asked
-
-
-def _scaler(job: Job) -> Scaler:
-    """An exact fit with no penalty is the same under every scaler, so it is spared their exchanges."""
-    return SCALERS["standard" if job.exact and not job.penalised else job.scaling]
+    asked: list[Request] = [Means(plan=plan), Spread(plan=plan), *shape_requests(analysis, plan)]
+    return (
+        [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))]
+        if SCALERS[analysis.model.scaling] in COUNTING
+        else asked
+    )
 
 
 def check_rows_per_term(
-    job: Job, limits: Mapping[str, Columns], declared: Mapping[str, Declaration], terms: int
+    folds: int, limits: Mapping[str, Columns], declared: Mapping[str, Declaration], terms: int
 ) -> None:
     """A site has judged its own levels. It would refuse the pooled ones only after others had sent sums."""
-    folds, faults = job.cv or 1, {}
+    faults = {}
     for site, each in declared.items():
-        if each.rows and each.rows // folds < (least := limits[site].min_rows_per_term) * terms:
-            scope = " in a cross-validation fold" * (folds > 1)
+        if each.rows and each.rows // folds < (min_count := limits[site].min_rows_per_term) * terms:
+            scope = " in a cross-validation fold" if folds > 1 else ""
             faults[site] = Fault(
-                kind="refused", text=f"min_rows_per_term = {least:g}: too few rows{scope} for {terms} terms"
+                kind="refused", text=f"min_rows_per_term = {min_count:g}: too few rows{scope} for {terms} terms"
             )
     if faults:
         raise RefusalError(faults)
 
 
-def count_terms(job: Job, selection: Selection, declared: Mapping[str, Declaration]) -> int:
-    return len(plan_terms(job, selection, declared, stay_quiet)[0].terms)
+def count_terms(analysis: Fitting, selection: Selection, declared: Mapping[str, Declaration]) -> int:
+    return len(plan_terms(analysis, selection, declared, stay_quiet)[0].terms)
 
 
 def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = False) -> list[str]:
@@ -166,19 +160,25 @@ def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = 
 
 
 def survey_terms(
-    job: Job, loss: Loss, ask: Ask, selection: Selection, declared: dict[str, Declaration], note: Say
+    analysis: Fitting,
+    ask: Ask,
+    selection: Selection,
+    declared: dict[str, Declaration],
+    note: Say,
+    has_constant: bool | None = None,
 ) -> Survey:
+    model = analysis.model
     rows = sum(site.rows for site in declared.values())
-    selection, shapes = find_shapes(job, ask, with_event(job, selection, declared), rows, note)
-    plan, references, groups = plan_terms(job, selection, declared, note, shapes)
+    selection, shapes = find_shapes(analysis, ask, with_event(analysis, selection, declared), rows, note)
+    plan, references, groups = plan_terms(analysis, selection, declared, note, shapes, has_constant)
     mean, sd, weighted = pooled_moments(ask, plan, rows)
     weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
     # Without an intercept a constant column stands in for one, unless it is zero.
-    useful = (sd[:-1] > 0) | (job.no_intercept & (mean[:-1] != 0))
+    useful = (sd[:-1] > 0) | ((mean[:-1] != 0) & (not model.intercept))
     empty_cells: dict[str, TermRecord] = {}
     for term, keep in zip(plan.terms, useful, strict=True):
         if not keep:
-            is_empty = isinstance(term, Interaction) and not mean[plan.terms.index(term)]
+            is_empty = len(term.factors) > 1 and not mean[plan.terms.index(term)]
             empty_cells |= {term.name: record_of(term, 0.0, 0.0)} if is_empty else {}
             note(
                 f"Term '{term.name}' is left out: no row is in that cell."
@@ -189,12 +189,12 @@ def survey_terms(
         selection, tuple(t for t, keep in zip(plan.terms, useful, strict=True) if keep), plan.levels
     ).but(
         fill=mean[:-1][useful],
-        offset=mean[-1] if loss.of_residual and not job.no_intercept else 0.0,
-        intercept=not job.no_intercept,
+        target_centre=mean[-1] if model.loss.of_residual and model.intercept else 0.0,
+        intercept=model.intercept,
         mean_weight=weight / rows,
-        sites=tuple(site for site, each in declared.items() if each.rows) if job.site_effects else (),
+        sites=tuple(site for site, each in declared.items() if each.rows) if model.site_effects else (),
     )
-    plan = _scaled(job, ask, plan, rows, sd[:-1][useful])
+    plan = _scaled(analysis, ask, plan, rows, sd[:-1][useful])
     kept = {term.name for term in plan.terms}
     return Survey(
         plan=plan,
@@ -212,7 +212,7 @@ def survey_terms(
     )
 
 
-def _scaled(job: Job, ask: Ask, plan: Plan, rows: int, sd: Floats) -> Plan:
+def _scaled(analysis: Fitting, ask: Ask, plan: Plan, rows: int, sd: Floats) -> Plan:
     numeric: Flags = np.array([term.scaled for term in plan.terms], dtype=bool)
     if not numeric.any():
         return plan
@@ -220,6 +220,7 @@ def _scaled(job: Job, ask: Ask, plan: Plan, rows: int, sd: Floats) -> Plan:
     pooled = Pooled(
         rows, plan.fill[numeric], size[numeric], lambda edges: ask(CountsBelow(plan=plan, thresholds=edges))["counts"]
     )
-    centre, scale = plan.centre.copy(), plan.scale.copy()
-    centre[numeric], scale[numeric] = _scaler(job)(pooled)
+    centre = plan.centre.copy()
+    scale = plan.scale.copy()
+    centre[numeric], scale[numeric] = SCALERS[analysis.model.scaling](pooled)
     return plan.but(centre=centre * plan.intercept, scale=scale)

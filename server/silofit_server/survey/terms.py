@@ -6,15 +6,16 @@ from itertools import product
 from typing import NamedTuple
 
 from silofit_common.console import Say
-from silofit_common.design.plan import Plan, Selection
+from silofit_common.design.plan import INTERCEPT, Plan
+from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Interaction, Level, Number, Term
 from silofit_common.errors import InputError
-from silofit_common.formula.variables import Variable, variable_named
-from silofit_common.job import Job, by_column
+from silofit_common.fields import by_column
+from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
 from silofit_common.names import key, level_key, level_order, listing
-from silofit_common.protocol.survey import Declaration
-from silofit_common.results.model import INTERCEPT
+from silofit_common.spec.analyses import Analysis, Fitting
+from silofit_common.statistics.survey import Declaration
 from silofit_server.survey.columns import commonest
 from silofit_server.survey.curves import power_columns
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
@@ -27,23 +28,36 @@ class Layout(NamedTuple):
 
 
 def plan_terms(
-    job: Job, selection: Selection, declared: Mapping[str, Declaration], note: Say, shapes: Shapes | None = None
+    analysis: Fitting,
+    selection: Selection,
+    declared: Mapping[str, Declaration],
+    note: Say,
+    shapes: Shapes | None = None,
+    has_constant: bool | None = None,
 ) -> Layout:
-    """Without `shapes`, curves have stand-ins, which will do for counting the terms."""
-    formula = formula_of(job, selection)
-    names = features_of(formula, selection) if formula else {variable_named(n): n for n in selection.features}
-    wanted, levels, references = by_column(job.reference), {}, {}
+    """Without `shapes`, curves have stand-ins, which will do for counting the terms.
+
+    `has_constant` says whether the model can fit a constant without these terms. By default, if it has an intercept.
+    """
+    if has_constant is None:
+        has_constant = analysis.model.intercept
+    formula = formula_of(analysis, selection)
+    names = features_of(formula, selection)
+    wanted = by_column(analysis.model.references)
+    levels = {}
+    references = {}
     if key(target := selection.target or "") in wanted and target not in selection.trees:
         note(f"--reference has no effect on '{target}', since that outcome is read as a number.")
     for variable, column in names.items():
         if column not in selection.categorical:
             if key(column) in wanted:
                 raise InputError(f"--reference names '{column}', which is not a category. Add it to --categorical.")
-        elif len(found := shared_levels(job, column, declared, variable.order)) < 2:
+        elif len(found := shared_levels(analysis, column, declared, variable.order)) < 2:
             note(f"Column '{column}' is left out: it is constant.")
         else:
             asked = [*wanted.get(key(column), []), *filter(None, [variable.reference])]
-            levels[column], references[column] = found, _reference(job, column, found, asked)
+            levels[column] = found
+            references[column] = _reference(analysis, column, found, asked)
 
     def columns_of(variable: Variable, whole: bool) -> Sequence[Term]:
         if (column := names[variable]) in selection.categorical:
@@ -57,40 +71,37 @@ def plan_terms(
         return [Number(column=column)]
 
     groups: dict[str, list[Term]] = {}
-    crossings = formula.terms if formula else tuple((each,) for each in names)
-    factors = [each for each in names if names[each] in selection.categorical]
-    for crossing, wholes in zip(
-        crossings, _in_full(crossings, factors, bool(formula and job.no_intercept)), strict=True
-    ):
+    crossings = formula.terms
+    factors = {each for each in names if names[each] in selection.categorical}
+    for crossing, wholes in zip(crossings, _in_full(crossings, factors, not has_constant), strict=True):
         parts = [columns_of(each, each in wholes) for each in crossing]
         check_terms([], sum(map(len, groups.values())) + math.prod(map(len, parts)))
         label = ":".join(each.name if each.shape else names[each] for each in crossing)
         groups.setdefault(label, []).extend(
             Interaction(parts=each[::-1]) if len(each) > 1 else each[0] for each in product(*parts[::-1])
         )
-    if job.no_intercept and references and not formula:
-        forced = listing(f"{column}={level}" for column, level in references.items())
-        note(f"With --no-intercept a category still has a reference level, so the fit is through zero at {forced}.")
     terms = [term for each in groups.values() for term in each]
-    check_terms(terms, len(declared) if job.site_effects else 0)
+    check_terms(terms, len(declared) if analysis.model.site_effects else 0)
     named = {label: [term.name for term in each] for label, each in groups.items()}
     return Layout(Plan.unscaled(selection, tuple(terms), levels), references, named)
 
 
 def _in_full(
-    crossings: Sequence[tuple[Variable, ...]], factors: list[Variable], no_intercept: bool
+    crossings: Sequence[tuple[Variable, ...]], factors: set[Variable], no_intercept: bool
 ) -> Iterator[set[Variable]]:
     """The factors of each term that keep their reference level, by R's rule: those whose margin no earlier term has."""
     for index, crossing in enumerate(crossings):
         rests = {each: set(crossing) - {each} for each in crossing if each in factors}
         wholes = {each for each, rest in rests.items() if rest and not any(rest <= set(t) for t in crossings[:index])}
         if no_intercept and rests:
-            wholes, no_intercept = wholes | {next(iter(rests))}, False
+            wholes = wholes | {next(iter(rests))}
+            no_intercept = False
         yield wholes
 
 
-def _reference(job: Job, column: str, found: tuple[str, ...], asked: list[str]) -> str:
-    cased, reference = key(column) in map(key, job.keep_case), found[0]
+def _reference(analysis: Fitting, column: str, found: tuple[str, ...], asked: list[str]) -> str:
+    cased = key(column) in map(key, analysis.cleaning.keep_case)
+    reference = found[0]
     for level in asked:
         reference = next((each for each in found if level_key(each, cased) == level_key(level, cased)), "")
         if not reference:
@@ -101,18 +112,18 @@ def _reference(job: Job, column: str, found: tuple[str, ...], asked: list[str]) 
     return reference
 
 
-def with_event(job: Job, selection: Selection, declared: Mapping[str, Declaration]) -> Selection:
+def with_event(analysis: Fitting, selection: Selection, declared: Mapping[str, Declaration]) -> Selection:
     """Of an outcome in two words, the one that is not the reference level is the event, as in R."""
     if (tree := selection.trees.get(name := selection.target or "")) is None or tree.op != "event":
         return selection
-    response = formula.response if (formula := job.parsed()) else variable_named(name)
-    if len(found := shared_levels(job, name, declared, response.order)) != 2:
+    response = analysis.model.formula.response
+    if len(found := shared_levels(analysis, name, declared, response.order)) != 2:
         raise InputError(
             f"A yes/no outcome has two levels, and '{name}' has {listing(found)}. Merge them with --recode.",
             for_sites=f"The outcome '{name}' does not have two levels.",
         )
-    asked = [*by_column(job.reference).get(key(name), []), *filter(None, [response.reference])]
-    event = tuple(each for each in found if each != _reference(job, name, found, asked))
+    asked = [*by_column(analysis.model.references).get(key(name), []), *filter(None, [response.reference])]
+    event = tuple(each for each in found if each != _reference(analysis, name, found, asked))
     return selection.but(derived=tuple((selection.trees | {name: tree.but(labels=event)}).items()))
 
 
@@ -127,8 +138,11 @@ def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
         )
 
 
-def shared_levels(job: Job, column: str, declared: Mapping[str, Declaration], order: Sequence[str]) -> tuple[str, ...]:
-    cased, places = key(column) in map(key, job.keep_case), {level_key(each): place for place, each in enumerate(order)}
+def shared_levels(
+    analysis: Analysis, column: str, declared: Mapping[str, Declaration], order: Sequence[str]
+) -> tuple[str, ...]:
+    cased = key(column) in map(key, analysis.cleaning.keep_case)
+    places = {level_key(each): place for place, each in enumerate(order)}
     spellings: dict[str, list[str]] = {}
     for declaration in declared.values():
         for level in declaration.levels.get(column, ()):

@@ -1,0 +1,101 @@
+"""A site's policy file. The server cannot relax it. rules.py applies it to requests."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from silofit_client.gate.risk import Risk
+from silofit_client.tables.table import Table
+from silofit_common.console import say
+from silofit_common.errors import InputError, first_problem
+from silofit_common.fields import Names
+from silofit_common.files import read_toml
+from silofit_common.migrations.policies import current_policy
+from silofit_common.names import key, suggestion
+from silofit_common.statistics.request import refusal
+
+LEDGER_FILE = "ledger.sqlite"
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    disclosure: Literal["refuse", "ignore"] = "refuse"
+    ledger: Path | None = None
+    min_rows: int = Field(default=10, ge=0)
+    min_level_rows: int = Field(default=3, ge=0)
+    min_rows_per_term: float = Field(default=3, ge=0)
+    min_group: int = Field(default=3, ge=0)
+    max_levels: int = Field(default=40, ge=0)
+    max_level_share: float = Field(default=1 / 3, ge=0)
+    max_level_length: int = Field(default=80, ge=0)
+    max_epsilon: float | None = Field(default=None, ge=0, le=1000)
+    max_delta: float = Field(default=1e-6, ge=1e-15, le=0.01)
+    min_honest_sites: int | None = Field(default=None, ge=1)
+    witness: Path | None = None
+    require_secure: bool = False
+    share_summaries: bool = True
+    allow_full_batch_mae: bool = False
+    allow_scoring: bool = False
+    allow_columns: Names | None = None
+    deny_columns: Names = ()
+
+    @property
+    def guards(self) -> bool:
+        return self.disclosure == "refuse"
+
+    @property
+    def min_count(self) -> int:
+        """The fewest rows that a count may show."""
+        return max(self.min_level_rows, 1) if self.guards else 1
+
+    def refuse_if(self, risks: Iterable[Risk]) -> None:
+        """Refuse at the first risk. With the guards off, a generator of risks is not even run."""
+        if self.guards and (risk := next(iter(risks), None)):
+            raise refusal(risk.rule, risk.reason, risk.local)
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if key(name) in map(key, self.deny_columns):
+                raise refusal("deny_columns", f"column '{name}' may not be used")
+            if self.allow_columns is not None and key(name) not in map(key, self.allow_columns):
+                raise refusal("allow_columns", f"column '{name}' is not on the list")
+
+    @classmethod
+    def load(cls, path: Path | None) -> Self:
+        rules = current_policy(read_toml(path), path, say) if path else {}
+        for name in rules.keys() - cls.model_fields.keys():
+            raise InputError(f"{path}: a policy has no rule '{name}'.{suggestion(name, cls.model_fields)}")
+        try:
+            policy = cls(**rules)
+        except ValidationError as error:
+            raise InputError(f"{path}: {first_problem(error)}.") from None
+        if path is None or (policy.ledger is None and not policy.guards and policy.max_epsilon is None):
+            return policy
+        # Beside the policy, so that the same ledger is found from any working folder.
+        paths = {"ledger": policy.ledger or Path(LEDGER_FILE)}
+        if policy.witness or policy.max_epsilon is not None:
+            paths["witness"] = policy.witness or Path(f"{path.name}.witness")
+        return policy.model_copy(update={name: (path.parent / each).absolute() for name, each in paths.items()})
+
+    @classmethod
+    def unrestricted(cls) -> Self:
+        """For a federation on one machine, whose user already holds every file."""
+        return cls(
+            disclosure="ignore",
+            min_rows=0,
+            min_level_rows=0,
+            min_rows_per_term=0,
+            min_group=0,
+            allow_full_batch_mae=True,
+            allow_scoring=True,
+        )
+
+    def doubts(self, table: Table) -> list[str]:
+        """A misspelt name in deny_columns would protect nothing."""
+        unknown = (name for name in self.deny_columns if name not in table)
+        return [
+            f"deny_columns lists '{name}', which is no column here.{suggestion(name, table.names)}" for name in unknown
+        ]

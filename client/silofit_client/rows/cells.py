@@ -1,0 +1,48 @@
+"""A table's columns as the cells that a plan's terms read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from silofit_client.tables.column import Column
+from silofit_common.arrays import Flags, Floats, Ints
+
+
+class RowCells:
+    """Some rows of some columns."""
+
+    def __init__(self, columns: Mapping[str, Column], rows: Ints) -> None:
+        self._columns = columns
+        self._count = len(rows)
+        unbroken = len(rows) and bool((np.diff(rows) == 1).all())
+        self._rows = slice(rows[0], rows[-1] + 1) if unbroken else rows
+
+    def __len__(self) -> int:
+        return self._count
+
+    def numbers(self, column: str) -> Floats:
+        return self._columns[column].numbers[self._rows]
+
+    def is_level(self, column: str, level: str) -> Floats:
+        categories = self._columns[column].categories
+        codes = categories.codes[self._rows]
+        return np.where(codes == -1, np.nan, codes == categories.code_of(level))
+
+    def places_among(self, column: str, levels: Sequence[str]) -> Ints:
+        """Each row's place among the levels. The next place is for any other level, and the last for a missing cell."""
+        categories = self._columns[column].categories
+        places = np.append(np.full(len(categories.labels), len(levels)), len(levels) + 1)
+        for place, level in enumerate(levels):
+            if (code := categories.code_of(level)) >= 0:
+                places[code] = place
+        return np.asarray(places[categories.codes[self._rows]])
+
+
+def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[RowCells]:
+    """There is always a block, if only an empty one."""
+    return (RowCells(columns, rows[start : start + size]) for start in range(0, len(rows) or 1, size))
+
+
+def unknown_levels(column: Column, known: Sequence[str]) -> Flags:
+    """The rows whose level is not among the known ones."""
+    return ~np.isin(column.categories.codes, [-1, *map(column.categories.code_of, known)])

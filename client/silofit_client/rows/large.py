@@ -1,0 +1,159 @@
+"""The rows that a job uses, from a table that is read in batches.
+
+Sums run over the spool. The guards look at a sample in memory that keeps what they look for: a few rows of every cell
+of one or two categories, each number's extremes and rarer values, and the rows of most leverage.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from silofit_client.rows.selected import Large, Rows, select_rows
+from silofit_client.rows.spool import Spool
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Floats, Ints
+from silofit_common.design.selection import Selection
+from silofit_common.errors import InputError
+from silofit_common.fields import recodings
+from silofit_common.limits import MAX_LEVELS
+from silofit_common.names import key
+
+SAMPLE_CELLS = 2**19
+JOINED = "a vertical or transfer run"
+
+
+def head_of(tables: Iterator[Table]) -> Table | None:
+    """The first batch. A column that is empty there shows its kind by cells of a later one."""
+    if (head := next(tables, None)) is None:
+        return None
+    columns = dict(head.columns)
+    while (empty := [name for name, c in columns.items() if c.kind == "empty"]) and (
+        later := next(tables, None)
+    ) is not None:
+        for name in empty:
+            if (column := later.columns.get(name)) and column.kind != "empty":
+                columns[name] = column.take(np.resize(np.flatnonzero(~column.is_missing), len(head)))
+    return replace(head, columns=columns)
+
+
+def needs_whole_table(selection: Selection, table: Table) -> str | None:
+    """What in the job cannot be done in parts, if anything."""
+    reasons = {
+        "a description": selection.describes,
+        "imputation": selection.imputes,
+        JOINED: selection.id_column,
+        "clustering by a column": selection.cluster,
+        "a yes/no outcome in words": any(tree.op == "event" for tree in selection.trees.values()),
+        "--recode on a number": any(
+            name in table and name not in map(key, selection.categorical) and table[name].kind == "number"
+            for name in recodings(selection.cleaning.recode)
+        ),
+    }
+    return next((what for what, applies in reasons.items() if applies), None)
+
+
+@dataclass(frozen=True)
+class Spooled(Large):
+    spool: Spool
+    like: Rows
+    conditions: dict[tuple[str, str], Ints]
+    gaps: dict[str, int]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.spool.counts
+
+    def digest(self) -> bytes:
+        return self.spool.digest()
+
+    def parts(self, random: np.random.Generator | None = None) -> Iterator[Rows]:
+        count = len(self.spool.sizes)
+        return (
+            self.spool.part(int(index), self.like) for index in (random.permutation(count) if random else range(count))
+        )
+
+
+def select_large(tables: Iterable[Table], selection: Selection, site: str, min_count: int) -> Rows:
+    spool = Spool(selection)
+    like = None
+    totals = Counter[str]()
+    causes = {"missing": Counter[str](), "undefined": Counter[str]()}
+    conditions = dict[tuple[str, str], Ints]()
+    everybody = selection.but(test_fraction=0.0)
+    for table in tables:
+        spool.add(rows := select_rows(table, everybody, site, whole=False))
+        like = like or replace(rows, selection=selection)
+        totals.update(dropped=rows.dropped, excluded=rows.excluded, usable_excluded=rows.usable_excluded)
+        for kind, counts in causes.items():
+            counts.update(getattr(rows, kind))
+        conditions |= {each: counts + conditions.get(each, 0) for each, counts in rows.condition_counts().items()}
+    if like is None:
+        raise InputError("The table has no rows.")
+    pa.default_memory_pool().release_unused()
+    spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
+    counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
+    like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
+    large = Spooled(spool, like, conditions, Counter[str]())
+    return replace(_sample(large, max(min_count, 1)), large=large)
+
+
+def _sample(large: Spooled, min_count: int) -> Rows:
+    plain = list[Floats]()
+    telling = list[Floats]()
+    for part in large.parts():
+        values = part.raw if len(part.train) == part.raw.shape[1] else part.raw[:, part.train]
+        if part.selection.missing == "mean":
+            for name, column in part.columns.items():
+                large.gaps[name] += int(column.is_missing[part.train].sum())
+        step = max(large.counts[0] * len(values) // SAMPLE_CELLS, 1)
+        plain.append(values[:, ::step].copy())
+        merged = np.hstack([*telling, np.delete(values, np.s_[::step], axis=1)])
+        telling = [merged[:, _telling(large.spool.rows_of(merged, large.like), min_count)]]
+    return large.spool.rows_of(np.hstack([*plain, *telling]), large.like)
+
+
+def _first_few(codes: Ints, min_count: int) -> Ints:
+    """Of each code."""
+    order = np.argsort(codes, kind="stable")
+    ranked = codes[order]
+    return np.concatenate([order[:min_count], order[min_count:][ranked[min_count:] != ranked[:-min_count]]])
+
+
+def _telling(rows: Rows, min_count: int) -> Ints:
+    if not (count := len(rows.train)):
+        return rows.train
+    kept = []
+    codes = []
+    numbers = []
+    for name, column in rows.columns.items():
+        if name in rows.selection.categorical:
+            codes.append(column.categories.codes + 1)
+            continue
+        values = np.nan_to_num(column.numbers, nan=0.0) if rows.selection.missing == "mean" else column.numbers
+        low = values.min()
+        high = values.max()
+        numbers.append(values)
+        kept += [
+            np.flatnonzero(each)[:min_count]
+            for each in (values == low, values == high, values != values[0], np.isnan(column.numbers))
+        ]
+        if low < high and np.isin(values[:50], (low, high)).all() and np.isin(values, (low, high)).all():
+            codes.append(1 * (values == high))
+    kept += [
+        _first_few(one * (MAX_LEVELS + 2) + other, min_count) for one, other in combinations_with_replacement(codes, 2)
+    ]
+    for values in (each for each in (rows.row_weights, rows.offsets) if each is not None):
+        kept += [np.flatnonzero(each)[:min_count] for each in (values == values[0], values != values[0])]
+    if rows.row_weights is not None:
+        kept.append(np.array([rows.row_weights.argmax()]))
+    if numbers and count > min_count:
+        z = np.array(numbers) - np.mean(numbers, axis=1, keepdims=True)
+        z /= np.linalg.norm(z, axis=1, keepdims=True) + 1e-300
+        leverage = np.square(np.linalg.inv(np.linalg.cholesky(z @ z.T + 1e-12 * np.eye(len(z)))) @ z).sum(axis=0)
+        kept.append(np.argpartition(leverage, -min_count)[-min_count:])
+    return np.unique(np.concatenate(kept))

@@ -1,0 +1,164 @@
+"""The design of a plan over some rows, block by block."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from silofit_client.rows.cells import RowCells
+from silofit_client.rows.coded import Coding
+from silofit_client.rows.selected import Rows, too_large_for
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.block import Block
+from silofit_common.design.plan import Plan
+
+BLOCK_CELLS = 2**18
+MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
+FEWEST_UNCOPIED_CELLS = 2**21
+Piece = TypeVar("Piece")
+
+
+def block_slices(rows: int, width: int) -> Iterator[slice]:
+    """There is always one, if only an empty one."""
+    size = max(BLOCK_CELLS // max(width, 1), 512)
+    return (slice(start, start + size) for start in range(0, rows or 1, size))
+
+
+@dataclass(frozen=True)
+class Design:
+    """Over the `chosen` rows. If the rows are large, it is over all the training rows, unless it is `sampled`."""
+
+    rows: Rows
+    chosen: Ints
+    plan: Plan
+    site: str = ""
+    sampled: bool = False
+    room: int | None = None  # the cells that it may keep in memory
+
+    @property
+    def _in_parts(self) -> bool:
+        return bool(self.rows.large) and not self.sampled
+
+    def __len__(self) -> int:
+        return self.rows.counts[0] if self._in_parts else len(self.chosen)
+
+    @property
+    def fits(self) -> bool:
+        """Whether `whole` may be used."""
+        return not self._in_parts and (self.room is None or len(self) * self.plan.width <= self.room)
+
+    @cached_property
+    def _coding(self) -> Coding | None:
+        return Coding.of(self.plan)
+
+    @property
+    def has_codes(self) -> bool:
+        return self._coding is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `whole` has been built, as training does."""
+        return "whole" in vars(self)
+
+    @cached_property
+    def _kept(self) -> list[Block]:
+        return []
+
+    def _pieces(self, width: int, random: np.random.Generator | None = None) -> Iterator[tuple[Rows, Ints]]:
+        parts = self.rows.large.parts(random) if self.rows.large and self._in_parts else [self.rows]
+        for rows in parts:
+            chosen = rows.train if self._in_parts else self.chosen
+            pieces = list(block_slices(len(chosen), width))
+            for index in random.permutation(len(pieces)) if random else range(len(pieces)):
+                yield rows, chosen[pieces[index]]
+
+    def blocks(self, keep: Flags | None = None, hold: bool = True, as_built: bool = False) -> Iterator[Block]:
+        """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
+
+        With `as_built`, a block's z may be a CodedMatrix, or lie column by column. That spares an exact fit
+        the copy into `whole`, but is no use between rounds of training, which has that copy.
+        """
+        start = 0
+        width = self.plan.width
+        has_whole = self.is_whole
+        hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
+        if as_built and self._coding:  # codes take no more room than the rows do
+            blocks = self._as_built(self._coding.dense.width, hold=not self._in_parts)
+        elif as_built and len(self) * width > FEWEST_UNCOPIED_CELLS:
+            blocks = self._as_built(width, hold and not has_whole)
+        elif has_whole or hold:
+            blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
+        else:
+            blocks = (self._build(*each) for each in self._pieces(width))
+        for block in blocks:
+            yield block if keep is None else block.take(keep[start : (start := start + len(block))])
+
+    def _as_built(self, width: int, hold: bool) -> Iterable[Block]:
+        blocks = (self._build(*each, self._coding) for each in self._pieces(width))
+        if hold and not self._kept:
+            self._kept.extend(list(blocks))
+        return self._kept or blocks
+
+    def shuffled(self, random: np.random.Generator) -> Iterator[Block]:
+        """For training on more than memory holds: the blocks in a random order."""
+        for rows, chosen in self._pieces(self.plan.width, random):
+            block = self._build(rows, chosen)
+            yield replace(block, z=np.ascontiguousarray(block.z))
+
+    @cached_property
+    def whole(self) -> Block:
+        """For work that needs the rows in any order, as mini-batches do."""
+        if self._in_parts:
+            raise too_large_for("this job")
+        self._kept.clear()
+        whole = self._with(self.rows, np.empty((len(self), self.plan.width)), self.chosen)
+        for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):
+            whole.z[piece] = self.plan.block(RowCells(self.rows.columns, self.chosen[piece]), self.site)
+        return whole
+
+    @cached_property
+    def _extremes(self) -> tuple[float, float]:
+        gram = np.zeros((self.plan.width,) * 2)
+        largest = 0.0
+        for z in (block.as_plain().z for block in self.blocks()):
+            gram = gram + z.T @ z
+            largest = max(largest, np.einsum("ij,ij->i", z, z).max(initial=0.0))
+        return np.linalg.eigvalsh(gram / len(self))[-1], largest
+
+    def curvature(self, batch_size: int) -> float:
+        """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
+        top, largest_row = self._extremes
+        return top + largest_row / batch_size if 0 < batch_size < len(self) else top
+
+    def _build(self, rows: Rows, chosen: Ints, coding: Coding | None = None) -> Block:
+        cells = RowCells(rows.columns, chosen)
+        return self._with(
+            rows, cast(Floats, coding.matrix(cells, self.site)) if coding else self.plan.block(cells, self.site), chosen
+        )
+
+    def _with(self, rows: Rows, z: Floats, chosen: Ints) -> Block:
+        coefficients = None if rows.row_weights is None else rows.row_weights[chosen] / self.plan.mean_weight
+        return Block(
+            z,
+            rows.target(chosen) - self.plan.target_centre,
+            coefficients,
+            None if rows.offsets is None else rows.offsets[chosen],
+        )
+
+
+def fold(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece]) -> dict[str, Any]:
+    """Add up what each block gives."""
+    parts = map(sums_of, blocks)
+    total = dict(next(parts))
+    for part in parts:
+        total = {name: np.add(each, part[name]) for name, each in total.items()}
+    return total
+
+
+def held_out_blocks(rows: Rows, plan: Plan, site: str, wanted: bool = True) -> Iterator[Block]:
+    """Those whose levels the plan knows. There is always a block, if only an empty one."""
+    for part in rows.parts() if wanted and rows.counts[1] else [rows]:
+        chosen = part.with_known_levels(plan.levels, part.test if wanted else part.test[:0])
+        yield from Design(part, chosen, plan, site, sampled=True).blocks(hold=False)

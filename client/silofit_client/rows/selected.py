@@ -1,0 +1,329 @@
+"""The rows and columns that a job uses."""
+
+import hmac
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silofit_client.rows.cells import RowCells, in_blocks, unknown_levels
+from silofit_client.rows.derived import TableInputs, column_of, lacks_value, meeting
+from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_column
+from silofit_client.tables.column import Column
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.selection import OFFSET, Selection
+from silofit_common.formula.tree import Expr, applied, constant
+from silofit_common.formula.values import coded_of, numbers_of
+from silofit_common.names import level_key, listing
+from silofit_common.seeds import generator
+from silofit_common.statistics.request import FaultError
+
+ROWS_AT_ONCE = 2**20
+
+
+_TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
+
+
+class Large(ABC):
+    """Rows that are not in memory."""
+
+    conditions: dict[tuple[str, str], Ints]
+    gaps: dict[str, int]
+
+    @property
+    @abstractmethod
+    def counts(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def digest(self) -> bytes: ...
+
+    @abstractmethod
+    def parts(self, random: np.random.Generator | None = None) -> Iterator["Rows"]:
+        """With `random`, in a shuffled order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """If they are `large`, the columns here hold only a sample for the guards, and sums must go through `parts`."""
+
+    selection: Selection
+    columns: dict[str, Column]  # the features and the target, under the job's names
+    train: Ints
+    test: Ints
+    dropped: int
+    missing: dict[str, int]
+    shuffle_label: str
+    inputs: TableInputs
+    undefined: dict[str, int]
+    excluded: int  # by the filter
+    usable_excluded: int  # those of them that the job would otherwise use
+    row_weights: Floats | None
+    offsets: Floats | None
+    digest_key: bytes = b""
+    large: Large | None = None
+    raw: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # of a part: its values, as the spool holds them
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the training rows, and of the held-out ones."""
+        return self.large.counts if self.large else (len(self.train), len(self.test))
+
+    @property
+    def gaps(self) -> dict[str, int]:
+        """The missing cells of the training rows."""
+        own = (
+            self.large.gaps
+            if self.large
+            else {name: int(c.is_missing[self.train].sum()) for name, c in self.columns.items()}
+        )
+        return {name: count for name, count in own.items() if count}
+
+    def parts(self) -> Iterator["Rows"]:
+        return self.large.parts() if self.large else iter([self])
+
+    def condition_counts(self) -> dict[tuple[str, str], Ints]:
+        """For each condition within each expression, the rows in which it holds and those in which it fails."""
+        if self.large:
+            return self.large.conditions
+        found = {}
+        for name, tree in self.selection.derived:
+            for test in filter(None, map(_condition_in, tree.walk())):
+                values = numbers_of(test, self.inputs)[self.train]
+                found[name, str(test)] = np.array([np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)])
+        return found
+
+    @property
+    def places(self) -> Ints:
+        """Each row's number in the file."""
+        return self.inputs.table.places
+
+    @cached_property
+    def sources(self) -> dict[str, Column]:
+        """The table's own columns behind all this."""
+        names = self.selection.sources
+        derived = self.selection.trees
+        if self.large:
+            return self.columns
+        return {
+            name: self.columns[name] if name in self.columns and name not in derived else self.inputs.table[name]
+            for name in names
+            if name != self.selection.id_column
+        }
+
+    @cached_property
+    def clusters(self) -> Ints:
+        return self.inputs.table[str(self.selection.cluster)].categories.codes
+
+    @cached_property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """Of each category, and of a target that is yes or no in words."""
+        selection = self.selection
+        found = {name: tuple(self.level_counts(name, self.train)) for name in selection.categorical}
+        if (tree := selection.trees.get(selection.target or "")) and tree.op == "event":
+            coded = coded_of(tree.args[0], self.inputs)
+            spellings = {level_key(coded.labels[c]): coded.labels[c] for c in np.unique(coded.codes[self.train])}
+            if len(spellings) > 2:
+                cure = f'Name the event, as in I({selection.target} == "yes") ~ ..., or merge levels with --recode'
+                raise FaultError("input", f"the outcome '{selection.target}' has more than two levels. {cure}")
+            found[str(selection.target)] = tuple(spellings.values())
+        return found
+
+    def target(self, rows: Ints) -> Floats:
+        outcome = self.selection.outcome
+        return np.zeros(len(rows)) if outcome is None else outcome.response(RowCells(self.columns, rows))
+
+    def cells(self) -> Iterator[RowCells]:
+        """The training rows, for work on one term at a time."""
+        return (cells for part in self.parts() for cells in in_blocks(part.columns, part.train, ROWS_AT_ONCE))
+
+    def with_known_levels(self, levels: Mapping[str, Sequence[str]], chosen: Ints) -> Ints:
+        for name, known in levels.items():
+            chosen = chosen[~unknown_levels(self.columns[name], known)[chosen]]
+        return chosen
+
+    def remarks(self) -> Iterator[str]:
+        """On how these columns were read. They stay at the site."""
+        for name, column in self.sources.items():
+            yield from (f"column '{name}': {remark}." for remark in column.remarks)
+            if (
+                name in self.selection.categorical
+                and name not in self.selection.trees
+                and (merged := column.categories.merged)
+            ):
+                spellings = listing(f"'{text}' ({count:,})" for text, count in merged.items())
+                yield f"column '{name}': the spellings {spellings} merge with others that differ in letter case."
+
+    def level_counts(self, name: str, rows: Ints) -> dict[str, int]:
+        categories = self.columns[name].categories
+        counts = np.bincount(categories.codes[rows] + 1, minlength=len(categories.labels) + 1)[1:]
+        return {label: count for label, count in zip(categories.labels, counts.tolist(), strict=True) if count}
+
+    def fold_of(self, folds: int) -> NDArray[np.int8]:
+        """The fold of each training row."""
+        dealt = np.resize(np.arange(folds, dtype=np.int8), self.counts[0])
+        generator(self.selection.seed, "folds", self.shuffle_label).shuffle(dealt)
+        return dealt
+
+    def folds(self, count: int) -> list[Ints]:
+        """The training rows of each fold. There are none without cross-validation, or if the rows are not in memory."""
+        if count == 1 or self.large:
+            return []
+        fold_of = self.fold_of(count)
+        return [self.train[fold_of == fold] for fold in range(count)]
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
+        return self._hashed(self.digest_key)[:16]
+
+    @cached_property
+    def secret_label(self) -> str:
+        """Seeds what must be the same in every run, but unknown to anybody without the rows."""
+        return self._hashed(b"never sent")
+
+    def _hashed(self, secret: bytes) -> str:
+        if self.large:
+            return hmac.new(secret, self.large.digest(), "sha256").hexdigest()
+        digest = hmac.new(secret, np.concatenate([self.train, self.test]).tobytes(), "sha256")
+        for name, column in self.sources.items():
+            if name in self.selection.categorical or column.is_word.any():
+                digest.update(json.dumps([level_key(label) for label in column.categories.labels]).encode())
+                digest.update(column.categories.codes.data)
+            else:
+                digest.update(np.ascontiguousarray(column.numbers).data)
+        return digest.hexdigest()
+
+
+def _condition_in(part: Expr) -> Expr | None:
+    """What decides which branch of this operation a row takes."""
+    if part.op in ("pmin", "pmax", "abs"):
+        return applied("<", *(*part.args, constant(0.0))[:2])
+    return part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else None
+
+
+def select_rows(
+    table: Table,
+    selection: Selection,
+    site: str,
+    matched: Ints | None = None,
+    fewest_imputed: int = 0,
+    whole: bool = True,
+) -> Rows:
+    """The table has been cleaned for this selection."""
+    inputs = TableInputs(table, whole)
+    outcome_columns = selection.outcome.columns if selection.outcome else ()
+    names = [*selection.features, *outcome_columns]
+    columns = {name: column_of(inputs, selection, name) for name in names}
+    for name in selection.categorical:
+        if name in columns:
+            refuse_ids(table, columns[name], whole)
+    extras = {name: column_of(inputs, selection, name) for name in selection.trees.keys() & {OFFSET}}
+    row_weights = _row_weights(inputs, selection)
+    labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
+    wanted = meeting(inputs, selection.where)
+    complete, missing, undefined = _complete(inputs, selection, columns | extras, labels, row_weights, wanted)
+    if selection.imputes:
+        _drop_rare_gaps(columns, complete, wanted, missing, fewest_imputed)
+    usable = complete & wanted
+    _check_values(table, selection, columns, row_weights, usable)
+    kept = np.flatnonzero(usable) if matched is None else matched[usable[matched]]
+    label = site if matched is None else ""  # parties must deal their matched rows alike
+    held_out = np.zeros(len(kept), bool)
+    if count := int(selection.test_fraction * len(kept) + 1e-9):
+        held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
+    return Rows(
+        selection=selection,
+        columns=columns,
+        inputs=inputs,
+        train=kept[held_out == selection.held_out],
+        test=kept[held_out != selection.held_out],
+        dropped=int((wanted & ~complete).sum()),
+        missing=missing,
+        undefined=undefined,
+        excluded=int((~wanted).sum()),
+        usable_excluded=int((complete & ~wanted).sum()),
+        row_weights=row_weights.numbers if row_weights else None,
+        offsets=extras[OFFSET].numbers if extras else None,
+        shuffle_label=label,
+    )
+
+
+def _row_weights(inputs: TableInputs, selection: Selection) -> Column | None:
+    name = selection.row_weights
+    if name is None:
+        return None
+    if name in selection.trees:
+        return column_of(inputs, selection, name)
+    return usable_column(inputs.table, name, categorical=False)
+
+
+def _complete(
+    inputs: TableInputs,
+    selection: Selection,
+    values: dict[str, Column],
+    labels: dict[str, Column],
+    row_weights: Column | None,
+    wanted: Flags,
+) -> tuple[Flags, dict[str, int], dict[str, int]]:
+    """The complete rows. And of those that are wanted, how many lack each column, and each expression's value."""
+    gaps = dict[str, Flags]()
+    undefined = dict[str, Flags]()
+    fills = selection.missing == "mean"
+    never_filled = (OFFSET, *(selection.outcome.columns if selection.outcome else ()))
+    own = [(n, selection.trees.get(n), c.is_missing, not fills or n in never_filled) for n, c in values.items()]
+    others = [(name, tree, lacks_value(inputs, tree), True) for name, tree in selection.needed]
+    for name, tree, lacks, needed in (*own, *others):
+        if tree is None:
+            gaps |= {name: lacks} if needed else {}
+            continue
+        undefined[name] = lacks
+        for source in tree.columns:
+            undefined[name] = undefined[name] & ~inputs.table[source].is_missing
+            if needed:
+                gaps[source] = gaps.get(source, False) | (inputs.table[source].is_missing & lacks)
+    gaps |= {name: column.is_missing for name, column in labels.items()}
+    if row_weights:
+        gaps[str(selection.row_weights)] = row_weights.is_missing
+        undefined["a weight of 0"] = row_weights.numbers == 0
+    complete = np.ones(len(inputs), bool)
+    for each in (*gaps.values(), *undefined.values()):
+        complete &= ~each
+    missing, lacking = (
+        {name: count for name, each in kind.items() if (count := int(np.count_nonzero(each & wanted)))}
+        for kind in (gaps, undefined)
+    )
+    return complete, missing, lacking
+
+
+def _drop_rare_gaps(
+    columns: dict[str, Column], complete: Flags, wanted: Flags, missing: dict[str, int], min_count: int
+) -> None:
+    """Two imputations differ only in the imputed rows. So where a column has few of them, they are dropped instead."""
+    while rare := {
+        n: gaps for n, c in columns.items() if 0 < (gaps := c.is_missing & complete & wanted).sum() < min_count
+    }:
+        for name, gaps in rare.items():
+            complete &= ~gaps
+            missing[name] = missing.get(name, 0) + int(gaps.sum())
+
+
+def _check_values(
+    table: Table, selection: Selection, columns: dict[str, Column], row_weights: Column | None, usable: Flags
+) -> None:
+    if row_weights and (wrong := usable & (row_weights.numbers < 0)).any():
+        raise cell_fault(table, row_weights, wrong, "a negative weight", "Mend it, or declare it missing with --na")
+    if selection.outcome is None:
+        return
+    for name, impossible, trouble, cure in selection.outcome.impossible(RowCells(columns, np.arange(len(table)))):
+        if (wrong := impossible & usable).any():
+            fault = cell_fault(table, columns[name], wrong, trouble, cure)
+            raise FaultError("input", f"{fault.fault.text}, which the family cannot have. {cure}", fault.local)
+
+
+def too_large_for(work: str) -> FaultError:
+    return FaultError("input", f"{work} needs the whole table in memory, and this site's is larger than its --memory")

@@ -1,0 +1,50 @@
+"""Some rows of a design, ready for arithmetic. It exists only at a site."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from silofit_common.arrays import Flags, Floats, Ints
+
+
+@dataclass(frozen=True)
+class Block:
+    z: Floats  # with many levels, a matrix of codes that has the same products, and a `gram` of its own
+    y: Floats
+    row_weights: Floats | None = None  # their pooled mean is 1
+    offset: Floats | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def eta(self, coefficients: Floats) -> Floats:
+        """The linear predictor."""
+        return self.z @ coefficients if self.offset is None else self.z @ coefficients + self.offset
+
+    def residuals(self, coefficients: Floats) -> Floats:
+        return self.eta(coefficients) - self.y
+
+    def weigh(self, values: Floats) -> Floats:
+        return values if self.row_weights is None else values * self.row_weights
+
+    def as_plain(self) -> "Block":
+        """Rows with no weight or offset that have the same least-squares fit."""
+        y = self.y if self.offset is None else self.y - self.offset
+        if self.row_weights is None:
+            return Block(self.z, y)
+        root = np.sqrt(self.row_weights)
+        return Block(self.z * root[:, None], y * root)
+
+    def take(self, rows: slice | Flags | Ints) -> "Block":
+        row_weights = None if self.row_weights is None else self.row_weights[rows]
+        offset = None if self.offset is None else self.offset[rows]
+        return Block(self.z[rows], self.y[rows], row_weights, offset)
+
+
+def gram_with(z: Any, row_weights: Floats | None) -> Floats:
+    """z'·diag(row_weights)·z, for weights that are not negative."""
+    if not isinstance(z, np.ndarray):
+        return np.asarray(z.gram(row_weights))
+    rooted = z if row_weights is None else z * np.sqrt(np.maximum(row_weights, 0.0))[:, None]
+    return np.asarray(rooted.T @ rooted)

@@ -1,0 +1,115 @@
+"""Which rows and columns of a site's table an analysis uses."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from silofit_common.design.outcome import SentOutcome
+from silofit_common.fields import IdMatching, Label, Recodings
+from silofit_common.formula.tree import Expr
+from silofit_common.limits import MAX_LEVELS, MAX_TERMS
+from silofit_common.packet import Packet
+
+# The names of the derived columns that are no features.
+OFFSET = "(offset)"
+ROW_WEIGHTS = "(weights)"
+
+Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
+
+
+class Cleaning(Packet):
+    """What an analysis does to cells before it looks at them."""
+
+    na: tuple[Label, ...] = ()
+    recode: Recodings = ()
+    keep_case: tuple[Label, ...] = ()
+
+    @classmethod
+    def of(cls, options: Iterable[tuple[str, Any]]) -> Self:
+        """From a job's options."""
+        return cls(**{name: value for name, value in options if name in cls.model_fields})
+
+    def in_the_log(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Public(Packet):
+    """What an analysis with noise declares of the columns, by the key of each name."""
+
+    bounds: dict[Label, tuple[float, float]] = {}
+    levels: dict[Label, Levels] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
+class Selection(Packet):
+    """The outcome, the features and the row weights are columns of the table, or are worked out as `derived` says."""
+
+    outcome: SentOutcome | None = None
+    features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
+    categorical: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)
+    derived: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS + 3)
+    crossed: tuple[tuple[Label, ...], ...] = Field(default=(), max_length=MAX_TERMS)  # the features of each interaction
+    row_weights: Label | None = None
+    cluster: Label | None = None
+
+    cleaning: Cleaning = Cleaning()
+    where: Expr | None = None
+    needed: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS)  # a row has a value for these too
+    missing: Literal["drop", "mean"] = "drop"
+    imputes: bool = False  # the missing cells that "mean" would fill are imputed
+    test_fraction: float = Field(default=0.0, ge=0, lt=1)
+    held_out: bool = False  # the held-out rows take the place of the training rows
+    seed: int = 0
+
+    # In vertical and transfer runs
+    id_column: Label | None = None
+    match_ids: IdMatching = "strict"
+    matched: bool = False  # only the rows whose ids the other parties have too, in order of id
+
+    # In a description, which suppresses small cells where a model is refused
+    describes: bool = False
+    by: Label | None = None  # the feature that makes the groups
+
+    public: Public | None = None  # in an analysis with noise
+
+    @property
+    def target(self) -> str | None:
+        """The outcome's name."""
+        return self.outcome.name if self.outcome else None
+
+    @cached_property
+    def trees(self) -> dict[str, Expr]:
+        return dict(self.derived)
+
+    @property
+    def has_offset(self) -> bool:
+        return OFFSET in self.trees
+
+    def sources_of(self, *names: str | None) -> list[str]:
+        """The columns of the table behind these names."""
+        columns = []
+        for name in filter(None, names):
+            columns += self.trees[name].columns if name in self.trees else [name]
+        return list(dict.fromkeys(columns))
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Every column of the table that is read."""
+        outcome = self.outcome.columns if self.outcome else ()
+        columns = self.sources_of(*self.features, *outcome, OFFSET if self.has_offset else None, self.row_weights)
+        columns += filter(None, (self.cluster, self.id_column))
+        columns += self.where.columns if self.where else []
+        columns += [column for _, tree in self.needed for column in tree.columns]
+        return list(dict.fromkeys(columns))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not {name for each in self.crossed for name in each} <= set(self.features):
+            raise ValueError("an interaction is not among the features")
+        if self.by is not None and self.by not in self.categorical:
+            raise ValueError("the groups are not a category")
+        return self

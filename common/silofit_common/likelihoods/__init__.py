@@ -1,0 +1,52 @@
+"""What a fit minimises, by name. Code from outside registers its own here, at the server and at every site.
+
+A `Loss` is a function of one row. A `Likelihood` is a function of all of a site's rows, and may have parameters beyond
+the design's coefficients. A name of the form FAMILY-LINK is what --family and --link choose. The first of a family has
+its default link. Any other name is for --loss.
+"""
+
+from typing import Any
+
+from silofit_common.registry import Registry
+
+_HERE = "silofit_common.likelihoods"
+
+LOSSES: Registry[Any] = Registry(
+    {
+        "mse": f"{_HERE}.mse:Squared",
+        "huber": f"{_HERE}.huber:Huber",
+        "mae": f"{_HERE}.mae:Absolute",
+        "quantile": f"{_HERE}.quantile:Quantile",
+        "gaussian-log": f"{_HERE}.gaussian:LogGaussian",
+        "gaussian-inverse": f"{_HERE}.gaussian:InverseGaussian",
+        "binomial-logit": f"{_HERE}.binomial:Logistic",
+        "binomial-probit": f"{_HERE}.binomial:Probit",
+        "binomial-log": f"{_HERE}.binomial:LogBinomial",
+        "poisson-log": f"{_HERE}.poisson:Poisson",
+        "poisson-identity": f"{_HERE}.poisson:AdditivePoisson",
+        "gamma-inverse": f"{_HERE}.gamma:Gamma",
+        "gamma-log": f"{_HERE}.gamma:LogGamma",
+        "gamma-identity": f"{_HERE}.gamma:AdditiveGamma",
+    }
+)
+
+LIKELIHOODS: Registry[Any] = Registry(
+    {
+        "loss": f"{_HERE}.likelihood:SumOfLosses",
+    }
+)
+
+
+def plain_losses() -> list[str]:
+    """The names that --loss takes."""
+    return [name for name in LOSSES if "-" not in name]
+
+
+def families() -> dict[str, list[str]]:
+    """The names that --family takes, each with its links. The default link is the first."""
+    links = {"gaussian": ["identity"]}
+    for name in dict.fromkeys([*LOSSES, *LIKELIHOODS]):
+        family, _, link = name.rpartition("-")
+        if family:
+            links.setdefault(family, []).append(link)
+    return links

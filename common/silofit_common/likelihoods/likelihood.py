@@ -1,0 +1,90 @@
+"""A likelihood: what an exact fit minimises over a site's rows, with its derivatives.
+
+Its parameters are the design's coefficients, and then any `extra` ones of its own. Every method takes them all in one
+vector. Values are totals of minus the log-likelihood, up to a constant, with each row counted by its weight.
+"""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.block import Block, gram_with
+from silofit_common.likelihoods import LIKELIHOODS
+from silofit_common.likelihoods.loss import Loss, SentLoss
+from silofit_common.maths.newton import Expansion
+from silofit_common.packet import Packet, sent_by_kind
+
+
+class Likelihood(Packet):
+    kind: ClassVar[str]  # its name in LIKELIHOODS
+    extra: ClassVar[tuple[str, ...]] = ()  # the names of its own parameters, which become keys of model.json
+    convex: ClassVar[bool] = True
+    unbounded_note: ClassVar[str] = "A parameter has no finite estimate."  # said if an extra one runs off to infinity
+
+    @abstractmethod
+    def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:
+        """The value, gradient and Hessian over these rows. With `expected`, the Hessian is the information."""
+
+    @abstractmethod
+    def scores(self, block: Block, parameters: Floats) -> Floats:
+        """Each row's part of the gradient, one row each. Robust standard errors come from these."""
+
+    @abstractmethod
+    def row_loss(self, **extra: float) -> Loss:
+        """The loss of one row, once the extra parameters have these values, or with none given their starting ones.
+
+        It says how to predict from the coefficients, and gives the deviance and the residuals.
+        """
+
+    def start(self) -> Floats:
+        """The extra parameters from which a search begins."""
+        return np.zeros(len(self.extra))
+
+    def natural(self, extra: Floats) -> Floats:
+        """The extra parameters as users know them. A search may use another scale, such as the logarithm."""
+        return extra
+
+    def split(self, parameters: Floats) -> tuple[Floats, Floats]:
+        """The coefficients, and the extra parameters."""
+        count = len(parameters) - len(self.extra)
+        return parameters[:count], parameters[count:]
+
+    def loss_at(self, parameters: Floats) -> Loss:
+        values = self.natural(self.split(parameters)[1]).tolist()
+        return self.row_loss(**dict(zip(self.extra, values, strict=True)))
+
+    def row_information(self, block: Block, parameters: Floats) -> Floats:
+        """How much each row counts in the Hessian. A site's guards look at this, and HC3's leverage comes from it."""
+        eta = block.eta(self.split(parameters)[0])
+        return block.weigh(self.loss_at(parameters).information(block.y, eta))
+
+    def in_the_log(self) -> dict[str, Any]:
+        return self.row_loss().in_the_log()
+
+
+class SumOfLosses(Likelihood):
+    """Any loss of one row, as a likelihood."""
+
+    kind = "loss"
+    loss: SentLoss
+
+    def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:
+        loss = self.loss
+        eta = block.eta(parameters)
+        curvature = loss.information if expected or not loss.convex else loss.curvature
+        return Expansion(
+            value=block.weigh(loss.value(block.y, eta)).sum(),
+            gradient=block.weigh(loss.gradient(block.y, eta)) @ block.z,
+            hessian=gram_with(block.z, block.weigh(curvature(block.y, eta))),
+        )
+
+    def scores(self, block: Block, parameters: Floats) -> Floats:
+        return np.asarray(block.z * block.weigh(self.loss.gradient(block.y, block.eta(parameters)))[:, None])
+
+    def row_loss(self, **extra: float) -> Loss:
+        return self.loss
+
+
+SentLikelihood = Annotated[Likelihood, *sent_by_kind(Likelihood, LIKELIHOODS, "likelihood")]

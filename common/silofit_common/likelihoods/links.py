@@ -1,0 +1,61 @@
+"""Links between the linear predictor η and the mean μ of the target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from silofit_common.formula.tree import Expr, applied, constant
+from silofit_common.maths.normal import normal_cdf, normal_density
+
+Function = Callable[[Any], Any]
+
+
+def _logistic(eta: Any) -> Any:
+    return 1 / (1 + np.exp(-np.maximum(eta, -700)))
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    to_eta: Function
+    to_mean: Function
+    slope: Function  # dμ/dη
+    bend: Function  # the derivative of that slope, over the slope itself
+    mean_expression: Callable[[Expr], Expr]  # `to_mean`, for a tree
+
+
+def _reciprocal(tree: Expr) -> Expr:
+    return applied("/", constant(1.0), tree)
+
+
+IDENTITY = Link("identity", lambda mean: mean, lambda eta: eta, np.ones_like, np.zeros_like, lambda eta: eta)
+LOG = Link("log", np.log, np.exp, np.exp, np.ones_like, partial(applied, "exp"))
+LOGIT = Link(
+    "logit",
+    to_eta=lambda mean: np.log(mean / (1 - mean)),
+    to_mean=_logistic,
+    slope=lambda eta: _logistic(eta) * _logistic(-eta),
+    bend=lambda eta: -np.tanh(eta / 2),
+    mean_expression=lambda eta: _reciprocal(applied("+", constant(1.0), applied("exp", applied("negative", eta)))),
+)
+PROBIT = Link(
+    "probit",
+    to_eta=np.vectorize(NormalDist().inv_cdf),
+    to_mean=normal_cdf,
+    slope=normal_density,
+    bend=np.negative,
+    mean_expression=partial(applied, "pnorm"),
+)
+INVERSE = Link(
+    "inverse",
+    to_eta=lambda mean: 1 / mean,
+    to_mean=lambda eta: 1 / eta,
+    slope=lambda eta: -1 / eta**2,
+    bend=lambda eta: -2 / eta,
+    mean_expression=_reciprocal,
+)
+LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, INVERSE)}

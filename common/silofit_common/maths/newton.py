@@ -1,0 +1,148 @@
+"""Newton's method: the one loop behind families, likelihoods, random effects and a site's own fit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.maths.penalty import Penalty
+from silofit_common.maths.quadratic import solve_quadratic
+
+MOST_STEPS = 200
+MOST_HALVINGS = 30
+# Gains in the log-likelihood of all the rows. Below the first, a fit whose steps stay long is running off to infinity.
+# Below the second, nothing is left to gain.
+SMALL_GAIN = 1e-6
+NO_GAIN = 1e-11
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A function's value at one point, with its first and second derivatives there."""
+
+    value: float
+    gradient: Floats
+    hessian: Floats
+    rows: float = 1.0  # if the three are means, the number of rows behind them
+
+
+@dataclass(frozen=True)
+class Minimum:
+    point: Floats
+    # If the function falls for ever, as under separation: the direction in which it does.
+    unbounded: Floats | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Newton:
+    expand: Callable[[Floats], Expansion | None]  # gives None at a point that the model cannot have
+    penalty: Penalty | None = None
+    unit: float = 1.0  # a change in a parameter that matters
+    tolerance: float = 5e-9  # the error that may be left, in those units
+    exact_hessian: bool = True  # false for an expected curvature, or one from differences
+    convex: bool = True
+    log_likelihood: bool = False  # the function is minus a log-likelihood, so a gain has a known scale
+    may_be_unbounded: bool = False
+
+    def minimise(self, *starts: Floats) -> Minimum | None:
+        """Search from the first start that the model can have. Returns None if no minimum is found."""
+        for point in starts:
+            here = self.expand(point)
+            if here is not None:
+                return self._descend(point, here)
+        return None
+
+    def _descend(self, point: Floats, here: Expansion) -> Minimum | None:
+        last_length = 0.0
+        last_step: tuple[Floats, Floats] | None = None
+        for _ in range(MOST_STEPS):
+            step, at_saddle = self._step(point, here)
+            length = float(np.abs(step).max()) / self.unit
+            gain = -(float(here.gradient @ step) + self._penalty_at(point + step) - self._penalty_at(point)) * here.rows
+            if not at_saddle and (found := self._ending(point, step, length, last_length, gain)):
+                return found
+            if not self.convex:
+                step = step * min(1.0, _trusted_length(point) / np.abs(step).max())
+            elif last_step and self.exact_hessian and not self.penalty:
+                step = step * _stretch(step, here.hessian, *last_step)
+            taken = self._halve_until_no_worse(point, here, step)
+            if taken is None:
+                return Minimum(point) if self.log_likelihood and gain < SMALL_GAIN else None
+            shortened, there = taken
+            last_length = length if shortened is step else 0.0
+            last_step = shortened, here.hessian
+            point = point + shortened
+            here = there
+        return None
+
+    def _step(self, point: Floats, here: Expansion) -> tuple[Floats, bool]:
+        """The full step, and whether the function curves downward in some direction."""
+        if self.penalty and self.convex:
+            return self._penalised_step(point, here.gradient, here.hessian), False
+        curvatures, directions = np.linalg.eigh(here.hessian)
+        sizes = np.abs(curvatures)  # a negative curvature counts as positive, so that the step still leads downhill
+        if self.penalty:
+            return self._penalised_step(point, here.gradient, directions * sizes @ directions.T), False
+        known = sizes > 1e-15 * sizes.max()
+        step = -directions[:, known] @ (here.gradient @ directions[:, known] / sizes[known])
+        at_saddle = not self.convex and curvatures[0] < -1e-6 * sizes.max()
+        if at_saddle:  # the gradient may be zero here, as it is at a variance of zero
+            push = math.copysign(0.1 * max(np.abs(point).max(), 0.1), here.gradient @ directions[:, 0])
+            step = step - push * directions[:, 0]
+        return step, bool(at_saddle)
+
+    def _penalised_step(self, point: Floats, gradient: Floats, hessian: Floats) -> Floats:
+        assert self.penalty
+        return solve_quadratic(hessian, hessian @ point - gradient, self.penalty, point) - point
+
+    def _ending(self, point: Floats, step: Floats, length: float, last_length: float, gain: float) -> Minimum | None:
+        """The result, if this step is the last."""
+        if self.exact_hessian and length < min(1e-3, last_length):
+            error_left = length**3 / last_length**2  # the error squares with each step
+        else:
+            error_left = 10 * length
+        if error_left <= self.tolerance:
+            return Minimum(point + step)
+        if not self.log_likelihood:
+            return None
+        if self.may_be_unbounded:
+            running_off = gain < SMALL_GAIN and length > last_length / 2 > 0 and not (self.penalty and self.convex)
+            return Minimum(point + step, unbounded=step) if running_off else None
+        if gain < NO_GAIN:  # a long step is then along a ridge, where every point is as good
+            return Minimum(point + step if length < 1e-3 else point)
+        return None
+
+    def _halve_until_no_worse(self, point: Floats, here: Expansion, step: Floats) -> tuple[Floats, Expansion] | None:
+        objective = self._objective(point, here)
+        for _ in range(MOST_HALVINGS):
+            there = self.expand(point + step)
+            if there and self._objective(point + step, there) <= objective + 1e-12 * abs(objective) + 1e-15:
+                return step, there
+            step = step / 2
+        return None
+
+    def _penalty_at(self, point: Floats) -> float:
+        return self.penalty.value(point) if self.penalty else 0.0
+
+    def _objective(self, point: Floats, expansion: Expansion) -> float:
+        return expansion.value + self._penalty_at(point)
+
+
+def _trusted_length(point: Floats) -> float:
+    """How far one step may go when the function is not convex."""
+    return max(0.8 * float(np.abs(point).max()), 0.3)
+
+
+def _stretch(step: Floats, hessian: Floats, last_step: Floats, last_hessian: Floats) -> float:
+    """While the curvature keeps falling along the path, Newton's steps fall short. This factor allows for that."""
+    curvature = float(step @ hessian @ step)
+    last_curvature = float(step @ last_hessian @ step)
+    if min(curvature, last_curvature) <= 0:
+        return 1.0
+    along = float(step @ hessian @ last_step) / float(last_step @ hessian @ last_step)
+    fall = along * math.log(last_curvature / curvature)
+    if fall >= 0.7:
+        return 1.7
+    return -math.log1p(-fall) / fall if 1e-9 < abs(fall) < 0.7 else 1.0

@@ -1,0 +1,47 @@
+"""Checkpoints of formats 1 and 2."""
+
+from typing import Any
+
+from silofit_common.migrations.formats import CHECKPOINT_FORMAT
+
+_OUTCOME_OF_DOMAIN = {"any": "number", "share": "yes/no", "count": "count", "positive": "amount"}
+
+
+def current_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
+    """Raises LookupError, TypeError or AttributeError if it is damaged."""
+    plans = [holder["plan"] for holder in (stored.get("survey"), stored.get("training")) if holder]
+    if stored["format"] < 2:
+        for plan in plans:
+            _plan_from_format_1(plan)
+    if stored["format"] < 3:
+        for plan in plans:
+            _plan_from_format_2(plan)
+        for state in (stored.get("training"), stored.get("spent")):
+            _rename(state or {}, "weights", "coefficients")
+        for declaration in stored["survey"]["declared"].values() if stored.get("survey") else ():
+            _rename(declaration, "least", "min_count")
+    return stored | {"format": CHECKPOINT_FORMAT}
+
+
+def _plan_from_format_1(plan: dict[str, Any]) -> None:
+    """A term was a column with or without a level, and had no kind. Missing codes were the only cleaning."""
+    selection = plan["selection"]
+    selection["cleaning"] = {"na": selection.pop("na")}
+    plan["terms"] = [
+        {"kind": "number", "column": term["column"]} if term["level"] is None else {"kind": "level"} | term
+        for term in plan["terms"]
+    ]
+
+
+def _plan_from_format_2(plan: dict[str, Any]) -> None:
+    """The outcome was a name and a domain."""
+    selection = plan["selection"]
+    selection["outcome"] = {"kind": _OUTCOME_OF_DOMAIN[selection.pop("domain", "any")], "name": selection.pop("target")}
+    selection.pop("guarded", None)
+    _rename(selection, "weights", "row_weights")
+    _rename(plan, "offset", "target_centre")
+
+
+def _rename(record: dict[str, Any], old: str, new: str) -> None:
+    if old in record:
+        record[new] = record.pop(old)

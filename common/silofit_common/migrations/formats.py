@@ -1,0 +1,31 @@
+"""The format numbers of stored files."""
+
+import json
+from typing import Any
+
+from silofit_common.errors import InputError
+
+MODEL_FORMAT = 3
+DESCRIPTION_FORMAT = 2
+CHECKPOINT_FORMAT = 3
+STUDY_FORMAT = 1
+LEDGER_FORMAT = 1
+
+
+def versioned(text: str | bytes, origin: str, kind: str, newest: int) -> dict[str, Any]:
+    """A stored JSON object whose format number this release can read."""
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise InputError(f"{origin} is not a silofit {kind}: it should be a JSON object with a format number.")
+    check_format(stored["format"], origin, kind, newest)
+    return stored
+
+
+def check_format(found: int, origin: str, kind: str, newest: int) -> None:
+    if found > newest:
+        raise InputError(
+            f"{origin} is a {kind} of format {found}, and this silofit reads up to format {newest}. Upgrade silofit."
+        )

@@ -1,0 +1,88 @@
+"""A model's terms at chosen values, with every other feature at its mean or its reference level."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.selection import OFFSET
+from silofit_common.errors import InputError
+from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.values import Coded, coded_of, numbers_of
+from silofit_common.names import key, listing, spell, suggestion
+from silofit_common.results.model import ModelFile
+from silofit_common.results.stored_design import in_empty_cells, plan_of
+from silofit_common.results.terms import term_of
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    values: Mapping[str, Sequence[float | str]]  # by the key of each name
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def numbers(self, column: str) -> Floats:
+        try:
+            return np.array(self.values[key(column)], np.float64)
+        except ValueError:
+            raise InputError(f"'{column}' takes numbers.") from None
+
+    def coded(self, column: str) -> Coded:
+        labels = [each if isinstance(each, str) else spell(each) for each in self.values[key(column)]]
+        return Coded(np.arange(self.rows), labels)
+
+    def among(self, column: str, values: Sequence[str]) -> Floats:
+        return self.coded(column).among(values)
+
+
+@dataclass(frozen=True)
+class _Cells:
+    model: ModelFile
+    inputs: _Inputs
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def tree(self, feature: str) -> Expr | None:
+        """None if the feature is held."""
+        tree = self.model.derived.get(feature, column_named(feature))
+        lacking = [column for column in tree.columns if key(column) not in self.inputs.values]
+        if lacking and key(feature) in self.inputs.values:  # such as log(age), given as it is
+            return column_named(feature)
+        if 0 < len(lacking) < len(tree.columns):
+            raise InputError(f"{feature} also needs a value of '{lacking[0]}'.")
+        return None if lacking else tree
+
+    def numbers(self, column: str) -> Floats:
+        if tree := self.tree(column):
+            return numbers_of(tree, self.inputs)
+        held = self.model.features.get(column) or self.model.terms.get(column)
+        return np.full(len(self), held.mean if held else 0.0)
+
+    def is_level(self, column: str, level: str) -> Floats:
+        if (tree := self.tree(column)) is None:
+            return np.full(len(self), float(level == self.model.reference_levels[column]))
+        coded = coded_of(tree, self.inputs)
+        known = self.model.levels[column]
+        if (coded.among(known) != 1).any():
+            raise InputError(f"'{column}' has only the levels {listing(known)}.")
+        if key(column) in map(key, self.model.options.keep_case):
+            return np.array([label == level for label in coded.labels], np.float64)[coded.codes]
+        return coded.among([level])
+
+
+def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> Floats:
+    """One row for each place in the lists. An offset, which is 0 unless its columns are given, is the last column."""
+    known = [*model.columns, *model.features, *model.levels]
+    for name in (name for name in values if key(name) not in map(key, known)):
+        raise InputError(f"The model has no column '{name}'.{suggestion(name, known)}")
+    rows = max(map(len, values.values()), default=1)
+    cells = _Cells(model, _Inputs({key(name): each for name, each in values.items()}, rows))
+    terms = plan_of(model).but(fill=np.zeros(len(model.terms))).block(cells)
+    for index, record in enumerate(model.terms.values()):  # `block` fills what is undefined
+        terms[np.isnan(term_of(record).values(cells)), index] = np.nan
+    terms[in_empty_cells(model, cells, plan_of(model).selection.features)] = np.nan
+    return np.column_stack([terms, cells.numbers(OFFSET)]) if OFFSET in model.derived else terms

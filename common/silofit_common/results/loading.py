@@ -1,0 +1,66 @@
+"""Reading a stored result. Its kind is looked up here, and one that this release does not know is refused."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from silofit_common.errors import InputError, first_problem
+from silofit_common.files import read_text
+from silofit_common.migrations.formats import DESCRIPTION_FORMAT, MODEL_FORMAT, versioned
+from silofit_common.migrations.results import current_description, current_model
+from silofit_common.results.description import Description
+from silofit_common.results.model import ModelFile
+from silofit_common.results.other_models import AdaptedModel, TransferModel, VerticalModel
+from silofit_common.results.result import Result
+
+MODEL_KINDS: dict[str, type[ModelFile]] = {
+    "regression": ModelFile,
+    "vertical": VerticalModel,
+    "transfer": TransferModel,
+    "adapted": AdaptedModel,
+}
+Kind = TypeVar("Kind", bound=Result)
+
+
+def parse_model(text: str | bytes, origin: str) -> ModelFile:
+    return _of_its_kind(current_model(versioned(text, origin, "model", MODEL_FORMAT)), MODEL_KINDS, origin, "model")
+
+
+def load_model(path: Path | str) -> ModelFile:
+    """Read a model.json, or the one in a run's folder."""
+    path = Path(path) / ModelFile.file_name if Path(path).is_dir() else Path(path)
+    return parse_model(read_text(path), str(path))
+
+
+def load_description(path: Path) -> Description:
+    stored = current_description(versioned(read_text(path), str(path), "description", DESCRIPTION_FORMAT))
+    return _of_its_kind(stored, {"description": Description}, str(path), "description")
+
+
+def load_result(folder: Path) -> Result:
+    """The result of the finished run in this folder."""
+    description = folder / Description.file_name
+    return load_description(description) if description.exists() else load_model(folder / ModelFile.file_name)
+
+
+def results_of_kind(kind: type[Kind], results: Mapping[str, Result]) -> dict[str, Kind]:
+    return {name: result for name, result in results.items() if isinstance(result, kind)}
+
+
+def as_kind(kind: type[Kind], result: Result, otherwise: str) -> Kind:
+    """The result, if it is of this kind. `otherwise` is the message if it is not."""
+    if not isinstance(result, kind):
+        raise InputError(otherwise)
+    return result
+
+
+def _of_its_kind(stored: dict[str, Any], kinds: Mapping[str, type[Kind]], origin: str, noun: str) -> Kind:
+    kind = stored.get("kind")
+    if not isinstance(kind, str) or kind not in kinds:
+        raise InputError(f"{origin} is a {noun} of the kind {str(kind)[:60]!r}, which this silofit does not know.")
+    try:
+        return kinds[kind].model_validate(stored)
+    except ValidationError as error:
+        raise InputError(f"{origin} is not a whole silofit {noun} ({first_problem(error)}).") from None

@@ -1,0 +1,67 @@
+"""What every kind of result has."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import ValidationError, field_validator
+from pydantic_core import to_json
+
+from silofit_common.errors import first_problem
+from silofit_common.files import write_atomically
+from silofit_common.results.record import Record
+from silofit_common.results.sections import Privacy
+from silofit_common.results.sites import SiteRecord
+from silofit_common.spec.options import Options
+
+
+class Result(Record):
+    file_name: ClassVar[str]
+    shown_file: ClassVar[str]  # the one that users are pointed to
+    # A key that does not apply is left out of the file, but for these.
+    always_written: ClassVar[tuple[str, ...]] = ("secure_reason", "notes", "labels")
+
+    format: int
+    kind: str
+    sites: dict[str, SiteRecord]
+    job: dict[str, Any]  # every option of the run
+    secure: bool
+    secure_reason: str | None = None
+    exchanges: int = 0
+    privacy: Privacy | None = None
+    labels: dict[str, str] = {}  # of the columns, from the sites' files
+    notes: list[str] = []
+
+    @property
+    def options(self) -> Options:
+        return Options.model_validate(self.job)
+
+    @property
+    def rows(self) -> int:
+        return self.privacy.rows if self.privacy else sum(site.rows for site in self.sites.values())
+
+    def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
+        """The file that each site receives, if sites receive this kind."""
+        return {}
+
+    def stored(self) -> dict[str, Any]:
+        """The keys of its file."""
+        keys = self.model_dump(mode="json")
+        return {
+            name: value for name, value in keys.items() if value not in (None, {}, []) or name in self.always_written
+        }
+
+    def to_json(self) -> bytes:
+        return to_json(self.stored(), indent=1) + b"\n"
+
+    def save(self, path: Path | str) -> None:
+        write_atomically(Path(path), self.to_json())
+
+    @field_validator("job")
+    @classmethod
+    def _check_options(cls, job: dict[str, Any]) -> dict[str, Any]:
+        try:
+            Options.model_validate(job)
+        except ValidationError as error:
+            raise ValueError(first_problem(error)) from None
+        return job

@@ -1,0 +1,77 @@
+"""What a result records of each site: its rows, and how well the model predicts them.
+
+Errors travel as sums, because an average of the sites' RMSE or R² is not the pooled one.
+"""
+
+import math
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.names import counted, listing
+from silofit_common.results.record import Record
+
+
+class Metrics(Record):
+    rows: int
+    rmse: float
+    mae: float | None = None
+    r2: float | None = None
+
+
+class SiteRecord(Record):
+    rows: int
+    dropped: int
+    held_out: int = 0
+    rounds: int = 0
+    missing: dict[str, int] = {}
+    filled: dict[str, int] = {}  # cells that got the pooled mean
+    unmatched: int = 0  # of the dropped rows, those whose ids another party lacks
+    excluded: int = 0  # by the filter. These are not among the dropped rows
+    undefined: dict[str, int] = {}  # of the dropped rows, those in which an expression has no value
+    least: int = 0  # the smallest count that the site's policy shows
+    # The counts that the site kept back: "excluded", "missing NAME" or "undefined NAME". `dropped` is then a lower
+    # bound.
+    suppressed: list[str] = []
+    metrics: Metrics | None = None
+    test_metrics: Metrics | None = None
+    means: dict[str, float] | None = None
+
+    def fills(self, site: str, imputed: bool = False) -> str | None:
+        cells = listing((f"{name} {count:,}" for name, count in self.filled.items()), 50)
+        how = "imputed" if imputed else "filled with the pooled mean"
+        return f"Site '{site}' has missing cells {how}: {cells}." if cells else None
+
+    def losses(self, site: str) -> str | None:
+        """A sentence on the rows that the site dropped, and why."""
+        parts = []
+        for cause, counts in (("missing", self.missing), ("undefined", self.undefined)):
+            names = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
+            names += [f"{each.partition(' ')[2]} <{self.least}" for each in self.suppressed if each.startswith(cause)]
+            if names:
+                parts.append(f"{cause}: {listing(names)}")
+        causes = "; ".join(parts)
+        if not self.rows:
+            return f"Site '{site}' has no usable row and takes no part ({causes or 'the filter keeps none'})."
+        if not causes and not self.dropped:
+            return None
+        total = counted(self.rows + self.held_out + self.dropped, "row")
+        amount = "rows" if self.suppressed else f"{self.dropped:,} of {total}"
+        return f"Site '{site}' drops {amount} ({causes})."
+
+
+ERROR_SUMS = 5
+
+
+def error_sums(residuals: Floats, target: Floats) -> Floats:
+    """Count, Σr², Σ|r|, Σy and Σy². The target should be centred on its pooled mean."""
+    return np.array([len(target), residuals @ residuals, np.abs(residuals).sum(), target.sum(), target @ target])
+
+
+def metrics_from(sums: Floats) -> Metrics | None:
+    rows, squares, sizes, total, total_squares = sums.tolist()
+    if rows < 1:
+        return None
+    spread = total_squares - total * total / rows
+    r2 = 1 - squares / spread if spread > 1e-14 * total_squares else None
+    return Metrics(rows=round(rows), rmse=math.sqrt(max(squares, 0.0) / rows), mae=sizes / rows, r2=r2)

@@ -1,0 +1,265 @@
+"""The kinds of analysis. Each holds only what it reads, in parsed form.
+
+They are plain data. The server has a procedure for each kind, and a site approves one by its meaning.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar, Literal
+
+from silofit_common.design.selection import Cleaning, Public
+from silofit_common.fields import IdMatching, by_column, recodings
+from silofit_common.formula.formula import Formula
+from silofit_common.formula.tree import Expr
+from silofit_common.likelihoods.likelihood import Likelihood
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.maths.accounting import cost_of
+from silofit_common.names import key
+from silofit_common.spec.options import Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise:
+    """Differential privacy for each row."""
+
+    epsilon: float
+    delta: float
+    public: Public
+
+    @property
+    def cost(self) -> float:
+        return cost_of(self.epsilon, self.delta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """What every kind has: how cells are read, which rows count, and how the sites' sums are gathered."""
+
+    title: ClassVar[str]
+    joined: ClassVar[bool] = False  # the parties hold different columns, and are joined by id
+
+    cleaning: Cleaning
+    categorical: tuple[str, ...]
+    id_column: str | None
+    where: Expr | None = None
+    complete: tuple[Formula, ...] = ()  # a row must be complete for these models too
+    noise: Noise | None = None
+
+    seed: int
+    secure: Literal["auto", "on", "off"] = "auto"
+    round_timeout: float
+    skip_refusing_sites: bool = False
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The columns that it names, but for those of the filter and of `complete`. A dot adds more."""
+        raise NotImplementedError
+
+    @property
+    def own_formulas(self) -> tuple[Formula, ...]:
+        return ()
+
+    @property
+    def named_columns(self) -> list[str]:
+        of_others = [column for formula in self.complete for column in formula.columns]
+        return [*self.own_columns, *of_others, *(self.where.columns if self.where else ())]
+
+    @property
+    def anchor(self) -> str:
+        """A column that a site must have. It shows that the site has found its table's header."""
+        return self.own_columns[0]
+
+    @property
+    def reserved_columns(self) -> set[str]:
+        """The keys of the columns that a dot does not stand for."""
+        return {key(self.id_column or "")}
+
+    @property
+    def coded_columns(self) -> list[str]:
+        """The columns that are named only to say how they are read."""
+        cleaning = self.cleaning
+        named = [*self.categorical, *by_column(cleaning.na), *recodings(cleaning.recode), *cleaning.keep_case]
+        if self.noise:
+            named += [*self.noise.public.bounds, *self.noise.public.levels]
+        return named
+
+    @property
+    def needs_each_update(self) -> bool:
+        """Whether the server must see each site's own sums, and not just their total."""
+        return False
+
+    @property
+    def lacks_source(self) -> bool:
+        """Whether it is a transfer that does not yet say which party teaches."""
+        return False
+
+    def id_of(self, party: str) -> str | None:
+        """The column by which this party's rows are joined to the others'."""
+        return None
+
+    def picked(self, sites: int) -> int:
+        """How many of the sites are asked for one sum."""
+        return sites
+
+    def fewest_in_a_sum(self, sites: int) -> int:
+        return self.picked(sites)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Describe(Analysis):
+    title = "A description"
+    columns: tuple[str, ...]
+    by_column: str | None
+    by_site: bool
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [*self.columns, *filter(None, [self.by_column])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """What is fitted, whichever way it is fitted."""
+
+    formula: Formula
+    likelihood: Likelihood
+    finds_scale: bool = False  # the loss has a scale, such as Huber's δ, that is to follow the residuals
+    intercept: bool = True
+    references: tuple[str, ...] = ()  # COLUMN=LEVEL
+    row_weights: Expr | None = None
+    missing: Literal["drop", "mean", "impute"] = "drop"
+    test_fraction: float = 0.0
+    site_effects: bool = False
+    cluster_column: str | None = None
+
+    l1: float = 0.0
+    l2: float = 0.0
+    folds: int | None = None  # of the cross-validation that chooses the penalty
+    scaling: str = "standard"
+
+    @property
+    def loss(self) -> Loss:
+        return self.likelihood.row_loss()
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.l1 or self.l2 or self.folds)
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        return self.formula.response.tree.columns
+
+    @property
+    def role_columns(self) -> list[str]:
+        """Those that weigh or cluster the rows."""
+        return [*(self.row_weights.columns if self.row_weights else ()), *filter(None, [self.cluster_column])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitting(Analysis):
+    """An analysis that fits a model."""
+
+    model: ModelSpec
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [*self.model.formula.columns, *self.model.role_columns]
+
+    @property
+    def own_formulas(self) -> tuple[Formula, ...]:
+        return (self.model.formula,)
+
+    @property
+    def reserved_columns(self) -> set[str]:
+        return super().reserved_columns | set(map(key, [*self.model.outcome_columns, *self.model.role_columns]))
+
+    @property
+    def coded_columns(self) -> list[str]:
+        return [*super().coded_columns, *by_column(self.model.references)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactRegression(Fitting):
+    """The answer of the pooled rows, with standard errors."""
+
+    title = "An exact fit"
+    errors: str | None = None  # the kind of its standard errors
+    by_site: bool = False
+    imputations: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionByRounds(Fitting):
+    """Training by FedAvg or one of its relatives. docs/options.md explains the fields."""
+
+    title = "Training by rounds"
+    strategy: str
+    rounds: int
+    fraction: float
+    sampling: Literal["auto", "shuffled", "independent"]
+    min_sites: int | None
+    target_loss: float | None
+    patience: int | None
+    random_start: bool
+
+    local_epochs: int
+    batch_size: int
+    backend: Literal["auto", Backend]
+    lr: float | Literal["auto"]
+    lr_decay: float | None
+    mu: float | Literal["adaptive"]
+    server_lr: float | Literal["auto"]
+    momentum: float | Literal["auto"]
+    aggregate: Literal["mean", "median", "trimmed-mean"]
+    trim: float
+
+    @property
+    def needs_each_update(self) -> bool:
+        return self.aggregate != "mean"
+
+    def picked(self, sites: int) -> int:
+        """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
+        return max(math.floor(Fraction(str(self.fraction)) * sites), 1)
+
+    def fewest_in_a_sum(self, sites: int) -> int:
+        return min(self.picked(sites), self.min_sites or sites)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(Fitting):
+    joined = True
+    party_ids: tuple[str, ...]  # PARTY=COLUMN
+    match_ids: IdMatching
+
+    @property
+    def reserved_columns(self) -> set[str]:
+        own_ids = (name for names in by_column(self.party_ids).values() for name in names)
+        return super().reserved_columns | set(map(key, own_ids))
+
+    def id_of(self, party: str) -> str:
+        return by_column(self.party_ids).get(key(party), [str(self.id_column)])[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vertical(Joined):
+    """One model of columns that different parties hold about the same people."""
+
+    title = "--mode vertical"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(Joined):
+    """A model of the learner's columns, taught by the source's through the few people that they share."""
+
+    title = "--mode transfer"
+    source: str | None
+    features: tuple[str, ...] | None  # a party that has none of these brings all its columns
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [*super().own_columns, *(self.features or ())]
+
+    @property
+    def lacks_source(self) -> bool:
+        return not self.source

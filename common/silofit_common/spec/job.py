@@ -1,0 +1,99 @@
+"""A job: the options that a user wrote, and the typed analysis that they stand for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from silofit_common.errors import InputError
+from silofit_common.fields import split_names
+from silofit_common.files import read_toml
+from silofit_common.formula.formula import parse_formula
+from silofit_common.formula.syntax import check_length
+from silofit_common.likelihoods import families, plain_losses
+from silofit_common.names import key, suggestion
+from silofit_common.spec.analyses import Analysis
+from silofit_common.spec.models import likelihood_of
+from silofit_common.spec.options import LINK_NAMES, SMALLEST_EPSILON, Options, flag
+from silofit_common.spec.parsing import parse_analysis
+from silofit_common.spec.reading import OptionReader
+from silofit_common.spec.strategies import EXACT, STRATEGIES
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options  # for the record: the checkpoint, the result and the messages quote them
+    analysis: Analysis  # what runs
+    unused: tuple[str, ...]  # the options that the analysis does not read
+    notes: tuple[str, ...]  # on those of them that the user wrote
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        """Raises InputError if the options cannot go together."""
+        reader = OptionReader(options)
+        analysis = parse_analysis(reader)
+        return cls(options, analysis, tuple(reader.unused), tuple(reader.notes()))
+
+    def but(self, **changes: Any) -> Self:
+        """The job with some options changed."""
+        return self.of(self.options.model_copy(update=changes))
+
+
+def make_job(config: Path | None = None, **options: Any) -> Job:
+    """A job from a TOML file and from options, which win. An option that is None is not given."""
+    given = read_toml(config) if config else {}
+    given |= {name: value for name, value in options.items() if value is not None}
+    if "analysis" in given:
+        raise InputError(f"{config} is a study, and this takes one job.")
+    for name in given:
+        if name not in Options.model_fields:
+            raise InputError(f"A job has no option '{name}'.{suggestion(name, Options.model_fields)}")
+    if not given.keys() & {"target", "formula", "describe"}:
+        raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
+    try:
+        checked = Options(**_with_implied_options(given))
+    except ValidationError as error:
+        raise InputError(_what_is_wrong(error, given)) from None
+    _check_values(checked)
+    if not given.get("strategy") and not checked.describe and likelihood_of(checked).extra:
+        checked = checked.model_copy(update={"strategy": EXACT})  # no other strategy can fit it
+    return Job.of(checked)
+
+
+def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
+    """A formula sets the target, and whether there is an intercept. A description's first column is its target."""
+    columns = split_names(given.get("describe"))
+    if isinstance(columns, list | tuple) and columns:
+        return {"target": columns[0]} | given
+    if given.get("epsilon") and given.get("strategy") in (None, "fedavg", "fedprox"):
+        given = {"local_epochs": 1} | given  # with more, a site cannot share its noise
+    if not isinstance(given.get("formula"), str):
+        return given
+    check_length("--formula", given["formula"])
+    formula = parse_formula(given["formula"])
+    outcome = formula.response.name
+    if given.get("features") or key(str(given.get("target", outcome))) != key(outcome):
+        raise InputError("--formula takes the place of --target and --features. Give one or the other.")
+    return given | {"target": outcome} | ({} if formula.intercept else {"no_intercept": True})
+
+
+def _check_values(options: Options) -> None:
+    """What the types of the options leave open: the names that are looked up, and two limits."""
+    choices = {"loss": plain_losses(), "family": families(), "link": LINK_NAMES, "strategy": [*STRATEGIES, EXACT]}
+    for option, names in choices.items():
+        if (value := getattr(options, option)) not in names:
+            *others, last = map(repr, names)
+            raise InputError(f"{flag(option)} cannot be {value!r}: it should be {', '.join(others)} or {last}.")
+    if options.epsilon is not None and options.epsilon < SMALLEST_EPSILON:
+        raise InputError(f"--epsilon cannot be {options.epsilon:g}: it should be at least {SMALLEST_EPSILON}.")
+    for text in options.complete:
+        check_length("--complete", text)
+
+
+def _what_is_wrong(error: ValidationError, given: dict[str, Any]) -> str:
+    problems = [each for each in error.errors() if each["type"] != "missing"] or error.errors()
+    name = str(problems[0]["loc"][0])
+    messages = (each["msg"] for each in problems if each["loc"][0] == name)
+    wanted = (text.removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0] for text in messages)
+    return f"{flag(name)} cannot be {given.get(name)!r}: it {', or '.join(dict.fromkeys(wanted))}."

@@ -1,0 +1,76 @@
+"""What an analysis means, whatever its spacing, its order, the letter case of its columns and how it was written."""
+
+import hashlib
+import json
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from silofit_common.design.selection import Cleaning, Public
+from silofit_common.fields import by_column, recodings
+from silofit_common.formula.formula import Formula
+from silofit_common.formula.tree import Expr
+from silofit_common.formula.variables import Variable
+from silofit_common.names import key, level_key
+from silofit_common.packet import Packet
+from silofit_common.spec.analyses import Analysis
+
+
+def tree_meaning(tree: Expr | None) -> str:
+    if tree is None:
+        return ""
+    parts = [tree_meaning(each) for each in tree.args]
+    labels = [level_key(each, cased=True) for each in tree.labels]
+    text = key(tree.text) if tree.op == "column" else tree.text
+    if tree.op in ("+", "*", "&", "|", "is", "%in%"):
+        parts = sorted(parts)
+        labels = sorted(labels)
+    return f"{tree.op}{json.dumps([text, tree.numbers, labels])}({','.join(parts)})"
+
+
+def _variable(each: Variable) -> str:
+    return repr((tree_meaning(each.tree), each.is_factor, each.reference, each.shape, each.scale))
+
+
+def formula_meaning(formula: Formula | None) -> object:
+    if formula is None:
+        return None
+    terms = sorted(sorted(map(_variable, term)) for term in formula.terms)
+    named = formula.has_dot and sorted(map(key, formula.columns))  # what it takes away from the dot
+    parts = formula.intercept, tree_meaning(formula.offset), named, formula_meaning(formula.random), key(formula.group)
+    return _variable(formula.response), terms, *parts
+
+
+# Any two columns will do, to tell what a formula does with its dot.
+STAND_INS_FOR_A_DOT = ("(one column)", "(another)")
+_CHANGE_NOTHING_AT_A_SITE = ("round_timeout", "backend")
+
+
+def meaning_of(analysis: Analysis) -> str:
+    """A digest of every field, so a field that is added later counts too. Equal analyses ask a site for the same."""
+    return hashlib.sha256(json.dumps([analysis.title, _meaning(analysis)], sort_keys=True).encode()).hexdigest()
+
+
+def _meaning(value: Any) -> Any:
+    match value:
+        case Expr():
+            return tree_meaning(value)
+        case Formula():
+            return formula_meaning(replace(value.with_dot(STAND_INS_FOR_A_DOT), intercept=True))
+        case Cleaning():
+            codes = {column: sorted(each) for column, each in by_column(value.na).items()}
+            return codes, recodings(value.recode), _meaning(value.keep_case)
+        case Public():
+            return value.model_dump(mode="json")
+        case Packet():
+            return type(value).__name__, _meaning(dict(value))
+        case dict():
+            return {name: _meaning(each) for name, each in value.items() if name not in _CHANGE_NOTHING_AT_A_SITE}
+        case tuple():
+            return sorted({json.dumps(_meaning(each), sort_keys=True) for each in value})
+        case str():
+            return key(value)
+        case float():
+            return f"{value:.9g}"
+    if is_dataclass(value):
+        return _meaning({each.name: getattr(value, each.name) for each in fields(value)})
+    return value

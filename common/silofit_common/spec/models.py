@@ -1,0 +1,125 @@
+"""From the options that say what to fit to a formula and a likelihood. Their names are looked up here."""
+
+from silofit_common.design.selection import Public
+from silofit_common.errors import InputError
+from silofit_common.fields import declared_levels, ranges
+from silofit_common.formula.formula import Formula, formula_text, parse_formula
+from silofit_common.likelihoods import LIKELIHOODS, LOSSES, families, plain_losses
+from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
+from silofit_common.likelihoods.loss import Loss
+from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS, MAX_TERMS
+from silofit_common.names import joined_by_and, key
+from silofit_common.spec.analyses import ModelSpec, Noise
+from silofit_common.spec.options import Options
+from silofit_common.spec.reading import OptionReader
+
+
+def likelihood_of(options: Options) -> Likelihood:
+    """What --loss, --family and --link choose."""
+    links = families().get(options.family, [])
+    link = links[0] if links and options.link == "auto" else options.link
+    if link not in links:
+        raise InputError(f"--family {options.family} takes the links {joined_by_and(links or ['none'])}.")
+    name = f"{options.family}-{link}"
+    if name == "gaussian-identity":
+        name = options.loss
+    elif options.loss != Options.model_fields["loss"].default:
+        raise InputError(f"--family and --link choose the loss, so they cannot go with --loss {options.loss}.")
+    if name in LIKELIHOODS:
+        found: Likelihood = LIKELIHOODS[name]()
+        return found
+    if name not in LOSSES:
+        raise InputError(f"The loss '{name}' is not installed here.")
+    given = {field: getattr(options, option) for option, field in LOSSES[name].options.items()}
+    return SumOfLosses(loss=LOSSES[name](**{field: value for field, value in given.items() if value != "auto"}))
+
+
+def read_model(reader: OptionReader) -> ModelSpec:
+    """The parts that every kind of fit has. Each kind then adds those that it allows."""
+    reader.take_all("loss", "family", "link")
+    likelihood = likelihood_of(reader.options)
+    loss = likelihood.row_loss()
+    if loss.scale is not None and "delta" not in loss.options:
+        reader.refuse(["delta"], f"--delta is Huber's. {loss.title.capitalize()} chooses its own bandwidth.")
+    reader.take_all(*loss.options)
+    for name in plain_losses():
+        reader.pass_over(LOSSES[name].options, f"without --loss {name}")
+    formula = _read_formula(reader)
+    _check_outcome(reader.options, formula, loss)
+    return ModelSpec(
+        formula=formula,
+        likelihood=likelihood,
+        finds_scale=loss.scale is not None and reader.options.delta == "auto",
+        references=reader.take("reference"),
+    )
+
+
+def _read_formula(reader: OptionReader) -> Formula:
+    target, features, text = reader.take_all("target", "features", "formula").values()
+    names = [key(name) for name in features or ()]
+    if key(target) in names:
+        raise InputError("The target cannot also be a feature.")
+    if len(set(names)) < len(names):
+        raise InputError("--features names a column twice.")
+    if len(names) > MAX_TERMS:
+        raise InputError(f"--features names {len(names):,} columns, and the limit is {MAX_TERMS:,}.")
+    formula = parse_formula(text or formula_text(target, features))
+    as_they_are = [each.feature for each in (formula.response, *formula.variables) if each.is_column]
+    if key(reader.options.id_column or "") in map(key, as_they_are):
+        raise InputError("The id column cannot be a feature or the target.")
+    return formula
+
+
+def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
+    if key(options.target) in map(key, options.categorical) and not loss.outcome.is_yes_or_no:
+        raise InputError("The target is a number, so it cannot be in --categorical.")
+    if formula.response.tree.kind == "text" and not loss.outcome.is_yes_or_no:
+        raise InputError("An outcome with levels needs --family binomial.")
+    if formula.response.scale and loss.family:
+        raise InputError(f"--family {options.family} cannot have a scaled outcome.")
+
+
+def check_random_effects(model: ModelSpec) -> None:
+    """That the random part of an exact fit's formula is one that can be fitted."""
+    formula = model.formula
+    if formula.random is None:
+        return
+    if model.penalised or not model.loss.takes_random_effects:
+        raise InputError(RANDOM_EFFECTS_NEED)
+    if not formula.random.terms and not formula.random.intercept:
+        raise InputError("The random part is empty.")
+    for term in formula.random.terms:
+        if not formula.has_dot and term not in formula.terms:
+            name = ":".join(each.name for each in term)
+            raise InputError(f"'{name}' has a random slope, so it must be a term of the formula too.")
+
+
+RANDOM_EFFECTS_NEED = (
+    "A random effect needs --strategy exact in horizontal mode, with no penalty, "
+    "in a linear, logistic or Poisson model."
+)
+
+
+def read_noise(reader: OptionReader) -> Noise | None:
+    if reader.take("epsilon") is None:
+        reader.pass_over(["dp_delta"], "without --epsilon")
+        return None
+    bounds = ranges(reader.take("bounds"))
+    levels = declared_levels(reader.take("levels"))
+    for column, names in levels.items():
+        if not 2 <= len(names) <= MAX_LEVELS or max(map(len, names)) > MAX_LABEL_CHARS or column in bounds:
+            raise InputError(f"--levels {column} needs 2 to {MAX_LEVELS} levels, and no --bounds beside it.")
+    public = Public(bounds=bounds, levels=levels)
+    return Noise(epsilon=reader.take("epsilon"), delta=reader.take("dp_delta"), public=public)
+
+
+def check_formula_is_public(formula: Formula) -> None:
+    """With noise, no term may depend on exact figures of the rows."""
+    for each in (formula.response, *formula.variables):
+        shape = each.shape
+        if each.scale or (shape and shape.family == "poly"):
+            raise InputError(
+                f"{each.name} needs pooled moments, which --epsilon does not give. Use I(...), or poly with raw=TRUE."
+            )
+        if shape and shape.family != "raw" and (not shape.boundary or (shape.inner_knots and not shape.knots)):
+            raise InputError(f"With --epsilon, {each.name} needs public knots and Boundary.knots.")

@@ -1,0 +1,154 @@
+"""The options of a job, flat as users write them. The command line, job files and docs/options.md come from this."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from silofit_common.fields import Bounds, DeclaredLevels, IdMatching, Label, Names, Pairs, Recodings, Texts
+from silofit_common.likelihoods import families, plain_losses
+from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
+from silofit_common.spec.strategies import EXACT, STRATEGIES
+
+Positive = Annotated[float, Field(gt=0, le=1e300)]
+Backend = Literal["numpy", "numba", "torch"]
+
+LINK_NAMES = ("auto", "identity", "log", "logit", "probit", "inverse")
+SMALLEST_EPSILON = 1e-3  # that a user may give. An analysis of a study may get a smaller share
+
+
+def _option(default: Any, metavar: str | None, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"metavar": metavar}, **bounds)
+
+
+class Options(BaseModel):
+    """Each option by itself. `parse` decides what they mean together, and what cannot be combined."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    target: Label = _option(..., "COLUMN", "The column to predict.", min_length=1)
+    features: Names | None = _option(None, "A,B", "The columns to predict from. Default: all that the sites share.")
+    formula: str | None = _option(None, "TEXT", "R's syntax, in place of --target and --features: cost ~ age * sex.")
+    where: str | None = _option(None, "CONDITION", "Use only the rows that meet this, such as age > 18.")
+    weights: Label | None = _option(None, "COLUMN", "Each row's weight, as in R's lm and glm.", min_length=1)
+    complete: Texts = _option(
+        (), "FORMULA", "Use only the rows that this other model could use too, so that the two compare."
+    )
+    describe: Names | None = _option(None, "A,B", "Describe these columns, instead of fitting a model.", min_length=1)
+    by: Label | None = _option(
+        None, "site|COLUMN", "Describe each site, or each level of this column, side by side.", min_length=1
+    )
+    categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
+    reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
+    na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
+    recode: Recodings = _option((), "COLUMN:OLD=NEW", "Merge or rename levels. An empty NEW means missing.")
+    keep_case: Names = _option((), "A,B", "Categories in which letter case counts, as with the genotypes Aa and aa.")
+    missing: Literal["drop", "mean", "impute"] = _option(
+        "drop", None, "Drop incomplete rows, fill in the pooled mean, or impute by chained equations."
+    )
+    imputations: int = _option(20, "M", "How many times --missing impute fills in the gaps.", ge=2, le=MAX_IMPUTATIONS)
+    no_intercept: bool = _option(False, None, "Fit through the origin. Nothing is centred.")
+    scaling: Literal["standard", "minmax", "minmax-symmetric", "robust", "none"] = _option(
+        "standard", None, "How the features are scaled, alike at every site. Penalties act on the scaled features."
+    )
+    loss: str = _option("mse", "|".join(plain_losses()), "What to minimise.")
+    delta: Positive | Literal["auto"] = _option(
+        "auto",
+        "NUMBER|auto",
+        "The residual at which Huber's loss turns from squared to absolute, in the target's units.",
+    )
+    quantile: float = _option(0.5, "SHARE", "The quantile that --loss quantile fits.", ge=0.01, le=0.99)
+    family: str = _option(
+        "gaussian", "|".join(families()), "The kind of outcome: a number, yes or no, a count or an amount."
+    )
+    link: str = _option(
+        "auto", "|".join(LINK_NAMES), "How the mean follows from the terms. With auto, R's default for the family."
+    )
+    l1: float = _option(0.0, "NUMBER", "The lasso penalty.", ge=0)
+    l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
+    strategy: str = _option(
+        "fedavg",
+        "|".join([*STRATEGIES, EXACT]),
+        "How to fit. With exact, you get the pooled answer and its standard errors. The others train by rounds.",
+    )
+    rounds: int = _option(100, "T", "Training rounds.", ge=1)
+    target_loss: float | None = _option(None, "NUMBER", "Stop once the loss is this low.", ge=0)
+    patience: int | None = _option(None, "ROUNDS", "Stop after this many rounds without a lower loss.", ge=1)
+    fraction: float = _option(1.0, "C", "The share of the sites that trains in each round.", gt=0, le=1)
+    sampling: Literal["auto", "shuffled", "independent"] = _option(
+        "auto",
+        None,
+        "With shuffled, every site trains once before any trains twice. Auto means shuffled, unless you set --lr.",
+    )
+    local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
+    batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is the whole shard.", ge=0, le=10**12)
+    lr: Positive | Literal["auto"] = _option(
+        "auto", "NUMBER|auto", "The step size. With auto, it is chosen from the data. A number is used as it is."
+    )
+    lr_decay: float | None = _option(None, "D", "Divide the step by 1 + D × (rounds done).", ge=0, le=1e6)
+    mu: Annotated[float, Field(ge=0)] | Literal["adaptive"] = _option(
+        0.1, "NUMBER|adaptive", "How strongly FedProx holds a site to the shared model."
+    )
+    server_lr: Positive | Literal["auto"] = _option(
+        "auto", "NUMBER|auto", "The server's step, for fedavgm, fedadam, fedyogi and scaffold."
+    )
+    momentum: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = _option(
+        "auto", "NUMBER|auto", "The server's momentum, for fedavgm, fedadam and fedyogi."
+    )
+    aggregate: Literal["mean", "median", "trimmed-mean"] = _option(
+        "mean", None, "How updates combine. The last two resist a bad site, but show the server each site's update."
+    )
+    trim: float = _option(0.2, "SHARE", "The share of the sites that a trimmed mean cuts at each end.", gt=0, lt=0.5)
+    init: str | None = _option(None, "FILE|random", "Start from a model.json, from a fit to a table, or at random.")
+    test_fraction: float = _option(0.0, "SHARE", "The share of its rows that each site holds out.", ge=0, lt=1)
+    seed: int = _option(0, "N", "Seeds the sampling, the shuffling and the splits.", ge=0, lt=2**63)
+    backend: Literal["auto", Backend] = _option(
+        "auto", None, "The library with which a site trains. A site may choose another."
+    )
+    round_timeout: float = _option(600.0, "SECONDS", "How long to wait for a site's answer.", gt=0, le=10**6)
+    min_sites: int | None = _option(
+        None, "N", "The fewest answers that make a round. Default: most of those picked.", ge=1
+    )
+    skip_refusing_sites: bool = _option(False, None, "Go on without the sites whose policy refuses the job.")
+    secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
+    epsilon: float | None = _option(None, "E", "Add noise for (ε, δ)-differential privacy of each row.", gt=0, le=100)
+    dp_delta: float = _option(1e-6, "D", "The chance δ that the guarantee of --epsilon fails.", ge=1e-15, le=0.01)
+    bounds: Bounds = _option((), "COLUMN=LOW:HIGH", "A number's public range, for --epsilon. Values are clipped to it.")
+    levels: DeclaredLevels = _option((), "COLUMN=A,B,C", "A category's public levels, for --epsilon.")
+    errors: Literal["classical", "hc1", "hc3"] = _option(
+        "classical", None, "The kind of standard errors of an exact fit. hc1 and hc3 are robust."
+    )
+    cluster: Label | None = _option(
+        None, "site|COLUMN", "Cluster an exact fit's standard errors by site, or by a column.", min_length=1
+    )
+    site_effects: bool = _option(False, None, "Give each site its own intercept in an exact fit.")
+    by_site: bool = _option(False, None, "Also fit each site alone, and pool those fits by meta-analysis.")
+    cv: int | None = _option(None, "FOLDS", "Choose an exact fit's penalty by cross-validation.", ge=2, le=MAX_FOLDS)
+    mode: Literal["horizontal", "vertical", "transfer"] = _option(
+        "horizontal",
+        None,
+        "Horizontal sites have the same columns, vertical ones the same people, and in a transfer a few people.",
+    )
+    id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
+    party_id: Pairs = _option((), "PARTY=COLUMN", "A party whose id column has another name.")
+    match_ids: IdMatching = _option(
+        "strict", None, "With loose, ids match in any letter case, and as numbers, so that 007 is 7.0."
+    )
+    source: str | None = _option(None, "NAME", "In a transfer, the site that has the labels.")
+
+    def in_words(self) -> dict[str, str]:
+        """The options that are not at their defaults, for the sites. A path on the server is not their business."""
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        if self.init not in (None, "random"):
+            given["init"] = "a file"
+        return {name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in given.items()}
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+# The options that a description reads.
+DESCRIBING = (
+    "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "id_column", "secure", "seed",
+    "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels",
+)  # fmt: skip

@@ -1,0 +1,298 @@
+"""From flat options to a typed analysis. There is a function for each kind, which takes the options that it reads."""
+
+from dataclasses import replace
+from typing import Any
+
+from silofit_common.design.selection import Cleaning
+from silofit_common.errors import InputError
+from silofit_common.formula.expressions import parse_condition
+from silofit_common.formula.formula import formula_text, parse_formula
+from silofit_common.formula.tree import Expr, column_named
+from silofit_common.names import key
+from silofit_common.spec.analyses import (
+    Analysis,
+    Describe,
+    ExactRegression,
+    ModelSpec,
+    RegressionByRounds,
+    Transfer,
+    Vertical,
+)
+from silofit_common.spec.models import (
+    RANDOM_EFFECTS_NEED,
+    check_formula_is_public,
+    check_random_effects,
+    read_model,
+    read_noise,
+)
+from silofit_common.spec.options import DESCRIBING
+from silofit_common.spec.reading import OptionReader
+from silofit_common.spec.strategies import EXACT, STRATEGIES
+
+_OF_THE_ROUNDS = (
+    "rounds", "target_loss", "patience", "fraction", "lr", "lr_decay", "init", "min_sites", "sampling", "aggregate",
+    "trim",
+)  # fmt: skip
+_OF_THE_STRATEGIES = tuple(dict.fromkeys(option for each in STRATEGIES.values() for option in each.options))
+_NEED_EXACT_FIGURES = (
+    "missing", "weights", "test_fraction", "cv", "site_effects", "by_site", "cluster", "errors", "mode", "aggregate",
+    "target_loss", "patience", "init", "scaling", "complete", "keep_case",
+)  # fmt: skip
+_IMPUTATION_NEEDS = (
+    "--missing impute needs --strategy exact in horizontal mode, with no penalty and no MAE, because Rubin's rules "
+    "combine standard errors."
+)
+_NOTHING_BY_SITE = "--epsilon gives no figures by site, so it takes no random effects and no --by site."
+
+
+def parse_analysis(reader: OptionReader) -> Analysis:
+    options = reader.options
+    if options.epsilon is not None:
+        reader.refuse(_NEED_EXACT_FIGURES, "--epsilon cannot go with {flags}, which would need figures without noise.")
+    if options.describe:
+        analysis: Analysis = _description(reader)
+    elif reader.take("mode") == "vertical":
+        analysis = _vertical(reader)
+    elif options.mode == "transfer":
+        analysis = _transfer(reader)
+    elif reader.take("strategy") == EXACT:
+        analysis = _exact_regression(reader)
+    else:
+        analysis = _regression_by_rounds(reader)
+    reader.refuse_the_rest(analysis.title)
+    return analysis
+
+
+def _of_every_kind(reader: OptionReader) -> dict[str, Any]:
+    return {
+        "cleaning": Cleaning(**reader.take_all("na", "recode", "keep_case")),
+        "noise": read_noise(reader),
+        **reader.take_all("categorical", "id_column", "seed", "secure", "round_timeout", "skip_refusing_sites"),
+    }
+
+
+def _where(reader: OptionReader) -> Expr | None:
+    text = reader.take("where")
+    return None if text is None else parse_condition(text)
+
+
+def _of_horizontal_kinds(reader: OptionReader) -> dict[str, Any]:
+    complete = tuple(map(parse_formula, reader.take("complete")))
+    return _of_every_kind(reader) | {"where": _where(reader), "complete": complete}
+
+
+def _site_or_column(reader: OptionReader, option: str) -> tuple[bool, str | None]:
+    """Whether the option names the sites, and otherwise the column that it names."""
+    name = reader.take(option)
+    return (True, None) if key(name or "") == "site" else (False, name)
+
+
+def _description(reader: OptionReader) -> Describe:
+    columns = reader.take("describe")
+    by_site, column = _site_or_column(reader, "by")
+    analysis = Describe(columns=columns, by_site=by_site, by_column=column, **_of_horizontal_kinds(reader))
+    reader.take("strategy")  # a study's default, which its descriptions need not undo
+    if reader.options.target == columns[0]:
+        reader.take("target")
+    of_models = [name for name in reader.unused if name not in DESCRIBING]
+    reader.refuse(of_models, "A description fits no model, so it takes no {flags}.")
+    if len(set(map(key, columns))) < len(columns):
+        raise InputError("--describe names a column twice.")
+    if analysis.noise and by_site:
+        raise InputError(_NOTHING_BY_SITE)
+    return analysis
+
+
+def _with_intercept_and_penalty(reader: OptionReader, model: ModelSpec) -> ModelSpec:
+    return replace(model, intercept=not reader.take("no_intercept"), **reader.take_all("l1", "l2", "test_fraction"))
+
+
+def _horizontal_model(reader: OptionReader) -> ModelSpec:
+    reader.pass_over(["match_ids"], "in horizontal mode, which joins nothing")
+    model = _with_intercept_and_penalty(reader, read_model(reader))
+    weights = reader.take("weights")
+    if reader.options.epsilon is not None:
+        if model.formula.random:
+            raise InputError(_NOTHING_BY_SITE)
+        check_formula_is_public(model.formula)
+    return replace(model, row_weights=column_named(weights) if weights else None, missing=reader.take("missing"))
+
+
+def _solved_at_once(reader: OptionReader, model: ModelSpec, how: str) -> ModelSpec:
+    """What exact, vertical and transfer fits share: they have no rounds, and a scaler matters only to a penalty."""
+    reader.refuse(
+        ["aggregate"],
+        f"--aggregate {reader.options.aggregate} cannot go with {how}, which rests on plain sums over all the sites.",
+    )
+    reader.pass_over([*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES], f"with {how}, which uses every site and has no rounds")
+    if not model.penalised:
+        reader.pass_over(["scaling"], "on an exact fit with no penalty, which is the same under every scaler")
+    return replace(model, scaling=reader.take("scaling"))
+
+
+def _without_imputation(reader: OptionReader, model: ModelSpec) -> None:
+    if model.missing == "impute":
+        raise InputError(_IMPUTATION_NEEDS)
+    reader.pass_over(["imputations"], "without --missing impute")
+
+
+def _exact_regression(reader: OptionReader) -> ExactRegression:
+    model = replace(_horizontal_model(reader), folds=reader.take("cv"), site_effects=reader.take("site_effects"))
+    model = _solved_at_once(reader, model, "--strategy exact")
+    model, errors = _with_errors(reader, model)
+    has_classical_errors = model.loss.covariance == "classical" and not model.penalised
+    by_site = has_classical_errors and reader.take("by_site")
+    random = model.formula.random
+
+    if reader.options.epsilon is not None and not model.loss.quadratic:
+        raise InputError(
+            "With --epsilon, --strategy exact fits squared error. For another loss or a family, give --strategy fedavg."
+        )
+    if model.site_effects and not model.intercept:
+        raise InputError("--site-effects gives each site an intercept, so it cannot go with --no-intercept.")
+    if model.folds and model.likelihood.extra:
+        raise InputError(f"--cv cannot go with --family {reader.options.family}. Give the penalty with --l1 or --l2.")
+    if by_site and (model.site_effects or random):
+        raise InputError(
+            "--by-site gives each site its own model, so it cannot go with --site-effects or random effects."
+        )
+    check_random_effects(model)
+    if random:
+        reader.refuse(
+            ["site_effects", "cluster", "errors", "no_intercept"],
+            "Random effects cannot go with --site-effects, --cluster, --errors or a model without an intercept.",
+        )
+    imputations = None
+    if model.missing == "impute" and model.loss.covariance and not model.penalised:
+        imputations = reader.take("imputations")
+        if model.site_effects or random or by_site or model.test_fraction:
+            raise InputError(
+                "--missing impute has one imputation model for all sites and rows, so it cannot go with "
+                "--site-effects, random effects, --by-site or --test-fraction."
+            )
+    else:
+        _without_imputation(reader, model)
+    return ExactRegression(
+        model=model, errors=errors, by_site=by_site, imputations=imputations, **_of_horizontal_kinds(reader)
+    )
+
+
+def _with_errors(reader: OptionReader, model: ModelSpec) -> tuple[ModelSpec, str | None]:
+    """The model with its clusters, and the kind of its standard errors if it can have any."""
+    loss = model.loss
+    if model.penalised:
+        return model, None
+    if loss.takes_clusters and reader.take("cluster"):
+        if reader.options.errors == "hc3":
+            raise InputError("--cluster has its own small-sample factor, so it cannot go with --errors hc3.")
+        reader.pass_over(["errors"], "with --cluster, whose errors are robust already")
+        return replace(model, cluster_column=_site_or_column(reader, "cluster")[1]), "cluster"
+    if loss.covariance == "classical":
+        return model, reader.take("errors")
+    return model, loss.covariance if loss.errors_take_weights or not model.row_weights else None
+
+
+def _regression_by_rounds(reader: OptionReader) -> RegressionByRounds:
+    options = reader.options
+    strategy = STRATEGIES[options.strategy]
+    model = replace(_horizontal_model(reader), scaling=reader.take("scaling"))
+    _without_imputation(reader, model)
+    if model.likelihood.extra:
+        raise InputError(f"--family {options.family} needs --strategy exact, with no --epsilon.")
+    if model.formula.random:
+        raise InputError(RANDOM_EFFECTS_NEED)
+    if options.epsilon is not None and (not strategy.takes_noise or options.mu == "adaptive"):
+        raise InputError("--epsilon takes --strategy exact, fedavg, fedsgd, or fedprox with a fixed --mu.")
+    if strategy.needs_plain_sums:
+        reader.refuse(
+            ["aggregate"],
+            f"--aggregate {options.aggregate} cannot go with --strategy {options.strategy}, which rests on plain sums "
+            "over all the sites.",
+        )
+    if options.secure == "on":
+        reader.refuse(
+            ["aggregate"],
+            f"--aggregate {options.aggregate} shows the server each site's update, so it cannot go with --secure on.",
+        )
+    _pass_over_what_the_rounds_do_not_read(reader)
+    settings = reader.take_all(*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES)
+    random_start = settings.pop("init") == "random"
+    return RegressionByRounds(
+        model=model, strategy=options.strategy, random_start=random_start, **settings, **_of_horizontal_kinds(reader)
+    )
+
+
+def _pass_over_what_the_rounds_do_not_read(reader: OptionReader) -> None:
+    options = reader.options
+    for option in _OF_THE_STRATEGIES:
+        readers = [name for name, strategy in STRATEGIES.items() if option in strategy.options]
+        if options.strategy not in readers:
+            reason = f"without --strategy {readers[0]}" if len(readers) == 1 else f"with --strategy {options.strategy}"
+            reader.pass_over([option], reason)
+    if options.aggregate != "trimmed-mean":
+        reader.pass_over(["trim"], "without --aggregate trimmed-mean")
+    if options.fraction == 1:
+        reader.pass_over(["sampling"], "when every site trains in every round")
+    if options.epsilon is not None:
+        reader.pass_over(["batch_size", "backend"], "with --epsilon, which steps on whole tables")
+        if options.local_epochs == 1:
+            reader.pass_over(["mu"], "with one local epoch")
+
+
+def _joined_model(reader: OptionReader) -> ModelSpec:
+    mode = f"--mode {reader.options.mode}"
+    if not reader.options.id_column:
+        raise InputError(f"{mode} needs --id-column.")
+    reader.refuse(
+        ["loss"],
+        f"{mode} fits the mse loss only. The others need each row's residual, and sharing those would show one party's "
+        "values to another.",
+    )
+    model = replace(read_model(reader), missing=reader.take("missing"))
+    if model.loss.family or reader.options.weights:
+        raise InputError(
+            f"{mode} takes no --family, --link or --weights. Each gives every row a weight that only one party knows, "
+            "and sharing those would show its values to another."
+        )
+    if model.formula.random:
+        raise InputError(RANDOM_EFFECTS_NEED)
+    if model.formula.offset:
+        raise InputError(f"{mode} takes no offset. Subtract it from the outcome, as in I(y - x).")
+    _without_imputation(reader, model)
+    if reader.options.strategy == EXACT:
+        reader.take("strategy")
+    reader.pass_over(["strategy"], f"with {mode}, which uses every site and has no rounds")
+    reader.pass_over(["skip_refusing_sites"], f"with {mode}, which needs every party")
+    if reader.options.secure != "on":
+        reader.pass_over(["secure"], f"with {mode}, which always masks its cross products")
+    return model
+
+
+def _of_joined_kinds(reader: OptionReader) -> dict[str, Any]:
+    return _of_every_kind(reader) | {"party_ids": reader.take("party_id"), "match_ids": reader.take("match_ids")}
+
+
+def _vertical(reader: OptionReader) -> Vertical:
+    model = replace(_with_intercept_and_penalty(reader, _joined_model(reader)), folds=reader.take("cv"))
+    model = _solved_at_once(reader, model, Vertical.title)
+    return Vertical(model=model, where=_where(reader), **_of_joined_kinds(reader))
+
+
+def _transfer(reader: OptionReader) -> Transfer:
+    mode = Transfer.title
+    reader.refuse(
+        ["formula"],
+        f"{mode} takes no --formula: the source and the learner each have a model. Use --target and --features.",
+    )
+    reader.refuse(
+        ["test_fraction"],
+        f"{mode} holds no rows out, so it cannot take --test-fraction. It validates by cross-validation.",
+    )
+    reader.refuse(
+        ["l1", "l2", "cv", "no_intercept"],
+        f"{mode} chooses its penalty and fits an intercept. Leave out --l1, --l2, --cv and --no-intercept.",
+    )
+    model = _solved_at_once(reader, _joined_model(reader), mode)
+    # Each party has a model of all the columns that it brings.
+    model = replace(model, formula=parse_formula(formula_text(reader.options.target, None)))
+    return Transfer(model=model, **reader.take_all("source", "features"), **_of_joined_kinds(reader))

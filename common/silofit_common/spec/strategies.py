@@ -1,0 +1,33 @@
+"""The strategies that train by rounds, with the options that each reads besides those that they all do."""
+
+from typing import NamedTuple
+
+
+class Strategy(NamedTuple):
+    title: str
+    options: tuple[str, ...]
+    needs_plain_sums: bool = False  # so the sites' updates cannot be combined by a median
+    takes_noise: bool = False
+
+
+_LOCAL_TRAINING = ("local_epochs", "batch_size", "backend")
+_SERVER_STEP = (*_LOCAL_TRAINING, "server_lr", "momentum")
+
+STRATEGIES = {
+    "fedavg": Strategy("FedAvg", _LOCAL_TRAINING, takes_noise=True),
+    "fedprox": Strategy("FedProx", (*_LOCAL_TRAINING, "mu"), takes_noise=True),
+    "fedsgd": Strategy("FedSGD", (), takes_noise=True),
+    "fedsvrg": Strategy("FedSVRG", _LOCAL_TRAINING, needs_plain_sums=True),
+    "fedavgm": Strategy("FedAvgM", _SERVER_STEP),
+    "fedadam": Strategy("FedAdam", _SERVER_STEP),
+    "fedyogi": Strategy("FedYogi", _SERVER_STEP),
+    "scaffold": Strategy("SCAFFOLD", (*_LOCAL_TRAINING, "server_lr"), needs_plain_sums=True),
+}
+EXACT = "exact"
+
+
+def strategy_title(name: str) -> str:
+    """A name that is not ours is that of a user's own Flower strategy."""
+    if name == EXACT:
+        return "Exact"
+    return STRATEGIES[name].title if name in STRATEGIES else "Custom"

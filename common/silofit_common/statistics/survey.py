@@ -1,0 +1,157 @@
+"""Requests that open a run, agree on its columns and its scaler, and close it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from silofit_common.design.selection import Cleaning, Levels, Selection
+from silofit_common.fields import Label
+from silofit_common.limits import MAX_COLUMNS
+from silofit_common.packet import Array, Blob, Count, Packet
+from silofit_common.results.sites import SiteRecord
+from silofit_common.statistics.request import PlanRequest, Request, Says, SentRequest, Sum
+
+# A "category" holds numbers that its file marks as levels. A "labelled" column has a word for each of its codes.
+ColumnKind = Literal["number", "text", "category", "labelled", "date", "empty"]
+CATEGORY_KINDS = ("text", "category", "labelled")
+ROW_COUNTS = Says("counts of rows and missing cells")
+_LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
+FINGERPRINT = Says("a fingerprint of the data", from_data=False)
+
+
+class Identity(Packet):
+    name: Annotated[Label, Says("the site's name", from_data=False)]
+
+
+class Identify(Request):
+    """For runtimes whose nodes have no names."""
+
+    route = "query.identify"
+    clear = Identity
+
+
+class Columns(Packet):
+    kinds: Annotated[dict[Label, ColumnKind], Field(max_length=MAX_COLUMNS), Says("column names and kinds")]
+    min_group: Annotated[Count, _LIMITS] = 0
+    min_rows_per_term: Annotated[float, _LIMITS] = 0
+
+
+class Opening(Request):
+    """The first request of a run, or of a run that resumes."""
+
+    secure: bool  # whether its sums will be masked
+    why_unmasked: Label = ""
+    meaning: Label = ""  # of its analysis, for a site that serves only an approved study
+    job: dict[Label, str] = Field(default={}, max_length=200)  # its options in words, for the audit log
+
+
+class Hello(Opening):
+    route = "query.hello"
+    clear = Columns
+    anchor: Label  # a column that must be there, which shows that the header was found
+    cleaning: Cleaning = Cleaning()
+    joined: bool = False
+    scoring: bool = False
+
+
+class ColumnNames(Packet):
+    names: Annotated[tuple[Label, ...], Field(max_length=MAX_COLUMNS), Says("column names")]
+    min_group: Annotated[Count, _LIMITS] = 0
+    min_honest_sites: Annotated[Count | None, _LIMITS] = None
+
+
+class PrivateHello(Opening):
+    """Opens a run with noise. Its answer depends on no row."""
+
+    route = "query.private_hello"
+    clear = ColumnNames
+    anchor: Label
+    columns: tuple[Label, ...] = Field(default=(), max_length=MAX_COLUMNS)  # an unreadable one fails before any cost
+    cost: float = Field(ge=0, le=1e6)  # of all that the run will still ask of one site
+
+
+class Declaration(Packet):
+    rows: Annotated[Count, ROW_COUNTS]
+    held_out: Annotated[Count, ROW_COUNTS]
+    dropped: Annotated[Count, ROW_COUNTS]
+    missing: Annotated[dict[Label, Count], ROW_COUNTS]
+    levels: Annotated[dict[Label, Levels], Says("the levels of each category")]
+    digest: Annotated[Label, FINGERPRINT]
+    filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
+    merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
+    unmatched_codes: Annotated[
+        tuple[Label, ...], Says("the job's codes and quoted values that match few or no cells")
+    ] = ()
+    labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
+    excluded: Annotated[Count, ROW_COUNTS] = 0
+    undefined: Annotated[dict[Label, Count], ROW_COUNTS] = {}
+    suppressed: Annotated[tuple[str, ...], ROW_COUNTS] = ()
+    min_count: Annotated[Count, _LIMITS] = 1
+
+
+# What a job will ask: one request of each kind that it makes, on a plan that has no terms yet.
+Manifest = Annotated[tuple[SentRequest, ...], Field(max_length=200)]
+
+
+class Declare(Request):
+    """A site judges the manifest before it answers, so that it refuses a job before it has sent any sum."""
+
+    route = "query.declare"
+    clear = Declaration
+
+    selection: Selection
+    manifest: Manifest = ()
+
+
+class Verify(Opening):
+    """Asked on resume. Every answer about selected rows carries their fingerprint, so this one is otherwise empty."""
+
+    route = "query.verify"
+    selection: Selection
+
+
+class Means(PlanRequest):
+    route = "query.means"
+
+    def sums(self) -> dict[str, Sum]:
+        each = Sum("a count and a sum for each term and the target", (len(self.plan.terms) + 1,))
+        selection = self.plan.selection
+        weighted = Sum(
+            "totals of the weights and the offset", (3 * bool(selection.row_weights or selection.has_offset),)
+        )
+        return {"counts": each, "totals": each, "weighted": weighted}
+
+
+class Spread(PlanRequest):
+    """Sums of deviations from the plan's fill values and target centre, which are the pooled means."""
+
+    route = "query.spread"
+
+    def sums(self) -> dict[str, Sum]:
+        each = Sum("a sum of deviations and of their squares for each term and the target", (len(self.plan.terms) + 1,))
+        return {"totals": each, "squares": each}
+
+
+class CountsBelow(PlanRequest):
+    route = "query.below"
+
+    thresholds: Array  # one row for each term that the scaler applies to
+
+    def sums(self) -> dict[str, Sum]:
+        return {"counts": Sum("counts of values below shared thresholds", self.thresholds.shape)}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.thresholds.ndim != 2 or len(self.thresholds) != sum(term.scaled for term in self.plan.terms):
+            raise ValueError("the thresholds do not fit the terms")
+        return self
+
+
+class Finish(Request):
+    route = "query.finish"
+
+    status: Literal[0, 1, 2]
+    message: str = ""
+    analysis: Label | None = None  # it ends this analysis of a study, and the site stays
+    model: Blob | None = None  # JSON, with no site's own figures
+    own: SiteRecord | None = None  # the figures of the site that gets this

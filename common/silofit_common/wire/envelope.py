@@ -1,0 +1,26 @@
+"""Packets inside a Flower Message: one ConfigRecord whose values are lists of bytes.
+
+A request has the parts `protocol`, `request`, `run` and, under masking, `group`. An answer has `fault`, or any of
+`clear`, `digest` and `sums`. Under masking `masked` takes the place of `sums`, and `key` brings the next key share.
+"""
+
+from flwr.app import Message
+
+from silofit_common.statistics.request import Request
+from silofit_common.wire import PROTOCOL
+from silofit_common.wire.flower import Parts, parts_in
+
+
+def request_parts(request: Request) -> Parts:
+    return {"protocol": [str(PROTOCOL).encode()], "request": request.pack()}
+
+
+def parts_of(message: Message) -> Parts:
+    """Raises ValueError if the message is not one of ours."""
+    if (parts := parts_in(message)) is None:
+        raise ValueError("the message holds no well-formed silofit record")
+    return parts
+
+
+def size_of(parts: Parts) -> int:
+    return sum(len(piece) for pieces in parts.values() for piece in pieces)

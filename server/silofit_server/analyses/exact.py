@@ -1,0 +1,140 @@
+"""An exact regression: the answer of the pooled rows, with its standard errors."""
+
+import numpy as np
+
+from silofit_common.console import Say
+from silofit_common.design.plan import INTERCEPT
+from silofit_common.errors import InputError
+from silofit_common.names import listing
+from silofit_common.results.model import ModelFile
+from silofit_common.results.sections import GlmRecord
+from silofit_common.spec.analyses import ExactRegression
+from silofit_common.statistics.evaluation import Varies
+from silofit_common.statistics.request import Request, Sums
+from silofit_server.analyses.by_site import by_site_requests, heterogeneity
+from silofit_server.analyses.model_file import record_exact_round
+from silofit_server.analyses.regression import Regression
+from silofit_server.analyses.shortfall import doubt_about_clusters
+from silofit_server.federation.federation import Stage
+from silofit_server.inference.bread import extra_errors, for_the_coefficients, rebased
+from silofit_server.inference.covariance import COVARIANCES, Covariance, Evidence
+from silofit_server.inference.glm import separated_terms
+from silofit_server.inference.linear import add_inference
+from silofit_server.session.fit import Fit
+from silofit_server.session.session import Session
+from silofit_server.solvers.least_squares import LeastSquares
+from silofit_server.solvers.lookup import SOLVERS
+from silofit_server.solvers.mixed import mixed_requests, with_random_effects
+from silofit_server.survey.survey import Survey
+
+
+class FitExactly(Regression[ExactRegression]):
+    @property
+    def solver(self) -> type[LeastSquares]:
+        return SOLVERS[self.analysis.model.loss.solver]
+
+    @property
+    def covariance(self) -> Covariance | None:
+        return COVARIANCES[self.analysis.errors] if self.analysis.errors else None
+
+    def fit_requests(self, outline: Fit) -> list[Request]:
+        by_site = by_site_requests(self.analysis, outline) if self.analysis.by_site else ()
+        return [*self.solver.asks(self.analysis.model, outline.plan), *by_site]
+
+    def fit(self, session: Session, survey: Survey) -> Fit:
+        session.federation.stage = Stage("the exact fit")
+        fit = self.solver(self.analysis.model, session.federation.ask, survey).fit()
+        if self.covariance and self.covariance.needs_leverage:
+            for request in self.solver.curvature_requests(fit):
+                fit = rebased(fit, for_the_coefficients(fit, session.federation.ask(request).sums))
+        return fit
+
+    def closing_requests(self, fit: Fit) -> list[Request]:
+        covariance = self.covariance
+        model = self.analysis.model
+        if covariance is None:
+            return []
+        requests = [*covariance.needs(fit), *self.solver.curvature_requests(fit)]
+        if model.site_effects and fit.loss.quadratic:  # for the test of equal slopes
+            requests += covariance.needs_to_compare_sites(fit.plan, fit.coefficients)
+        if not (model.site_effects or covariance.is_clustered):
+            requests.append(Varies(plan=fit.plan))
+        return requests
+
+    def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
+        plan = fit.plan
+        if fit.loss.known_dispersion and fit.basis:
+            squares = (survey.rows - fit.basis.rank) / plan.mean_weight
+        elif fit.loss.family:
+            squares = float(sums["pearson"]) / plan.mean_weight
+        elif plan.selection.row_weights and fit.loss.quadratic:
+            squares = float(sums["loss"])
+        else:
+            squares = float(sums["train"][1])
+        return Evidence(rows=survey.rows, loss=fit.loss, squares=squares, sums=sums)
+
+    def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
+        record_exact_round(session, self.analysis.model, survey, fit, float(sums["loss"]) / survey.rows)
+        separated = separated_terms(fit)
+        if separated and model.glm:
+            _name_separation(model, model.glm, separated, session.note)
+        if fit.extra_is_unbounded:
+            session.note(fit.likelihood.unbounded_note)
+        model.extra_errors = extra_errors(fit, sums)
+        sums = for_the_coefficients(fit, sums)
+        evidence = self.evidence(survey, fit, sums)
+        add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note, separated)
+        if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
+            session.note(doubt)
+        if self.analysis.by_site:
+            model.heterogeneity = heterogeneity(self.analysis, session, fit)
+
+
+class FitMixed(FitExactly):
+    """With random site effects. Its standard errors come with the fit."""
+
+    def fit_requests(self, outline: Fit) -> list[Request]:
+        return [*super().fit_requests(outline), *mixed_requests(outline)]
+
+    def fit(self, session: Session, survey: Survey) -> Fit:
+        if len(survey.sites) < 2:
+            raise InputError("Random site effects need at least two sites.")
+        return with_random_effects(self.analysis, session, survey, super().fit(session, survey))
+
+    def closing_requests(self, fit: Fit) -> list[Request]:
+        return []
+
+    def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
+        assert fit.basis
+        variance = fit.variance if fit.loss.quadratic else 1 / fit.plan.mean_weight
+        squares = (survey.rows - fit.basis.rank) * variance
+        # The fit's basis is already that of its information.
+        return Evidence(rows=survey.rows, loss=fit.loss, squares=squares, sums=sums | {"information": np.zeros(0)})
+
+
+def _name_separation(model: ModelFile, glm: GlmRecord, terms: list[str], note: Say) -> None:
+    named = listing(name for name in terms if name != INTERCEPT)
+    cure = "Merge levels, drop a term, or add --l2 0.01."
+    if glm.deviance < 1e-3:
+        raise InputError(
+            f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
+            for_sites="The outcome is completely separated, so no finite fit exists.",
+        )
+    references = [
+        f"{column}={level}"
+        for column, level in model.reference_levels.items()
+        if (others := {name for name, term in model.terms.items() if term.column == column and not term.built})
+        and others <= set(terms)
+    ]
+    if INTERCEPT in terms and references:  # every other level is compared with rows that have no finite estimate
+        note(
+            f"Warning: separation. At the reference level {listing(references)}, the outcome is always the same. So "
+            f"the coefficients of {named} have no finite estimate and get no standard error. Choose another "
+            "--reference, or merge levels."
+        )
+    else:
+        where = f"At some value of {named}" if INTERCEPT in terms else f"Where {named} applies"
+        note(
+            f"Warning: separation. {where}, the outcome is always the same. So that coefficient has "
+            f"no finite estimate and gets no standard error. {cure}"
+        )

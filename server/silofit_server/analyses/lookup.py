@@ -1,0 +1,41 @@
+"""The procedure for each kind of analysis. A new kind is looked up here, and nowhere else."""
+
+from silofit_common.errors import InputError
+from silofit_common.results.result import Result
+from silofit_common.spec.analyses import Analysis, Describe, ExactRegression, RegressionByRounds, Transfer, Vertical
+from silofit_common.spec.job import Job
+from silofit_server.analyses.describing import DescribeRows
+from silofit_server.analyses.exact import FitExactly, FitMixed
+from silofit_server.analyses.imputing import FitImputed
+from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoise, TrainWithNoise
+from silofit_server.analyses.procedure import Procedure
+from silofit_server.analyses.training import TrainByRounds
+from silofit_server.analyses.transfer import FitByTransfer
+from silofit_server.analyses.vertical import FitVertically
+
+
+def procedure_for(analysis: Analysis) -> Procedure[Result]:
+    match analysis:
+        case Describe():
+            return DescribeWithNoise(analysis, analysis.noise) if analysis.noise else DescribeRows(analysis)
+        case RegressionByRounds():
+            return TrainWithNoise(analysis, analysis.noise) if analysis.noise else TrainByRounds(analysis)
+        case ExactRegression() if analysis.noise:
+            return FitExactlyWithNoise(analysis, analysis.noise)
+        case ExactRegression() if analysis.imputations:
+            return FitImputed(analysis)
+        case ExactRegression():
+            return FitMixed(analysis) if analysis.model.formula.random else FitExactly(analysis)
+        case Vertical():
+            return FitVertically(analysis)
+        case Transfer():
+            return FitByTransfer(analysis)
+    raise InputError(f"{analysis.title} is no kind of analysis that this server can run.")
+
+
+def training_procedure(job: Job) -> TrainByRounds:
+    """For a Flower strategy of the user's own, which can only train by rounds."""
+    analysis = job.analysis
+    if not isinstance(analysis, RegressionByRounds) or analysis.noise:
+        raise InputError("A Flower strategy takes no epsilon, description, random effects, by_site or imputation.")
+    return TrainByRounds(analysis)

@@ -1,0 +1,59 @@
+"""From a fit to its model file, in the data's own units."""
+
+from typing import Any
+
+from silofit_common.names import level_order
+from silofit_common.results.terms import record_of
+from silofit_common.spec.analyses import ModelSpec
+from silofit_server.session.fit import Fit
+from silofit_server.session.session import Session
+from silofit_server.survey.survey import Survey, site_record
+
+
+def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
+    """What every kind of model holds before it is evaluated."""
+    plan = fit.plan
+    coefficients = plan.unrotated(fit.coefficients)
+    slopes = coefficients[plan.intercepts :] / plan.scale + 0.0
+    intercepts = coefficients[: plan.intercepts] + plan.target_centre - slopes @ plan.centre
+    shares = [survey.share([site]) for site in plan.sites] or [1.0] * plan.intercepts
+    declared = sorted(survey.declared.items(), key=lambda item: level_order(item[0]))
+    moments = zip(plan.terms, plan.fill.tolist(), survey.sd.tolist(), strict=True)
+    return session.facts | {
+        "target": plan.selection.target,
+        "link": fit.loss.link.name,
+        "intercept": float(intercepts @ shares),
+        "coefficients": {term.name: slope for term, slope in zip(plan.terms, slopes.tolist(), strict=True)},
+        "site_intercepts": dict(zip(plan.sites, intercepts.tolist(), strict=True)) if plan.sites else None,
+        "extra_parameters": dict(zip(fit.likelihood.extra, fit.likelihood.natural(fit.extra).tolist(), strict=True)),
+        "extra_errors": dict.fromkeys(fit.likelihood.extra),
+        "delta": fit.loss.scale,
+        "sites": {
+            site: site_record(each).model_copy(update={"rounds": fit.participation.get(site, 0)})
+            for site, each in declared
+        },
+        "rounds": fit.rounds,
+        "exchanges": session.federation.courier.exchanges,
+        "id_column": session.job.analysis.id_column,
+        "terms": {term.name: record_of(term, mean, sd) for term, mean, sd in moments},
+        "levels": {column: list(levels) for column, levels in plan.levels.items()},
+        "labels": {name: label for each in survey.declared.values() for name, label in each.labels.items()},
+        "reference_levels": survey.references,
+        "derived": plan.selection.trees,
+        "features": survey.features,
+        "knots": survey.knots,
+        "empty_cells": survey.empty_cells,
+        "groups": survey.groups,
+        "target_mean": survey.target_mean,
+        "target_sd": survey.target_sd,
+        "validation": fit.validation,
+        "random_effects": fit.random,
+    }
+
+
+def record_exact_round(session: Session, model: ModelSpec, survey: Survey, fit: Fit, loss: float) -> None:
+    """An exact fit is one round, however many exchanges it takes."""
+    if model.penalised:
+        chosen = fit.validation or model
+        loss += survey.penalty(fit.plan, chosen.l1, chosen.l2).value(fit.coefficients)
+    session.setup.store.record({"round": 1, "sites": session.federation.roster, "loss": loss})

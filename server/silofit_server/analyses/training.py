@@ -1,0 +1,43 @@
+"""A regression by rounds of training."""
+
+from silofit_common.results.model import ModelFile
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.evaluation import Gradient, Information
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request, Sums
+from silofit_server.analyses.regression import Regression
+from silofit_server.analyses.shortfall import distance_from_optimum
+from silofit_server.rounds import ALGORITHMS
+from silofit_server.rounds.loop import train_by_rounds
+from silofit_server.session.fit import Fit
+from silofit_server.session.session import Session
+from silofit_server.survey.survey import Survey
+
+WIDEST_JUDGED = 1400  # a wider Gram matrix would not fit in the evaluation's message
+APPROXIMATE = "these coefficients are approximate. --strategy exact gives the pooled ones, with standard errors"
+
+
+class TrainByRounds(Regression[RegressionByRounds]):
+    def fit_requests(self, outline: Fit) -> list[Request]:
+        return ALGORITHMS[self.analysis.strategy].asks(self.analysis, outline.plan)
+
+    def fit(self, session: Session, survey: Survey) -> Fit:
+        return train_by_rounds(ALGORITHMS[self.analysis.strategy](self.analysis, survey), session)
+
+    def closing_requests(self, fit: Fit) -> list[Request]:
+        """They show how far the rounds have come."""
+        if not fit.loss.smooth or fit.plan.width > WIDEST_JUDGED:
+            return []
+        curvature = Information(**fit.at_likelihood) if fit.loss.family else Gram(plan=fit.plan)
+        return [Gradient(**fit.at_loss), curvature]
+
+    def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
+        model.no_inference_reason = APPROXIMATE
+        if self.analysis.needs_each_update:  # a median of the sites does not aim at the pooled optimum
+            return
+        model.optimum_distance = distance_from_optimum(survey, fit, sums)
+        r2 = model.metrics.r2 if model.metrics else None
+        if r2 is not None and r2 < -0.01 and fit.loss.quadratic and self.analysis.model.intercept:
+            session.note(
+                "The model predicts worse than the target's mean would. Try more --rounds, or --strategy exact."
+            )

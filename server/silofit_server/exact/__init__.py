@@ -1,1 +1,0 @@
-"""The exact strategy: the pooled answer, from sums over every site."""

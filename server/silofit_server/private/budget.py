@@ -1,0 +1,89 @@
+"""The server's own account of a private run. Each site keeps the account that binds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from silofit_common.errors import RunError
+from silofit_common.maths.accounting import epsilon_of
+from silofit_common.results.sections import Privacy
+from silofit_common.spec.analyses import Noise
+from silofit_common.statistics.noisy import Noisy
+from silofit_common.statistics.request import Sums
+from silofit_server.federation.federation import AbsenceError
+from silofit_server.session.checkpoint import Spent
+from silofit_server.session.session import Session
+
+MOST_TRIES = 3  # of one sum
+
+
+class Released(NamedTuple):
+    sums: Sums
+    sd: float  # of the noise in each of them
+    sites: list[str]
+
+
+@dataclass
+class PrivacyBudget:
+    session: Session
+    noise: Noise
+    honest: int = 1
+
+    @property
+    def state(self) -> Spent:
+        return self.session.checkpoint.spent
+
+    @property
+    def dilution(self) -> float:
+        """The variance of a total's noise, beside the least that would do."""
+        return len(self.session.federation.roster) / self.honest
+
+    def left(self, site: str) -> float:
+        return max(self.noise.cost - self.state.costs.get(site, 0.0), 0.0)
+
+    def share(self, fraction: float) -> float:
+        """Of what every site has left. So a sum that a crash lost takes from the later ones."""
+        return self.checked(fraction * min(map(self.left, self.session.federation.roster)))
+
+    def checked(self, cost: float) -> float:
+        if cost < 1e-12 * self.noise.cost:
+            raise RunError(
+                "The job's ε was spent on a sum that an interruption lost. A new run, with --overwrite, spends "
+                "it again."
+            )
+        return cost
+
+    def ask(self, request: Noisy, sites: Sequence[str] | None = None, need: int | None = None) -> Released:
+        """Each attempt is entered first, since the sites charge for it whether or not it is completed."""
+        federation = self.session.federation
+        request = request.but(honest=self.honest)
+        tries = count(1)
+
+        def enter(group: Sequence[str]) -> None:
+            if next(tries) > MOST_TRIES:
+                raise AbsenceError(
+                    f"A noisy sum was lost {MOST_TRIES} times, and each try costs the sites ε. Mend the slow or absent "
+                    "site, or give a longer --round-timeout, and continue with --resume."
+                )
+            self.state.costs |= {site: self.state.costs.get(site, 0.0) + request.cost for site in group}
+            self.state.honest = max(self.state.honest, request.sharers(len(group) if federation.secure else 1))
+            self.session.save()
+
+        total = federation.ask(request, sites, need, before=enter)
+        sd = request.noise_sd(len(total.sites) if federation.secure else 1) * math.sqrt(len(total.sites))
+        return Released(total.sums, sd, total.sites)
+
+    def guarantee(self, rows: float) -> Privacy:
+        epsilon = epsilon_of(max(self.state.costs.values()), self.noise.delta)
+        if epsilon > (wanted := self.noise.epsilon) * (1 + 1e-6):
+            self.session.note(
+                f"Warning: a sum had to be repeated after a site dropped out, so ε is {epsilon:.3g}, and not "
+                f"{wanted:g}."
+            )
+        elif epsilon > wanted * (1 - 1e-6):
+            epsilon = wanted
+        return Privacy(
+            epsilon=epsilon, delta=self.noise.delta, honest_sites=self.state.honest, rows=max(round(rows), 0)
+        )

@@ -1,0 +1,85 @@
+"""A model's coefficients and its sites, as tables of text."""
+
+import math
+
+from silofit_common.figures import exp, number, p_value
+from silofit_common.results.model import ModelFile
+from silofit_common.results.record import TextTable
+from silofit_common.results.sites import Metrics, SiteRecord
+
+_WIDEST_T = 1e5
+
+
+def coefficient_table(model: ModelFile) -> TextTable:
+    lines = model.coefficient_lines()
+    ratio = model.loss.ratio
+    shown = exp if ratio else float
+    columns = {"term": [line.term for line in lines], "coefficient": [number(line.estimate, 6) for line in lines]}
+    if ratio:
+        columns[ratio] = [number(exp(line.estimate), 4) for line in lines]
+    if model.inference:
+        test = {
+            "std error": [number(line.error, 4) for line in lines],
+            "z" if math.isinf(model.test_df) else "t": [_statistic(line.t) for line in lines],
+            "p": [p_value(line.p) for line in lines],
+        }
+        ends = {
+            "95% low": ["" if line.low is None else number(shown(line.low), 4) for line in lines],
+            "95% high": ["" if line.high is None else number(shown(line.high), 4) for line in lines],
+        }
+        columns |= ends | test if ratio else test | ends  # the interval is the ratio's, and stands beside it
+        if model.inference.vif:
+            columns["VIF"] = [number(model.inference.vif.get(line.term), 3) for line in lines]
+    if model.held_by:
+        columns["held by"] = [model.held_by.get(line.term, "") for line in lines]
+    return TextTable(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
+
+
+def _statistic(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.2f}" if abs(value) < _WIDEST_T else f"{value:.1e}"
+
+
+def section_tables(model: ModelFile) -> list[TextTable]:
+    return [table for section in model.sections for table in section.tables()]
+
+
+def site_table(model: ModelFile) -> TextTable:
+    """Without the columns that are empty."""
+    if model.privacy:
+        return TextTable(["site", "rounds"], [[name, f"{site.rounds:,}"] for name, site in model.sites.items()])
+    headings = ["site", "rows", "dropped", "rounds", "RMSE", "MAE", "R²"]
+    headings += ["held-out rows", "held-out RMSE", "held-out MAE", "held-out R²"]
+    records = list(model.sites.items())
+    if not model.joined and len(records) > 1:
+        sites = model.sites.values()
+        everybody = SiteRecord(
+            rows=model.rows,
+            dropped=sum(site.dropped for site in sites),
+            suppressed=[count for site in sites for count in site.suppressed],
+            rounds=model.rounds,
+            metrics=model.metrics,
+            test_metrics=model.test_metrics,
+        )
+        records.append(("(all)", everybody))
+    lines = [
+        [
+            name,
+            f"{site.rows:,}",
+            "" if site.suppressed else f"{site.dropped:,}",
+            f"{site.rounds:,}" if model.rounds > 1 else "",
+            *_errors(site.metrics),
+            f"{site.test_metrics.rows:,}" if site.test_metrics else "",
+            *_errors(site.test_metrics),
+        ]
+        for name, site in records
+    ]
+    used = [place for place in range(len(headings)) if any(line[place] for line in lines)]
+    return TextTable([headings[place] for place in used], [[line[place] for place in used] for line in lines])
+
+
+def _errors(metrics: Metrics | None) -> list[str]:
+    if metrics is None:
+        return ["", "", ""]
+    return [number(metrics.rmse, 4), number(metrics.mae, 4), "" if metrics.r2 is None else f"{metrics.r2:.3f}"]

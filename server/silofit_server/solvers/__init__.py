@@ -1,0 +1,1 @@
+"""Exact fits: the answer of the pooled rows, from sums over every site."""

@@ -1,0 +1,111 @@
+"""Least squares from Gram matrices. Every exact fit starts with it, and for squared error it is the whole fit."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.errors import InputError
+from silofit_common.maths.triangles import symmetric
+from silofit_common.maths.whitening import find_basis
+from silofit_common.names import counted
+from silofit_common.results.sections import CrossValidation
+from silofit_common.spec.analyses import ModelSpec
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import NARROW_FROM
+from silofit_server.federation.totals import Ask
+from silofit_server.session.fit import Fit
+from silofit_server.solvers.cross_validation import least_squares, squared_error, validate_least_squares
+from silofit_server.survey.survey import Survey
+
+
+@dataclass
+class LeastSquares:
+    model: ModelSpec
+    ask: Ask
+    survey: Survey
+
+    @classmethod
+    def asks(cls, model: ModelSpec, plan: Plan) -> list[Request]:
+        """One request of each kind that `fit` makes."""
+        return [Gram(plan=plan, folds=cls._folds_of_gram(model))]
+
+    @classmethod
+    def curvature_requests(cls, fit: Fit) -> list[Request]:
+        """What standard errors need besides, where the Gram matrix cannot stand for the curvature at the fit."""
+        return []
+
+    @staticmethod
+    def _folds_of_gram(model: ModelSpec) -> int:
+        return model.folds if model.folds and model.loss.quadratic else 1
+
+    def grams(self, plan: Plan) -> tuple[Floats, Floats]:
+        """[Z y]'[Z y] for each fold, and each fold's rows."""
+        narrow = plan.width > NARROW_FROM and plan.rotation is None and 1e-4 < self.survey.target_size < 1e7
+        total = self.ask(Gram(plan=plan, folds=self._folds_of_gram(self.model), narrow=narrow))
+        return np.array([symmetric(each) for each in total["gram"]]), total["rows"]
+
+    def refine(self, fit: Fit, gram: Floats) -> Fit:
+        """From the least-squares fit to the model's own. `gram` is that fit's, over the row count."""
+        return fit
+
+    def fit(self) -> Fit:
+        model = self.model
+        survey = self.survey
+        plan = survey.standardised()
+        rows = survey.rows
+        check_enough_rows(model, plan, rows)
+        grams, counts = self.grams(plan)
+        basis = validation = None
+        if model.penalised:
+            gram = grams.sum(axis=0) / rows
+            coefficients, validation = penalised_least_squares(model, survey, plan, grams, counts)
+        else:
+            basis = find_basis(
+                grams[0] / rows,
+                column_sizes(survey, plan),
+                lambda rotation: self.grams(plan.but(rotation=rotation))[0][0] / rows,
+            )
+            plan = plan.but(rotation=basis.rotation)
+            gram = basis.gram
+            coefficients = basis.least_squares()
+        first = Fit(
+            plan=plan,
+            coefficients=coefficients,
+            likelihood=model.likelihood,
+            extra=model.likelihood.start(),
+            spread=squared_error(gram, coefficients) ** 0.5 if model.loss.of_residual else survey.target_sd,
+            rows=rows,
+            participation=dict.fromkeys(survey.sites, 1),
+            basis=basis,
+            validation=validation,
+        )
+        return self.refine(first, gram)
+
+
+def check_enough_rows(model: ModelSpec, plan: Plan, rows: int) -> None:
+    if plan.width > rows and not model.penalised:
+        raise InputError(
+            f"There are more terms ({plan.width}) than rows ({rows}), so no single fit is best. Add a penalty with "
+            "--l2, --l1 or --cv, or use fewer --features."
+        )
+    if model.folds and (rows < 2 * model.folds or not plan.terms):
+        raise InputError(
+            f"--cv {model.folds} needs a feature and {2 * model.folds} rows. There are {counted(rows, 'row')}."
+        )
+
+
+def column_sizes(survey: Survey, plan: Plan) -> Floats:
+    return np.concatenate([np.ones(plan.intercepts), np.hypot(survey.sd, plan.fill) / plan.scale])
+
+
+def penalised_least_squares(
+    model: ModelSpec, survey: Survey, plan: Plan, grams: Floats, counts: Floats
+) -> tuple[Floats, CrossValidation | None]:
+    penalty_of = partial(survey.penalty, plan)
+    validation = validate_least_squares(model, grams, counts, penalty_of) if len(grams) > 1 else None
+    chosen = validation or model
+    return least_squares(grams.sum(axis=0) / counts.sum(), penalty_of(chosen.l1, chosen.l2)), validation

@@ -1,0 +1,209 @@
+"""A study's output folder. Named analyses each have a folder in it. A single job's files lie in the folder itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import BaseModel, ValidationError
+
+from silofit_common.errors import InputError, SilofitError
+from silofit_common.files import read_text, refuse_finished_model, write_atomically
+from silofit_common.migrations.formats import STUDY_FORMAT, versioned
+from silofit_common.names import listing
+from silofit_common.results.loading import load_result
+from silofit_common.results.model import ModelFile
+from silofit_common.spec.job import Job
+from silofit_common.spec.study import UNNAMED, Study, check_name
+from silofit_server.federation.federation import AbsenceError
+from silofit_server.session.lock import FolderLock
+from silofit_server.session.store import STUDY_FILE, Store
+from silofit_server.study.outcome import StudyOutcome
+from silofit_server.study.run import RESUME_PATIENCE
+from silofit_server.study.sites import ConnectedSites
+
+
+class Folder(ABC):
+    """It holds the folder's lock until it is closed. With no path, nothing is written."""
+
+    noun: ClassVar[str]
+
+    def __init__(self, path: Path | None, study: Study) -> None:
+        self.path = path
+        self.study = study
+
+    @property
+    @abstractmethod
+    def roster(self) -> Sequence[str]:
+        """The sites of the run that is being resumed, if any."""
+
+    @abstractmethod
+    def store(self, name: str) -> Store: ...
+
+    @abstractmethod
+    def has_finished(self, sites_may_wait: bool) -> bool:
+        """Whether an earlier run of this very study left nothing to do. Sites on other machines may await its end."""
+
+    @abstractmethod
+    def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def earlier_outcome(self) -> StudyOutcome:
+        results = {name: load_result((self.path or Path()) / name) for name in self.study.analyses}
+        return StudyOutcome(self.study, results, was_finished=True)
+
+
+def open_folder(path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> Folder:
+    return (JobFolder if study.only_job else StudyFolder)(path, study, resume, overwrite)
+
+
+class JobFolder(Folder):
+    noun = "run"
+
+    def __init__(self, path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> None:
+        super().__init__(path, study)
+        self._store = Store(path, study.analyses[UNNAMED], resume, overwrite)
+
+    @property
+    def roster(self) -> Sequence[str]:
+        return self._store.checkpoint.invited
+
+    def store(self, name: str) -> Store:
+        return self._store
+
+    def has_finished(self, sites_may_wait: bool) -> bool:
+        checkpoint = self._store.checkpoint
+        return checkpoint.sites_told if sites_may_wait else checkpoint.finished
+
+    def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
+        result = connected.analyse(UNNAMED, self._store, start_of(self._store.job))
+        return StudyOutcome(self.study, {UNNAMED: result}, stores={UNNAMED: self._store})
+
+    def close(self) -> None:
+        self._store.close()
+
+
+class _State(BaseModel):
+    """study.json. Each analysis keeps its own state in its own folder."""
+
+    format: int = STUDY_FORMAT
+    sites: tuple[str, ...] = ()
+    finished: bool = False
+    begun: list[str] = []  # the analyses that this study has started, so that an older study's are not taken for them
+    failures: dict[str, str] = {}
+
+
+class StudyFolder(Folder):
+    noun = "study"
+
+    def __init__(self, path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> None:
+        super().__init__(path, study)
+        self._overwrite = overwrite
+        self._state = _State()
+        self._lock = FolderLock(path)
+        try:
+            if path is not None:
+                self._open(path, resume)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, path: Path, resume: bool) -> None:
+        if not self._overwrite:
+            refuse_finished_model(path)
+        if not (path / STUDY_FILE).exists():
+            return
+        if resume:
+            self._reopen(path / STUDY_FILE)
+        elif self._overwrite:
+            self._clear(path)
+        else:
+            raise InputError(f"{path} holds a study. Continue it with --resume, or start over with --overwrite.")
+
+    def _clear(self, path: Path) -> None:
+        """The results of an older study make way, those of analyses that this one lacks too."""
+        any_job = next(iter(self.study.analyses.values()))
+        with suppress(ValueError):
+            for name in _State.model_validate_json(read_text(path / STUDY_FILE)).begun:
+                with closing(Store(path / check_name(name), any_job, overwrite=True)) as old:
+                    old.set_aside()
+
+    def _reopen(self, file: Path) -> None:
+        try:
+            state = _State.model_validate(versioned(read_text(file), str(file), "study", STUDY_FORMAT))
+        except ValidationError:
+            raise InputError(f"{file} is damaged. Start over with --overwrite alone.") from None
+        if not (state.finished and self._overwrite):
+            self._state = state
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _save(self) -> None:
+        if self.path is not None:
+            write_atomically(self.path / STUDY_FILE, self._state.model_dump_json(indent=1).encode())
+
+    @property
+    def roster(self) -> Sequence[str]:
+        return self._state.sites
+
+    def store(self, name: str) -> Store:
+        begun = name in self._state.begun
+        store = Store(self.path and self.path / name, self.study.analyses[name], begun, self._overwrite and not begun)
+        if not begun:
+            store.set_aside()
+            self._state.begun.append(name)
+            self._save()
+        return store
+
+    def has_finished(self, sites_may_wait: bool) -> bool:
+        state = self._state
+        if not state.finished or state.failures or not set(self.study.analyses) <= set(state.begun):
+            return False
+        for name in self.study.analyses:
+            self.store(name).close()  # it refuses a job that has changed
+        return True
+
+    def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
+        """An analysis that fails is recorded, and the next one runs. Only sites that stay away end the study."""
+        self._gather(connected)
+        outcome = StudyOutcome(self.study)
+        for place, (name, job) in enumerate(self.study.analyses.items(), 1):
+            connected.progress.say(f"Analysis {place} of {len(self.study.analyses)}: {name}")
+            try:
+                start = start_of(job)
+                outcome.stores[name] = self.store(name)
+                outcome.results[name] = connected.analyse(name, outcome.stores[name], start)
+            except AbsenceError:
+                raise
+            except SilofitError as error:
+                outcome.failures[name] = error
+                connected.progress.say(f"Analysis '{name}' did not finish. {error}")
+        self._conclude(connected, outcome)
+        return outcome
+
+    def _gather(self, connected: ConnectedSites) -> None:
+        state = self._state
+        if state.sites and (connected.count != len(state.sites) or not set(connected.names) <= set(state.sites)):
+            raise InputError(f"Cannot resume with other sites. The study began with {listing(state.sites)}.")
+        connected.names = state.sites or connected.names
+        connected.gather(RESUME_PATIENCE if state.sites else None)
+        state.sites = connected.names
+        state.finished = False
+
+    def _conclude(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
+        if self.path is not None:
+            from silofit_server.report.study_page import study_files
+
+            for name, data in study_files(self.study, outcome.results, outcome.failures).items():
+                write_atomically(self.path / name, data)
+        if failure := outcome.error():
+            connected.end(failure.status, failure.for_sites or "")
+        else:
+            connected.end()
+        self._state.finished = True
+        self._state.failures = {name: str(error) for name, error in outcome.failures.items()}
+        self._save()

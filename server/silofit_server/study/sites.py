@@ -1,0 +1,51 @@
+"""Sites that stay connected while analyses follow each other: those of a study, or those that a notebook asks for."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from silofit_common.results.model import ModelFile
+from silofit_common.results.result import Result
+from silofit_common.statistics.survey import Finish
+from silofit_server.federation.courier import Courier
+from silofit_server.federation.federation import Federation
+from silofit_server.grids.base import NamedGrid
+from silofit_server.session.progress import Progress
+from silofit_server.session.session import Setup, Watch
+from silofit_server.session.store import Store
+from silofit_server.study.farewell import FAREWELL_SECONDS
+from silofit_server.study.run import run
+
+
+@dataclass
+class ConnectedSites:
+    grid: NamedGrid
+    count: int
+    names: tuple[str, ...] = ()
+    wait: float = 3600.0
+    progress: Progress = field(default_factory=Progress)
+    stragglers: float = 0.0  # simulated, for `silofit compare`
+    watch: Watch | None = None
+
+    def gather(self, patience: float | None = None) -> None:
+        federation = Federation(Courier(self.grid, FAREWELL_SECONDS), self.wait, self.progress.say)
+        self.names = tuple(federation.gather(self.count, self.names, patience))
+
+    def analyse(self, name: str, store: Store, start: ModelFile | None = None) -> Result:
+        """After an analysis without a name, the sites leave."""
+        setup = Setup(
+            store=store,
+            sites=self.count,
+            names=self.names,
+            wait=self.wait,
+            start=start,
+            progress=self.progress,
+            stragglers=self.stragglers,
+            watch=self.watch,
+            analysis=name or None,
+        )
+        return run(self.grid, setup)
+
+    def end(self, status: Literal[0, 1, 2] = 0, message: str = "") -> None:
+        """Let the sites go."""
+        courier = Courier(self.grid, FAREWELL_SECONDS)
+        courier.exchange(dict.fromkeys(courier.present(), Finish(status=status, message=message)))

@@ -1,0 +1,69 @@
+"""`silofit check`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit.cli.connecting import insecure_option, kit_from, kit_option, site_policy_option, table_options
+from silofit_common.console import printable
+from silofit_common.errors import InputError
+from silofit_common.names import listing, site_name
+
+
+@click.command(short_help="Show how a site's file is read, and test the connection.")
+@table_options
+@site_policy_option
+@click.option("--server", "address", metavar="HOST:PORT", help="Also test the connection to this server.")
+@kit_option
+@insecure_option
+@click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@click.option("--study", type=shared.PATH, metavar="TOML", help="Show all that this study would release.")
+@click.option("--sites", type=click.IntRange(1), metavar="K", help="The sites in the run, which decides on masking.")
+@shared.job_options
+@shared.read_options
+def check(file: Path | None, address: str | None, **options: Any) -> None:
+    """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
+    from silofit.deploy.checking import describe_table
+    from silofit.deploy.rehearsal import Rehearsal
+    from silofit_client.gate.policy import Policy
+    from silofit_client.settings import memory_of, source_of
+    from silofit_client.site import Site
+    from silofit_client.tables.cures import cleaned
+    from silofit_common.console import stay_quiet
+    from silofit_common.spec.job import make_job
+
+    if options["study"] and options["config"]:
+        raise InputError("Give --study or --config, not both.")
+    options["config"] = options["config"] or options["study"]
+    has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case"}
+    study = shared.study_from(options) if has_job else None
+    job = (
+        next(iter(study.analyses.values()))
+        if study
+        else make_job(None, target="any", **shared.given_job_options(options))
+    )
+    source = source_of(file, options["database"], options["query"], shared.reading_from(options))
+    policy = Policy.load(options["policy"])
+    memory = memory_of(options["memory"])
+    table = (site := Site(name="", source=source, memory_limit=memory, say=stay_quiet)).head()
+    cleaning = job.analysis.cleaning
+    parts = (cleaned(part, cleaning) for part in site.parts()) if site.is_large else None
+    click.echo(printable(describe_table(cleaned(table, cleaning), policy, parts)))
+    if source.options.dictionary:
+        for part in site.parts() if site.is_large else [table]:
+            source.clean(part, cleaning)
+        click.echo("\nThe file fits the dictionary.")
+    kit = kit_from(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
+    name = kit.name if kit else site_name(options["name"] or source.stem or "site")
+    if address:
+        from silofit_client.runtime.connection import Dial, probe
+
+        probe(Dial(address, name, kit))
+        click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
+    if study:
+        text, failed = Rehearsal(source, policy, name, options["sites"], memory).study(study)
+        click.echo(printable("\n" + text))
+        if failed:
+            raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")

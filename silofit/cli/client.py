@@ -1,0 +1,102 @@
+"""`silofit client`"""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit.cli.connecting import (
+    insecure_option,
+    keepalive_option,
+    kit_from,
+    kit_option,
+    site_policy_option,
+    table_options,
+    wait_option,
+)
+from silofit.launch import process
+from silofit_common.console import say
+from silofit_common.errors import InputError
+from silofit_common.names import counted, site_name
+from silofit_common.wire.transport import split_address
+
+PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be going on
+
+
+@click.command(short_help="Serve one site's table to a run.")
+@table_options
+@click.option("--server", "address", required=True, metavar="HOST:PORT", help="The server to dial.")
+@kit_option
+@insecure_option
+@click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
+@site_policy_option
+@click.option("--study", type=shared.PATH, metavar="TOML", help="Serve this study, and refuse anything else.")
+@click.option("--audit", type=shared.PATH, metavar="FILE", help="Append a line here for each request and its answer.")
+@shared.out_option(required=False, text="A folder that receives the model.")
+@shared.overwrite_option
+@click.option("--predictions", type=shared.PATH, metavar="CSV", help="Where the label holder receives joint scores.")
+@click.option("--keep-serving", is_flag=True, help="Serve run after run, and read FILE anew for each.")
+@click.option(
+    "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing in that column here. Repeatable."
+)
+@click.option(
+    "--backend", type=click.Choice(["auto", "numpy", "numba", "torch"]), default="auto", help="Overrides the job's."
+)
+@click.option("--device", default="cpu", show_default=True, help="For the torch backend, such as cuda.")
+@wait_option
+@keepalive_option
+@shared.recode_option
+@shared.read_options
+def client(file: Path | None, address: str, **options: Any) -> int:
+    """Join a run as one site. The exit status is the run's."""
+    from silofit_client.runtime.connection import Dial
+    from silofit_client.runtime.serving import serve_one_run
+    from silofit_client.settings import SiteSettings, memory_of
+    from silofit_common.design.selection import Cleaning
+    from silofit_common.fields import by_column
+
+    if process.is_command:
+        process.settle_arrow()
+    split_address(address)
+    kit_from(options["kit"], options["insecure"], site=True)
+    own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}
+    gate = SiteSettings.model_validate(options | own).open()
+    site = gate.site
+    if options["name"] and site_name(options["name"]) != site.name:
+        raise InputError(f"A site's name is its certificate's, which is '{site.name}'. Leave out --name.")
+    if file and site.predictions and site.predictions.resolve() == file.resolve():
+        raise InputError("--predictions would replace the site's own table. Choose another file.")
+    for column, codes in by_column(site.na).items():
+        cells = sum(int(site.head()[column].holding(code).sum()) for code in codes)
+        say(
+            f"--na matches {counted(cells, 'cell')} of column "
+            f"'{site.head()[column].name}'{' at its start' * site.is_large}."
+        )
+    site.source.clean(site.head(), Cleaning(), site.na)
+    for doubt in gate.policy.doubts(site.head()):  # a file that cannot be read fails here, not after the wait
+        say(doubt)
+    if gate.policy.guards and gate.policy.ledger:
+        with gate.ledger.transaction():
+            pass  # one that cannot be used fails here too
+    gate.private.budget.entries()
+    if gate.audit:
+        gate.audit.parent.mkdir(parents=True, exist_ok=True)
+        gate.audit.touch()
+    dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"], options["keep_serving"])
+    while True:
+        if options["keep_serving"]:
+            site.forget()
+        if options["study"]:
+            from silofit.deploy.approving import approval_of
+            from silofit_common.spec.study import read_study
+
+            gate.approval = approval_of(read_study(options["study"]), site)
+        finished = serve_one_run(gate, dial, say)
+        say(f"error: The run failed. {finished.message}" if finished.status else "The run has finished.")
+        if not options["keep_serving"]:
+            return finished.status
+        dial = replace(dial, wait=0)
+        time.sleep(PAUSE_AFTER_FAILURE if finished.status else 0)

@@ -1,0 +1,86 @@
+"""`silofit predict`"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit_common.console import printable, say
+from silofit_common.errors import InputError
+from silofit_common.fields import by_column
+from silofit_common.files import csv_text
+
+
+@click.command(short_help="Score the rows of one or more files.")
+@click.argument("model_path", metavar="MODEL", type=shared.PATH)
+@click.argument("files", nargs=-1, required=True, type=shared.PATH)
+@click.option("--site", metavar="NAME", help="Use this site's intercept, for a model with site effects.")
+@click.option(
+    "--interval", type=float, is_flag=False, flag_value=0.95, metavar="[LEVEL]", help="Add prediction intervals (0.95)."
+)
+@click.option(
+    "--confidence",
+    type=float,
+    is_flag=False,
+    flag_value=0.95,
+    metavar="[LEVEL]",
+    help="Or intervals for the fitted values.",
+)
+@click.option(
+    "--where", metavar="CONDITION", help="Score only the rows that meet this. The job's filter does not apply."
+)
+@click.option(
+    "--out",
+    type=shared.PATH,
+    metavar="FILE",
+    help="CSV, or by its ending TSV, .gz or Parquet. Default: standard output.",
+)
+@click.option(
+    "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing, besides the job's. Repeatable."
+)
+@click.option(
+    "--match-ids", type=click.Choice(["strict", "loose"]), help="For a vertical model. Default: as it was fitted."
+)
+@shared.recode_option
+@shared.read_options
+def predict(
+    model_path: Path,
+    files: tuple[Path, ...],
+    site: str | None,
+    interval: float | None,
+    out: Path | None,
+    **options: Any,
+) -> None:
+    """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
+    from silofit.predict.prediction import Scorer, scored_rows
+    from silofit.predict.streaming import scored_batches, streams, write_batches, write_text
+    from silofit.predict.writing import write_scores
+    from silofit_client.tables.reading import Source
+    from silofit_common.results.loading import load_model
+
+    if out and out.resolve() in (path.resolve() for path in (model_path, *files)):
+        raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
+    model = load_model(model_path)
+    by_column(options["na"])  # refuses a code that is not COLUMN=VALUE
+    model.job |= {
+        "na": [*model.options.na, *options["na"]],
+        "match_ids": options["match_ids"] or model.options.match_ids,
+    }
+    if interval is not None and options["confidence"] is not None:
+        raise InputError("Give --interval or --confidence, not both.")
+    level, kind = (interval, "prediction") if interval is not None else (options["confidence"], "confidence")
+    sources = [Source(file, shared.reading_from(options)) for file in files]
+    for doubt in (scorer := Scorer(model, site, level, kind, options["where"])).doubts():
+        say(doubt)
+    if streams(model, sources) and (out or not sys.stdout.isatty()):
+        batches = scored_batches(model, sources, scorer, say)
+        return write_batches(out, batches) if out else write_text(sys.stdout.buffer, batches)
+    rows = scored_rows(model, sources, scorer, say)
+    if out:
+        write_scores(out, rows)
+    else:
+        text = csv_text(rows)
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    return None

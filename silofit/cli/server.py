@@ -1,0 +1,83 @@
+"""`silofit server`"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit.cli.connecting import insecure_option, keepalive_option, kit_from, kit_option, wait_option
+from silofit.cli.showing import show_study
+from silofit_common.console import say
+from silofit_common.errors import InputError
+from silofit_common.limits import MAX_SITES
+from silofit_common.names import site_name
+from silofit_common.wire.transport import split_address
+
+
+@click.command(short_help="Coordinate a run. The sites dial in.")
+@click.option("--listen", required=True, metavar="HOST:PORT", help="Such as 0.0.0.0:7443.")
+@click.option("--sites", "count", type=click.IntRange(1), metavar="K", help="Start once this many sites have joined.")
+@click.option(
+    "--site", "names", multiple=True, metavar="NAME", help="Or admit only these sites, and wait for each. Repeatable."
+)
+@kit_option
+@insecure_option
+@shared.out_option(required=False)
+@shared.resume_option
+@shared.overwrite_option
+@wait_option
+@keepalive_option
+@click.option(
+    "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
+)
+@shared.job_options
+def server(
+    listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
+) -> None:
+    """Wait for the sites, run the job, and write the model."""
+    from silofit.launch.local import starting_model
+    from silofit_common.results.loading import load_model
+    from silofit_server.grids.grpc_grid import GrpcGrid
+    from silofit_server.session.progress import on_standard_error
+    from silofit_server.study.folders import open_folder
+    from silofit_server.study.run import run, scoring_setup
+    from silofit_server.study.sites import ConnectedSites
+
+    split_address(listen)
+    names = tuple(dict.fromkeys(map(site_name, names)))
+    progress = on_standard_error()
+    if max(count or 0, len(names)) > MAX_SITES:
+        raise InputError(f"A run takes at most {MAX_SITES:,} sites.")
+    kit = kit_from(options["kit"], options["insecure"], site=False)
+
+    @contextmanager
+    def listening(roster: Sequence[str]) -> Iterator[GrpcGrid]:
+        with GrpcGrid(listen, kit, roster or None, options["keepalive"], progress.say) as grid:
+            say(
+                f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}."
+            )
+            yield grid
+
+    if options["score"]:
+        setup = scoring_setup(load_model(options["score"]), count, names, wait, progress)
+        with listening(setup.names) as grid:
+            run(grid, setup)
+        return
+
+    study = shared.study_from(options)
+    if not (count or names) or (count and names and count != len(names)):
+        raise InputError("Give either --sites K, or a --site NAME for each site.")
+    if out is None:
+        raise InputError("Give --out DIR, the folder for the model.")
+    if any(job.analysis.lacks_source for job in study.analyses.values()):
+        raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
+    with closing(open_folder(out, study, options["resume"], options["overwrite"])) as folder:
+        if folder.has_finished(sites_may_wait=True):
+            say(f"The {folder.noun} in {out} has already finished.")
+            return
+        with listening(folder.roster or names) as grid:
+            outcome = folder.run(ConnectedSites(grid, count or len(names), names, wait, progress), starting_model)
+    show_study(outcome, out)

@@ -1,0 +1,80 @@
+"""The settings of a comparison: every combination of the listed options."""
+
+import itertools
+import runpy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from silofit_common.errors import InputError
+from silofit_common.files import read_toml
+from silofit_common.names import as_number
+from silofit_common.spec.job import Job, make_job
+
+# The options that take lists, with their short names in a label.
+LISTED = {
+    "strategy": "", "loss": "", "fraction": "C=", "local_epochs": "E=", "batch_size": "B=", "mu": "μ=", "lr": "η=",
+    "rounds": "T=", "delta": "δ=", "l1": "l1=", "l2": "l2=", "scaling": "", "server_lr": "server η=", "momentum": "β=",
+    "aggregate": "", "sampling": "", "stragglers": "stragglers=",
+}  # fmt: skip
+OBJECTIVE = ("loss", "delta", "l1", "l2", "scaling")
+MOST_SETTINGS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    label: str
+    objective: str  # the part of the label that the pooled fit depends on
+    job: Job
+    stragglers: float
+    own: Callable[[], Any] | None = None  # makes the user's Flower strategy, which then runs instead of the job's
+
+
+def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: str) -> list[Setting]:
+    given = (read_toml(config) if config else {}) | dict(options) | {"stragglers": stragglers}
+    lists = {
+        n: given[n] if isinstance(given[n], list) else [v.strip() for v in str(given[n]).split(",")]
+        for n in LISTED
+        if n in given
+    }
+    fixed = {name: value for name, value in given.items() if name not in LISTED}
+    settings = dict[str, Setting]()
+    for values in itertools.product(*lists.values()):
+        setting = _setting(fixed, dict(zip(lists, values, strict=True)), {n for n in lists if len(lists[n]) > 1})
+        settings[setting.label] = setting
+        if len(settings) > MOST_SETTINGS:
+            raise InputError(f"The lists make more than the limit of {MOST_SETTINGS} settings.")
+    return list(settings.values())
+
+
+def _setting(fixed: dict[str, Any], chosen: dict[str, Any], varied: set[str]) -> Setting:
+    """An option that this strategy does not read is dropped, so that it makes no copies of the setting."""
+    if (share := as_number(str(chosen["stragglers"]))) is None or not 0 <= share < 1:
+        raise InputError("--stragglers takes shares from 0 to below 1, such as 0,0.5,0.9.")
+    own = str(chosen.pop("strategy")) if ":" in str(chosen.get("strategy")) else ""
+    plain = make_job(None, **fixed | {name: chosen[name] for name in chosen.keys() - {"stragglers", "aggregate"}})
+    if plain.analysis.joined:
+        raise InputError("compare is for horizontal runs.")
+    unused = set(plain.unused) - {"scaling"}
+    unused |= {"stragglers"} if own or "local_epochs" in unused else set()
+    chosen = {name: value for name, value in chosen.items() if name not in unused}
+    parts = {name: f"{LISTED[name]}{value}" for name, value in chosen.items() if name in varied - {"strategy"}}
+    return Setting(
+        label=" ".join([own.rpartition(":")[2] or plain.options.strategy, *parts.values()]),
+        objective="".join(f" {part}" for name, part in parts.items() if name in OBJECTIVE),
+        stragglers=share if chosen.pop("stragglers", None) else 0.0,
+        job=make_job(None, **fixed | chosen),
+        own=_factory(own) if own else None,
+    )
+
+
+def _factory(text: str) -> Callable[[], Any]:
+    """FILE.py:NAME or MODULE:NAME, of a class or a function that needs no arguments."""
+    place, _, name = text.rpartition(":")
+    try:
+        found: Callable[[], Any] = runpy.run_path(place)[name] if place.endswith(".py") else resolve_name(text)
+    except (OSError, ImportError, AttributeError, KeyError, ValueError) as error:
+        raise InputError(f"--strategy {text} cannot be loaded ({type(error).__name__}: {error}).") from None
+    return found

@@ -1,0 +1,136 @@
+"""A fitted model, as Python users meet it."""
+
+import itertools
+from collections.abc import Mapping
+from html import escape
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from silofit.predict import prediction
+from silofit.predict.contrasts import Contrast, Hypothesis, contrast
+from silofit.predict.frames import data_frame
+from silofit_client.tables.reading import Source
+from silofit_common.arrays import Floats
+from silofit_common.results import fitted
+from silofit_common.results.chosen_values import design_at
+from silofit_common.results.loading import MODEL_KINDS, load_model
+from silofit_common.results.model import ModelFile
+from silofit_server.report.sentences import facts, headline
+from silofit_server.report.sheets import coefficient_rows
+from silofit_server.report.summary import summary_text
+from silofit_server.report.tables import coefficient_table
+
+_KEYS_OF_ANY_KIND = {name for kind in MODEL_KINDS.values() for name in kind.model_fields}
+
+
+class Model:
+    """Its attributes are the keys of model.json. One that belongs to another kind of model is None.
+
+    In its methods, `data` is a path or a data frame, or a list of them.
+    """
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        """Read a model.json, or the one in a run's folder."""
+        return cls(load_model(path))
+
+    def save(self, path: Path | str) -> None:
+        self.file.save(path)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "file" or name.startswith("_"):  # as while it is copied
+            raise AttributeError(name)
+        if name in self.file.extra_parameters:
+            return self.file.extra_parameters[name]
+        return getattr(self.file, name, None) if name in _KEYS_OF_ANY_KIND else getattr(self.file, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_KEYS_OF_ANY_KIND, *self.file.extra_parameters]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self.file == other.file
+
+    def design(self, data: Any) -> Floats:
+        """A column for each coefficient, and then any offset. A row that cannot be scored holds NaN."""
+        sources = [Source(each) for each in (data if isinstance(data, list | tuple) else [data])]
+        tables = prediction.tables_for(self.file, sources)
+        return np.vstack([prediction.terms_of(self.file, table, prediction.warn) for table in tables])
+
+    def predict(self, data: Any, site: str | None = None) -> Floats:
+        """One prediction for each row: NaN, with a warning, where it cannot be scored."""
+        return fitted.predict(self.file, self.design(data), site)
+
+    def predict_interval(
+        self, data: Any, level: float = 0.95, site: str | None = None, kind: str = "prediction"
+    ) -> tuple[Floats, Floats]:
+        """The lower and upper ends: of a new row, or with `kind="confidence"` of the fitted value."""
+        return fitted.interval(self.file, self.design(data), level, site, kind)
+
+    def predict_at(
+        self,
+        values: Mapping[str, Any] | None = None,
+        /,
+        *,
+        level: float = 0.95,
+        site: str | None = None,
+        kind: str = "confidence",
+        **named: Any,
+    ) -> Any:
+        """A data frame of predictions with intervals, at every combination of the values.
+
+        Other features stay at their means or reference levels.
+        """
+        given = {name: np.atleast_1d(each).tolist() for name, each in {**(values or {}), **named}.items()}
+        rows = list(itertools.product(*given.values()))
+        grid = {name: [row[index] for row in rows] for index, name in enumerate(given)}
+        design = design_at(self.file, grid)
+        lower, upper = fitted.interval(self.file, design, level, site, kind)
+        return data_frame(
+            grid | {"prediction": fitted.predict(self.file, design, site), "lower": lower, "upper": upper}
+        )
+
+    def test(self, *hypotheses: Hypothesis, level: float = 0.95) -> Contrast:
+        """A Wald test of "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or of several at once."""
+        return contrast(self.file, hypotheses, level)
+
+    def table(self) -> Any:
+        """coefficients.csv as a data frame."""
+        headings, *lines = coefficient_rows(self.file)
+        return data_frame(lines, columns=headings).set_index("term").astype(float)
+
+    def summary(self) -> str:
+        return summary_text(self.file)
+
+    def to_torch(self, site: str | None = None) -> Any:
+        """A float64 `torch.nn.Linear` whose input is `design(data)`. For a family, its link's inverse follows."""
+        from silofit.predict.exports import to_torch
+
+        return to_torch(self.file, site)
+
+    def to_sklearn(self, site: str | None = None) -> Any:
+        """A fitted scikit-learn Pipeline whose input is a data frame."""
+        from silofit.predict.exports import to_sklearn
+
+        return to_sklearn(self.file, site, self.design)
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def __repr__(self) -> str:
+        return f"<silofit.Model: {headline(self.file)}>"
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        headings, lines, _ = coefficient_table(self.file)
+        body = row(headings, "th") + "".join(row(line, "td") for line in lines)
+        below = "<br>".join(escape(fact) for fact in (*facts(self.file), *self.file.notes))
+        table = f"<table><caption>{escape(headline(self.file))}</caption>{body}</table>"
+        # The classes keep a notebook from reading a name such as $x^$ as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{below}</p></div>'

@@ -1,0 +1,228 @@
+"""Scoring tables on one machine. Files are read just as a site reads them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from silofit_client.rows.cells import RowCells, unknown_levels
+from silofit_client.rows.derived import TableInputs, column_of, meeting
+from silofit_client.rows.ids import comparable_ids, distinct_ids
+from silofit_client.tables.column import flags
+from silofit_client.tables.options import MISSING_MARKERS
+from silofit_client.tables.reading import Source
+from silofit_client.tables.table import Table
+from silofit_common.arrays import Flags, Floats
+from silofit_common.console import Say
+from silofit_common.design.selection import OFFSET, Cleaning
+from silofit_common.errors import InputError
+from silofit_common.fields import by_column
+from silofit_common.formula.expressions import parse_condition
+from silofit_common.names import as_number, counted, key, listing, spell
+from silofit_common.results.fitted import interval, predict
+from silofit_common.results.model import ModelFile
+from silofit_common.results.stored_design import in_empty_cells, plan_of
+from silofit_common.statistics.request import local_faults
+
+FAR_SDS = 100
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)
+
+
+def with_known_markers(model: ModelFile, source: Source) -> Source:
+    """A marker that the model knows as a level is one."""
+    known = (level for levels in model.levels.values() for level in levels if level.lower() in (*MISSING_MARKERS, "."))
+    return replace(source, options=replace(source.options, not_missing=(*source.options.not_missing, *known)))
+
+
+def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
+    """A table as the model's own sites saw theirs."""
+    source = with_known_markers(model, source)
+    return source.clean(source.read(verbatim), Cleaning.of(model.options))
+
+
+def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
+    """The tables one after another, or for a vertical model joined by id onto the rows of the first."""
+    if not model.needs_every_party or len(sources) == 1:
+        return [read_for(model, source) for source in sources]
+    names = [str(model.id_column), *(each[-1] for each in by_column(model.options.party_id).values())]
+    matching = model.options.match_ids
+    joined, *others = (read_for(model, source, names) for source in sources)
+
+    def id_of(table: Table) -> str:
+        return next((name for name in names if name in table), names[0])
+
+    ids = comparable_ids(joined, id_of(joined), matching)
+    unmatched = np.zeros(len(joined), bool)
+    for other in others:
+        with local_faults(other.origin):
+            found = pc.index_in(ids, distinct_ids(other, id_of(other), matching), skip_nulls=True)
+        rows = found.fill_null(0).to_numpy()
+        absent = flags(found.is_null())
+        columns = {name: column.take(rows).with_value(absent, "") for name, column in other.columns.items()}
+        joined = replace(joined, columns=columns | joined.columns)
+        unmatched = unmatched | absent
+    cure = " Ids are compared as text, so 007 is not 7, unless you give --match-ids loose." * (matching == "strict")
+    if unmatched.all():
+        raise InputError(f"No id of {joined.origin} is in all the other files.{cure}")
+    notes = [f"{joined.origin}: {counted(int(unmatched.sum()), 'id')} cannot be found in the other files.{cure}"]
+    return [replace(joined, unmatched=unmatched, notes=(*joined.notes, *notes * bool(unmatched.any())))]
+
+
+def terms_of(
+    model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False, counts: Counter[str] | None = None
+) -> Floats:
+    """With `counts`, what is wrong with some rows is added up there, instead of said."""
+
+    def tell(rows: Any, trouble: str) -> None:
+        if counts is None:
+            say(f"{table.origin}: {counted(int(rows), 'row')} {trouble}")
+        else:
+            counts[trouble] += int(rows)
+
+    if model.needs_every_party and (absent := [name for name in model.columns if name not in table]):
+        raise InputError(
+            f"No file has the column '{absent[0]}'. This model needs a file from each of {listing(model.sites)}."
+        )
+    plan = plan_of(model)
+    inputs = TableInputs(table, whole=False)
+    selection = plan.selection
+    with local_faults(table.origin):
+        gaps = {name: table[name].is_missing for name in model.columns}
+        columns = {
+            name: column_of(inputs, selection, name)
+            for name in (*selection.features, *selection.trees.keys() & {OFFSET})
+        }
+    terms = plan.block(RowCells(columns, np.arange(len(table))))
+    lacking = np.zeros(len(table), bool)
+    undefined = {}
+    for name, column in columns.items():
+        absent = np.any([gaps[source] for source in selection.sources_of(name)], axis=0)
+        lacking |= column.is_missing & absent & (selection.missing == "drop" or name == OFFSET)
+        if (where := column.is_missing & ~absent).any():
+            undefined[name] = where
+    if selection.has_offset:
+        terms = np.column_stack([terms, columns[OFFSET].numbers])
+    terms[lacking] = np.nan
+    if count := int(lacking.sum()):
+        causes = listing(name for name, each in gaps.items() if each.any())
+        tell(count, f"cannot be scored for a missing value in {causes}.")
+    for name, where in undefined.items():
+        terms[where] = np.nan
+        tell(int(where.sum()), f"cannot be scored, because {name} is undefined.")
+    for values, (name, term) in zip(terms.T, model.terms.items(), strict=False):
+        if (
+            term.sd
+            and term.level is None
+            and not term.built
+            and (far := np.count_nonzero(np.abs(values - term.mean) > FAR_SDS * term.sd))
+        ):
+            tell(int(far), f"with '{name}' over {FAR_SDS} sds from its mean. Is it a missing code?")
+    if (
+        not unseen_as_reference
+        and (empty := in_empty_cells(model, RowCells(columns, np.arange(len(table))), columns)).any()
+    ):
+        terms[empty] = np.nan
+        tell(int(empty.sum()), f"cannot be scored: no training row was in {listing(model.empty_cells)}.")
+    if table.unmatched is not None:
+        terms[table.unmatched] = np.nan
+    for name in () if unseen_as_reference else sorted(columns.keys() & model.levels.keys()):
+        if (unseen := unknown_levels(columns[name], model.levels[name])).any():
+            terms[unseen] = np.nan
+            tell(
+                int(unseen.sum()),
+                f"cannot be scored, because column "
+                f"'{name}' has a level that "
+                f"training never saw, such as '{columns[name].cell(int(unseen.argmax()))}'. It knows "
+                f"{listing(model.levels[name])}.",
+            )
+    return terms
+
+
+def cells_of(source: Source) -> dict[str, list[str]]:
+    """A table's cells for writing out: as they were, but with decimal commas and the like in plain form."""
+    source = replace(source, options=replace(source.options, recode=(), multiply=()))
+    table = source.read()
+    verbatim = source.read(table.names)
+    cells = {}
+    for name, column in table.columns.items():
+        spelled = verbatim.columns[name].words if name in verbatim.columns else None
+        spelled = column.words if column.coded is not None else spelled
+        texts = (spelled or pa.nulls(len(table), pa.string())).to_pylist()
+        numbers = column.numbers.tolist()
+        cells[column.name] = [
+            text or "" if number != number or column.problem or as_number(text or "") == number else spell(number)
+            for text, number in zip(texts, numbers, strict=False)
+        ]
+    return cells
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """What `silofit predict` adds to each row, and which rows it keeps."""
+
+    model: ModelFile
+    site: str | None = None
+    level: float | None = None
+    kind: str = "prediction"
+    where: str | None = None
+
+    @property
+    def added(self) -> list[str]:
+        return ["prediction", *(("lower", "upper") if self.level is not None else ())]
+
+    def doubts(self) -> Iterator[str]:
+        if self.model.site_intercepts and self.site is None:
+            yield "The model has an intercept for each site. LeaveOneSiteOut --site, their mean is used."
+        if self.model.random_effects and self.site is None:
+            yield "The model has random effects. LeaveOneSiteOut --site, predictions are for a typical site."
+        if self.site is not None and not (self.model.site_intercepts or self.model.random_effects):
+            yield "--site has no effect: the model is the same at every site."
+
+    def scores(self, terms: Floats) -> list[Floats]:
+        ends = () if self.level is None else interval(self.model, terms, self.level, self.site, self.kind)
+        return [predict(self.model, terms, self.site), *ends]
+
+    def wanted(self, table: Table) -> Flags:
+        with local_faults(table.origin):
+            return meeting(TableInputs(table), None if self.where is None else parse_condition(self.where))
+
+
+def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say: Say) -> Iterator[Sequence[object]]:
+    """A header, and then each input row with its prediction."""
+    tables = tables_for(model, sources)
+    added = scorer.added
+    blocks = []
+    names = dict[str, str]()
+    for source, table in zip(sources, tables, strict=False):
+        remarks = (
+            f"{table.origin}, column '{c}': {each}." for c in model.columns if c in table for each in table[c].remarks
+        )
+        for note in (*table.notes, *remarks):
+            say(note)
+        scores = scorer.scores(terms_of(model, table, say))
+        wanted = np.flatnonzero(scorer.wanted(table))
+        cells = cells_of(source)
+        names |= {
+            key(name): f"input {name}" if key(name) in added else name for name in cells if key(name) not in names
+        }
+        blocks.append(
+            (
+                {key(name): column for name, column in cells.items()},
+                zip(wanted.tolist(), np.column_stack(scores)[wanted].tolist(), strict=True),
+            )
+        )
+    yield [*names.values(), *added]
+    for cells, rows in blocks:
+        for row, numbers in rows:
+            yield [
+                *(cells[name][row] if name in cells else "" for name in names),
+                *("" if np.isnan(n) else n for n in numbers),
+            ]
