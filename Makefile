@@ -4,13 +4,16 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-quick lint bench clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/silofit demo --out out/demo --overwrite
 
 test: .venv/installed
 	.venv/bin/pytest --numprocesses 2 --dist worksteal
+
+test-quick: .venv/installed
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "not thorough"
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -2,7 +2,7 @@
 name: silofit-superlink
 
 x-service: &service
-  image: silofit:0.1.0
+  image: silofit:0.2.0
   pull_policy: never
   user: ${SILOFIT_USER:-1000:1000}
   init: true
@@ -57,9 +57,9 @@ services:
     depends_on:
       superlink: {condition: service_healthy}
 
-  site1: {<<: *node, volumes: ["site1:/site:ro"]}
-  site2: {<<: *node, volumes: ["site2:/site:ro"]}
-  site3: {<<: *node, volumes: ["site3:/site:ro"]}
+  site1: {<<: *node, volumes: ["site1:/site"]}
+  site2: {<<: *node, volumes: ["site2:/site"]}
+  site3: {<<: *node, volumes: ["site3:/site"]}
 
   run:
     <<: *operator

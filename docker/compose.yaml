@@ -2,7 +2,7 @@
 name: silofit
 
 x-service: &service
-  image: silofit:0.1.0
+  image: silofit:0.2.0
   pull_policy: never
   user: ${SILOFIT_USER:-1000:1000}
   init: true
@@ -20,7 +20,7 @@ x-site: &site
 services:
   # The only service that runs as root, to hand each volume to its user. It has no network.
   setup:
-    image: silofit:0.1.0
+    image: silofit:0.2.0
     pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile}
     user: root
@@ -50,8 +50,8 @@ services:
       interval: 2s
       retries: 30
 
-  site1: {<<: *site, volumes: ["site1:/site:ro"]}
-  site2: {<<: *site, volumes: ["site2:/site:ro"]}
-  site3: {<<: *site, volumes: ["site3:/site:ro"]}
+  site1: {<<: *site, volumes: ["site1:/site"]}
+  site2: {<<: *site, volumes: ["site2:/site"]}
+  site3: {<<: *site, volumes: ["site3:/site"]}
 
 volumes: {authority: {}, operator: {}, server: {}, site1: {}, site2: {}, site3: {}}

@@ -23,8 +23,12 @@ NOT_TABLES = ("readme.md", "policy.toml")
 
 
 def emptied(volume: Path) -> Path:
+    """A site's ledger stays, since it must remember every earlier run."""
     for path in volume.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif not path.name.startswith("ledger.sqlite"):
+            path.unlink()
     return volume
 
 

@@ -14,6 +14,11 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection would search all that torch and pandas have imported, and Flower asks for many
 
 
+def pytest_itemcollected(item):
+    if "processes" in item.fixturenames or item.path.parent.name == "deployment":
+        item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture
 def sites():
     return make_sites()

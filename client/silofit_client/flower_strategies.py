@@ -43,12 +43,12 @@ def answer_flower_strategy(gate: Gate, message: Message) -> Message:
     sums = request.split(np.frombuffer(parts["sums"][0], "<f8"))
     rows = int(sums["rows"])
     loss = float(sums["loss"] / sums["rows"])
-    aliases = ["train_loss"] * ("weights" in sums)  # as QFedAvg names it
+    aliases = ["train_loss"] * ("coefficients" in sums)  # as QFedAvg names it
     content = RecordDict(
         {"metrics": MetricRecord({"num-examples": rows, "loss": loss, **dict.fromkeys(aliases, loss)})}
     )
-    if "weights" in sums:
-        content["arrays"] = laid_out_as(next(iter(message.content.array_records.values())), sums["weights"] / rows)
+    if "coefficients" in sums:
+        content["arrays"] = laid_out_as(next(iter(message.content.array_records.values())), sums["coefficients"] / rows)
     return Message(content, reply_to=message)
 
 

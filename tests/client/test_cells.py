@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit_client.tables import delimited
+from silofit_client.tables import splitting
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source
 from silofit_common.errors import InputError
@@ -19,6 +19,7 @@ ENDINGS = [".csv", ".tsv", ".xlsx", ".parquet", ".sav", ".dta"]
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.thorough
 def test_one_random_table_gives_one_model_in_every_form(seed, tmp_path):
     random, rows = np.random.default_rng(seed), 80
     marker, word = random.choice([-999, 9999, -9.5]), random.choice(["NA", "n/a", "?", "unknown"])
@@ -56,7 +57,7 @@ def test_a_long_file_is_sampled_without_splitting_a_character(tmp_path, encoding
 
 
 def test_quoted_line_breaks_and_stray_quotes_survive_the_cut_into_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 7)
+    monkeypatch.setattr(splitting, "CHUNK_CHARACTERS", 7)
     (path := tmp_path / "t.csv").write_bytes(b"a,b\r\n" + b'"two\r\n""lines""",1\r\n5" tall,2\r\n' * 600)
     table = Source(path).read()
     assert table["b"].numbers.tolist() == [1, 2] * 600 and table["a"].categories.labels == ['5" tall', 'two "lines"']
@@ -64,6 +65,7 @@ def test_quoted_line_breaks_and_stray_quotes_survive_the_cut_into_chunks(tmp_pat
 
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("marker", ["-999", "-999.0"])
+@pytest.mark.thorough
 def test_a_numeric_marker_is_missing_in_every_kind_of_file(tmp_path, ending, marker, capfd):
     assert_fits_as(fit(save(gaps(-999), tmp_path / f"t{ending}"), read={"missing_markers": [marker]}), gaps())
     assert "column 'bmi': a missing marker is in 6 cells" in capfd.readouterr().err
@@ -107,6 +109,7 @@ def test_a_bare_dot_never_becomes_a_level_unasked(tmp_path, column):
 
 
 @pytest.mark.parametrize("runtime", ["inline", "grpc"])
+@pytest.mark.thorough
 def test_spellings_that_merge_are_said_and_case_can_be_kept(runtime, capfd):
     table = clean().replace({"east": "AA", "north": "Aa", "west": "aa"})
     assert any("--keep-case ward" in note for note in fit(table, runtime=runtime).notes)
@@ -128,6 +131,7 @@ def test_the_level_na_can_be_kept_and_the_note_says_how(tmp_path, ending, capfd)
     assert not np.isnan(model.predict(path)).any()
 
 
+@pytest.mark.thorough
 def test_a_split_table_reaches_other_processes_as_it_was_read(tmp_path):
     table = (
         clean()
@@ -162,6 +166,7 @@ def test_formulas_without_stored_values_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["inline", "grpc"])
+@pytest.mark.thorough
 def test_typed_categories_have_the_same_levels_everywhere(tmp_path, runtime):
     table = clean().assign(ward=lambda t: t.ward.map({"east": 0.1, "north": 0.2, "west": 3}))
     digits = table.assign(ward=(10 * table.ward).astype(int).astype("category"))
@@ -204,6 +209,7 @@ def test_further_header_rows_can_be_skipped_and_the_message_says_how(tmp_path):
         (".xpt", np.nan, None),
     ],
 )
+@pytest.mark.thorough
 def test_statistical_files_bring_their_labels_and_missing_codes(tmp_path, ending, gap, declared):
     table, options = gaps(gap), {"column_labels": {"bmi": "Body mass <index>"}}
     if declared:
@@ -219,6 +225,7 @@ def test_statistical_files_bring_their_labels_and_missing_codes(tmp_path, ending
 
 
 @pytest.mark.parametrize("runtime", ["inline", "grpc"])
+@pytest.mark.thorough
 def test_codes_behind_labels_can_be_named_in_a_split_table(tmp_path, runtime):
     table = clean().assign(ward=lambda t: t.index // 15, site=np.arange(60) % 2)
     path = save(table, tmp_path / "t.sav", variable_value_labels={"ward": {0: "10", 1: "20", 2: "50", 3: "refused"}})
@@ -237,6 +244,7 @@ def test_codes_behind_labels_can_be_named_in_a_split_table(tmp_path, runtime):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_split_table_keeps_both_its_codes_and_its_labels(tmp_path, job, kept, levels):
     table = clean().assign(ward=lambda t: t.index // 15, site=np.arange(60) % 2)
     path = save(table, tmp_path / "t.sav", variable_value_labels={"ward": dict(enumerate("enwx"))})
@@ -244,6 +252,7 @@ def test_a_split_table_keeps_both_its_codes_and_its_labels(tmp_path, job, kept, 
     assert_fits_as(model, table[:kept].assign(ward=lambda t: t.ward.map(dict(enumerate(levels)))))
 
 
+@pytest.mark.thorough
 def test_labels_with_a_decimal_comma_reach_another_process_as_they_were_read(tmp_path):
     labels = {"ward": {0: "1,000", 1: "2,000", 2: "5,500"}}
     path = save(clean().assign(ward=lambda t: t.index // 20), tmp_path / "t.sav", variable_value_labels=labels)

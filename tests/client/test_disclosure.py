@@ -112,6 +112,7 @@ def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospit
 
 
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".dta"])
+@pytest.mark.thorough
 def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_read(hospitals, tmp_path, ending):
     table = hospitals.tables["site1"] = hospitals.tables["site1"].round(4).assign(exported=1.0)
     hospitals.run("refuse", features="age,dose,ward")
@@ -141,6 +142,7 @@ def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hosp
     hospitals.refuses("ledger", features="dose,ward")
 
 
+@pytest.mark.thorough
 def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
     script = f"""
 import sys, pathlib, numpy as np
@@ -302,6 +304,7 @@ def test_mae_batches_of_nearly_the_whole_table(hospitals):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.thorough
 def test_a_refusal_carries_no_number_from_the_data_and_no_sum_leaves_before_it(seed, cli, tmp_path):
     random = np.random.default_rng(seed)
     tables = make_sites(3, rows=int(random.integers(8, 150)), seed=seed)

@@ -17,7 +17,7 @@ from silofit_client import site
 from silofit_client.answers import survey
 from silofit_client.gate.policy import Policy
 from silofit_client.rows import coded, large, spool
-from silofit_client.tables import delimited
+from silofit_client.tables import splitting
 from silofit_client.tables.database import Database
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source
@@ -37,7 +37,7 @@ def small_parts(monkeypatch):
     for module in (site, spool):
         monkeypatch.setattr(module, "PART_CELLS", 600)
     monkeypatch.setattr(large, "SAMPLE_CELLS", 800)
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 4000)
+    monkeypatch.setattr(splitting, "CHUNK_CHARACTERS", 4000)
 
 
 def wired(folder, table=None, ending=".parquet", memory=1, policy=None):

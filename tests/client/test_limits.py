@@ -25,6 +25,7 @@ def fuzz(*arguments):
     return shown.stdout
 
 
+@pytest.mark.thorough
 def test_files_that_expand_without_end_are_refused_under_a_memory_cap(tmp_path):
     book = workbook(clean())
     book.active["Z1048576"] = "oops"
@@ -52,16 +53,19 @@ def test_the_first_ragged_row_ends_the_reading(tmp_path):
         fit(tmp_path / "t.csv")
 
 
+@pytest.mark.thorough
 def test_the_reader_survives_damaged_files_of_every_kind(tmp_path):
     endings = ("csv", "tsv", "csv.gz", "xlsx", "parquet", "sav", "dta", "xpt")
     outcomes = fuzz("tables", *(save(clean(), tmp_path / f"t.{each}") for each in endings)).split()
     assert {"read", "refused"} == set(outcomes)
 
 
+@pytest.mark.thorough
 def test_the_checkpoint_loader_survives_damaged_checkpoints(tmp_path):
     assert {"finished", "refused"} == set(fuzz("checkpoints", tmp_path).split())
 
 
+@pytest.mark.thorough
 def test_a_crash_of_the_reader_of_statistical_files_is_a_plain_message(tmp_path, monkeypatch):
     (tmp_path / "pyreadstat.py").write_text("import os; os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -90,6 +90,7 @@ WHOLE = [
 ]
 
 
+@pytest.mark.thorough
 def test_random_text_gives_a_model_or_an_input_error():
     random, fitted = np.random.default_rng(0), 0
     sites = {"a": Source(pooled_clinics()[:120]).read()}

@@ -133,6 +133,7 @@ def test_hostile_names_stay_text_in_the_terminal_and_in_csv_files(cli, sites, tm
     assert "@SUM(A1)" in silofit.fit(sorted((tmp_path / "s").iterdir()), "y", rounds=1).levels["ward"]
 
 
+@pytest.mark.thorough
 def test_the_demo_prints_each_fit_beside_the_pooled_one(cli, tmp_path):
     status, out, err = cli("demo", "--out", tmp_path)
     assert err.count("Site 'Biscoe' drops") == 1
@@ -144,6 +145,7 @@ def test_the_demo_prints_each_fit_beside_the_pooled_one(cli, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["vertical", "transfer"])
+@pytest.mark.thorough
 def test_the_other_demos_leave_a_model_and_a_report(cli, tmp_path, mode):
     assert cli("demo", "--mode", mode, "--out", tmp_path)[0] == 0
     assert silofit.load(tmp_path).mode == mode and "shared rows" in (tmp_path / "report.html").read_text()
@@ -158,6 +160,7 @@ def imported_by(code):
     )
 
 
+@pytest.mark.thorough
 def test_help_imports_no_flower_and_the_maths_no_network():
     assert not {"flwr", "grpc", "numpy"} & imported_by(
         "from silofit.cli import status_of; status_of(['fit', '--help'])"
@@ -167,6 +170,7 @@ def test_help_imports_no_flower_and_the_maths_no_network():
     )
 
 
+@pytest.mark.thorough
 def test_a_site_imports_no_plotting_or_server_code(files):
     command = ["client", str(files[0]), "--server", free_address(), "--insecure", "--wait", "0.1"]
     found = imported_by(f"from silofit.cli import status_of; status_of({command})")

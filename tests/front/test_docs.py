@@ -30,6 +30,7 @@ def run_page(page, folder):
     subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, check=True, timeout=300)
 
 
+@pytest.mark.thorough
 def test_the_tutorial_runs(tmp_path):
     run_page("tutorial.md", tmp_path)
     assert silofit.load(tmp_path / "logistic").glm.auc > 0.6
@@ -37,6 +38,7 @@ def test_the_tutorial_runs(tmp_path):
     assert federated == copy == pytest.approx(exact, rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_the_study_page_runs(tmp_path):
     run_page("study.md", tmp_path)
     assert (
@@ -67,7 +69,7 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
 def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
     assert options_table() in (DOCS / "options.md").read_text()
     (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
-    assert make_job(tmp_path / "job.toml").na == ("chol=0",)
+    assert make_job(tmp_path / "job.toml").options.na == ("chol=0",)
     for page, fields in (
         ("policy.md", Policy.model_fields),
         ("files.md", {name for kind in MODEL_KINDS.values() for name in kind.model_fields}),

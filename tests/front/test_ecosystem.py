@@ -59,11 +59,13 @@ def test_a_saved_model_loads_whole_and_shows_as_a_table(sites, tmp_path):
     assert "<td>&lt;b&gt;</td>" in model._repr_html_() and "std error" in model._repr_html_()
 
 
+@pytest.mark.thorough
 def test_the_example_strategy_trains_our_clients():
     model = runpy.run_path(str(ROOT / "examples" / "own_strategy.py"), run_name="__main__")["model"]
     assert model.metrics.r2 > 0.8
 
 
+@pytest.mark.thorough
 def test_under_concept_shift_adapt_beats_the_shared_model_and_the_sites_own_fit():
     errors = []
     for seed in range(6):

@@ -41,6 +41,7 @@ def inline(**options):
 
 
 @pytest.mark.parametrize("name", sorted(set(flower.__all__) - {"Result", "Strategy"}))
+@pytest.mark.thorough
 def test_every_stock_strategy_trains_or_says_why_not(name):
     with inline(rounds=12) as sites:
         if name in STOCK:
@@ -51,6 +52,7 @@ def test_every_stock_strategy_trains_or_says_why_not(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"mods": [fixedclipping_mod], "runtime": "grpc"}])
+@pytest.mark.thorough
 def test_client_side_clipping_clips_with_or_without_the_mod(options):
     with inline(**options) as sites:
         strategy = flower.DifferentialPrivacyClientSideFixedClipping(flower.FedAvg(), 0.0, 0.01, 7)

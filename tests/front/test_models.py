@@ -72,6 +72,7 @@ def test_adapt_moves_a_glm_toward_a_site_that_differs(model):
     assert np.median(own.predict(table) / model.predict(table)) == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.thorough
 def test_the_commands_fit_check_and_predict_a_logistic_model(cli, tmp_path):
     files, out = write_sites(tmp_path, clinics()), tmp_path / "out"
     job = "--formula", "died ~ ns(age, 3) * sex", "--family", "binomial", "--where", "bmi < 33", "--strategy", "exact"

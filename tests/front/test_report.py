@@ -41,6 +41,7 @@ def test_the_job_in_the_report_repeats_the_run(report, tmp_path):
     assert silofit.fit(sites, config=tmp_path / "job.toml").coefficients == model.coefficients
 
 
+@pytest.mark.thorough
 def test_the_report_opens_in_chromium_with_no_request_and_no_console_message(report, tmp_path):
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")

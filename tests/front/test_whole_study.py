@@ -206,6 +206,7 @@ def test_a_notebook_asks_one_thing_after_another_while_the_sites_stay(processes,
         assert client.ends_with(0).count("Joined") == 1
 
 
+@pytest.mark.thorough
 def test_the_demo_study_runs_under_a_careful_policy(cli, tmp_path):
     status, shown, _ = cli("demo", "--study", "--out", tmp_path)
     assert status == 0 and "SD between sites" in shown and (tmp_path / "adjusted" / "forest-1.svg").exists()

@@ -30,6 +30,7 @@ def distance(ours, best, terms):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_the_defaults_reach_the_pooled_slopes(name, job, allowed):
     data = real_set(name)
     (terms, target), model = data.pooled(), data.fit(backend="numba", **job)

@@ -55,7 +55,7 @@ def test_under_masking_a_site_reports_its_own_bad_answer(sites, monkeypatch):
 
     def broken(site, request):
         answer = honest(site, request)
-        answer.sums["weights"][0] *= np.nan if (site.name, request.round) == ("site1", 2) else 1
+        answer.sums["coefficients"][0] *= np.nan if (site.name, request.round) == ("site1", 2) else 1
         return answer
 
     monkeypatch.setitem(ANSWERS, Train, broken)
@@ -112,6 +112,7 @@ def test_a_site_that_returns_with_changed_data_is_noticed(sites, secure):
 
 
 @pytest.mark.parametrize("name", among("randhie", "california"))
+@pytest.mark.thorough
 def test_the_loss_stays_within_two_percent_when_three_in_ten_sites_keep_restarting(name):
     data = real_set(name)
     terms, target = pooled(data.sites, data.target)

@@ -209,6 +209,7 @@ def test_a_feature_that_is_constant_within_sites_gets_a_warning_unless_errors_ar
     ],
 )
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "scaffold"])
+@pytest.mark.thorough
 def test_training_by_rounds_comes_near_the_exact_glm_and_says_how_near(formula, family, strategy):
     exact, model = (fit_clinics(formula, strategy=each, secure="off", **family) for each in ("exact", strategy))
     error = coefficient_error(model.coefficients, exact.coefficients, exact)

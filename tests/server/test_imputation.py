@@ -11,6 +11,7 @@ from support.missing import TRUTH, coverage, with_gaps
 from support.wiring import Wiring
 
 
+@pytest.mark.thorough
 def test_intervals_cover_the_truth_where_complete_cases_are_biased():
     covered, mean = coverage(range(100), missing="impute", imputations=5)
     assert 0.92 <= covered.mean() <= 0.98 and mean.to_dict() == pytest.approx(TRUTH, abs=0.04)

@@ -32,6 +32,7 @@ def parties():
 
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("name", among("randhie", "fair", "california", "cps1988"))
+@pytest.mark.thorough
 def test_vertical_over_grpc_equals_the_joined_table(name, count):
     table, target = pd.concat(real_set(name).sites.values(), ignore_index=True), real_set(name).target
     parties, joined = split_by_columns(table, {f"party{n}": list(table.columns[n::count]) for n in range(count)})
@@ -215,6 +216,7 @@ def transfer_errors(seed, related):
     return [np.mean((each - test.y) ** 2) for each in (model.predict(test), ridge, unlimited)]
 
 
+@pytest.mark.thorough
 def test_transfer_closes_most_of_the_gap_to_unlimited_labels():
     ours, ridge, unlimited = np.mean([transfer_errors(seed, related=True) for seed in range(20)], axis=0)
     assert (ridge - ours) / (ridge - unlimited) >= 0.7

@@ -88,6 +88,7 @@ def test_the_accounting_agrees_with_googles_accountant(job):
         {"target": None, "describe": ["a", "group"], "where": "b > 0"},
     ],
 )
+@pytest.mark.thorough
 def test_one_row_moves_no_statistic_by_more_than_its_sensitivity(job, seeded):
     random, table = np.random.default_rng(0), normal_sites(0, 30, 1)["site0"].astype({"a": object})
     fit(wiring := Wiring(normal_sites(0, 3000, 1)), **job)
@@ -145,6 +146,7 @@ def test_nothing_but_names_and_noisy_sums_leaves_and_no_guard_speaks():
     assert {site.rows for site in model.sites.values()} == {0} and "assumes nobody else honest" in summary_text(model)
 
 
+@pytest.mark.thorough
 def test_intervals_cover_the_truth(seeded):
     tables = [
         silofit.fit(normal_sites(seed, 4000, 1), "y", strategy="exact", epsilon=1, **PUBLIC).table()
@@ -297,6 +299,7 @@ def test_a_column_that_cannot_be_read_stops_the_job_before_anything_is_spent(tmp
 
 
 @pytest.mark.parametrize("way", ["labels", "label as the new value", "dictionary", "levels of a number"])
+@pytest.mark.thorough
 def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path, seeded):
     table, labels = normal_sites(0, 1001, 1)["site0"].assign(x=np.arange(1001) % 2 + 1.0), {1: "a", 2: "b", 9: "c"}
     (dictionary := tmp_path / "d.toml").write_text('[columns.x]\ntype = "number"\nmax = 9')
@@ -315,6 +318,7 @@ def test_no_job_lets_one_row_decide_what_becomes_of_the_others(way, tmp_path, se
     assert min(counts) > 450 and abs(counts[0] - counts[1]) < 30
 
 
+@pytest.mark.thorough
 def test_processes_at_once_cannot_overspend(tmp_path):
     policy = careful(tmp_path, max_epsilon=1)
     script = (

@@ -22,6 +22,7 @@ def residuals(model, terms, target):
 @every_set
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox"])
 @pytest.mark.parametrize(("loss", "allowed"), [("mse", 0.02), ("huber", 0.02), ("mae", 0.05)])
+@pytest.mark.thorough
 def test_default_training_ends_near_the_pooled_objective(name, strategy, loss, allowed):
     data = real_set(name)
     terms, target = data.pooled()
@@ -94,6 +95,7 @@ def test_exact_mae_equals_the_linear_program(name):
 
 @every_set
 @pytest.mark.parametrize(("fraction", "rounds"), [(1, 50), (0.5, 200)])
+@pytest.mark.thorough
 def test_fedsvrg_reaches_the_pooled_coefficients(name, fraction, rounds):
     data = real_set(name)
     terms, target = data.pooled()

@@ -40,7 +40,7 @@ def teach(site: Site, request: Teach) -> Answer:
     """Fit ridge to all the source's labelled rows. The weights stay here."""
     design = site.design(request.plan).whole
     coefficients = ridge_from_gram(design.z.T @ design.z, design.y @ design.z, float(design.y @ design.y), len(design))
-    site.memory.keep("teacher", {"weights": coefficients.tobytes()})
+    site.memory.keep("teacher", {"coefficients": coefficients.tobytes()})
     overlap = _on_overlap(site, request.plan)
     norms = np.linalg.norm(teacher_columns(site, overlap), axis=1)
     return Answer(
@@ -50,7 +50,7 @@ def teach(site: Site, request: Teach) -> Answer:
 
 def teacher_columns(site: Site, overlap: Block) -> Floats:
     """The source model's scores on the overlap, and the labels there, both centred."""
-    columns = np.array([overlap.z @ np.frombuffer(site.memory.recall("teacher")["weights"]), overlap.y])
+    columns = np.array([overlap.z @ np.frombuffer(site.memory.recall("teacher")["coefficients"]), overlap.y])
     return np.asarray(columns - columns.mean(axis=1, keepdims=True))
 
 

@@ -138,7 +138,7 @@ def train_locally(site: Site, request: Train) -> Answer:
         ),
         "control": control,
     }
-    return Answer(sums | {"weights": rows * coefficients}, Effort(partial=partial))
+    return Answer(sums | {"coefficients": rows * coefficients}, Effort(partial=partial))
 
 
 def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,24 +17,26 @@ _NOTE_ENDINGS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", ".db", ".ini")
 _LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of older versions
 
 
-def parquet_files(path: Path) -> list[Path]:
-    """In a folder, names that start with _ or a dot are a writer's own notes, as Spark's _SUCCESS is."""
+def parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
+    """Each file, with the columns that its subfolders give it: year=2020 gives its rows that year."""
     if not path.is_dir():
-        return [path]
+        return {path: {}}
+    import pyarrow.dataset as ds  # it loads pandas, which a site with one file is spared
+
     if any((path / name).exists() for name in _LOGS):
         raise InputError(
             f"{path} is a Delta or Hudi table, whose files also hold deleted rows. Write it as plain Parquet."
         )
-    found = (each for each in path.rglob("*") if each.suffix.lower() not in _NOTE_ENDINGS and each.is_file())
-    files = sorted(
-        each for each in found if not any(part.startswith(("_", ".")) for part in each.relative_to(path).parts)
-    )
-    others = [each for each in files if each.suffix.lower() not in PARQUET_ENDINGS]
+    # Arrow leaves out a writer's own notes, such as Spark's _SUCCESS. With a schema given, it opens no file yet.
+    listed = map(Path, ds.dataset(path, schema=pa.schema([])).files)
+    files = sorted(file for file in listed if file.suffix.lower() not in _NOTE_ENDINGS)
+    others = [file for file in files if file.suffix.lower() not in PARQUET_ENDINGS]
     if len(others) == len(files):
         raise InputError(f"{path} is a folder, not a table, and it holds no Parquet file.")
     if others:
         raise InputError(f"{others[0]} is among Parquet files. End its name in .parquet if it is one, or else move it.")
-    return files
+    folder = ds.dataset(files, partitioning="hive", partition_base_dir=str(path))
+    return {Path(each.path): ds.get_partition_keys(each.partition_expression) for each in folder.get_fragments()}
 
 
 def parquet_cells(path: Path) -> int:
@@ -45,25 +46,21 @@ def parquet_cells(path: Path) -> int:
 
 
 def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
-    """Arrow tables of about so many cells. A subfolder such as year=2020 gives its rows that column."""
+    """Arrow tables of about so many cells."""
     first: list[str] = []
-    for file in parquet_files(path):
+    for file, fixed in parquet_files(path).items():
         check_parquet(file, pyarrow.parquet.read_metadata(file))
-        pairs = (unquote(part).partition("=") for part in file.relative_to(path).parts[:-1])
-        fixed = {
-            name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, found, value in pairs if found
-        }
         with pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16) as opened:
             schema = opened.schema_arrow
             names = [*schema.names, *fixed]
-            first = first or [*schema.names, *fixed]
+            first = first or names
             if odd := set(names) ^ set(first):
                 raise InputError(f"{file} differs from the folder's first file in the column '{min(odd)}'.")
             categories = pandas_categories(schema)
             for batch in opened.iter_batches(max(cells // len(names), 1), use_threads=False):
                 columns = dict(zip(schema.names, batch.columns, strict=True))
                 columns |= {name: pc.dictionary_encode(columns[name]) for name in categories & columns.keys()}
-                columns |= {name: pa.repeat(pa.scalar(value, pa.string()), len(batch)) for name, value in fixed.items()}
+                columns |= {name: pa.repeat(value, len(batch)).cast(pa.string()) for name, value in fixed.items()}
                 yield pa.table({name: columns[name] for name in first})
 
 

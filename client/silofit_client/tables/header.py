@@ -1,4 +1,4 @@
-"""Result the header among the first rows of a sheet or a text file."""
+"""Finding the header among the first rows of a sheet or a text file."""
 
 import re
 from collections import Counter

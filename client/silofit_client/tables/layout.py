@@ -1,4 +1,4 @@
-"""Result the table in a text file: its encoding, its separator and its header."""
+"""Finding the table in a text file: its encoding, its separator and its header."""
 
 import csv
 import gzip

@@ -56,7 +56,7 @@ class Profile(RandomRequest):
 
 
 class Laplace(RandomRequest):
-    """Half the site's share of the deviance, with its derivatives in the weights and then in θ."""
+    """Half the site's share of the deviance, with its derivatives in the coefficients and then in θ."""
 
     route = "query.laplace"
     theta: Array

@@ -101,7 +101,7 @@ class Trials(LossRequest):
     steps: Thresholds
 
     def sums(self) -> dict[str, Sum]:
-        return {"losses": Sum("total losses at trial weights", (len(self.steps),))}
+        return {"losses": Sum("total losses at trial coefficients", (len(self.steps),))}
 
 
 class Gram(PlanRequest):

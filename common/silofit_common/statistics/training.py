@@ -112,7 +112,7 @@ class Train(MeasuringRequest):
 
     def sums(self) -> dict[str, Sum]:
         return super().sums() | {
-            "weights": Sum("the trained weights times the row count", (self.plan.width,)),
+            "coefficients": Sum("the trained coefficients times the row count", (self.plan.width,)),
             "control": Sum("the change in the total gradient", (self.plan.width * bool(self.controls),)),
         }
 

@@ -1,4 +1,4 @@
-"""Result the shared ids, from hashes whose key the server does not have."""
+"""Finding the shared ids, from hashes whose key the server does not have."""
 
 import math
 from collections.abc import Mapping

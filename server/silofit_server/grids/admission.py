@@ -43,8 +43,8 @@ class Admission:
         path = self._kit.folder / REVOKED_FILE
         try:
             if not (text := path.read_bytes()) or text != self._list:
-                self._list = text
                 self._revoked = frozenset(each.serial_number for each in revocations(text, self._kit.authority))
+                self._list = text
         except (OSError, ValueError):
             if not self._list:  # later, as while a new list is copied in, the last good one stands
                 raise InputError(

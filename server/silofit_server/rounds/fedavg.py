@@ -88,7 +88,7 @@ class FedAvg(Algorithm):
         loss = float(total["loss"]) * (total["rows"] == self.survey.rows)
         state.steep_rounds += bool(this.number > 3 and 0 < loss < STEEP * state.trained_loss)
         state.trained_loss = float(loss)
-        return self.combined(total, "weights")
+        return self.combined(total, "coefficients")
 
     def safe_step(self, state: Training) -> float:
         return min(super().safe_step(state), self.reach * self.newton_step / self.local_steps)
