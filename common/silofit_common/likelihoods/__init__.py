@@ -24,6 +24,7 @@ LOSSES: Registry[Any] = Registry(
         "binomial-log": f"{_HERE}.binomial:LogBinomial",
         "poisson-log": f"{_HERE}.poisson:Poisson",
         "poisson-identity": f"{_HERE}.poisson:AdditivePoisson",
+        "negative-binomial-log": f"{_HERE}.negative_binomial:NegativeBinomialLoss",
         "gamma-inverse": f"{_HERE}.gamma:Gamma",
         "gamma-log": f"{_HERE}.gamma:LogGamma",
         "gamma-identity": f"{_HERE}.gamma:AdditiveGamma",
@@ -33,6 +34,7 @@ LOSSES: Registry[Any] = Registry(
 LIKELIHOODS: Registry[Any] = Registry(
     {
         "loss": f"{_HERE}.likelihood:SumOfLosses",
+        "negative-binomial-log": f"{_HERE}.negative_binomial:NegativeBinomial",
     }
 )
 

@@ -1,0 +1,70 @@
+"""The contracts of a Likelihood, of an Outcome, and of a fitted model as an expression."""
+
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+
+from silofit_client.gate.policy import Policy
+from silofit_common.design.block import Block
+from silofit_common.design.selection import ROW_WEIGHTS
+from silofit_common.errors import InputError
+from silofit_common.likelihoods import LIKELIHOODS
+from silofit_common.likelihoods.poisson import Poisson
+from silofit_common.results.expression import fitted_expression
+from silofit_server.analyses.surveyed import Surveyed
+from support.clinic import clinics, fit_clinics, pooled_clinics
+from support.wiring import Wiring
+
+RANDOM = np.random.default_rng(0)
+Z = np.column_stack([np.ones(50), RANDOM.normal(size=(50, 2))])
+BLOCK = Block(z=Z, y=RANDOM.poisson(3, 50).astype(float), row_weights=RANDOM.uniform(0.5, 2, 50))
+
+
+@pytest.fixture(params=LIKELIHOODS)
+def likelihood(request):
+    kind = LIKELIHOODS[request.param]
+    return kind(loss=Poisson()) if "loss" in kind.model_fields else kind()
+
+
+def test_the_gradient_and_the_hessian_are_the_derivatives_and_the_scores_add_up(likelihood):
+    at = np.append([1.0, 0.2, -0.1], likelihood.start() + 0.7)
+    here = likelihood.expand(BLOCK, at)
+    sides = [(likelihood.expand(BLOCK, at + h), likelihood.expand(BLOCK, at - h)) for h in 1e-5 * np.eye(len(at))]
+    np.testing.assert_allclose([(up.value - down.value) / 2e-5 for up, down in sides], here.gradient, rtol=1e-6)
+    np.testing.assert_allclose([(up.gradient - down.gradient) / 2e-5 for up, down in sides], here.hessian, rtol=1e-6)
+    np.testing.assert_allclose(likelihood.scores(BLOCK, at).sum(axis=0), here.gradient)
+
+
+@pytest.mark.parametrize(
+    ("family", "value", "words"),
+    [("binomial", 2, "outside 0 to 1"), ("negative-binomial", -1, "a negative count"), ("gamma", 0, "not positive")],
+)
+def test_an_outcome_refuses_a_value_that_it_cannot_have(family, value, words):
+    table = pooled_clinics().assign(y=lambda rows: np.where(rows.index < 40, value, 0.5 + rows.died / 2))
+    with pytest.raises(InputError, match=words):
+        fit_clinics("y ~ age", table, family=family)
+
+
+def test_a_fitted_model_can_weigh_the_rows_of_another(monkeypatch):
+    first = fit_clinics("died ~ ns(age, 2) * sex + ward", family="binomial")
+    select = Surveyed.select
+
+    def weighted(*given):
+        selection = select(*given)
+        derived = (*selection.derived, (ROW_WEIGHTS, fitted_expression(first.file)))
+        return selection.but(derived=derived, row_weights=ROW_WEIGHTS)
+
+    monkeypatch.setattr(Surveyed, "select", weighted)
+    oracle = smf.wls("cost ~ bmi", pooled_clinics(), weights=first.predict(pooled_clinics())).fit()
+    assert fit_clinics("cost ~ bmi").coefficients["bmi"] == pytest.approx(oracle.params["bmi"], rel=1e-9)
+
+
+@pytest.mark.parametrize("job", [{}, {"no_intercept": True}, {"family": "poisson"}])
+def test_one_model_has_one_answer_however_it_is_spelled(job):
+    sites = clinics(pooled_clinics().assign(months=lambda rows: 12 * rows.age))
+    spellings = (
+        {"target": "visits", "features": "age,months,ward"},
+        {"target": None, "formula": "visits ~ age + months + ward"},
+    )
+    flat, formula = (Wiring(sites, Policy()).fit(strategy="exact", **job, **each) for each in spellings)
+    assert (flat.coefficients, flat.standard_errors) == (formula.coefficients, formula.standard_errors)
