@@ -20,7 +20,9 @@ from silofit_common.names import listing, site_name
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
 @click.option("--study", type=shared.PATH, metavar="TOML", help="Show all that this study would release.")
-@click.option("--sites", type=click.IntRange(1), metavar="K", help="The sites in the run, which decides on masking.")
+@click.option(
+    "--sites", type=click.IntRange(1), metavar="K", help="How many sites the run will have. One site alone cannot mask."
+)
 @shared.job_options
 @shared.read_options
 def check(file: Path | None, address: str | None, **options: Any) -> None:

@@ -37,7 +37,7 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @click.option("--audit", type=shared.PATH, metavar="FILE", help="Append a line here for each request and its answer.")
 @shared.out_option(required=False, text="A folder that receives the model.")
 @shared.overwrite_option
-@click.option("--predictions", type=shared.PATH, metavar="CSV", help="Where the label holder receives joint scores.")
+@click.option("--predictions", type=shared.PATH, metavar="CSV", help="In joint scoring, the file for the predictions.")
 @click.option("--keep-serving", is_flag=True, help="Serve run after run, and read FILE anew for each.")
 @click.option(
     "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing in that column here. Repeatable."

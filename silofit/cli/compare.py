@@ -21,7 +21,7 @@ from silofit_common.errors import InputError
     metavar="F",
     help="The share of the picked sites that finish only part of their epochs.",
 )
-@click.option("--policy", type=shared.PATH, metavar="TOML", help="Hold the sites to this policy in each setting.")
+@click.option("--policy", type=shared.PATH, metavar="TOML", help="Apply this policy at every site.")
 @click.option(
     "--truth", type=shared.PATH, metavar="JSON", help="The true slopes. Default: a truth.json beside the files."
 )

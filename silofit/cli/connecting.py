@@ -32,7 +32,7 @@ wait_option = click.option(
     default=3600,
     show_default=True,
     metavar="SECONDS",
-    help="For joining and reconnecting. 0 is forever.",
+    help="How long to wait for the other side. 0 is forever.",
 )
 
 

@@ -12,7 +12,11 @@ from silofit_common.errors import InputError
 @click.command(short_help="Run the main job on built-in data, with real processes.")
 @shared.out_option(required=False, text="The folder for the results. Default: a new temporary one.")
 @click.option(
-    "--mode", type=click.Choice(["horizontal", "vertical", "transfer"]), default="horizontal", show_default=True
+    "--mode",
+    type=click.Choice(["horizontal", "vertical", "transfer"]),
+    default="horizontal",
+    show_default=True,
+    help="How the sites divide the penguins: by rows, by columns, or with few in common.",
 )
 @click.option("--study", is_flag=True, help="Run a whole study, from its Table 1 to the tables of a paper.")
 @shared.overwrite_option

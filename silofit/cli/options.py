@@ -36,7 +36,7 @@ def job_options(command: Command, only: Collection[str] | None = None) -> Comman
     for name, declared in reversed(Options.model_fields.items()):
         if only is None or name in only:
             command = _job_option(name, declared)(command)
-    text = "A job or study file. Options win, except over what one analysis of a study sets for itself."
+    text = "A job or study file. An option given here replaces the one at the top of the file."
     return command if only else click.option("--config", type=PATH, metavar="TOML", help=text)(command)
 
 
@@ -67,19 +67,21 @@ def read_options(command: Command) -> Command:
 
     options: list[Callable[[Command], Command]] = [
         click.option("--separator", metavar="CHARACTER", help="The field separator, or 'tab'."),
-        click.option("--decimal", metavar=".|,", help="The decimal mark, where the file leaves it open."),
+        click.option(
+            "--decimal", metavar=".|,", help="The decimal mark, for numbers such as 1,234 that could have either."
+        ),
         click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
         click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
         click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
         click.option("--skip-rows", type=int, metavar="N", help="Rows to skip between the header and the data."),
-        click.option("--row-names", is_flag=True, help="The first field of each row is its name, and no column."),
+        click.option("--row-names", is_flag=True, help="Each row starts with a row name, which has no heading."),
         repeated(
             "--missing-marker", "missing_markers", metavar="TEXT", text="A value that means missing in any column."
         ),
         repeated("--not-missing", metavar="TEXT", text="A level that looks like a missing marker, such as NA."),
         repeated("--rename", metavar="OLD=NEW", text="Read a column under another name."),
         repeated("--multiply", metavar="COLUMN=FACTOR", text="Change a column's unit, as with age=1/12."),
-        click.option("--dictionary", type=PATH, metavar="TOML", help="Hold the file to this data dictionary."),
+        click.option("--dictionary", type=PATH, metavar="TOML", help="Check the file against this data dictionary."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -123,5 +125,5 @@ local_policy_option = click.option(
     "--policy",
     type=PATH,
     metavar="TOML",
-    help="Hold every site to this policy, and enter the run in its ledger.",
+    help="Apply this policy at every site. Its ledger remembers the run.",
 )

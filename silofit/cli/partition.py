@@ -22,7 +22,9 @@ from silofit_common.limits import MAX_SITES
     "--shift", "shifts", multiple=True, metavar="KIND[:STRENGTH]",
     help="none, covariate, prior, concept-drift, concept-shift or size. The strength defaults to 1. Repeatable.",
 )  # fmt: skip
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="The same seed gives the same files."
+)
 @click.option("--rows", type=click.IntRange(1, 10**7), help="Generated rows in all.  [default: 500 for each site]")
 @click.option(
     "--features", type=click.IntRange(1, 1000), help="Generated features.  [default: 5, or 60 with --synthetic]"

@@ -26,7 +26,7 @@ from silofit_common.files import csv_text
     is_flag=False,
     flag_value=0.95,
     metavar="[LEVEL]",
-    help="Or intervals for the fitted values.",
+    help="Add a confidence interval for each fitted value.",
 )
 @click.option(
     "--where", metavar="CONDITION", help="Score only the rows that meet this. The job's filter does not apply."

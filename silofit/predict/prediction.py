@@ -180,9 +180,9 @@ class Scorer:
 
     def doubts(self) -> Iterator[str]:
         if self.model.site_intercepts and self.site is None:
-            yield "The model has an intercept for each site. LeaveOneSiteOut --site, their mean is used."
+            yield "The model has an intercept for each site. Without --site, their mean is used."
         if self.model.random_effects and self.site is None:
-            yield "The model has random effects. LeaveOneSiteOut --site, predictions are for a typical site."
+            yield "The model has random effects. Without --site, predictions are for a typical site."
         if self.site is not None and not (self.model.site_intercepts or self.model.random_effects):
             yield "--site has no effect: the model is the same at every site."
 

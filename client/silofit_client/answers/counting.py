@@ -11,7 +11,7 @@ MOST_SORTED = 2**19
 
 
 def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, min_count: int) -> Ints:
-    """The sorted values count in groups of `least`, each group at its mean, and the last takes what is left over.
+    """The sorted values count in groups of `min_count`, each group at its mean, and the last takes what is left over.
 
     So an interval holds no row or at least that many. The groups do not depend on the thresholds, so that closing in on
     a step in the counts finds a group's mean, and not one row's value.

@@ -191,7 +191,7 @@ def slopes(site: Site, request: Slopes) -> Answer:
 
 @answers(OwnFit, over_the_rows)
 def own_fit(site: Site, request: OwnFit) -> Answer:
-    """MinCount squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
+    """Least squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
     design = site.design(request.plan)
     gram = gram_of(
         Block(block.z, block.residuals(request.coefficients), block.row_weights) for block in design.blocks()

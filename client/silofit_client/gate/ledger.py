@@ -104,7 +104,7 @@ class Ledger:
         min_count: int,
         record: bool,
     ) -> tuple[int, str] | None:
-        """If one of the sets differs from an earlier one by 1 to `least` − 1 rows: by how many, and when that was.
+        """If one of the sets differs from an earlier one by 1 to `min_count` − 1 rows: by how many, and when that was.
 
         With `record` the sets are entered in the same step, if none is near.
         """

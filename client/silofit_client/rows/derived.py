@@ -94,7 +94,7 @@ def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
 
 
 def unmatched_words(table: Table, selection: Selection, min_count: int) -> Iterator[str]:
-    """The words of comparisons that fewer than `least` cells hold."""
+    """The words of comparisons that fewer than `min_count` cells hold."""
     for tree in filter(None, (selection.where, *selection.trees.values())):
         for each in tree.walk():
             if each.op in ("is", "%in%") and each.args[0].op == "column":

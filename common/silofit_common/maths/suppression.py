@@ -9,7 +9,7 @@ def hidden_cells(table: Floats, min_count: int, already: Flags | None = None) ->
     """The last row and the last column are the totals. A table of one row, or of one column, has none that way.
 
     The hidden cells make up a rectangle, so each can be raised and others lowered with every margin unchanged. Along
-    each of its lines they add up to `least` or more, unless the line's total is hidden too.
+    each of its lines they add up to `min_count` or more, unless the line's total is hidden too.
     """
     first = ((table > 0) & (table < min_count)) | (False if already is None else already)
     if min(table.shape) > 1:  # two tables that share a margin must hide the same cells of it

@@ -31,7 +31,17 @@ class RandomEffects(Section):
 
     def tables(self) -> list[TextTable]:
         lines = [[site, *(number(value, 4) for value in own.values())] for site, own in self.sites.items()]
-        return [TextTable(["site", *self.sd], lines, "Each site's own effects, where it shares them:")] if lines else []
+        return (
+            [
+                TextTable(
+                    ["site", *self.sd],
+                    lines,
+                    "How far each site lies from the coefficients above, where it shares that:",
+                )
+            ]
+            if lines
+            else []
+        )
 
 
 class Heterogeneity(Record):

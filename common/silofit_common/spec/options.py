@@ -21,7 +21,7 @@ def _option(default: Any, metavar: str | None, description: str, **bounds: Any) 
 
 
 class Options(BaseModel):
-    """Each option by itself. `parse` decides what they mean together, and what cannot be combined."""
+    """Each option by itself. `parse_analysis` decides what they mean together, and what cannot be combined."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -30,9 +30,7 @@ class Options(BaseModel):
     formula: str | None = _option(None, "TEXT", "R's syntax, in place of --target and --features: cost ~ age * sex.")
     where: str | None = _option(None, "CONDITION", "Use only the rows that meet this, such as age > 18.")
     weights: Label | None = _option(None, "COLUMN", "Each row's weight, as in R's lm and glm.", min_length=1)
-    complete: Texts = _option(
-        (), "FORMULA", "Use only the rows that this other model could use too, so that the two compare."
-    )
+    complete: Texts = _option((), "FORMULA", "Leave out rows that lack a value for this other model too.")
     describe: Names | None = _option(None, "A,B", "Describe these columns, instead of fitting a model.", min_length=1)
     by: Label | None = _option(
         None, "site|COLUMN", "Describe each site, or each level of this column, side by side.", min_length=1
@@ -58,7 +56,9 @@ class Options(BaseModel):
     )
     quantile: float = _option(0.5, "SHARE", "The quantile that --loss quantile fits.", ge=0.01, le=0.99)
     family: str = _option(
-        "gaussian", "|".join(families()), "The kind of outcome: a number, yes or no, a count or an amount."
+        "gaussian",
+        "|".join(families()),
+        "Gaussian is for a number, binomial for yes or no, gamma for an amount, and the others for a count.",
     )
     link: str = _option(
         "auto", "|".join(LINK_NAMES), "How the mean follows from the terms. With auto, R's default for the family."
@@ -80,7 +80,7 @@ class Options(BaseModel):
         "With shuffled, every site trains once before any trains twice. Auto means shuffled, unless you set --lr.",
     )
     local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
-    batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is the whole shard.", ge=0, le=10**12)
+    batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is all the site's rows.", ge=0, le=10**12)
     lr: Positive | Literal["auto"] = _option(
         "auto", "NUMBER|auto", "The step size. With auto, it is chosen from the data. A number is used as it is."
     )
@@ -100,13 +100,13 @@ class Options(BaseModel):
     trim: float = _option(0.2, "SHARE", "The share of the sites that a trimmed mean cuts at each end.", gt=0, lt=0.5)
     init: str | None = _option(None, "FILE|random", "Start from a model.json, from a fit to a table, or at random.")
     test_fraction: float = _option(0.0, "SHARE", "The share of its rows that each site holds out.", ge=0, lt=1)
-    seed: int = _option(0, "N", "Seeds the sampling, the shuffling and the splits.", ge=0, lt=2**63)
+    seed: int = _option(0, "N", "The same seed gives the same random choices.", ge=0, lt=2**63)
     backend: Literal["auto", Backend] = _option(
         "auto", None, "The library with which a site trains. A site may choose another."
     )
     round_timeout: float = _option(600.0, "SECONDS", "How long to wait for a site's answer.", gt=0, le=10**6)
     min_sites: int | None = _option(
-        None, "N", "The fewest answers that make a round. Default: most of those picked.", ge=1
+        None, "N", "A round waits for this many sites. Default: over half of those picked.", ge=1
     )
     skip_refusing_sites: bool = _option(False, None, "Go on without the sites whose policy refuses the job.")
     secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
@@ -126,7 +126,7 @@ class Options(BaseModel):
     mode: Literal["horizontal", "vertical", "transfer"] = _option(
         "horizontal",
         None,
-        "Horizontal sites have the same columns, vertical ones the same people, and in a transfer a few people.",
+        "What the sites have in common: columns (horizontal), people (vertical), or only a few people (transfer).",
     )
     id_column: Label | None = _option(None, "COLUMN", "The column that identifies a person. It is never a feature.")
     party_id: Pairs = _option((), "PARTY=COLUMN", "A party whose id column has another name.")

@@ -147,7 +147,7 @@ class ModelRequest(PlanRequest):
     coefficients: Array
 
     @model_validator(mode="after")
-    def _check_weights(self) -> Self:
+    def _check_coefficients(self) -> Self:
         if self.coefficients.shape != (self.plan.width,):
             raise ValueError("the coefficients do not fit the design")
         return self

@@ -1,4 +1,4 @@
-"""MinCount squares from noisy Gram matrices, in stages.
+"""Least squares from noisy Gram matrices, in stages.
 
 Bounds are wide beside most rows, so noise that is sized for them would drown the fit. Each stage whitens the rows by
 the last one's matrix and clips their length, so that the next needs less noise.
