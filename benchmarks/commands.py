@@ -88,18 +88,6 @@ def main():
         categories(folder)
         predicting(folder)
 
-        (policy := folder / "policy.toml").write_text('disclosure = "refuse"')
-        fit = *SILOFIT, "fit", *paths, "--target", "y", "--strategy", "exact", "--out", folder / "out", "--overwrite"
-
-        def guarded():
-            (folder / "ledger.sqlite").unlink(missing_ok=True)
-            command(*fit, "--policy", policy)()
-
-        took = medians({"guarded": guarded, "plain": command(*fit)}, 15)  # a small difference needs many
-        report(
-            "exact, with every guard and a new ledger", took["guarded"], "with no policy", took["plain"], at_most=1.15
-        )
-
         whole = table(1_000_000, 40).assign(id=[f"customer-{number}" for number in range(1_000_000)])
         whole.iloc[:, [*range(20), -2, -1]].to_parquet(paths[0])
         whole.iloc[:, [*range(20, 40), -1]].sample(frac=1, random_state=0).to_parquet(paths[1], index=False)

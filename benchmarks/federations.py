@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.measure import SILOFIT, Clock, table
+from benchmarks.measure import SILOFIT, Clock, answering_all, table
 from silofit.launch.local import launch
 from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
@@ -43,7 +43,9 @@ def plain_round(paths, rounds):
     """With `silofit client` processes, no TLS and no masks. The server writes its history and checkpoints."""
     clock, job = Clock(), make_job(rounds=rounds, secure="off", **JOB)
     with GrpcGrid("127.0.0.1:0", None) as grid, tempfile.TemporaryDirectory() as out:
-        clients = ([*SILOFIT, "client", path, "--server", f"127.0.0.1:{grid.port}", "--insecure"] for path in paths)
+        clients = (
+            [*SILOFIT, "client", path, "--server", f"127.0.0.1:{grid.port}", *answering_all(out)] for path in paths
+        )
         with running(clients):
             run(grid, Setup(store=Store(Path(out), job), sites=len(paths), wait=120, progress=clock))
     return clock.median_round()

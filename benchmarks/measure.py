@@ -3,7 +3,9 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,13 @@ def medians(works, repeats):
 
 def command(*words):
     return lambda: subprocess.run(list(map(str, words)), check=True, capture_output=True, env=USER_ENVIRONMENT)
+
+
+def answering_all(folder):
+    """The options of a client that needs no approval, and has the standard guards."""
+    policy = Path(tempfile.mkdtemp(dir=folder)) / "policy.toml"
+    policy.write_text("require_approval = false")
+    return "--insecure", "--policy", policy
 
 
 def shown(seconds):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.federations import running
-from benchmarks.measure import SILOFIT, table
+from benchmarks.measure import SILOFIT, answering_all, table
 from benchmarks.scale import peak_megabytes
 from support.processes import free_address
 
@@ -32,7 +32,7 @@ def main():
             job = "--target", "y", "--strategy", "exact", "--sites", 1, "--out", folder / "out", "--overwrite"
             with running([[*SILOFIT, "server", "--listen", address := free_address(), "--insecure", *job]]):
                 seconds, peak = watched(
-                    *SILOFIT, "client", data, "--server", address, "--insecure", "--memory", "400MB"
+                    *SILOFIT, "client", data, "--server", address, *answering_all(folder), "--memory", "400MB"
                 )
             took.append(seconds)
             print(f"  a site of {millions},000,000 rows: {peak:.0f} MB (target 400), {seconds:.1f} s", flush=True)

@@ -13,7 +13,7 @@ x-service: &service
 x-site: &site
   <<: *service
   working_dir: /site
-  command: [sh, -c, "exec silofit client table.* --server server:7443 --kit kit --policy policy.toml --wait 120"]
+  command: [sh, -c, "exec silofit client table.* --server server:7443 --kit kit --policy policy.toml --study job.toml --wait 120"]
   depends_on:
     server: {condition: service_healthy}
 

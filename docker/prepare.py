@@ -23,11 +23,11 @@ NOT_TABLES = ("readme.md", "policy.toml")
 
 
 def emptied(volume: Path) -> Path:
-    """A site's ledger stays, since it must remember every earlier run."""
+    """A site's ledger and audit log stay, since they must remember every earlier run."""
     for path in volume.iterdir():
         if path.is_dir():
             shutil.rmtree(path)
-        elif not path.name.startswith("ledger.sqlite"):
+        elif not path.name.startswith(("ledger.sqlite", "audit.jsonl")):
             path.unlink()
     return volume
 
@@ -55,9 +55,13 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
         shutil.copy(home / "kit" / "supernode.pub", volumes / "operator" / f"{home.name}.pub")
         copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix.lower() == '.gz' else table.suffix}"
         shutil.copy(table, copy)
+        copy.chmod(0o600)
+        shutil.copy(job, home / "job.toml")  # whoever starts these services holds every table, and approves the job
         policy = shards / "policy.toml"
         (home / "policy.toml").write_bytes(policy.read_bytes() if policy.exists() else b"")
-        (home / "node.toml").write_text(tomli_w.dumps({"data": copy.name, "kit": "kit", "policy": "policy.toml"}))
+        (home / "node.toml").write_text(
+            tomli_w.dumps({"data": copy.name, "kit": "kit", "policy": "policy.toml", "study": "job.toml"})
+        )
         print(f"{home.name} is '{name}'.")
 
 

@@ -18,8 +18,8 @@ from threadpoolctl import threadpool_limits
 from silofit.launch.hosting import Sites as Sites
 from silofit.launch.hosting import hosted
 from silofit.launch.local import starting_model
+from silofit.launch.order import Launch
 from silofit.launch.sources import site_sources
-from silofit_client.gate.policy import Policy
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.results.loading import load_model
@@ -99,6 +99,6 @@ def federation(
     if runtime not in (None, "inline") and not (runtime == "grpc" and portable):
         raise InputError('federation takes runtime="inline", or "grpc" if all its mods are Flower\'s own functions.')
     sources = site_sources(data, Study.of(made), site_column, ReadOptions.of(read))
-    rules = Policy.load(Path(policy)) if policy else Policy.unrestricted()
+    rules = Launch.of(policy=policy).site_policy()
     with hosted(runtime or ("grpc" if portable else "inline"), sources, made, rules, mods) as sites:
         yield sites

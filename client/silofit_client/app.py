@@ -9,7 +9,9 @@ from flwr.clientapp.typing import Mod
 
 from silofit_client.answers import ANSWERS
 from silofit_client.flower_strategies import answer_flower_strategy, with_clipping
+from silofit_client.gate.approval import Custodian
 from silofit_client.gate.gate import Gate
+from silofit_client.gate.screening import OWN_REQUESTS
 from silofit_client.memory import Memory
 from silofit_client.settings import SiteSettings
 from silofit_common.statistics.request import Request
@@ -28,7 +30,7 @@ def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> 
         return reply(opened(context).answer(kind, parts_in(message) or {}), message)
 
     made = ClientApp()
-    for kind in ANSWERS:
+    for kind in (*ANSWERS, *OWN_REQUESTS):
         category, action = kind.route.split(".")
         getattr(made, category)(action)(partial(handle, kind))
     for register in (made.train(mods=with_clipping(mods)), made.evaluate()):
@@ -38,8 +40,12 @@ def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> 
 
 @cache
 def _configured_gate(config: tuple[tuple[str, object], ...]) -> Gate:
-    return SiteSettings.from_node_config(dict(config)).open()
+    settings = SiteSettings.from_node_config(dict(config))
+    gate = settings.open()
+    if settings.study:
+        gate.custodian = Custodian()
+    return gate
 
 
-# For a SuperNode, whose --node-config names the table, the kit and the policy.
+# For a SuperNode that needs no approvals. `silofit.supernode` has the one that takes them.
 app = client_app(lambda context: _configured_gate(tuple(context.node_config.items())))

@@ -20,6 +20,8 @@ from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, first_problem
 from silofit_common.names import site_name
 
+AUDIT_FILE = "audit.jsonl"
+
 
 class SiteSettings(BaseModel):
     """The fields are the options of `silofit client`. Others are ignored: a SuperNode may serve other apps too."""
@@ -34,6 +36,7 @@ class SiteSettings(BaseModel):
     name: str | None = None
     kit: Path | None = None
     policy: Path | None = None
+    study: Path | None = None
     na: tuple[str, ...] = ()
     audit: Path | None = None
     out: Path | None = None
@@ -49,8 +52,6 @@ class SiteSettings(BaseModel):
         """A SuperNode's --node-config is flat, and separates repeated values with |."""
         if "data" not in config and "database" not in config:
             raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
-        if config.get("study"):
-            raise InputError("A SuperNode cannot be held to a study. Use `silofit client --study`.")
         given = {_FIELDS.get(name, name.replace("-", "_")): value for name, value in config.items() if value != ""}
         given |= {name: list(filter(None, str(given[name]).split("|"))) for name in _REPEATED if name in given}
         reading = {field.name: given[field.name] for field in fields(ReadOptions) if field.name in given}
@@ -63,7 +64,13 @@ class SiteSettings(BaseModel):
         given = self.model_dump(exclude={"reading"}, exclude_defaults=True) | asdict(self.reading)
         return {name: "|".join(value) if name in _REPEATED else str(value) for name, value in given.items() if value}
 
+    @property
+    def home(self) -> Path | None:
+        """The folder of the policy. The ledger, the approvals and the audit log are kept there too."""
+        return self.policy.parent if self.policy else self.kit
+
     def open(self) -> Gate:
+        """The gate has no custodian yet."""
         kit = Kit.load(self.kit, site=True) if self.kit else None
         source = source_of(
             self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading
@@ -83,8 +90,8 @@ class SiteSettings(BaseModel):
         )
         return Gate(
             site=site,
-            policy=Policy.load(self.policy),
-            audit=self.audit,
+            policy=Policy.of_site(self.policy, self.kit),
+            audit=self.audit or (self.home / AUDIT_FILE if self.home and not self.local else None),
             account=site.name if self.local else "",
             complain=partial(_append_line, self.log) if self.log else say,
         )

@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
+from silofit_client.free_memory import free_memory
 from silofit_client.memory import Memory
 from silofit_client.rows.bounded import bounded_blocks
+from silofit_client.rows.cover import Cover
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
 from silofit_client.rows.matrix import Design
@@ -27,6 +28,7 @@ from silofit_common.crypto.kit import Kit
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Cleaning, Selection
+from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.survey import Finish
 from silofit_common.statistics.training import Fold
 
@@ -53,7 +55,7 @@ class Site:
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
-    greeted: bool = field(default=False, init=False)
+    cover: Cover = field(default_factory=Cover, init=False)  # for the present request. The gate sets it
     finished: Finish | None = field(default=None, init=False)
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _told: set[str] = field(default_factory=set, init=False)
@@ -62,15 +64,22 @@ class Site:
     _design: Design | None = field(default=None, init=False)
     _bounded: tuple[bytes, list[Block]] | None = field(default=None, init=False)
     _head: Table | None = field(default=None, init=False)
+    _stamp: object = field(default=None, init=False)  # of the file, when it was read
+    _checksum: int | None = field(default=None, init=False)  # of a large table, when it was first read through
     _chains: Chains | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
-        self.greeted = False
+        self._stamp = self._checksum = None
         self._told = set()
         self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
         self._head = None
         vars(self).pop("is_large", None)
+
+    def refresh(self) -> None:
+        """A study sees the table as it is when the study starts."""
+        if self._stamp is None or self._stamp != self.source.stamp:
+            self.forget()
 
     def rematch(self) -> None:
         self._rows = self._design = None
@@ -78,7 +87,7 @@ class Site:
     @cached_property
     def room(self) -> int:
         """The cells of a table that fit in memory, with its design and what is worked out from them."""
-        memory = self.memory_limit or psutil.virtual_memory().available // 2
+        memory = self.memory_limit or free_memory() // 2
         return max(memory - PROCESS_BYTES, 0) // BYTES_PER_CELL
 
     @cached_property
@@ -90,6 +99,7 @@ class Site:
         if id_column or not self.is_large:
             return self.table(id_column)
         if self._head is None:
+            self._stamp = self.source.stamp
             self._head = head_of(self.parts())
             if self._head is None:
                 return self.table()
@@ -98,7 +108,14 @@ class Site:
         return self._head
 
     def parts(self) -> Iterator[Table]:
-        return (table for table, _ in self.source.batches(PART_CELLS))
+        """A large table is read many times, and must be the same each time."""
+        checksum = 0
+        for table, _ in self.source.batches(PART_CELLS):
+            checksum = (checksum + table.checksum()) % 2**64
+            yield table
+        if self._checksum not in (None, checksum):
+            raise FaultError("input", "its data has changed since the study began. Serve a copy that stays as it is")
+        self._checksum = checksum
 
     def batches(self, cleaning: Cleaning) -> Iterator[Table]:
         return (self.source.clean(table, cleaning, self.na) for table in self.parts())
@@ -109,10 +126,11 @@ class Site:
                 return select_large(self.batches(selection.cleaning), selection, self.name, self.min_count)
             if self.memory_limit:
                 raise too_large_for(work)
+        return self.select_in_memory(selection)
+
+    def select_in_memory(self, selection: Selection) -> Rows:
         matched = self.memory.matched_rows() if selection.matched else None
-        return select_rows(
-            self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched, self.min_count
-        )
+        return select_rows(self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched)
 
     def table(self, id_column: str | None = None) -> Table:
         if id_column and self.memory_limit and self.is_large:
@@ -120,6 +138,7 @@ class Site:
         if self._table is None or self._table[0] != id_column:
             told = self._table is not None
             self._table = self._rows = self._design = None
+            self._stamp = self.source.stamp
             self._table = id_column, self.source.read([id_column] if id_column else [])
             for note in () if told else self._table[1].notes:
                 self.say(note)

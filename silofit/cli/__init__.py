@@ -10,6 +10,8 @@ import click
 import silofit
 from silofit.cli import (
     adapt,
+    approve,
+    audit,
     budget,
     check,
     client,
@@ -38,7 +40,8 @@ def cli() -> None:
 
 for _command in (
     demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
-    client.client, budget.budget, predict.predict, adapt.adapt, partition.partition, compare.compare,
+    client.client, approve.approve, audit.audit, budget.budget,
+    predict.predict, adapt.adapt, partition.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

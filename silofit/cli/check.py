@@ -23,6 +23,7 @@ from silofit_common.names import listing, site_name
 @click.option(
     "--sites", type=click.IntRange(1), metavar="K", help="How many sites the run will have. One site alone cannot mask."
 )
+@click.option("--extremes", is_flag=True, help="Show each number's true smallest and largest value.")
 @shared.job_options
 @shared.read_options
 def check(file: Path | None, address: str | None, **options: Any) -> None:
@@ -47,12 +48,12 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
         else make_job(None, target="any", **shared.given_job_options(options))
     )
     source = source_of(file, options["database"], options["query"], shared.reading_from(options))
-    policy = Policy.load(options["policy"])
+    policy = Policy.of_site(options["policy"], options["kit"])
     memory = memory_of(options["memory"])
     table = (site := Site(name="", source=source, memory_limit=memory, say=stay_quiet)).head()
     cleaning = job.analysis.cleaning
     parts = (cleaned(part, cleaning) for part in site.parts()) if site.is_large else None
-    click.echo(printable(describe_table(cleaned(table, cleaning), policy, parts)))
+    click.echo(printable(describe_table(cleaned(table, cleaning), policy, parts, options["extremes"])))
     if source.options.dictionary:
         for part in site.parts() if site.is_large else [table]:
             source.clean(part, cleaning)
@@ -65,7 +66,8 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
         probe(Dial(address, name, kit))
         click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
     if study:
-        text, failed = Rehearsal(source, policy, name, options["sites"], memory).study(study)
+        site.name = name
+        text, failed = Rehearsal(site, policy, options["sites"]).study(study)
         click.echo(printable("\n" + text))
         if failed:
             raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")

@@ -33,8 +33,10 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
 @site_policy_option
-@click.option("--study", type=shared.PATH, metavar="TOML", help="Serve this study, and refuse anything else.")
-@click.option("--audit", type=shared.PATH, metavar="FILE", help="Append a line here for each request and its answer.")
+@click.option("--study", type=shared.PATH, metavar="TOML", help="Approve this study or job, and refuse any other.")
+@click.option(
+    "--audit", type=shared.PATH, metavar="FILE", help="The audit log. Default: audit.jsonl, beside the policy."
+)
 @shared.out_option(required=False, text="A folder that receives the model.")
 @shared.overwrite_option
 @click.option("--predictions", type=shared.PATH, metavar="CSV", help="In joint scoring, the file for the predictions.")
@@ -52,6 +54,7 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @shared.read_options
 def client(file: Path | None, address: str, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
+    from silofit.deploy.custodian import open_site
     from silofit_client.runtime.connection import Dial
     from silofit_client.runtime.serving import serve_one_run
     from silofit_client.settings import SiteSettings, memory_of
@@ -63,7 +66,7 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     split_address(address)
     kit_from(options["kit"], options["insecure"], site=True)
     own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}
-    gate = SiteSettings.model_validate(options | own).open()
+    gate = open_site(SiteSettings.model_validate(options | own))
     site = gate.site
     if options["name"] and site_name(options["name"]) != site.name:
         raise InputError(f"A site's name is its certificate's, which is '{site.name}'. Leave out --name.")
@@ -84,16 +87,10 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     gate.private.budget.entries()
     if gate.audit:
         gate.audit.parent.mkdir(parents=True, exist_ok=True)
-        gate.audit.touch()
+        gate.audit.touch(0o600)
     dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"], options["keep_serving"])
     while True:
-        if options["keep_serving"]:
-            site.forget()
-        if options["study"]:
-            from silofit.deploy.approving import approval_of
-            from silofit_common.spec.study import read_study
-
-            gate.approval = approval_of(read_study(options["study"]), site)
+        site.finished = None
         finished = serve_one_run(gate, dial, say)
         say(f"error: The run failed. {finished.message}" if finished.status else "The run has finished.")
         if not options["keep_serving"]:

@@ -22,7 +22,7 @@ insecure_option = click.option(
 
 
 site_policy_option = click.option(
-    "--policy", type=shared.PATH, metavar="TOML", help="The site's rules. Default: the standard policy."
+    "--policy", type=shared.PATH, metavar="TOML", help="The site's rules. Default: the kit's policy.toml."
 )
 
 
@@ -70,3 +70,13 @@ def kit_from(folder: Path | None, insecure: bool, site: bool) -> "Kit | None":
     if (folder is None) != insecure:
         raise InputError("Give either --kit DIR, from `silofit provision`, or --insecure for plain text.")
     return Kit.load(folder, site=site) if folder else None
+
+
+def home_of(kit: Path | None, policy: Path | None) -> Path:
+    """The folder of a site's policy, which also holds its approvals and its audit log."""
+    home = policy.parent if policy else kit
+    if home is None:
+        raise InputError("Give the site's --kit, or its --policy.")
+    if not home.is_dir():
+        raise InputError(f"There is no folder {home}.")
+    return home

@@ -10,7 +10,7 @@ import click
 from silofit.cli import options as shared
 from silofit.cli.connecting import insecure_option, keepalive_option, kit_from, kit_option, wait_option
 from silofit.cli.showing import show_study
-from silofit_common.console import say
+from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import site_name
@@ -33,6 +33,7 @@ from silofit_common.wire.transport import split_address
 @click.option(
     "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
 )
+@click.option("--screen", is_flag=True, help="Only ask the sites for their verdict on the study. No result is opened.")
 @shared.job_options
 def server(
     listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
@@ -70,6 +71,14 @@ def server(
     study = shared.study_from(options)
     if not (count or names) or (count and names and count != len(names)):
         raise InputError("Give either --sites K, or a --site NAME for each site.")
+    if options["screen"]:
+        with listening(names) as grid:
+            connected = ConnectedSites(grid, count or len(names), names, wait, progress)
+            connected.gather()
+            clearance = connected.clear(study)
+            connected.end(0, "The study has passed the screening. Nothing was run.")
+        click.echo(printable("\n".join([*clearance.notes, clearance.in_words()])))
+        return
     if out is None:
         raise InputError("Give --out DIR, the folder for the model.")
     if any(job.analysis.lacks_source for job in study.analyses.values()):

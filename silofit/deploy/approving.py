@@ -1,11 +1,13 @@
 """From a study file to what a site permits of it. The site works this out itself, from its own copy."""
 
+from silofit.deploy.studies import id_of
 from silofit_client.answers.survey import declared_columns
-from silofit_client.gate.approval import Allowance, Approval, Permit, without_constants
+from silofit_client.answers.uses import without_constants
+from silofit_client.gate.approval import Allowance, Approval, Permit
 from silofit_client.site import Site
 from silofit_common.console import stay_quiet
 from silofit_common.errors import InputError
-from silofit_common.migrations.ledgers import allowance_name
+from silofit_common.migrations.allowances import allowance_name
 from silofit_common.names import key
 from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of, tree_meaning
@@ -17,27 +19,27 @@ from silofit_server.survey.columns import Catalogue
 def approval_of(study: Study, site: Site) -> Approval:
     permits = []
     for name, job in study.analyses.items():
-        if job.analysis.joined:
-            raise InputError("With --study, a site can be held only to horizontal analyses.")
         try:
             permits.append(_permit(job, site))
         except InputError as error:
             site.say(f"This site cannot serve '{name or 'the job'}'. {error}")
-    return Approval(permits, Allowance(allowance_name(study), sum(each.cost for each in permits)))
+    return Approval(id_of(study), permits, Allowance(allowance_name(study), sum(each.cost for each in permits)))
 
 
 def _permit(job: Job, site: Site) -> Permit:
     analysis = job.analysis
     procedure = procedure_for(analysis)
-    columns = declared_columns(site.source.clean(site.head(), analysis.cleaning, site.na))
+    columns = declared_columns(site.source.clean(site.head(analysis.id_of(site.name)), analysis.cleaning, site.na))
     selection = procedure.select(Catalogue({site.name: columns}), stay_quiet)
+    requests = procedure.asks(procedure.outline(selection))
     curves = (each for formula in analysis.own_formulas for each in formula.variables if each.shape)
     return Permit(
         meaning=meaning_of(analysis),
         selection=selection,
-        requests=tuple(procedure.asks(procedure.outline(selection))),
+        requests=tuple(requests),
         any_subset=any(formula.has_dot for formula in (*analysis.own_formulas, *analysis.complete)),
         cost=analysis.noise.cost if analysis.noise else 0.0,
         curved=frozenset(tree_meaning(without_constants(each.tree)) for each in curves),
         unsure=frozenset(key(column) for column, kind in columns.kinds.items() if kind == "empty"),
+        joined=analysis.joined,
     )

@@ -1,19 +1,15 @@
 """`silofit check`: how a site's file is read."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from silofit_client.gate.policy import Policy
-from silofit_client.gate.row_rules import RowRules
 from silofit_client.rows.usable import usable_column
-from silofit_client.site import Site
 from silofit_client.tables.column import Column
-from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
-from silofit_common.console import stay_quiet
-from silofit_common.design.selection import Selection
 from silofit_common.figures import number
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import counted, listing
@@ -22,8 +18,11 @@ from silofit_common.statistics.survey import CATEGORY_KINDS
 from silofit_server.report.summary import table_text
 
 
-def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None = None) -> str:
-    """If the table is only the head of a large one, counts and ranges come from all its `parts`."""
+def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None = None, extremes: bool = False) -> str:
+    """If the table is only the head of a large one, counts and ranges come from all its `parts`.
+
+    An extreme is one person's value, and this text is often passed on. So a range is rounded outward unless asked for.
+    """
     rows = 0
     missing = Counter[str]()
     ends = defaultdict[str, list[float]](list)
@@ -37,7 +36,7 @@ def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None =
     for name, column in table.columns.items():
         kind = "category" if column.kind in CATEGORY_KINDS else "number" if column.kind == "mixed" else column.kind
         remarks = "; ".join(_remarks(table, column, policy, missing[name] > rows / 2))
-        lines.append([column.name, kind, f"{missing[name]:,}", _values(column, ends[name]), remarks])
+        lines.append([column.name, kind, f"{missing[name]:,}", _values(column, ends[name], extremes), remarks])
     heading = f"{table.origin}: {counted(rows, 'row')}, {counted(len(table.columns), 'column')}."
     return "\n".join(
         [
@@ -51,11 +50,15 @@ def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None =
     )
 
 
-def _values(column: Column, ends: list[float]) -> str:
+def _values(column: Column, ends: list[float], extremes: bool) -> str:
     if column.problem or column.kind == "empty":
         return ""
     if column.kind in ("number", "mixed") and ends:
-        return f"{number(min(ends))} to {number(max(ends))}"
+        low, high = min(ends), max(ends)
+        if extremes or (low, high) == (0, 1) or not math.isfinite(high - low):
+            return f"{number(low)} to {number(high)}"
+        unit = 10.0 ** math.floor(math.log10(high - low or abs(high) or 1.0))
+        return f"within {number(math.floor(low / unit) * unit)} to {number(math.ceil(high / unit) * unit)}"
     return f"{column.distinct():,} different" if column.distinct() > 12 else listing(column.categories.labels, 4)
 
 
@@ -68,16 +71,18 @@ def _remarks(table: Table, column: Column, policy: Policy, mostly_missing: bool)
         remarks.append("constant here")
     if mostly_missing:
         remarks.append("mostly missing")
-    site = Site(name="", source=Source(table), say=stay_quiet)
-    rules = RowRules(site, policy.model_copy(update={"min_rows": 0, "min_rows_per_term": 0}))
-    names = (column.name,)
     try:
-        policy.check_columns(names)
+        policy.check_columns([column.name])
         usable_column(table, column.name, is_category)
-        if column.kind != "empty" and (is_category or column.distinct() <= 2):
-            rules.allowed_rows(Selection(features=names, categorical=names if is_category else ()))
     except FaultError as error:
         remarks.append(
             f"refused by {error.fault.text}" if error.fault.kind == "refused" else error.local or error.fault.text
         )
+    if policy.guards and column.kind != "empty" and not column.problem and (is_category or column.distinct() <= 2):
+        if column.distinct() > policy.max_levels:
+            remarks.append(f"too many levels for max_levels = {policy.max_levels}")
+        elif np.bincount(column.categories.codes + 1)[1:].min(initial=policy.min_level_rows) < policy.min_level_rows:
+            remarks.append(
+                f"a level has fewer rows than min_level_rows = {policy.min_level_rows}, so other sites must hide them"
+            )
     return remarks

@@ -1,18 +1,20 @@
 """`silofit check` with a job or a study: the site's verdict, and what would leave it. No data is sent anywhere."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from silofit_client.answers.survey import declared_columns
+from silofit_client.answers.uses import Use
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.groups import check_group_size, check_unmasked
 from silofit_client.gate.policy import Policy
+from silofit_client.gate.review import MOST_DETAILS
+from silofit_client.gate.study_review import StudyReview
 from silofit_client.rows.ids import distinct_ids
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
-from silofit_client.tables.reading import Source
-from silofit_common.console import say, stay_quiet
+from silofit_common.console import stay_quiet
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
@@ -21,103 +23,177 @@ from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import counted, key, listing
 from silofit_common.spec.analyses import Analysis, Noise
 from silofit_common.spec.job import Job
-from silofit_common.spec.study import Study
-from silofit_common.statistics.request import FaultError, Request, local_faults
+from silofit_common.spec.study import UNNAMED, Study
+from silofit_common.statistics.request import FaultError, Request
+from silofit_common.statistics.screening import Screen, Screened
 from silofit_server.analyses.lookup import procedure_for
-from silofit_server.federation.mask_decision import reason_not_to_mask
+from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
 from silofit_server.survey.columns import Catalogue
+
+_OTHER_SITES = "(the other sites)"
+
+
+@dataclass
+class Verdict:
+    """On one analysis."""
+
+    refusals: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # what the other sites' rows may lift
+    about_rows: list[str] = field(default_factory=list)
+    seen_alone: list[str] = field(default_factory=list)
+    leaving: list[str] = field(default_factory=list)
+    levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def conclusions(self) -> list[str]:
+        if self.refusals:
+            return self.refusals
+        if self.doubts:
+            return [
+                "This site's rows alone would not hide everybody. "
+                "It will answer only if the other sites' rows do, which "
+                "`silofit server --screen` finds out. By itself it would refuse, by:",
+                *(f"  {each}." for each in self.doubts),
+            ]
+        return ["The policy allows this job."]
+
+    def text(self) -> str:
+        if self.refusals:
+            return "\n".join(self.refusals)
+        levels = [f"Levels of {name}: {listing(own, 50)}." for name, own in self.levels.items()]
+        return "\n".join([*self.conclusions(), *self.about_rows, "", *self.leaving, *levels])
 
 
 class Rehearsal:
-    """A site whose gate works on a copy of its ledger. So each analysis counts for the next, and nothing is written."""
+    """A gate that works on a copy of the site's ledger, so nothing is written."""
 
-    def __init__(
-        self, source: Source, policy: Policy, name: str, sites: int | None = None, memory: int | None = None
-    ) -> None:
-        site = Site(name=name, source=source, memory_limit=memory, say=stay_quiet)
-        self.gate = gate = Gate(site=site, policy=policy)
+    def __init__(self, site: Site, policy: Policy, sites: int | None = None) -> None:
+        self.gate = gate = Gate(site=site, policy=policy, complain=stay_quiet)
         self.sites = sites  # in the run, if known
         gate.private.budget.entries()  # a ledger that is lost stops this too
         gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
         gate.ledger.rehearse()
+        self.details: list[str] = []  # of the refusals, such as the row that stands out
 
     def study(self, study: Study) -> tuple[str, list[str]]:
         """The verdict on each analysis, and the names of those that would fail. A single job's refusal is raised."""
+        verdicts = self.verdicts(study)
+        details = " ".join(list(dict.fromkeys(self.details))[:MOST_DETAILS])
         if study.only_job:
-            return self.job(study.only_job), []
+            if (verdict := verdicts[UNNAMED]).refusals:
+                raise InputError(f"{verdict.text()} {details}".strip())
+            return "\n".join(filter(None, [verdict.text(), details])), []
         blocks = []
-        failed = []
         for place, (name, job) in enumerate(study.analyses.items(), 1):
             options = job.options.in_words()
             if job.options.formula or job.options.describe:
                 del options["target"]
-            try:
-                verdict = self.job(job)
-            except InputError as error:
-                verdict = str(error)
-                failed.append(name)
             written = "; ".join(f"{option} = {value}" for option, value in options.items())
-            blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{verdict}")
-        return "\n\n".join(blocks), failed
+            blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{verdicts[name].text()}")
+        return "\n\n".join(filter(None, [*blocks, details])), [name for name, each in verdicts.items() if each.refusals]
 
-    def job(self, job: Job) -> str:
-        """Raises InputError if the site would refuse the job, or could not do it."""
+    def verdicts(self, study: Study) -> dict[str, Verdict]:
+        verdicts = {name: Verdict() for name in study.analyses}
+        screened = []
+        selections = {}
+        for name, job in study.analyses.items():
+            try:
+                selections[name], own = self._prepare(name, job, verdicts[name])
+                screened += own
+            except FaultError as error:
+                fault = error.fault
+                if fault.kind == "refused":
+                    verdicts[name].refusals.append(f"{_refusal(fault.text)} {error.local or ''}".strip())
+                else:
+                    source = self.gate.site.source
+                    verdicts[name].refusals.append(error.local or f"{source.path or source.label}: {fault.text}.")
+            except InputError as error:
+                verdicts[name].refusals.append(str(error))
+        self._screen(screened, verdicts, selections)
+        return verdicts
+
+    def _prepare(self, name: str, job: Job, verdict: Verdict) -> tuple[Selection, list[Screened]]:
+        """All but the guards' verdict, which is on the whole study."""
         site = self.gate.site
         analysis = job.analysis
         procedure = procedure_for(analysis)
-        table = site.source.clean(site.head(analysis.id_of(site.name)), analysis.cleaning)
-        for note in job.notes:
-            say(note)
+        table = site.source.clean(site.head(analysis.id_of(site.name)), analysis.cleaning, site.na)
         catalogue = Catalogue({site.name: declared_columns(table)})
         if not analysis.joined:
             catalogue.check_compared(analysis.where)
             for column in analysis.named_columns:
                 catalogue.spelling(column)
-        selection = procedure.select(catalogue, say)
+        verdict.about_rows += job.notes
+        selection = procedure.select(catalogue, verdict.about_rows.append)
         requests = procedure.asks(procedure.outline(selection))
-        why_unmasked = reason_not_to_mask(analysis, self.sites or MAX_SITES, inline=False)
-        with local_faults(table.origin):
-            try:
-                if selection.id_column:
-                    distinct_ids(table, selection.id_column, selection.match_ids)
-                self._check_masking(analysis, why_unmasked)
-                self.gate.private.check(self.gate.rules.footprint_of(requests[0]))
-                if analysis.noise:
-                    verdict = self._with_noise(analysis.noise, procedure.public_outline(selection, say))
-                    levels = {}
-                else:
-                    rows = self._without_noise(selection, requests)
-                    verdict = self._rows_in_words(job, rows)
-                    levels = rows.levels
-            except FaultError as error:
-                if error.fault.kind != "refused":
-                    raise
-                raise InputError(
-                    f"This site would refuse the job, by {error.fault.text}. {error.local or ''}".strip()
-                ) from None
+        count = self.sites or MAX_SITES
+        why_unmasked = reason_not_to_mask(
+            analysis, count, inline=False, allow_pairs=self.gate.policy.min_group <= SMALLEST_GROUP
+        )
+        if selection.id_column:
+            distinct_ids(table, selection.id_column, selection.match_ids)
+        self._check_masking(analysis, why_unmasked)
+        self.gate.private.check(self.gate.rules.footprint_of(requests[0]))
+        self.gate.policy.check_selection(selection)
+        self._list_what_leaves(analysis, requests, why_unmasked, verdict)
+        verdict.leaving.append(f"Column names: {listing(table.names, 50)}.")
+        if analysis.noise:
+            verdict.about_rows += self._with_noise(
+                analysis.noise, procedure.public_outline(selection, verdict.about_rows.append)
+            )
+            return selection, []
+        self.gate.rules.foresee(procedure.manifest(selection), (), name)
+        verdict.about_rows += self._rows_in_words(job, site.rows(selection))
+        verdict.levels = site.rows(selection).levels
+        pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
+        return selection, [Screened(name=name, requests=procedure.manifest(selection), pooled=pooled)]
+
+    def _screen(self, screened: list[Screened], verdicts: dict[str, Verdict], selections: dict[str, Selection]) -> None:
+        request = Screen(analyses=tuple(screened), roster=(self.gate.site.name, _OTHER_SITES))
+        with self.gate.ledger.opened() as ledger:
+            ledger.drop_unreleased()
+            state = StudyReview(self.gate.rules, request, ledger)
+        review = state.review
+        final = [*state.reasons, *(review.reasons_at_home(pooled_too=False) if review else ())]
+        for reason in dict.fromkeys([*final, *(review.reasons_at_home(pooled_too=True) if review else ())]):
+            for name in reason.analyses or [each.name for each in screened]:
+                if reason in final:
+                    verdicts[name].refusals.append(_refusal(reason.text))
+                elif reason.text not in verdicts[name].doubts:
+                    verdicts[name].doubts.append(reason.text)
+        if review is None:
+            return
+        self.details += review.details
+        for name, selection in selections.items():
+            use = Use.of(selection)
+            named = set(review.census[use.key].named_here()) if use.key in review.census else set()
+            verdicts[name].levels = {
+                column: tuple(level for level in own if (use.name_of(column), use.level_name(column, level)) in named)
+                for column, own in verdicts[name].levels.items()
+            }
+
+    def _with_noise(self, noise: Noise, plan: Plan) -> list[str]:
+        site = self.gate.site
+        budget = self.gate.private.budget
+        self.gate.policy.check_columns(plan.selection.sources)
+        budget.charge(noise.cost, "", "")
+        total = epsilon_of(budget.spent(budget.entries()), self.gate.policy.max_delta)
         lines = [
-            *verdict,
-            "",
-            *self._leaving(analysis, requests, why_unmasked),
-            f"Column names: {listing(table.names, 50)}.",
+            f"It spends ε = {noise.epsilon:.3g} at δ = {noise.delta:g}, which brings this site's total to {total:.3g}.",
+            f"It would use {counted(sum(map(len, site.bounded(plan))), 'row')}. Any others are filtered out, "
+            "incomplete, or have a level that is not declared.",
         ]
-        lines += [f"Levels of {name}: {listing(own, 50)}." for name, own in levels.items()]
-        if not self.gate.policy.share_summaries:
-            lines.append("The site's own error and column means would stay here.")
-        return "\n".join(lines)
+        for name in plan.selection.sources:
+            low, high = noise.public.bounds.get(key(name), (-np.inf, np.inf))
+            columns = (table[name].numbers for table in site.noisy_tables(plan.selection.cleaning))
+            if outside := sum(int(np.count_nonzero((each < low) | (each > high))) for each in columns):
+                lines.append(f"It would clip {counted(outside, 'value')} of '{name}'.")
+        return [*lines, "Those counts would stay here."]
 
     def _check_masking(self, analysis: Analysis, why_unmasked: str | None) -> None:
         if why_unmasked:
             check_unmasked(self.gate.policy)
         elif self.sites and not analysis.joined:
             check_group_size(self.gate.policy, analysis.picked(self.sites))
-
-    def _without_noise(self, selection: Selection, requests: list[Request]) -> Rows:
-        rules = self.gate.rules
-        rows = rules.foresee(selection, requests)
-        if not selection.id_column:
-            rules.history.compare(selection, max(request.fold_count for request in requests), record=True)
-        return rows
 
     def _rows_in_words(self, job: Job, rows: Rows) -> list[str]:
         selection = rows.selection
@@ -126,10 +202,7 @@ class Rehearsal:
         for cause, counts in (("missing", rows.missing), ("undefined", rows.undefined)):
             if counts:
                 causes += f" ({cause}: {listing(f'{name} {count:,}' for name, count in counts.items())})"
-        lines = [
-            f"The policy allows this job. It would use {counted(rows.counts[0], 'row')} "
-            f"and drop {rows.dropped:,}{causes}."
-        ]
+        lines = [f"It would use {counted(rows.counts[0], 'row')} and drop {rows.dropped:,}{causes}."]
         if selection.where:
             lines.append(f"The filter {selection.where} excludes {counted(rows.excluded, 'row')}.")
         lines += [f"This site would work out {name} as {tree}." for name, tree in selection.derived]
@@ -145,36 +218,26 @@ class Rehearsal:
             lines.append("The policy names no ledger, so earlier runs are not known.")
         return lines
 
-    def _with_noise(self, noise: Noise, plan: Plan) -> list[str]:
-        site = self.gate.site
-        budget = self.gate.private.budget
-        self.gate.policy.check_columns(plan.selection.sources)
-        budget.charge(noise.cost, "", "")
-        total = epsilon_of(budget.spent(budget.entries()), self.gate.policy.max_delta)
-        lines = [
-            f"The policy allows this job. It spends ε = {noise.epsilon:.3g} at δ = {noise.delta:g}, which brings this "
-            f"site's total to {total:.3g}.",
-            f"It would use {counted(sum(map(len, site.bounded(plan))), 'row')}. Any others are filtered out, "
-            "incomplete, or have a level that is not declared.",
-        ]
-        for name in plan.selection.sources:
-            low, high = noise.public.bounds.get(key(name), (-np.inf, np.inf))
-            columns = (table[name].numbers for table in site.noisy_tables(plan.selection.cleaning))
-            if outside := sum(int(np.count_nonzero((each < low) | (each > high))) for each in columns):
-                lines.append(f"It would clip {counted(outside, 'value')} of '{name}'.")
-        return [*lines, "Those counts would stay here."]
-
-    def _leaving(self, analysis: Analysis, requests: list[Request], why_unmasked: str | None) -> list[str]:
+    def _list_what_leaves(
+        self, analysis: Analysis, requests: list[Request], why_unmasked: str | None, verdict: Verdict
+    ) -> None:
         leaving = [self.gate.leaving(request) for request in requests]
+        clear = {says.text: says.from_data for each in leaving for says in each.clear}
+        sums = list(dict.fromkeys(words for each in leaving for words in each.sums))
+        verdict.seen_alone = [words for words, from_data in clear.items() if from_data]
         if analysis.joined:
-            masking = "not masked, since no other party has these columns"
-        elif why_unmasked:
-            masking = f"not masked, since {why_unmasked}"
-        else:
-            masking = "masked if each has at least three sites"
-        return [
+            why_unmasked = "no other party has these columns"
+        if why_unmasked:
+            verdict.seen_alone.append(f"all its sums, since {why_unmasked}")
+        verdict.leaving = [
             "What would leave this site, for the server to read:",
-            *dict.fromkeys(f"  - {says.text}" for each in leaving for says in each.clear),
-            f"What would leave as sums, {masking}:",
-            *dict.fromkeys(f"  - {words}" for each in leaving for words in each.sums),
+            *(f"  - {words}" for words in clear),
+            f"What would leave as sums, {f'not masked, since {why_unmasked}' if why_unmasked else 'masked'}:",
+            *(f"  - {words}" for words in sums),
         ]
+        if not self.gate.policy.share_summaries:
+            verdict.leaving.append("The site's own error and column means would stay here.")
+
+
+def _refusal(text: str) -> str:
+    return f"This site would refuse the job, by {text}."

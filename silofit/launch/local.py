@@ -50,7 +50,9 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
         from silofit_server.study.sites import ConnectedSites
 
         wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
-        yield ConnectedSites(grid, len(sources), tuple(sources), wait, how.progress, how.stragglers, how.watch)
+        yield ConnectedSites(
+            grid, len(sources), tuple(sources), wait, how.progress, how.stragglers, how.watch, may_restart=False
+        )
 
 
 def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "StudyOutcome":

@@ -14,13 +14,14 @@ from silofit_client.answers.counting import count_below
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
+from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator
 from silofit_common.statistics.survey import Means
 from silofit_common.statistics.training import Train
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.federation import RefusalError
 from silofit_server.study.run import convene, open_session
-from support.tables import ROOT, make_sites
+from support.tables import make_sites
 from support.ward import save
 from support.wiring import Wiring
 
@@ -44,7 +45,7 @@ class Hospitals:
     def refuses(self, rule, site="site1", **job):
         with pytest.raises(InputError, match=f"'{site}'.*: refused, by {rule}") as caught:
             self.run("refuse", **job)
-        assert not any({"sums", "masked"} & each.answered.keys() for each in self.last.log)
+        assert not self.last.sent_sums()
         assert not any("clear" in e.answered for e in self.last.log if (e.site, e.route) == (site, "query.declare"))
         return str(caught.value)
 
@@ -71,8 +72,8 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
     assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person).all(axis=1).any()
     hospitals.run("refuse", **base)
     said = hospitals.refuses("ledger", "site3" if way == "test fraction" else "site1", **second)
-    assert "one set of complete rows for all models" in said and not re.search(r" \d", said)
-    assert "differ by 1 row(s)" in hospitals.last.complaints[0]
+    assert "the same filter, missing codes and complete rows" in said and not re.search(r" \d", said)
+    assert "stands out" in hospitals.last.complaints[0]
     assert hospitals.run("refuse", features="age").metrics.rows == 582
 
 
@@ -106,9 +107,9 @@ def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
 
 def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospitals):
     hospitals.tables["site1"].loc[7, "age"] = 97
-    hospitals.refuses("ledger", na="age=97", missing="mean")
-    with pytest.raises(InputError, match="--recode changes too few cells"):
-        hospitals.run("refuse", recode="age:97=0")
+    hospitals.refuses("min_level_rows", na="age=97", missing="mean")
+    hospitals.run("refuse")
+    hospitals.refuses("ledger", recode="age:97=50")
 
 
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".dta"])
@@ -125,7 +126,7 @@ def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_re
     stored = (tmp_path / "site1.refuse").read_bytes()
     values = table[["age", "dose", "y"]].to_numpy().ravel()
     forms = [form for value in values for form in (value.tobytes(), repr(float(value)).encode().ljust(6, b"0"))]
-    assert not any(form in stored for form in [*forms, b"west", b"dose"])
+    assert not any(form in stored for form in [*forms, b"west"])
 
 
 def test_a_rare_value_that_one_job_counts_and_another_merges(hospitals):
@@ -133,7 +134,7 @@ def test_a_rare_value_that_one_job_counts_and_another_merges(hospitals):
         table["stage"] = table.index % 3 + 1
     hospitals.tables["site1"].loc[7, "stage"] = 4
     hospitals.run("refuse", features="stage")
-    assert "one coding" in hospitals.refuses("ledger", features="stage", categorical="stage", recode="stage:4=3")
+    hospitals.refuses("ledger", features="stage", categorical="stage", recode="stage:4=3")
 
 
 def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hospitals):
@@ -144,21 +145,28 @@ def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hosp
 
 @pytest.mark.thorough
 def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
-    script = f"""
-import sys, pathlib, numpy as np
-from silofit_client.gate.ledger import Ledger, RowSet
-from silofit_client.tables.reading import Source
-table, ledger = Source({{"x": np.arange(900.0)}}).read(), Ledger(pathlib.Path({str(tmp_path / "ledger")!r}))
+    script = """
+import sys, numpy as np, silofit
+table = {"x": np.arange(900.0), "y": np.sin(np.arange(900))}
 print("ready", flush=True), input()
-sets = (RowSet(np.arange(20 * n + int(sys.argv[1])), ["x"]) for n in range(1, 41))
-print(*(int(not ledger.near(table, [["x"]], [each], 3, True)) for each in sets))
+for n in range(1, 11):
+    try:
+        where = f"x < {40 * n + int(sys.argv[1])}"
+        silofit.fit({"a": table}, formula="y ~ 1", where=where, strategy="exact", policy=sys.argv[2])
+        print(1)
+    except silofit.InputError:
+        print(0)
 """
+    (tmp_path / "policy.toml").touch()
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    racers = [subprocess.Popen([sys.executable, "-c", script, str(extra)], **options) for extra in range(2)]
+    racers = [
+        subprocess.Popen([sys.executable, "-c", script, str(extra), tmp_path / "policy.toml"], **options)
+        for extra in range(2)
+    ]
     assert [racer.stdout.readline() for racer in racers] == ["ready\n"] * 2
     for racer in racers:
         racer.stdin.write("\n")
-    assert np.sum([list(map(int, racer.communicate()[0].split())) for racer in racers], axis=0).tolist() == [1] * 40
+    assert np.sum([list(map(int, racer.communicate()[0].split())) for racer in racers], axis=0).tolist() == [1] * 10
 
 
 def test_a_damaged_ledger_stops_the_site_and_is_named(hospitals, tmp_path):
@@ -179,10 +187,9 @@ def test_two_coefficients_that_add_up_to_one_persons_cost(hospitals):
     person = diabetics(hospitals.tables)
     model = hospitals.run("ignore", features="diabetic,insulin")
     assert model.intercept + model.coefficients["diabetic"] == pytest.approx(person.y)
-    assert "'diabetic' and 'insulin' have a rare combination" in hospitals.refuses(
-        "min_level_rows", features="diabetic,insulin"
-    )
-    hospitals.refuses("min_level_rows", target="insulin", features="diabetic", strategy="fedavg")
+    assert "a combination of 'diabetic' and 'insulin'" in hospitals.refuses("leverage", features="diabetic,insulin")
+    hospitals.refuses("leverage", target=None, formula="y ~ diabetic + insulin")
+    hospitals.refuses("leverage", target="insulin", features="diabetic", strategy="fedavg")
 
 
 @pytest.mark.parametrize("rows", [120, 40_000])
@@ -197,22 +204,24 @@ def test_a_vertical_run_that_shows_one_persons_other_columns(hospitals):
     hospitals.tables = {"site0": table[["id", "y"]], "site1": table[["id", "diabetic", "insulin"]]}
     model = hospitals.run("ignore", mode="vertical", id_column="id")
     assert model.intercept + model.coefficients["diabetic"] == pytest.approx(person.y, rel=1e-6)
-    hospitals.refuses("min_level_rows", mode="vertical", id_column="id")
+    hospitals.refuses("leverage", mode="vertical", id_column="id")
     hospitals.tables["site0"] = table[["id", "age", "y"]][:100]
-    hospitals.refuses("min_level_rows", mode="transfer", id_column="id", source="site0")
+    with pytest.raises(InputError, match="'site1': refused, by leverage"):
+        hospitals.run("refuse", mode="transfer", id_column="id", source="site0")
+    assert "query.cross" not in hospitals.last.routes()
 
 
 def test_one_huge_bill(hospitals):
     hospitals.tables["site1"].loc[5, "y"] = 250_000
     model = hospitals.run("ignore")
     assert model.target_mean + model.target_sd * (model.metrics.rows - 1) ** 0.5 == pytest.approx(250_000, rel=1e-5)
-    assert "250" not in hospitals.refuses("dominance")
+    assert "250" not in hospitals.refuses("leverage")
 
 
 def test_one_huge_residual_under_robust_errors(hospitals):
-    table = hospitals.tables["site1"]
-    table["y"] = 100 * table.age + 60 * (table.index == 5) + np.sin(table.index)
-    hospitals.refuses("dominance", errors="hc1")
+    for name, table in hospitals.tables.items():
+        table["y"] = 100 * table.age + 60 * (table.index == 5) * (name == "site1") + np.sin(table.index) / 10
+    hospitals.refuses("leverage", errors="hc1")
 
 
 def test_a_median_that_is_one_persons_value(hospitals):
@@ -256,11 +265,13 @@ def test_levels_for_most_rows_are_refused_by_their_share(sites):
 def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sites):
     def late(site, message, answer):
         if (site, message.metadata.message_type) == ("site1", "query.gram"):
-            wiring.gates[site] = Gate(site=wiring.sites[site], policy=Policy(min_rows=10**6))
+            wiring.gates[site] = Gate(
+                site=wiring.sites[site], policy=Policy(deny_columns=["age"], require_approval=False)
+            )
         return answer(message)
 
     wiring = Wiring(sites, Policy(), meddle=late)
-    with pytest.raises(InputError, match="again without it"):
+    with pytest.raises(InputError, match="Repeating them without that site"):
         wiring.fit(strategy="exact", secure="on", skip_refusing_sites=True)
     assert [each.route for each in wiring.log if each.site == "site0"].count("query.means") == 1
 
@@ -275,14 +286,11 @@ def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sit
         reopened("refuse")
 
 
-def test_other_sites_levels_are_refused_before_any_sum_and_the_run_can_go_on(sites):
+def test_a_refusing_site_sends_no_sum_and_no_level_and_the_run_can_go_on(sites):
     sites["site0"] = sites["site0"].assign(ward=[f"w{n % 30}" for n in range(120)])
-    wiring = Wiring(sites, policies={"site1": Policy(min_rows_per_term=10)})
-    assert "site1" not in wiring.fit(strategy="exact", skip_refusing_sites=True).sites
-    assert not any("sums" in each.answered for each in wiring.log if each.site == "site1")
-    with pytest.raises(InputError, match="min_rows_per_term"):
-        (wiring := Wiring(sites, policies={"site0": Policy(min_rows_per_term=10)})).fit()
-    assert b"w29" not in wiring.received()
+    wiring = Wiring(sites, Policy())
+    assert list(wiring.fit(strategy="exact", skip_refusing_sites=True).sites) == ["site1", "site2", "site3"]
+    assert not wiring.sent_sums("site0") and b"w29" not in wiring.received()
 
 
 def test_mae_batches_of_nearly_the_whole_table(hospitals):
@@ -314,28 +322,26 @@ def test_a_refusal_carries_no_number_from_the_data_and_no_sum_leaves_before_it(s
         table.loc[3, "y"] *= random.choice([1, 1, 1, 1, 1000])
     choices = {
         "strategy": ["exact", "fedavg", "fedsvrg"],
-        "loss": ["mse", "mse", "huber", "mae"],
-        "delta": ["auto", 1e-6, 2.0],
+        "loss": ["mse", "mse", "mae"],
         "missing": ["drop", "mean"],
+        "secure": ["on", "off"],
         "test_fraction": [0, 0, 0.02, 0.3],
         "features": ["age", "age,dose", "age,ward", "dose,ward,flag"],
     }
     job = {name: each[random.integers(len(each))] for name, each in choices.items()} | {"rounds": 2}
-    wiring, refusing = Wiring(tables, Policy(disclosure="refuse")), set()
+    wiring, said = Wiring(tables, Policy()), ""
     try:
-        wiring.fit(secure="on", **job)
-    except InputError:
-        faults = {each.site: json.loads(each.answered["fault"][0]) for each in wiring.log if "fault" in each.answered}
-        assert not any({"sums", "masked"} & each.answered.keys() for each in wiring.log)
-        assert not any(re.search(r"\d", fault["text"].partition(":")[2]) for fault in faults.values())
-        refusing = set(faults)
-    (tmp_path / "policy.toml").write_text('disclosure = "refuse"')
+        wiring.fit(**job)
+    except InputError as error:
+        said = str(error)
+        assert not wiring.sent_sums()
+        assert not re.search(r"\d", re.sub(r"site\d|= \d+:|~ 1", "", said))
+    (tmp_path / "policy.toml").touch()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in job.items()]
-    for name, table in tables.items():  # and `check` gives the same verdict, and leaves no ledger
-        status = cli(
-            "check", save(table, tmp_path / f"{name}.csv"), "--policy", tmp_path / "policy.toml", "--target=y", *flags
-        )[0]
-        assert status == 2 * (name in refusing)
+    for name, table in tables.items():  # `check` gives the same verdict, unless it says that other sites decide it
+        path = save(table, tmp_path / f"{name}.csv")
+        status, shown, _ = cli("check", path, "--policy", tmp_path / "policy.toml", "--target=y", *flags)
+        assert status == 2 * (f"'{name}'" in said) or (status == 0 and "only if the other sites' rows do" in shown)
     assert not (tmp_path / "ledger.sqlite").exists()
 
 
@@ -380,7 +386,7 @@ def test_the_audit_log_tells_jobs_apart_and_names_the_rows_and_the_group(sites, 
     assert len(set(map(json.dumps, logs))) == 5 and "25.0625" not in json.dumps(logs)
     gram = next(each for each in logs[2] if each["request"] == "query.gram")
     assert (gram["columns"], gram["rows"], gram["group"]) == (["y", "age"], 120, list(sites))
-    assert logs[1][0]["options"]["job"]["l2"] == "0.1"
+    assert logs[1][1]["options"]["job"]["l2"] == "0.1"
 
 
 def test_a_kit_comes_with_a_policy_that_refuses_and_shows_every_default(processes):
@@ -391,15 +397,143 @@ def test_a_kit_comes_with_a_policy_that_refuses_and_shows_every_default(processe
     assert Policy.load(path).model_dump() == policy.model_dump() | {"max_level_share": 0.333}
 
 
-def test_every_documented_client_passes_a_policy():
-    pages = "".join(path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
-    commands = re.findall(r"^ *silofit client .*", pages.replace("\\\n", ""), re.MULTILINE)
-    assert len(commands) > 2 and all("--policy" in each for each in commands)
-
-
 def test_compare_holds_the_sites_to_a_policy(cli, files, tmp_path):
-    (tmp_path / "policy.toml").write_text("min_rows = 125")
+    (tmp_path / "policy.toml").write_text("min_rows = 600")
     status, _, err = cli(
         "compare", *files, "--target", "y", "--policy", tmp_path / "policy.toml", "--out", tmp_path / "out"
     )
-    assert status == 2 and "min_rows = 125" in err
+    assert status == 2 and "min_rows = 600" in err
+
+
+def numbered(tables):
+    for place, table in enumerate(tables.values()):
+        table["mrn"] = 1000 * place + table.index
+        table["sex"] = np.where(table.index % 2, "F", "M")
+    return tables["site1"].loc[17]
+
+
+@pytest.mark.parametrize("size", [1, 1e-4, 1e-8])
+@pytest.mark.parametrize("form", ["I(dose + {}) ~ dose + age", "dose ~ dose2 + age + offset({})"])
+def test_a_formula_with_a_spike_at_one_person(hospitals, form, size):
+    person = numbered(hospitals.tables)
+    for table in hospitals.tables.values():
+        table["dose2"] = table.dose
+    job = {"target": None, "formula": form.format(f"{size} * exp(-50 * (mrn - 1017)^2)")}
+    model = hospitals.run("ignore", **job)
+    rows = pd.concat(hospitals.tables.values())
+    design = np.column_stack([np.ones(len(rows)), rows.dose, rows.age])
+    slopes = np.array([model.intercept, *model.coefficients.values()]) - [0, 1, 0]
+    found = design.T @ design @ slopes
+    assert found[2] / found[0] == pytest.approx(person.age, rel=1e-2)
+    hospitals.refuses("(leverage|min_level_rows)", **job)
+
+
+def test_huber_with_a_delta_that_one_residual_passes(hospitals):
+    rows = pd.concat(hospitals.tables.values())
+    design = np.column_stack([np.ones(len(rows)), rows.age])
+    plain = np.linalg.lstsq(design, rows.y)[0]
+    sizes = np.abs(rows.y - design @ plain).to_numpy()
+    job = {"features": "age", "loss": "huber", "delta": np.sort(sizes)[-2:].mean()}
+    huber = hospitals.run("ignore", **job)
+    found = design.T @ design @ (plain - [huber.intercept, huber.coefficients["age"]])
+    assert found[1] / found[0] == pytest.approx(rows.age.iloc[sizes.argmax()], rel=1e-3)
+    with pytest.raises(InputError, match="the residuals beyond δ"):
+        hospitals.run("refuse", **job)
+    assert "evaluate.final" not in hospitals.last.routes()
+
+
+def test_a_copy_of_the_weights_with_one_trimmed(hospitals):
+    person = numbered(hospitals.tables)
+    for table in hospitals.tables.values():
+        table["w"] = 1.0 + table.index % 5
+        table["trimmed"] = table.w - (table.mrn == 1017)
+    totals = []
+    for weights in ("w", "trimmed"):
+        hospitals.run("ignore", features="age", weights=weights)
+        survey = hospitals.last.store.checkpoint.survey
+        totals.append(survey.weighted_mean * survey.plan.mean_weight * survey.rows)
+    assert totals[0] - totals[1] == pytest.approx(person.y)
+    hospitals.run("refuse", features="age", weights="w")
+    hospitals.refuses("ledger", features="age", weights="trimmed")
+
+
+def test_three_filters_that_each_differ_by_many_and_together_by_one(hospitals):
+    numbered(hospitals.tables)
+    filters = [None, 'sex == "F" | mrn == 1018', 'sex == "M"']
+    everybody, women_and_him, men = (totals(hospitals.run("ignore", where=each, features="age")) for each in filters)
+    np.testing.assert_allclose(
+        women_and_him + men - everybody, hospitals.tables["site1"].loc[18, ["age", "y"]].tolist()
+    )
+    for each in filters[:2]:
+        hospitals.run("refuse", where=each, features="age")
+    hospitals.refuses("ledger", where=filters[2], features="age")
+
+
+def test_a_missing_code_does_not_show_that_a_person_is_there(hospitals):
+    numbered(hospitals.tables)
+    assert "drops 1 of" in " ".join(hospitals.run("ignore", features="age,mrn", na="mrn=1017").notes)
+    said = []
+    for number in (1017, 999):
+        wiring = Wiring(hospitals.tables, Policy())
+        model = wiring.fit(strategy="exact", features="age,mrn", na=f"mrn={number}")
+        table = [line[2:-1] for line in flow_table(model)[1]]
+        said.append(([note.replace(str(number), "") for note in model.notes], table, model.sites["site1"].dropped))
+    assert said[0] == said[1]
+
+
+def visits(tables):
+    return {
+        name: table[:48].assign(patient=[f"{name} person {n // 4}" for n in range(48)])
+        for name, table in tables.items()
+    }
+
+
+@pytest.mark.parametrize("job", [{"features": "patient"}, {"target": None, "describe": ["y"], "by": "patient"}])
+def test_the_names_of_patients_with_four_visits_each(hospitals, job):
+    hospitals.tables = dict(list(visits(hospitals.tables).items())[:3])
+    hospitals.run("ignore", **job)
+    assert b"site1 person 7" in hospitals.last.received()
+    if "by" in job:
+        assert {line.group for line in hospitals.run("refuse", **job).lines} <= {"all", "(other)"}
+    else:
+        hospitals.refuses("level names", **job)
+    assert b"person 7" not in hospitals.last.received()
+
+
+def test_with_a_person_column_people_are_counted_and_not_rows(sites):
+    tables = visits(sites)
+    tables["site1"].loc[:7, "ward"] = "hospice"
+    job = {"strategy": "exact", "features": "age,ward"}
+    assert "ward=hospice" in Wiring(tables, Policy()).fit(**job).coefficients
+    with pytest.raises(InputError, match="'site1': refused, by min_level_rows = 3: column 'ward'"):
+        Wiring(tables, Policy(person="patient")).fit(**job)
+    with pytest.raises(InputError, match="only as a cluster or an id"):
+        Wiring(tables, Policy(person="patient")).fit(features="age", where='patient != "x"')
+    assert Wiring(tables, Policy(person="patient")).fit(strategy="exact", features="age", cluster="patient").rows == 192
+
+
+@pytest.mark.parametrize("memory", [None, 1])
+@pytest.mark.parametrize("change", ["swapped", "added", "added, and then split"])
+def test_a_new_export_that_differs_by_one_person(hospitals, tmp_path, change, memory):
+    numbered(hospitals.tables)
+    table = hospitals.tables["site1"]
+    later = table.assign(exported=2.0)
+    if change == "swapped":
+        later.loc[17, ["age", "y"]] = 50.0, 10.0
+    first = table.assign(exported=1.0) if change == "swapped" else table.drop(17).assign(exported=1.0)
+    filters = ['sex == "F"', 'sex == "M"'] if "split" in change else [None]
+
+    def run(disclosure, rows, where=None):
+        hospitals.tables["site1"] = save(rows, tmp_path / "export.parquet")
+        wiring = hospitals.wiring(disclosure)
+        wiring.sites["site1"].memory_limit = memory
+        return totals(wiring.fit(strategy="exact", features="age", where=where))
+
+    before = run("ignore", first)
+    found = sum(run("ignore", later, each) for each in filters) - before
+    found = [50, 10] - found if change == "swapped" else found
+    np.testing.assert_allclose(found, table.loc[17, ["age", "y"]].tolist())
+    run("refuse", first)
+    with pytest.raises(InputError, match="'site1': refused, by ledger"):
+        run("refuse", later, filters[0])
+    assert run("refuse", first[30:])[0] < before[0]

@@ -1,7 +1,9 @@
 """Tables that are larger than a site's memory, wide designs, folders of Parquet files and databases."""
 
 import sqlite3
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import adbc_driver_postgresql.dbapi
 import numpy as np
@@ -25,6 +27,7 @@ from silofit_common.errors import InputError
 from silofit_common.results.flow import flow_table
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.postgres import postgresql
+from support.processes import without_approval
 from support.ward import save
 from support.wiring import Wiring
 
@@ -93,10 +96,10 @@ def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strateg
     ("cells", "job", "words"),
     [
         ({"ward": "icu"}, {}, "rare level"),
-        ({"cost": 1e6}, {}, "dominance"),
-        ({"ward": "west", "plan": "full"}, {"formula": "cost ~ ward + plan"}, "rare combination"),
-        ({"age": 97.0}, {"where": "age < 97"}, "removes too few"),
-        ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few rows apart"),
+        ({"cost": 1e6}, {}, "stands out in 'cost'"),
+        ({"ward": "west", "plan": "full"}, {"formula": "cost ~ ward * plan"}, "a cell with too few"),
+        ({"age": 97.0}, {"where": "age < 97"}, "ledger"),
+        ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few people apart"),
         ({"one": 2.0}, {"weights": "one"}, "all but a few"),
         ({"twice": 101.0, "age": 50.0}, {"formula": "cost ~ age + twice"}, "leverage"),
         ({}, {"formula": None, "describe": ["age"]}, "needs the whole table in memory"),
@@ -110,7 +113,10 @@ def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp
     assert wired(tmp_path, table).fit(**usual).coefficients
     table.loc[table.index[table.site == "a"][151], list(cells)] = list(cells.values())
     with pytest.raises(silofit.InputError, match=words):
-        wired(tmp_path, table).fit(**usual | job)
+        wiring = wired(tmp_path, table)
+        if "where" in job:
+            wiring.fit(**usual)
+        wiring.fit(**usual | job)
 
 
 def test_the_ledger_knows_a_large_set_by_its_size(small_parts, tmp_path):
@@ -245,6 +251,8 @@ def serves_the_query(processes, uri, *options):
         processes.address,
         "--audit",
         "audit",
+        "--policy",
+        without_approval(Path(tempfile.mkdtemp(dir=processes.folder)) / "policy.toml"),
         *options,
     )
     said = processes.server("--sites", 1, "--target", "cost", "--strategy", "exact").ends_with(0) + client.ends_with(0)

@@ -31,9 +31,9 @@ def rare_ward(table):
     [
         ({}, lambda table: table[:9], {"features": "age"}, "min_rows = 10"),
         ({}, rare_ward, {}, "min_level_rows = 3: column 'ward'"),
-        ({}, lambda table: table.assign(dose=[2] + [1] * (len(table) - 1)), {}, "min_level_rows = 3: column 'dose'"),
+        ({}, lambda table: table.assign(dose=[2] + [1] * (len(table) - 1)), {}, "min_level_rows = 3: 'dose'"),
         ({"min_rows_per_term": 40}, None, {}, "min_rows_per_term = 40"),
-        ({}, lambda table: table[:40], {"strategy": "exact", "cv": 5}, "min_rows = 10.*fold"),
+        ({}, lambda table: table[:40], {"strategy": "exact", "cv": 5}, "min_rows.*fold"),
         ({"deny_columns": ["AGE"]}, None, {}, "deny_columns: column 'age'"),
         ({"allow_columns": ["age", "y"]}, None, {}, "allow_columns: column 'dose'"),
         ({"require_secure": True}, None, {}, "require_secure"),
@@ -49,9 +49,9 @@ def rare_ward(table):
 def test_a_refusal_names_the_site_and_the_rule_before_any_sum_is_sent(sites, rules, change, job, named):
     sites["site1"] = change(sites["site1"]) if change else sites["site1"]
     wiring = Wiring(sites, policies={"site1": Policy(**rules)})
-    with pytest.raises(InputError, match=f"'site1': refused, by {named}.*--skip-refusing-sites"):
-        wiring.fit(**job)
-    assert not any({"sums", "masked"} & each.answered.keys() for each in wiring.log if each.site == "site1")
+    with pytest.raises(InputError, match=f"'site1': refused, by {named}"):
+        wiring.fit(**{"secure": "off"} | job)
+    assert not wiring.sent_sums()
     assert b"secret" not in wiring.received()
 
 
@@ -60,7 +60,7 @@ def test_a_tiny_delta_counts_as_mae_before_any_sum(sites, strategy):
     wiring = Wiring(sites, Policy())
     with pytest.raises(InputError, match="acts as MAE"):
         wiring.fit(strategy=strategy, loss="huber", delta=1e-5)
-    assert wiring.routes() == {"query.hello", "query.declare", "query.finish"}
+    assert wiring.routes() == {"query.propose", "query.hello", "query.screen", "query.finish"}
 
 
 def test_the_default_policy_allows_ordinary_jobs(sites):
@@ -158,5 +158,5 @@ def test_a_site_refuses_by_default_and_a_stored_policy_that_only_warned_refuses_
     assert stored.disclosure == "refuse" and "warn" in capfd.readouterr().err
     sites["site1"].loc[5, "y"] = 250_000
     for policy in (Policy(), stored):
-        with pytest.raises(InputError, match="refused, by dominance"):
+        with pytest.raises(InputError, match="refused, by leverage: one person stands out in 'y'"):
             Wiring(sites, policy).fit(strategy="exact")

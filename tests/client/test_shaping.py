@@ -35,27 +35,23 @@ def changed(**cells):
 @pytest.mark.parametrize(
     ("table", "job", "words"),
     [
-        (changed(age=[97.0]), {"where": "age < 97"}, "the filter removes too few rows"),
-        (changed(), {"where": "age > 75"}, "min_rows"),
-        (changed(age=[97.0]), {"formula": "cost ~ I(age + 1e-3 * bmi * (age == 97))"}, "sets too few rows apart"),
-        (changed(age=[97.0]), {"formula": "cost ~ pmin(age, 96)"}, "sets too few rows apart"),
-        (changed(age=[97.0]), {"formula": "cost ~ exp(age)"}, "dominance"),
+        (changed(), {"where": "age > 85"}, "min_rows"),
+        (changed(age=[97.0]), {"formula": "cost ~ I(age + 1e-3 * bmi * (age == 97))"}, "sets too few people apart"),
+        (changed(age=[97.0]), {"formula": "cost ~ pmin(age, 96)"}, "sets too few people apart"),
+        (changed(age=[97.0]), {"formula": "cost ~ exp(age / 2)"}, "stands out in 'exp"),
         (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 96, 99))"}, "rare level"),
         (changed(age=[97.0]), {"formula": "cost ~ bs(age, knots=96, degree=1)"}, "leverage"),
-        (changed(age=[97.0]), {"formula": "cost ~ cut(age, c(0, 50, 96))"}, "too few rows without a value"),
-        (changed(age=[97.0]), {"formula": "cost ~ abs(age - 96)"}, "sets too few rows apart"),
-        (changed(w=[2.0]).eval("w = 1 + (w == 2) * (site == 'a')"), {"weights": "w"}, "the same in all but a few"),
+        (changed(age=[97.0]), {"formula": "cost ~ abs(age - 96)"}, "sets too few people apart"),
+        (changed(w=[2.0]).eval("w = 1 + (w == 2) * (site == 'a')"), {"weights": "w"}, "all but a few"),
         (changed(age=[97.0]).eval("w = 1 * (age == 97)"), {"formula": "cost ~ offset(w) + age"}, "all but a few"),
-        (changed(sex=["x"]), {"cluster": "sex"}, "few clusters, and one is too small"),
-        (changed(age=[97.0] * 2).eval("w = index * (age < 97)"), {"cluster": "w"}, "too few rows share a cluster"),
-        (changed(w=[1e4]), {"weights": "w"}, "the weights rest on too few rows"),
-        (changed(ward=["west"], plan=["full"]), {"formula": "cost ~ ward * plan"}, "rare combination"),
+        (changed(sex=["x"]), {"cluster": "sex"}, "too few people"),
         (
-            changed(unit=["icu"] * 6, died=[1, 0, 0, 0, 0, 0]),
-            {"formula": "died ~ unit", "family": "binomial"},
-            "rare combination",
+            changed(age=[97.0] * 2).eval("w = (index + 1) * (age < 97)"),
+            {"cluster": "w"},
+            "too few rows share a cluster",
         ),
-        (changed(cost=[150.0]), {"errors": "hc3"}, "the squared residuals"),
+        (changed(w=[1e4]), {"weights": "w"}, "leverage"),
+        (changed(ward=["west"], plan=["full"]), {"formula": "cost ~ ward * plan"}, "a cell with too few"),
     ],
 )
 def test_the_site_refuses_and_names_the_rule(table, job, words):
@@ -96,8 +92,9 @@ def test_a_denied_column_is_denied_wherever_it_stands(job):
 @pytest.mark.parametrize(
     ("kind", "loss", "slope", "rule"),
     [
-        (Expand, Poisson(), 3.0, "min_rows"),
-        (Measure, Poisson(), 3.0, "min_rows"),
+        (Expand, Poisson(), 3.0, "leverage"),
+        (Measure, Poisson(), 3.0, "leverage"),
+        (Expand, Poisson(), 0.3, "min_rows"),
         (Measure, Quantile(bandwidth=1e-4), 0.0, "bandwidth"),
     ],
 )
@@ -118,7 +115,8 @@ def test_a_site_gets_a_tree_and_logs_what_it_means(tmp_path):
     wiring = Wiring(clinics(), Policy())
     wiring.gates["a"].audit = tmp_path / "audit"
     wiring.fit(target=None, formula="cost ~ log(age)", where="bmi>22", strategy="exact")
-    last = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()][-2]
+    entries = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    last = next(each for each in entries if each["request"] == "query.gram")
     assert last["columns"] == ["cost", "age", "bmi"] and last["selection"]["where"] == "(bmi > 22)"
     with pytest.raises(ValueError, match="no operation"):
         Expr(op="__import__", text="os")

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 import silofit
-from silofit.deploy.approving import approval_of
+from silofit.deploy.custodian import OneStudy
 from silofit_client.gate.policy import Policy
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
@@ -145,7 +145,7 @@ def test_the_allowance_that_a_stored_ledger_has_spent_is_still_spent(approved, t
     shutil.copytree(SECOND / "budget", tmp_path, dirs_exist_ok=True)
     wiring = Wiring(SITES, policies={"east": Policy.load(tmp_path / "policy.toml")})
     study, gate = read_study(tmp_path / approved), wiring.gates["east"]
-    gate.approval = approval_of(study, gate.site)
+    gate.custodian = OneStudy(study, gate.site)
     for job in study.analyses.values():
         with pytest.raises(InputError, match="more than the ε that the site approved"):
             wiring.fit(**job.options.model_dump(exclude_defaults=True))

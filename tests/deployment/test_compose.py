@@ -23,7 +23,7 @@ def test_docker_compose_accepts_the_file(path):
     shown = subprocess.run(["docker-compose", "--file", path, "config"], capture_output=True, text=True, check=True)
     services = yaml.safe_load(shown.stdout)["services"]
     for site in ("site1", "site2", "site3"):
-        assert [(each["source"], each["read_only"]) for each in services[site]["volumes"]] == [(site, True)]
+        assert [each["source"] for each in services[site]["volumes"]] == [site]
     assert [name for name, each in services.items() if each["user"] != "1000:1000"] == ["setup"]
 
 
@@ -73,12 +73,16 @@ def test_up_runs_the_demo_and_then_the_users_own_shards(processes, sites, tmp_pa
     model = silofit.load(tmp_path / "out")
     assert list(model.sites) == ["Biscoe", "Dream", "Torgersen"] and model.secure and model.metrics.r2 > 0.8
     assert sorted(path.name for path in (volumes / "site1").iterdir()) == [
+        "audit.jsonl",
+        "job.toml",
         "kit",
         "ledger.sqlite",
         "node.toml",
         "policy.toml",
         "table.csv",
     ]
+
+    assert (volumes / "site1" / "table.csv").stat().st_mode & 0o077 == 0
 
     files = write_sites(tmp_path / "shards", dict(list(sites.items())[:3]))
     (tmp_path / "job.toml").write_text('target = "y"\nstrategy = "exact"\n')

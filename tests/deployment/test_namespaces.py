@@ -46,7 +46,7 @@ def test_a_tls_run_completes_across_a_partition_that_heals(hosts, processes, fil
         [("ip", "netns", "exec", name) for name in hosts],
     )
     server = processes.server(
-        "--sites", 3, "--target", "y", "--rounds", 300, "--keepalive", 1, kits=kits, prefix=inside[0]
+        "--sites", 3, "--target", "y", "--rounds", 300, "--min-sites", 3, "--keepalive", 1, kits=kits, prefix=inside[0]
     )
     clients = [
         processes.client(path, "--keepalive", 1, kits=kits, prefix=own)

@@ -30,7 +30,7 @@ from support.tables import make_sites
 def test_grpc_and_inline_give_the_same_bits(files, job):
     remote, inline = (silofit.fit(files, "y", rounds=10, runtime=each, **job) for each in ("grpc", "inline"))
     assert (remote.intercept, remote.coefficients) == (inline.intercept, inline.coefficients)
-    assert remote.secure == (job.get("fraction") != 0.5)
+    assert remote.secure
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def test_with_no_server_a_site_gives_up_with_one_message(processes, files):
 def test_a_refusal_ends_the_run_everywhere_with_status_two(processes, sites, tmp_path):
     files = write_sites(tmp_path, {"big": sites["site0"], "tiny": sites["site1"][:5]})
     for process in (processes.server("--sites", 2, "--target", "y"), *map(processes.client, files)):
-        assert "'tiny': refused, by min_rows = 10" in process.ends_with(2)
+        assert "'tiny': refused, by min_rows" in process.ends_with(2)
 
 
 def test_when_every_site_crashes_the_server_names_them_and_frees_its_port(processes, files):

@@ -109,8 +109,8 @@ def test_check_shows_how_a_file_is_read_and_what_would_leave(cli, sites, tmp_pat
     )
     status, out, _ = cli("check", path, "--target", "y", "--features", "age,dose", "--strategy", "exact")
     assert status == 0 and "use 120 rows" in out and "Gram matrix" in out
-    status, _, err = cli("check", path, "--target", "y", "--features", "age,ward")
-    assert status == 2 and "min_level_rows" in err and "'attic'" in err
+    status, _, err = cli("check", path, "--target", "y", "--features", "age,ward", "--sites", 1)
+    assert status == 2 and "min_level_rows" in err and "attic" in err
 
 
 def test_hostile_names_stay_text_in_the_terminal_and_in_csv_files(cli, sites, tmp_path):
@@ -136,7 +136,7 @@ def test_hostile_names_stay_text_in_the_terminal_and_in_csv_files(cli, sites, tm
 @pytest.mark.thorough
 def test_the_demo_prints_each_fit_beside_the_pooled_one(cli, tmp_path):
     status, out, err = cli("demo", "--out", tmp_path)
-    assert err.count("Site 'Biscoe' drops") == 1
+    assert err.count("Site 'Torgersen' drops") == 1
     terms, target = real_set("penguins").pooled()
     row = next(line for line in out.splitlines() if line.startswith("sex=male")).split()
     assert status == 0 and out.count("Torgersen") == 1 and "Gorman" in out and len(row) == 8

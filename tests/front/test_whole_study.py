@@ -8,17 +8,18 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit.deploy.approving import approval_of
+from silofit.deploy.custodian import OneStudy
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import read_study
+from silofit_common.statistics.screening import Decision
 from silofit_server.analyses import surveyed
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
 from support.clinic import clinics, pooled_clinics
 from support.tables import write_sites
-from support.wiring import Killed, Wiring, dying_after
+from support.wiring import Killed, Wiring, dying_after, lost
 
 STUDY = """
 title = "Costs <b> & 100%"
@@ -64,25 +65,21 @@ def run_on(wiring, path, out, resume=False):
         return folder.run(ConnectedSites(wiring.grid, 4, tuple(wiring.tables), 0.3, wiring.heard), lambda job: None)
 
 
-def test_sites_start_once_serve_their_approved_study_and_refuse_one_more_analysis(processes, tmp_path):
+def test_sites_serve_their_approved_study_and_nothing_of_one_with_a_further_analysis(processes, tmp_path):
     files = write_sites(tmp_path, dict(list(clinics().items())[:3]))
-    respelled = STUDY.replace("ns(age, 2) + scale(bmi) * sex", "SEX*scale( bmi )+ns(age,df=2)").replace(
-        "age > 40", "(Age>40.0)"
-    )
-    approved = written(tmp_path, respelled, "approved.toml")
-    clients = [processes.client(path, "--study", approved, "--out", tmp_path / path.stem) for path in files]
-    said = processes.server("--sites", 3, "--config", written(tmp_path, STUDY + EXTRA)).ends_with(2)
-    assert "1 of the 6 analyses did not finish" in said and "not in the study that the site approved" in said
-    for client in clients:
-        assert client.ends_with(2).count("Joined") == 1
+    respelled = STUDY.replace("ns(age, 2) + scale(bmi) * sex", "SEX*scale( bmi )+ns(age,df=2)")
+    approved = written(tmp_path, respelled.replace("age > 40", "(Age>40.0)"), "approved.toml")
+    for text, status in ((STUDY + EXTRA, 2), (STUDY, 0)):
+        clients = [processes.client(path, "--study", approved, "--out", tmp_path / path.stem) for path in files]
+        said = processes.server("--sites", 3, "--config", written(tmp_path, text)).ends_with(status)
+        assert ("'extra' is not in the study that the site approved" in said) == bool(status)
+        assert (processes.out / "table1" / "description.csv").exists() == (not status)
+        for client in clients:
+            assert client.ends_with(status).count("Joined") == 1
     rows = pooled_clinics().query("age > 40 and site != 'd'")
     for folder in (processes.out, tmp_path / "a"):
-        assert silofit.load(folder / "crude").coefficients["age"] == pytest.approx(
-            np.polyfit(rows.age, rows.cost, 1)[0]
-        )
-    assert (processes.out / "table1" / "description.csv").exists() and not (
-        processes.out / "extra" / "model.json"
-    ).exists()
+        slope = silofit.load(folder / "crude").coefficients["age"]
+        assert slope == pytest.approx(np.polyfit(rows.age, rows.cost, 1)[0])
 
 
 @pytest.mark.parametrize(
@@ -100,11 +97,11 @@ def test_sites_start_once_serve_their_approved_study_and_refuse_one_more_analysi
 )
 def test_a_server_that_claims_an_approved_analysis_still_gets_nothing_else(job, tmp_path, monkeypatch):
     study, wiring = read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')), Wiring(clinics())
-    for gate in wiring.gates.values():
-        gate.approval = approval_of(study, gate.site)
+    wiring.approve_only(study)
+    monkeypatch.setattr(OneStudy, "decide", lambda *given: Decision(state="approved"))
     monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.only_job.analysis))
     assert wiring.fit(target=None, formula="cost ~ age", strategy="exact").coefficients
-    with pytest.raises(silofit.InputError, match="no part of the study"):
+    with pytest.raises(silofit.InputError, match="no part of a study"):
         wiring.fit(target=None, strategy="exact", **job)
 
 
@@ -119,7 +116,7 @@ def test_a_killed_study_resumes_in_the_analysis_that_it_was_in_and_reads_each_ta
         run_on(wiring, path, tmp_path / "out")
     resumed = run_on(wiring := Wiring(clinics(), Policy()), path, tmp_path / "out", resume=True)
     assert (
-        "query.hello" not in wiring.routes()
+        "query.declare" not in wiring.routes()
         and resumed.results["rounds"].coefficients == whole.results["rounds"].coefficients
     )
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
@@ -129,8 +126,10 @@ def test_a_resumed_study_mixes_no_two_versions_of_the_data_and_no_fit_replaces_i
     path = written(tmp_path, 'strategy = "exact"' + EXTRA)
     run_on(Wiring(clinics()), path, tmp_path / "out")
     written(tmp_path, 'strategy = "exact"' + EXTRA + EXTRA.replace("extra", "later"))
-    outcome = run_on(Wiring(clinics(pooled_clinics()[5:])), path, tmp_path / "out", resume=True)
-    assert list(outcome.results) == ["later"] and "has changed" in str(outcome.failures["extra"])
+    report = (tmp_path / "out" / "report.html").read_bytes()
+    with pytest.raises(silofit.InputError, match="has changed since the study began"):
+        run_on(Wiring(clinics(pooled_clinics()[5:])), path, tmp_path / "out", resume=True)
+    assert (tmp_path / "out" / "report.html").read_bytes() == report
     with pytest.raises(silofit.InputError, match="holds a study"):
         silofit.fit(clinics(), "cost", out=tmp_path / "out")
 
@@ -140,7 +139,9 @@ def test_one_key_gives_every_model_the_same_rows_and_check_foresees_the_ledger(c
     files, policy = write_sites(tmp_path, clinics(table)), written(tmp_path, 'disclosure = "refuse"', "policy.toml")
     own, path = tmp_path / f"{table.site[0]}.csv", written(tmp_path, STUDY)
     status, shown, said = cli("check", own, "--study", path, "--policy", policy)
-    assert status == 2 and "'adjusted'" in said and "same_rows" in shown and not (tmp_path / "ledger.sqlite").exists()
+    assert status == 0 and "only if the other sites' rows do" in shown and not (tmp_path / "ledger.sqlite").exists()
+    status, shown, said = cli("check", own, "--study", path, "--policy", policy, "--sites", 1)
+    assert status == 2 and "'adjusted'" in said and "same_rows" in shown
     written(tmp_path, "same_rows = true\n" + STUDY)
     status, shown, _ = cli("check", own, "--study", path, "--policy", policy)
     assert status == 0 and shown.count("The policy allows") == 5 and "the site's own random effects" in shown
@@ -210,3 +211,53 @@ def test_a_notebook_asks_one_thing_after_another_while_the_sites_stay(processes,
 def test_the_demo_study_runs_under_a_careful_policy(cli, tmp_path):
     status, shown, _ = cli("demo", "--study", "--out", tmp_path)
     assert status == 0 and "SD between sites" in shown and (tmp_path / "adjusted" / "forest-1.svg").exists()
+
+
+def test_a_site_that_returns_with_other_rows_between_two_analyses_stops_the_study(tmp_path):
+    def returns(site, message, answer):
+        reply = answer(message)
+        if (site, message.metadata.message_type) == ("b", "query.finish"):
+            wiring.sites[site].source = Source(clinics()["b"][30:])
+            wiring.restart(site)
+        return reply
+
+    wiring = Wiring(clinics(), Policy(), meddle=returns)
+    with pytest.raises(silofit.InputError, match="data of b has changed"):
+        run_on(wiring, written(tmp_path, STUDY), tmp_path / "out")
+    assert (tmp_path / "out" / "table1" / "description.csv").exists() and not (
+        tmp_path / "out" / "crude" / "model.json"
+    ).exists()
+
+
+def test_an_amendment_loses_nothing_and_a_resume_makes_good_what_is_missing(tmp_path):
+    path, out = written(tmp_path, "same_rows = true\n" + STUDY), tmp_path / "out"
+    silofit.run_study(clinics(), path, out=out)
+    assert "applied no disclosure guards" in (out / "report.html").read_text()
+    before = {each: each.read_bytes() for each in out.rglob("*") if each.suffix in (".json", ".html", ".tex")}
+    written(tmp_path, "same_rows = true\n" + STUDY + EXTRA)
+    with pytest.raises(silofit.InputError, match="same_rows is on"):
+        silofit.run_study(clinics(), path, out=out, resume=True)
+    (out / "tables.docx").unlink()
+    silofit.run_study(clinics(), written(tmp_path, "same_rows = true\n" + STUDY), out=out, resume=True)
+    assert (out / "tables.docx").exists() and before == {each: each.read_bytes() for each in before}
+
+
+def test_a_site_that_missed_the_end_of_an_analysis_gets_its_model_later(tmp_path):
+    def misses(site, message, answer):
+        if (site, message.metadata.message_type) == ("b", "query.finish") and not missed:
+            missed.append(site)
+            return lost(message)
+        return answer(message)
+
+    missed, wiring = [], Wiring(clinics(), Policy(), meddle=misses)
+    wiring.sites["b"].out = tmp_path / "b"
+    run_on(wiring, written(tmp_path, 'strategy = "exact"' + EXTRA), tmp_path / "out")
+    assert missed and silofit.load(tmp_path / "b" / "extra").coefficients
+
+
+def test_a_site_too_many_stops_the_run(tmp_path):
+    with (
+        closing(StudyFolder(tmp_path / "out", read_study(written(tmp_path, STUDY)))) as folder,
+        pytest.raises(silofit.InputError, match="Name those that belong"),
+    ):
+        folder.run(ConnectedSites(Wiring(clinics()).grid, 3), lambda job: None)

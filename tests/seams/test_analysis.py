@@ -6,15 +6,17 @@ import pytest
 
 from silofit.deploy.rehearsal import Rehearsal
 from silofit_client.gate.policy import Policy
+from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study
 from silofit_server.analyses.scoring import Scoring
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.study.run import run, scoring_setup
 from support import recorded
-from support.wiring import Wiring
+from support.wiring import SCREENING, Wiring
 
-PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")}
+PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")} | SCREENING
 JOINED = {"id_column": "id"}
 JOBS = [
     *({"strategy": name, "rounds": 2} for name in ALGORITHMS),
@@ -55,7 +57,7 @@ def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_p
         gate.audit = tmp_path / name
     wiring.fit(secure="on", **job)
     for name, table in list(tables.items())[:2]:
-        shown = Rehearsal(Source(table), policy, name).job(wiring.store.job)
+        shown = Rehearsal(Site(name=name, source=Source(table)), policy).study(Study.of(wiring.store.job))[0]
         logged = {words for each in entries_of(tmp_path / name) for words in (*each["masked"], *each["clear"])}
         assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
 

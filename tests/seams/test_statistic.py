@@ -14,6 +14,7 @@ from silofit_common.design.outcome import NumericOutcome
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
+from silofit_common.formula.expressions import parse_condition
 from silofit_common.likelihoods.gaussian import LogGaussian
 from silofit_common.likelihoods.huber import Huber
 from silofit_common.likelihoods.likelihood import SumOfLosses
@@ -32,10 +33,11 @@ FAMILY = {"coefficients": np.array([1.0, 0.01]), "loss": LogGaussian()}
 HUBER_FIT = {"parameters": AT["coefficients"], "likelihood": SumOfLosses(loss=LOSS["loss"])}
 FAMILY_FIT = {"parameters": FAMILY["coefficients"], "likelihood": SumOfLosses(loss=FAMILY["loss"])}
 RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
-DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True))
+DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True, outcome=None))
 STATISTICS = {
     "query.means": {},
     "query.spread": {},
+    "query.flow": {"plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50")))},
     "query.below": {"thresholds": np.array([[45.0, 55.0]])},
     "query.gram": {},
     "query.expand": FAMILY_FIT,
@@ -59,9 +61,10 @@ OF_A_WHOLE_SITE = {
     "evaluate.varies": {},
     "query.profile": RANDOM | {"thetas": np.ones((1, 1))},
     "query.laplace": RANDOM | {"theta": np.ones(1)},
-    "query.leave_one_site_out": HUBER_FIT | {"sites": ("b",), "points": np.ones((1, 2))},
+    "query.leave_one_site_out": HUBER_FIT
+    | {"likelihood": SumOfLosses(loss=Squared()), "sites": ("b",), "points": np.ones((1, 2))},
     "query.tally": {"plan": DESCRIBED},
-    "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 50.0)},
+    "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 55.0)},
     "query.chained": {"plan": PLAN.but(selection=PLAN.selection.but(imputes=True)), "feature": "age", "chains": 1},
     "evaluate.own_slopes": AT,
     "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
@@ -97,7 +100,11 @@ def test_a_statistic_adds_up_over_rows(sites, route):
     "rule", [{"min_rows": 121}, {"min_rows_per_term": 121}, {"deny_columns": ["age"]}, {"require_secure": True}]
 )
 def test_the_gate_holds_every_statistic_to_the_policy(sites, route, rule):
-    _, parts = ask(sites["site0"], route, Policy(**rule))
+    request, parts = ask(sites["site0"], route, Policy(**rule))
+    if request.plan.selection.describes and "min_rows" in str(rule):  # a description has no terms, and suppresses
+        figures = request.split(np.frombuffer(parts["sums"][0]))
+        assert figures.get("moments", figures.get("counts")).any() == ("min_rows_per_term" in rule)
+        return
     assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).text.startswith(*rule)
 
 
@@ -118,3 +125,25 @@ def test_a_statistic_cannot_be_answered_without_a_footprint(sites, monkeypatch):
     monkeypatch.delitem(FOOTPRINTS, outside.Cubes)
     _, parts = ask(sites["site0"], "query.cubes")
     assert list(parts) == ["fault"] and Fault.unpack(parts["fault"]).kind == "refused"
+
+
+@pytest.mark.parametrize("route", STATISTICS | OF_A_WHOLE_SITE)
+def test_no_statistic_gives_a_planted_person_away(sites, route):
+    """With the guards off, the sums with and without her differ by just her. With them on, the second is refused."""
+    table = sites["site0"].assign(visit=np.arange(120.0))
+    table.loc[7, "age"] = 54.0
+    fields = {"plan": PLAN} | (STATISTICS | OF_A_WHOLE_SITE)[route]
+    plan = fields["plan"]
+    without = plan.but(
+        selection=plan.selection.but(where=parse_condition("visit != 7" + " & age > 50" * bool(plan.selection.where)))
+    )
+    answers = {}
+    for policy in (Policy.unrestricted(), Policy()):
+        gate = Wiring({"a": table}, policy).gates["a"]
+        requests = (REQUESTS[route](**fields | {"plan": each}) for each in (plan, without))
+        answers[policy.guards] = [gate.answer(REQUESTS[route], request_parts(each)) for each in requests]
+    assert all("sums" in each for each in (*answers[False], answers[True][0]))
+    if route == "query.means":
+        everybody, others = (np.frombuffer(each["sums"][0]) for each in answers[False])
+        np.testing.assert_allclose((everybody - others)[2:], table.loc[7, ["age", "y"]].to_numpy(float))
+    assert list(answers[True][1]) == ["fault"] and Fault.unpack(answers[True][1]["fault"]).text.startswith("ledger")

@@ -49,7 +49,7 @@ def test_a_small_cell_is_suppressed_with_enough_others(policy):
     hidden = {
         (group, level) for (group, _, level, statistic), value in found.items() if statistic == "n" and value is None
     }
-    assert hidden == {(group, level) for group in "fm" for level in ("west", "north")}
+    assert hidden == {(group, level) for group in "fm" for level in ("west", "east" if policy.guards else "north")}
     assert found["all", "ward", "west", "n"] == (table.ward == "west").sum() and found["f", "age", "", "mean"]
 
 
@@ -57,7 +57,9 @@ def test_a_rare_level_keeps_its_name_and_a_huge_value_its_size_at_the_site():
     table = pooled_clinics().copy()
     table.loc[0, ["ward", "cost"]] = "oncology", 1e6
     wiring = Wiring(clinics(table), Policy())
-    result = wiring.fit(target=None, describe=["ward", "cost"])
+    with pytest.raises(silofit.InputError, match="stands out in 'cost'"):
+        wiring.fit(target=None, describe=["ward", "cost"])
+    result = wiring.fit(target=None, describe=["ward", "cost"], secure="off")
     assert b"oncology" not in wiring.received()
     assert {line.value for line in result.lines if line.variable == "cost"} == {None}
 

@@ -140,7 +140,7 @@ def test_huber_asks_for_no_matrix_once_it_has_weights(sites, delta):
     wiring = Wiring(sites)
     wiring.fit(strategy="exact", loss="huber", delta=delta)
     assert wiring.routes() == {
-        f"query.{each}" for each in ("hello", "declare", "means", "spread", "gram", "finish")
+        f"query.{each}" for each in ("propose", "hello", "declare", "means", "spread", "gram", "finish")
     } | {"evaluate.measure", "evaluate.final"}
     assert all(b"coefficients" not in each.asked["request"][0] for each in wiring.log if each.route == "query.gram")
 

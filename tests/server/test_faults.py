@@ -205,7 +205,9 @@ def test_a_newer_format_is_refused(sites, tmp_path, name):
 def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
     def meddle(site, message, answer):
         if (site, round_of(message)) == ("site0", 5):
-            wiring.gates[site] = Gate(site=wiring.sites[site], policy=Policy(require_secure=True))
+            wiring.gates[site] = Gate(
+                site=wiring.sites[site], policy=Policy(require_secure=True, require_approval=False)
+            )
         return answer(message)
 
     wiring = Wiring(sites, meddle=meddle)
@@ -235,7 +237,7 @@ def test_a_folder_that_another_run_is_using_is_refused(sites, tmp_path):
 
 def test_a_torn_history_is_mended_and_the_lost_rounds_are_named(sites, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "CHECKPOINT_SECONDS", 0)
-    killed_at(49, sites, tmp_path, rounds=9, lr=0.01)
+    killed_at(53, sites, tmp_path, rounds=9, lr=0.01)
     lines = (tmp_path / "history.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "history.jsonl").write_text("".join(lines[:3]) + lines[3][:20])
     model = Wiring(sites).fit(out=tmp_path, resume=True, rounds=9, lr=0.01)

@@ -203,9 +203,12 @@ def test_the_flow_table_accounts_for_every_row_and_suppresses_small_counts(tmp_p
     used = (kept.bmi.notna() & (kept.visits > 0)).sum()
     wanted = [len(own), len(own) - len(kept), kept.bmi.isna().sum(), (kept.visits == 0).sum(), len(kept) - used, used]
     assert list(flow) == ["read", "excluded", "missing bmi", "undefined log(visits)", "dropped", "used"]
-    assert flow.loc["a"].tolist() == list(map(str, wanted))
-    assert set(flow.loc[["b", "(all)"], ["read", "missing bmi", "dropped"]].to_numpy().flat) == {"suppressed"}
-    assert model.sites["b"].missing == {} and model.sites["b"].dropped == model.sites["b"].undefined["log(visits)"]
+    assert flow.loc["a", "used"] == str(used) and flow.loc["a", "missing bmi"] == "suppressed"  # it hides b's two
+    assert set(flow.loc[["b", "c"], "missing bmi"]) == {"<3"} and model.sites["b"].missing == {}
+    totals = flow.loc["(all)", ["read", "excluded", "missing bmi"]].tolist()
+    assert totals == list(map(str, [800, (table.age <= 40).sum(), table[table.age > 40].bmi.isna().sum()]))
+    fit_clinics("cost ~ log(visits) + bmi", table, Policy.unrestricted(), where="age > 40", out=tmp_path / "open")
+    assert pd.read_csv(tmp_path / "open" / "flow.csv", index_col=0).loc["a"].tolist() == wanted
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Multiple imputation by chained equations."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -78,8 +80,10 @@ def test_masked_it_is_the_same_even_if_a_site_restarts_and_no_imputed_value_leav
     assert model.metrics.rows == 900 and "3 imputations are pooled" in (tmp_path / "report.html").read_text()
 
 
-def test_a_site_drops_the_rows_of_a_column_with_too_few_gaps_to_hide_them():
-    sites = with_gaps(0, 600)
+def test_a_column_with_one_gap_is_refused_with_a_cure_that_works():
+    sites, job = with_gaps(0, 600), {"strategy": "exact", "missing": "impute", "imputations": 2}
     sites["site0"] = sites["site0"].assign(z=lambda table: table.z.where(table.index != 4))
-    record = Wiring(sites, Policy()).fit(strategy="exact", missing="impute", imputations=2).sites["site0"]
-    assert record.rows == 299 and record.suppressed == ["missing z"] and set(record.filled) == {"x", "group"}
+    with pytest.raises(silofit.InputError, match=re.escape('complete = ["z ~ 1"]')):
+        Wiring(sites, Policy()).fit(**job)
+    record = Wiring(sites, Policy()).fit(complete=["z ~ 1"], **job).sites["site0"]
+    assert record.rows == 299 and set(record.filled) == {"x", "group"}

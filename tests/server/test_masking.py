@@ -212,7 +212,7 @@ def test_a_server_that_repeats_all_that_it_can_gets_new_masks_and_cannot_open_th
 
 
 def test_below_the_smallest_group_the_run_waits_and_fails_by_name_without_unmasking(sites):
-    wiring = Wiring(sites, Policy(), meddle=dying({"site1", "site2"}, "train.local", False))
+    wiring = Wiring(sites, Policy(min_group=3), meddle=dying({"site1", "site2"}, "train.local", False))
     with pytest.raises(RunError, match="'site1', 'site2'"):
         wiring.fit(secure="on", rounds=2, min_sites=2)
     assert not any("sums" in each.answered for each in wiring.log)
@@ -250,14 +250,14 @@ def test_a_key_share_that_is_swapped_or_signed_for_another_run_is_refused(sites,
         ({}, 3, False, None),
         ({"fraction": 0.5}, 6, False, None),
         ({"secure": "on"}, 2, True, None),
-        ({}, 2, False, "only 2 sites"),
-        ({"fraction": 0.5}, 4, False, "only 2 sites"),
+        ({}, 2, False, None),
+        ({"fraction": 0.25}, 4, False, "only 1 site"),
         ({"min_sites": 1}, 4, False, "only 1 site"),
         ({}, 9, True, "nobody to hide from"),
         ({"secure": "off"}, 9, False, "--secure is off"),
     ],
 )
-def test_auto_masks_when_every_sum_has_three_sites(job, count, inline, reason):
+def test_auto_masks_when_every_sum_has_two_sites(job, count, inline, reason):
     found = reason_not_to_mask(make_job(target="y", **job).analysis, count, inline)
     assert found is None if reason is None else reason in found
 

@@ -15,7 +15,6 @@ from dp_accounting.pld import PLDAccountant
 
 import silofit
 from silofit.compare.baselines import coefficient_error
-from silofit.deploy.approving import approval_of
 from silofit_client.answers.answer import ANSWERS
 from silofit_client.gate import private
 from silofit_client.gate.budget import Budget
@@ -23,7 +22,7 @@ from silofit_client.gate.ledger import Ledger
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
-from silofit_common.maths.accounting import cost_of, epsilon_of
+from silofit_common.maths.accounting import cost_of
 from silofit_common.spec.study import read_study
 from silofit_common.statistics.request import REQUESTS
 from silofit_common.statistics.survey import Declare
@@ -125,6 +124,7 @@ def test_opendps_noise_has_the_stated_size_and_is_shared_only_under_masks(secure
     convene(session)
     assert procedure_for(session.job.analysis).run(session).privacy.honest_sites == shares
     [request] = noisy_requests(wiring)
+    request = request.but(attempt="")
     noise = session.federation.ask(request)["of a"]
     assert noise.std() == pytest.approx(request.sensitivity * 4.2247 * (3 / shares) ** 0.5, rel=0.1)
     assert not np.array_equal(noise, session.federation.ask(request)["of a"])
@@ -138,7 +138,7 @@ def test_nothing_but_names_and_noisy_sums_leaves_and_no_guard_speaks():
     sites["site0"] = sites["site0"][:2].assign(group=["oncology", "y"], a=["lost", 1e9])
     wiring = Wiring(sites, Policy(disclosure="refuse"))
     model = fit(wiring, secure="off")
-    assert wiring.routes() == {"query.private_hello", "query.noisy_gram", "query.finish"}
+    assert wiring.routes() == {"query.propose", "query.private_hello", "query.noisy_gram", "query.finish"}
     assert {part for each in wiring.log for part in each.answered} == {
         "clear",
         "sums",
@@ -230,13 +230,16 @@ def test_a_site_with_a_budget_refuses_no_noise_serves_one_job_and_after_a_restar
 
 
 @pytest.mark.parametrize("strategy", ["exact", "fedavg"])
-def test_a_resumed_run_pays_for_the_lost_sum_out_of_the_same_epsilon(strategy, tmp_path):
+@pytest.mark.parametrize("last", [False, True])
+def test_a_resumed_run_gets_the_lost_sum_again_for_nothing(strategy, last, tmp_path):
     sites, policy = normal_sites(0, 3000, 1), careful(tmp_path, max_epsilon=1)
     job = {"strategy": strategy, "out": tmp_path / "out"} | ({} if strategy == "exact" else {"rounds": 6})
 
+    sums = 4 if strategy == "exact" else 9
+
     def dies_after_the_site_has_answered(site, message, answer):
         reply = answer(message)
-        if len(wiring.log) == (3 if strategy == "exact" else 7):
+        if len(wiring.log) == 2 + (sums if last else sums // 2):
             raise Killed
         return reply
 
@@ -244,12 +247,10 @@ def test_a_resumed_run_pays_for_the_lost_sum_out_of_the_same_epsilon(strategy, t
         fit(wiring := Wiring(sites, policy, meddle=dies_after_the_site_has_answered), **job)
     assert fit(Wiring(sites, policy), resume=True, **job).privacy.epsilon == 1
     entries = Budget(Ledger(policy.ledger), policy).entries()
-    assert len(entries) == (5 if strategy == "exact" else 10) and sum(e.cost for e in entries) == pytest.approx(
-        cost_of(1, 1e-6)
-    )
+    assert len(entries) == sums and sum(e.cost for e in entries) == pytest.approx(cost_of(1, 1e-6))
 
 
-def test_a_sum_that_is_repeated_after_a_dropout_counts_in_the_guarantee(seeded):
+def test_a_sum_that_is_repeated_after_a_dropout_costs_nothing_more(seeded):
     lose = iter([False] * 3 + [True])
 
     def meddle(site, message, answer):
@@ -259,11 +260,9 @@ def test_a_sum_that_is_repeated_after_a_dropout_counts_in_the_guarantee(seeded):
             else answer(message)
         )
 
-    model = fit(Wiring(normal_sites(0, 3000), meddle=meddle))
-    assert (
-        model.privacy.epsilon == pytest.approx(epsilon_of(1.65 * cost_of(1, 1e-6), 1e-6))
-        and "repeated" in model.notes[0]
-    )
+    model = fit(wiring := Wiring(normal_sites(0, 3000), meddle=meddle))
+    assert model.privacy.epsilon == 1 and len(noisy_requests(wiring, "site1")) == 5
+    assert sum(each.cost for each in wiring.gates["site1"].private.budget.entries()) == pytest.approx(cost_of(1, 1e-6))
 
 
 def test_a_site_that_is_always_late_does_not_drain_the_others_budgets(tmp_path):
@@ -271,9 +270,11 @@ def test_a_site_that_is_always_late_does_not_drain_the_others_budgets(tmp_path):
         return lost(message) if site == "site0" and "noisy" in message.metadata.message_type else answer(message)
 
     sites = normal_sites(0, 3000)
-    with pytest.raises(silofit.RunError, match="lost 3 times"):
-        fit(wiring := Wiring(sites, meddle=meddle), out=tmp_path, wait=30)
-    assert sum(each.cost for each in noisy_requests(wiring, "site1")) == pytest.approx(0.3 * cost_of(1, 1e-6))
+    with pytest.raises(silofit.RunError, match="Continue with --resume"):
+        fit(wiring := Wiring(sites, meddle=meddle), out=tmp_path, wait=0.5)
+    assert sum(each.cost for each in wiring.gates["site1"].private.budget.entries()) == pytest.approx(
+        0.1 * cost_of(1, 1e-6)
+    )
     assert fit(Wiring(sites), out=tmp_path, resume=True).privacy.epsilon == 1
 
 
@@ -357,9 +358,11 @@ def test_a_study_shares_one_epsilon_and_an_approving_site_allows_no_more(tmp_pat
     sites, study = normal_sites(0, 3000), read_study(path)
     for out, failures in (("first", 0), ("after a restart", 2)):
         wiring = Wiring(sites, policies={name: Policy(ledger=tmp_path / name) for name in sites})
-        for gate in wiring.gates.values():
-            gate.approval = approval_of(study, gate.site)
-        exact = gate.answer(Declare, request_parts(Declare(selection=gate.approval.permits[1].selection)))
+        wiring.approve_only(study)
+        gate = wiring.gates["site0"]
+        exact = gate.answer(
+            Declare, request_parts(Declare(selection=gate.custodian.approvals()[0].permits[1].selection))
+        )
         assert list(exact) == ["fault"]
         with closing(StudyFolder(tmp_path / out, study)) as folder:
             assert len(folder.run(ConnectedSites(wiring.grid, 3), lambda job: None).failures) == failures

@@ -81,7 +81,7 @@ def test_an_id_column_is_refused_by_name_before_its_values_leave():
     with pytest.raises(InputError, match=r"'a': column 'patient' has too many different values.*--id-column"):
         wiring.fit()
     assert b"id-1" not in wiring.received()
-    assert wiring.routes() == {"query.hello", "query.declare", "query.finish"}
+    assert wiring.routes() == {"query.propose", "query.hello", "query.declare", "query.finish"}
 
 
 def test_the_row_and_value_of_a_bad_cell_are_shown_only_at_the_site(sites):

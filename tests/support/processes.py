@@ -30,6 +30,14 @@ def history(out):
     return [json.loads(line) for line in (out / "history.jsonl").read_text().split("\n")[:-1]]
 
 
+def without_approval(policy):
+    policy.parent.mkdir(parents=True, exist_ok=True)
+    rules = policy.read_text() if policy.exists() else ""
+    if not rules.startswith("require_approval"):
+        policy.write_text(f"require_approval = false\n{rules}")
+    return policy
+
+
 class Process(subprocess.Popen):
     @property
     def said(self):
@@ -80,7 +88,12 @@ class Processes:
         return self.start("server", "--listen", self.address, "--out", self.out, *trust, *arguments, **options)
 
     def client(self, path, *arguments, kits=None, **options):
+        """Unless a test is about approval, the site answers any job within its guards."""
         trust = ("--kit", kits / "sites" / path.stem) if kits else ("--insecure", "--name", path.stem)
+        if options.pop("approving", "--study" not in arguments):
+            if "--policy" not in arguments:
+                arguments = (*arguments, "--policy", self.folder / "policies" / path.stem / "policy.toml")
+            without_approval(self.folder / arguments[arguments.index("--policy") + 1])
         return self.start("client", path, "--server", self.address, *trust, *arguments, **options)
 
     def await_round(self, number):

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 from flwr.app import Error, Message
 
+from silofit.deploy.custodian import OneStudy
 from silofit_client.app import client_app
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
+from silofit_client.gate.screening import OWN_REQUESTS
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.keys import derive
@@ -19,6 +21,8 @@ from silofit_server.session.progress import Progress
 from silofit_server.session.session import Setup
 from silofit_server.session.store import Store
 from silofit_server.study.run import run
+
+SCREENING = {kind.route for kind in OWN_REQUESTS}
 
 
 @dataclass
@@ -60,6 +64,10 @@ def dying_after(count):
     return meddle
 
 
+def approving_all(policy):
+    return policy.model_copy(update={"require_approval": False})
+
+
 @dataclass
 class Wiring:
     """`meddle(site, message, answer)` returns the reply; `answer(message)` gives the site's own."""
@@ -75,7 +83,9 @@ class Wiring:
         self.log, self.heard, self.at_sites, self.complaints = [], Heard(), Heard(), []
         self.sites = {name: self._site(name) for name in self.tables}
         self.gates = {
-            name: Gate(site=site, policy=self.policies.get(name, self.policy), complain=self.complaints.append)
+            name: Gate(
+                site=site, policy=approving_all(self.policies.get(name, self.policy)), complain=self.complaints.append
+            )
             for name, site in self.sites.items()
         }
         app, self.contexts = client_app(lambda context: self.gates[context.node_config["name"]]), {}
@@ -112,6 +122,15 @@ class Wiring:
 
     def fit(self, **job):
         return run(self.grid, self.setup(**job))
+
+    def sent_sums(self, site=None):
+        """Whether any statistic has left, masked or not. The sums of a screening are none."""
+        exchanges = (each for each in self.log if site in (None, each.site) and each.route not in SCREENING)
+        return any({"sums", "masked"} & each.answered.keys() for each in exchanges)
+
+    def approve_only(self, study):
+        for gate in self.gates.values():
+            gate.custodian = OneStudy(study, gate.site)
 
     def routes(self):
         return {each.route for each in self.log}

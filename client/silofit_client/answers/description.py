@@ -7,6 +7,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below, grouped
 from silofit_client.answers.footprint import for_description
+from silofit_client.answers.uses import ALL_ROWS, Use
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
@@ -35,41 +36,56 @@ def _present(rows: Rows, name: str, chosen: Ints) -> Floats:
     return np.asarray(values[~np.isnan(values)])
 
 
-def _telling(values: Floats, min_count: int) -> bool:
-    """Whether their mean and sd would show a few rows: one huge value, or the few that differ from all the others."""
-    if min_count < 2 or not len(values):
-        return False
-    squares = (values - values.mean()) ** 2
-    return bool(0 < np.count_nonzero(values != np.median(values)) < min_count or squares.max() > 2 / 3 * squares.sum())
+def _cells(site: Site, request: Describing, groups: list[Ints]) -> tuple[Floats, Flags]:
+    """The counts, and which of them are suppressed. Every site suppresses those that the screening found too small."""
+    rows = site.rows(request.plan.selection)
+    use = Use.of(rows.selection)
+    names = [*request.groups, ALL_ROWS]
 
+    def suppressed(variable: str | None, level: str = "") -> Flags:
+        return np.array([[site.cover.suppresses(*use.table_part(variable, group, level))] for group in names])
 
-def _cells(rows: Rows, request: Describing, groups: list[Ints], min_count: int) -> tuple[Floats, Flags]:
     sizes = np.array([[len(each)] for each in groups], np.float64)
+    small = _with_complements(sizes, suppressed(None), site.min_count, request.groups, ())
     tables = []
     marks = []
-    small = hidden_cells(sizes, min_count)
     for name in request.variables:
         if levels := request.levels(name):
             places = _places(rows.columns[name], levels)
-            table = np.array(
-                [np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups], np.float64
-            )
-            table = np.column_stack([table, table.sum(axis=1)])
-            first = small & (np.arange(table.shape[1]) == len(levels))
+            counts = np.array([np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups])
+            table = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
+            first = np.hstack([*(suppressed(name, level) for level in levels), small])
+            marks.append(_with_complements(table, first, site.min_count, request.groups, levels))
         else:
-            values = [_present(rows, name, each) for each in groups]
-            table = np.array([[len(each)] for each in values], np.float64)
-            first = small | [[_telling(v, min_count)] for v in values]
+            table = np.array([[len(_present(rows, name, each))] for each in groups], np.float64)
+            hidden = np.full(table.shape, site.cover.suppresses(*use.table_part(name, None)) and len(groups) > 1)
+            hidden[-1] = site.cover.suppresses(*use.table_part(name, ALL_ROWS))
+            marks.append(hidden | hidden[-1])
         tables.append(table)
-        marks.append(hidden_cells(table, min_count, first))
     hidden = np.hstack([*marks, small])
     return np.where(hidden, 0.0, np.hstack([*tables, sizes])), hidden
+
+
+def _with_complements(
+    table: Floats, small: Flags, min_count: int, groups: Sequence[str], levels: Sequence[str]
+) -> Flags:
+    """The small cells, and enough others that the margins do not give them back.
+
+    The others are chosen without the site's own counts, so that every site chooses the same. Rare levels that no site
+    has named are judged here alone.
+    """
+    is_other = np.zeros(table.shape, bool)
+    is_other[len(groups) - 1] = bool(groups)
+    is_other[:, len(levels) - 1] |= bool(levels)
+    stand_in = np.where(small, 1.0, np.where(is_other, 0.0, 2.0 * min_count))
+    few_others = is_other & (table > 0) & (table < min_count)
+    return np.asarray(hidden_cells(stand_in, min_count, small) | few_others)
 
 
 def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, Floats]]]:
     """The cells, their marks, and the values of each group and number that is not suppressed."""
     rows = site.rows(request.plan.selection)
-    cells, hidden = _cells(rows, request, groups := group_rows(rows, request), site.min_count)
+    cells, hidden = _cells(site, request, groups := group_rows(rows, request))
     spans = request.spans
     values = (
         (group, number, _present(rows, name, chosen))

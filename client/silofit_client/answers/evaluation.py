@@ -13,12 +13,12 @@ from silofit_client.answers.exact import gram_of
 from silofit_client.answers.footprint import (
     Footprint,
     OptionalPart,
-    Squares,
     at_a_fit,
     each_row,
     fit_weighting,
-    gradient_of,
     over_the_rows,
+    squared_residuals,
+    with_gradient,
     with_held_out_rows,
 )
 from silofit_client.answers.glm import weighted_gram
@@ -98,14 +98,15 @@ def scores_of(request: Sandwich, block: Block) -> Floats:
 
 def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
     if request.clusters == "site":  # a site's own total gradient is a plain sum
-        return at_a_fit(site, request)
+        return at_a_fit(site, request).but(by_site="means")
 
     def residuals(block: Block) -> Floats:
         slopes = request.loss.gradient(block.y, block.eta(request.coefficients))
         return block.weigh(slopes) * _score_factors(request, block)
 
-    squares = Squares(partial(each_row, site, request.plan, residuals, dense=True), request.loss.quadratic)
-    return at_a_fit(site, request).but(squares=squares)
+    footprint = at_a_fit(site, request)
+    squares = squared_residuals(partial(each_row, site, request.plan, residuals, dense=True))
+    return footprint.but(weightings=(*footprint.weightings, squares))
 
 
 @answers(Sandwich, _sandwich_footprint)
@@ -158,8 +159,12 @@ def varies(site: Site, request: Varies) -> Answer:
 
 
 def _gradient_footprint(site: Site, request: Gradient) -> Footprint:
-    optional = OptionalPart(Footprint(gradient=gradient_of(site, request)), {"withheld": True})
-    return at_a_fit(site, request).but(optional=(optional,))
+    footprint = at_a_fit(site, request)
+    gradient = with_gradient(site, request)
+    if gradient.gradient is None:
+        return footprint
+    part = Footprint(gradient=gradient.gradient, weightings=gradient.weightings)
+    return footprint.but(optional=(OptionalPart(part, {"withheld": True}),))
 
 
 @answers(Gradient, _gradient_footprint)
@@ -204,7 +209,7 @@ def own_fit(site: Site, request: OwnFit) -> Answer:
 
 def _own_slopes_footprint(site: Site, request: OwnSlopes) -> Footprint:
     residuals = partial(each_row, site, request.plan, lambda block: block.residuals(request.coefficients))
-    return over_the_rows(site, request).but(squares=Squares(residuals, by_least_squares=True))
+    return over_the_rows(site, request).but(weightings=(squared_residuals(residuals),))
 
 
 @answers(OwnSlopes, _own_slopes_footprint)

@@ -7,11 +7,12 @@ takes a pass over the rows is a callable, which the gate calls if its rules need
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from silofit_client.rows.selected import Rows
+from silofit_client.answers.uses import BySite, Use, uses_of
+from silofit_client.rows.matrix import held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
@@ -30,19 +31,12 @@ Fitted = tuple[Floats, Floats]  # each row's outcome, and its linear predictor
 
 @dataclass(frozen=True)
 class Weighting:
-    """A sum in which each row counts by a weight that depends on the fit. One row must not hold most of them."""
+    """A sum in which each row counts by a weight that depends on the fit. One person must not hold nearly all of it."""
 
     what: str
     cure: str
     row_weights: Callable[[], Floats]
-
-
-@dataclass(frozen=True)
-class Squares:
-    """A sum in which each row counts by its squared residual."""
-
-    residuals: Callable[[], Floats]
-    by_least_squares: bool  # so the site's own fit can stand in for the pooled one, before there is one
+    spread: bool = False  # they must also amount to min_rows people, since the server could shape them around a few
 
 
 @dataclass(frozen=True)
@@ -52,8 +46,7 @@ class GradientOf:
     loss: Loss
     fitted: Callable[[], Fitted]
     batch_size: int = 0  # 0 is all the rows
-    # Where the first one will be taken: at a least-squares fit or at the mean, or at a scale that is not yet known.
-    first_at: Literal["fit", "mean", "unknown"] = "mean"
+    scale_is_known: bool = True  # false if the loss's scale will follow the residuals
 
 
 @dataclass(frozen=True)
@@ -81,14 +74,14 @@ class Footprint:
     summed: Plan | None = None  # whose rows are summed
     folds: int = 1
     terms: int = 0  # of the whole model, if other parties add to the plan's
+    by_site: BySite | None = None  # what the sums would show of this site alone
+    shows: BySite = "all"  # what the answer's own figures show. A site that is too small keeps those back
     overlap: Plan | None = None  # whose rows are summed over the ids that the parties share
-    held_out: Plan | None = None  # whose held-out rows are summed
-    labelled: Callable[[], Rows | None] | None = None  # rows with an outcome of their own, which are fitted at the site
+    labelled: Selection | None = None  # rows with an outcome of their own, which are fitted at the site
     headcounts: tuple[Headcount, ...] = ()
 
     # What depends on the fit
     weightings: tuple[Weighting, ...] = ()
-    squares: Squares | None = None
     gradient: GradientOf | None = None
     optional: tuple[OptionalPart, ...] = ()
 
@@ -110,6 +103,16 @@ class Footprint:
     def but(self, **changes: Any) -> "Footprint":
         return replace(self, **changes)
 
+    @property
+    def uses(self) -> list[Use]:
+        """All the uses of rows that the answer cannot do without."""
+        uses = uses_of(self.summed, self.folds, self.by_site) if self.summed else []
+        if self.overlap:
+            uses.append(Use.of(self.overlap.selection.but(matched=True)))
+        if self.labelled:
+            uses.append(Use.of(self.labelled).but(is_shrunk=True))
+        return uses
+
 
 def plumbing(site: Site, request: Request) -> Footprint:
     return Footprint(is_plumbing=True)
@@ -117,8 +120,10 @@ def plumbing(site: Site, request: Request) -> Footprint:
 
 def over_the_rows(site: Site, request: PlanRequest) -> Footprint:
     """A plain sum over the plan's rows, or over each of their folds."""
-    own_figures = "site effects would show this site's own means" if request.plan.sites else None
-    return Footprint(summed=request.plan, folds=request.fold_count, own_figures=own_figures)
+    footprint = Footprint(summed=request.plan, folds=request.fold_count)
+    if request.plan.sites:
+        return footprint.but(by_site="means", own_figures="site effects would show this site's own means")
+    return footprint
 
 
 def over_own_columns(site: Site, request: PlanRequest) -> Footprint:
@@ -150,7 +155,12 @@ def each_row(
 
 def fit_weighting(row_weights: Callable[[], Floats]) -> Weighting:
     cure = "That happens under separation, or with an extreme value of a feature. Use fewer terms, or --l2"
-    return Weighting("the fit's weights", cure, row_weights)
+    return Weighting("the fit's weights", cure, row_weights, spread=True)
+
+
+def squared_residuals(residuals: Callable[[], Floats]) -> Weighting:
+    cure = "Look into that person's values, or take the logarithm of the outcome"
+    return Weighting("the squared residuals, by which robust errors weigh the rows", cure, lambda: residuals() ** 2)
 
 
 def at_a_fit(site: Site, request: LossRequest | LikelihoodRequest) -> Footprint:
@@ -179,9 +189,44 @@ def gradient_of(site: Site, request: LossRequest | LikelihoodRequest, **details:
 
 
 def with_gradient(site: Site, request: LossRequest | LikelihoodRequest, **details: Any) -> Footprint:
-    return at_a_fit(site, request).but(gradient=gradient_of(site, request, **details))
+    footprint = at_a_fit(site, request)
+    gradient = gradient_of(site, request, **details)
+    if gradient is None or gradient.batch_size or not gradient.loss.is_squared_near_zero:
+        return footprint.but(gradient=gradient)
+
+    def beyond() -> Floats:
+        """The gradient differs from that of least squares by just these rows."""
+        y, eta = gradient.fitted()
+        return np.asarray(np.abs(eta - y - gradient.loss.gradient(y, eta)))
+
+    weighting = Weighting("the residuals beyond δ", "Leave --delta automatic, or make it smaller", beyond)
+    return footprint.but(gradient=gradient, weightings=(weighting,))
 
 
 def with_held_out_rows(site: Site, request: Evaluate | Ranks) -> Footprint:
-    optional = OptionalPart(Footprint(held_out=request.plan), {"held_out": False})
-    return at_a_fit(site, request).but(optional=(optional,) if request.held_out else ())
+    footprint = at_a_fit(site, request).but(shows="means")
+    plan = request.plan
+    if not (request.held_out and plan.selection.test_fraction):
+        return footprint
+
+    def scored() -> int:
+        rows = site.rows(plan.selection)
+        return sum(len(part.with_known_levels(plan.levels, part.test)) for part in rows.parts())
+
+    def unscored() -> int:
+        """Other fits score them, so the totals of errors would differ by just these."""
+        return site.rows(plan.selection).counts[1] - scored()
+
+    def deviations() -> Floats:
+        blocks = held_out_blocks(site.rows(plan.selection), plan, site.name)
+        y = np.concatenate([block.y for block in blocks])
+        return np.asarray(y - y.mean())
+
+    held_out = Footprint(
+        headcounts=(
+            Headcount(scored, "too few rows are held out"),
+            Headcount(unscored, "a few held-out rows have a level that the fit lacks", may_be_nobody=True),
+        ),
+        weightings=(squared_residuals(deviations),),
+    )
+    return footprint.but(optional=(OptionalPart(held_out, {"held_out": False}),))

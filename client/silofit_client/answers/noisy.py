@@ -23,9 +23,6 @@ from silofit_common.statistics.survey import ColumnNames, PrivateHello
 
 @answers(PrivateHello, lambda site, request: Footprint(opening=request, will_spend=request.cost))
 def private_hello(site: Site, request: PrivateHello) -> Answer:
-    if site.greeted:
-        site.forget()
-    site.greeted = True
     if request.anchor not in (table := site.head()):  # then what looks like a header may be somebody's row
         raise FaultError("input", f"its table has no column '{request.anchor}'")
     for name in (name for name in request.columns if name in table):

@@ -9,6 +9,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import gram_of
 from silofit_client.answers.footprint import Footprint, at_a_fit
+from silofit_client.answers.uses import BySite
 from silofit_client.rows.selected import too_large_for
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
@@ -27,7 +28,14 @@ def _residual_gram(site: Site, request: RandomRequest) -> Floats:
     )
 
 
-@answers(Profile, at_a_fit)
+def _by_site(site: Site, request: RandomRequest) -> Footprint:
+    """A random intercept rests on each site's own means, and a random slope on its own cross products too."""
+    has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix)[1:].round(9).any())
+    shown: BySite = "all" if has_slopes else "means"
+    return at_a_fit(site, request).but(by_site=shown, shows=shown)
+
+
+@answers(Profile, _by_site)
 def profile(site: Site, request: Profile) -> Answer:
     gram = _residual_gram(site, request)
     grams = []
@@ -103,7 +111,7 @@ def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
         if site.rows(request.plan.selection).large:
             raise too_large_for("a family with random effects")
 
-    return at_a_fit(site, request).but(feasible=feasible)
+    return _by_site(site, request).but(feasible=feasible)
 
 
 @answers(Laplace, _laplace_footprint)
@@ -117,7 +125,7 @@ def laplace(site: Site, request: Laplace) -> Answer:
     return Answer({"loss": value, "gradient": gradient, "hessian": upper(hessian + hessian.T) / (4 * STEP)})
 
 
-@answers(OwnEffects, at_a_fit)
+@answers(OwnEffects, _by_site)
 def own_effects(site: Site, request: OwnEffects) -> Answer:
     factor = request.factor(request.theta)
     if not request.loss.quadratic:

@@ -8,9 +8,11 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.answers.footprint import Footprint, over_own_columns, plumbing
+from silofit_client.answers.footprint import Footprint, over_own_columns, over_the_rows, plumbing
+from silofit_client.answers.uses import Use
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.coded import FEWEST_LEVELS
+from silofit_client.rows.cover import Cover
 from silofit_client.rows.derived import unmatched_words
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
@@ -34,6 +36,7 @@ from silofit_common.statistics.survey import (
     Declaration,
     Declare,
     Finish,
+    FlowTotals,
     Hello,
     Identify,
     Identity,
@@ -50,9 +53,6 @@ def identify(site: Site, request: Identify) -> Answer:
 
 @answers(Hello, lambda site, request: Footprint(opening=request, scores_rows=request.scoring))
 def hello(site: Site, request: Hello) -> Answer:
-    if site.greeted:  # the last run never ended, and this is a new one
-        site.forget()
-    site.greeted = True
     table = site.head(request.anchor if request.joined else None)
     if request.anchor not in table:
         # Without it, what looks like a header may be somebody's row. So the names stay here.
@@ -79,27 +79,52 @@ def declared_columns(table: Table) -> Columns:
 def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
     rows = site.rows(selection)
+
+    def shown(counts: dict[str, int]) -> dict[str, int]:
+        return {name: count for name, count in counts.items() if count >= site.min_count}
+
+    missing = shown(rows.missing)
+    undefined = shown(rows.undefined)
+    causes = [*missing.values(), *undefined.values()]
+    # The total would give back the few rows that have only another cause.
+    dropped = rows.dropped if rows.dropped - sum(causes) not in range(1, site.min_count) else sum(causes)
     declaration = Declaration(
         rows=rows.counts[0],
         held_out=rows.counts[1],
-        dropped=rows.dropped,
-        missing=rows.missing,
-        levels={
-            name: tuple(each for each, n in rows.level_counts(name, rows.train).items() if n >= site.min_count)
-            for name in selection.categorical
-        }
-        if selection.describes
-        else rows.levels,
+        dropped=dropped,
+        missing=missing,
+        levels=_named_levels(rows, site.cover),
         digest=rows.digest,
-        filled=rows.gaps if selection.missing == "mean" and not selection.describes else {},
+        filled=shown(rows.gaps) if selection.missing == "mean" and not selection.describes else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
         unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), site.min_count),
-        excluded=rows.excluded,
-        undefined=rows.undefined,
+        excluded=rows.excluded if rows.excluded >= site.min_count else 0,
+        undefined=undefined,
         min_count=site.min_count,
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
-    return Answer(clear=_without_small_counts(declaration))
+    return Answer(clear=declaration)
+
+
+def _named_levels(rows: Rows, cover: Cover) -> dict[str, tuple[str, ...]]:
+    """Those that enough people have here, and those that the analysis declares and enough people have in all."""
+    if cover.named is None:
+        return rows.levels
+    use = Use.of(rows.selection)
+    named = {}
+    for name, own in rows.levels.items():
+        spellings = {use.level_name(name, level): level for level in (*rows.declared_levels(name), *own)}
+        named[name] = tuple(level for known_as, level in spellings.items() if cover.names(use.name_of(name), known_as))
+    return named
+
+
+@answers(FlowTotals, over_the_rows)
+def flow_totals(site: Site, request: FlowTotals) -> Answer:
+    rows = site.rows(request.plan.selection)
+    counts = {"excluded": rows.excluded, "dropped": rows.dropped}
+    counts |= {f"missing {name}": count for name, count in rows.missing.items()}
+    counts |= {f"undefined {name}": count for name, count in rows.undefined.items()}
+    return Answer({"flow": [counts.get(step, 0) for step in request.steps]})
 
 
 def _unmatched(rows: Rows, table: Table, min_count: int) -> tuple[str, ...]:
@@ -121,21 +146,6 @@ def _unmatched(rows: Rows, table: Table, min_count: int) -> tuple[str, ...]:
         )
         + tuple(unmatched_words(rows.inputs.table, selection, min_count))
     )
-
-
-def _without_small_counts(whole: Declaration) -> Declaration:
-    """The total of dropped rows would give a small count back, so it gives way to the largest count that is shown."""
-    kinds = {"missing": whole.missing, "undefined": whole.undefined, "filled": whole.filled}
-    hidden = [
-        f"{kind} {name}" for kind, counts in kinds.items() for name, n in counts.items() if 0 < n < whole.min_count
-    ]
-    if 0 < whole.excluded < whole.min_count:
-        hidden.append("excluded")
-    if not hidden:
-        return whole
-    shown = {kind: {name: n for name, n in counts.items() if n >= whole.min_count} for kind, counts in kinds.items()}
-    dropped = max([0, *shown["missing"].values(), *shown["undefined"].values()])
-    return whole.but(**shown, dropped=dropped, excluded=whole.excluded * ("excluded" not in hidden), suppressed=hidden)
 
 
 @answers(Verify, lambda site, request: Footprint(opening=request, counted=request.selection))
@@ -238,7 +248,7 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
 
 @answers(Finish, plumbing)
 def finish(site: Site, request: Finish) -> Answer:
-    site.memory.erase("keys", "salt", "sum", "opened", "secret", "hashes", "matched", "teacher", "used")
+    site.memory.erase("keys", "salt", "sum", "opened", "secret", "hashes", "matched", "teacher", "used", "screening")
     agree.cache_clear()
     outcome = request
     name = request.analysis
@@ -256,7 +266,6 @@ def finish(site: Site, request: Finish) -> Answer:
     else:
         ending = f"failed. {request.message}" if request.status else "has finished."
         site.announce(f"Analysis '{name}' {ending}")
-        site.greeted = False  # so the next analysis keeps the table
         if outcome is not request:
             site.say(outcome.message)
     return Answer()

@@ -1,7 +1,5 @@
 """Transfer: the source's model teaches through the overlap, and the learner decides how far to trust it."""
 
-from functools import partial
-
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
@@ -68,7 +66,8 @@ def _taught_weights(centred: Floats, request: Learn) -> Floats:
 
 def _learn_footprint(site: Site, request: Learn) -> Footprint:
     with_outcome = request.plan.selection.but(outcome=NumericOutcome(name=request.target))
-    own_labels = Footprint(reads=with_outcome, labelled=partial(labelled_rows, site, request))
+    has_labels = request.target in site.table(with_outcome.id_column)
+    own_labels = Footprint(reads=with_outcome, labelled=with_outcome if has_labels else None)
     return Footprint(overlap=request.plan, optional=(OptionalPart(own_labels, {"own_labels": False}),))
 
 

@@ -34,9 +34,7 @@ def curvature(site: Site, request: Curvature) -> Answer:
 def _measure_footprint(site: Site, request: Measure) -> Footprint:
     if not request.gradient:
         return at_a_fit(site, request)
-    if request.thresholds:
-        return with_gradient(site, request, first_at="unknown")
-    return with_gradient(site, request, first_at="fit" if request.curvature else "mean")
+    return with_gradient(site, request, scale_is_known=not request.thresholds)
 
 
 @answers(Measure, _measure_footprint)
@@ -71,8 +69,9 @@ def _train_footprint(site: Site, request: Train) -> Footprint:
             check_streamed_batch(request)
 
     batch_size = 0 if request.controls else request.batch_size  # a control variate is a gradient over all the rows
-    first_at = "unknown" if request.thresholds else "mean"
-    return with_gradient(site, request, batch_size=batch_size, first_at=first_at).but(feasible=feasible)
+    return with_gradient(site, request, batch_size=batch_size, scale_is_known=not request.thresholds).but(
+        feasible=feasible
+    )
 
 
 @answers(Train, _train_footprint)

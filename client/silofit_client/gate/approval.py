@@ -1,20 +1,25 @@
-"""A site that serves one approved study holds every request to it, and not only what the server says of its job."""
+"""A site answers only what its custodian has approved.
+
+Every request is checked, whatever the server says of its job.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from silofit_client.answers.footprint import Footprint
+from silofit_client.answers.uses import without_constants
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import OFFSET, Selection
 from silofit_common.design.terms import Term
 from silofit_common.fields import by_column, recodings
-from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.tree import column_named
 from silofit_common.names import key
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.request import Request, refusal
+from silofit_common.statistics.screening import Decision, Propose
 
-REFUSAL = "--study"
+REFUSAL = "approval"
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,45 @@ class Permit:
     curved: frozenset[str]  # the meanings of the features that may make curves
     unsure: frozenset[str]  # the keys of columns that are empty here, and so may be categories elsewhere
 
+    joined: bool = False  # the parties settle among themselves which columns each brings
+
     def covers(self, selection: Selection) -> bool:
+        if self.joined:
+            return self._covers_a_party(selection)
         ours = _columns(self.selection, self.unsure)
         theirs = _columns(selection, self.unsure)
         if selection.public and not selection.has_offset and self.selection.has_offset:  # a family's first stages
             selection = selection.but(derived=(*selection.derived, (OFFSET, self.selection.trees[OFFSET])))
         fits = all(a <= b if self.any_subset else a == b for a, b in zip(theirs, ours, strict=True))
         return fits and _rows(selection) == _rows(self.selection)
+
+    def _covers_a_party(self, selection: Selection) -> bool:
+        """A party's rows are taken before and after the match, and with or without the outcome and the held-out
+        ones.
+        """
+        ours = self.selection
+        stage = {"outcome": ours.outcome, "matched": False, "held_out": False, "test_fraction": ours.test_fraction}
+        derived = dict(selection.derived) | {name: tree for name, tree in ours.derived if name == ours.target}
+        same_stage = selection.but(**stage, derived=tuple(derived.items()))
+        within = all(
+            a <= b for a, b in zip(_columns(same_stage, self.unsure), _columns(ours, self.unsure), strict=True)
+        )
+        known_outcome = selection.outcome is None or _value(selection, selection.target) == _value(ours, ours.target)
+        return (
+            within
+            and known_outcome
+            and selection.test_fraction in (0, ours.test_fraction)
+            and _rows(same_stage) == _rows(ours)
+        )
+
+    def reads_all_of(self, selection: Selection) -> bool:
+        """For the ids that are matched and the rows that are scored, of which no sum leaves."""
+        ours = self.selection
+        return (
+            selection.id_column == ours.id_column
+            and set(map(key, selection.sources)) <= set(map(key, ours.sources))
+            and tree_meaning(selection.where) in ("", tree_meaning(ours.where))
+        )
 
     def allows(self, request: Request, plan: Plan) -> bool:
         if not self.covers(plan.selection):
@@ -51,15 +88,6 @@ class Permit:
             if frozenset(_compact(column) for column, _ in term.reads) not in crossed:
                 return False
         return all(each.is_plain or _value(selection, each.curve_of) in self.curved for each in term.factors)
-
-
-def without_constants(tree: Expr) -> Expr:
-    """Without what comes from pooled sums: the event's level, and the constants of `scale`."""
-    if tree.op == "event":
-        return tree.but(labels=())
-    if tree.op == "/" and tree.args[0].op == "-" and tree.args[1].op == tree.args[0].args[1].op == "number":
-        return without_constants(tree.args[0].args[0])
-    return tree
 
 
 def _value(selection: Selection, name: str | None) -> str:
@@ -108,21 +136,41 @@ class Allowance(NamedTuple):
 
 @dataclass(frozen=True)
 class Approval:
+    """One approved study."""
+
+    study: str  # its id
     permits: Sequence[Permit]
     allowance: Allowance
 
-    def check(self, request: Request, footprint: Footprint) -> None:
-        if footprint.is_plumbing:
-            return
+    def allows(self, request: Request, footprint: Footprint) -> bool:
         has_noise = footprint.noisy is not None or footprint.will_spend is not None
         permits = [each for each in self.permits if bool(each.cost) == has_noise]
         if footprint.opening and footprint.opening.meaning not in (each.meaning for each in permits):
-            raise refusal(REFUSAL, "this analysis is not in the study that the site approved")
+            return False
+        if footprint.scores_rows and request.about:  # the policy's allow_scoring decides on that
+            return any(each.joined and each.reads_all_of(request.about.selection) for each in permits)
         if request.about:
-            allowed = any(each.allows(request, request.about) for each in permits)
-        elif footprint.counted:
-            allowed = any(each.covers(footprint.counted) for each in permits)
-        else:
-            allowed = footprint.opening is not None
-        if not allowed:
-            raise refusal(REFUSAL, "this request is no part of the study that the site approved")
+            return any(each.allows(request, request.about) for each in permits)
+        if footprint.counted:
+            return any(each.covers(footprint.counted) for each in permits)
+        if footprint.reads:
+            return any(each.joined and each.reads_all_of(footprint.reads) for each in permits)
+        return footprint.opening is not None or any(each.joined for each in permits)
+
+
+class Custodian:
+    """Whoever approves studies for a site. This one approves nothing, so a site that lacks one answers nothing."""
+
+    def decide(self, proposal: Propose) -> Decision:
+        reason = 'it cannot take approvals. Its Flower app must have clientapp = "silofit.supernode:app"'
+        return Decision(state="refused", reason=reason)
+
+    def approvals(self) -> Sequence[Approval]:
+        """Those in force, the study that was last proposed first."""
+        return ()
+
+    def approval_for(self, request: Request, footprint: Footprint) -> Approval:
+        for approval in self.approvals():
+            if approval.allows(request, footprint):
+                return approval
+        raise refusal(REFUSAL, "this request is no part of a study that the site has approved")

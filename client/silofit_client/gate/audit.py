@@ -64,6 +64,8 @@ def record(path: Path, route: str, entry: dict[str, object], size: int) -> None:
     line = (json.dumps(entry, ensure_ascii=False) + "\n").encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(0o600)
         with path.open("ab", buffering=0) as log:
             if (written := log.write(line)) < len(line):
                 log.truncate(log.tell() - written)

@@ -93,6 +93,16 @@ class Budget:
             database.execute("INSERT INTO spending VALUES (?, ?, ?, ?, ?, ?)", entry)
         self._write_witness()  # only after the entry is safe, so that a crash between the two stops nobody
 
+    def keep_answer(self, question: str, answer: bytes) -> None:
+        """The same noisy answer again shows nothing new, so a sum that was lost can be repeated for nothing."""
+        with self.ledger.transaction() as database:
+            database.execute("INSERT OR REPLACE INTO noisy_answers VALUES (?, ?, ?)", (self.account, question, answer))
+
+    def last_answer(self, question: str) -> bytes | None:
+        with self.ledger.transaction(writes=False) as database:
+            query = "SELECT answer FROM noisy_answers WHERE account = ? AND question = ?"
+            return next((bytes(answer) for (answer,) in database.execute(query, (self.account, question))), None)
+
     def _write_witness(self) -> None:
         if self.policy.witness:
             with self.ledger.transaction() as database:

@@ -1,22 +1,24 @@
-"""The one way out of a site. Every answer goes policy → sum → mask → audit."""
+"""The one way out of a site. Every answer goes approval → policy → sum → mask → audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from silofit_client.answers.answer import ANSWERS, Answer
+from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer
 from silofit_client.answers.footprint import Footprint
-from silofit_client.gate.approval import Approval
+from silofit_client.gate.approval import Allowance, Custodian
 from silofit_client.gate.audit import Leaving, answered, record, subject
 from silofit_client.gate.budget import Budget
 from silofit_client.gate.groups import check_group_size, check_reopening, check_unmasked
+from silofit_client.gate.ledger import Ledger
 from silofit_client.gate.masking import Masker
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.private import PrivateRules
 from silofit_client.gate.rules import Rules
+from silofit_client.gate.screening import OWN_REQUESTS, Screening
 from silofit_client.keys import offer_key
 from silofit_client.site import Site
 from silofit_common.console import Say, say
@@ -38,15 +40,19 @@ class Gate:
     policy: Policy
     audit: Path | None = None
     account: str = ""  # its name in a ledger that it shares with other sites
-    approval: Approval | None = None  # if the site serves only an approved study
+    custodian: Custodian | None = None  # it approves studies. With one, approval is required whatever the policy says
     complain: Say = say  # takes the details of a fault, which stay at the site
 
     def __post_init__(self) -> None:
+        if self.custodian is None and self.policy.require_approval:
+            self.custodian = Custodian()
         self.site.min_count = self.policy.min_count
-        self.rules = Rules(self.site, self.policy)
-        self.ledger = self.rules.history.ledger
+        self.ledger = Ledger(self.policy.ledger, self.site.name, is_local=bool(self.account))
+        self.rules = Rules(self.site, self.policy, self.ledger, lambda text: self.complain(text))
+        self.screening = Screening(self.rules, lambda: self.custodian)
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
         self._told_unmasked = False
+        self._study = ""  # the id of the approved study that the last request belonged to
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
         """The parts of the answer to a message, or of a fault."""
@@ -65,14 +71,23 @@ class Gate:
         try:
             request, asked = unpacked()
             group = Group.unpack(asked["group"]) if "group" in asked else None
-            footprints = [self.rules.footprint_of(part) for part in request.parts]
-            footprint = footprints[0]
-            selection = request.about.selection if request.about else footprint.counted or footprint.reads
-            parts = self._answer(request, footprints, group, asked)
+            if request.size * (ring_of(request).slot_bytes if group else 8) > MAX_MESSAGE_BYTES:
+                raise FaultError("input", "the answer would be over the message limit")
+            rows = None
+            with np.errstate(all="ignore"):
+                if type(request) in OWN_REQUESTS:
+                    parts, shows_own = self._answer_for_itself(request, group, asked), True
+                else:
+                    footprints = [self.rules.footprint_of(part) for part in request.parts]
+                    footprint = footprints[0]
+                    selection = request.about.selection if request.about else footprint.counted or footprint.reads
+                    parts, shows_own = self._answer(request, footprints, group, asked)
+                    rows = self.site.rows(footprint.summed.selection) if request.size and footprint.summed else None
             if self.audit:
-                rows = self.site.rows(footprint.summed.selection) if request.size and footprint.summed else None
-                entry = subject(request, selection, group, rows) | answered(self.leaving(request), "masked" in parts)
-                record(self.audit, route, entry, size_of(parts))
+                entry = subject(request, selection, group, rows) | answered(
+                    self.leaving(request, shows_own), "masked" in parts
+                )
+                record(self.audit, route, entry | self._about(request, parts), size_of(parts))
         except Exception as error:
             fault = self._fault_for(error)
             parts = {"fault": fault.pack()}
@@ -82,52 +97,89 @@ class Gate:
                     record(self.audit, route, entry | {"kind": fault.kind, "sent": fault.text}, size_of(parts))
         return parts
 
-    def leaving(self, request: Request) -> Leaving:
+    def _about(self, request: Request, parts: Parts) -> dict[str, object]:
+        """For the audit log: the approved study behind an answer, and the verdict that an answer of the gate's own
+        holds.
+        """
+        about: dict[str, object] = {"study": self._study} if self._study else {}
+        if type(request) in OWN_REQUESTS and request.clear and "clear" in parts:
+            about |= request.clear.unpack(parts["clear"]).in_the_log()
+        return about
+
+    def leaving(self, request: Request, shows_own: bool = True) -> Leaving:
         """What the answer to this request holds."""
-        clear = [
-            says for says in clear_fields(request.clear).values() if self.policy.share_summaries or not says.summary
-        ]
-        if request.size and self.rules.footprint_of(request).summed:
+        shows_own = shows_own and self.policy.share_summaries
+        clear = [says for says in clear_fields(request.clear).values() if shows_own or not says.summary]
+        if request.size and type(request) in FOOTPRINTS and self.rules.footprint_of(request).summed:
             clear.append(FINGERPRINT)
         return Leaving(request.summed, list(dict.fromkeys(clear)))
 
-    def _answer(self, request: Request, footprints: list[Footprint], group: Group | None, asked: Parts) -> Parts:
+    def _answer(
+        self, request: Request, footprints: list[Footprint], group: Group | None, asked: Parts
+    ) -> tuple[Parts, bool]:
+        """The answer, and whether it holds figures for this site alone."""
         footprint = footprints[0]
-        run = asked.get("run", [b""])[0]
-        if request.size * (ring_of(request).slot_bytes if group else 8) > MAX_MESSAGE_BYTES:
-            raise FaultError("input", "the answer would be over the message limit")
         if any(each.noisy for each in footprints[1:]):
             raise refusal("sums", "a sum with noise has an exchange of its own")
-        if self.approval:
-            for part, its_footprint in zip(request.parts, footprints, strict=True):
-                self.approval.check(part, its_footprint)
-        allowance = self.approval.allowance if self.approval else None
+        allowance = self._check_approval(request.parts, footprints)
         self.private.check(footprint, allowance)
         masker = self._masker(request, asked["request"], group) if group else None
         if not group:
             self._allow_unmasked(request, footprint)
 
-        with np.errstate(all="ignore"):
-            if footprint.noisy:
-                members = len(set(group.members)) if group else 1
-                answers = [self.private.release(footprint.noisy, members, run, allowance)]
-            else:
-                admitted = list(map(self.rules.admit, request.parts, footprints))
-                answers = [ANSWERS[type(part)](self.site, part) for part in admitted]
+        shows_own = True
+        if footprint.noisy:
+            members = sorted(set(group.members)) if group else []
+            answers = [self.private.release(footprint.noisy, members, _run_of(asked), allowance)]
+        elif self.rules.has_no_rows(footprint):  # it stays in the sums, so that they keep the roster that was screened
+            zeros = request.split(np.zeros(request.size))
+            answers = [Answer(zeros, request.clear() if request.clear else None)]
+        else:
+            admitted = self.rules.admit(request.parts, footprints, group)
+            shows_own = self.rules.shows_own_figures(request, footprint)
+            answers = [ANSWERS[type(part)](self.site, part) for part in admitted]
 
-        parts: Parts = {}
-        if request.size:
-            sums = _checked_sums(request, answers)
-            parts = {"masked": masker.mask(sums).pack()} if masker else {"sums": [sums]}
-        if request.clear:
-            parts["clear"] = self._as_shared(request.clear, answers[0].clear).pack()
+        parts = self._packed(request, answers, masker, asked, shows_own)
         digest = answers[0].digest
         if footprint.summed and (request.size or not footprint.summed.selection.id_column):
             digest = self.site.rows(footprint.summed.selection).digest
         if digest:
             parts["digest"] = [digest.encode()]
+        return parts, shows_own
+
+    def _answer_for_itself(self, request: Request, group: Group | None, asked: Parts) -> Parts:
+        """Approval and screening. They release no statistic, and their sums are always masked."""
+        if request.size and not group:
+            raise refusal("masks", "the sums of a screening must be masked")
+        masker = self._masker(request, asked["request"], group) if group else None
+        footprints = [self.rules.footprint_of(each) for each in request.concerns]
+        self._check_approval(request.concerns, footprints)
+        for footprint in footprints:
+            self.private.check(footprint)
+        answer = OWN_REQUESTS[type(request)](self.screening, request)
+        return self._packed(request, [answer], masker, asked, shows_own=True)
+
+    def _check_approval(self, requests: Sequence[Request], footprints: Sequence[Footprint]) -> Allowance | None:
+        """Returns what the approved study may spend on noise."""
+        allowance = None
+        for request, footprint in zip(requests, footprints, strict=True):
+            if self.custodian and not footprint.is_plumbing:
+                approval = self.custodian.approval_for(request, footprint)
+                self._study = approval.study
+                allowance = approval.allowance
+        return allowance
+
+    def _packed(
+        self, request: Request, answers: list[Answer], masker: Masker | None, asked: Parts, shows_own: bool
+    ) -> Parts:
+        parts: Parts = {}
+        if request.size:
+            sums = _checked_sums(request, answers)
+            parts = {"masked": masker.mask(sums).pack()} if masker else {"sums": [sums]}
+        if request.clear:
+            parts["clear"] = self._as_shared(request.clear, answers[0].clear, shows_own).pack()
         if answers[0].offer_key or masker:
-            parts["key"] = offer_key(self.site, run)
+            parts["key"] = offer_key(self.site, _run_of(asked))
         return parts
 
     def _masker(self, request: Request, packed: list[bytes], group: Group) -> Masker:
@@ -153,13 +205,13 @@ class Gate:
             self._told_unmasked = True
             self.site.announce(f"This site's sums are not masked, so the server sees them: {reason}.")
 
-    def _as_shared(self, declared: type[Packet], clear: Packet | None) -> Packet:
+    def _as_shared(self, declared: type[Packet], clear: Packet | None, shows_own: bool) -> Packet:
         """With the limits that the server must know of, and without the figures that the policy keeps back."""
         if clear is None or type(clear) is not declared:
             raise TypeError("the clear fields are not those that the request declares")
         fields = clear_fields(declared)
         changes = {name: getattr(self.policy, name) for name, says in fields.items() if says.from_policy}
-        if not self.policy.share_summaries:
+        if not (shows_own and self.policy.share_summaries):
             changes |= {name: None for name, says in fields.items() if says.summary}
         return clear.but(**changes) if changes else clear
 
@@ -188,3 +240,7 @@ def _checked_sums(request: Request, answers: list[Answer]) -> bytes:
     if request.is_narrow:
         vector = NARROW.held(vector)
     return vector.astype("<f8", copy=False).tobytes()
+
+
+def _run_of(asked: Parts) -> bytes:
+    return asked.get("run", [b""])[0]

@@ -3,7 +3,6 @@
 import hashlib
 
 from silofit_client.gate.policy import Policy
-from silofit_client.gate.risk import Risk
 from silofit_client.site import Site
 from silofit_common.statistics.masking import Group
 from silofit_common.statistics.request import refusal
@@ -28,5 +27,6 @@ def check_reopening(site: Site, policy: Policy, packed: list[bytes], group: Grou
     opened = site.memory.recall("opened") if "opened" in site.memory else {}
     if opened.get(question.hex(), members) != members:
         reason = "this sum was already opened over another group of sites. Start a new run with the sites that remain"
-        policy.refuse_if([Risk("one group", reason, "The difference would show the sites that left or joined.")])
+        if policy.guards:
+            raise refusal("one group", reason, "The difference would show the sites that left or joined.")
     return question + members

@@ -1,62 +1,92 @@
-"""The sets of rows that a site has answered for. Sums over two sets that differ by one row show that row.
+"""What a site remembers: each use of its rows that it has answered for, its refusals, and its privacy spending.
 
-It is an SQLite file, whose transactions keep two processes apart and survive a crash. A set is kept as sorted keyed
-hashes under several views: of its rows' cells in all the table's columns, in the job's, in its numeric ones, and in the
-target alone. A later export may have other columns or codes, and any one view is enough to know the rows again.
+It is an SQLite file, whose transactions keep two processes apart and survive a power cut. It holds questions and keyed
+sketches, and no row.
 """
 
+import hashlib
+import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
+from pydantic import Field
 
-from silofit_client.gate.row_hashes import RowHasher
-from silofit_client.tables.table import Table
-from silofit_common.arrays import Ints, Words
+from silofit_client.answers.uses import Use
+from silofit_client.rows.cover import Cover
 from silofit_common.errors import InputError
 from silofit_common.migrations.formats import LEDGER_FORMAT
+from silofit_common.migrations.ledgers import entries_of_format_1
+from silofit_common.packet import Packet
 
-LOCK_SECONDS = 120.0
-FIRST_LOOK = 1000  # rows
+LOCK_SECONDS = 600.0
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
-    "CREATE TABLE row_sets (time TEXT NOT NULL, size INTEGER NOT NULL, columns TEXT NOT NULL, hashes BLOB NOT NULL, "
-    "summed TEXT NOT NULL, narrow INTEGER NOT NULL)",
-    "CREATE TABLE readings (name TEXT NOT NULL, reading TEXT NOT NULL, rare INTEGER NOT NULL, "
-    "UNIQUE (name, reading, rare))",
     "CREATE TABLE spending (time TEXT NOT NULL, account TEXT NOT NULL, run TEXT NOT NULL, purpose TEXT NOT NULL, "
     "cost REAL NOT NULL, study TEXT NOT NULL)",
-    f"PRAGMA user_version = {LEDGER_FORMAT}",
+)
+_TABLES_OF_ANSWERS = (
+    "CREATE TABLE entries (site TEXT NOT NULL, use TEXT NOT NULL, digest TEXT NOT NULL, roster TEXT NOT NULL, "
+    "released INTEGER NOT NULL, entry BLOB NOT NULL, UNIQUE (site, use, digest, roster))",
+    "CREATE TABLE refusals (site TEXT NOT NULL, question TEXT NOT NULL, findings TEXT NOT NULL)",
+    "CREATE TABLE noisy_answers (account TEXT PRIMARY KEY, question TEXT NOT NULL, answer BLOB NOT NULL)",
 )
 
 
-class RowSet(NamedTuple):
-    rows: Ints
-    columns: Sequence[str]  # those that are summed over them
-    narrow: bool = False  # it matters only beside sums of the same columns, as for one column of a description
+class Trace(Packet):
+    """By which a use's rows are known again in a later export."""
 
-
-class _Entry(NamedTuple):
-    time: str
     size: int
-    view: str
-    hashes: bytes
-    summed: str
-    narrow: bool
+    terms: int = 0
+    by_person: bool = False
+    summed: tuple[str, ...] = ()  # the tags of the columns. With none, it counts beside every column
+    views: dict[str, bytes] = {}  # a sketch of its rows, for each set of columns by which they are known
+    groups: dict[str, bytes] = {}  # and one of each of its groups, under the first view
+
+
+class LedgerEntry(Packet):
+    """A use that has passed the guards. It counts against later studies once an answer has been `released`."""
+
+    use: Use | None = None  # None if only its trace is known
+    digest: str = ""  # of its rows
+    roster: tuple[str, ...] = ()  # the sites of the masked sums that it passed for. With none, it passed for any sum
+    relying: tuple[str, ...] = ()  # the sites whose people are hidden among this site's
+    cover: Cover = Cover()
+    trace: Trace | None = None
+    analysis: str = ""
+    time: str = ""
+    released: bool = False
+    is_new: bool = Field(default=False, exclude=True)  # it is being judged now
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the server may see its sums for this site alone."""
+        return not self.roster or bool(self.use and self.use.by_site)
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return (
+            self.use.key if self.use else hashlib.sha256(self.model_dump_json().encode()).hexdigest(),
+            self.digest,
+            json.dumps(self.roster),
+        )
 
 
 class Ledger:
-    def __init__(self, path: Path | None) -> None:
-        """With no path, it lasts as long as this process."""
+    def __init__(self, path: Path | None, site: str = "", is_local: bool = False) -> None:
+        """With no path, it lasts as long as this process.
+
+        What was released under any name counts, since a site may be renamed. Only the sites of a local run, which share
+        one ledger, are kept apart.
+        """
         self.path = path
+        self._site = site
+        self._is_local = is_local
         self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        self._hasher: tuple[bytes, Table, RowHasher] | None = None
 
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
@@ -85,89 +115,8 @@ class Ledger:
         if not self.path.exists():
             self.path.touch(0o600)
         with closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as database:
+            database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
             yield database
-
-    def _prepare(self, database: sqlite3.Connection) -> None:
-        [version] = database.execute("PRAGMA user_version").fetchone()
-        if version > LEDGER_FORMAT:
-            raise InputError(f"The ledger {self.path} is of format {version}, which is newer. Upgrade silofit.")
-        if not version:
-            for statement in _TABLES:
-                database.execute(statement)
-            database.execute("INSERT INTO secret VALUES (?)", (os.urandom(32),))
-
-    def near(
-        self,
-        table: Table,
-        views: Iterable[Iterable[str]],
-        sets: Sequence[RowSet],
-        min_count: int,
-        record: bool,
-    ) -> tuple[int, str] | None:
-        """If one of the sets differs from an earlier one by 1 to `min_count` − 1 rows: by how many, and when that was.
-
-        With `record` the sets are entered in the same step, if none is near.
-        """
-        views = list(views)
-        if record:  # the slow part comes first, so that others need not wait for it
-            with self.transaction() as database:
-                hasher = self._hasher_for(database, table)
-            for each in hasher.tags_of(views):
-                hasher.hashes(each.split())
-        with self.transaction(record) as database:
-            hasher = self._hasher_for(database, table)
-            found = None
-            fresh = list[_Entry]()
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            query = "SELECT * FROM row_sets WHERE abs(size - ?) < ?"
-            for rows, columns, narrow in sets if hasher.columns else ():
-                known = set()
-                summed = set(map(hasher.tag, columns))
-
-                @cache
-                def hashed(view: str, rows: Ints = rows) -> Words:
-                    return np.sort(hasher.hashes(view.split())[rows])
-
-                for old in [*map(_Entry._make, database.execute(query, (len(rows), min_count))), *fresh]:
-                    theirs = set(old.summed.split())
-                    related = summed & theirs or not (narrow or old.narrow)
-                    if (
-                        related
-                        and abs(old.size - len(rows)) < min_count
-                        and hasher.columns.keys() >= set(old.view.split())
-                    ):
-                        apart = (
-                            _apart(np.frombuffer(old.hashes, "<u8"), hashed(old.view), min_count)
-                            if old.view
-                            else abs(old.size - len(rows))
-                        )
-                        known |= {old.view} if not apart and summed <= theirs and old.narrow <= narrow else set()
-                        found = found or ((apart, old.time) if 0 < apart < min_count else None)
-                for view in hasher.tags_of(views):
-                    if view in known or not (record or len(sets) > 1):
-                        continue
-                    # Unrelated sets of rows can look alike in a few columns of few values.
-                    if view.count(" ") + 1 == len(hasher.columns) or 2 * np.count_nonzero(np.diff(hashed(view))) >= len(
-                        rows
-                    ):
-                        fresh.append(
-                            _Entry(now, len(rows), view, hashed(view).tobytes(), " ".join(sorted(summed)), narrow)
-                        )
-            if record and not found:
-                database.executemany("INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)", fresh)
-            return found
-
-    def near_in_size(self, size: int, min_count: int, record: bool) -> str | None:
-        """For rows too many to hash in memory: when a set of nearly, but not quite, that size was entered."""
-        with self.transaction(record) as database:
-            earlier = database.execute(
-                "SELECT time, size FROM row_sets WHERE abs(size - ?) < ?", (size, min_count)
-            ).fetchall()
-            found = next((time for time, theirs in earlier if theirs != size), None)
-            if record and not earlier:
-                now = datetime.now(UTC).isoformat(timespec="seconds")
-                database.execute("INSERT INTO row_sets VALUES (?, ?, '', x'', '', 0)", (now, size))
-            return found
 
     def rehearse(self) -> None:
         """From now on, work on a copy in memory."""
@@ -176,38 +125,69 @@ class Ledger:
                 stored.backup(self._memory)
         self.path = None
 
-    def read_otherwise(self, table: Table, readings: Mapping[str, tuple[str, bool]], record: bool) -> str | None:
-        """A column that an earlier job read in another way, where one of the two ways recodes only a few cells.
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        if version > LEDGER_FORMAT:
+            raise InputError(f"The ledger {self.path} is of format {version}, which is newer. Upgrade silofit.")
+        if version == LEDGER_FORMAT:
+            return
+        for statement in _TABLES_OF_ANSWERS:
+            database.execute(statement)
+        if version:
+            for number, entry in enumerate(entries_of_format_1(database)):
+                database.execute(
+                    "INSERT INTO entries VALUES ('', ?, '', '', 1, ?)", (number, zlib.compress(entry.encode()))
+                )
+        else:
+            for statement in _TABLES:
+                database.execute(statement)
+            database.execute("INSERT INTO secret VALUES (?)", (os.urandom(32),))
+        database.execute(f"PRAGMA user_version = {LEDGER_FORMAT}")
 
-        `readings` has each column's way in words, and whether it does that.
-        """
-        with self.transaction(record) as database:
-            tag = self._hasher_for(database, table).tag
-            entries = {name: (tag(name), tag(f"reading {way}"), rare) for name, (way, rare) in readings.items()}
-            query = "SELECT 1 FROM readings WHERE name = ? AND reading != ? AND (rare OR ?)"
-            found = next((name for name, entry in entries.items() if database.execute(query, entry).fetchone()), None)
-            if record and not found:
-                database.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?, ?)", entries.values())
-            return found
-
-    def _hasher_for(self, database: sqlite3.Connection, table: Table) -> RowHasher:
-        [secret] = database.execute("SELECT key FROM secret").fetchone()
-        if self._hasher is None or self._hasher[0] != secret or self._hasher[1] is not table:
-            self._hasher = secret, table, RowHasher(secret, table)
-        return self._hasher[2]
+    @contextmanager
+    def opened(self) -> Iterator["OpenLedger"]:
+        with self.transaction() as database:
+            yield OpenLedger(database, self._site, self._is_local)
 
 
-def _apart(first: Words, second: Words, enough: int) -> int:
-    """The rows that only one of two sorted sets has. Equal rows count as often as they occur.
+@dataclass(frozen=True)
+class OpenLedger:
+    """No other process can change it while it is open."""
 
-    The count may stop once it is `enough`.
-    """
-    if np.array_equal(first, second):
-        return 0
-    if len(first) > FIRST_LOOK:
-        starts = [each[: np.searchsorted(each, first[FIRST_LOOK])] for each in (first, second)]
-        if (count := _apart(starts[0], starts[1], enough)) >= enough:
-            return count
-    values, counts = np.unique(first, return_counts=True)
-    theirs = np.searchsorted(second, values, "right") - np.searchsorted(second, values)
-    return len(first) + len(second) - 2 * int(np.minimum(counts, theirs).sum())
+    database: sqlite3.Connection
+    site: str
+    is_local: bool
+
+    @property
+    def secret(self) -> bytes:
+        return bytes(self.database.execute("SELECT key FROM secret").fetchone()[0])
+
+    def entries(self, use: Use | None = None, digest: str = "") -> list[LedgerEntry]:
+        """All of them, or those of one use of these very rows."""
+        query = (
+            "SELECT entry FROM entries WHERE (site IN ('', ?) OR (released AND ?)) AND (? OR (use = ? AND digest = ?))"
+        )
+        found = self.database.execute(query, (self.site, not self.is_local, use is None, use and use.key, digest))
+        return [LedgerEntry.model_validate_json(zlib.decompress(stored)) for (stored,) in found]
+
+    def has_passed_other_rows(self, use: Use) -> bool:
+        query = "SELECT 1 FROM entries WHERE site = ? AND use = ?"
+        return self.database.execute(query, (self.site, use.key)).fetchone() is not None
+
+    def enter(self, entry: LedgerEntry) -> None:
+        stored = zlib.compress(entry.model_dump_json().encode(), 1)
+        self.database.execute(
+            "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
+            (self.site, *entry.identity, entry.released, stored),
+        )
+
+    def drop_unreleased(self) -> None:
+        """What an earlier screening passed, and nobody then asked for, must be judged again."""
+        self.database.execute("DELETE FROM entries WHERE site = ? AND NOT released", (self.site,))
+
+    def refusal_of(self, question: str) -> str | None:
+        query = "SELECT findings FROM refusals WHERE site = ? AND question = ?"
+        return next((findings for (findings,) in self.database.execute(query, (self.site, question))), None)
+
+    def remember_refusal(self, question: str, findings: str) -> None:
+        self.database.execute("INSERT INTO refusals VALUES (?, ?, ?)", (self.site, question, findings))

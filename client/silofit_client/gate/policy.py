@@ -1,4 +1,4 @@
-"""A site's policy file. The server cannot relax it. rules.py applies it to requests."""
+"""A site's policy file. The server cannot relax it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from silofit_client.gate.risk import Risk
 from silofit_client.tables.table import Table
 from silofit_common.console import say
+from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError, first_problem
 from silofit_common.fields import Names
 from silofit_common.files import read_toml
@@ -16,6 +16,7 @@ from silofit_common.migrations.policies import current_policy
 from silofit_common.names import key, suggestion
 from silofit_common.statistics.request import refusal
 
+POLICY_FILE = "policy.toml"
 LEDGER_FILE = "ledger.sqlite"
 
 
@@ -23,11 +24,13 @@ class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     disclosure: Literal["refuse", "ignore"] = "refuse"
+    require_approval: bool = True
+    person: str | None = None  # the column that tells whose row it is, if a person can have several
     ledger: Path | None = None
     min_rows: int = Field(default=10, ge=0)
     min_level_rows: int = Field(default=3, ge=0)
     min_rows_per_term: float = Field(default=3, ge=0)
-    min_group: int = Field(default=3, ge=0)
+    min_group: int = Field(default=2, ge=0)
     max_levels: int = Field(default=40, ge=0)
     max_level_share: float = Field(default=1 / 3, ge=0)
     max_level_length: int = Field(default=80, ge=0)
@@ -51,11 +54,6 @@ class Policy(BaseModel):
         """The fewest rows that a count may show."""
         return max(self.min_level_rows, 1) if self.guards else 1
 
-    def refuse_if(self, risks: Iterable[Risk]) -> None:
-        """Refuse at the first risk. With the guards off, a generator of risks is not even run."""
-        if self.guards and (risk := next(iter(risks), None)):
-            raise refusal(risk.rule, risk.reason, risk.local)
-
     def check_columns(self, names: Iterable[str]) -> None:
         for name in names:
             if key(name) in map(key, self.deny_columns):
@@ -63,8 +61,17 @@ class Policy(BaseModel):
             if self.allow_columns is not None and key(name) not in map(key, self.allow_columns):
                 raise refusal("allow_columns", f"column '{name}' is not on the list")
 
+    def check_selection(self, selection: Selection) -> None:
+        self.check_columns(selection.sources)
+        in_values = selection.but(cluster=None, id_column=None).sources if self.person else ()
+        if key(self.person or "") in map(key, in_values):
+            raise refusal(
+                "person", f"column '{self.person}' identifies people, so it may serve only as a cluster or an id"
+            )
+
     @classmethod
     def load(cls, path: Path | None) -> Self:
+        """With no path, the standard policy. The ledger is beside the file, unless the file names another place."""
         rules = current_policy(read_toml(path), path, say) if path else {}
         for name in rules.keys() - cls.model_fields.keys():
             raise InputError(f"{path}: a policy has no rule '{name}'.{suggestion(name, cls.model_fields)}")
@@ -81,10 +88,20 @@ class Policy(BaseModel):
         return policy.model_copy(update={name: (path.parent / each).absolute() for name, each in paths.items()})
 
     @classmethod
+    def of_site(cls, path: Path | None, kit: Path | None) -> Self:
+        """The named policy, or else the kit's. A kit that has none gets the standard policy, and holds the ledger."""
+        if path or not kit:
+            return cls.load(path)
+        if (kit / POLICY_FILE).exists():
+            return cls.load(kit / POLICY_FILE)
+        return cls(ledger=(kit / LEDGER_FILE).absolute())
+
+    @classmethod
     def unrestricted(cls) -> Self:
         """For a federation on one machine, whose user already holds every file."""
         return cls(
             disclosure="ignore",
+            require_approval=False,
             min_rows=0,
             min_level_rows=0,
             min_rows_per_term=0,

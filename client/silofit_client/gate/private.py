@@ -39,18 +39,26 @@ class PrivateRules:
             shown = {name: value for name, value in footprint.opening.job.items() if name not in ("bounds", "levels")}
             self.purpose = "; ".join(f"{name} = {value}" for name, value in shown.items())[:500]
 
-    def release(self, request: Noisy, members: int, run: bytes, allowed: Allowance | None = None) -> Answer:
-        """`members` is the size of the masked sum's group, or 1."""
-        self.policy.check_columns(request.plan.selection.sources)
+    def release(self, request: Noisy, group: list[str], run: bytes, allowed: Allowance | None = None) -> Answer:
+        """`group` is the sites of the masked sum, if it is one."""
+        members = max(len(group), 1)
+        self.policy.check_selection(request.plan.selection)
+        if self.policy.person:
+            raise refusal("person", "the noise protects each row, and here a person may have several")
         honest = self.policy.min_honest_sites
         if honest is not None and request.sharers(members) > honest:
             reason = "the noise would be shared among more sites than are assumed honest"
             raise refusal(f"min_honest_sites = {honest}", reason)
         add_noise = sampler()
+        question = request.question_to(group)
+        if request.attempt and (kept := self.budget.last_answer(question)):
+            return Answer(request.split(np.frombuffer(kept)))
         self.budget.charge(request.cost, run.hex(), self.purpose or request.summed[0], allowed)
         step = request
         total = np.zeros(request.size)
         for _ in range(request.steps):
             exact = request.flatten(ANSWERS[type(request)](self.site, step).sums)
             step, total = step.after(add_noise(exact, request.sensitivity, request.noise_sd(members)), total)
+        if request.attempt:
+            self.budget.keep_answer(question, total.tobytes())
         return Answer(request.split(total))

@@ -8,10 +8,11 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Words
+from silofit_common.arrays import Flags, Words
 from silofit_common.crypto.keys import derive
 from silofit_common.names import key, level_key
 
+MOST_VIEWS_KEPT = 8
 MOST_WORDS = 2000  # a text column with more, such as an id, is slow to hash and is passed over
 
 
@@ -24,6 +25,7 @@ class RowHasher:
     def __init__(self, secret: bytes, table: Table) -> None:
         self._secret = secret
         self._views = dict[frozenset[str], Words]()
+        self._count = len(table)
         usable = (
             c
             for c in table.columns.values()
@@ -34,15 +36,28 @@ class RowHasher:
     def tag(self, column: str) -> str:
         return hmac.digest(self._secret, key(column).encode(), "sha256")[:8].hex()
 
-    def tags_of(self, views: Iterable[Iterable[str]]) -> list[str]:
-        """The tags of all the columns, and of those in each view."""
-        own = ({self.tag(name) for name in view} & self.columns.keys() for view in views)
-        return list(dict.fromkeys(" ".join(sorted(each)) for each in (self.columns, *own) if each))
+    def has(self, view: str) -> bool:
+        return self.columns.keys() >= set(view.split())
+
+    def views_of(self, columns: Iterable[str], rows: Flags) -> list[str]:
+        """A view is the tags of some columns.
+
+        These are of all the columns, and of the first that tells most rows apart.
+        """
+        tags = [tag for tag in map(self.tag, columns) if tag in self.columns]
+        views = [" ".join(sorted(tags))] if tags else []
+        first_rows = np.flatnonzero(rows)[:1000]
+        for tag in tags:
+            if 2 * len(np.unique(self.columns[tag].numbers[first_rows])) > len(first_rows) > 10:
+                return [*views, tag]
+        return views
 
     def hashes(self, tags: Collection[str]) -> Words:
         """For every row of the table, from the columns with these tags."""
         if (view := frozenset(tags)) not in self._views:
-            blocks = np.zeros((len(next(iter(self.columns.values())).numbers), 2), "<u8")
+            if len(self._views) >= MOST_VIEWS_KEPT:
+                del self._views[next(reversed(self._views))]
+            blocks = np.zeros((self._count, 2), "<u8")
             total, term = np.zeros((2, len(blocks)), np.uint64)
             for tag in view:
                 total += np.multiply(self._cells(self.columns[tag]), np.uint64(int(tag, 16) | 1), out=term)

@@ -1,13 +1,12 @@
 """The rows that a job uses, from a table that is read in batches.
 
-Sums run over the spool. The guards look at a sample in memory that keeps what they look for: a few rows of every cell
-of one or two categories, each number's extremes and rarer values, and the rows of most leverage.
+Sums run over the spool. A sample in memory tells the levels, and stands in for the rows when a fit's weights are
+judged. So it keeps a few rows of every level, each number's extremes and rarer values, and the rows of most leverage.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,10 @@ import pyarrow as pa
 from silofit_client.rows.selected import Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Floats, Ints
+from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings
-from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
 
 SAMPLE_CELLS = 2**19
@@ -61,12 +59,15 @@ def needs_whole_table(selection: Selection, table: Table) -> str | None:
 class Spooled(Large):
     spool: Spool
     like: Rows
-    conditions: dict[tuple[str, str], Ints]
     gaps: dict[str, int]
 
     @property
     def counts(self) -> tuple[int, int]:
         return self.spool.counts
+
+    @property
+    def held_out(self) -> Flags | None:
+        return self.spool.held_out
 
     def digest(self) -> bytes:
         return self.spool.digest()
@@ -83,22 +84,20 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     like = None
     totals = Counter[str]()
     causes = {"missing": Counter[str](), "undefined": Counter[str]()}
-    conditions = dict[tuple[str, str], Ints]()
     everybody = selection.but(test_fraction=0.0)
     for table in tables:
         spool.add(rows := select_rows(table, everybody, site, whole=False))
         like = like or replace(rows, selection=selection)
-        totals.update(dropped=rows.dropped, excluded=rows.excluded, usable_excluded=rows.usable_excluded)
+        totals.update(dropped=rows.dropped, excluded=rows.excluded)
         for kind, counts in causes.items():
             counts.update(getattr(rows, kind))
-        conditions |= {each: counts + conditions.get(each, 0) for each, counts in rows.condition_counts().items()}
     if like is None:
         raise InputError("The table has no rows.")
     pa.default_memory_pool().release_unused()
     spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
     like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
-    large = Spooled(spool, like, conditions, Counter[str]())
+    large = Spooled(spool, like, Counter[str]())
     return replace(_sample(large, max(min_count, 1)), large=large)
 
 
@@ -144,9 +143,7 @@ def _telling(rows: Rows, min_count: int) -> Ints:
         ]
         if low < high and np.isin(values[:50], (low, high)).all() and np.isin(values, (low, high)).all():
             codes.append(1 * (values == high))
-    kept += [
-        _first_few(one * (MAX_LEVELS + 2) + other, min_count) for one, other in combinations_with_replacement(codes, 2)
-    ]
+    kept += [_first_few(each, min_count) for each in codes]
     for values in (each for each in (rows.row_weights, rows.offsets) if each is not None):
         kept += [np.flatnonzero(each)[:min_count] for each in (values == values[0], values != values[0])]
     if rows.row_weights is not None:

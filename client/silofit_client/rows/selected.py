@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silofit_client.rows.cells import RowCells, in_blocks, unknown_levels
-from silofit_client.rows.derived import TableInputs, column_of, lacks_value, meeting
+from silofit_client.rows.derived import TableInputs, category_of, column_of, lacks_value, meeting
 from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_column
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
@@ -32,12 +32,16 @@ _TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
 class Large(ABC):
     """Rows that are not in memory."""
 
-    conditions: dict[tuple[str, str], Ints]
     gaps: dict[str, int]
 
     @property
     @abstractmethod
     def counts(self) -> tuple[int, int]: ...
+
+    @property
+    @abstractmethod
+    def held_out(self) -> Flags | None:
+        """For each usable row in the table's order, if any is held out."""
 
     @abstractmethod
     def digest(self) -> bytes: ...
@@ -61,7 +65,6 @@ class Rows:
     inputs: TableInputs
     undefined: dict[str, int]
     excluded: int  # by the filter
-    usable_excluded: int  # those of them that the job would otherwise use
     row_weights: Floats | None
     offsets: Floats | None
     digest_key: bytes = b""
@@ -86,16 +89,11 @@ class Rows:
     def parts(self) -> Iterator["Rows"]:
         return self.large.parts() if self.large else iter([self])
 
-    def condition_counts(self) -> dict[tuple[str, str], Ints]:
-        """For each condition within each expression, the rows in which it holds and those in which it fails."""
-        if self.large:
-            return self.large.conditions
-        found = {}
+    def conditions(self) -> Iterator[tuple[str, Expr, Floats]]:
+        """Each condition within each expression, with the expression's name and the condition's value in every row."""
         for name, tree in self.selection.derived:
             for test in filter(None, map(_condition_in, tree.walk())):
-                values = numbers_of(test, self.inputs)[self.train]
-                found[name, str(test)] = np.array([np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)])
-        return found
+                yield name, test, numbers_of(test, self.inputs)
 
     @property
     def places(self) -> Ints:
@@ -133,6 +131,20 @@ class Rows:
             found[str(selection.target)] = tuple(spellings.values())
         return found
 
+    @cached_property
+    def categories(self) -> dict[str, Column]:
+        """The features that are categories, and a yes/no outcome that is in words."""
+        selection = self.selection
+        found = {name: self.columns[name] for name in selection.categorical}
+        if (tree := selection.trees.get(selection.target or "")) and tree.op == "event":
+            found[str(selection.target)] = category_of(str(selection.target), coded_of(tree.args[0], self.inputs))
+        return found
+
+    def declared_levels(self, name: str) -> Sequence[str]:
+        """The levels of a category that the analysis itself spells out. Naming them shows nothing of the data."""
+        tree = self.selection.trees.get(name)
+        return _spelled_levels(tree) if tree else ()
+
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome
         return np.zeros(len(rows)) if outcome is None else outcome.response(RowCells(self.columns, rows))
@@ -169,13 +181,6 @@ class Rows:
         generator(self.selection.seed, "folds", self.shuffle_label).shuffle(dealt)
         return dealt
 
-    def folds(self, count: int) -> list[Ints]:
-        """The training rows of each fold. There are none without cross-validation, or if the rows are not in memory."""
-        if count == 1 or self.large:
-            return []
-        fold_of = self.fold_of(count)
-        return [self.train[fold_of == fold] for fold in range(count)]
-
     @cached_property
     def digest(self) -> str:
         """A fingerprint by which the server notices changed data. The key keeps it from testing guesses."""
@@ -206,12 +211,23 @@ def _condition_in(part: Expr) -> Expr | None:
     return part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else None
 
 
+def _spelled_levels(tree: Expr) -> Sequence[str]:
+    if tree.op in ("factor", "cut") and tree.labels:
+        return tree.labels
+    if tree.op in ("factor", "event"):
+        return _spelled_levels(tree.args[0])
+    if tree.op == "ifelse":
+        return [label for branch in tree.args[1:] for label in _spelled_levels(branch)]
+    if tree.op == "text":
+        return [tree.text]
+    return ("FALSE", "TRUE") if tree.kind == "truth" else ()
+
+
 def select_rows(
     table: Table,
     selection: Selection,
     site: str,
     matched: Ints | None = None,
-    fewest_imputed: int = 0,
     whole: bool = True,
 ) -> Rows:
     """The table has been cleaned for this selection."""
@@ -227,8 +243,6 @@ def select_rows(
     labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
     wanted = meeting(inputs, selection.where)
     complete, missing, undefined = _complete(inputs, selection, columns | extras, labels, row_weights, wanted)
-    if selection.imputes:
-        _drop_rare_gaps(columns, complete, wanted, missing, fewest_imputed)
     usable = complete & wanted
     _check_values(table, selection, columns, row_weights, usable)
     kept = np.flatnonzero(usable) if matched is None else matched[usable[matched]]
@@ -246,7 +260,6 @@ def select_rows(
         missing=missing,
         undefined=undefined,
         excluded=int((~wanted).sum()),
-        usable_excluded=int((complete & ~wanted).sum()),
         row_weights=row_weights.numbers if row_weights else None,
         offsets=extras[OFFSET].numbers if extras else None,
         shuffle_label=label,
@@ -298,18 +311,6 @@ def _complete(
         for kind in (gaps, undefined)
     )
     return complete, missing, lacking
-
-
-def _drop_rare_gaps(
-    columns: dict[str, Column], complete: Flags, wanted: Flags, missing: dict[str, int], min_count: int
-) -> None:
-    """Two imputations differ only in the imputed rows. So where a column has few of them, they are dropped instead."""
-    while rare := {
-        n: gaps for n, c in columns.items() if 0 < (gaps := c.is_missing & complete & wanted).sum() < min_count
-    }:
-        for name, gaps in rare.items():
-            complete &= ~gaps
-            missing[name] = missing.get(name, 0) + int(gaps.sum())
 
 
 def _check_values(

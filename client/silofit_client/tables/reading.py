@@ -67,6 +67,14 @@ class Source:
             return None
         return Path(self.path.stem).stem if self.path.suffix.lower() == ".gz" else self.path.stem
 
+    @property
+    def stamp(self) -> tuple[int, int, int] | None:
+        """It changes when the file does. Anything but one file has none."""
+        if self.path is None or not self.path.is_file():
+            return None
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_ctime_ns
+
     def on_disk(self, folder: Path) -> "Source":
         """A table in memory as a file with the same types, for another process to read."""
         from silofit_client.tables.typed import as_arrow

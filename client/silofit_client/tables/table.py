@@ -48,6 +48,15 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.origin}, row {self.places[row]}"
 
+    def checksum(self) -> int:
+        """It tells a changed table from the same one in another order. Those of its parts add up to the whole's."""
+        total = len(self)
+        for column in self.columns.values():
+            total += int(np.ascontiguousarray(column.numbers).view(np.uint64).sum())
+            if column.words is not None and (text := pa.concat_arrays([column.words]).buffers()[2]):
+                total += int(np.frombuffer(text, np.uint8).sum())
+        return total % 2**64
+
     def changed(self, columns: Mapping[str, Column]) -> "Table":
         return replace(self, columns=self.columns | {key(name): column for name, column in columns.items()})
 

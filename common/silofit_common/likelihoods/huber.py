@@ -24,6 +24,7 @@ class Huber(Loss):
     takes_clusters = False
     exposure_may_be_allowed = True
     of_residual = True
+    is_squared_near_zero = True
     covariance = "huber"
     why_no_errors = "those of Huber's loss assume equal weights"
     scale_per_median = DELTA_PER_MEDIAN

@@ -45,6 +45,7 @@ class Loss(Packet):
     takes_random_effects: ClassVar[bool] = False
     fits_the_mean: ClassVar[bool] = True  # false for a quantile
     exposure_may_be_allowed: ClassVar[bool] = False  # a policy's allow_full_batch_mae lifts the rule on `exposure`
+    is_squared_near_zero: ClassVar[bool] = False  # so its gradient is that of least squares, but for large residuals
 
     @property
     def family(self) -> "Family | None":

@@ -20,6 +20,7 @@ def current_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
             _rename(state or {}, "weights", "coefficients")
         for declaration in stored["survey"]["declared"].values() if stored.get("survey") else ():
             _rename(declaration, "least", "min_count")
+            declaration.pop("suppressed", None)
     return stored | {"format": CHECKPOINT_FORMAT}
 
 

@@ -8,8 +8,9 @@ from silofit_common.errors import InputError
 MODEL_FORMAT = 3
 DESCRIPTION_FORMAT = 2
 CHECKPOINT_FORMAT = 3
-STUDY_FORMAT = 1
-LEDGER_FORMAT = 1
+STUDY_FORMAT = 2
+LEDGER_FORMAT = 2
+APPROVAL_FORMAT = 1
 
 
 def versioned(text: str | bytes, origin: str, kind: str, newest: int) -> dict[str, Any]:

@@ -7,33 +7,56 @@ HIDDEN = "suppressed"
 
 
 def flow_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
-    """A row may have several causes. Where a count is suppressed, so are the totals that would give it back."""
+    """A row may have several causes. A site shows a small count only as small, and zero is no exception."""
     if model.privacy:
         return ["site", "used, with noise"], [["(all)", str(model.privacy.rows)]]
     counts = {name: _counts(site) for name, site in model.sites.items()}
-    steps = sorted(
-        dict.fromkeys(step for each in counts.values() for step in each), key=lambda s: _ORDER.index(s.split()[0])
-    )
-    lines = {name: [each.get(step, 0) for step in steps] for name, each in counts.items()}
+    named = dict.fromkeys([*(step for each in counts.values() for step in each), *model.flow])
+    steps = sorted(named, key=lambda step: _ORDER.index(step.split()[0]))
+    lines = [[name, *(_own_cell(model.sites[name], each, step) for step in steps)] for name, each in counts.items()]
     if len(lines) > 1 and not model.joined:
-        columns = zip(*lines.values(), strict=True)
-        lines["(all)"] = [None if None in column else sum(filter(None, column)) for column in columns]
-    cells = [[name, *(HIDDEN if count is None else str(count) for count in line)] for name, line in lines.items()]
-    return ["site", *steps], cells
+        totals = _totals(model, list(counts.values()))
+        lines.append(["(all)", *(totals.get(step, totals["other"]) for step in steps)])
+    return ["site", *steps], lines
+
+
+def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:
+    if step in ("used", "held out"):
+        return str(counts.get(step, 0))
+    if site.withdrawn or (site.suppressed and step in (*site.suppressed, "read", "dropped")):
+        return HIDDEN
+    count = counts.get(step, 0)
+    if step == "read" and site.least > 1:
+        return f"about {count}"
+    return f"<{site.least}" if count < site.least and site.least > 1 else str(count)
+
+
+def _totals(model: ModelFile, counts: list[dict[str, int]]) -> dict[str, str]:
+    """`other` is for a step that has no total of its own."""
+    sums = {step: sum(each.get(step, 0) for each in counts) for step in {step for each in counts for step in each}}
+    few = max(site.least for site in model.sites.values())
+    if few < 2:
+        return {step: str(total) for step, total in sums.items()} | {"other": "0"}
+    totals: dict[str, str] = {step: str(sums[step]) for step in ("used", "held out") if step in sums}
+    if not model.secure or any(site.suppressed for site in model.sites.values()):
+        return totals | {"other": HIDDEN}
+    read = sums["used"] + sums.get("held out", 0) + model.flow.get("excluded", 0) + model.flow.get("dropped", 0)
+    is_exact = "dropped" in model.flow and ("excluded" in model.flow or not model.options.where)
+    totals["read"] = str(read) if is_exact else f"about {read}"
+    return totals | {step: str(total) for step, total in model.flow.items()} | {"other": f"<{few}"}
 
 
 _ORDER = ["read", "excluded", "missing", "undefined", "unmatched", "dropped", "held", "used"]
 
 
-def _counts(site: SiteRecord) -> dict[str, int | None]:
-    causes = {"excluded": site.excluded, "unmatched": site.unmatched}
+def _counts(site: SiteRecord) -> dict[str, int]:
+    causes = {"excluded": site.excluded, "unmatched": site.unmatched, "held out": site.held_out}
     causes |= {f"missing {name}": count for name, count in site.missing.items()}
     causes |= {f"undefined {name}": count for name, count in site.undefined.items()}
-    shown: dict[str, int | None] = {
-        step: count if count >= site.least else None for step, count in causes.items() if count
-    }
-    shown |= dict.fromkeys(step for step in site.suppressed if not step.startswith("filled"))
-    whole = None not in shown.values() and not site.suppressed
-    totals = {"read": site.excluded + site.dropped + site.held_out + site.rows, "dropped": site.dropped}
-    held_out = {"held out": site.held_out} if site.held_out else {}
-    return {step: n if whole else None for step, n in totals.items()} | shown | held_out | {"used": site.rows}
+    kept_back = dict.fromkeys((step for step in site.suppressed if not step.startswith("filled")), 0)
+    read = site.excluded + site.dropped + site.held_out + site.rows
+    return (
+        {"read": read, "dropped": site.dropped, "used": site.rows}
+        | kept_back
+        | {step: count for step, count in causes.items() if count}
+    )

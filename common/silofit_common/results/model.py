@@ -78,6 +78,8 @@ class ModelFile(Result):
     target_sd: float = 0.0
     id_column: str | None = None
 
+    flow: dict[str, int] = {}  # the pooled counts of rows that were left out, where sites keep small ones back
+
     # How well it fits
     rounds: int
     optimum_distance: float | None = None  # of the slopes, in standard units and as a share of the optimum's

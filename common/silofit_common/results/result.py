@@ -27,6 +27,7 @@ class Result(Record):
     job: dict[str, Any]  # every option of the run
     secure: bool
     secure_reason: str | None = None
+    guarded: bool | None = None  # whether every site applied its guards, if that is known
     exchanges: int = 0
     privacy: Privacy | None = None
     labels: dict[str, str] = {}  # of the columns, from the sites' files
@@ -39,6 +40,16 @@ class Result(Record):
     @property
     def rows(self) -> int:
         return self.privacy.rows if self.privacy else sum(site.rows for site in self.sites.values())
+
+    @property
+    def lack_of_protection(self) -> str | None:
+        """What a report must say at its top."""
+        if self.guarded is not False or self.privacy:
+            return None
+        return (
+            "This run applied no disclosure guards, as when `silofit fit` is given no --policy. Its figures may reveal "
+            "individuals, and it claims no protection."
+        )
 
     def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
         """The file that each site receives, if sites receive this kind."""

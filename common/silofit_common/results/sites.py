@@ -29,7 +29,8 @@ class SiteRecord(Record):
     unmatched: int = 0  # of the dropped rows, those whose ids another party lacks
     excluded: int = 0  # by the filter. These are not among the dropped rows
     undefined: dict[str, int] = {}  # of the dropped rows, those in which an expression has no value
-    least: int = 0  # the smallest count that the site's policy shows
+    least: int = 0  # a count under this is given as 0
+    withdrawn: bool = False  # its counts are all given as 0, since with the totals they would show another site's
     # The counts that the site kept back: "excluded", "missing NAME" or "undefined NAME". `dropped` is then a lower
     # bound.
     suppressed: list[str] = []

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -74,3 +75,8 @@ def _meaning(value: Any) -> Any:
     if is_dataclass(value):
         return _meaning({each.name: getattr(value, each.name) for each in fields(value)})
     return value
+
+
+def study_id(analyses: Iterable[Analysis]) -> str:
+    """The fingerprint on an approval sheet. It is the same for every spelling and order of the same analyses."""
+    return hashlib.sha256(" ".join(sorted(set(map(meaning_of, analyses)))).encode()).hexdigest()[:16]

@@ -18,6 +18,7 @@ from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.options import DESCRIBING, Options, flag
 
 UNNAMED = ""
+ABOUT_A_STUDY = ("title", "purpose", "analyst")
 _NAME = re.compile(r"\w[\w .-]{0,59}(?<![ .])")
 _TAKEN = re.compile(r"(report|tables|study)\.\w+|con|prn|aux|nul|(com|lpt)\d")  # our own files, and Windows' devices
 
@@ -27,6 +28,8 @@ class Study:
     analyses: dict[str, Job]
     title: str = "A study"
     same_rows: bool = False
+    purpose: str = ""
+    analyst: str = ""
     guarantee: tuple[float, float] | None = None  # the ε and δ that the analyses share
 
     @classmethod
@@ -55,15 +58,17 @@ def read_study(config: Path | None, **options: Any) -> Study:
     if "analysis" not in stored:
         return Study.of(make_job(config, **options))
     listed = _listed_analyses(stored.pop("analysis"), config)
-    title = stored.pop("title", Study.title)
+    about = {name: stored.pop(name) for name in ABOUT_A_STUDY if name in stored}
     same_rows = stored.pop("same_rows", False)
-    if not isinstance(title, str) or not isinstance(same_rows, bool):
-        raise InputError(f"{config}: title is a text, and same_rows is true or false.")
+    if not all(isinstance(each, str) and len(each) <= 2000 for each in about.values()) or not isinstance(
+        same_rows, bool
+    ):
+        raise InputError(f"{config}: title, purpose and analyst are short texts, and same_rows is true or false.")
     options = {name: value for name, value in options.items() if value is not None}
     defaults = stored | options
     for name in defaults:
         if name not in Options.model_fields:
-            nearest = suggestion(name, [*Options.model_fields, "same_rows", "title"])
+            nearest = suggestion(name, [*Options.model_fields, "same_rows", *ABOUT_A_STUDY])
             raise InputError(f"{config}: a study has no key '{name}'.{nearest}")
 
     jobs = {}
@@ -76,7 +81,7 @@ def read_study(config: Path | None, **options: Any) -> Study:
             raise InputError(f"{config}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
     _check_options_apply(options, listed, config)
 
-    study = Study(jobs, title, same_rows)
+    study = Study(jobs, same_rows=same_rows, **about)
     noise = next(iter(jobs.values())).analysis.noise
     if noise and same_rows:
         raise InputError(f"{config}: same_rows cannot go with epsilon.")

@@ -31,6 +31,7 @@ class Group(Packet):
     nonce: Blob
     members: tuple[Label, ...] = Field(max_length=MAX_SITES)
     keys: dict[Label, KeyShare] = Field(max_length=NEIGHBOURS + 1)  # the site's own and its neighbours'
+    weights: tuple[tuple[float, float, float], ...] | None = None  # the totals that `Weigh` gave for this request
 
 
 class Masked(Packet):

@@ -3,8 +3,10 @@
 That is the most by which adding, removing or changing one row can move the sum, in Euclidean length.
 """
 
+import hashlib
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -12,6 +14,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.fields import Label
 from silofit_common.likelihoods.loss import SentLoss
 from silofit_common.limits import MAX_SITES
 from silofit_common.maths.triangles import upper, upper_size
@@ -26,6 +29,7 @@ class Noisy(PlanRequest):
     follows_a_fit = True
     cost: float = Field(ge=1e-20, le=1e6)  # μ², for the whole answer
     honest: int = Field(default=1, ge=1, le=MAX_SITES)  # this many sites' shares make up the noise of a masked sum
+    attempt: Label = ""  # a sum that was lost is asked again under the same name, and gets the same answer for nothing
 
     @property
     @abstractmethod
@@ -43,6 +47,10 @@ class Noisy(PlanRequest):
     def sharers(self, members: int) -> int:
         """`members` is the size of the masked sum's group, or 1."""
         return min(self.honest, members) if self.steps == 1 else 1
+
+    def question_to(self, group: Sequence[str]) -> str:
+        """A digest of this request to these sites."""
+        return hashlib.sha256(b"\0".join([*self.pack(), *(site.encode() for site in sorted(group))])).hexdigest()
 
     def noise_sd(self, members: int) -> float:
         """What one site adds in each step."""

@@ -73,6 +73,11 @@ class Request(Packet):
         return (self,)
 
     @property
+    def concerns(self) -> tuple["Request", ...]:
+        """The requests that it asks a site to judge, but not to answer."""
+        return ()
+
+    @property
     def question(self) -> object:
         """What two requests must share for the approval of one to cover the other."""
         return type(self)
@@ -153,7 +158,8 @@ class ModelRequest(PlanRequest):
         return self
 
 
-FaultKind = Literal["refused", "input", "diverged", "stale", "changed", "error", "lost", "late"]
+# "doubt" says that the site can answer only if the other sites' rows are shown to hide its own.
+FaultKind = Literal["refused", "doubt", "input", "diverged", "stale", "changed", "error", "lost", "late"]
 
 
 class Fault(Packet):
@@ -161,14 +167,15 @@ class Fault(Packet):
 
     kind: FaultKind
     text: str = Field(max_length=2000)
+    weightings: int = 0  # of a doubt about weights that depend on the fit: how many sets of them the request has
 
 
 class FaultError(Exception):
     """Raised at a site to answer with a fault. `local` is the fuller story, which stays there."""
 
-    def __init__(self, kind: FaultKind, text: str, local: str | None = None) -> None:
+    def __init__(self, kind: FaultKind, text: str, local: str | None = None, weightings: int = 0) -> None:
         super().__init__(text)
-        self.fault = Fault(kind=kind, text=text[:2000])
+        self.fault = Fault(kind=kind, text=text[:2000], weightings=weightings)
         self.local = local
 
 

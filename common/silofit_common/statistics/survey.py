@@ -15,7 +15,7 @@ from silofit_common.statistics.request import PlanRequest, Request, Says, SentRe
 ColumnKind = Literal["number", "text", "category", "labelled", "date", "empty"]
 CATEGORY_KINDS = ("text", "category", "labelled")
 ROW_COUNTS = Says("counts of rows and missing cells")
-_LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
+LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
 
 
@@ -32,8 +32,7 @@ class Identify(Request):
 
 class Columns(Packet):
     kinds: Annotated[dict[Label, ColumnKind], Field(max_length=MAX_COLUMNS), Says("column names and kinds")]
-    min_group: Annotated[Count, _LIMITS] = 0
-    min_rows_per_term: Annotated[float, _LIMITS] = 0
+    min_group: Annotated[Count, LIMITS] = 0
 
 
 class Opening(Request):
@@ -56,8 +55,8 @@ class Hello(Opening):
 
 class ColumnNames(Packet):
     names: Annotated[tuple[Label, ...], Field(max_length=MAX_COLUMNS), Says("column names")]
-    min_group: Annotated[Count, _LIMITS] = 0
-    min_honest_sites: Annotated[Count | None, _LIMITS] = None
+    min_group: Annotated[Count, LIMITS] = 0
+    min_honest_sites: Annotated[Count | None, LIMITS] = None
 
 
 class PrivateHello(Opening):
@@ -71,6 +70,8 @@ class PrivateHello(Opening):
 
 
 class Declaration(Packet):
+    """A count of people who are left out or filled in is 0 if it is under `min_count`."""
+
     rows: Annotated[Count, ROW_COUNTS]
     held_out: Annotated[Count, ROW_COUNTS]
     dropped: Annotated[Count, ROW_COUNTS]
@@ -85,8 +86,8 @@ class Declaration(Packet):
     labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
     excluded: Annotated[Count, ROW_COUNTS] = 0
     undefined: Annotated[dict[Label, Count], ROW_COUNTS] = {}
-    suppressed: Annotated[tuple[str, ...], ROW_COUNTS] = ()
-    min_count: Annotated[Count, _LIMITS] = 1
+    min_count: Annotated[Count, LIMITS] = 1
+    withdrawn: Annotated[bool, ROW_COUNTS] = False  # the server shows none of its counts, to hide another site's
 
 
 # What a job will ask: one request of each kind that it makes, on a plan that has no terms yet.
@@ -108,6 +109,21 @@ class Verify(Opening):
 
     route = "query.verify"
     selection: Selection
+
+
+class FlowTotals(PlanRequest):
+    route = "query.flow"
+
+    @property
+    def steps(self) -> list[str]:
+        """As the flow table names them."""
+        selection = self.plan.selection
+        expressions = dict.fromkeys([*selection.trees, *dict(selection.needed)])
+        causes = [*(f"missing {name}" for name in selection.sources), *(f"undefined {name}" for name in expressions)]
+        return ["excluded", "dropped", *causes]
+
+    def sums(self) -> dict[str, Sum]:
+        return {"flow": Sum("counts of the rows that are left out, by cause", (len(self.steps),))}
 
 
 class Means(PlanRequest):

@@ -50,7 +50,7 @@ class DescribeRows(Procedure[Description]):
         return requests
 
     def run(self, session: Session) -> Description:
-        selection, declared = declare(session, self)
+        selection, declared, _ = declare(session, self)
         levels = {name: shared_levels(self.analysis, name, declared, ()) for name in selection.categorical}
         if len(levels.get(selection.by or "", ())) > MAX_GROUPS:
             raise InputError(f"--by {selection.by} would make over {MAX_GROUPS} groups.")
@@ -61,10 +61,7 @@ class DescribeRows(Procedure[Description]):
         if self.analysis.by_site:
             table = _with_sites(session, request, table)
         if table.hidden.any():
-            session.note(
-                "Some sites suppress small cells. The pooled cell is then suppressed too, with enough others "
-                "to hide it."
-            )
+            session.note("Cells with too few people are suppressed, with enough others to hide them.")
         _suppress(request, table, session.note)
         return Description(
             lines=list(table_lines(request, table)),
@@ -135,9 +132,9 @@ def _population(rows: float, mean: float, sd: float) -> tuple[float, float]:
 
 def _suppress(request: Tally, table: Figures, note: Say) -> None:
     """A site's own marks already protect its cells. What is small in the pooled table gets the same care."""
-    cells = table.cells
     hidden = table.hidden
-    small = hidden_cells(cells[:, -1:], SMALLEST_CELL)
+    cells = np.where(hidden, np.maximum(table.cells, SMALLEST_CELL), table.cells)
+    small = hidden_cells(cells[:, -1:], SMALLEST_CELL, hidden[:, -1:])
     for name, span in request.spans.items():
         first = small & (np.arange(span.start, span.stop) == span.stop - 1)
         if name in request.numbers:  # the mean of zeros and ones is a count
@@ -148,5 +145,5 @@ def _suppress(request: Tally, table: Figures, note: Say) -> None:
             ]
             if is_binary(*_population(cells[-1, span.start], *table.numbers[-1, request.numbers.index(name), :2])):
                 note(f"'{name}' is 0 or 1. For its counts and percentages, give --categorical {name}.")
-        hidden[:, span] |= hidden_cells(cells[:, span], SMALLEST_CELL, first)
+        hidden[:, span] |= hidden_cells(cells[:, span], SMALLEST_CELL, first | hidden[:, span])
     hidden[:, -1:] |= small

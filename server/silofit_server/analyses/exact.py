@@ -94,7 +94,8 @@ class FitMixed(FitExactly):
     """With random site effects. Its standard errors come with the fit."""
 
     def fit_requests(self, outline: Fit) -> list[Request]:
-        return [*super().fit_requests(outline), *mixed_requests(outline)]
+        random = self.analysis.model.formula.random
+        return [*super().fit_requests(outline), *mixed_requests(outline, bool(random and random.terms))]
 
     def fit(self, session: Session, survey: Survey) -> Fit:
         if len(survey.sites) < 2:

@@ -20,14 +20,7 @@ from silofit_server.federation.matching import greet, matching_requests
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
-from silofit_server.survey.survey import (
-    Survey,
-    check_rows_per_term,
-    count_terms,
-    report_rows,
-    survey_requests,
-    survey_terms,
-)
+from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
 
 JoinedKind = TypeVar("JoinedKind", bound=Joined)
 
@@ -58,17 +51,12 @@ class Joining(Procedure[ModelFile], Generic[JoinedKind]):
     def selections(self, greetings: Mapping[str, Columns], note: Say) -> dict[str, Selection]:
         return {party: self.select(Catalogue({party: columns}), note) for party, columns in greetings.items()}
 
-    def survey_parties(
-        self, session: Session, greetings: Mapping[str, Columns], selections: Mapping[str, Selection], one_model: bool
-    ) -> dict[str, Survey]:
-        """Every party accepts its manifest before any sends a sum. With `one_model`, all their terms count for each."""
+    def survey_parties(self, session: Session, selections: Mapping[str, Selection]) -> dict[str, Survey]:
+        """Every party accepts its manifest before any sends a sum."""
         analysis = self.analysis
         requests = {party: Declare(selection=each, manifest=self.manifest(each)) for party, each in selections.items()}
         declared = {party: {party: each} for party, each in session.federation.ask_each(requests).clear.items()}
-        terms = {party: count_terms(analysis, selection, declared[party]) for party, selection in selections.items()}
         for party, selection in selections.items():
-            count = sum(terms.values()) if one_model else terms[party]
-            check_rows_per_term(analysis.model.folds or 1, greetings, declared[party], count)
             report_rows(declared[party], session.note)
             report_disagreements(analysis, selection, declared[party], session.note)
         surveys = {}

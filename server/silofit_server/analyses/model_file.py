@@ -32,6 +32,7 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
             site: site_record(each).model_copy(update={"rounds": fit.participation.get(site, 0)})
             for site, each in declared
         },
+        "flow": survey.flow,
         "rounds": fit.rounds,
         "exchanges": session.federation.courier.exchanges,
         "id_column": session.job.analysis.id_column,

@@ -80,7 +80,7 @@ class WithNoise(Procedure[Result], Generic[Kind]):
             job=session.job.options.in_words(),
             meaning=meaning_of(analysis),
             columns=tuple(dict.fromkeys((*analysis.named_columns, *public.bounds, *public.levels))),
-            cost=min(map(budget.left, federation.roster)),
+            cost=min(map(budget.unspent, federation.roster)),
         )
         greetings: dict[str, ColumnNames] = federation.ask(hello).clear
         catalogue = Catalogue(

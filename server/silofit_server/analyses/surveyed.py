@@ -1,7 +1,6 @@
 """Analyses of sites that have the same columns. They begin with a survey, which the checkpoint keeps."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -10,24 +9,19 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.spec.analyses import Analysis, Fitting
+from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.statistics.request import Request
-from silofit_common.statistics.survey import Columns, Declaration, Declare, Hello, Verify
+from silofit_common.statistics.survey import Declaration, Declare, FlowTotals, Hello, Verify
 from silofit_server.analyses.procedure import Output, Procedure
-from silofit_server.federation.federation import RefusalError, Stage, describe
+from silofit_server.federation.federation import ChangedError, RefusalError, Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
+from silofit_server.survey.flow import with_pooled_flow
 from silofit_server.survey.selection import select_model
-from silofit_server.survey.survey import (
-    Survey,
-    check_rows_per_term,
-    count_terms,
-    report_rows,
-    survey_requests,
-    survey_terms,
-)
+from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
 
 Kind = TypeVar("Kind", bound=Fitting)
 
@@ -51,6 +45,7 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
     def asks(self, plan: Plan) -> list[Request]:
         return [
             *opening_requests(self.analysis, plan),
+            FlowTotals(plan=plan),
             *survey_requests(self.analysis, plan),
             *self.asks_after_survey(plan),
         ]
@@ -62,8 +57,9 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
         checkpoint = session.checkpoint
         federation = session.federation
         if checkpoint.survey is None:
-            selection, declared = declare(session, self, self._check_rows_per_term)
-            checkpoint.survey = survey_terms(self.analysis, federation.ask, selection, declared, session.note)
+            selection, declared, flow = declare(session, self, with_flow=True)
+            survey = survey_terms(self.analysis, federation.ask, selection, declared, session.note)
+            checkpoint.survey = survey.but(flow=flow)
             checkpoint.roster = federation.roster
             checkpoint.smallest_group = federation.smallest_group
             session.save()
@@ -71,52 +67,62 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
             rejoin(session, checkpoint.survey)
         return checkpoint.survey
 
-    def _check_rows_per_term(
-        self, selection: Selection, greetings: Mapping[str, Columns], declared: Mapping[str, Declaration]
-    ) -> None:
-        terms = count_terms(self.analysis, selection, declared)
-        check_rows_per_term(self.analysis.model.folds or 1, greetings, declared, terms)
-
 
 def opening_requests(analysis: Analysis, plan: Plan) -> list[Request]:
     """What `declare` asks."""
     return [Hello(anchor=analysis.anchor, secure=analysis.secure != "off"), Declare(selection=plan.selection)]
 
 
-def declare(
-    session: Session,
-    procedure: Procedure[Any],
-    check: Callable[[Selection, Mapping[str, Columns], Mapping[str, Declaration]], None] | None = None,
-) -> tuple[Selection, dict[str, Declaration]]:
-    """Agree on the columns, and have every site accept what will be asked. `check` may refuse for a site after that."""
-    federation = session.federation
-    analysis = session.job.analysis
-    why_unmasked = session.checkpoint.secure_reason or ""
-    federation.stage = Stage("the survey")
-    federation.courier.digests = {}
-    hello = Hello(
+def hello_for(job: Job, why_unmasked: str | None) -> Hello:
+    analysis = job.analysis
+    return Hello(
         anchor=analysis.anchor,
         cleaning=analysis.cleaning,
         secure=not why_unmasked,
-        why_unmasked=why_unmasked,
-        job=session.job.options.in_words(),
+        why_unmasked=why_unmasked or "",
+        job=job.options.in_words(),
         meaning=meaning_of(analysis),
     )
-    greetings = federation.ask(hello).clear
+
+
+def declare(
+    session: Session, procedure: Procedure[Any], with_flow: bool = False
+) -> tuple[Selection, dict[str, Declaration], dict[str, int]]:
+    """Agree on the columns, and learn each site's levels and counts of rows.
+
+    The last is the pooled flow, if asked for.
+    """
+    federation = session.federation
+    analysis = session.job.analysis
+    federation.stage = Stage("the survey")
+    federation.courier.digests = {}
+    greetings = federation.ask(hello_for(session.job, session.checkpoint.secure_reason)).clear
     catalogue = Catalogue(greetings)
     catalogue.check_named(analysis)
     selection = procedure.select(catalogue, session.note)
     declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
-    if check:
-        check(selection, greetings, declared)
-    federation.roster = report_rows(declared, session.note, selection.imputes)
-    report_disagreements(analysis, selection, declared, session.note)
+    if changed := [
+        site for site, each in declared.items() if each.digest != session.screened_digests.get(site, each.digest)
+    ]:
+        raise ChangedError(changed)
     federation.courier.digests = {site: each.digest for site, each in declared.items()}
-    if federation.secure:
-        federation.smallest_group = smallest_group(
-            analysis, {site: greetings[site].min_group for site in federation.roster}
+    # A site without rows still counts in each sum if it was screened for this roster, and adds zeros.
+    with_rows = [site for site, each in declared.items() if each.rows]
+    keeps_roster = federation.secure and session.checkpoint.guarded and analysis.picked(len(declared)) == len(declared)
+    if federation.secure and with_rows:
+        remaining = federation.roster if keeps_roster else with_rows
+        federation.smallest_group = smallest_group(analysis, {site: greetings[site].min_group for site in remaining})
+    if not keeps_roster:
+        federation.roster = with_rows
+    flow: dict[str, int] = {}
+    if with_flow and with_rows and federation.secure and any(each.min_count > 1 for each in declared.values()):
+        request = FlowTotals(plan=Plan.unscaled(selection, (), {}))
+        declared, flow = with_pooled_flow(
+            declared, dict(zip(request.steps, federation.ask(request)["flow"].tolist(), strict=True))
         )
-    return selection, declared
+    report_rows(declared, session.note, selection.imputes)
+    report_disagreements(analysis, selection, declared, session.note)
+    return selection, declared, flow
 
 
 def rejoin(session: Session, survey: Survey) -> None:

@@ -68,7 +68,7 @@ class FitByTransfer(Joining[Transfer]):
         for doubt in overlap.doubts(analysis):
             session.note(doubt)
         session.say(f"The parties share {rows:,} ids.")
-        surveys = self.survey_parties(session, greetings, selections, one_model=False)
+        surveys = self.survey_parties(session, selections)
         if featureless := [party for party, each in surveys.items() if not each.plan.terms]:
             raise InputError(f"Transfer needs a feature at each party, and {listing(featureless)} has none.")
         plans = {party: each.standardised().but(intercept=False) for party, each in surveys.items()}

@@ -57,7 +57,7 @@ class FitVertically(Joining[Vertical]):
         for doubt in overlap.doubts(self.analysis):
             session.note(doubt)
         matched = {party: each.but(matched=True) for party, each in selections.items()}
-        surveys = self.survey_parties(session, greetings, matched, one_model=True)
+        surveys = self.survey_parties(session, matched)
         for party, each in surveys.items():
             if party != holder and not each.plan.terms:
                 raise InputError(f"Site '{party}' brings no feature to the model. Leave it out, or give it a term.")

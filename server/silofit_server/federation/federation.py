@@ -11,13 +11,16 @@ from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
 from silofit_common.statistics.request import Fault, Request
+from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
+from silofit_server.federation.cover import Asking, Verdict, screened
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 
 REMIND_SECONDS = 30.0
 MOST_STALE_ANSWERS = 5
+MOST_DOUBTS = 5
 MOST_REPORTS_OF_A_SITE = 5
 CHANGED = "This site's data has changed since the survey, so it is left out. Restore the file, and start it again."
 _ABSENT = Fault(kind="lost", text="it is not connected")
@@ -41,11 +44,48 @@ class RefusalError(InputError):
             {site: Fault(kind="refused", text=f"refused, by {f.text}") for site, f in faults.items()}
         )
         super().__init__(self.reasons)
+        self.faults = faults
         self.sites = list(faults)
+
+
+class VerdictError(InputError):
+    """All the reasons of a screening at once. Sites that have the same reason share a line."""
+
+    def __init__(self, reasons: Mapping[str, Sequence[Reason]], opening: str = "", closing: str = "") -> None:
+        sites: dict[str, dict[str, None]] = {}
+        analyses: dict[str, dict[str, None]] = {}
+        for site, own in reasons.items():
+            for reason in own:
+                sites.setdefault(reason.text, {})[f"'{site}'"] = None
+                analyses.setdefault(reason.text, {}).update({f"'{name}'": None for name in reason.analyses if name})
+        lines = [
+            f"{'Site' if len(names) == 1 else 'Each of the sites'} {listing(names)}"
+            f"{f', in {listing(analyses[text])}' if analyses[text] else ''}: refused, by {text}."
+            for text, names in sites.items()
+        ]
+        super().__init__("\n  ".join(filter(None, [opening, *lines, closing])))
+
+
+class _DoubtError(Exception):
+    """Some site can answer only if the other sites' rows are shown to hide its own."""
+
+    def __init__(self, group: Sequence[str], weightings: int) -> None:
+        self.group = group
+        self.weightings = weightings
 
 
 class AbsenceError(RunError):
     """Sites stayed away for longer than the server waits."""
+
+
+class ChangedError(InputError):
+    """Every analysis of a study must see the same rows."""
+
+    def __init__(self, sites: Sequence[str]) -> None:
+        super().__init__(
+            f"The data of {listing(sites)} has changed since the study began, so its results would not fit together. "
+            "Have the earlier data served again, and use --resume. Or run the study anew in another --out."
+        )
 
 
 class ForgottenError(RunError):
@@ -74,6 +114,7 @@ class Federation:
         self.smallest_group = 1
         self.stage = Stage("the survey")
         self.has_summed = False
+        self.needs_every_site = False  # a small site is hidden among all the others
         self._reports: Counter[str] = Counter()
         self._away: set[str] = set()
 
@@ -97,7 +138,12 @@ class Federation:
                 shown_at = now
                 self._say(f"Waiting for {state}.")
             time.sleep(self.courier.grid.poll_seconds)
-        self.roster = sorted(names or here[:count])
+        if len(here) > count:
+            raise InputError(
+                f"{counted(len(here), 'site')} are connected, and the run is for {count}: {listing(sorted(here), 50)}. "
+                "Name those that belong, with --site NAME for each."
+            )
+        self.roster = sorted(names or here)
         self.courier.grid.fix_roster(self.roster)
         return self.roster
 
@@ -120,14 +166,48 @@ class Federation:
                 f"An answer would be over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Use fewer terms or folds."
             )
         self.has_summed |= request.size > 0
-        method = sum_under_masks if masked else sum_in_clear
-        need = max(len(sites) if need is None else need, self.smallest_group if masked else 1)
+        if need is None or (self.needs_every_site and len(sites) == len(self.roster)):
+            need = len(sites)
+        need = max(need, self.smallest_group if masked else 1)
+        weights = None
+        weighed: list[str] = []  # the sites that the weights were totalled over
 
         def attempt(group: Sequence[str]) -> tuple[Total | None, Faults]:
             before(group)
-            return method(self.courier, request, group)
+            if not masked:
+                return sum_in_clear(self.courier, request, group)
+            return sum_under_masks(self.courier, request, group, weights if list(group) == weighed else None)
 
-        return self._insist(attempt, sites, need, standby, masked)
+        for _ in range(MOST_DOUBTS):
+            try:
+                return self._insist(attempt, sites, need, standby, masked)
+            except _DoubtError as doubt:
+                sites = doubt.group
+                need = len(sites)
+                standby = ()
+                if doubt.weightings:
+                    totals = self.ask(Weigh(request=request, weightings=doubt.weightings), sites)["totals"]
+                    weighed = list(sites)
+                    weights = tuple((total, squares, people) for total, squares, people in totals.tolist())
+                else:
+                    self._screen_late(request, sites)
+        raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
+
+    def screen(self, request: Screen) -> Verdict:
+        """Its sums are masked, whether or not the run's are."""
+        masked = Federation(self.courier, self._wait, self._say)
+        masked.roster = list(request.roster)
+        masked.secure = True
+        masked.stage = Stage("the screening")
+        return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
+
+    def _screen_late(self, request: Request, sites: Sequence[str]) -> None:
+        """For what was not known at the start, such as a spline's knots."""
+        analysis = Screened(name="", requests=(request,), pooled=True)
+        verdict = self.screen(Screen(analyses=(analysis,), roster=tuple(sites), keep_back=tuple(sites), adds=True))
+        if verdict.reasons:
+            raise VerdictError(verdict.reasons)
+        self.needs_every_site |= verdict.relies_on_all
 
     def ask_each(self, requests: Mapping[str, Request]) -> Total:
         """A different request for each site. All must answer, and only clear fields come back."""
@@ -171,6 +251,8 @@ class Federation:
                 standby = ()
             if refusals := {site: fault for site, fault in faults.items() if fault.kind == "refused"}:
                 raise RefusalError(refusals)
+            if doubts := [fault.weightings for fault in faults.values() if fault.kind == "doubt"]:
+                raise _DoubtError(group, min(doubts))
             for site, fault in faults.items():
                 stale[site] += fault.kind == "stale"
                 if fault.kind in ("lost", "late"):

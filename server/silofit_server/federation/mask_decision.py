@@ -8,10 +8,13 @@ from silofit_common.spec.analyses import Analysis
 from silofit_common.statistics.request import Fault
 from silofit_server.federation.federation import RefusalError
 
-AUTO_GROUP = 3  # in a sum of two, each site could work out the other's part
+SMALLEST_GROUP = 2
 
 
-def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool) -> str | None:
+def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True) -> str | None:
+    """Without `allow_pairs`, some site's policy takes a sum of two for no mask, as each could work out the other's
+    part.
+    """
     if analysis.joined:
         return None
     picked = analysis.picked(sites)
@@ -26,17 +29,18 @@ def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool) -> str | No
         return None
     if inline and not analysis.noise:  # masks let the sites share their noise
         return "every site runs inside this process, so there is nobody to hide from"
-    if fewest < AUTO_GROUP:
-        return f"a sum could have only {counted(fewest, 'site')}, and masking needs {AUTO_GROUP}"
+    if fewest < SMALLEST_GROUP:
+        return f"a sum could have only {counted(fewest, 'site')}, and masking needs {SMALLEST_GROUP}"
+    if fewest == SMALLEST_GROUP and not allow_pairs:
+        return "a sum could have only 2 sites, and a site's min_group asks for more"
     return None
 
 
 def smallest_group(analysis: Analysis, min_groups: Mapping[str, int]) -> int:
     """The fewest sites that a masked sum may have, given each remaining site's policy."""
     picked = analysis.picked(len(min_groups))
-    floor = AUTO_GROUP if analysis.secure == "auto" else 2
     reason = f"a masked sum would have only {counted(picked, 'site')}"
-    if picked < floor:
+    if picked < SMALLEST_GROUP:
         raise InputError(
             f"With the sites that remain, {reason}. A masked run never falls back to the clear: leave the others out "
             "from the start, raise --fraction, or use --secure off."
@@ -45,4 +49,4 @@ def smallest_group(analysis: Analysis, min_groups: Mapping[str, int]) -> int:
         site: Fault(kind="refused", text=f"min_group = {n}: {reason}") for site, n in min_groups.items() if n > picked
     }:
         raise RefusalError(unmet)
-    return max(floor, *min_groups.values())
+    return max(SMALLEST_GROUP, *min_groups.values())

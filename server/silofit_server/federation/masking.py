@@ -25,7 +25,12 @@ class HalfOpenError(Exception):
         self.faults = faults
 
 
-def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) -> tuple[Total | None, Faults]:
+def sum_under_masks(
+    courier: Courier,
+    request: Request,
+    group: Sequence[str],
+    weights: tuple[tuple[float, float, float], ...] | None = None,
+) -> tuple[Total | None, Faults]:
     """The total over the whole group, or None and the faults that prevented it."""
     if keyless := [site for site in group if site not in courier.keys]:
         _, faults = courier.exchange(dict.fromkeys(keyless, NewKey()))
@@ -36,7 +41,9 @@ def sum_under_masks(courier: Courier, request: Request, group: Sequence[str]) ->
     order = circle(frozenset(group))
     peers = {site: neighbours(order, position) for position, site in enumerate(order)}
     groups = {
-        site: Group(nonce=nonce, members=tuple(group), keys={each: keys[each] for each in (site, *peers[site])})
+        site: Group(
+            nonce=nonce, members=tuple(group), keys={each: keys[each] for each in (site, *peers[site])}, weights=weights
+        )
         for site in group
     }
     replies, faults = courier.exchange(dict.fromkeys(group, request), groups)

@@ -11,6 +11,7 @@ from silofit_common.errors import InputError, RunError
 from silofit_common.names import listing
 from silofit_common.spec.analyses import Joined
 from silofit_common.spec.job import Job
+from silofit_common.spec.meaning import meaning_of
 from silofit_common.statistics.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import Columns, Hello
@@ -43,7 +44,13 @@ def greet(federation: Federation, job: Job, scoring: bool = False) -> dict[str, 
     federation.stage = Stage("the matching of ids")
     analysis = job.analysis
     hello = Hello(
-        anchor="", cleaning=analysis.cleaning, secure=True, joined=True, scoring=scoring, job=job.options.in_words()
+        anchor="",
+        cleaning=analysis.cleaning,
+        secure=True,
+        joined=True,
+        scoring=scoring,
+        job=job.options.in_words(),
+        meaning=meaning_of(analysis),
     )
     return federation.ask_each({party: hello.but(anchor=analysis.id_of(party)) for party in federation.roster}).clear
 

@@ -1,6 +1,7 @@
 """The server's own account of a private run. Each site keeps the account that binds."""
 
 import math
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -13,7 +14,7 @@ from silofit_common.spec.analyses import Noise
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Sums
 from silofit_server.federation.federation import AbsenceError
-from silofit_server.session.checkpoint import Spent
+from silofit_server.session.checkpoint import Spent, Unopened
 from silofit_server.session.session import Session
 
 MOST_TRIES = 3  # of one sum
@@ -40,38 +41,54 @@ class PrivacyBudget:
         """The variance of a total's noise, beside the least that would do."""
         return len(self.session.federation.roster) / self.honest
 
-    def left(self, site: str) -> float:
+    def unspent(self, site: str) -> float:
         return max(self.noise.cost - self.state.costs.get(site, 0.0), 0.0)
 
+    def left(self, site: str) -> float:
+        """A sum that an interruption lost is asked again for nothing, so its cost counts as left."""
+        unopened = self.state.unopened
+        costs = unopened.costs_before if unopened else self.state.costs
+        return max(self.noise.cost - costs.get(site, 0.0), 0.0)
+
     def share(self, fraction: float) -> float:
-        """Of what every site has left. So a sum that a crash lost takes from the later ones."""
+        """Of what every site has left."""
         return self.checked(fraction * min(map(self.left, self.session.federation.roster)))
 
     def checked(self, cost: float) -> float:
         if cost < 1e-12 * self.noise.cost:
             raise RunError(
-                "The job's ε was spent on a sum that an interruption lost. A new run, with --overwrite, spends "
-                "it again."
+                "The job's ε was spent on a sum that an interruption lost. "
+                "A new run, in another --out, spends it again."
             )
         return cost
 
     def ask(self, request: Noisy, sites: Sequence[str] | None = None, need: int | None = None) -> Released:
-        """Each attempt is entered first, since the sites charge for it whether or not it is completed."""
+        """Each attempt is entered first, since the sites charge for it whether or not it is completed.
+
+        A site keeps its last answer, so the same sum over the same sites is charged once.
+        """
         federation = self.session.federation
-        request = request.but(honest=self.honest)
+        lost = self.state.unopened
+        request = request.but(honest=self.honest, attempt=lost.attempt if lost else secrets.token_hex(16))
         tries = count(1)
 
         def enter(group: Sequence[str]) -> None:
+            question = request.question_to(group)
+            if self.state.unopened and self.state.unopened.question == question:
+                return
             if next(tries) > MOST_TRIES:
                 raise AbsenceError(
                     f"A noisy sum was lost {MOST_TRIES} times, and each try costs the sites ε. Mend the slow or absent "
                     "site, or give a longer --round-timeout, and continue with --resume."
                 )
+            before = dict(self.state.costs)
             self.state.costs |= {site: self.state.costs.get(site, 0.0) + request.cost for site in group}
             self.state.honest = max(self.state.honest, request.sharers(len(group) if federation.secure else 1))
+            self.state.unopened = Unopened(attempt=request.attempt, question=question, costs_before=before)
             self.session.save()
 
         total = federation.ask(request, sites, need, before=enter)
+        self.state.unopened = None
         sd = request.noise_sd(len(total.sites) if federation.secure else 1) * math.sqrt(len(total.sites))
         return Released(total.sums, sd, total.sites)
 

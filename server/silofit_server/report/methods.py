@@ -92,7 +92,9 @@ def _fitted(model: ModelFile, name: str) -> list[str]:
         )
     elif any(site.filled for site in model.sites.values()):
         sentences.append("Its missing values were filled with the pooled mean.")
-    if not options.complete and any(site.dropped or site.suppressed for site in model.sites.values()):
+    if not options.complete and (
+        model.flow.get("dropped") or any(site.dropped or site.suppressed for site in model.sites.values())
+    ):
         sentences.append(
             "Rows that were still incomplete were left out." if len(sentences) > 1 else "Incomplete rows were left out."
         )

@@ -65,6 +65,7 @@ def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
 def description_files(description: Description, *of_the_run: Any) -> dict[str, bytes]:
     page = template("study.html.j2").render(
         title="A description",
+        unprotected=description.lack_of_protection,
         methods=methods(Study({}), {"description": description}, ()),
         models={},
         failures={},

@@ -21,7 +21,8 @@ def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[s
     tables = [description_table(name, each) for name, each in descriptions.items()]
     tables += [models_table("The models side by side", models)] if models else []
     text = methods(study, results, failures)
-    page = {"title": study.title, "methods": text, "tables": tables}
+    unprotected = next(filter(None, (each.lack_of_protection for each in results.values())), None)
+    page = {"title": study.title, "unprotected": unprotected, "methods": text, "tables": tables}
     details = {name: (model, figures_of(model), flow_table(model)) for name, model in models.items()}
     notes = {name: each.notes for name, each in descriptions.items()}
     return {

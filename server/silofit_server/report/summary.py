@@ -62,7 +62,7 @@ def _model_text(model: ModelFile) -> str:
     if model.exchanges:
         opening.append(counted(model.exchanges, "exchange"))
     tables = [*section_tables(model), site_table(model)]
-    if any(site.excluded or site.dropped or site.suppressed for site in model.sites.values()):
+    if model.flow or any(site.excluded or site.dropped or site.suppressed for site in model.sites.values()):
         tables.insert(-1, TextTable(*flow_table(model)))
     coefficients = coefficient_table(model)
     blocks = [

@@ -75,11 +75,20 @@ class NoisyStage(BaseModel):
     clip: float = Field(gt=0)
 
 
+class Unopened(BaseModel):
+    """A noisy sum that was asked, and whose total has not come."""
+
+    attempt: str
+    question: str  # a digest of the request and its sites
+    costs_before: dict[str, float]
+
+
 class Spent(BaseModel):
     """The state of a private run. What it has been told is kept, since asking again would cost again."""
 
     costs: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = {}  # μ², by site
     honest: int = 1
+    unopened: Unopened | None = None
     stages: list[NoisyStage] = []
     round: int = Field(default=0, ge=0)
     coefficients: Array | None = None
@@ -92,6 +101,8 @@ class Checkpoint(BaseModel):
     invited: list[str] = []
     roster: list[str] = []
     secure_reason: str | None = None
+    guarded: bool | None = None  # whether every site applies its guards
+    needs_every_site: bool = False
     smallest_group: int = 1
     survey: Survey | None = None
     training: Training | None = None

@@ -10,6 +10,7 @@ from silofit_common.spec.job import Job
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
 from silofit_server.session.checkpoint import Checkpoint, Training
+from silofit_server.session.clearance import Clearance
 from silofit_server.session.progress import Progress
 from silofit_server.session.store import Store
 
@@ -27,6 +28,8 @@ class Setup:
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
     analysis: str | None = None  # its name, if it is one of several for which the sites stay
+    clearance: Clearance | None = None  # of its study. A run without one gets its own
+    continues: bool = False  # other analyses have gone before it over the same connection
     progress: Progress = field(default_factory=Progress)
 
 
@@ -34,6 +37,7 @@ class Setup:
 class Session:
     setup: Setup
     federation: Federation
+    screened_digests: dict[str, str] = field(default_factory=dict)  # what each site's rows were at the screening
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -47,7 +51,12 @@ class Session:
     def facts(self) -> dict[str, Any]:
         """What every result records of its run."""
         reason = self.checkpoint.secure_reason
-        return {"job": self.job.options.model_dump(mode="json"), "secure": reason is None, "secure_reason": reason}
+        return {
+            "job": self.job.options.model_dump(mode="json"),
+            "secure": reason is None,
+            "secure_reason": reason,
+            "guarded": self.checkpoint.guarded,
+        }
 
     def say(self, text: str) -> None:
         self.setup.progress.say(text)
@@ -60,6 +69,7 @@ class Session:
 
     def save(self, at_once: bool = True) -> None:
         courier = self.federation.courier
+        self.checkpoint.needs_every_site = self.federation.needs_every_site
         self.checkpoint.exchanges = courier.exchanges
         self.checkpoint.traffic = courier.traffic
         self.setup.store.save(at_once)

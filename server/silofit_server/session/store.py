@@ -171,17 +171,21 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, file)
 
 
-def _check_same_job(old: Options, new: Options, folder: Path) -> None:
+def differences_between(old: Options, new: Options) -> dict[str, str]:
+    """By option, in words."""
     before = _what_a_resume_must_keep(old)
-    differences = [
-        f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}"
+    return {
+        name: f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}"
         for name, value in _what_a_resume_must_keep(new).items()
         if value != before[name]
-    ]
-    if differences:
+    }
+
+
+def _check_same_job(old: Options, new: Options, folder: Path) -> None:
+    if differences := differences_between(old, new):
         raise InputError(
-            f"The job differs from the one in {folder}: {'; '.join(differences)}. "
-            "Restore it, choose another --out, or use --overwrite alone."
+            f"The job differs from the one in {folder}: {'; '.join(differences.values())}. "
+            "Restore it, or choose another --out."
         )
 
 

@@ -44,8 +44,8 @@ class _Variances(NamedTuple):
     criterion: float
 
 
-def mixed_requests(fit: Fit) -> list[Request]:
-    at: dict[str, Any] = fit.at_loss | {"mix": np.ones((fit.plan.width, 1))}
+def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
+    at: dict[str, Any] = fit.at_loss | {"mix": np.eye(fit.plan.width, 2 if has_slopes else 1)}
     share = Profile(**at, thetas=np.ones((1, 1))) if fit.loss.quadratic else Laplace(**at, theta=np.ones(1))
     return [share, OwnEffects(**at, theta=np.ones(1))]
 

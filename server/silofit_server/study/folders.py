@@ -9,16 +9,16 @@ from typing import ClassVar
 from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError, SilofitError
-from silofit_common.files import read_text, refuse_finished_model, write_atomically
+from silofit_common.files import FINISHED_FILES, read_text, refuse_finished_model, write_atomically
 from silofit_common.migrations.formats import STUDY_FORMAT, versioned
 from silofit_common.names import listing
 from silofit_common.results.loading import load_result
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study, check_name
-from silofit_server.federation.federation import AbsenceError
+from silofit_server.federation.federation import AbsenceError, ChangedError
 from silofit_server.session.lock import FolderLock
-from silofit_server.session.store import STUDY_FILE, Store
+from silofit_server.session.store import STUDY_FILE, Store, differences_between
 from silofit_server.study.outcome import StudyOutcome
 from silofit_server.study.run import RESUME_PATIENCE
 from silofit_server.study.sites import ConnectedSites
@@ -94,6 +94,7 @@ class _State(BaseModel):
     finished: bool = False
     begun: list[str] = []  # the analyses that this study has started, so that an older study's are not taken for them
     failures: dict[str, str] = {}
+    digests: dict[str, dict[str, str]] = {}  # of each analysis's rows at each site, when the study was screened
 
 
 class StudyFolder(Folder):
@@ -137,7 +138,35 @@ class StudyFolder(Folder):
         except ValidationError:
             raise InputError(f"{file} is damaged. Start over with --overwrite alone.") from None
         if not (state.finished and self._overwrite):
-            self._state = state
+            self._state = state.model_copy(update={"format": STUDY_FORMAT})
+            self._check_finished_analyses(file.parent)
+
+    def _has_result(self, name: str) -> bool:
+        if self.path is None or name not in self._state.begun:
+            return False
+        return any((self.path / check_name(name) / each).exists() for each in FINISHED_FILES)
+
+    def _check_finished_analyses(self, path: Path) -> None:
+        """The study's report is written anew, so an amendment must not change or drop what has finished."""
+        for name in self._state.begun:
+            if not self._has_result(name):
+                continue
+            job = self.study.analyses.get(name)
+            earlier = load_result(path / name).options
+            if job is None:
+                trouble = f"The study no longer has the analysis '{name}', which has finished."
+            elif not (differences := differences_between(earlier, job.options)):
+                continue
+            elif self.study.same_rows and list(differences) == ["complete"]:
+                trouble = (
+                    f"You changed the models, and same_rows is on, so the finished analysis '{name}' would now use "
+                    "other rows."
+                )
+            else:
+                trouble = f"The analysis '{name}' has finished, and now differs: {'; '.join(differences.values())}."
+            raise InputError(
+                f"{trouble} Nothing in {path} was changed. Run the amended study beside it, as with --out {path}-2."
+            )
 
     def close(self) -> None:
         self._lock.close()
@@ -163,13 +192,17 @@ class StudyFolder(Folder):
         state = self._state
         if not state.finished or state.failures or not set(self.study.analyses) <= set(state.begun):
             return False
+        all_told = True
         for name in self.study.analyses:
-            self.store(name).close()  # it refuses a job that has changed
-        return True
+            with closing(self.store(name)) as store:  # it refuses a job that has changed
+                all_told &= store.checkpoint.sites_told
+        self._write_report(self.earlier_outcome(), only_missing=True)
+        return all_told or not sites_may_wait
 
     def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
         """An analysis that fails is recorded, and the next one runs. Only sites that stay away end the study."""
         self._gather(connected)
+        self._screen(connected)
         outcome = StudyOutcome(self.study)
         for place, (name, job) in enumerate(self.study.analyses.items(), 1):
             connected.progress.say(f"Analysis {place} of {len(self.study.analyses)}: {name}")
@@ -179,7 +212,13 @@ class StudyFolder(Folder):
                 outcome.results[name] = connected.analyse(name, outcome.stores[name], start)
             except AbsenceError:
                 raise
+            except ChangedError as error:
+                connected.end(error.status, str(error))
+                raise
             except SilofitError as error:
+                if self._has_result(name):  # a report without it would lose it
+                    connected.end(error.status, error.for_sites or str(error))
+                    raise
                 outcome.failures[name] = error
                 connected.progress.say(f"Analysis '{name}' did not finish. {error}")
         self._conclude(connected, outcome)
@@ -194,12 +233,25 @@ class StudyFolder(Folder):
         state.sites = connected.names
         state.finished = False
 
-    def _conclude(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
-        if self.path is not None:
-            from silofit_server.report.study_page import study_files
+    def _screen(self, connected: ConnectedSites) -> None:
+        """A resumed study must find the rows that it began with."""
+        state = self._state
+        digests = connected.clear(self.study).digests
+        changed = {
+            site
+            for name, earlier in state.digests.items()
+            for site, digest in earlier.items()
+            if name in state.begun and digests.get(name, {}).get(site, digest) != digest
+        }
+        if changed:
+            error = ChangedError(sorted(changed))
+            connected.end(error.status, str(error))
+            raise error
+        state.digests |= digests
 
-            for name, data in study_files(self.study, outcome.results, outcome.failures).items():
-                write_atomically(self.path / name, data)
+    def _conclude(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
+        self._write_report(outcome)
+        self._tell_again(connected, outcome)
         if failure := outcome.error():
             connected.end(failure.status, failure.for_sites or "")
         else:
@@ -207,3 +259,19 @@ class StudyFolder(Folder):
         self._state.finished = True
         self._state.failures = {name: str(error) for name, error in outcome.failures.items()}
         self._save()
+
+    def _tell_again(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
+        """A site that was away as an analysis ended gets its copy now."""
+        for name in outcome.results:
+            if self.path is not None and not outcome.stores[name].checkpoint.sites_told:
+                with suppress(SilofitError):
+                    connected.analyse(name, self.store(name))
+
+    def _write_report(self, outcome: StudyOutcome, only_missing: bool = False) -> None:
+        if self.path is None:
+            return
+        from silofit_server.report.study_page import study_files
+
+        for name, data in study_files(self.study, outcome.results, outcome.failures).items():
+            if not (only_missing and (self.path / name).exists()):
+                write_atomically(self.path / name, data)

@@ -11,6 +11,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.other_models import VerticalModel
 from silofit_common.results.result import Result
 from silofit_common.spec.job import Job
+from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.statistics.joined import MAX_PARTIES
 from silofit_common.statistics.survey import Finish
 from silofit_server.analyses.lookup import procedure_for
@@ -24,6 +25,7 @@ from silofit_server.grids.base import NamedGrid
 from silofit_server.session.progress import Progress
 from silofit_server.session.session import Session, Setup
 from silofit_server.session.store import Store
+from silofit_server.study.clearing import Clearing
 from silofit_server.study.farewell import farewell, tell_sites
 
 RESUME_PATIENCE = 30.0  # for every site to come back, before a resumed run settles for a quorum
@@ -86,19 +88,32 @@ def _run(grid: NamedGrid, setup: Setup) -> Result:
 
 
 def convene(session: Session) -> None:
-    """Fix the roster, and decide on masking before any data is sent."""
+    """Fix the roster, get the sites' verdict, and decide on masking. No data is sent before that."""
     setup = session.setup
     federation = session.federation
     checkpoint = session.checkpoint
+    grid = federation.courier.grid
+    clearance = setup.clearance
     if setup.store.resumed:
         if setup.sites != len(checkpoint.invited) or not set(setup.names) <= set(checkpoint.invited):
             raise InputError(f"Cannot resume with other sites. The run began with {listing(checkpoint.invited)}.")
         federation.gather(setup.sites, checkpoint.invited, patience=RESUME_PATIENCE)
     else:
         checkpoint.invited = federation.gather(setup.sites, setup.names)
+        if clearance is None:
+            clearing = Clearing(grid, tuple(checkpoint.invited), setup.wait, setup.progress.say)
+            clearance = clearing.clear(Study({setup.analysis or UNNAMED: session.job}), setup.continues)
+        checkpoint.guarded = clearance.guards
         checkpoint.secure_reason = reason_not_to_mask(
-            session.job.analysis, setup.sites, federation.courier.grid.in_one_process
+            session.job.analysis, setup.sites, grid.in_one_process and not clearance.any_guards, clearance.allow_pairs
         )
+    if clearance:
+        federation.roster = list(clearance.roster)
+        checkpoint.needs_every_site |= clearance.needs_every_site
+        session.screened_digests.update(clearance.digests.get(setup.analysis or UNNAMED, {}))
+        for note in clearance.notes:
+            session.note(note)
+    federation.needs_every_site = checkpoint.needs_every_site
     federation.secure = checkpoint.secure_reason is None
     if checkpoint.secure_reason:
         setup.progress.say(f"Secure aggregation is off: {checkpoint.secure_reason}.")
@@ -148,13 +163,11 @@ def with_restarts(session: Session, procedure: Procedure[Output]) -> Output:
                 raise
             if federation.has_summed or session.setup.store.resumed:
                 raise InputError(
-                    f"{error} Totals with that site have been opened, and opening them again without it would show its "
-                    "own sums. So the run ends here."
+                    f"{error} That came after other results were computed. Repeating them without that site would "
+                    "reveal its own figures, so the run stops."
                 ) from None
             if not analysis.skip_refusing_sites:
-                raise InputError(
-                    f"{error} Change the job, or give --skip-refusing-sites to go on without that site."
-                ) from None
+                raise
             session.note(f"{error} The run goes on without {listing(error.sites)}.")
             federation.roster = remaining
 

@@ -3,15 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from silofit_common.errors import InputError
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_common.spec.study import Study
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
 from silofit_server.grids.base import NamedGrid
+from silofit_server.session.clearance import Clearance
 from silofit_server.session.progress import Progress
 from silofit_server.session.session import Setup, Watch
 from silofit_server.session.store import Store
+from silofit_server.study.clearing import Clearing
 from silofit_server.study.farewell import FAREWELL_SECONDS
 from silofit_server.study.run import run
 
@@ -25,10 +29,23 @@ class ConnectedSites:
     progress: Progress = field(default_factory=Progress)
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
+    may_restart: bool = True  # false for the sites of a local run
+    clearance: Clearance | None = None  # of the study that they serve
+    _has_analysed: bool = False
 
     def gather(self, patience: float | None = None) -> None:
         federation = Federation(Courier(self.grid, FAREWELL_SECONDS), self.wait, self.progress.say)
         self.names = tuple(federation.gather(self.count, self.names, patience))
+
+    def clear(self, study: Study) -> Clearance:
+        """The sites' verdict on the whole study. They leave if they refuse it."""
+        clearing = Clearing(self.grid, self.names, self.wait, self.progress.say, self.may_restart)
+        try:
+            self.clearance = clearing.clear(study)
+        except InputError as error:
+            self.end(error.status, error.for_sites or str(error))
+            raise
+        return self.clearance
 
     def analyse(self, name: str, store: Store, start: ModelFile | None = None) -> Result:
         """After an analysis without a name, the sites leave."""
@@ -42,7 +59,10 @@ class ConnectedSites:
             stragglers=self.stragglers,
             watch=self.watch,
             analysis=name or None,
+            clearance=self.clearance,
+            continues=self._has_analysed,
         )
+        self._has_analysed = True
         return run(self.grid, setup)
 
     def end(self, status: Literal[0, 1, 2] = 0, message: str = "") -> None:

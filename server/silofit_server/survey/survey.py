@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Flags, Floats
-from silofit_common.console import Say, stay_quiet
+from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
@@ -19,9 +19,8 @@ from silofit_common.packet import Array, Packet
 from silofit_common.results.sites import SiteRecord
 from silofit_common.results.terms import FeatureRecord, TermRecord, record_of
 from silofit_common.spec.analyses import Fitting
-from silofit_common.statistics.request import Fault, Request
-from silofit_common.statistics.survey import Columns, CountsBelow, Declaration, Means, Spread
-from silofit_server.federation.federation import RefusalError
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import CountsBelow, Declaration, Means, Spread
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.disagreements import unmatched_everywhere
 from silofit_server.survey.moments import pooled_moments
@@ -43,6 +42,7 @@ class Survey(Packet):
     features: dict[str, FeatureRecord] = {}
     knots: dict[str, list[float]] = {}
     empty_cells: dict[str, TermRecord] = {}
+    flow: dict[str, int] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -114,25 +114,6 @@ def survey_requests(analysis: Fitting, plan: Plan) -> list[Request]:
         if SCALERS[analysis.model.scaling] in COUNTING
         else asked
     )
-
-
-def check_rows_per_term(
-    folds: int, limits: Mapping[str, Columns], declared: Mapping[str, Declaration], terms: int
-) -> None:
-    """A site has judged its own levels. It would refuse the pooled ones only after others had sent sums."""
-    faults = {}
-    for site, each in declared.items():
-        if each.rows and each.rows // folds < (min_count := limits[site].min_rows_per_term) * terms:
-            scope = " in a cross-validation fold" if folds > 1 else ""
-            faults[site] = Fault(
-                kind="refused", text=f"min_rows_per_term = {min_count:g}: too few rows{scope} for {terms} terms"
-            )
-    if faults:
-        raise RefusalError(faults)
-
-
-def count_terms(analysis: Fitting, selection: Selection, declared: Mapping[str, Declaration]) -> int:
-    return len(plan_terms(analysis, selection, declared, stay_quiet)[0].terms)
 
 
 def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = False) -> list[str]:

@@ -1,0 +1,213 @@
+"""Requests by which the sites approve and screen a study, before any of its sums is opened.
+
+The gate answers these itself. docs/disclosure.md says what each step shows, and to whom.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from silofit_common.fields import Label
+from silofit_common.limits import MAX_ANALYSES, MAX_SITES
+from silofit_common.maths.triangles import upper_size
+from silofit_common.packet import Array, Count, Packet
+from silofit_common.statistics.masking import KeyShare
+from silofit_common.statistics.request import Request, Says, SentRequest, Sum
+from silofit_common.statistics.survey import FINGERPRINT, LIMITS, Manifest
+
+Text = Annotated[str, Field(max_length=2000)]
+Sites = Annotated[tuple[Label, ...], Field(max_length=MAX_SITES)]
+Tag = bytes  # a keyed hash that stands for a group of people or for a column. The server lacks the key
+
+ENOUGH = 2.0  # the total share at which a group is large enough
+
+_DECISION = Says("whether the study is approved", from_data=False)
+_VERDICT = Says("the site's verdict, and its reasons")
+_TAGS = Says("keyed names of small groups and of columns, which the server cannot read")
+
+
+class Decision(Packet):
+    state: Annotated[Literal["approved", "waiting", "refused"], _DECISION]
+    study: Annotated[Label, _DECISION] = ""  # its id, which `silofit approve` takes
+    reason: Annotated[Text, _DECISION] = ""
+    guards: Annotated[bool, LIMITS] = False
+    min_group: Annotated[Count, LIMITS] = 0
+
+    def in_the_log(self) -> dict[str, Any]:
+        return {"study": self.study, "decision": self.state, "reason": self.reason}
+
+
+class Propose(Request):
+    """The first request of a study. It holds no code and no path, only options."""
+
+    route = "query.propose"
+    clear = Decision
+
+    title: Text = ""
+    purpose: Text = ""
+    analyst: Text = ""
+    analyses: dict[str, str] = Field(max_length=MAX_ANALYSES)  # the options of each, as JSON
+    continues: bool = (
+        False  # it follows other analyses over one connection, so the site keeps the table that it has read
+    )
+
+
+class Reason(Packet):
+    """Why a site refuses. It names a rule, columns and a cure, and holds no count or value from the data."""
+
+    analyses: tuple[str, ...] = ()
+    text: Text
+
+
+class Findings(Packet):
+    reasons: Annotated[tuple[Reason, ...], _VERDICT] = ()
+    has_doubts: Annotated[bool, _VERDICT] = False  # somebody is not hidden by the site's own rows alone
+    shows_own: Annotated[bool, _VERDICT] = False  # it would give figures for itself alone
+    doubted_columns: Annotated[tuple[Tag, ...], _TAGS] = ()
+    digests: Annotated[dict[str, Label], FINGERPRINT] = {}
+
+    def in_the_log(self) -> dict[str, Any]:
+        return {"refusals": [each.model_dump() for each in self.reasons]} if self.reasons else {}
+
+
+class Screened(Packet):
+    name: str = Field(max_length=200)
+    requests: Manifest
+    pooled: bool  # each of its sums is masked, and has every site in it
+
+
+class Screen(Request):
+    """Each site judges all that a study will ask, on its own rows."""
+
+    route = "query.screen"
+    clear = Findings
+
+    analyses: tuple[Screened, ...] = Field(max_length=MAX_ANALYSES)
+    roster: Sites
+    keep_back: Sites = ()  # these give no figures for themselves alone, so that they can hide a small site
+    adds: bool = False  # it adds to the last screening, as a spline does once its knots are known
+
+    @property
+    def concerns(self) -> tuple[Request, ...]:
+        return tuple(part for each in self.analyses for request in each.requests for part in request.parts)
+
+
+class Envelopes(Packet):
+    sealed: Annotated[dict[Label, bytes], Says("a secret, sealed for each other site", from_data=False)]
+
+
+class MakeSecret(Request):
+    """Asked of the roster's first site."""
+
+    route = "query.make_secret"
+    clear = Envelopes
+    keys: dict[Label, KeyShare] = Field(max_length=MAX_SITES)
+
+
+class Doubt(Packet):
+    """A group of people that is too small at some site."""
+
+    group: Tag
+    need: int = Field(ge=1)  # the people that it must hold
+    hides: Tag = b""  # the part of a table to suppress if it is too small. Without one, the study is refused
+
+
+class Doubts(Packet):
+    doubts: Annotated[tuple[Doubt, ...], _TAGS]
+
+
+class NameDoubts(Request):
+    route = "query.name_doubts"
+    clear = Doubts
+
+    keys: dict[Label, KeyShare] = Field(max_length=2)  # the site's own and the first site's
+    sealed: bytes
+    relying: Sites  # those that have doubts
+
+
+class CountDoubted(Request):
+    """Each site adds the share of each group's need that it meets, up to 1."""
+
+    route = "query.count_doubted"
+    follows_a_fit = True
+    doubts: tuple[Doubt, ...]
+
+    @property
+    def is_narrow(self) -> bool:
+        return True
+
+    def sums(self) -> dict[str, Sum]:
+        return {"shares": Sum("capped counts of groups that the server cannot name", (len(self.doubts),))}
+
+
+class JudgeCounts(Request):
+    route = "query.judge_counts"
+    clear = Findings
+
+    covered: tuple[Doubt, ...]
+    uncovered: tuple[Doubt, ...]
+
+
+class Matrix(Packet):
+    """The vectors that one column is summed with, and the size of each as a power of 2, shifted by a secret amount."""
+
+    column: Tag
+    vectors: tuple[Tag, ...]
+    sizes: tuple[int, ...]
+
+
+class Matrices(Packet):
+    matrices: Annotated[tuple[Matrix, ...], _TAGS]
+
+
+class ListVectors(Request):
+    route = "query.list_vectors"
+    clear = Matrices
+    columns: tuple[Tag, ...]
+
+
+class OnMatrices(Request):
+    """Each step of the pooled test of leverage repeats what the server has worked out so far."""
+
+    matrices: tuple[Matrix, ...]
+    rough: tuple[Array, ...] = ()  # for each matrix, what whitens a blurred copy of the total
+    exact: tuple[Array, ...] = ()  # and what then whitens the total of the sites' second matrices
+
+
+class SumMatrices(OnMatrices):
+    """The Gram matrices, under a secret transform. With `rough` they are whitened, and with `exact` also squared."""
+
+    route = "query.sum_matrices"
+    follows_a_fit = True
+
+    @property
+    def is_narrow(self) -> bool:
+        return True
+
+    def sums(self) -> dict[str, Sum]:
+        says = "Gram matrices under a transform that the server does not know"
+        return {str(place): Sum(says, (upper_size(len(each.vectors)),)) for place, each in enumerate(self.matrices)}
+
+
+class JudgeLeverage(OnMatrices):
+    """Against `rough` alone, or, once they are known, against bounds on the totals less any one site."""
+
+    route = "query.judge_leverage"
+    clear = Findings
+    bounds: tuple[Array, ...] = ()
+
+
+class Weigh(Request):
+    """The pooled totals of the weights that the rows would have in another request's sums."""
+
+    route = "query.weigh"
+    follows_a_fit = True
+    request: SentRequest
+    weightings: Count = Field(le=4 * MAX_SITES)
+
+    @property
+    def concerns(self) -> tuple[Request, ...]:
+        return self.request.parts
+
+    def sums(self) -> dict[str, Sum]:
+        return {"totals": Sum("totals of the rows' weights in a sum, and of their squares", (self.weightings, 3))}

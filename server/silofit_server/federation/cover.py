@@ -1,0 +1,141 @@
+"""The server's part in finding out whether the sites' rows together hide the people whom one site's rows do not.
+
+It sees only keyed names, capped counts, and matrices under a transform that it does not know. The client's
+gate/pooled_leverage.py explains the steps.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.maths.blurring import blur, inverse_root, random_rotation
+from silofit_common.maths.triangles import symmetric
+from silofit_common.statistics.masking import KeyShare
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.screening import (
+    ENOUGH,
+    CountDoubted,
+    Doubt,
+    Findings,
+    JudgeCounts,
+    JudgeLeverage,
+    ListVectors,
+    MakeSecret,
+    Matrix,
+    NameDoubts,
+    Reason,
+    Screen,
+    SumMatrices,
+)
+from silofit_server.federation.totals import Total
+
+FLOOR = 1e-13  # of the largest eigenvalue. Less is rounding error
+WHITENED_FLOOR = 1e-5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reasons: dict[str, tuple[Reason, ...]]  # of each site that refuses
+    digests: dict[str, dict[str, str]]  # for each site, the fingerprint of each analysis's rows
+    relies_on_all: bool  # so no sum may go on without a site
+
+
+@dataclass(frozen=True)
+class Asking:
+    """The sites of a screening."""
+
+    roster: Sequence[str]
+    keys: dict[str, KeyShare]  # the courier's
+    ask: Callable[[Request], Total]
+    ask_each: Callable[[Mapping[str, Request]], Total]
+
+
+def screened(sites: Asking, request: Screen) -> Verdict:
+    """If the figures that some sites would give for themselves would show others' people, further sites keep theirs
+    back.
+    """
+    while True:
+        findings: dict[str, Findings] = sites.ask(request).clear
+        reasons = _reasons(findings)
+        relying = tuple(site for site, each in findings.items() if each.has_doubts)
+        pooled = _pooled(sites, relying) if relying else {}
+        showing = [site for site, each in findings.items() if each.shows_own]
+        if reasons or not pooled or not showing:
+            merged = {site: (*reasons.get(site, ()), *pooled.get(site, ())) for site in sorted({*reasons, *pooled})}
+            return Verdict(merged, {site: each.digests for site, each in findings.items()}, bool(relying))
+        request = request.but(keep_back=tuple(sites.roster if request.keep_back or len(showing) < 4 else showing[-2:]))
+
+
+def _reasons(findings: Mapping[str, Findings]) -> dict[str, tuple[Reason, ...]]:
+    return {site: each.reasons for site, each in findings.items() if each.reasons}
+
+
+def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, ...]]:
+    doubts = _doubts(sites, relying)
+    shares = sites.ask(CountDoubted(doubts=doubts))["shares"] if doubts else np.zeros(0)
+    enough = (shares >= ENOUGH - 1e-9).tolist()
+    counts = JudgeCounts(
+        covered=tuple(each for each, ok in zip(doubts, enough, strict=True) if ok),
+        uncovered=tuple(each for each, ok in zip(doubts, enough, strict=True) if not ok),
+    )
+    findings: dict[str, Findings] = sites.ask(counts).clear
+    reasons = _reasons(findings)
+    if columns := sorted({column for each in findings.values() for column in each.doubted_columns}):
+        for site, more in _leverage(sites, columns, roughly=bool(reasons)).items():
+            reasons[site] = (*reasons.get(site, ()), *more)
+    return reasons
+
+
+def _doubts(sites: Asking, relying: tuple[str, ...]) -> tuple[Doubt, ...]:
+    """The first site makes a secret for all. Each then names its small groups by it."""
+    first = min(sites.roster)
+    keys = {site: sites.keys.pop(site) for site in sites.roster}
+    sealed = sites.ask_each({first: MakeSecret(keys=keys)}).clear[first].sealed
+    requests = {
+        site: NameDoubts(
+            keys={each: keys[each] for each in (site, first)}, sealed=sealed.get(site, b""), relying=relying
+        )
+        for site in sites.roster
+    }
+    named = {doubt for each in sites.ask_each(requests).clear.values() for doubt in each.doubts}
+    return tuple(sorted(named, key=lambda each: (each.group, each.need)))
+
+
+def _leverage(sites: Asking, columns: Sequence[bytes], roughly: bool) -> dict[str, tuple[Reason, ...]]:
+    """With `roughly` the study is refused already, and the sites are shown no more than the blurred total."""
+    sizes: dict[bytes, dict[bytes, int]] = {column: {} for column in columns}
+    for listed in sites.ask(ListVectors(columns=tuple(columns))).clear.values():
+        for matrix in listed.matrices:
+            known = sizes[matrix.column]
+            for vector, size in zip(matrix.vectors, matrix.sizes, strict=True):
+                known[vector] = max(known.get(vector, size), size)
+    matrices = tuple(
+        Matrix(column=column, vectors=tuple(sorted(known)), sizes=tuple(known[each] for each in sorted(known)))
+        for column, known in sizes.items()
+    )
+
+    def totals(request: SumMatrices) -> list[Floats]:
+        total = sites.ask(request)
+        return [symmetric(total[str(place)]) for place in range(len(matrices))]
+
+    random = np.random.default_rng()
+    rough = []
+    for total in totals(SumMatrices(matrices=matrices)):
+        white = inverse_root(total, FLOOR * max(np.trace(total), 1.0))
+        rough.append(white @ np.linalg.inv(blur(len(total), random)) @ random_rotation(len(total), random))
+    judge = JudgeLeverage(matrices=matrices, rough=tuple(rough))
+    if (reasons := _reasons(sites.ask(judge).clear)) or roughly:
+        return reasons
+
+    second = totals(SumMatrices(matrices=matrices, rough=judge.rough))
+    exact = tuple(inverse_root(total, WHITENED_FLOOR) for total in second)
+    squares = totals(SumMatrices(matrices=matrices, rough=judge.rough, exact=exact))
+    bounds = [white.T @ total @ white - _root(each) for white, total, each in zip(exact, second, squares, strict=True)]
+    return _reasons(sites.ask(judge.but(exact=exact, bounds=tuple(bounds))).clear)
+
+
+def _root(matrix: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(matrix)
+    return np.asarray(vectors * np.sqrt(np.maximum(values, 0.0)) @ vectors.T)

@@ -1,0 +1,136 @@
+"""Before any analysis runs, the sites approve the whole study and screen it. So a study gets one verdict."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from silofit_common.console import Say, stay_quiet
+from silofit_common.design.selection import Cleaning
+from silofit_common.errors import InputError
+from silofit_common.names import listing
+from silofit_common.spec.study import Study
+from silofit_common.statistics.screening import Decision, Propose, Reason, Screen, Screened
+from silofit_server.analyses.lookup import procedure_for
+from silofit_server.analyses.surveyed import hello_for
+from silofit_server.federation.courier import Courier
+from silofit_server.federation.cover import Verdict
+from silofit_server.federation.federation import Federation, RefusalError, Stage, VerdictError
+from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
+from silofit_server.grids.base import NamedGrid
+from silofit_server.session.clearance import Clearance
+from silofit_server.survey.columns import Catalogue
+
+APPROVAL_POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Clearing:
+    grid: NamedGrid
+    roster: tuple[str, ...]
+    wait: float
+    say: Say
+    sites_may_restart: bool = False  # between two analyses
+
+    def clear(self, study: Study, continues: bool = False) -> Clearance:
+        """Raises InputError with every reason, if a site refuses any analysis."""
+        analyses = [job.analysis for job in study.analyses.values()]
+        federation = Federation(Courier(self.grid, max(each.round_timeout for each in analyses)), self.wait, self.say)
+        federation.roster = list(self.roster)
+        federation.stage = Stage("the approval")
+        may_skip = all(each.skip_refusing_sites and not each.joined for each in analyses)
+        decisions = self._approval(federation, study, continues, may_skip)
+        notes = self._go_on_without(federation, _refusals(decisions), may_skip)
+        guarded = [decisions[site].guards for site in federation.roster]
+        # Only a fingerprint can tell that a site has come back with other rows, between two analyses.
+        is_screened = any(guarded) or self.sites_may_restart
+        is_screened &= not all(each.joined or each.noise for each in analyses)
+        allow_pairs = all(each.min_group <= SMALLEST_GROUP for each in decisions.values())
+        verdict = Verdict({}, {}, False)
+        while is_screened:
+            federation.stage = Stage("the screening")
+            try:
+                verdict = federation.screen(self._screen(federation, study, any(guarded), allow_pairs))
+                reasons = verdict.reasons
+            except RefusalError as error:
+                reasons = {site: (Reason(text=fault.text),) for site, fault in error.faults.items()}
+            if not reasons:
+                break
+            notes += self._go_on_without(federation, reasons, may_skip)
+        digests = {
+            name: {site: own[name] for site, own in verdict.digests.items() if name in own} for name in study.analyses
+        }
+        return Clearance(
+            tuple(federation.roster), all(guarded), any(guarded), allow_pairs, verdict.relies_on_all, digests, notes
+        )
+
+    def _approval(self, federation: Federation, study: Study, continues: bool, may_skip: bool) -> dict[str, Decision]:
+        options = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
+        proposal = Propose(
+            title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options, continues=continues
+        )
+        decisions: dict[str, Decision] = {}
+        waiting = list(federation.roster)
+        started = time.monotonic()
+        while True:
+            decisions |= federation.ask(proposal, waiting).clear
+            told, waiting = waiting, [site for site, each in decisions.items() if each.state == "waiting"]
+            if not waiting or (_refusals(decisions) and not may_skip):
+                return decisions
+            wanted = f"{listing(waiting, 50)} to approve study {decisions[waiting[0]].study}"
+            if self.wait and time.monotonic() - started > self.wait:
+                raise InputError(
+                    f"Gave up after {self.wait:g} s of waiting for {wanted}. "
+                    "Its custodian does that with `silofit approve`.",
+                    for_sites="The study was not approved in time.",
+                )
+            if waiting != told or time.monotonic() - started < APPROVAL_POLL_SECONDS:
+                self.say(f"Waiting for {wanted}.")
+            time.sleep(APPROVAL_POLL_SECONDS)
+
+    def _go_on_without(
+        self, federation: Federation, reasons: Mapping[str, Sequence[Reason]], may_skip: bool
+    ) -> tuple[str, ...]:
+        if not reasons:
+            return ()
+        remaining = [site for site in federation.roster if site not in reasons]
+        if not may_skip or not remaining:
+            raise VerdictError(reasons, "The sites refuse this, so nothing has run and no result was opened.")
+        federation.roster = remaining
+        return (f"{VerdictError(reasons)} The run goes on without {listing(reasons)}.",)
+
+    def _screen(self, federation: Federation, study: Study, guards: bool, allow_pairs: bool) -> Screen:
+        """An analysis that does not fit the sites' columns is left out here.
+
+        It fails in its turn, with its own message.
+        """
+        count = len(federation.roster)
+        catalogues: dict[Cleaning, Catalogue] = {}
+        screened = []
+        for name, job in study.analyses.items():
+            analysis = job.analysis
+            if (
+                analysis.joined or analysis.noise
+            ):  # the first are judged once the ids are matched, and noise needs no guard
+                continue
+            procedure = procedure_for(analysis)
+            try:
+                why_unmasked = reason_not_to_mask(analysis, count, self.grid.in_one_process and not guards, allow_pairs)
+                if analysis.cleaning not in catalogues or why_unmasked:
+                    catalogues[analysis.cleaning] = Catalogue(federation.ask(hello_for(job, why_unmasked)).clear)
+                catalogue = catalogues[analysis.cleaning]
+                catalogue.check_named(analysis)
+                manifest = procedure.manifest(procedure.select(catalogue, stay_quiet))
+            except RefusalError:
+                raise
+            except InputError:
+                continue
+            screened.append(
+                Screened(name=name, requests=manifest, pooled=not why_unmasked and analysis.picked(count) == count)
+            )
+        return Screen(analyses=tuple(screened), roster=tuple(federation.roster))
+
+
+def _refusals(decisions: Mapping[str, Decision]) -> dict[str, Sequence[Reason]]:
+    return {
+        site: [Reason(text=f"approval: {each.reason}")] for site, each in decisions.items() if each.state == "refused"
+    }

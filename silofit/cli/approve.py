@@ -1,0 +1,96 @@
+"""`silofit approve`"""
+
+import sys
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from silofit.cli import options as shared
+from silofit.cli.connecting import home_of, kit_option, site_policy_option
+from silofit_common.console import printable, stay_quiet
+from silofit_common.errors import InputError
+
+
+@click.command(short_help="Read a study, and approve or deny it for a site.")
+@click.argument("study", required=False)
+@kit_option
+@site_policy_option
+@click.option(
+    "--data", type=shared.PATH, metavar="FILE", help="The site's table, to show what a study file means for it."
+)
+@click.option("--yes", is_flag=True, help="Approve without asking.")
+@click.option("--until", type=click.DateTime(["%Y-%m-%d"]), metavar="YYYY-MM-DD", help="The last day of the approval.")
+@click.option("--deny", metavar="REASON", help="Deny the study, or withdraw its approval. The analyst sees the reason.")
+@click.option("--sheet", type=shared.PATH, metavar="FILE.html", help="Also write the sheet as a page to sign and file.")
+@shared.read_options
+def approve(study: str | None, kit: Path | None, policy: Path | None, **options: Any) -> None:
+    """With no STUDY, list the studies that wait. With a study's id or file, show its sheet and record your decision."""
+    from silofit.deploy import sheet
+    from silofit.deploy.facts import facts_of
+    from silofit.deploy.studies import Studies, StudyRecord
+    from silofit_client.gate.policy import Policy
+    from silofit_client.site import Site
+    from silofit_client.tables.reading import Source
+    from silofit_common.crypto.kit import Kit
+    from silofit_common.files import write_atomically
+    from silofit_common.spec.study import read_study
+
+    studies = Studies(home_of(kit, policy))
+    if study is None:
+        lines = [
+            f"{each.id}  {each.title}  {each.analyst}".rstrip() for each in studies.all() if each.state == "waiting"
+        ]
+        click.echo(
+            printable(
+                "\n".join(["These studies wait for approval:", *lines]) if lines else "No study waits for approval."
+            )
+        )
+        return
+    until = options["until"] and options["until"].date()
+    if options["yes"] and options["deny"] is not None:
+        raise InputError("Give --yes or --deny, not both.")
+    if until and until < date.today():
+        raise InputError(f"--until {until} is in the past.")
+
+    record = studies.get(study)
+    if record is None and not Path(study).is_file():
+        raise InputError(
+            f"'{study}' is neither a file nor the id of a study here. Leave it out to list those that wait."
+        )
+    if record is None:
+        in_file = StudyRecord.of(read_study(Path(study)))
+        record = studies.get(in_file.id) or in_file
+    rules = Policy.of_site(policy, kit)
+    name = Kit.load(kit, site=True).name if kit else "this site"
+    if options["data"]:
+        site = Site(name=name, source=Source(options["data"], shared.reading_from(options)), say=stay_quiet)
+        record.facts = facts_of(record.study, site, rules)
+    record.until = until or (None if options["yes"] or not record.is_in_force else record.until)
+    amended = [
+        each
+        for each in studies.all()
+        if each.state == "approved"
+        and each.id != record.id
+        and each.title == record.title
+        and each.analyses.keys() & record.analyses.keys()
+    ]
+    sections = sheet.sections_of(record, rules, name, amended[-1] if amended else None)
+    title = f"Approval sheet: {record.title}"
+    click.echo(printable(sheet.as_text(title, sections) + "\n"))
+
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    if options["deny"] is not None:
+        studies.save(record.model_copy(update={"state": "denied", "reason": options["deny"], "decided": now}))
+        decision = f"Denied on {now[:10]}: {options['deny']}"
+    elif options["yes"] or (sys.stdin.isatty() and click.confirm("Approve this study?")):
+        studies.save(record.model_copy(update={"state": "approved", "reason": "", "decided": now}))
+        decision = f"Approved on {now[:10]}."
+    elif record.is_in_force:
+        decision = f"Approved on {record.decided[:10]}."
+    else:
+        decision = "Not approved yet. To approve it, add --yes."
+    click.echo(printable(decision))
+    if options["sheet"]:
+        write_atomically(options["sheet"], sheet.as_html(title, sections, decision).encode())

@@ -1,0 +1,146 @@
+"""The two ways in which a site's custodian approves: by starting the client with a study, or by `silofit approve`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from silofit.deploy.studies import MOST_WAITING, Studies, StudyRecord, id_of, study_in
+from silofit_client.gate.approval import Approval, Custodian
+from silofit_client.gate.gate import Gate
+from silofit_client.gate.policy import Policy
+from silofit_client.settings import SiteSettings
+from silofit_client.site import Site
+from silofit_common.names import listing
+from silofit_common.spec.meaning import meaning_of
+from silofit_common.spec.study import Study, read_study
+from silofit_common.statistics.request import refusal
+from silofit_common.statistics.screening import Decision, Propose
+
+
+class OneStudy(Custodian):
+    """`--study FILE` approves that study for this process, which refuses any other at once."""
+
+    def __init__(self, study: Study, site: Site) -> None:
+        self._study = study
+        self._site = site
+        self._approval: Approval | None = None
+
+    def decide(self, proposal: Propose) -> Decision:
+        self._approval = None  # the table may have been read anew
+        asked = study_in(proposal.analyses)
+        approved = {meaning_of(job.analysis) for job in self._study.analyses.values()}
+        others = [
+            repr(name) if name else "this job"
+            for name, job in asked.analyses.items()
+            if meaning_of(job.analysis) not in approved
+        ]
+        if not others:
+            return Decision(state="approved", study=id_of(self._study))
+        reason = f"{listing(others)} {'is' if len(others) == 1 else 'are'} not in the study that the site approved"
+        self._site.announce(f"Refused: {reason}.")
+        return Decision(state="refused", study=id_of(asked), reason=reason)
+
+    def approvals(self) -> Sequence[Approval]:
+        if self._approval is None:
+            self._approval = _approval_of(self._study, self._site)
+        return [self._approval]
+
+
+class RecordedApprovals(Custodian):
+    """A study that is not yet approved is filed, and waits."""
+
+    def __init__(self, home: Path | None, site: Site, policy: Policy, option: str) -> None:
+        """`option` is how `silofit approve` finds the same folder."""
+        self._studies = Studies(home) if home else None
+        self._site = site
+        self._policy = policy
+        self._option = option
+        self._last = ""
+        self._in_force: tuple[object, list[Approval]] | None = None
+
+    def decide(self, proposal: Propose) -> Decision:
+        study = study_in(proposal.analyses, title=proposal.title, purpose=proposal.purpose, analyst=proposal.analyst)
+        asked = StudyRecord.of(study)
+        if self._studies is None:
+            self._site.tell(
+                "a study waits for approval. With no kit and no policy file there is nowhere to record one, so "
+                "start the "
+                "client again with --study FILE."
+            )
+            return Decision(state="waiting", study=asked.id)
+        record = self._record_for(asked, self._studies)
+        self._last = record.id
+        self._in_force = None
+        if record.state == "denied":
+            return Decision(
+                state="refused", study=record.id, reason=f"its custodian denied the study: {record.reason}"[:1000]
+            )
+        if record.state == "waiting":
+            self._site.tell(
+                f"study {record.id} waits. To read and approve it: silofit approve {record.id} {self._option}"
+            )
+        return Decision(state=record.state, study=record.id)
+
+    def _record_for(self, asked: StudyRecord, studies: Studies) -> StudyRecord:
+        """An approval is for one export of the table, and may have an end."""
+        from silofit.deploy.facts import data_checksum, facts_of
+
+        record = studies.get(asked.id)
+        if record is None:
+            if sum(each.state == "waiting" for each in studies.all()) >= MOST_WAITING:
+                raise refusal("approval", "too many studies wait at this site already")
+            record = asked
+        elif record.state == "denied" or (record.state == "waiting" and record.facts):
+            return record
+        study = record.study
+        if record.state == "approved":
+            if not record.is_in_force:
+                record = record.model_copy(
+                    update={"state": "waiting", "reason": f"Its approval ended on {record.until}."}
+                )
+            elif record.facts and record.facts.data != data_checksum(study, self._site):
+                record = record.model_copy(
+                    update={"state": "waiting", "reason": "The table has changed since it was approved."}
+                )
+            elif record.facts:
+                return record
+        record = record.model_copy(update={"facts": facts_of(study, self._site, self._policy)})
+        studies.save(record)
+        return record
+
+    def approvals(self) -> Sequence[Approval]:
+        if self._studies is None:
+            return ()
+        stamp = self._studies.stamp()
+        if self._in_force is None or self._in_force[0] != stamp:
+            records = sorted(
+                (each for each in self._studies.all() if self._is_for_this_table(each)),
+                key=lambda each: each.id != self._last,
+            )
+            self._in_force = stamp, [_approval_of(each.study, self._site) for each in records]
+        return self._in_force[1]
+
+    def _is_for_this_table(self, record: StudyRecord) -> bool:
+        from silofit.deploy.facts import data_checksum
+
+        return (
+            record.is_in_force
+            and record.facts is not None
+            and record.facts.data == data_checksum(record.study, self._site)
+        )
+
+
+def _approval_of(study: Study, site: Site) -> Approval:
+    from silofit.deploy.approving import approval_of  # it loads the server's analyses, which a site needs only for this
+
+    return approval_of(study, site)
+
+
+def open_site(settings: SiteSettings) -> Gate:
+    """The site's gate, with its custodian."""
+    gate = settings.open()
+    if settings.study:
+        gate.custodian = OneStudy(read_study(settings.study), gate.site)
+    elif gate.policy.require_approval:
+        option = f"--policy {settings.policy}" if settings.policy else f"--kit {settings.kit}"
+        gate.custodian = RecordedApprovals(settings.home, gate.site, gate.policy, option)
+    return gate

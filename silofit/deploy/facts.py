@@ -1,0 +1,70 @@
+"""What a study would mean for one site's table, for the approval sheet."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from silofit.deploy.rehearsal import Rehearsal
+from silofit.deploy.studies import Facts
+from silofit_client.gate.policy import Policy
+from silofit_client.site import Site
+from silofit_client.tables.column import Column
+from silofit_client.tables.table import Table
+from silofit_common.names import key
+from silofit_common.spec.study import Study
+
+_LIKELY_IDENTIFIER = re.compile(
+    r"(^|[^a-z])(id|mrn|nhs|ssn|name|surname|dob|birth|born|address|postcode|zip|phone|email|iban|passport)([^a-z]|$)"
+)
+
+
+def _columns_of(study: Study, site: Site) -> list[str]:
+    """With a dot in a formula, any column may be used."""
+    head = _head(study, site)
+    analyses = [job.analysis for job in study.analyses.values()]
+    if any(formula.has_dot for each in analyses for formula in (*each.own_formulas, *each.complete)):
+        return head.names
+    named = [name for each in analyses for name in (*each.named_columns, each.id_of(site.name)) if name]
+    return list(dict.fromkeys(head[name].name for name in named if name in head))
+
+
+def _head(study: Study, site: Site) -> Table:
+    return site.head(next(iter(study.analyses.values())).analysis.id_of(site.name))
+
+
+def data_checksum(study: Study, site: Site) -> str:
+    """It changes with a new export that differs in a column of the study."""
+    used = list(map(key, _columns_of(study, site)))
+    is_joined = any(job.analysis.joined for job in study.analyses.values())
+    parts = site.parts() if site.is_large and not is_joined else [_head(study, site)]
+    total = sum(replace(part, columns={name: part.columns[name] for name in used}).checksum() for part in parts)
+    return f"{total % 2**64:016x}"
+
+
+def facts_of(study: Study, site: Site, policy: Policy) -> Facts:
+    head = _head(study, site)
+    verdicts = Rehearsal(site, policy).verdicts(study)
+    levels: dict[str, list[str]] = {}
+    for verdict in verdicts.values():
+        for column, names in verdict.levels.items():
+            levels[column] = list(dict.fromkeys([*levels.get(column, ()), *names]))
+    lines = [f"{f'{name}: ' if name else ''}{line}" for name, each in verdicts.items() for line in each.conclusions()]
+    return Facts(
+        data=data_checksum(study, site),
+        columns={name: _doubt_about(head[name]) for name in _columns_of(study, site)},
+        levels=levels,
+        seen_alone=list(dict.fromkeys(words for each in verdicts.values() for words in each.seen_alone)),
+        verdict=lines,
+    )
+
+
+def _doubt_about(column: Column) -> str:
+    if _LIKELY_IDENTIFIER.search(column.name.lower()):
+        return "its name suggests that it identifies people"
+    if column.kind == "date":
+        return "it holds dates, which can identify people"
+    is_code = column.kind == "text" or not np.nansum(column.numbers % 1)
+    if is_code and column.distinct() > max(20, 0.95 * len(column.numbers)):
+        return "nearly every row has its own value, as with an id"
+    return ""

@@ -1,0 +1,104 @@
+"""The studies that a site has been asked for, and its custodian's decision on each.
+
+Each is a file beside the policy.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from silofit_common.errors import InputError
+from silofit_common.files import read_text, write_atomically
+from silofit_common.migrations.formats import APPROVAL_FORMAT, versioned
+from silofit_common.spec.job import make_job
+from silofit_common.spec.meaning import study_id
+from silofit_common.spec.study import Study, check_name
+
+FOLDER = "studies"
+MOST_WAITING = 100
+
+
+def id_of(study: Study) -> str:
+    return study_id(job.analysis for job in study.analyses.values())
+
+
+class Facts(BaseModel):
+    """What a study would mean for one site's table."""
+
+    data: str  # a checksum of the columns that it uses
+    columns: dict[str, str]  # each with any doubt about it
+    levels: dict[str, list[str]]
+    seen_alone: list[str]
+    verdict: list[str]
+
+
+class StudyRecord(BaseModel):
+    format: int = APPROVAL_FORMAT
+    id: str
+    title: str = ""
+    purpose: str = ""
+    analyst: str = ""
+    analyses: dict[str, str]  # the options of each, as JSON
+    state: Literal["waiting", "approved", "denied"] = "waiting"
+    reason: str = ""  # why it was denied, or why it waits again
+    decided: str = ""
+    until: date | None = None
+    facts: Facts | None = None
+
+    @classmethod
+    def of(cls, study: Study) -> "StudyRecord":
+        analyses = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
+        return cls(id=id_of(study), title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=analyses)
+
+    @property
+    def study(self) -> Study:
+        return study_in(self.analyses, title=self.title, purpose=self.purpose, analyst=self.analyst)
+
+    @property
+    def is_in_force(self) -> bool:
+        return self.state == "approved" and (self.until is None or date.today() <= self.until)
+
+
+def study_in(analyses: Mapping[str, str], **about: Any) -> Study:
+    """Options are only parsed here. No file that one names is opened."""
+    jobs = {}
+    for name, text in analyses.items():
+        options = json.loads(text)
+        if not isinstance(options, dict) or "config" in options:
+            raise InputError("The study's options are malformed.")
+        jobs[name and check_name(name)] = make_job(None, **options)
+    return Study(jobs, **about)
+
+
+class Studies:
+    def __init__(self, home: Path) -> None:
+        """`home` is the folder of the site's policy."""
+        self.folder = home / FOLDER
+
+    def all(self) -> list[StudyRecord]:
+        """The last to be decided comes last."""
+        records = (self._read(path) for path in sorted(self.folder.glob("*.json")))
+        return sorted(records, key=lambda record: record.decided)
+
+    def get(self, study: str) -> StudyRecord | None:
+        path = self.folder / f"{study}.json"
+        return self._read(path) if re.fullmatch("[0-9a-f]+", study) and path.exists() else None
+
+    def save(self, record: StudyRecord) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(self.folder / f"{record.id}.json", record.model_dump_json(indent=1).encode())
+
+    def stamp(self) -> object:
+        """It changes with every decision."""
+        return date.today(), sorted((path.name, path.stat().st_mtime_ns) for path in self.folder.glob("*.json"))
+
+    def _read(self, path: Path) -> StudyRecord:
+        try:
+            return StudyRecord.model_validate(versioned(read_text(path), str(path), "approval", APPROVAL_FORMAT))
+        except ValidationError:
+            raise InputError(f"{path} is damaged. Remove it, and approve that study again.") from None
