@@ -21,7 +21,7 @@ from silofit_client.rows.matrix import Design
 from silofit_client.rows.selected import Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
 from silofit_client.tables.reading import Source
-from silofit_client.tables.table import Table
+from silofit_client.tables.table import GUESSED_ENCODING, Table
 from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
@@ -177,6 +177,19 @@ class Site:
     def noisy_tables(self, cleaning: Cleaning) -> Iterator[Table]:
         tables = self.parts() if self.is_large else [self.table()]
         return (self.source.clean(table, cleaning, self.na, noisy=True) for table in tables)
+
+    def check_nothing_is_guessed(self, columns: Iterable[str]) -> None:
+        """Noise hides what one row adds to a sum. It cannot hide that one row changed how the others were read."""
+        table = self.head()
+        used = [table[name] for name in columns if name in table]
+        if any(note.endswith(GUESSED_ENCODING) for note in table.notes):
+            option = "its encoding, as in --encoding windows-1252"
+        elif not self.source.options.decimal and any(column.mark == "," and column.kind != "text" for column in used):
+            option = "its decimal mark, as in --decimal ,"
+        else:
+            return
+        local = f"With noise, nothing about {table.origin} may be guessed. Give {option}"
+        raise FaultError("input", "with noise, its client must be told how to read its table", local)
 
     def bounded(self, plan: Plan) -> Iterable[Block]:
         if self._bounded is None or self._bounded[0] != plan.wire:

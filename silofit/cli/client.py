@@ -60,6 +60,8 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     from silofit_client.settings import SiteSettings, memory_of
     from silofit_common.design.selection import Cleaning
     from silofit_common.fields import by_column
+    from silofit_common.spec.study import read_study
+    from silofit_common.statistics.request import local_faults
 
     if process.is_command:
         process.settle_arrow()
@@ -81,6 +83,10 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     site.source.clean(site.head(), Cleaning(), site.na)
     for doubt in gate.policy.doubts(site.head()):  # a file that cannot be read fails here, not after the wait
         say(doubt)
+    approved = read_study(options["study"]).analyses.values() if options["study"] else ()
+    if gate.policy.max_epsilon is not None or any(job.analysis.noise for job in approved):
+        with local_faults(site.head().origin):  # now, since a fault in a run would be an answer without noise
+            site.check_nothing_is_guessed(site.head().names)
     if gate.policy.guards and gate.policy.ledger:
         with gate.ledger.transaction():
             pass  # one that cannot be used fails here too

@@ -175,6 +175,7 @@ class Rehearsal:
         site = self.gate.site
         budget = self.gate.private.budget
         self.gate.policy.check_columns(plan.selection.sources)
+        site.check_nothing_is_guessed(plan.selection.sources)
         budget.charge(noise.cost, "", "")
         total = epsilon_of(budget.spent(budget.entries()), self.gate.policy.max_delta)
         lines = [

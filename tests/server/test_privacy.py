@@ -387,3 +387,23 @@ def test_what_is_missing_or_cannot_work_is_refused_before_anything_is_spent(job,
     with pytest.raises(silofit.InputError, match=words):
         fit(wiring := Wiring(normal_sites(0, 300)), **job)
     assert not noisy_requests(wiring)
+
+
+def test_with_noise_no_cell_changes_how_another_is_read(tmp_path, cli):
+    path, job = (
+        tmp_path / "a.csv",
+        {"by": "city", "levels": {"city": ["Malmö", "Lund"]}, "bounds": "y=0:9", "epsilon": 20},
+    )
+    rows = "city,y\n" + "Malmö,1\nLund,2\n" * 500
+
+    def count(last_row, **read):
+        path.write_bytes(rows.encode() + last_row)
+        table = silofit.describe([path], ["y"], read=read, **job)
+        return table.query("group == 'Malmö' and variable == '(rows)'").value.item()
+
+    assert count(b'"1,200",3\n') == pytest.approx(500, abs=10)
+    with pytest.raises(silofit.InputError, match="--encoding"):
+        count("Växjö,3\n".encode("cp1252"))
+    (tmp_path / "policy.toml").write_text("max_epsilon = 1")
+    status, _, said = cli("client", path, "--server", "127.0.0.1:1", "--insecure", "--policy", tmp_path / "policy.toml")
+    assert status == 2 and "--encoding" in said and "Waiting" not in said

@@ -25,6 +25,7 @@ from silofit_common.statistics.survey import ColumnNames, PrivateHello
 def private_hello(site: Site, request: PrivateHello) -> Answer:
     if request.anchor not in (table := site.head()):  # then what looks like a header may be somebody's row
         raise FaultError("input", f"its table has no column '{request.anchor}'")
+    site.check_nothing_is_guessed(request.columns)
     for name in (name for name in request.columns if name in table):
         present(table, name)
     return Answer(clear=ColumnNames(names=tuple(table.names)), offer_key=request.secure)

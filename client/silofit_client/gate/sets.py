@@ -175,7 +175,9 @@ def _exceptions(values: Floats, mask: Flags, usual_from: int) -> Iterator[tuple[
 
     It does for 0 and 1, as with events, and for any value that many rows share.
     """
-    if len(np.unique(values[mask][: 10 * FEW_VALUES])) > FEW_VALUES + 1:
+    first = int(mask.argmax())
+    start = slice(first, first + 100 * FEW_VALUES)
+    if len(np.unique(values[start][mask[start]])) > FEW_VALUES + 1:
         return
     present = mask & ~np.isnan(values)
     distinct, counts = np.unique(values[present], return_counts=True)

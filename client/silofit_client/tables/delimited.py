@@ -16,7 +16,7 @@ from silofit_client.tables.layout import Layout, find_layout
 from silofit_client.tables.options import MISSING_MARKERS, SPREADSHEET_ERRORS, ReadOptions
 from silofit_client.tables.spelling import blank_missing, reads_either_way
 from silofit_client.tables.splitting import Chunk, chunks_of
-from silofit_client.tables.table import Table, assemble
+from silofit_client.tables.table import GUESSED_ENCODING, Table, assemble
 from silofit_common.arrays import Floats, Ints
 
 _SILENT_MARKERS = [marker for marker in MISSING_MARKERS if marker not in SPREADSHEET_ERRORS]
@@ -70,9 +70,7 @@ class _Reader:
         self.names = {index: name for index, name in enumerate(layout.header.names) if name}
         self.notes = list(layout.header.notes)
         if layout.encoding in ("cp1252", "latin-1") and not options.encoding:
-            self.notes.append(
-                f"{layout.path} is not UTF-8 and is read as Windows-1252. If its names look wrong, give --encoding."
-            )
+            self.notes.append(f"{layout.path} {GUESSED_ENCODING}")
         self._seen_point = False
         self._marks: dict[str, str] = {}
 

@@ -80,7 +80,10 @@ class Spelled:
     def read(self, file_mark: str | None, plain_point: bool) -> Column:
         """`plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
+        is_mostly_numbers = 2 * self.fits["."].sum() >= len(self.cells) - self.cells.null_count
         if mark is None and (example := self._first_number_with("," if plain_point else "[.,]")):
+            if not is_mostly_numbers:  # among words, a cell such as 1,200 is one more word
+                return Column(self.name, np.full(len(self.cells), np.nan), self.cells)
             problem = f"'{example}' could be a decimal or thousands. Give the decimal mark: --decimal . or --decimal ,"
             return Column(self.name, np.zeros(len(self.cells)), problem=problem)
         mark = mark or "."

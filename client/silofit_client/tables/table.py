@@ -15,6 +15,7 @@ from silofit_common.arrays import Flags, Ints
 from silofit_common.errors import InputError
 from silofit_common.names import key, spell, suggestion
 
+GUESSED_ENCODING = "is not UTF-8 and is read as Windows-1252. If its names look wrong, give --encoding."
 VALUE_LABELS = b"silofit value labels"  # in a field's metadata. Its cells are then the codes
 
 
