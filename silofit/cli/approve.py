@@ -2,6 +2,7 @@
 
 import sys
 from datetime import UTC, date, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from silofit_common.errors import InputError
 @click.option("--yes", is_flag=True, help="Approve without asking.")
 @click.option("--until", type=click.DateTime(["%Y-%m-%d"]), metavar="YYYY-MM-DD", help="The last day of the approval.")
 @click.option("--deny", metavar="REASON", help="Deny the study, or withdraw its approval. The analyst sees the reason.")
-@click.option("--sheet", type=shared.PATH, metavar="FILE.html", help="Also write the sheet as a page to sign and file.")
-@shared.read_options
+@click.option(
+    "--sheet", "page", type=shared.PATH, metavar="FILE.html", help="Also write the sheet as a page to sign and file."
+)
+@partial(shared.read_options, sheet_flag="--worksheet")
 def approve(study: str | None, kit: Path | None, policy: Path | None, **options: Any) -> None:
     """With no STUDY, list the studies that wait. With a study's id or file, show its sheet and record your decision."""
     from silofit.deploy import sheet
@@ -92,5 +95,5 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     else:
         decision = "Not approved yet. To approve it, add --yes."
     click.echo(printable(decision))
-    if options["sheet"]:
-        write_atomically(options["sheet"], sheet.as_html(title, sections, decision).encode())
+    if options["page"]:
+        write_atomically(options["page"], sheet.as_html(title, sections, decision).encode())

@@ -61,7 +61,7 @@ def study_from(options: dict[str, Any]) -> "Study":
     return read_study(options["config"], **given_job_options(options))
 
 
-def read_options(command: Command) -> Command:
+def read_options(command: Command, sheet_flag: str = "--sheet") -> Command:
     def repeated(*names: str, metavar: str, text: str) -> Callable[[Command], Command]:
         return click.option(*names, metavar=metavar, multiple=True, help=f"{text} Repeatable.")
 
@@ -71,7 +71,7 @@ def read_options(command: Command) -> Command:
             "--decimal", metavar=".|,", help="The decimal mark, for numbers such as 1,234 that could have either."
         ),
         click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
-        click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
+        click.option(sheet_flag, "sheet", metavar="NAME", help="The sheet of a workbook."),
         click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
         click.option("--skip-rows", type=int, metavar="N", help="Rows to skip between the header and the data."),
         click.option("--row-names", is_flag=True, help="Each row starts with a row name, which has no heading."),

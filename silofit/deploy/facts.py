@@ -11,7 +11,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
-from silofit_common.names import key
+from silofit_common.names import key, listing
 from silofit_common.spec.study import Study
 
 _LIKELY_IDENTIFIER = re.compile(
@@ -49,7 +49,10 @@ def facts_of(study: Study, site: Site, policy: Policy) -> Facts:
     for verdict in verdicts.values():
         for column, names in verdict.levels.items():
             levels[column] = list(dict.fromkeys([*levels.get(column, ()), *names]))
-    lines = [f"{f'{name}: ' if name else ''}{line}" for name, each in verdicts.items() for line in each.conclusions()]
+    analyses: dict[str, list[str]] = {}  # that have each conclusion
+    for name, verdict in verdicts.items():
+        analyses.setdefault(" ".join(map(str.strip, verdict.conclusions())), []).append(name)
+    lines = [f"{listing(names, 200)}: {text}" if any(names) else text for text, names in analyses.items()]
     return Facts(
         data=data_checksum(study, site),
         columns={name: _doubt_about(head[name]) for name in _columns_of(study, site)},

@@ -32,7 +32,8 @@ def sentence_for(job: Job) -> str:
     if options.where:
         what += f", among those with {options.where}"
     if options.complete:
-        what += f", in the rows that are complete for {joined_by_and(options.complete)}"
+        needed = dict.fromkeys(column for formula in job.analysis.complete for column in formula.columns)
+        what += f", in the rows that have {joined_by_and(needed)}"
     others = [f"{name} = {value}" for name, value in options.in_words().items() if name not in _SAID_IN_THE_SENTENCE]
     return f"{what}." + (f" Settings: {'; '.join(others)}." if others else "")
 
@@ -75,7 +76,7 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
         sections += [
             Section("Columns used", [listing(facts.columns, 200), *flagged]),
             Section("Level names that will leave", levels or ["None."]),
-            Section("What the analyst sees for this site alone", facts.seen_alone),
+            Section("What the analyst sees for this site alone", facts.seen_alone or ["Nothing."]),
             Section("The guards' verdict, on this site's rows", facts.verdict),
         ]
     if not policy.guards:

@@ -121,12 +121,13 @@ def test_a_later_study_cannot_leave_out_the_small_site_that_was_hidden(tmp_path)
     assert exact(Wiring(others, policies=policies), "visits ~ bmi").rows == 300
 
 
-def test_a_later_study_cannot_add_a_site_of_one_person(tmp_path):
+@pytest.mark.parametrize("job", [{"formula": "cost ~ age", "strategy": "exact"}, {"describe": ["ward"]}], ids=str)
+def test_a_later_study_cannot_add_a_site_of_one_person(tmp_path, job):
     sites = dealt(pooled_clinics(), [100, 100, 100, 1])
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
-    exact(Wiring(dict(list(sites.items())[:3]), policies=policies), "cost ~ age")
-    with pytest.raises(InputError, match="'h03': refused"):
-        exact(Wiring(sites, policies=policies), "cost ~ age")
+    Wiring(dict(list(sites.items())[:3]), policies=policies).fit(target=None, **job)
+    with pytest.raises(InputError, match=r"'h03': refused.*an earlier study without it"):
+        Wiring(sites, policies=policies).fit(target=None, **job)
 
 
 def test_one_verdict_has_every_reason_and_nothing_runs(tmp_path):
@@ -207,3 +208,33 @@ def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
             matrix = np.array(vectors, float).T[home != absent]
             assert np.diag(matrix @ np.linalg.pinv(matrix, 1e-11)).max() <= 0.9 + 1e-9, seed
     assert passed > 15 and refused > 15
+
+
+@pytest.mark.parametrize("by", [{}, {"by": "sex"}, {"by": "site"}], ids=str)
+def test_two_tables_of_categories_that_differ_by_one_person(tmp_path, by):
+    sites = dealt(pooled_clinics(), [100] * 3)
+    sites["h00"].loc[7, "age"] = 99
+    analyses = [{"describe": ["ward"]} | by, {"describe": ["ward"], "where": "age < 99"} | by]
+    everybody, others = (
+        {line[:4]: line.value for line in each.lines} for each in run_study(Wiring(sites), tmp_path, analyses)
+    )
+    hers = "all", "ward", sites["h00"].ward[7], "n"
+    assert everybody[hers] - others[hers] == 1
+    with pytest.raises(InputError, match="differ by so few people"):
+        run_study(Wiring(sites, Policy()), tmp_path, analyses)
+
+
+def test_a_renamed_column_is_not_forgotten(tmp_path):
+    sites = dealt(pooled_clinics(), [100] * 3)
+    policies = {name: Policy(ledger=tmp_path / name) for name in sites}
+    Wiring(sites, policies=policies).fit(target=None, describe=["cost"])
+    sites["h00"] = sites["h00"][1:]
+    renamed = {name: table.rename(columns={"cost": "bill"}) for name, table in sites.items()}
+    with pytest.raises(InputError, match="'h00': refused, by ledger"):
+        Wiring(renamed, policies=policies).fit(target=None, describe=["bill"])
+
+
+def test_errors_by_patient_where_a_small_site_has_one_patient_with_two_rows():
+    sites = dealt(pooled_clinics(), [3, 100, 100])
+    sites = {name: table.assign(patient=np.arange(len(table)) // 2) for name, table in sites.items()}
+    assert exact(Wiring(sites, Policy()), "cost ~ age", cluster="patient").inference.clusters == 102

@@ -125,7 +125,10 @@ def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_n
         target=None, formula="cost ~ age + unit", strategy="exact", by_site=True, errors="hc3", secure="on"
     )
     assert list(model.heterogeneity["age"].sites) == ["a", "c", "d"] and "unit=icu" not in model.heterogeneity
-    assert "'b', 'f': its policy" in str(model.notes[0]) and "'e': it has too few rows" in model.notes[1]
+    assert (
+        "'b', 'f': it keeps its own figures back" in str(model.notes[0])
+        and "'e': it has too few rows" in model.notes[1]
+    )
     oracle = smf.ols("cost ~ age + unit", sites["a"]).fit(cov_type="HC3")
     assert model.heterogeneity["age"].sites["a"] == pytest.approx((oracle.params.age, oracle.bse.age))
     assert list(model.heterogeneity["age"].without) == ["a", "c", "d", "e"]

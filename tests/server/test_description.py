@@ -121,3 +121,11 @@ def test_the_command_describes_every_column_that_it_can(cli, tmp_path):
     assert status == 0 and "age, mean (SD)" in shown and "sex = f" in shown and "'id' is left out" in said
     lines = pd.read_csv(tmp_path / "out" / "description.csv").query("group == 'all' and variable == 'age'")
     assert lines.set_index("statistic").value["mean"] == pytest.approx(pooled_clinics().age.mean())
+
+
+def test_under_the_guards_the_quartiles_of_ages_in_years_are_exact():
+    table = pooled_clinics().assign(age=lambda rows: rows.age.round())
+    found = described(table, Policy(), describe=["age"])
+    assert [found["all", "age", "", each] for each in ("q1", "median", "q3")] == table.age.quantile(
+        [0.25, 0.5, 0.75]
+    ).tolist()

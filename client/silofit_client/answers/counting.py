@@ -10,7 +10,9 @@ from silofit_common.arrays import Floats, Ints
 MOST_SORTED = 2**19
 
 
-def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, min_count: int) -> Ints:
+def count_below(
+    pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, min_count: int, keep_ties: bool = False
+) -> Ints:
     """The sorted values count in groups of `min_count`, each group at its mean, and the last takes what is left over.
 
     So an interval holds no row or at least that many. The groups do not depend on the thresholds, so that closing in on
@@ -27,14 +29,23 @@ def count_below(pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, 
         if piece is None or sum(map(len, held)) > 2 * MOST_SORTED:  # what stays is never a short group
             values = np.concatenate(held)
             taken, held = (values, []) if piece is None else (values[:MOST_SORTED], [values[MOST_SORTED:]])
-            edges, means = grouped(taken, min_count)
+            edges, means = grouped(taken, min_count, keep_ties)
             counts += edges[np.searchsorted(means, thresholds)]
     return counts
 
 
-def grouped(values: Floats, min_count: int) -> tuple[Ints, Floats]:
-    """Where each group of the sorted values starts, with the end last, and each group's mean."""
+def grouped(values: Floats, min_count: int, keep_ties: bool = False) -> tuple[Ints, Floats]:
+    """Where each group of the sorted values starts, with the end last, and each group's mean.
+
+    With `keep_ties`, a group is at its middle value instead if `min_count` rows share that, as with ages in years.
+    """
     edges = np.append(np.arange(max(len(values) // min_count, 1)) * min_count, len(values))
     if not len(values):
         return edges, np.zeros(1)
-    return edges, np.maximum.accumulate(np.add.reduceat(np.sort(values), edges[:-1]) / np.diff(edges))
+    values = np.sort(values)
+    centres = np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+    if keep_ties:
+        middles = values[(edges[:-1] + edges[1:]) // 2]
+        holders = np.searchsorted(values, middles, "right") - np.searchsorted(values, middles)
+        centres = np.where(holders >= min_count, middles, centres)
+    return edges, np.maximum.accumulate(centres)

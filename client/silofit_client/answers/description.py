@@ -110,7 +110,7 @@ def tally(site: Site, request: Tally) -> Answer:
 def tally_below(site: Site, request: TallyBelow) -> Answer:
     counts = np.zeros(request.thresholds.shape)
     for group, number, values in _shown_values(site, request)[2]:
-        counts[group, number] = count_below([values], request.thresholds[group, number], site.min_count)
+        counts[group, number] = count_below([values], request.thresholds[group, number], site.min_count, keep_ties=True)
     return Answer({"counts": counts})
 
 
@@ -119,7 +119,7 @@ def own_tally(site: Site, request: OwnTally) -> Answer:
     cells, hidden, shown = _shown_values(site, request)
     numbers = np.zeros((len(request.numbers), 2 + len(QUARTILES)))
     for _, number, values in shown:
-        edges, means = grouped(values, site.min_count)
+        edges, means = grouped(values, site.min_count, keep_ties=True)
         numbers[number] = (
             values.mean(),
             values.std(ddof=len(values) > 1),

@@ -98,6 +98,6 @@ def has_changed_too_little(then: Trace, now: Trace, policy: Policy) -> bool:
 def is_nearly(then: Trace, now: Trace, enough: int) -> bool:
     """Whether two sets of rows differ, but by fewer than `enough` people."""
     views = then.views.keys() & now.views.keys() if then.by_person == now.by_person else set()
-    if not views and (not then.views or then.by_person != now.by_person):
+    if not views:  # the columns by which they were known have gone
         return 0 < abs(then.size - now.size) < enough
     return any(0 < rows_apart(then.views[view], now.views[view], then.by_person) < enough for view in views)

@@ -17,7 +17,7 @@ import numpy as np
 
 from silofit_client.gate.leverage import MOST_LEVERAGE, ROUNDING, leverage_of, mixture_of
 from silofit_client.gate.matrix import SideBySide
-from silofit_client.gate.wording import leverage_reason
+from silofit_client.gate.wording import TINY_SITE, leverage_reason
 from silofit_client.rows.cover import tag_of
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import derive
@@ -113,4 +113,7 @@ class Share:
         # The blur smears the mixture over other vectors. One that this person holds nearly alone is the plainer reason.
         held_alone = np.square(rows).sum(axis=0) > MOST_LEVERAGE * sizes**2
         shares = 1.0 * held_alone if held_alone.any() else mixture_of(rows, white, sizes)
-        return leverage_reason(slots, shares[[slot.place for slot in slots]])
+        reason = leverage_reason(slots, shares[[slot.place for slot in slots]])
+        if held_alone.any() or np.linalg.matrix_rank(self._matrix.root) > len(self._matrix.standouts):
+            return reason
+        return reason.but(text=f"{reason.text}. {TINY_SITE}")

@@ -60,13 +60,16 @@ class Review:
         self._add_offered(offered)
 
     def _related(self, stored: Collection[LedgerEntry]) -> list[LedgerEntry]:
-        """The earlier entries that sum one of the same columns."""
-        summed = {key(column) for use in _uses(self.new) for column in use.summed}
+        """The earlier entries that sum one of the same columns, or one that has gone, and so may have a new name."""
+        uses = _uses(self.new)
+        summed = {key(column) for use in uses for column in use.summed}
+        table = self._site.head(next(filter(None, (use.selection.id_column for use in uses)), None))
         asked_again = {entry.identity for entry in self.new}
         return [
             entry
             for entry in stored
-            if entry.identity not in asked_again and (entry.use is None or summed & set(map(key, entry.use.summed)))
+            if entry.identity not in asked_again
+            and (entry.use is None or any(key(column) in summed or column not in table for column in entry.use.summed))
         ]
 
     def _can_repeat(self, use: Use | None) -> bool:
@@ -124,7 +127,7 @@ class Review:
                     new
                     for new in self.new
                     if new.trace
-                    and (not then.summed or set(then.summed) & set(new.trace.summed))
+                    and (entry.use or not then.summed or set(then.summed) & set(new.trace.summed))
                     and is_nearly(then, new.trace, policy.min_level_rows)
                 ]
                 if near:

@@ -161,9 +161,8 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
     if selection.cluster:  # errors by cluster and by row differ by just the rows that share one
         sizes = np.bincount(rows.clusters[mask] + 1, minlength=rows.clusters.max() + 2)
         sharing = mask & (sizes[rows.clusters + 1] > 1)
-        if np.count_nonzero(sharing) < policy.min_level_rows:
-            what = f"too few rows share a cluster of '{selection.cluster}'. Use --errors hc1"
-            yield small(what, sharing, "share a cluster")
+        what = f"too few rows share a cluster of '{selection.cluster}'. Use --errors hc1"
+        yield small(what, sharing, use.name_of(selection.cluster), "is shared")
     for name, test, values in rows.conditions():
         what = f"a condition in '{name}' sets too few people apart. Choose a cut with more on each side"
         yield small(what, mask & (np.abs(values) > 0), tree_meaning(test), "holds")
@@ -201,6 +200,8 @@ def _table_cells(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet
     for group, in_group in [*groups_in(used), (ALL_ROWS, used.mask)]:
         size = use.table_part(None, group)
         yield PeopleSet(size, in_group, few, hides=size, is_whole=group == ALL_ROWS)
+        if group != ALL_ROWS:
+            yield PeopleSet((*size, "beside the others"), in_group, few, hides=use.table_part(None, None))
         for name in selection.features:
             column = rows.columns[name]
             if name == selection.by:

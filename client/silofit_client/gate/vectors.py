@@ -116,9 +116,9 @@ def _terms(use: Use, used: UsedRows, constant: Vector) -> Iterator[Vector]:
 
 
 def _of_a_description(use: Use, used: UsedRows, cover: Cover) -> dict[str, list[Vector]]:
-    """Each number is summed by itself, with its square, in each group that is not suppressed."""
+    """Each variable is summed by itself, in each group that is not suppressed. A number is summed with its square."""
     selection = use.selection
-    by_column = {}
+    by_column: dict[str, list[Vector]] = {}
     constant = Vector(use.rows_name, (), used.mask)
     groups = [
         replace(
@@ -129,6 +129,9 @@ def _of_a_description(use: Use, used: UsedRows, cover: Cover) -> dict[str, list[
         )
         for label, members in groups_in(used)
     ]
+    if not cover.suppresses(*use.table_part(None, ALL_ROWS)):
+        counted_in = [constant] if cover.suppresses(*use.table_part(None, None)) else [constant, *groups]
+        by_column = {key(name): [constant] if name == selection.by else counted_in for name in selection.categorical}
     for name in selection.features:
         if name in selection.categorical or cover.suppresses(*use.table_part(name, ALL_ROWS)):
             continue

@@ -11,6 +11,10 @@ from silofit_common.names import joined_by_and
 from silofit_common.statistics.screening import Reason
 
 MOST_NAMED = 6
+TINY_SITE = (
+    "This site has few people, so the cause may also be an earlier study without it, whose sums could be subtracted. "
+    "Then it cannot join on those columns until it has more"
+)
 
 
 def leverage_reason(slots: Sequence[Slot], shares: Floats) -> Reason:

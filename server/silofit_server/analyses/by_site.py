@@ -19,7 +19,7 @@ MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
 _OBSTACLES = {
     "small": "it has too few rows for a fit of its own",
     "unsettled": "its own fit has no finite answer, as under separation",
-    None: "its policy keeps its own figures back",
+    None: "it keeps its own figures back, by its policy or so that a small site stays hidden",
 }
 
 

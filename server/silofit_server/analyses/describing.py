@@ -61,7 +61,10 @@ class DescribeRows(Procedure[Description]):
         if self.analysis.by_site:
             table = _with_sites(session, request, table)
         if table.hidden.any():
-            session.note("Cells with too few people are suppressed, with enough others to hide them.")
+            session.note(
+                "Cells with too few people are suppressed, with enough others to hide them. "
+                "A site's small cell is shown only under masks, and if at least two other sites have people in it."
+            )
         _suppress(request, table, session.note)
         return Description(
             lines=list(table_lines(request, table)),
@@ -118,7 +121,9 @@ def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:
         and each.cells.shape == each.hidden.shape == shape
     }
     if silent := [f"'{site}'" for site in answers if site not in own]:
-        session.note(f"{listing(silent)} shares no figures of its own, and counts only under '{ALL}'.")
+        session.note(
+            f"Only '{ALL}' has the figures of {listing(silent)}, by a policy or so that a small site stays hidden."
+        )
     rest = pooled.cells[0] - sum(cells for cells, _, _ in own.values()), np.zeros(shape, bool), pooled.numbers[0]
     cells, hidden, numbers = map(
         np.array, zip(*own.values(), rest, (pooled.cells[0], pooled.hidden[0], pooled.numbers[0]), strict=True)

@@ -65,7 +65,7 @@ def screened(sites: Asking, request: Screen) -> Verdict:
         if reasons or not pooled or not showing:
             merged = {site: (*reasons.get(site, ()), *pooled.get(site, ())) for site in sorted({*reasons, *pooled})}
             return Verdict(merged, {site: each.digests for site, each in findings.items()}, bool(relying))
-        request = request.but(keep_back=tuple(sites.roster if request.keep_back or len(showing) < 4 else showing[-2:]))
+        request = request.but(keep_back=tuple(sites.roster if request.keep_back or len(showing) < 3 else showing[-2:]))
 
 
 def _reasons(findings: Mapping[str, Findings]) -> dict[str, tuple[Reason, ...]]:
