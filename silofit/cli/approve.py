@@ -70,6 +70,8 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     if options["data"]:
         site = Site(name=name, source=Source(options["data"], shared.reading_from(options)), say=stay_quiet)
         record.facts = facts_of(record.study, site, rules)
+    elif options["yes"] and record.state != "waiting":
+        record.facts = None  # a renewed approval is for the table as the client next finds it
     record.until = until or (None if options["yes"] or not record.is_in_force else record.until)
     amended = [
         each

@@ -119,14 +119,14 @@ def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp
         wiring.fit(**usual | job)
 
 
-def test_the_ledger_knows_a_large_set_by_its_size(small_parts, tmp_path):
+def test_one_missing_cell_in_a_large_table_is_neither_dropped_nor_filled_beside_an_earlier_fit(small_parts, tmp_path):
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
     wiring = wired(tmp_path, table, policy=Policy(disclosure="refuse"))
     for _ in range(2):
         wiring.fit(target=None, formula="cost ~ age", strategy="exact")
     with pytest.raises(silofit.InputError, match="ledger"):
         wiring.fit(target=None, formula="cost ~ age + bmi", strategy="exact")
-    with pytest.raises(silofit.InputError, match="ledger"):
+    with pytest.raises(silofit.InputError, match="would be filled in"):
         wiring.fit(target="cost", features="age,bmi", missing="mean", strategy="exact")
 
 

@@ -47,9 +47,7 @@ class Permit:
         return fits and _rows(selection) == _rows(self.selection)
 
     def _covers_a_party(self, selection: Selection) -> bool:
-        """A party's rows are taken before and after the match, and with or without the outcome and the held-out
-        ones.
-        """
+        """A party's rows are used before and after the match, held out or not, and with or without the outcome."""
         ours = self.selection
         stage = {"outcome": ours.outcome, "matched": False, "held_out": False, "test_fraction": ours.test_fraction}
         derived = dict(selection.derived) | {name: tree for name, tree in ours.derived if name == ours.target}

@@ -69,11 +69,11 @@ class Tracing:
             if views and not each.is_whole and (each.level or not each.only_counts):
                 self._groups[tag_of(self._secret, each.name)] += sketch(views[0], each.members)
 
-    def trace(self, by_person: bool) -> Trace:
+    def trace(self, policy: Policy) -> Trace:
         return Trace(
             size=self._size,
             terms=self._terms,
-            by_person=by_person,
+            by_person=policy.person is not None,
             summed=tuple(self._summed),
             views={view: packed(sketch) for view, sketch in self._whole.items()},
             groups={tag.hex(): packed(sketch) for tag, sketch in self._groups.items()},

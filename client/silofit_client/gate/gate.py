@@ -98,9 +98,7 @@ class Gate:
         return parts
 
     def _about(self, request: Request, parts: Parts) -> dict[str, object]:
-        """For the audit log: the approved study behind an answer, and the verdict that an answer of the gate's own
-        holds.
-        """
+        """For the audit log: the approved study behind an answer, and any verdict that the answer holds."""
         about: dict[str, object] = {"study": self._study} if self._study else {}
         if type(request) in OWN_REQUESTS and request.clear and "clear" in parts:
             about |= request.clear.unpack(parts["clear"]).in_the_log()

@@ -9,7 +9,7 @@ import json
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,12 +68,22 @@ class LedgerEntry(Packet):
         return not self.roster or bool(self.use and self.use.by_site)
 
     @property
+    def known_use(self) -> Use:
+        """Of an entry that has more than a trace."""
+        assert self.use
+        return self.use
+
+    @property
     def identity(self) -> tuple[str, str, str]:
         return (
             self.use.key if self.use else hashlib.sha256(self.model_dump_json().encode()).hexdigest(),
             self.digest,
             json.dumps(self.roster),
         )
+
+
+def distinct_uses(entries: Iterable[LedgerEntry]) -> list[Use]:
+    return list({entry.use.key: entry.use for entry in entries if entry.use}.values())
 
 
 class Ledger:

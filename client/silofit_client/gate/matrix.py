@@ -10,7 +10,7 @@ import numpy as np
 from silofit_client.gate.ledger import LedgerEntry
 from silofit_client.gate.leverage import Slab, Standout, root_of, who_stands_out
 from silofit_client.gate.parts import Part, TableParts
-from silofit_client.gate.vectors import Vector, vectors_by_column
+from silofit_client.gate.vectors import GAP, Vector, vectors_by_column
 from silofit_client.rows.cover import Name
 from silofit_common.arrays import Floats
 
@@ -24,6 +24,7 @@ class Slot:
     place: int
     rows_name: str
     variables: tuple[str, ...]
+    is_gap: bool  # it marks the cells that are filled in
     entries: list[LedgerEntry]
     is_own: bool  # the server sees its sums for this site alone, so no other site's rows can hide anybody in it
 
@@ -45,7 +46,9 @@ class SideBySide:
                 place = self._places.setdefault(self._content(vector), len(self._places))
                 # Sums over another roster are other sums, though this site's rows in them are the same.
                 name = ("own" if entry.is_own else " ".join(entry.roster), vector.rows_name, *vector.term)
-                slot = self.slots.setdefault(name, Slot(place, vector.rows_name, vector.variables, [], entry.is_own))
+                slot = self.slots.setdefault(
+                    name, Slot(place, vector.rows_name, vector.variables, vector.term[:1] == (GAP,), [], entry.is_own)
+                )
                 slot.entries.append(entry)
 
     def _vectors(self, part: Part) -> Iterator[tuple[LedgerEntry, Vector]]:

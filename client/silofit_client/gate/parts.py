@@ -52,6 +52,11 @@ def people_of(rows: Rows, person_column: str | None) -> Ints | None:
     return np.asarray(numbers[categories.codes])  # the rows without a person count as one
 
 
+def id_column_of(uses: Sequence[Use]) -> str | None:
+    """A joined run reads the table with its ids as text."""
+    return next(filter(None, (use.selection.id_column for use in uses)), None)
+
+
 @dataclass
 class Part:
     table: Table  # as it was read
@@ -77,8 +82,7 @@ class TableParts:
     def of(self, uses: Sequence[Use]) -> Iterator[Part]:
         if not self.is_whole(uses):
             return self._in_parts(uses)
-        id_column = next(filter(None, (use.selection.id_column for use in uses)), None)
-        return iter([Part(self.site.table(id_column), {use.key: self._whole(use) for use in uses})])
+        return iter([Part(self.site.table(id_column_of(uses)), {use.key: self._whole(use) for use in uses})])
 
     def _whole(self, use: Use) -> UsedRows:
         if use.key not in self._in_memory:

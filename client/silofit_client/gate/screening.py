@@ -52,6 +52,7 @@ class Screening:
     def __init__(self, rules: Rules, custodian: Callable[[], Custodian | None]) -> None:
         self._rules = rules
         self._custodian = custodian
+        self._announced: set[str] = set()  # a study may be screened again, with more figures kept back
         self._site = rules.site
         self._policy = rules.policy
         self._state: StudyReview | None = None
@@ -60,6 +61,7 @@ class Screening:
         if not request.continues:
             self._site.refresh()
         self._rules.forget()
+        self._announced = set()
         custodian = self._custodian()
         return Answer(clear=custodian.decide(request) if custodian else Decision(state="approved"))
 
@@ -206,7 +208,9 @@ class Screening:
                 f"At '{self._site.name}': " + " ".join(list(dict.fromkeys(review.details))[:MOST_DETAILS])
             )
         for reason in findings.reasons:
-            self._site.announce(f"Refused, by {reason.text}.")
+            if reason.text not in self._announced:
+                self._announced.add(reason.text)
+                self._site.announce(f"Refused, by {reason.text}.")
         return findings
 
     def _keep(self, **values: bytes) -> None:

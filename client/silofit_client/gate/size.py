@@ -83,6 +83,11 @@ class Census:
     def people(self) -> int:
         return next((each.count for each in self.groups.values() if each.of.is_whole), 0)
 
+    def is_too_small_alone(self, policy: Policy) -> bool:
+        """Whether it has a small group that can be neither suppressed nor left unnamed."""
+        small = (each for name, each in self.groups.items() if each.is_small and name[-1] != NAMED)
+        return self.people < policy.min_rows or any(not each.of.hides for each in small)
+
     def levels(self) -> dict[str, list[CountedGroup]]:
         found = defaultdict(list)
         for each in self.groups.values():

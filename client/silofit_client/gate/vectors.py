@@ -22,6 +22,8 @@ from silofit_common.arrays import Flags
 from silofit_common.design.selection import OFFSET
 from silofit_common.names import key
 
+GAP = "(is missing)"
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -108,9 +110,7 @@ def _terms(use: Use, used: UsedRows, constant: Vector) -> Iterator[Vector]:
         if use.selection.missing == "mean":  # a missing cell is filled with a value of the server's
             gaps = used.mask & np.logical_or.reduce([rows.columns[name].is_missing for name in names])
             if gaps.any():
-                yield replace(
-                    constant, term=("missing", *sorted(map(use.name_of, names))), factors=(gaps,), variables=names
-                )
+                yield replace(constant, term=(GAP, *sorted(map(use.name_of, names))), factors=(gaps,), variables=names)
     if rows.offsets is not None:
         yield _number(use, constant, OFFSET, rows.offsets)
 

@@ -48,6 +48,10 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
             "leverage: the rows of these analyses differ by so few people that comparing them would show one. Set "
             "same_rows = true, and use one filter for the whole study"
         )
+    if all(slot.is_gap for slot in involved):
+        return (
+            f"leverage: the one person whose {columns} would be filled in would show. Leave out the rows that lack it"
+        )
     if any(use.curves for use in new):
         return f"leverage: a piece of the curve of {columns} rests on one person. Use fewer knots, or move them inward"
     if has_earlier:

@@ -53,9 +53,7 @@ class Asking:
 
 
 def screened(sites: Asking, request: Screen) -> Verdict:
-    """If the figures that some sites would give for themselves would show others' people, further sites keep theirs
-    back.
-    """
+    """If some sites' own figures would show another site's people, further sites keep theirs back."""
     while True:
         findings: dict[str, Findings] = sites.ask(request).clear
         reasons = _reasons(findings)

@@ -12,9 +12,7 @@ SMALLEST_GROUP = 2
 
 
 def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True) -> str | None:
-    """Without `allow_pairs`, some site's policy takes a sum of two for no mask, as each could work out the other's
-    part.
-    """
+    """`allow_pairs` is false if some site's `min_group` rules out a masked sum of two."""
     if analysis.joined:
         return None
     picked = analysis.picked(sites)
