@@ -14,6 +14,7 @@ import tomli_w
 
 from silofit.demo import write_islands
 from silofit.deploy.provisioning import Provisioner, kit_name
+from silofit_client.tables.labels import catalogue_beside
 from silofit_client.tables.reading import READERS, Source
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.spec.job import make_job
@@ -56,6 +57,8 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
         copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix.lower() == '.gz' else table.suffix}"
         shutil.copy(table, copy)
         copy.chmod(0o600)
+        if catalogue := catalogue_beside(table):
+            shutil.copyfile(catalogue, home / "formats.sas7bcat")
         shutil.copy(job, home / "job.toml")  # whoever starts these services holds every table, and approves the job
         policy = shards / "policy.toml"
         (home / "policy.toml").write_bytes(policy.read_bytes() if policy.exists() else b"")

@@ -20,6 +20,8 @@ from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select
 from silofit_client.rows.matrix import Design
 from silofit_client.rows.selected import Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
+from silofit_client.rows.vocabulary import Naming
+from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import GUESSED_ENCODING, Table
 from silofit_common.arrays import Flags
@@ -52,6 +54,7 @@ class Site:
     announce: Say = say  # takes what the server's console shows too
     memory_limit: int | None = None  # in bytes. By default, half of what is free
     min_count: int = 1  # the fewest rows that a count may show. The gate sets it
+    naming: Naming = field(default_factory=Naming)
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
@@ -186,6 +189,8 @@ class Site:
             option = "its encoding, as in --encoding windows-1252"
         elif not self.source.options.decimal and any(column.mark == "," and column.kind != "text" for column in used):
             option = "its decimal mark, as in --decimal ,"
+        elif any(column.kind == "date" and _dates_need_options(column) for column in used):
+            option = "--date-order for dates such as 01/02/2020, and --first-year for years of two digits"
         else:
             return
         local = f"With noise, nothing about {table.origin} may be guessed. Give {option}"
@@ -211,3 +216,8 @@ class Site:
         if fold is None:
             return None
         return np.asarray((self.rows(plan.selection).fold_of(fold.folds) == fold.index) == fold.held_out)
+
+
+def _dates_need_options(column: Column) -> bool:
+    given = replace(column.calendar, order=None) if column.calendar.is_from_cells else column.calendar
+    return column.words is not None and any(map(given.doubt, column.words.drop_null()[:100].to_pylist()))

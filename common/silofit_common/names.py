@@ -36,12 +36,23 @@ def as_number(text: str) -> float | None:
 
 @lru_cache(maxsize=2**14)
 def level_key(level: str, cased: bool = False) -> str:
-    """What two spellings of one level have in common. With `cased`, Aa is not aa."""
+    """What two spellings of one level have in common. With `cased`, Aa is not aa. The code 0389 is never 389."""
+    return tidy(level) if cased else key(level)
+
+
+def plain_level(level: str) -> str:
+    """A level that is a number, as a column of numbers spells it: 01 and 1.0 are 1. A word stays as it is."""
     number = as_number(level)
     if number is None:
-        return tidy(level) if cased else key(level)
+        return level
     is_long_code = abs(number) >= 2.0**53 and level.strip().isdecimal()  # a float would lose its last digits
     return level.strip().lstrip("0") if is_long_code else spell(number)
+
+
+def find_level(wanted: str, levels: Iterable[str], cased: bool = False) -> str | None:
+    """The level that a user means. A number may be spelled otherwise, unless a level is spelled just so."""
+    by_key = {level_key(level, cased): level for level in levels}
+    return by_key.get(level_key(wanted, cased), by_key.get(level_key(plain_level(wanted), cased)))
 
 
 def level_order(level: str) -> tuple[bool, float, str, str]:

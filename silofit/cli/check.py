@@ -40,7 +40,7 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     if options["study"] and options["config"]:
         raise InputError("Give --study or --config, not both.")
     options["config"] = options["config"] or options["study"]
-    has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case"}
+    has_job = options["config"] or shared.given_job_options(options).keys() - {"na", "recode", "keep_case", "codes"}
     study = shared.study_from(options) if has_job else None
     job = (
         next(iter(study.analyses.values()))

@@ -71,9 +71,16 @@ def read_options(command: Command, sheet_flag: str = "--sheet") -> Command:
             "--decimal", metavar=".|,", help="The decimal mark, for numbers such as 1,234 that could have either."
         ),
         click.option("--encoding", metavar="NAME", help="The text encoding, such as windows-1258."),
-        click.option(sheet_flag, "sheet", metavar="NAME", help="The sheet of a workbook."),
+        click.option(
+            sheet_flag, "sheet", metavar="NAME", help="The sheet of a workbook, or the dataset of an .xpt file."
+        ),
         click.option("--header-row", type=int, metavar="N", help="The row that names the columns."),
         click.option("--skip-rows", type=int, metavar="N", help="Rows to skip between the header and the data."),
+        click.option(
+            "--skip-footer", type=int, metavar="N", help="Rows to leave out at the end. With 0, all are data."
+        ),
+        click.option("--date-order", metavar="dmy|mdy|ymd", help="How to read dates such as 01/02/2020."),
+        click.option("--first-year", type=int, metavar="YEAR", help="The earliest year that two digits may stand for."),
         click.option("--row-names", is_flag=True, help="Each row starts with a row name, which has no heading."),
         repeated(
             "--missing-marker", "missing_markers", metavar="TEXT", text="A value that means missing in any column."

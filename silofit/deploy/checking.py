@@ -10,11 +10,11 @@ from silofit_client.gate.policy import Policy
 from silofit_client.rows.usable import usable_column
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
+from silofit_common.design.schema import CATEGORY_KINDS
 from silofit_common.figures import number
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import counted, listing
 from silofit_common.statistics.request import FaultError
-from silofit_common.statistics.survey import CATEGORY_KINDS
 from silofit_server.report.summary import table_text
 
 

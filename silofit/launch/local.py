@@ -29,6 +29,7 @@ TINY_RIDGE = 1e-6  # enough to fit a table with fewer rows than terms
 
 _OF_THE_MODEL = {
     "target", "features", "formula", "where", "weights", "family", "link", "categorical", "na", "recode", "keep_case",
+    "codes",
     "missing", "no_intercept", "id_column",
 }  # fmt: skip
 

@@ -11,6 +11,7 @@ from silofit_client.rows.usable import usable_column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.console import say
+from silofit_common.design.schema import CATEGORY_KINDS
 from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import parse_formula
@@ -20,7 +21,6 @@ from silofit_common.spec.job import Job
 from silofit_common.spec.options import Options
 from silofit_common.spec.study import Study
 from silofit_common.statistics.request import local_faults
-from silofit_common.statistics.survey import CATEGORY_KINDS
 
 
 def by_site_column(job: Job, site_column: str | None) -> Job:

@@ -10,18 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from silofit.predict.schema import as_the_model_sees_it
 from silofit_client.rows.cells import RowCells, unknown_levels
 from silofit_client.rows.derived import TableInputs, column_of, meeting
 from silofit_client.rows.ids import comparable_ids, distinct_ids
+from silofit_client.rows.usable import present
 from silofit_client.tables.column import flags
 from silofit_client.tables.options import MISSING_MARKERS
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say
-from silofit_common.design.selection import OFFSET, Cleaning
+from silofit_common.design.selection import OFFSET
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column
+from silofit_common.formula.dates import is_date
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.names import as_number, counted, key, listing, spell
 from silofit_common.results.fitted import interval, predict
@@ -45,7 +48,7 @@ def with_known_markers(model: ModelFile, source: Source) -> Source:
 def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
     """A table as the model's own sites saw theirs."""
     source = with_known_markers(model, source)
-    return source.clean(source.read(verbatim), Cleaning.of(model.options))
+    return as_the_model_sees_it(model, source, source.read(verbatim))
 
 
 def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
@@ -191,8 +194,11 @@ class Scorer:
         return [predict(self.model, terms, self.site), *ends]
 
     def wanted(self, table: Table) -> Flags:
+        condition = None if self.where is None else parse_condition(self.where)
         with local_faults(table.origin):
-            return meeting(TableInputs(table), None if self.where is None else parse_condition(self.where))
+            if condition and all(present(table, column).kind != "empty" for column in condition.columns):
+                is_date(condition, lambda column: table[column].kind == "date")
+            return meeting(TableInputs(table), condition)
 
 
 def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say: Say) -> Iterator[Sequence[object]]:

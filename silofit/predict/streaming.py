@@ -15,11 +15,11 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from silofit.predict.prediction import Scorer, terms_of, with_known_markers
+from silofit.predict.schema import as_the_model_sees_it
 from silofit.predict.writing import output_endings
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
-from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.files import csv_bytes, replacing
 from silofit_common.names import counted, key
@@ -48,7 +48,7 @@ def scored_batches(model: ModelFile, sources: Sequence[Source], scorer: Scorer, 
         counts = Counter[str]()
         origin = ""
         for table, stored in source.batches(BATCH_CELLS):
-            cleaned = source.clean(table, Cleaning.of(model.options))
+            cleaned = as_the_model_sees_it(model, source, table)
             origin = table.origin
             scores = scorer.scores(terms_of(model, cleaned, say, counts=counts))
             wanted = scorer.wanted(cleaned)

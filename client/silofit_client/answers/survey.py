@@ -16,6 +16,7 @@ from silofit_client.rows.cover import Cover
 from silofit_client.rows.derived import unmatched_words
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
+from silofit_client.rows.vocabulary import declared_kind, spelling_of, stored_orders, vocabularies
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
@@ -23,7 +24,7 @@ from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
 from silofit_common.design.terms import Cells, Level, Term
 from silofit_common.errors import InputError
-from silofit_common.fields import recodings
+from silofit_common.fields import recodings, split_pair
 from silofit_common.files import write_atomically
 from silofit_common.limits import MAX_LABEL_CHARS
 from silofit_common.names import as_number, key, listing, suggestion
@@ -72,7 +73,11 @@ def hello(site: Site, request: Hello) -> Answer:
 
 
 def declared_columns(table: Table) -> Columns:
-    return Columns(kinds={c.name: "number" if c.kind == "mixed" else c.kind for c in table.columns.values()})
+    columns = table.columns.values()
+    return Columns(
+        kinds={column.name: declared_kind(column) for column in columns},
+        spellings={column.name: spelling for column in columns if (spelling := spelling_of(column))},
+    )
 
 
 @answers(Declare, lambda site, request: Footprint(counted=request.selection, manifest=request.manifest))
@@ -88,12 +93,17 @@ def declare(site: Site, request: Declare) -> Answer:
     causes = [*missing.values(), *undefined.values()]
     # The total would give back the few rows that have only another cause.
     dropped = rows.dropped if rows.dropped - sum(causes) not in range(1, site.min_count) else sum(causes)
+    levels = _named_levels(rows, site.cover)
+    as_read = site.head(selection.id_column)
+    cleaned = site.source.clean(as_read, selection.cleaning, site.na) if rows.large else rows.inputs.table
     declaration = Declaration(
         rows=rows.counts[0],
         held_out=rows.counts[1],
         dropped=dropped,
         missing=missing,
-        levels=_named_levels(rows, site.cover),
+        levels=levels,
+        orders=stored_orders(cleaned, selection, levels),
+        vocabularies=vocabularies(as_read, cleaned, selection, site.naming),
         digest=rows.digest,
         filled=shown(rows.gaps) if selection.missing == "mean" and not selection.describes else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
@@ -130,14 +140,10 @@ def flow_totals(site: Site, request: FlowTotals) -> Answer:
 def _unmatched(rows: Rows, table: Table, min_count: int) -> tuple[str, ...]:
     """A value in a few cells counts as in none, or asking for a name would show whether that person is here."""
     selection = rows.selection
-    codes = (code.partition("=") for code in selection.cleaning.na)
+    codes = ((code, *(split_pair(code) or ("", ""))) for code in selection.cleaning.na)
     used = set(map(key, rows.sources))
     return (
-        tuple(
-            f"{name}={value}"
-            for name, _, value in codes
-            if key(name) in used and table[name].holding(value).sum() < min_count
-        )
+        tuple(code for code, name, value in codes if key(name) in used and table[name].holding(value).sum() < min_count)
         + tuple(
             f"--recode {name}:{old}"[:MAX_LABEL_CHARS]
             for name, changes in recodings(selection.cleaning.recode).items()

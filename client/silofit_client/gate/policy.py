@@ -6,12 +6,14 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from silofit_client.rows.vocabulary import Naming
 from silofit_client.tables.table import Table
 from silofit_common.console import say
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError, first_problem
 from silofit_common.fields import Names
 from silofit_common.files import read_toml
+from silofit_common.limits import MAX_LABEL_CHARS
 from silofit_common.migrations.policies import current_policy
 from silofit_common.names import key, suggestion
 from silofit_common.statistics.request import refusal
@@ -53,6 +55,13 @@ class Policy(BaseModel):
     def min_count(self) -> int:
         """The fewest rows that a count may show."""
         return max(self.min_level_rows, 1) if self.guards else 1
+
+    @property
+    def naming(self) -> Naming:
+        if not self.guards:
+            return Naming()
+        longest = min(self.max_level_length, MAX_LABEL_CHARS)
+        return Naming(max(self.min_rows, self.min_count), self.max_levels, longest, self.person)
 
     def check_columns(self, names: Iterable[str]) -> None:
         for name in names:

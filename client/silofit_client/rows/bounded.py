@@ -29,9 +29,15 @@ class _Inputs:
         return len(self.table)
 
     def numbers(self, column: str) -> Floats:
-        found = self.table[column]
-        numbers = found.numbers if found.coded is None else found.coded
-        return np.clip(numbers, *self.public.bounds.get(key(column), (-np.inf, np.inf)))
+        if key(column) in self.public.dates:
+            return self.days(column)
+        return self._clipped(column, self.table[column].as_typed)
+
+    def days(self, column: str) -> Floats:
+        return self._clipped(column, self.table[column].days)
+
+    def _clipped(self, column: str, values: Floats) -> Floats:
+        return np.clip(values, *self.public.bounds.get(key(column), (-np.inf, np.inf)))
 
     def coded(self, column: str) -> Coded:
         levels = self.public.levels.get(key(column), ())

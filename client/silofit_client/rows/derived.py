@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from silofit_client.rows.usable import present, refuse_ids, usable_column
+from silofit_client.rows.usable import present, refuse_ids, usable_column, usable_days
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats
+from silofit_common.days import iso_day
 from silofit_common.design.selection import Selection
 from silofit_common.formula.tree import Expr
 from silofit_common.formula.values import Coded, coded_of, numbers_of
@@ -38,9 +39,14 @@ class TableInputs:
             elif found.kind == "text":
                 text = f"column '{column}' holds text where a number is expected. Compare it, as in {column} == \"yes\""
                 raise FaultError("input", text)
+            elif found.kind == "date":
+                self._numbers[column] = self.days(column)
             else:
-                self._numbers[column] = usable_column(self.table, column, categorical=False).numbers
+                self._numbers[column] = usable_column(self.table, column, categorical=False).as_typed
         return self._numbers[column]
+
+    def days(self, column: str) -> Floats:
+        return usable_days(self.table, column)
 
     def coded(self, column: str) -> Coded:
         refuse_ids(self.table, found := usable_column(self.table, column, categorical=True), self.whole)
@@ -48,6 +54,8 @@ class TableInputs:
 
     def among(self, column: str, values: Sequence[str]) -> Floats:
         found = usable_column(self.table, column, categorical=present(self.table, column).kind != "mixed")
+        if found.kind == "date" and any(iso_day(value) is not None for value in values):
+            self.days(column)  # a date in doubt would quietly match nothing
         holds = np.zeros(len(self), bool)
         for value in values:
             holds |= found.holding(value)

@@ -4,6 +4,7 @@ Sums run over the spool. A sample in memory tells the levels, and stands in for 
 judged. So it keeps a few rows of every level, each number's extremes and rarer values, and the rows of most leverage.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +15,15 @@ import pyarrow as pa
 
 from silofit_client.rows.selected import Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
+from silofit_client.tables.spellings import PADDED, spelled_twice
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings
+from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
+from silofit_common.statistics.request import FaultError
 
 SAMPLE_CELLS = 2**19
 JOINED = "a vertical or transfer run"
@@ -79,13 +83,33 @@ class Spooled(Large):
         )
 
 
+class _Spellings:
+    """The server settles which columns hold codes from a table's first rows. A later part must not overturn that."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._seen = {each.column: set[str]() for each in selection.readings if each.role in ("category", "compared")}
+        self._categories = {each.column for each in selection.readings if each.role == "category"}
+
+    def check(self, table: Table) -> None:
+        for name, seen in self._seen.items():
+            if name not in table or table[name].as_spelled or len(seen) > 100 * MAX_LEVELS:
+                continue
+            seen |= table[name].spellings or set()
+            if any(name in self._categories or re.match(PADDED, each) for each in spelled_twice(seen)):
+                raise FaultError(
+                    "input", f"column '{name}' spells a number in two ways, like 0389 and 389. Give --codes {name}"
+                )
+
+
 def select_large(tables: Iterable[Table], selection: Selection, site: str, min_count: int) -> Rows:
     spool = Spool(selection)
     like = None
     totals = Counter[str]()
     causes = {"missing": Counter[str](), "undefined": Counter[str]()}
     everybody = selection.but(test_fraction=0.0)
+    spellings = _Spellings(selection)
     for table in tables:
+        spellings.check(table)
         spool.add(rows := select_rows(table, everybody, site, whole=False))
         like = like or replace(rows, selection=selection)
         totals.update(dropped=rows.dropped, excluded=rows.excluded)

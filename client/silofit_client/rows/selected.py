@@ -212,7 +212,7 @@ def _condition_in(part: Expr) -> Expr | None:
 
 
 def _spelled_levels(tree: Expr) -> Sequence[str]:
-    if tree.op in ("factor", "cut") and tree.labels:
+    if tree.op in ("factor", "cut", "relabel") and tree.labels:
         return tree.labels
     if tree.op in ("factor", "event"):
         return _spelled_levels(tree.args[0])

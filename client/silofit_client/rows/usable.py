@@ -4,7 +4,8 @@ import numpy as np
 
 from silofit_client.tables.column import DOT, LONG, Column, flags
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Flags
+from silofit_common.arrays import Flags, Floats
+from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS, MAX_LEVELS, SMALLEST_MAGNITUDE
 from silofit_common.statistics.request import FaultError
 
@@ -22,9 +23,9 @@ def usable_column(table: Table, name: str, categorical: bool) -> Column:
             raise cell_fault(table, column, rounded, trouble, "Store such codes as text")
         return column
     if column.coded is not None:
-        column = Column(column.name, column.coded, label=column.label)
+        column = Column(column.name, column.coded, label=column.label, may_be_dates=False)
     if column.kind == "date":
-        raise FaultError("input", f"column '{name}' holds dates. Turn them into a number, such as days since a start")
+        raise FaultError("input", f"column '{name}' holds dates. {HOW_TO_USE_DATES}")
     if column.is_word.any():
         cure = "Mend it, declare it missing with --na, or list the column under --categorical"
         if 0 < (extra := int(column.is_word.argmin())) <= 5 and extra == column.is_word.sum():
@@ -39,6 +40,16 @@ def usable_column(table: Table, name: str, categorical: bool) -> Column:
     if 0 < largest < SMALLEST_MAGNITUDE:
         raise FaultError("input", f"column '{name}' is below {SMALLEST_MAGNITUDE:g} throughout. Change its unit")
     return column
+
+
+def usable_days(table: Table, name: str) -> Floats:
+    column = present(table, name)
+    if (unread := np.isnan(column.days) & ~column.is_missing).any():
+        if cure := column.calendar.doubt(column.cell(int(unread.argmax()))):
+            raise cell_fault(table, column, unread, "a date that can be read in two ways", cure)
+        cure = "Mend it, or declare it missing with --na. If the days and months are swapped, give --date-order"
+        raise cell_fault(table, column, unread, "a value that is no date", cure)
+    return column.days
 
 
 def present(table: Table, name: str) -> Column:

@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from silofit_client.tables.options import PARQUET_ENDINGS, ReadOptions
 from silofit_client.tables.table import Table
-from silofit_client.tables.typed import IsVerbatim, check_parquet, pandas_categories, read_frame
+from silofit_client.tables.typed import IsVerbatim, as_factor, check_parquet, marked_factors, read_frame
 from silofit_common.errors import InputError
 
 _NOTE_ENDINGS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", ".db", ".ini")
@@ -27,9 +27,9 @@ def parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
         raise InputError(
             f"{path} is a Delta or Hudi table, whose files also hold deleted rows. Write it as plain Parquet."
         )
-    # Arrow leaves out a writer's own notes, such as Spark's _SUCCESS. With a schema given, it opens no file yet.
-    listed = map(Path, ds.dataset(path, schema=pa.schema([])).files)
-    files = sorted(file for file in listed if file.suffix.lower() not in _NOTE_ENDINGS)
+    files = sorted(file for file in _files_under(path, ()) if file.suffix.lower() not in _NOTE_ENDINGS)
+    if len({file.resolve() for file in files}) < len(files):
+        raise InputError(f"{path} reaches one file by two links, so its rows would count twice. Remove one link.")
     others = [file for file in files if file.suffix.lower() not in PARQUET_ENDINGS]
     if len(others) == len(files):
         raise InputError(f"{path} is a folder, not a table, and it holds no Parquet file.")
@@ -37,6 +37,18 @@ def parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
         raise InputError(f"{others[0]} is among Parquet files. End its name in .parquet if it is one, or else move it.")
     folder = ds.dataset(files, partitioning="hive", partition_base_dir=str(path))
     return {Path(each.path): ds.get_partition_keys(each.partition_expression) for each in folder.get_fragments()}
+
+
+def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Links are followed, and a writer's own notes, such as Spark's _SUCCESS, are left out."""
+    if folder.resolve() in above:
+        raise InputError(f"{folder} is a link to a folder that holds it.")
+    for each in folder.iterdir():
+        if each.name.startswith(("_", ".")) and "=" not in each.name:
+            continue
+        if not each.exists():
+            raise InputError(f"{each} is a link to something that is not there.")
+        yield from _files_under(each, (*above, folder.resolve())) if each.is_dir() else [each]
 
 
 def parquet_cells(path: Path) -> int:
@@ -56,10 +68,10 @@ def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
             first = first or names
             if odd := set(names) ^ set(first):
                 raise InputError(f"{file} differs from the folder's first file in the column '{min(odd)}'.")
-            categories = pandas_categories(schema)
+            categories = marked_factors(schema)
             for batch in opened.iter_batches(max(cells // len(names), 1), use_threads=False):
                 columns = dict(zip(schema.names, batch.columns, strict=True))
-                columns |= {name: pc.dictionary_encode(columns[name]) for name in categories & columns.keys()}
+                columns |= {name: as_factor(columns[name]) for name in categories & columns.keys()}
                 columns |= {name: pa.repeat(value, len(batch)).cast(pa.string()) for name, value in fixed.items()}
                 yield pa.table({name: columns[name] for name in first})
 
@@ -67,7 +79,24 @@ def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
 def joined(batches: Iterable[Any], origin: str) -> Any:
     if not (tables := list(batches)):
         raise InputError(f"{origin} has no rows.")
+    for index, name in enumerate(tables[0].column_names):
+        kinds = {table.field(index).type for table in tables}
+        if len(kinds) > 1 and (factors := list(filter(pa.types.is_dictionary, kinds))):
+            shared = pa.dictionary(pa.int32(), factors[0].value_type, any(kind.ordered for kind in factors))
+            tables = [table.set_column(index, name, _encoded(table.column(index), shared)) for table in tables]
     return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _encoded(array: Any, kind: Any) -> Any:
+    """Writers differ on whether they keep a column of text as a dictionary."""
+    coded = array if pa.types.is_dictionary(array.type) else pc.dictionary_encode(array.cast(kind.value_type))
+    chunks = [
+        pa.DictionaryArray.from_arrays(
+            each.indices.cast(pa.int32()), each.dictionary.cast(kind.value_type), ordered=kind.ordered
+        )
+        for each in coded.chunks
+    ]
+    return pa.chunked_array(chunks, kind)
 
 
 def read_folder(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:

@@ -11,21 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from silofit_client.tables.dates import LOOKS_LIKE_A_DATE, Calendar, are_compact_dates, compact_days
+from silofit_client.tables.spellings import spelled_twice
 from silofit_common.arrays import Flags, Floats, Ints
-from silofit_common.names import as_number, key, level_key, level_order, spell, tidy
+from silofit_common.days import iso_day
+from silofit_common.names import as_number, key, level_key, level_order, plain_level, spell, tidy
 
 Kind = Literal["number", "text", "category", "labelled", "date", "empty", "mixed"]
 LONG = 2.0**53  # from here on, a float cannot tell whole numbers apart
 DOT = r"^\.[a-z_]?$"  # how SAS and Stata write a missing value
 
-_SHORT_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_MONTH = f"{_SHORT_MONTH}[a-z]*"
-_ENGLISH_MONTH = f"({_SHORT_MONTH}|january|february|march|april|june|july|august|sept(ember)?|october|(nov|dec)ember)"
-_DATE = (
-    r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d[-/][01]\d|\d\d?[-/.] ?\d\d?[-/.] ?\d{2,4}|\d\d?:\d\d(:\d\d)?"
-    rf"|([a-z]+, )?(\d\d?[a-z]{{0,2}}[-. ]*{_MONTH}[-,. ]*\d{{2,4}}"
-    rf"|{_MONTH}[-. ]*(\d\d?[a-z]{{0,2}},? \d{{2,4}}|(19|20)\d\d)|{_ENGLISH_MONTH}[-. ]*\d\d))([ T:.,].*)?$"
-)
 # Meant as a number, but not one: 12%, $5, (300), 1,5 among 2.5s. As categories these would spoil a model quietly.
 _NEARLY_A_NUMBER = r"^[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' ]*([%$€£¥)]|EUR|USD|GBP|CHF|VND)?$"
 
@@ -36,6 +31,7 @@ class Categories:
     codes: Ints  # -1 where the cell is missing
     cased: bool
     merged: dict[str, int]  # the other spellings, with their counts
+    of_numbers: bool = False  # so the level 1 also answers to 01 and 1.0
 
     @cached_property
     def _code_of(self) -> dict[str, int]:
@@ -43,7 +39,7 @@ class Categories:
 
     def code_of(self, level: str) -> int:
         """-2 if no row has the level."""
-        return self._code_of.get(level_key(level, self.cased), -2)
+        return self._code_of.get(level_key(plain_level(level) if self.of_numbers else level, self.cased), -2)
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,13 @@ class Column:
     mark: str | None = None  # the decimal mark that its texts were read with, if that made a difference
     coded: Floats | None = None  # the codes behind value labels
     value_labels: Mapping[float, str] = field(default_factory=dict)  # by code, those that no cell holds included
+    order: tuple[str, ...] = ()  # of its levels, where the file stores one
+    calendar: Calendar = field(default_factory=Calendar)
+    may_be_dates: bool = True  # if it holds numbers such as 20200301
+    # Of a column that was read from text: each spelling of its numbers, unless they are too many to be codes.
+    spellings: frozenset[str] | None = None
+    spelled: Any = None  # each number as it is spelled, where two spellings share a number. Arrow strings
+    as_spelled: bool = False  # a number is a level as it is spelled, which `digits` then holds
 
     @cached_property
     def is_word(self) -> Flags:
@@ -75,18 +78,47 @@ class Column:
 
     @cached_property
     def kind(self) -> Kind:
-        filled = len(self.numbers) - np.count_nonzero(self.is_missing)
+        filled = len(self.numbers) - int(np.count_nonzero(self.is_missing))
         words = 0 if self.words is None else np.count_nonzero(self.is_word)
         if filled and self.coded is not None:
             return "labelled"
+        if not filled:
+            return "empty"
+        if not words and (self.typed_category or self.as_spelled):
+            return "category"
         if not words:
-            return "empty" if not filled else "category" if self.typed_category else "number"
-        if self.typed_category:
+            return "date" if self.may_be_dates and are_compact_dates(self.numbers, filled) else "number"
+        if self.typed_category or self.as_spelled:
             return "text"
-        if 2 * self.matching(_DATE).sum() > filled:
+        if 2 * self.matching(LOOKS_LIKE_A_DATE).sum() > filled:
             return "date"
         nearly = self.matching(_NEARLY_A_NUMBER).sum() + (0 if self.dot_is_level else self.matching(DOT).sum())
         return "mixed" if 2 * (filled - words + nearly) >= filled else "text"
+
+    @cached_property
+    def days(self) -> Floats:
+        """NaN in each cell that is not plainly a date."""
+        compact = compact_days(self.numbers)
+        return compact if self.words is None else np.where(self.is_word, self.calendar.days(self.words), compact)
+
+    @cached_property
+    def as_typed(self) -> Floats:
+        """The numbers as they were typed: 5.7, and not the 5.69999981 that four bytes hold. A threshold needs that."""
+        numbers = self.numbers if self.coded is None else self.coded
+        return floats(pa.array(numbers.astype(np.float32)).cast(pa.string())) if self.single else numbers
+
+    @cached_property
+    def twice_spelled(self) -> list[str]:
+        """The spellings that share their number with another."""
+        return [] if self.spelled is None else spelled_twice(pc.unique(self.spelled).drop_null().to_pylist())
+
+    def as_codes(self) -> "Column":
+        """The column in which each number is a level as the file spells it."""
+        spelled = self.spelled
+        if spelled is None and self.spellings:
+            texts = pa.array(sorted(self.spellings), pa.string())
+            spelled = texts.take(pc.index_in(pa.array(self.numbers), texts.cast(pa.float64())))
+        return replace(self, as_spelled=True, digits=self.digits if spelled is None else spelled, spelled=None)
 
     def matching(self, pattern: str) -> Flags:
         if self.words is None:
@@ -109,7 +141,8 @@ class Column:
         for texts in (each for each in (self.words, self.digits) if each is not None):
             encoded = texts.drop_null().dictionary_encode()
             codes[flags(texts.is_valid())] = encoded.indices.to_numpy() + len(spellings)
-            spellings += [tidy(word) for word in encoded.dictionary.to_pylist()]
+            is_plain = texts is self.digits and not self.as_spelled
+            spellings += map(plain_level if is_plain else tidy, encoded.dictionary.to_pylist())
         counts = Counter[str]()
         for text, count in zip(
             spellings, np.bincount(codes + 1, minlength=len(spellings) + 1)[1:].tolist(), strict=True
@@ -121,28 +154,32 @@ class Column:
         place = {level_key(label, self.cased): index for index, label in enumerate(labels)}
         merged = {text: count for count, text in ranked if text != commonest[level_key(text, self.cased)]}
         codes = np.array([*(place.get(level_key(text, self.cased), -1) for text in spellings), -1])[codes]
-        return Categories(labels, codes, self.cased, merged)
+        return Categories(labels, codes, self.cased, merged, of_numbers=bool(len(values)) and not self.as_spelled)
 
     def take(self, rows: Ints) -> "Column":
-        words, digits, coded = (
-            None if each is None else each.take(rows) for each in (self.words, self.digits, self.coded)
-        )
-        return replace(self, numbers=self.numbers[rows], words=words, digits=digits, coded=coded)
+        by_cell = {name: getattr(self, name) for name in ("numbers", "words", "digits", "spelled", "coded")}
+        return replace(self, **{name: cells.take(rows) for name, cells in by_cell.items() if cells is not None})
 
     def holding(self, value: str) -> Flags:
         """The cells that hold this value, however it is spelled."""
-        found = np.zeros(len(self.numbers), bool)
-        if (number := as_number(value)) is not None:
-            # The second is how a float32 column holds it.
-            forms = [number, float(np.float32(number))] if abs(number) < 1e38 else [number]
-            found = np.isin(self.numbers if self.coded is None else self.coded, forms)
-            if self.digits is not None and abs(number) >= LONG:
-                return flags(pc.equal(self.digits, value.strip()))
+        found = self._holding_number(value)
+        if (day := iso_day(value)) is not None and (self.words is not None or self.kind == "date"):
+            found = np.floor(self.days) == day
         if self.words is not None:
             same = tidy if self.cased else key
             spellings = [word for word in pc.unique(self.words.drop_null()).to_pylist() if same(word) == same(value)]
             found = found | flags(pc.is_in(self.words, pa.array(spellings, pa.string())))
         return found
+
+    def _holding_number(self, value: str) -> Flags:
+        if (number := as_number(value)) is None:
+            return np.zeros(len(self.numbers), bool)
+        if self.digits is not None and (self.as_spelled or abs(number) >= LONG):
+            is_stored = ~flags(self.digits.is_valid()) & (abs(number) < LONG)
+            return np.asarray(flags(pc.equal(self.digits, value.strip())) | (is_stored & (self.numbers == number)))
+        # The second is how a float32 column holds it.
+        forms = [number, float(np.float32(number))] if abs(number) < 1e38 else [number]
+        return np.isin(self.numbers if self.coded is None else self.coded, forms)
 
     def without(self, codes: Sequence[str]) -> "Column":
         """The column with these values missing."""
@@ -160,7 +197,20 @@ class Column:
                 new, code = self._label_and_code(new)
                 coded = None if coded is None or code is None else np.where(where, code, coded)
             column = column.with_value(where, new) if where.any() else column
+        if self.order and changes:
+            column = replace(column, order=self._order_after(changes))
         return column if self.coded is None else replace(column, coded=coded)
+
+    def _order_after(self, changes: Mapping[str, str]) -> tuple[str, ...]:
+        """A level that is renamed keeps its place, and one that joins another takes that one's."""
+        new_names = {key(self._label_and_code(old)[0]): self._label_and_code(new)[0] for old, new in changes.items()}
+        staying = {key(level) for level in self.order} - new_names.keys()
+        renamed = (
+            new_names.get(key(level), level)
+            for level in self.order
+            if key(level) in staying or key(new_names[key(level)]) not in staying
+        )
+        return tuple(dict.fromkeys(filter(None, renamed)))
 
     def _label_and_code(self, value: str) -> tuple[str, float | None]:
         """Of a labelled column, a value may be given by either. A new word has no code."""
@@ -177,12 +227,11 @@ class Column:
             words = pc.if_else(where, value, pa.nulls(len(where), pa.string()) if words is None else words)
         elif words is not None:
             words = blank_out(words, where)
-        return replace(
-            self,
-            numbers=np.where(where, np.nan if number is None else number, self.numbers),
-            words=words,
-            digits=None if self.digits is None else blank_out(self.digits, where),
-        )
+        digits, spelled = (None if each is None else blank_out(each, where) for each in (self.digits, self.spelled))
+        if self.as_spelled and number is not None and digits is not None:
+            digits = pc.if_else(where, value.strip(), digits)
+        numbers = np.where(where, np.nan if number is None else number, self.numbers)
+        return replace(self, numbers=numbers, words=words, digits=digits, spelled=spelled)
 
     def cell(self, row: int) -> str:
         return str(self.words[row].as_py()) if self.is_word[row] else spell(self.numbers[row])

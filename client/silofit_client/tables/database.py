@@ -11,9 +11,12 @@ from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
+from silofit_client.tables.postgresql import from_postgresql
 from silofit_common.errors import InputError
 
 ORIGIN = "the query"
+
+_SQL_TOKEN = re.compile(r"""(?P<filler>--[^\n]*|/\*.*?\*/|;)|'[^']*'|"[^"]*"|\S""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,18 @@ class Database:
         connection = driver.connect(self.uri, autocommit=True)
         with connection.cursor() as cursor:
             cursor.execute("SET default_transaction_read_only = on")
+            cursor.execute("SET DateStyle = ISO")
         return connection
 
     def batches(self, cells: int) -> Iterator[Any]:
         """Arrow tables of about so many cells."""
         try:
             with self._connect() as connection, connection.cursor() as cursor:
-                skipped = int(self.uri.startswith("sqlite"))
-                cursor.execute(_with_typed_row(cursor, self.query) if skipped else self.query)
-                for batch in (reader := cursor.fetch_record_batch()):
-                    if twice := [name for name, count in Counter(reader.schema.names).items() if count > 1]:
-                        raise InputError(f"The query gives two columns named '{twice[0]}'. Name one otherwise with AS.")
-                    size = max(cells // max(batch.num_columns, 1), 1)
-                    yield from (pa.table(batch.slice(start, size)) for start in range(skipped, len(batch), size))
-                    skipped = 0
+                source = f"(\n{_without_ending(self.query)}\n) AS query"
+                rows = _from_sqlite if self.uri.startswith("sqlite") else from_postgresql
+                for table in rows(cursor, source, _quoted_names(cursor, source)):
+                    size = max(cells // max(table.num_columns, 1), 1)
+                    yield from (table.slice(start, size) for start in range(0, len(table), size))
         except InputError:
             raise
         except Exception as error:  # each driver has its own kinds
@@ -71,11 +72,27 @@ class Database:
         return text
 
 
-def _with_typed_row(cursor: Any, query: str) -> str:
-    """SQLite columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
-    source = f"(\n{query.rstrip().rstrip(';')}\n)"
+def _without_ending(query: str) -> str:
+    """Without the semicolon and the comments at its end, so that it can stand in brackets."""
+    return query[: max((token.end() for token in _SQL_TOKEN.finditer(query) if not token["filler"]), default=0)]
+
+
+def _quoted_names(cursor: Any, source: str) -> list[str]:
     cursor.execute(f"SELECT * FROM {source} LIMIT 0")
-    names = ['"' + name.replace('"', '""') + '"' for name in cursor.fetch_arrow_table().column_names]
+    names = cursor.fetch_arrow_table().column_names
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"The query gives two columns named '{twice[0]}'. Name one otherwise with AS.")
+    return ['"' + name.replace('"', '""') + '"' for name in names]
+
+
+def _from_sqlite(cursor: Any, source: str, names: list[str]) -> Iterator[Any]:
+    cursor.execute(_with_typed_row(cursor, source, names))
+    for index, batch in enumerate(cursor.fetch_record_batch()):
+        yield pa.table(batch if index else batch.slice(1))
+
+
+def _with_typed_row(cursor: Any, source: str, names: list[str]) -> str:
+    """SQLite columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
     ranks = (f"max(CASE typeof({name}) WHEN 'real' THEN 1 WHEN 'text' THEN 2 WHEN 'blob' THEN 3 END)" for name in names)
     cursor.execute(f"SELECT {', '.join(ranks)} FROM {source}")
     kinds = [("INTEGER", "REAL", "TEXT", "BLOB")[rank or 0] for rank in cursor.fetchone()]

@@ -15,6 +15,7 @@ from silofit_client.tables.column import LONG, Column, floats
 from silofit_client.tables.layout import Layout, find_layout
 from silofit_client.tables.options import MISSING_MARKERS, SPREADSHEET_ERRORS, ReadOptions
 from silofit_client.tables.spelling import blank_missing, reads_either_way
+from silofit_client.tables.spellings import distinct_spellings, spelled_twice
 from silofit_client.tables.splitting import Chunk, chunks_of
 from silofit_client.tables.table import GUESSED_ENCODING, Table, assemble
 from silofit_common.arrays import Floats, Ints
@@ -33,6 +34,7 @@ class _Plain:
     dotted: bool = False
     either_way: bool = True
     empty: bool = True
+    spellings: frozenset[str] | None = frozenset()
 
     def add(self, cells: Any) -> None:
         """Raises ValueError if the cells need to be read as text."""
@@ -40,6 +42,9 @@ class _Plain:
         self.empty &= cells.null_count == len(cells)
         if np.fmax.reduce(np.abs(self.pieces[-1]), initial=0.0) >= LONG:
             raise ValueError("a float would lose digits")
+        if self.spellings is not None:
+            found = distinct_spellings(cells)
+            self.spellings = None if found is None else self.spellings | found
         if self.either_way and pc.match_substring(cells, ".").true_count:
             self.dotted = True
             self.either_way = reads_either_way(cells)
@@ -99,10 +104,10 @@ class _Reader:
         stored = {}
         while plain:
             index, column = plain.popitem()
-            if column.empty or (column.dotted and column.either_way):
+            if column.empty or (column.dotted and column.either_way) or spelled_twice(column.spellings or ()):
                 continue
             self._seen_point |= column.dotted
-            traits = {"mark": "." if column.dotted else None}
+            traits = {"mark": "." if column.dotted else None, "spellings": column.spellings}
             stored[index] = Stored(name=self.names[index], numbers=np.concatenate(column.pieces), traits=traits)
         return stored, np.concatenate(places)
 

@@ -1,22 +1,65 @@
-"""What people type below a table: remarks, totals and other figures about its rows."""
+"""What people type among and below a table's rows: remarks, totals and other figures.
+
+A row with numbers is left out only if they prove that it sums up others. If it only looks like that, the user is asked.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
+import pyarrow.compute as pc
 
-from silofit_client.tables.column import Column
+from silofit_client.tables.column import flags
+from silofit_client.tables.proofs import FIGURE_LABEL, TOTAL, cells_proving, figures_of, is_shown_as, is_total_label
 from silofit_client.tables.table import Table
 from silofit_common.errors import InputError
+from silofit_common.limits import MAX_LEVELS
+from silofit_common.names import listing
 
-TOTAL_LABEL = re.compile(
-    r"(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|tổng( cộng)?|average|mean):?", re.IGNORECASE
-)
-_FIGURE_LABEL = re.compile(
-    rf"{TOTAL_LABEL.pattern}|(n|count|median|min(imum)?|max(imum)?|range|iqr|s\.?[de]\.?|st(an)?d[a-z. ]*):?",
-    re.IGNORECASE,
-)
 MOST_FIGURE_ROWS = 12
+_SUBTOTAL = r"^(sub[- ]?total|zwischensumme):?$"
+_GROUP_AND_TOTAL = rf"^(?:{TOTAL}:? (?:for |of )?(?P<after>.+)|(?P<before>.+?) {TOTAL}):?$"
+
+
+def without_footer(table: Table, skip: int | None) -> Table:
+    """With `skip`, the user has said how many rows at the end are no data, and with 0 that all are."""
+    if skip is not None:
+        table = _without_the_last(table, skip)
+        return _without_subtotals(table, asks=False) if skip else table
+    return _without_figures(_without_subtotals(without_remarks(table), asks=True))
+
+
+def _without_the_last(table: Table, count: int) -> Table:
+    if count >= len(table):
+        raise InputError(f"--skip-footer {count} leaves no row of {table.origin}.")
+    return table.take(np.arange(len(table) - count)) if count else table
+
+
+def _left_out(table: Table, rows: Sequence[int]) -> Table:
+    notes = [
+        f"{table.place(row)} is {'below the table' if _is_remark(table, row) else 'a totals row'} and is left out."
+        for row in rows
+    ]
+    if len(rows) > MOST_FIGURE_ROWS:
+        notes = [
+            f"{table.origin} has totals in the rows {listing(map(str, table.places[list(rows)]))}. They are left out."
+        ]
+    return (
+        replace(table.take(np.delete(np.arange(len(table)), list(rows))), notes=(*table.notes, *notes))
+        if rows
+        else table
+    )
+
+
+def _question(table: Table, rows: Sequence[int], at_the_end: bool) -> InputError:
+    places = listing(map(str, table.places[list(rows)]))
+    cure = f"give --skip-footer {len(table) - rows[0]}" if at_the_end else "remove them from the file"
+    return InputError(
+        f"{table.origin}, row {places}: the label is that of a total, but the figures do not prove it. "
+        f"If these are no data, {cure}. If they are, give --skip-footer 0."
+    )
 
 
 def without_remarks(table: Table) -> Table:
@@ -32,84 +75,138 @@ def without_remarks(table: Table) -> Table:
     return replace(table.take(np.arange(end)), notes=(*table.notes, *notes))
 
 
-@dataclass
-class Earlier:
-    """What the other parts of a large file show about its last one."""
-
-    sums: dict[str, float] = field(default_factory=dict)
-    before: Table | None = None
-
-    def add(self, part: Table) -> None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            self.sums = {name: self.sums.get(name, 0) + np.nansum(c.numbers) for name, c in part.columns.items()}
-        self.before = part
-
-    def has(self, column: Column, row: int) -> bool:
-        return self.before is not None and bool(self.before[column.name].holding(column.cell(row)).any())
-
-
-def without_totals(table: Table, earlier: Earlier | None = None) -> Table:
-    """Leave out a row that sums up those above it, with the rows of figures and remarks around it.
-
-    A label alone may be an honest level, as in a total hip.
-    """
-    last = len(table) - 1
-    rows = range(max(len(table) - MOST_FIGURE_ROWS, 0), len(table))
-    labelled = {
-        row: [c for c in table.columns.values() if _is_label(c, row) and not (earlier and earlier.has(c, row))]
-        for row in rows
-    }
-    support: dict[int, int] = {}  # for each row at which the data may end, the cells below that bear it out
-    for end in rows:
-        below = [row for row in range(end + 1, len(table)) if not _is_remark(table, row)]
-        totals = [row for row in (end, *below) if labelled[row]]
-        if not totals:
-            support[end] = 0 if below else _agreeing(table, end, end, earlier, labelled=False)
-        elif any(all(_is_label(c, row, _FIGURE_LABEL) for row in (end, *below)) for c in labelled[totals[0]]):
-            if earlier:
-                place = table.place(totals[0])
-                raise InputError(f"{place} looks like a totals row, which a file this large must not have. Remove it.")
-            among_numbers = 2 <= end == last and any(column.kind != "text" for column in labelled[last])
-            support[end] = among_numbers + sum(_agreeing(table, end, row, None, labelled=True) for row in totals)
-    if any(support.values()):
-        end = max(support, key=support.__getitem__)
-        notes = (
-            f"{table.place(row)} is {'a totals row' if labelled[row] or row == last == end else 'below the table'} "
-            "and is left out."
-            for row in range(end, len(table))
-        )
-        return replace(table.take(np.arange(end)), notes=(*table.notes, *notes))
-    labels = labelled[last] if last >= 2 else []
-    doubts = [f"{table.place(last)} says '{c.cell(last)}' but sums nothing up, so it is kept as data." for c in labels]
-    return replace(table, notes=(*table.notes, *doubts))
-
-
 def _is_remark(table: Table, row: int) -> bool:
     filled = [column for column in table.columns.values() if not column.is_missing[row]]
     return len(filled) == 1 < len(table.columns) and bool(filled[0].is_word[row])
 
 
-def _is_label(column: Column, row: int, words: re.Pattern[str] = TOTAL_LABEL) -> bool:
-    """Whether the cell is such a word, and no other cell of the column is."""
-    is_such = column.is_word[row] and words.fullmatch(column.cell(row))
-    return bool(is_such and np.count_nonzero(column.holding(column.cell(row))) == 1)
+def _subtotal_rows(table: Table) -> list[int]:
+    """Those labelled `Subtotal`, or `North Total` where North is a value of that column. `Total hip` is a level."""
+    found = np.zeros(len(table), bool)
+    for column in table.columns.values():
+        if (labelled := column.matching(f"{_SUBTOTAL}|{_GROUP_AND_TOTAL}")).any():
+            labels = pc.unique(column.words.filter(labelled)).to_pylist()
+            for label in labels if len(labels) <= MAX_LEVELS else ():
+                parts = re.fullmatch(_GROUP_AND_TOTAL, label, re.IGNORECASE)
+                is_plain = parts is None or re.fullmatch(_SUBTOTAL, label, re.IGNORECASE)
+                rows = flags(pc.equal(column.words, label))
+                if is_plain or (parts and rows.sum() == 1 and column.holding(parts["after"] or parts["before"]).any()):
+                    found |= rows
+    return list(np.flatnonzero(found).tolist())
 
 
-def _agreeing(table: Table, end: int, row: int, earlier: Earlier | None, labelled: bool) -> int:
-    """The row's cells that hold the sum of the rows before `end` or, with a label, their mean. 0 if too few do."""
-    sums = earlier.sums if earlier else {}
-    numeric = {name: c.numbers for name, c in table.columns.items() if not c.problem and abs(c.numbers[row]) > 0}
-    found = 0
-    with np.errstate(invalid="ignore", over="ignore"):
-        for name, numbers in numeric.items():
-            above = numbers[:end]
-            value = numbers[row]
-            if sums or np.count_nonzero(np.abs(above) > 0) >= 2:
-                varies = labelled and np.nanmin(above) < np.nanmax(above)
-                is_mean = varies and _is_near(value, float(np.nanmean(above)), 1e-3)
-                found += bool(is_mean or _is_near(value, np.nansum(above) + sums.get(name, 0.0), 1e-5))
-    return found if labelled or (found >= max(2, len(numeric) / 2) and (end >= 5 or sums)) else 0
+def _without_subtotals(table: Table, asks: bool) -> Table:
+    """Each sums up the rows since the last one. A label that stands on many rows and proves nothing is a level."""
+    labelled = _subtotal_rows(table)
+    proved = _proved_subtotals(table, labelled)
+    doubtful = sorted(set(labelled) - set(proved))
+    if doubtful and (2 * len(proved) >= len(labelled) or _are_all_different(table, doubtful)) and asks:
+        raise _question(table, doubtful, at_the_end=doubtful == [len(table) - 1])
+    if not labelled:  # each group may end in a row that says just Total
+        for column in table.columns.values():
+            rows = np.flatnonzero(column.matching(rf"^{TOTAL}:?$")).tolist()
+            groups = rows[:-1] if rows[-2:] == [len(table) - 2, len(table) - 1] else rows
+            if len(groups) > 1 and 2 * len(groups) < len(table) and _proved_subtotals(table, groups, 1) == groups:
+                return _left_out(table, groups)
+    return _left_out(table, proved if 2 * len(proved) >= len(labelled) else [])
 
 
-def _is_near(value: float, expected: float, tolerance: float) -> bool:
-    return bool(abs(expected - value) <= tolerance * abs(expected) < np.inf)
+def _are_all_different(table: Table, rows: Sequence[int]) -> bool:
+    """As `North Total` and `South Total` are. Subtotal itself is also a level, of an operation."""
+    return any(column.matching(_GROUP_AND_TOTAL)[list(rows)].all() for column in table.columns.values())
+
+
+def _proved_subtotals(table: Table, rows: Sequence[int], most_failures: int = 20) -> list[int]:
+    proved = []
+    for tried, (previous, row) in enumerate(pairwise([-1, *rows])):
+        group = np.arange(previous + 1, row)
+        if cells_proving(table, row, group, figures_of("total")) or (len(group) == 1 and _repeats(table, row)):
+            proved.append(row)
+        elif tried + 1 - len(proved) >= most_failures:
+            break
+    return proved
+
+
+def _repeats(table: Table, row: int) -> bool:
+    """As the total of a group of one row does."""
+    pairs = np.array([column.numbers[row - 1 : row + 1] for column in table.columns.values()])
+    filled = pairs[~np.isnan(pairs[:, 1])]
+    return bool(len(filled) and (filled[:, 0] == filled[:, 1]).all())
+
+
+def _label_of(table: Table, row: int) -> str | None:
+    """A word such as Total, Mean or N, if no other cell of its column is that word."""
+    for column in table.columns.values():
+        is_such = column.is_word[row] and re.match(FIGURE_LABEL, column.cell(row), re.IGNORECASE)
+        if is_such and np.count_nonzero(column.holding(column.cell(row))) == 1:
+            return column.cell(row)
+    return None
+
+
+def _labelled_at_the_end(table: Table) -> dict[int, str]:
+    found = {}
+    for row in range(len(table) - 1, max(len(table) - 1 - MOST_FIGURE_ROWS, 1), -1):
+        if label := _label_of(table, row):
+            found[row] = label
+        elif not _is_remark(table, row):
+            break
+    return dict(sorted(found.items()))
+
+
+def _without_figures(table: Table) -> Table:
+    """A real row may be labelled N or Max. If it stands above a row of means, the means show that they include it."""
+    labels = _labelled_at_the_end(table)
+    for end in labels:
+        proofs = [cells_proving(table, row, np.arange(end), figures_of(labels[row])) for row in labels if row >= end]
+        if all(proofs) and (sum(proofs) > 1 or is_total_label(labels[end])):
+            return _left_out(table, range(end, len(table)))
+    if len(labels) > 1 or any(map(is_total_label, labels.values())):
+        raise _question(table, list(labels), at_the_end=True)
+    last = len(table) - 1
+    if not labels and last >= 5 and cells_proving(table, last, np.arange(last), [np.sum]) >= 2:
+        return _left_out(table, [last])
+    return table
+
+
+@dataclass
+class Earlier:
+    """What the earlier parts of a large file show about the next one. Only a last row of plain sums can be proved."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    before: Table | None = None
+
+    def without_footer(self, part: Table, following: Table | None, skip: int | None) -> Table:
+        if skip is not None:
+            beyond = len(following) if following else 0
+            return part.take(np.arange(max(len(part) - max(skip - beyond, 0), 0))) if skip > beyond else part
+        labelled = _subtotal_rows(part)
+        if labelled and (
+            _are_all_different(part, labelled) or 2 * len(_proved_subtotals(part, labelled)) >= len(labelled)
+        ):
+            raise _question(part, labelled, at_the_end=False)
+        part = part if following else self._without_totals(without_remarks(part))
+        with np.errstate(invalid="ignore", over="ignore"):
+            self.sums = {name: self.sums.get(name, 0) + np.nansum(c.numbers) for name, c in part.columns.items()}
+        self.before = part
+        return part
+
+    def _without_totals(self, part: Table) -> Table:
+        if self.before is None:
+            return _without_figures(part)
+        last = len(part) - 1
+        rows = range(max(last - MOST_FIGURE_ROWS, 0), last + 1)
+        labels = {row: label for row in rows if (label := _label_of(part, row)) and is_total_label(label)}
+        new = [
+            row
+            for row, label in labels.items()
+            if not any(c.holding(label).any() for c in self.before.columns.values())
+        ]
+        filled = {name: c.numbers for name, c in part.columns.items() if not c.problem and abs(c.numbers[last]) > 0}
+        sums = sum(
+            is_shown_as(self.sums.get(name, 0) + np.nansum(each[:last]), each[last]) for name, each in filled.items()
+        )
+        if sums >= max(2 - (new == [last]), len(filled) / 2) and new in ([], [last]):
+            return _left_out(part, [last])
+        if new:
+            raise _question(part, new, at_the_end=True)
+        return part

@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
+from silofit_client.tables.dates import DATE_ORDERS
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column, recodings
 from silofit_common.names import suggestion
@@ -27,6 +28,9 @@ class ReadOptions:
     not_missing: tuple[str, ...] = ()
     header_row: int | None = None
     skip_rows: int | None = None
+    skip_footer: int | None = None
+    date_order: str | None = None
+    first_year: int | None = None
     row_names: bool = False
     rename: tuple[str, ...] = ()
     recode: tuple[str, ...] = ()
@@ -47,6 +51,12 @@ class ReadOptions:
             raise InputError("--header-row takes a row number from 1 to 100.")
         if not 0 <= (self.skip_rows or 0) <= 50:
             raise InputError("--skip-rows takes a number from 0 to 50.")
+        if (self.skip_footer or 0) < 0:
+            raise InputError("--skip-footer takes a number of rows.")
+        if self.date_order not in (None, *DATE_ORDERS):
+            raise InputError("--date-order takes dmy, mdy or ymd.")
+        if self.first_year is not None and not 1000 <= self.first_year <= 9000:
+            raise InputError("--first-year takes a year of four digits, such as 1930.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

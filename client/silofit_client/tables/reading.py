@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from silofit_client.tables.cures import cleaned, cured
 from silofit_client.tables.database import Database
-from silofit_client.tables.footer import Earlier, without_remarks, without_totals
+from silofit_client.tables.footer import Earlier, without_footer
 from silofit_client.tables.options import MISSING_MARKERS, PARQUET_ENDINGS, ReadOptions
 from silofit_client.tables.table import Table
 from silofit_common.design.selection import Cleaning
@@ -29,7 +29,7 @@ READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".gz"), "delimited:read_delimited"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook:read_workbook"),
     **dict.fromkeys(PARQUET_ENDINGS, "typed:read_parquet"),
-    **dict.fromkeys((".sav", ".zsav", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
+    **dict.fromkeys((".sav", ".zsav", ".por", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
     ".silofit-table": "typed:read_arrow",
 }
 FOLDER_READER = "batches:read_folder"
@@ -141,8 +141,7 @@ class Source:
                 ahead: Iterator[Any] = chain(delimited_batches(path, self.options, is_verbatim), [None])
                 earlier = Earlier()
                 for (table, stored), following in pairwise(ahead):
-                    table = table if following else without_totals(without_remarks(table), earlier)
-                    earlier.add(table)
+                    table = earlier.without_footer(table, following and following[0], self.options.skip_footer)
                     if len(table):
                         yield cured(table, self.options), [each[: len(table)] for each in stored]
                 return
@@ -180,7 +179,7 @@ def _read_file(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bo
     read: Callable[..., Table] = resolve_name(f"{__package__}.{(reader := _reader_of(path))}")
     with _damage_named(path, options):
         table = read(path, options, is_verbatim)
-    return without_totals(without_remarks(table)) if reader.startswith(_TYPED_BY_HAND) else table
+    return without_footer(table, options.skip_footer) if reader.startswith(_TYPED_BY_HAND) else table
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silofit_client.tables.column import LONG, Column, blank_out, by_text, flags, floats
+from silofit_client.tables.spellings import distinct_spellings, spelled_twice
 from silofit_common.arrays import Flags
 
 _SPACES = " '’\u00a0\u202f"
@@ -90,7 +91,12 @@ class Spelled:
         numbers = np.full(len(self.cells), np.nan)
         is_number = self.fits[mark].copy()
         digits = pc.replace_substring_regex(fitting := self.cells.filter(is_number), rf"[^-−\deE{mark}]", "")
-        numbers[is_number] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
+        plain = pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-")
+        numbers[is_number] = floats(plain)
+        spellings = distinct_spellings(plain)
+        spelled = None
+        if spelled_twice(spellings or ()):
+            spelled = plain.take(pa.array(np.cumsum(is_number) - 1, mask=~is_number))
         named = by_text(self.cells, lambda texts: pc.index_in(pc.utf8_lower(texts), pa.array(list(_NAMED))))
         is_named = flags(named.is_valid()) & ~flags(pc.equal(self.cells, "INF"))  # in capitals, it is a level's code
         numbers[is_named] = np.array(list(_NAMED.values()))[named.filter(is_named).to_numpy()]
@@ -99,7 +105,8 @@ class Spelled:
         if is_long.any():
             digits = blank_out(self.cells, ~(is_long & flags(pc.utf8_is_decimal(self.cells))))
         used = mark if pc.match_substring_regex(fitting, "[.,]").true_count else None
-        return Column(self.name, numbers, blank_out(self.cells, is_number | is_named), digits=digits, mark=used)
+        words = blank_out(self.cells, is_number | is_named)
+        return Column(self.name, numbers, words, digits=digits, mark=used, spellings=spellings, spelled=spelled)
 
 
 def marks_shown(columns: Iterable[Spelled], seen_point: bool) -> set[str]:

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from silofit_client.tables.column import flags
-from silofit_client.tables.footer import TOTAL_LABEL
 from silofit_client.tables.layout import Layout, open_bytes, too_long
+from silofit_client.tables.proofs import is_total_label
 from silofit_client.tables.spelling import trimmed
 from silofit_common.arrays import Ints
 from silofit_common.errors import InputError
@@ -96,7 +96,7 @@ def _note_misfit(layout: Layout, row: Any, place: int, remarks: list[tuple[int, 
         return
     remarks.append((place, row.actual_columns))
     is_remark = row.actual_columns == 1 and any(map(str.isalpha, row.text))
-    is_total = TOTAL_LABEL.fullmatch(row.text.partition(layout.separator)[0].strip(' "'))
+    is_total = is_total_label(row.text.partition(layout.separator)[0].strip(' "'))
     if not (is_remark or is_total):
         raise _ragged(layout, *remarks[0])
 

@@ -1,6 +1,7 @@
 """A table, and the rules that hold whatever file it came from."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silofit_client.tables.column import Column
+from silofit_client.tables.dates import Calendar
+from silofit_client.tables.spellings import PADDED
 from silofit_common.arrays import Flags, Ints
 from silofit_common.errors import InputError
 from silofit_common.names import key, spell, suggestion
 
 GUESSED_ENCODING = "is not UTF-8 and is read as Windows-1252. If its names look wrong, give --encoding."
 VALUE_LABELS = b"silofit value labels"  # in a field's metadata. Its cells are then the codes
+
+LEVEL_ORDER = b"silofit level order"
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ def _metadata(column: Column) -> dict[bytes, str]:
         codes, firsts = np.unique(column.coded[rows], return_index=True)
         read = dict(zip(codes.tolist(), map(column.cell, rows[firsts]), strict=True))
         about[VALUE_LABELS] = json.dumps(list({**column.value_labels, **read}.items()))
+    elif column.value_labels and column.kind == "number":
+        about[VALUE_LABELS] = json.dumps(list(column.value_labels.items()))
+    if column.order:
+        about[LEVEL_ORDER] = json.dumps(column.order)
     return about
 
 
@@ -85,6 +94,10 @@ def _to_arrow(column: Column) -> Any:
         return pa.nulls(len(column.numbers), pa.list_(pa.null()))
     if column.coded is not None:
         return pa.array(column.coded, mask=column.is_missing)
+    if column.calendar != Calendar() and column.kind == "date":
+        column = replace(column, words=column.calendar.in_iso(column.words))
+    if column.spelled is not None or any(re.match(PADDED, each) for each in column.spellings or ()):
+        column = column.as_codes()
     if column.is_word.any() or column.digits is not None:
         spelled = (None if np.isnan(number) else spell(number) for number in column.numbers.tolist())
         texts = (each for each in (column.words, column.digits) if each is not None)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ import pyarrow.parquet
 from silofit_client.tables.cells import Stored, interpret
 from silofit_client.tables.column import LONG, Column, blank_out, floats
 from silofit_client.tables.header import column_name
+from silofit_client.tables.labels import labelled
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.sizes import check_cells, check_expansion
-from silofit_client.tables.table import VALUE_LABELS, Table, assemble
+from silofit_client.tables.table import LEVEL_ORDER, VALUE_LABELS, Table, assemble
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_CELL_BYTES, MAX_COLUMNS, MAX_LABEL_CHARS
+from silofit_common.limits import MAX_CELL_BYTES, MAX_COLUMNS, MAX_LABEL_CHARS, MAX_LEVELS
+from silofit_common.names import spell, tidy
 
 IN_DAYS = "it holds durations, which are read as days"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -32,14 +35,17 @@ def check_parquet(path: Path, metadata: Any) -> None:
     check_expansion(path, sum(group.total_byte_size for group in groups) - 8 * metadata.num_rows * len(schema))
 
 
-def pandas_categories(schema: Any) -> set[str]:
-    columns = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("columns", [])
+def marked_factors(schema: Any) -> set[str]:
+    about = schema.metadata or {}
+    if b"r" in about:
+        return {field.name for field in schema if pa.types.is_dictionary(field.type)}
+    columns = json.loads(about.get(b"pandas", "{}")).get("columns", [])
     return {each.get("field_name") for each in columns if each.get("pandas_type") == "categorical"}
 
 
 def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
     check_parquet(path, metadata := pyarrow.parquet.read_metadata(path))
-    categories = pandas_categories(schema := metadata.schema.to_arrow_schema())
+    categories = marked_factors(schema := metadata.schema.to_arrow_schema())
     texts = [field.name for field in schema if _is_text(field.type) and not is_verbatim(field.name)]
 
     def stored(file: Any, field: Any) -> Stored:
@@ -49,6 +55,8 @@ def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> T
         if pa.types.is_dictionary(array.type) and _is_text(array.type.value_type):  # measured before it is expanded
             sizes = (pc.binary_length(chunk.dictionary).take(chunk.indices).sum().as_py() for chunk in array.chunks)
             check_expansion(path, sum(filter(None, sizes)) - 64 * len(array))
+        if field.name in categories and pa.types.is_dictionary(field.type):
+            array = as_factor(array)
         is_category = field.name in categories or pa.types.is_dictionary(field.type)
         return stored_array(field.name, array, is_category, is_verbatim)
 
@@ -68,12 +76,11 @@ def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVer
     def stored(field: Any, array: Any) -> Stored:
         about = field.metadata or {}
         plain = stored_array(field.name, array, pa.types.is_dictionary(field.type), is_verbatim, about.get(b"label"))
+        if LEVEL_ORDER in about:
+            plain = replace(plain, traits=plain.traits | {"order": tuple(json.loads(about[LEVEL_ORDER]))})
         if VALUE_LABELS not in about or plain.numbers is None:
             return plain
-        labels = dict(json.loads(about[VALUE_LABELS]))
-        texts = [labels.get(code) for code in array.to_pylist()]
-        traits = plain.traits | {"coded": plain.numbers, "value_labels": labels}
-        return Stored(name=plain.name, texts=pa.array(texts, pa.string()), traits=traits)
+        return labelled(plain, array.to_pylist(), dict(json.loads(about[VALUE_LABELS])), options)
 
     return _table(origin, map(stored, table.schema, table.columns), len(table), options)
 
@@ -94,7 +101,8 @@ def as_arrow(frame: Any, origin: str) -> Any:
 
 def _to_arrow(cells: Any) -> Any:
     try:
-        return cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
+        array = cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
+        return as_factor(array) if str(getattr(cells, "dtype", "")) == "category" else array
     except (pa.ArrowException, OverflowError):  # such as numbers and text in one column
         return pa.array([None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell) for cell in cells])
 
@@ -119,11 +127,11 @@ def stored_array(
     array = pa.chunked_array([array]) if isinstance(array, pa.Array) else array
     traits: dict[str, Any] = {"typed_category": is_category, "label": label and label.decode()}
     if pa.types.is_dictionary(array.type):
+        traits["order"] = _stored_order(array) if is_category else ()
         array = pa.chunked_array([each.dictionary.take(each.indices) for each in array.chunks], array.type.value_type)
     array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    if isinstance(array.type, pa.OpaqueType):  # as PostgreSQL's NUMERIC comes: in text
-        array = array.storage
-        traits["remarks"] = ()
+    if isinstance(array.type, pa.UuidType):
+        array = pa.array([each and str(each) for each in array.to_pylist()], pa.string())
     kind = array.type
     if pa.types.is_duration(kind):
         days = floats(array.cast(pa.int64())) / (86400 * _TICKS_PER_SECOND[kind.unit])
@@ -149,6 +157,35 @@ def stored_array(
         return Stored(name=name, numbers=np.zeros(len(texts)), traits={"problem": problem})
     traits["typed_category"] &= not pa.types.is_temporal(kind)
     return Stored(name=name, texts=texts, verbatim=is_verbatim(name), traits=traits)
+
+
+def _stored_order(array: Any) -> tuple[str, ...]:
+    """The order of a factor's levels. A dictionary that only saves space lists them as they appear."""
+    if array.type.ordered:  # the fullest list of levels leads
+        array = pa.chunked_array(sorted(array.chunks, key=lambda each: -len(each.dictionary)), array.type)
+    if not array.num_chunks or len((array := array.unify_dictionaries()).chunk(0).dictionary) > MAX_LEVELS:
+        return ()
+    dictionary = array.chunk(0).dictionary
+    levels = (_interval_texts(dictionary) if _is_interval(dictionary.type) else dictionary).drop_null().to_pylist()
+    appearing = pc.unique(pa.chunked_array([each.indices for each in array.chunks]).drop_null()).to_pylist()
+    if not array.type.ordered and (appearing == list(range(len(levels))) or _is_sorted(dictionary)):
+        return ()
+    return tuple(spell(level) if isinstance(level, int | float) else tidy(str(level)) for level in levels)
+
+
+def _is_sorted(dictionary: Any) -> bool:
+    """As the levels of a factor are if nobody chose their order."""
+    return not _is_interval(dictionary.type) and bool(dictionary.equals(dictionary.take(pc.sort_indices(dictionary))))
+
+
+def as_factor(array: Any) -> Any:
+    """A column that pandas or R marks as a category. The order of its levels counts, unless it is just sorted."""
+    if not pa.types.is_dictionary(array.type):
+        return pc.dictionary_encode(array)
+    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    if array.type.ordered or all(_is_sorted(each.dictionary) for each in chunks):
+        return array
+    return pa.chunked_array([pa.DictionaryArray.from_arrays(c.indices, c.dictionary, ordered=True) for c in chunks])
 
 
 def _unusable(name: str, rows: int, kind: Any) -> Stored:

@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 
 from silofit_common.design.outcome import SentOutcome
 from silofit_common.fields import IdMatching, Label, Recodings
-from silofit_common.formula.tree import Expr
+from silofit_common.formula.roles import Reading, readings
+from silofit_common.formula.tree import Expr, column_named
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Packet
 
@@ -25,6 +26,7 @@ class Cleaning(Packet):
     na: tuple[Label, ...] = ()
     recode: Recodings = ()
     keep_case: tuple[Label, ...] = ()
+    codes: tuple[Label, ...] = ()  # the columns whose numbers are levels as they are spelled
 
     @classmethod
     def of(cls, options: Iterable[tuple[str, Any]]) -> Self:
@@ -40,6 +42,7 @@ class Public(Packet):
 
     bounds: dict[Label, tuple[float, float]] = {}
     levels: dict[Label, Levels] = {}
+    dates: tuple[Label, ...] = ()  # their bounds are in days
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -105,6 +108,20 @@ class Selection(Packet):
         columns += self.where.columns if self.where else []
         columns += [column for _, tree in self.needed for column in tree.columns]
         return list(dict.fromkeys(columns))
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """What is done with each column of the table. Ids are only told apart, and are not among them."""
+        outcome = self.outcome.columns if self.outcome else ()
+        found: list[Reading] = []
+        for name in filter(None, (*self.features, *outcome, OFFSET if self.has_offset else None, self.row_weights)):
+            tree = self.trees.get(name) or column_named(name)
+            found += readings(tree, "category" if name in self.categorical else "number")
+        found += readings(self.where) if self.where else ()
+        found += [
+            each for _, tree in self.needed for each in readings(tree, "gaps" if tree.op == "column" else "number")
+        ]
+        return list(dict.fromkeys(found))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -4,14 +4,30 @@ from itertools import pairwise
 
 from pydantic import ValidationError
 
+from silofit_common.days import iso_day
 from silofit_common.formula.syntax import COMPARISONS, Node, check_length, parse
-from silofit_common.formula.tree import FUNCTIONS, INFINITY, MAX_NODES, Expr, applied, column_named, constant
+from silofit_common.formula.tree import FUNCTIONS, INFINITY, MAX_NODES, OF_A_DATE, Expr, applied, column_named, constant
 from silofit_common.names import listing, spell, suggestion, tidy
 
 _CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0, "Inf": INFINITY}
 FACTORS = ("factor", "C", "as.factor")
 WHOLE_TERMS = ("scale", "poly", "bs", "ns", "relevel", "offset")
-_KNOWN = (*FUNCTIONS, "pmin", "pmax", "is.na", "ifelse", "cut", "I", *FACTORS, *WHOLE_TERMS)
+_KNOWN = (
+    *FUNCTIONS,
+    "pmin",
+    "pmax",
+    "is.na",
+    "ifelse",
+    "cut",
+    "I",
+    *OF_A_DATE,
+    "difftime",
+    "as.numeric",
+    *FACTORS,
+    *WHOLE_TERMS,
+)
+
+_DAYS_IN = {"secs": 1 / 86400, "mins": 1 / 1440, "hours": 1 / 24, "days": 1.0, "weeks": 7.0}
 
 
 def parse_condition(text: str) -> Expr:
@@ -97,11 +113,27 @@ def _chain(node: Node) -> Expr:
         return Expr(op="%in%", args=(tree_of(node.args[0]),), labels=labels_in(node.args[1]))
     if node.value in ("==", "!="):
         return _equal(*node.args) if node.value == "==" else applied("!", _equal(*node.args))
-    tree = tree_of(node.args[0])
+    if node.value in COMPARISONS:
+        return _ordered(node.value, *map(_operand, node.args))
+    tree = _operand(node.args[0])
     for mark, each in zip(node.marks[1:], node.args[1:], strict=True):
         op = mark.replace("||", "|")
-        tree = applied(op, *(tree.args if tree.op == op and op in "+*&|" else [tree]), tree_of(each))
+        tree = applied(op, *(tree.args if tree.op == op and op in "+*&|" else [tree]), _operand(each))
     return tree
+
+
+def _operand(node: Node) -> Expr:
+    """Where only a number can stand, text that spells a day is a date."""
+    value = literal(node)
+    day = iso_day(value) if isinstance(value, str) else None
+    return tree_of(node) if day is None else Expr(op="date", numbers=(day,))
+
+
+def _ordered(op: str, left: Expr, right: Expr) -> Expr:
+    """A column is compared with a date by its calendar day, whatever its time of day."""
+    if "date" in (left.op, right.op):
+        left, right = (applied("as.Date", each) if each.op == "column" else each for each in (left, right))
+    return applied(op, left, right)
 
 
 def _equal(left: Node, right: Node) -> Expr:
@@ -109,8 +141,8 @@ def _equal(left: Node, right: Node) -> Expr:
         left, right = right, left
     if any((each.kind, each.value) == ("name", "NA") for each in (left, right)):
         raise left.error("nothing equals NA. Write is.na(x), or !is.na(x).")
-    if (value := literal(right)) is None:
-        return applied("==", tree_of(left), tree_of(right))
+    if (value := literal(right)) is None or (left.bare.kind == "call" and _operand(right).op == "date"):
+        return _ordered("==", _operand(left), _operand(right))
     # A file may spell TRUE as a word or as 1.
     spelled = (right.bare.value,) * (right.bare.kind == "name" and value in (0, 1))
     spelled += {"TRUE": ("1",), "FALSE": ("0",)}.get(str(value).upper(), ())
@@ -121,24 +153,45 @@ def _call(node: Node) -> Expr:
     name = node.value
     if name == "log" and "base" in (given := node.arguments("x", "base")):
         return applied("/", applied(name, tree_of(given["x"])), applied(name, tree_of(given["base"])))
-    if name in (*FUNCTIONS, "is.na", "I"):
+    if name in OF_A_DATE:
+        inner = _operand(node.arguments("x")["x"])
+        return inner if (name, inner.op) == ("as.Date", "date") else applied(name, inner)
+    if name == "difftime":
+        return _difference(node.arguments("time1", "time2", "units", needed=2))
+    if name in (*FUNCTIONS, "is.na", "as.numeric", "I"):
         inner = tree_of(node.arguments("x")["x"])
         return inner if name == "I" else applied(name, inner)
     if name in ("pmin", "pmax", "ifelse"):
         names = ("test", "yes", "no") if name == "ifelse" else ("x", "y")
         given = node.arguments(*names, needed=len(names))
-        return applied(name, *(tree_of(given[each]) for each in names))
+        return applied(name, *((tree_of if name == "ifelse" else _operand)(given[each]) for each in names))
     if name in FACTORS:
-        given = node.arguments("x", "levels")
-        levels = labels_in(given["levels"]) if "levels" in given else ()
-        return Expr(op="factor", args=(tree_of(given["x"]),), labels=levels)
+        return _factor(node.arguments("x", "levels", "labels"))
     if name == "cut":
         return _cut(node.arguments("x", "breaks", "labels", "include.lowest", "right", needed=2))
+    if name == "cbind":
+        raise node.error("cbind(hits, misses) can only be the outcome of --family binomial.")
     if name in WHOLE_TERMS:
         raise node.error(f"{name}() must be a whole term of a formula, and not part of an expression.")
     raise node.error(
-        f"there is no function '{name[:50]}'.{suggestion(name[:50], _KNOWN)} There are {listing(_KNOWN, 30)}."
+        f"there is no function '{name[:50]}'.{suggestion(name[:50], _KNOWN)} There are {listing(_KNOWN, 40)}."
     )
+
+
+def _difference(given: dict[str, Node]) -> Expr:
+    days = applied("-", _operand(given["time1"]), _operand(given["time2"]))
+    unit = str(literal(given["units"])) if "units" in given else "days"
+    if unit not in _DAYS_IN:
+        raise given["units"].error(f"the units are {listing(_DAYS_IN)}. For years, divide the days by 365.25.")
+    return days if unit == "days" else applied("/", days, constant(_DAYS_IN[unit]))
+
+
+def _factor(given: dict[str, Node]) -> Expr:
+    if "levels" in given and given["levels"].calls("Treatment"):
+        raise given["levels"].error('to choose the reference level, write relevel(x, "low"), or give --reference.')
+    levels = labels_in(given["levels"]) if "levels" in given else ()
+    factor = Expr(op="factor", args=(tree_of(given["x"]),), labels=levels)
+    return Expr(op="relabel", args=(factor,), labels=labels_in(given["labels"])) if "labels" in given else factor
 
 
 def _cut(given: dict[str, Node]) -> Expr:

@@ -29,6 +29,7 @@ class Formula:
     random: "Formula | None" = None  # the left side of (1 + x | site)
     group: str = ""  # and its right side
     text: str = ""
+    trials: Expr | None = None  # of cbind(hits, misses), whose response is the share of hits
 
     def with_dot(self, columns: Iterable[str]) -> "Formula":
         """The formula with its dot standing for these columns."""
@@ -144,6 +145,17 @@ class _Expander:
         return tuple(tuple(sorted(term, key=place.__getitem__)) for term in sorted(total.terms, key=len))
 
 
+def _counted_outcome(node: Node) -> tuple[Variable, Expr]:
+    """The share of hits, and the trials that it is a share of."""
+    given = node.arguments("hits", "misses", needed=2)
+    hits, misses = tree_of(given["hits"]), tree_of(given["misses"])
+    try:
+        trials = applied("+", hits, misses)
+        return Variable(node.typed, node.typed, applied("/", hits, trials)), trials
+    except ValidationError:
+        raise node.error("cbind() takes two counts.") from None
+
+
 @lru_cache(maxsize=64)
 def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     """`dot` holds the columns that a dot stands for."""
@@ -152,7 +164,8 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     if node.kind != "chain" or node.marks != ("", "~"):
         raise node.error("a formula has an outcome, one ~ and terms, such as cost ~ age + sex.")
     left, right = node.args
-    response = expander.variable(variable_of(left))
+    outcome, trials = _counted_outcome(left) if left.calls("cbind") else (variable_of(left), None)
+    response = expander.variable(outcome)
     if response.shape or left.bare.marks[1:2] == ("+",):
         raise left.error("the outcome is one column or expression. Write a sum as I(a + b).")
     fixed = expander.expand(right, on_top=True)
@@ -173,7 +186,7 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     columns = tuple(expander.spellings.values())
     terms = expander.ordered(fixed)
     intercept = fixed.intercept is not False
-    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group, text)
+    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group, text, trials)
 
 
 def formula_text(target: str, features: Sequence[str] | None) -> str:

@@ -77,6 +77,8 @@ class Node:
 class _Parser:
     def __init__(self, source: Text) -> None:
         self.source = source
+        # Hindi and Thai write vowels as marks, which Python's \w does not match. For finding tokens they are letters.
+        self._with_plain_letters = "".join("a" if unicodedata.category(c)[0] == "M" else c for c in source.whole)
         self.start = 0
         self.end = 0
         self.kind = ""
@@ -88,17 +90,18 @@ class _Parser:
         left = Node(self.kind, self.value, self.source, self.start, self.end)
         text = self.source.whole
         self.start = space.end() if (space := _SPACE.match(text, self.end)) else self.end
-        if not (token := _TOKEN.match(text, self.start)):
+        if not (token := _TOKEN.match(self._with_plain_letters, self.start)):
             problem = "this quote is not closed." if text[self.start] in "\"'`" else None
             raise self.source.error(self.start, problem or "this is not allowed. Put an unusual name in `backticks`.")
         self.kind = str(token.lastgroup)
         self.end = token.end()
+        typed = text[self.start : self.end]
         if self.kind == "quoted":
-            self.value = token[0][1:-1].replace("``", "`")
+            self.value = typed[1:-1].replace("``", "`")
         elif self.kind == "text":
-            self.value = token[0][1:-1]
+            self.value = typed[1:-1]
         else:
-            self.value = _SAME.get(token[0], token[0])
+            self.value = _SAME.get(typed, typed)
         return left
 
     @property

@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from silofit_common.days import iso_text
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.maths.piecewise import Piecewise
@@ -19,6 +20,8 @@ MAX_HEIGHT = 40
 INFINITY = 1e308  # JSON has none
 Kind = Literal["number", "truth", "text", "column"]  # a column is whichever its cells are
 FUNCTIONS = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
+
+OF_A_DATE = ("as.Date", "year", "month")
 # For each operation: the fewest and the most operands, and what it gives. None is what its operands give.
 _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "column": (0, 0, "column"),
@@ -28,6 +31,8 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     **dict.fromkeys((*FUNCTIONS, "negative"), (1, 1, "number")),
     # Users cannot write these two. They come from a fitted model: its probit link, and its splines and polynomials.
     **dict.fromkeys(("pnorm", "piecewise"), (1, 1, "number")),
+    "date": (0, 0, "number"),  # in days, as all dates are. `dates.py` checks what is done with them
+    **dict.fromkeys((*OF_A_DATE, "as.numeric"), (1, 1, "number")),
     **dict.fromkeys(("-", "/", "^", "pmin", "pmax"), (2, 2, "number")),
     **dict.fromkeys(("+", "*"), (2, MAX_NODES, "number")),
     **dict.fromkeys(("<", "<=", ">", ">=", "=="), (2, 2, "truth")),
@@ -37,9 +42,10 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "ifelse": (3, 3, None),
     "cut": (1, 1, "text"),
     "factor": (1, 1, "text"),
+    "relabel": (1, 1, "text"),  # its labels are new names for those of the factor in it
     "event": (1, 1, "number"),  # 1 for its label. Until that is agreed, for any level but the site's first
 }
-_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "event")
+_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", "event")
 _CLOSED = ("(]", "[]", "[)", "[)]")  # which ends of its intervals `cut` includes; the longer forms close the last gap
 
 
@@ -76,6 +82,8 @@ class Expr(Packet):
     def __str__(self) -> str:
         """In R's manner, for a site's own records. It is never parsed."""
         parts = [*map(str, self.args), *map(spell, self.numbers), *map(json.dumps, self.labels)]
+        if self.op == "date":
+            return json.dumps(iso_text(self.numbers[0]))
         if not self.args:
             return {"column": self.text, "text": json.dumps(self.text), "NA": "NA"}.get(self.op) or "".join(parts)
         if self.op in ("is", "%in%"):
@@ -91,9 +99,13 @@ class Expr(Packet):
             raise ValueError(f"an expression may have {MAX_NODES:,} parts, nested {MAX_HEIGHT} deep")
         numeric = () if self.op in _TAKES_TEXT else self.args[:1] if self.op == "ifelse" else self.args
         if any(each.kind == "text" for each in numeric):
-            raise ValueError("text can only be compared with ==, != or %in%")
-        if self.op == "number" and len(self.numbers) != 1:
+            raise ValueError('text can only be compared with ==, != or %in%. A date is written as "2020-03-01"')
+        if self.op in ("number", "date") and len(self.numbers) != 1:
             raise ValueError("a number has no value")
+        if self.op == "date" and not abs(self.numbers[0]) < 1e7:
+            raise ValueError("a date is out of range")
+        if self.op == "relabel" and not (self.args[0].op == "factor" and len(self.args[0].labels) == len(self.labels)):
+            raise ValueError("factor() needs levels, and one label for each")
         if self.op == "piecewise":
             Piecewise.unpacked(self.numbers)
         if self.op == "cut" and not (

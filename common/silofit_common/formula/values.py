@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from silofit_common.arrays import Floats, Ints
-from silofit_common.formula.tree import FUNCTIONS, Expr
+from silofit_common.days import iso_day, months_of, years_of
+from silofit_common.formula.tree import FUNCTIONS, OF_A_DATE, Expr
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.maths.normal import normal_cdf
 from silofit_common.maths.piecewise import Piecewise
-from silofit_common.names import as_number, level_key, spell
+from silofit_common.names import as_number, find_level, level_key, spell
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Coded:
     labels: Sequence[str]
 
     def among(self, wanted: Sequence[str]) -> Floats:
-        keys = set(map(level_key, wanted))
+        keys = {level_key(find_level(each, self.labels) or each) for each in wanted}
         return np.array([*(level_key(label) in keys for label in self.labels), np.nan])[self.codes]
 
 
@@ -32,6 +33,9 @@ class Inputs(Protocol):
 
     def numbers(self, column: str) -> Floats: ...
 
+    def days(self, column: str) -> Floats:
+        """Of a column that must hold dates."""
+
     def coded(self, column: str) -> Coded: ...
 
     def among(self, column: str, values: Sequence[str]) -> Floats:
@@ -41,6 +45,10 @@ class Inputs(Protocol):
 _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*FUNCTIONS, "negative")},
     "pnorm": normal_cdf,
+    "as.numeric": np.positive,
+    "as.Date": np.floor,
+    "year": years_of,
+    "month": months_of,
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
@@ -68,7 +76,8 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     if op in ("is", "%in%", "is.na", "event"):
         found = among(args[0], tree.labels, inputs)
         return 1.0 * np.isnan(found) if op == "is.na" else np.nan_to_num(found) if op == "%in%" else found
-    values = [numbers_of(each, inputs) for each in args]
+    reads_dates = op in OF_A_DATE and args[0].op == "column"
+    values = [inputs.days(args[0].text)] if reads_dates else [numbers_of(each, inputs) for each in args]
     if op == "piecewise":
         return Piecewise.unpacked(tree.numbers).at(values[0])
     if op == "ifelse":
@@ -90,7 +99,7 @@ def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:
     if tree.kind == "text":
         return coded_of(tree, inputs, np.inf).among(labels)
     values = numbers_of(tree, inputs)
-    wanted = [as_number(label) for label in labels]
+    wanted = [iso_day(label) if as_number(label) is None else as_number(label) for label in labels]
     return np.where(np.isnan(values), np.nan, np.isin(values, [each for each in wanted if each is not None]))
 
 
@@ -109,6 +118,12 @@ def coded_of(tree: Expr, inputs: Inputs, most: float = MAX_LEVELS) -> Coded:
             if tree.labels
             else inner
         )
+    if op == "relabel":
+        codes = np.full(len(inputs), -1)
+        names = list(dict.fromkeys(tree.labels))  # levels with one label merge, as in R
+        for level, label in zip(args[0].labels, tree.labels, strict=True):
+            codes[among(args[0].args[0], [level], inputs) == 1] = names.index(label)
+        return Coded(codes, names)
     if op == "cut":
         return _cut(tree, numbers_of(args[0], inputs))
     if tree.kind == "text":

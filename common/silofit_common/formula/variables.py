@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from silofit_common.formula.expressions import labels_in, numbers_in, switch, tree_of, whole_number
+from silofit_common.formula.expressions import labels_in, literal, numbers_in, switch, tree_of, whole_number
 from silofit_common.formula.syntax import Node
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS
@@ -36,6 +36,7 @@ class Variable:
     tree: Expr
     is_factor: bool = False  # a plain column that is not marked may still hold text
     reference: str | None = None
+    reference_place: int | None = None  # among the levels, from 1, as in relevel(x, 2)
     shape: Shape | None = None
     scale: tuple[bool, bool] | None = None  # whether to centre, and whether to divide
 
@@ -46,7 +47,7 @@ class Variable:
     @property
     def order(self) -> tuple[str, ...]:
         """Of its levels, where that is not the sorted order."""
-        return self.tree.labels if self.tree.op in ("cut", "factor") else ()
+        return self.tree.labels if self.tree.op in ("cut", "factor", "relabel") else ()
 
 
 def variable_named(column: str) -> Variable:
@@ -61,7 +62,10 @@ def variable_of(node: Node) -> Variable:
         given = node.arguments("x", "ref", needed=2)
         if (inner := variable_of(given["x"])).shape or inner.scale:
             raise node.error("relevel() takes a category.")
-        return replace(inner, is_factor=True, reference=labels_in(given["ref"])[0])
+        if isinstance(literal(given["ref"]), float) and given["ref"].bare.kind == "number":
+            place = whole_number(given["ref"], 0, 10**9)
+            return replace(inner, is_factor=True, reference=None, reference_place=place)
+        return replace(inner, is_factor=True, reference=labels_in(given["ref"])[0], reference_place=None)
     if node.calls("scale"):
         given = node.arguments("x", "center", "scale")
         how = switch(given.get("center"), True), switch(given.get("scale"), True)

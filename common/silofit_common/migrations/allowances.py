@@ -10,9 +10,11 @@ from typing import Any
 
 from silofit_common.fields import by_column, declared_levels, ranges, recodings
 from silofit_common.formula.expressions import parse_condition
-from silofit_common.formula.formula import parse_formula
-from silofit_common.names import key
-from silofit_common.spec.meaning import STAND_INS_FOR_A_DOT, formula_meaning, tree_meaning
+from silofit_common.formula.formula import Formula, parse_formula
+from silofit_common.formula.tree import Expr
+from silofit_common.formula.variables import Variable
+from silofit_common.names import key, plain_level, tidy
+from silofit_common.spec.meaning import STAND_INS_FOR_A_DOT
 from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import Options
 from silofit_common.spec.strategies import EXACT
@@ -48,10 +50,10 @@ def _digest(options: Options) -> str:
         given[name] = sorted((column, sorted(values)) for column, values in by_column(getattr(options, name)).items())
     likelihood = likelihood_of(options)
     given |= {
-        "formula": formula_meaning(parse_formula(options.formula, STAND_INS_FOR_A_DOT) if options.formula else None),
-        "where": tree_meaning(parse_condition(options.where) if options.where else None),
+        "formula": _formula(parse_formula(options.formula, STAND_INS_FOR_A_DOT) if options.formula else None),
+        "where": _tree(parse_condition(options.where) if options.where else None),
         "complete": sorted(
-            {json.dumps(formula_meaning(parse_formula(text, STAND_INS_FOR_A_DOT))) for text in options.complete}
+            {json.dumps(_formula(parse_formula(text, STAND_INS_FOR_A_DOT))) for text in options.complete}
         ),
         "recode": recodings(options.recode),
         "init": options.init and options.init == "random",
@@ -64,3 +66,29 @@ def _digest(options: Options) -> str:
         strategy = given.get("strategy", _DEFAULTS["strategy"])
         given |= {"target": None, "strategy": strategy == EXACT or bool(options.describe) or strategy}
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
+
+
+def _tree(tree: Expr | None) -> str:
+    if tree is None:
+        return ""
+    parts = [_tree(each) for each in tree.args]
+    labels = [tidy(plain_level(each)) for each in tree.labels]
+    text = key(tree.text) if tree.op == "column" else tree.text
+    if tree.op in ("+", "*", "&", "|", "is", "%in%"):
+        parts = sorted(parts)
+        labels = sorted(labels)
+    return f"{tree.op}{json.dumps([text, tree.numbers, labels])}({','.join(parts)})"
+
+
+def _variable(each: Variable) -> str:
+    reference = each.reference if each.reference_place is None else str(each.reference_place)
+    return repr((_tree(each.tree), each.is_factor, reference, each.shape, each.scale))
+
+
+def _formula(formula: Formula | None) -> object:
+    if formula is None:
+        return None
+    terms = sorted(sorted(map(_variable, term)) for term in formula.terms)
+    named = formula.has_dot and sorted(map(key, formula.columns))
+    parts = formula.intercept, _tree(formula.offset), named, _formula(formula.random), key(formula.group)
+    return _variable(formula.response), terms, *parts

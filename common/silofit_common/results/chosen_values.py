@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.days import iso_day
 from silofit_common.design.selection import OFFSET
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import Expr, column_named
@@ -25,10 +26,15 @@ class _Inputs:
         return self.rows
 
     def numbers(self, column: str) -> Floats:
+        given = self.values[key(column)]
+        days = [iso_day(each) if isinstance(each, str) else None for each in given]
         try:
-            return np.array(self.values[key(column)], np.float64)
+            return np.array([each if day is None else day for each, day in zip(given, days, strict=True)], np.float64)
         except ValueError:
-            raise InputError(f"'{column}' takes numbers.") from None
+            raise InputError(f"'{column}' takes numbers, or dates such as 2020-03-01.") from None
+
+    def days(self, column: str) -> Floats:
+        return self.numbers(column)
 
     def coded(self, column: str) -> Coded:
         labels = [each if isinstance(each, str) else spell(each) for each in self.values[key(column)]]

@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import model_validator
 
 from silofit_common.design.plan import INTERCEPT, site_intercept
-from silofit_common.design.selection import OFFSET
+from silofit_common.design.schema import ColumnSchema
+from silofit_common.design.selection import OFFSET, Cleaning
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.likelihoods.loss import Loss
@@ -66,6 +67,7 @@ class ModelFile(Result):
     tests: dict[str, JointTest] = {}
 
     # How rows become terms
+    column_schema: dict[str, ColumnSchema] = {}
     terms: dict[str, TermRecord]
     levels: dict[str, list[str]] = {}
     reference_levels: dict[str, str] = {}
@@ -105,6 +107,9 @@ class ModelFile(Result):
     def _check_names(self) -> Self:
         if self.terms.keys() != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
+        read = (pair for record in self.terms.values() for pair in term_of(record).reads)
+        if any(level is not None and level not in self.levels.get(column, ()) for column, level in read):
+            raise ValueError("a term has a level that is not among its levels")
         if self.extra_parameters.keys() != self.extra_errors.keys():
             raise ValueError("a parameter of its family is missing")
         return self
@@ -144,6 +149,12 @@ class ModelFile(Result):
         """At the scale and the extra parameters that were fitted."""
         loss = likelihood_of(self.options).row_loss(**self.extra_parameters)
         return loss.rescaled(self.delta) if self.delta else loss
+
+    @property
+    def cleaning(self) -> Cleaning:
+        """What its own sites did to their cells."""
+        codes = tuple(name for name, column in self.column_schema.items() if column.as_spelled)
+        return Cleaning.of(self.options).but(codes=codes or self.options.codes)
 
     @property
     def has_intercept(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from silofit_common.arrays import Flags
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Cleaning, Selection
+from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.design.terms import Cells
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.results.model import ModelFile
@@ -24,7 +24,7 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         features=columns,
         categorical=tuple(levels),
         derived=tuple((name, tree) for name, tree in model.derived.items() if name in (*columns, OFFSET)),
-        cleaning=Cleaning.of(options),
+        cleaning=model.cleaning,
         match_ids=options.match_ids,
         missing="mean" if options.missing == "mean" else "drop",
     )

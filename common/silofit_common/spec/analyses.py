@@ -79,7 +79,13 @@ class Analysis:
     def coded_columns(self) -> list[str]:
         """The columns that are named only to say how they are read."""
         cleaning = self.cleaning
-        named = [*self.categorical, *by_column(cleaning.na), *recodings(cleaning.recode), *cleaning.keep_case]
+        named = [
+            *self.categorical,
+            *by_column(cleaning.na),
+            *recodings(cleaning.recode),
+            *cleaning.keep_case,
+            *cleaning.codes,
+        ]
         if self.noise:
             named += [*self.noise.public.bounds, *self.noise.public.levels]
         return named

@@ -29,7 +29,8 @@ def tree_meaning(tree: Expr | None) -> str:
 
 
 def _variable(each: Variable) -> str:
-    return repr((tree_meaning(each.tree), each.is_factor, each.reference, each.shape, each.scale))
+    reference = each.reference_place or each.reference
+    return repr((tree_meaning(each.tree), each.is_factor, reference, each.shape, each.scale))
 
 
 def formula_meaning(formula: Formula | None) -> object:
@@ -59,7 +60,7 @@ def _meaning(value: Any) -> Any:
             return formula_meaning(replace(value.with_dot(STAND_INS_FOR_A_DOT), intercept=True))
         case Cleaning():
             codes = {column: sorted(each) for column, each in by_column(value.na).items()}
-            return codes, recodings(value.recode), _meaning(value.keep_case)
+            return codes, recodings(value.recode), _meaning(value.keep_case), _meaning(value.codes)
         case Public():
             return value.model_dump(mode="json")
         case Packet():

@@ -2,7 +2,7 @@
 
 from silofit_common.design.selection import Public
 from silofit_common.errors import InputError
-from silofit_common.fields import declared_levels, ranges
+from silofit_common.fields import dated_ranges, declared_levels, ranges
 from silofit_common.formula.formula import Formula, formula_text, parse_formula
 from silofit_common.likelihoods import LIKELIHOODS, LOSSES, families, plain_losses
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
@@ -75,6 +75,8 @@ def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
         raise InputError("The target is a number, so it cannot be in --categorical.")
     if formula.response.tree.kind == "text" and not loss.outcome.is_yes_or_no:
         raise InputError("An outcome with levels needs --family binomial.")
+    if formula.trials and (not loss.outcome.is_yes_or_no or options.epsilon is not None):
+        raise InputError("cbind(hits, misses) needs --family binomial, with no --epsilon.")
     if formula.response.scale and loss.family:
         raise InputError(f"--family {options.family} cannot have a scaled outcome.")
 
@@ -105,11 +107,11 @@ def read_noise(reader: OptionReader) -> Noise | None:
         reader.pass_over(["dp_delta"], "without --epsilon")
         return None
     bounds = ranges(reader.take("bounds"))
-    levels = declared_levels(reader.take("levels"))
+    levels = declared_levels(reader.take("levels"), reader.options.codes)
     for column, names in levels.items():
         if not 2 <= len(names) <= MAX_LEVELS or max(map(len, names)) > MAX_LABEL_CHARS or column in bounds:
             raise InputError(f"--levels {column} needs 2 to {MAX_LEVELS} levels, and no --bounds beside it.")
-    public = Public(bounds=bounds, levels=levels)
+    public = Public(bounds=bounds, levels=levels, dates=dated_ranges(reader.options.bounds))
     return Noise(epsilon=reader.take("epsilon"), delta=reader.take("dp_delta"), public=public)
 
 

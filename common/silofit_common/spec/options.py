@@ -36,10 +36,11 @@ class Options(BaseModel):
         None, "site|COLUMN", "Describe each site, or each level of this column, side by side.", min_length=1
     )
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
-    reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: the first in sorted order.")
+    reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: its first.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
     recode: Recodings = _option((), "COLUMN:OLD=NEW", "Merge or rename levels. An empty NEW means missing.")
     keep_case: Names = _option((), "A,B", "Categories in which letter case counts, as with the genotypes Aa and aa.")
+    codes: Names = _option((), "A,B", "Categories in which a number's spelling counts, as with the codes 0389 and 389.")
     missing: Literal["drop", "mean", "impute"] = _option(
         "drop", None, "Drop incomplete rows, fill in the pooled mean, or impute by chained equations."
     )
@@ -112,7 +113,9 @@ class Options(BaseModel):
     secure: Literal["auto", "on", "off"] = _option("auto", None, "Mask the sums, so that the server sees only totals.")
     epsilon: float | None = _option(None, "E", "Add noise for (ε, δ)-differential privacy of each row.", gt=0, le=100)
     dp_delta: float = _option(1e-6, "D", "The chance δ that the guarantee of --epsilon fails.", ge=1e-15, le=0.01)
-    bounds: Bounds = _option((), "COLUMN=LOW:HIGH", "A number's public range, for --epsilon. Values are clipped to it.")
+    bounds: Bounds = _option(
+        (), "COLUMN=LOW:HIGH", "The public range of a number or a date, for --epsilon. Values are clipped to it."
+    )
     levels: DeclaredLevels = _option((), "COLUMN=A,B,C", "A category's public levels, for --epsilon.")
     errors: Literal["classical", "hc1", "hc3"] = _option(
         "classical", None, "The kind of standard errors of an exact fit. hc1 and hc3 are robust."
@@ -149,6 +152,6 @@ def flag(option: str) -> str:
 
 # The options that a description reads.
 DESCRIBING = (
-    "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "id_column", "secure", "seed",
-    "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels",
+    "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "codes", "id_column", "secure",
+    "seed", "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels",
 )  # fmt: skip

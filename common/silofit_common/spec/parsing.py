@@ -7,7 +7,7 @@ from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.formula import formula_text, parse_formula
-from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.tree import Expr, applied, column_named
 from silofit_common.names import key
 from silofit_common.spec.analyses import (
     Analysis,
@@ -65,7 +65,7 @@ def parse_analysis(reader: OptionReader) -> Analysis:
 
 def _of_every_kind(reader: OptionReader) -> dict[str, Any]:
     return {
-        "cleaning": Cleaning(**reader.take_all("na", "recode", "keep_case")),
+        "cleaning": Cleaning(**reader.take_all("na", "recode", "keep_case", "codes")),
         "noise": read_noise(reader),
         **reader.take_all("categorical", "id_column", "seed", "secure", "round_timeout", "skip_refusing_sites"),
     }
@@ -115,7 +115,9 @@ def _horizontal_model(reader: OptionReader) -> ModelSpec:
         if model.formula.random:
             raise InputError(_NOTHING_BY_SITE)
         check_formula_is_public(model.formula)
-    return replace(model, row_weights=column_named(weights) if weights else None, missing=reader.take("missing"))
+    factors = [*([column_named(weights)] if weights else []), *filter(None, [model.formula.trials])]
+    row_weights = applied("*", *factors) if len(factors) > 1 else next(iter(factors), None)
+    return replace(model, row_weights=row_weights, missing=reader.take("missing"))
 
 
 def _solved_at_once(reader: OptionReader, model: ModelSpec, how: str) -> ModelSpec:

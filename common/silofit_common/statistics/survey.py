@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from silofit_common.design.schema import ColumnKind, Vocabulary
 from silofit_common.design.selection import Cleaning, Levels, Selection
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_COLUMNS
@@ -11,9 +12,6 @@ from silofit_common.packet import Array, Blob, Count, Packet
 from silofit_common.results.sites import SiteRecord
 from silofit_common.statistics.request import PlanRequest, Request, Says, SentRequest, Sum
 
-# A "category" holds numbers that its file marks as levels. A "labelled" column has a word for each of its codes.
-ColumnKind = Literal["number", "text", "category", "labelled", "date", "empty"]
-CATEGORY_KINDS = ("text", "category", "labelled")
 ROW_COUNTS = Says("counts of rows and missing cells")
 LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
@@ -32,6 +30,11 @@ class Identify(Request):
 
 class Columns(Packet):
     kinds: Annotated[dict[Label, ColumnKind], Field(max_length=MAX_COLUMNS), Says("column names and kinds")]
+    # The columns that spell a number in two ways: as 0389 and 389 ("padded"), or otherwise, as 1 and 1.0 ("twice").
+    # "stored" marks those whose file holds numbers, with no spelling.
+    spellings: Annotated[
+        dict[Label, Literal["padded", "twice", "stored"]], Field(max_length=MAX_COLUMNS), Says("column names and kinds")
+    ] = {}
     min_group: Annotated[Count, LIMITS] = 0
 
 
@@ -78,6 +81,8 @@ class Declaration(Packet):
     missing: Annotated[dict[Label, Count], ROW_COUNTS]
     levels: Annotated[dict[Label, Levels], Says("the levels of each category")]
     digest: Annotated[Label, FINGERPRINT]
+    orders: Annotated[dict[Label, Levels], Says("the levels of each category")] = {}  # where the file stores one
+    vocabularies: Annotated[dict[Label, Vocabulary], Says("each column's kind, its common levels and their codes")] = {}
     filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
     merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
     unmatched_codes: Annotated[

@@ -24,11 +24,11 @@ from silofit_server.federation.totals import Ask, Total
 from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.levels import shared_levels
 from silofit_server.survey.quantiles import quantiles
 from silofit_server.survey.selection import select_description
 from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import site_record
-from silofit_server.survey.terms import shared_levels
 
 SMALLEST_CELL = 3  # in the pooled table, whatever the sites' own policies
 

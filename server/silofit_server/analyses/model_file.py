@@ -7,6 +7,7 @@ from silofit_common.results.terms import record_of
 from silofit_common.spec.analyses import ModelSpec
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
+from silofit_server.survey.schema import schema_of
 from silofit_server.survey.survey import Survey, site_record
 
 
@@ -39,6 +40,7 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
         "terms": {term.name: record_of(term, mean, sd) for term, mean, sd in moments},
         "levels": {column: list(levels) for column, levels in plan.levels.items()},
         "labels": {name: label for each in survey.declared.values() for name, label in each.labels.items()},
+        "column_schema": schema_of(plan.selection, survey.declared),
         "reference_levels": survey.references,
         "derived": plan.selection.trees,
         "features": survey.features,

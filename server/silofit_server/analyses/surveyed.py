@@ -20,6 +20,7 @@ from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.flow import with_pooled_flow
+from silofit_server.survey.schema import check_schema
 from silofit_server.survey.selection import select_model
 from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
 
@@ -114,6 +115,7 @@ def declare(
         federation.smallest_group = smallest_group(analysis, {site: greetings[site].min_group for site in remaining})
     if not keeps_roster:
         federation.roster = with_rows
+    check_schema(analysis, selection, declared)
     flow: dict[str, int] = {}
     if with_flow and with_rows and federation.secure and any(each.min_count > 1 for each in declared.values()):
         request = FlowTotals(plan=Plan.unscaled(selection, (), {}))

@@ -20,8 +20,9 @@ from silofit_common.seeds import generator
 from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.survey import Declaration
 from silofit_server.survey.curves import power_columns, spline_columns
+from silofit_server.survey.levels import with_event
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
-from silofit_server.survey.terms import Layout, plan_terms, with_event
+from silofit_server.survey.terms import Layout, plan_terms
 
 POINTS = 2000
 
@@ -48,6 +49,13 @@ class _Imagined:
         if None in (values := [as_number(label) for label in coded.labels]):
             raise InputError(f"Column '{column}' is used as a number, and its --levels are words.")
         return np.array(values, np.float64)[coded.codes]
+
+    def days(self, column: str) -> Floats:
+        if key(column) not in self.public.dates:
+            raise InputError(
+                f"With --epsilon, the date '{column}' needs its range. Add --bounds {column}=1920-01-01:2030-01-01."
+            )
+        return self.numbers(column)
 
     def coded(self, column: str) -> Coded:
         if not (levels := self.public.levels.get(key(column))):

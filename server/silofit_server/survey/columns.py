@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from silofit_common.console import Say
+from silofit_common.design.schema import CATEGORY_KINDS, ColumnKind
 from silofit_common.design.selection import Public
 from silofit_common.errors import InputError
+from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.formula.tree import Expr
 from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key, listing, suggestion
 from silofit_common.spec.analyses import Analysis
-from silofit_common.statistics.survey import CATEGORY_KINDS, ColumnKind, Columns
+from silofit_common.statistics.survey import Columns
 
 
 def commonest(spellings: Iterable[str]) -> str:
@@ -25,8 +27,11 @@ class Catalogue:
     def __init__(self, declared: Mapping[str, Columns]) -> None:
         self.sites = list(declared)
         self.kinds: dict[str, dict[str, str]] = {}  # column key -> site -> kind
+        self.numbers_spelled: dict[str, dict[str, str]] = {}  # column key -> site -> how
         spellings: dict[str, list[str]] = {}
         for site, columns in declared.items():
+            for name, how in columns.spellings.items():
+                self.numbers_spelled.setdefault(key(name), {})[site] = how
             for name, kind in columns.kinds.items():
                 self.kinds.setdefault(key(name), {})[site] = kind
                 spellings.setdefault(key(name), []).append(name)
@@ -77,7 +82,8 @@ class Catalogue:
         )
 
     def is_category(self, column: str) -> bool:
-        return any(self.having(column, kind) for kind in CATEGORY_KINDS)
+        holds_codes = "padded" in self.numbers_spelled.get(key(column), {}).values()
+        return holds_codes or any(self.having(column, kind) for kind in CATEGORY_KINDS)
 
 
 def shared_columns(analysis: Analysis, catalogue: Catalogue, reserved: Collection[str], note: Say) -> list[str]:
@@ -90,7 +96,7 @@ def shared_columns(analysis: Analysis, catalogue: Catalogue, reserved: Collectio
         if lacking := [site for site in catalogue.sites if site not in catalogue.kinds[column]]:
             note(f"Column '{name}' is left out: it is missing at {listing(lacking)}.")
         elif catalogue.having(name, "date") and column not in categorical:
-            note(f"Column '{name}' is left out: it holds dates. To use it, turn them into a number.")
+            note(f"Column '{name}' is left out: it holds dates. {HOW_TO_USE_DATES}.")
         elif len(catalogue.having(name, "empty")) == len(catalogue.sites):
             note(f"Column '{name}' is left out: it is empty.")
         else:

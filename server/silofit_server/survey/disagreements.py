@@ -49,13 +49,3 @@ def report_disagreements(
                 f"Warning: column '{column}' holds numbers with a unit, so it is read as a category of {len(alike)} "
                 f"levels. Take the unit out of its cells, or give --categorical {column} if that is meant."
             )
-        levels = {site: set(map(level_key, each.levels.get(column, ()))) for site, each in declared.items()}
-        levels = {site: each for site, each in levels.items() if each}
-        if len(levels) < 2 or max(map(len, levels.values())) < 2:  # a column may describe the sites themselves
-            continue
-        holders = Counter(level for each in levels.values() for level in each)
-        if apart := [f"'{site}'" for site, each in levels.items() if all(holders[level] == 1 for level in each)]:
-            note(
-                f"Warning: in column '{column}', no other site shares a level with {listing(apart)}. If that is "
-                f"another coding, give --recode {column}:OLD=NEW to the job or to that site's client."
-            )

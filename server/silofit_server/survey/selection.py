@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from silofit_common.console import Say, stay_quiet
 from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.errors import InputError
+from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.formula.formula import Formula
-from silofit_common.formula.tree import Expr, applied, constant
+from silofit_common.formula.tree import Expr, applied
 from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.names import key, listing
 from silofit_common.spec.analyses import Analysis, Describe, Fitting
 from silofit_server.survey.columns import Catalogue, shared_columns
+from silofit_server.survey.types import with_settled_types
 
 
 def select_description(analysis: Describe, catalogue: Catalogue) -> Selection:
@@ -19,9 +21,10 @@ def select_description(analysis: Describe, catalogue: Catalogue) -> Selection:
     by = catalogue.everywhere(analysis.by_column) if analysis.by_column else None
     names = tuple(dict.fromkeys(map(catalogue.everywhere, analysis.own_columns)))
     categorical = tuple(name for name in names if name == by or _is_category(analysis, catalogue, name))
-    return _rows(analysis, catalogue).but(
+    selection = _rows(analysis, catalogue).but(
         features=names, categorical=categorical, by=by, missing="mean", describes=True
     )
+    return with_settled_types(analysis, catalogue, selection)
 
 
 def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcome: bool = True) -> Selection:
@@ -42,7 +45,8 @@ def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcom
         cluster=catalogue.everywhere(model.cluster_column) if model.cluster_column else None,
     )
     selection = _with_row_weights(catalogue, _with_features(analysis, catalogue, selection, formula), model.row_weights)
-    return _with_outcome(analysis, catalogue, selection) if with_outcome else selection
+    selection = _with_outcome(analysis, catalogue, selection) if with_outcome else selection
+    return with_settled_types(analysis, catalogue, selection)
 
 
 def _as_the_analysis_sees_it(analysis: Analysis, catalogue: Catalogue) -> Catalogue:
@@ -63,24 +67,15 @@ def _rows(analysis: Analysis, catalogue: Catalogue) -> Selection:
 
 def _is_category(analysis: Analysis, catalogue: Catalogue, name: str) -> bool:
     name = catalogue.everywhere(name)
-    if key(name) in map(key, analysis.categorical):
+    if key(name) in map(key, (*analysis.categorical, *analysis.cleaning.codes)):
         return True
     _refuse_dates(catalogue, name)
-    numeric = catalogue.having(name, "number")
-    text = catalogue.having(name, "text") + catalogue.having(name, "labelled")
-    if text and numeric:
-        raise InputError(
-            f"Column '{name}' holds text at {listing(text)} but numbers at {listing(numeric)}. Code it the same way "
-            "everywhere, with --recode at a client, or list it under --categorical."
-        )
     return catalogue.is_category(name)
 
 
 def _refuse_dates(catalogue: Catalogue, name: str) -> None:
     if dated := catalogue.having(name, "date"):
-        raise InputError(
-            f"Column '{name}' holds dates at {listing(dated)}. Turn them into a number, such as days since a start."
-        )
+        raise InputError(f"Column '{name}' holds dates at {listing(dated)}. {HOW_TO_USE_DATES}.")
 
 
 def _number(catalogue: Catalogue, column: str, role: str, cure: str = "") -> str:
@@ -97,10 +92,9 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
     tree = response.tree.respelled(catalogue.everywhere)
     name = tree.text if response.is_column else response.name
     is_column = tree.op == "column"
-    in_words = tree.kind == "text" or (is_column and (response.is_factor or catalogue.having(name, "text")))
+    has_words = catalogue.having(name, "text") or catalogue.having(name, "labelled")
+    in_words = tree.kind == "text" or (is_column and (response.is_factor or has_words))
     if kind.is_yes_or_no and (in_words or key(name) in map(key, analysis.categorical)):
-        if is_column and catalogue.having(name, "labelled"):  # its codes give the order, as in R
-            tree = applied("+", tree, constant(0.0))
         tree = applied("event", tree)
     elif response.is_column:
         cure = ' For a yes/no outcome, give --family binomial, or a formula such as I(y == "yes") ~ x.'

@@ -23,10 +23,11 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import CountsBelow, Declaration, Means, Spread
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.disagreements import unmatched_everywhere
+from silofit_server.survey.levels import with_event
 from silofit_server.survey.moments import pooled_moments
 from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled
 from silofit_server.survey.shapes import find_shapes, shape_requests
-from silofit_server.survey.terms import plan_terms, with_event
+from silofit_server.survey.terms import plan_terms
 
 
 class Survey(Packet):

@@ -12,12 +12,12 @@ from silofit_common.design.terms import Interaction, Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column
 from silofit_common.formula.variables import Variable
-from silofit_common.limits import MAX_LEVELS, MAX_TERMS
-from silofit_common.names import key, level_key, level_order, listing
-from silofit_common.spec.analyses import Analysis, Fitting
+from silofit_common.limits import MAX_TERMS
+from silofit_common.names import key
+from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.survey import Declaration
-from silofit_server.survey.columns import commonest
 from silofit_server.survey.curves import power_columns
+from silofit_server.survey.levels import reference_level, shared_levels
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
 
 
@@ -55,9 +55,8 @@ def plan_terms(
         elif len(found := shared_levels(analysis, column, declared, variable.order)) < 2:
             note(f"Column '{column}' is left out: it is constant.")
         else:
-            asked = [*wanted.get(key(column), []), *filter(None, [variable.reference])]
             levels[column] = found
-            references[column] = _reference(analysis, column, found, asked)
+            references[column] = reference_level(analysis, column, found, variable) or found[0]
 
     def columns_of(variable: Variable, whole: bool) -> Sequence[Term]:
         if (column := names[variable]) in selection.categorical:
@@ -99,34 +98,6 @@ def _in_full(
         yield wholes
 
 
-def _reference(analysis: Fitting, column: str, found: tuple[str, ...], asked: list[str]) -> str:
-    cased = key(column) in map(key, analysis.cleaning.keep_case)
-    reference = found[0]
-    for level in asked:
-        reference = next((each for each in found if level_key(each, cased) == level_key(level, cased)), "")
-        if not reference:
-            raise InputError(
-                f"Column '{column}' has no level '{level}'. Its levels are {listing(found)}.",
-                for_sites=f"--reference names a level that column '{column}' does not have.",
-            )
-    return reference
-
-
-def with_event(analysis: Fitting, selection: Selection, declared: Mapping[str, Declaration]) -> Selection:
-    """Of an outcome in two words, the one that is not the reference level is the event, as in R."""
-    if (tree := selection.trees.get(name := selection.target or "")) is None or tree.op != "event":
-        return selection
-    response = analysis.model.formula.response
-    if len(found := shared_levels(analysis, name, declared, response.order)) != 2:
-        raise InputError(
-            f"A yes/no outcome has two levels, and '{name}' has {listing(found)}. Merge them with --recode.",
-            for_sites=f"The outcome '{name}' does not have two levels.",
-        )
-    asked = [*by_column(analysis.model.references).get(key(name), []), *filter(None, [response.reference])]
-    event = tuple(each for each in found if each != _reference(analysis, name, found, asked))
-    return selection.but(derived=tuple((selection.trees | {name: tree.but(labels=event)}).items()))
-
-
 def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
     if (count := len(terms) + site_intercepts) > MAX_TERMS:
         raise InputError(f"The model would have {count:,} terms, and the limit is {MAX_TERMS:,}. Use fewer columns.")
@@ -136,20 +107,3 @@ def check_terms(terms: list[Term], site_intercepts: int = 0) -> None:
             f"Two terms would be named '{max(names, key=names.count)}'. Rename the column.",
             for_sites="Two terms would have one name.",
         )
-
-
-def shared_levels(
-    analysis: Analysis, column: str, declared: Mapping[str, Declaration], order: Sequence[str]
-) -> tuple[str, ...]:
-    cased = key(column) in map(key, analysis.cleaning.keep_case)
-    places = {level_key(each): place for place, each in enumerate(order)}
-    spellings: dict[str, list[str]] = {}
-    for declaration in declared.values():
-        for level in declaration.levels.get(column, ()):
-            spellings.setdefault(level_key(level, cased), []).append(level)
-    if len(spellings) > MAX_LEVELS:
-        raise InputError(
-            f"Column '{column}' has {len(spellings):,} levels, and the limit is {MAX_LEVELS}. Leave it out."
-        )
-    found = map(commonest, spellings.values())
-    return tuple(sorted(found, key=lambda level: (places.get(level_key(level), 0), level_order(level))))

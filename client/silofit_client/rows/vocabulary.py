@@ -1,0 +1,82 @@
+"""What a site tells of its columns, so that the server can see whether all the sites mean the same by them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from silofit_client.tables.column import Column
+from silofit_client.tables.cures import is_padded_twice
+from silofit_client.tables.table import Table
+from silofit_common.design.schema import ColumnKind, Vocabulary
+from silofit_common.design.selection import Selection
+from silofit_common.formula.tree import column_named
+from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS
+from silofit_common.names import find_level, level_key, plain_level, spell, tidy
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Which levels of a column may be named, whatever the rows of an analysis. The gate sets it from the policy."""
+
+    fewest_people: int = 1
+    most_levels: int = 40
+    longest: int = MAX_LABEL_CHARS
+    person: str | None = None
+
+    def common_levels(self, table: Table, column: Column) -> tuple[str, ...]:
+        if column.distinct() > MAX_LEVELS:
+            return ()
+        categories = column.categories
+        codes = categories.codes
+        if self.person and self.person in table:
+            codes = np.unique([codes, table[self.person].categories.codes], axis=1)[0]
+        people = np.bincount(codes + 1, minlength=len(categories.labels) + 1)[1:]
+        common = [level for level, count in zip(categories.labels, people, strict=True) if count >= self.fewest_people]
+        fits = len(common) <= self.most_levels and all(len(level) <= self.longest for level in common)
+        return tuple(common) if fits else ()
+
+
+def declared_kind(column: Column) -> ColumnKind:
+    return "number" if column.kind == "mixed" else column.kind
+
+
+def spelling_of(column: Column) -> Literal["padded", "twice", "stored"] | None:
+    if column.twice_spelled or (column.as_spelled and column.digits is not None):
+        return "padded" if column.as_spelled or is_padded_twice(column) else "twice"
+    is_stored = column.spellings is None and column.kind in ("number", "category")
+    return "stored" if is_stored else None
+
+
+def vocabularies(table: Table, cleaned: Table, selection: Selection, naming: Naming) -> dict[str, Vocabulary]:
+    """`table` is as it was read. So no job's recoding can gather a few people into a level that is named."""
+    compared = {each.column for each in selection.readings if each.role in ("compared", "category")}
+    found = {}
+    for name in dict.fromkeys(each.column for each in selection.readings if each.role != "gaps"):
+        column = table[name].as_codes() if cleaned[name].as_spelled and not table[name].as_spelled else table[name]
+        has_levels = column.value_labels or (name in compared and column.kind != "date")
+        levels = naming.common_levels(table, column) if has_levels else ()
+        # A partly labelled column has its codes as levels.
+        named = {level_key(level) for level in levels}
+        codes = {
+            tidy(label)[:MAX_LABEL_CHARS]: code
+            for code, label in column.value_labels.items()
+            if level_key(plain_level(label) if column.coded is not None else spell(code)) in named
+        }
+        found[name] = Vocabulary(kind=declared_kind(cleaned[name]), levels=levels, codes=codes)
+    return found
+
+
+def stored_orders(
+    cleaned: Table, selection: Selection, levels: Mapping[str, Sequence[str]]
+) -> dict[str, tuple[str, ...]]:
+    """The levels that are named, in the order that the file stores for them."""
+    orders = {}
+    for name, named in levels.items():
+        tree = selection.trees.get(name) or column_named(name)
+        while tree.op in ("event", "factor"):
+            tree = tree.args[0]
+        if tree.op == "column" and (stored := cleaned[tree.text].order):
+            orders[name] = tuple(dict.fromkeys(filter(None, (find_level(level, named) for level in stored))))
+    return orders
