@@ -1,5 +1,6 @@
 """Answers that open a run, describe the columns, and close it."""
 
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -244,9 +245,14 @@ def spread(site: Site, request: Spread) -> Answer:
 def counts_below(site: Site, request: CountsBelow) -> Answer:
     plan = request.plan
     rows = site.rows(request.plan.selection)
+
+    def counted_values(term: Term, fill: float) -> Iterator[Floats]:
+        for values in map(term.values, rows.cells()):
+            yield np.nan_to_num(values, nan=fill) if request.fills_gaps else values[~np.isnan(values)]
+
     scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
     counts = [
-        count_below((np.nan_to_num(term.values(cells), nan=fill) for cells in rows.cells()), edges, site.min_count)
+        count_below(counted_values(term, fill), edges, site.min_count)
         for (term, fill), edges in zip(scaled, request.thresholds, strict=True)
     ]
     return Answer({"counts": counts})

@@ -157,6 +157,7 @@ class CountsBelow(PlanRequest):
     route = "query.below"
 
     thresholds: Array  # one row for each term that the scaler applies to
+    fills_gaps: bool = True  # if not, a missing cell is below no threshold
 
     def sums(self) -> dict[str, Sum]:
         return {"counts": Sum("counts of values below shared thresholds", self.thresholds.shape)}

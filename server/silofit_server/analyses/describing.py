@@ -25,7 +25,7 @@ from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
-from silofit_server.survey.quantiles import quantiles
+from silofit_server.survey.quantiles import quantiles, rounded, usual_size
 from silofit_server.survey.selection import select_description
 from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import site_record
@@ -91,19 +91,16 @@ def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
             )
 
         bounds = mean.ravel() - 2.3 * size, mean.ravel() + 2.4 * size  # Cantelli's inequality, with room to spare
-        found, _ = quantiles(
+        found, doubt = quantiles(
             count_below,
             rows.ravel(),
             list(QUARTILES),
             bounds,
-            lambda _, doubt: doubt.max(axis=1) < 3e-9 * size,
+            lambda found, doubt: doubt.max(axis=1) < 3e-9 * usual_size(found, doubt, size),
             cuts=64,
         )
-        digits = [7 - math.floor(math.log10(each)) for each in size.tolist()]
-        rounded = [
-            [round(value, places) + 0.0 for value in line] for line, places in zip(found.tolist(), digits, strict=True)
-        ]
-        numbers = np.dstack([mean, sd, np.reshape(rounded, (*counts.shape, -1))])
+        quartiles = rounded(found, usual_size(found, doubt, size), digits=7)
+        numbers = np.dstack([mean, sd, np.reshape(quartiles, (*counts.shape, -1))])
     groups = [f"{request.plan.selection.by}={name}" if key(name) == ALL else name for name in request.groups]
     return Figures([*groups, ALL], first["cells"], first["hidden"] > 0, numbers)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_common.arrays import Flags, Floats
-from silofit_server.survey.quantiles import CountBelow, quantiles
+from silofit_server.survey.quantiles import CountBelow, quantiles, usual_size
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def minmax_symmetric(pooled: Pooled) -> tuple[Floats, Floats]:
 
 def robust(pooled: Pooled) -> tuple[Floats, Floats]:
     def settled(found: Floats, doubt: Floats) -> Flags:
-        return np.asarray(doubt.max(axis=1) <= np.maximum(1e-7 * (found[:, 2] - found[:, 0]), 1e-11 * pooled.sd))
+        return np.asarray(doubt.max(axis=1) <= 1e-7 * usual_size(found, doubt, pooled.sd))
 
     bounds = pooled.mean - 2.3 * pooled.sd, pooled.mean + 2.4 * pooled.sd  # Cantelli's inequality, with room to spare
     found, doubt = quantiles(pooled.count_below, pooled.rows, [0.25, 0.5, 0.75], bounds, settled)

@@ -12,7 +12,7 @@ from silofit_common.design.terms import Curve, Number
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import applied, constant
-from silofit_common.formula.variables import Shape, Variable
+from silofit_common.formula.variables import Variable
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import key
 from silofit_common.results.terms import FeatureRecord
@@ -22,12 +22,8 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import CountsBelow
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.curves import orthonormal_mix, power_columns, spline_columns
+from silofit_server.survey.knots import find_ranges, knots_of
 from silofit_server.survey.moments import pooled_moments
-from silofit_server.survey.quantiles import quantiles
-
-# A boundary knot leaves out this share of the rows, or this many. An extreme would be one person's value.
-OUTER_SHARE = 0.01
-OUTER_ROWS = 5
 
 
 @dataclass
@@ -86,13 +82,13 @@ def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, no
     for name in (*scaled, *(names[each] for each in names if each.shape)):
         if not moments[name][1]:
             raise InputError(f"'{name}' is constant, so it cannot be scaled or make a curve. Leave it out.")
-    outer = min(max(OUTER_SHARE, OUTER_ROWS / rows), 0.2)
-    found = _quantiles(ask, selection, formula, {name: moments[name] for name in drawn}, rows, outer)
+    placed = {each: name for each, name in names.items() if name in drawn}
+    ranges = find_ranges(ask, selection, placed, {name: moments[name] for name in drawn}, rows)
     for variable, name in names.items():
         if (shape := variable.shape) is None:
             continue
         if shape.family in ("bs", "ns"):
-            shapes.knots[variable.name] = knots = _knots(variable, found[name], outer, note)
+            shapes.knots[variable.name] = knots = knots_of(variable, ranges[variable], note)
             shapes.curves[variable] = spline_columns(variable, name, knots)
         elif shape.family == "raw":
             shapes.curves[variable] = power_columns(variable, name, 0.0, 1.0)
@@ -109,10 +105,10 @@ def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, no
         )
         trees[name] = applied("/", applied("-", trees[name], constant(centre)), constant(size))
         moves[name] = (centre, size)
-    for name in drawn:
+    for variable, name in placed.items():
         (average, spread) = moments[name]
         (centre, size) = moves.get(name, (0.0, 1.0))
-        ends = (0.0, 1.0) if is_binary(average, spread) else (found[name][outer], found[name][1 - outer])
+        ends = (0.0, 1.0) if is_binary(average, spread) else ranges[variable][:2]
         average, low, high = ((each - centre) / size for each in (average, *ends))
         shapes.features[name] = FeatureRecord(mean=average, low=low, high=high)
     return selection.but(derived=tuple(trees.items())), shapes
@@ -121,51 +117,3 @@ def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, no
 def is_binary(mean: float, sd: float) -> bool:
     """Whether these are the moments of zeros and ones."""
     return 0 < mean < 1 and math.isclose(sd * sd, mean * (1 - mean), rel_tol=1e-9)
-
-
-def _knot_shares(shape: Shape | None) -> list[float]:
-    count = shape.inner_knots if shape and shape.knots is None else 0
-    return [(index + 1) / (count + 1) for index in range(count)]
-
-
-def _quantiles(
-    ask: Ask, selection: Selection, formula: Formula, moments: dict[str, tuple[float, float]], rows: int, outer: float
-) -> dict[str, dict[float, float]]:
-    """To ten digits where they make knots. Otherwise they only bound a plot, and one pass will do."""
-    if not moments:
-        return {}
-    splines = [each.shape for each in formula.variables if each.shape and each.shape.family in ("bs", "ns")]
-    shares = sorted({outer, 1 - outer, *(share for each in splines for share in _knot_shares(each))})
-    digits = 9 if any(_knot_shares(each) or each.boundary is None for each in splines) else 1
-    mean, sd = np.array([(mean, sd or 1.0) for mean, sd in moments.values()]).T
-    plan = Plan.unscaled(selection, tuple(Number(column=name) for name in moments), {}).but(fill=mean)
-    found, _ = quantiles(
-        lambda edges: ask(CountsBelow(plan=plan, thresholds=edges))["counts"],
-        rows,
-        shares,
-        (mean - 10.1 * sd, mean + 10.2 * sd),  # Cantelli's inequality
-        lambda _, doubt: doubt.max(axis=1) <= sd * (2e-11 if digits > 1 else 0.1),
-        cuts=256,
-    )
-    return {
-        name: {
-            share: round(value, digits - math.floor(math.log10(size))) for share, value in zip(shares, row, strict=True)
-        }
-        for name, row, size in zip(moments, found.tolist(), sd.tolist(), strict=True)
-    }
-
-
-def _knots(variable: Variable, found: dict[float, float], outer: float, note: Say) -> list[float]:
-    shape = variable.shape
-    assert shape
-    low, high = shape.boundary or (found[outer], found[1 - outer])
-    if shape.knots:  # the boundary makes room for knots that were asked for
-        margin = (max(high, shape.knots[-1]) - min(low, shape.knots[0])) / 20
-        low = low if low < shape.knots[0] else shape.knots[0] - margin
-        high = high if high > shape.knots[-1] else shape.knots[-1] + margin
-    if not low < high:
-        raise InputError(f"{variable.name} has nearly all its rows at one value. Give Boundary.knots, or use cut().")
-    wanted = shape.knots or [found[share] for share in _knot_shares(shape)]
-    if len(inner := sorted({each for each in wanted if low < each < high})) < len(wanted):
-        note(f"{variable.name} has fewer columns than asked for, because some of its knots fall together.")
-    return [low, *inner, high]
