@@ -4,7 +4,7 @@ import os
 import platform
 
 SPEED = ["epoch", "rounds", "masking", "commands", "guards", "whole_study", "memory", "superlink"]
-OTHERS = ["scale", "accuracy", "transfer", "study", "privacy"]
+OTHERS = ["scale", "accuracy", "transfer", "study", "privacy", "imputation", "few_sites"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

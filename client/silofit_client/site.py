@@ -28,8 +28,9 @@ from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
 from silofit_common.design.block import Block
-from silofit_common.design.plan import Plan
+from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Cleaning, Selection
+from silofit_common.statistics.imputation import Models
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.survey import Finish
 from silofit_common.statistics.training import Fold
@@ -69,7 +70,7 @@ class Site:
     _head: Table | None = field(default=None, init=False)
     _stamp: object = field(default=None, init=False)  # of the file, when it was read
     _checksum: int | None = field(default=None, init=False)  # of a large table, when it was first read through
-    _chains: Chains | None = field(default=None, init=False)
+    _chains: tuple[bytes, Chains] | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
@@ -169,11 +170,8 @@ class Site:
     def design(self, plan: Plan) -> Design:
         rows = self.rows(plan.selection)
         if self._design is None or self._design.plan.wire != plan.wire:
-            rows = (
-                self.chains(plan.imputed.base.but(selection=plan.selection)).completed(plan.imputed)
-                if plan.imputed
-                else rows
-            )
+            if imputed := plan.imputed:
+                rows = self.chains(imputed.analysis, imputed.recipe).completed_rows(imputed.draws, imputed.chain)
             self._design = Design(rows, rows.train, plan, self.name, room=self.room if self.memory_limit else None)
         return self._design
 
@@ -205,11 +203,12 @@ class Site:
             self._bounded = plan.wire, list(blocks)
         return self._bounded[1]
 
-    def chains(self, plan: Plan) -> Chains:
-        rows = self.rows(plan.selection)
-        if self._chains is None or self._chains.design.rows is not rows or self._chains.design.plan.wire != plan.wire:
-            self._chains = Chains(Design(rows, rows.train, plan, self.name))
-        return self._chains
+    def chains(self, analysis: Plan, recipe: Recipe) -> Chains:
+        rows = self.rows(analysis.selection)
+        mark = analysis.wire + recipe.model_dump_json().encode()
+        if self._chains is None or self._chains[0] != mark or self._chains[1].rows is not rows:
+            self._chains = mark, Chains(rows, Models(analysis, recipe), self.name)
+        return self._chains[1]
 
     def in_fold(self, plan: Plan, fold: Fold | None) -> Flags | None:
         """Which rows of the design count, or None for all."""

@@ -8,6 +8,7 @@ MAX_COLUMNS = 10_000
 MAX_IDS = 5_000_000
 MAX_FOLDS = 20
 MAX_IMPUTATIONS = 200
+MAX_WEIGHTINGS = 100_000  # the sets of weights that the guards judge in one request
 MAX_ANALYSES = 200
 MAX_GROUPS = 40  # of a description, by a column
 MAX_EPOCHS = 100_000

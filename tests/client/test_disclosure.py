@@ -252,7 +252,7 @@ def test_no_interval_counts_fewer_rows_than_a_group(seed):
 def test_names_that_become_levels(hospitals, names, visits, rule):
     hospitals.tables = make_sites(3, rows=600)
     hospitals.tables["site1"]["ward"] = np.resize(np.repeat(names, visits), 617)
-    assert names[-1] in hospitals.run("ignore").levels["ward"]
+    assert names[-1] in hospitals.run("ignore", categorical="ward").levels["ward"]
     hospitals.refuses(rule)
     assert names[-1].encode() not in hospitals.last.received()
 
@@ -491,6 +491,7 @@ def visits(tables):
 @pytest.mark.parametrize("job", [{"features": "patient"}, {"target": None, "describe": ["y"], "by": "patient"}])
 def test_the_names_of_patients_with_four_visits_each(hospitals, job):
     hospitals.tables = dict(list(visits(hospitals.tables).items())[:3])
+    job = job | {"categorical": "patient"}
     hospitals.run("ignore", **job)
     assert b"site1 person 7" in hospitals.last.received()
     if "by" in job:

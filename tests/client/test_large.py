@@ -209,7 +209,7 @@ def test_total_is_a_level_of_a_last_part_if_the_part_before_has_it(small_parts, 
     (path := tmp_path / "t.csv").write_text("hip,y\n" + "total,1\n" * 250 + "other,2\n" * 260 + "total,1\n")
     assert sum(len(table) for table, _ in Source(path).batches(0)) == 511
     path.write_text("hip,y\n" + "other,2\n" * 510 + "total,1\n")
-    with pytest.raises(InputError, match="looks like a totals row"):
+    with pytest.raises(InputError, match="row 512: the label is that of a total"):
         list(Source(path).batches(0))
 
 

@@ -25,6 +25,7 @@ ROWS = [
 OWN = [HEADER, *ROWS[40:]]
 TOTALS = [f"{sum(float(row[i]) for row in OWN[1:]):.3f}" if i != 3 else "" for i in range(5)]
 MEANS = [each and f"{float(each) / 20:.3f}" for each in TOTALS]
+SDS = [f"{np.std([float(row[i]) for row in OWN[1:]], ddof=1):.3f}" if i != 3 else "" for i in range(5)]
 
 
 def text(rows=OWN, separator=",", end="\n"):
@@ -71,7 +72,7 @@ SAVED = {
     "totals above a source": text([*OWN, [*TOTALS[:3], "Total", TOTALS[4]], ["", "", "", "Source: ward", ""]]),
     "unlabelled totals above a source": text([*OWN, [*TOTALS[:3], "Bern", TOTALS[4]], ["", "", "", "Source", ""]]),
     "count, mean and sd": text(
-        [*OWN, ["20", "20", "20", "N", "20"], [*MEANS[:3], "Mean", MEANS[4]], ["9", "9", "0.5", "Std. dev.", "9"]]
+        [*OWN, ["20", "20", "20", "N", "20"], [*MEANS[:3], "Mean", MEANS[4]], [*SDS[:3], "Std. dev.", SDS[4]]]
     ),
     "footnote": text() + "\nSource: ward records\n",
     "capitals and stray spaces": text(changed(lambda cell, _: f" {cell.upper()} ", header=True)),
@@ -147,7 +148,7 @@ def with_cell(row, column, cell):
         (text(changed(lambda cell, i: "2024-03-01" if i == 0 else cell)), r"'âge' holds dates at c"),
         (
             text(changed(lambda cell, i: ("low", "high")[cell < "5"] if i == 0 else cell)),
-            r"text at c but numbers at a, b",
+            r"text at c but bare numbers at a, b",
         ),
         (b"\x00\x01\x02\xff" * 50, r"c\.csv"),
     ],
@@ -227,8 +228,8 @@ def test_a_missing_code_is_found_in_a_float32_column():
     [
         ("country,x,y\nAT,1,2\nDE,2,3\nFI,3,5\nSE,4,0\nTotal,10,10\n", 4),
         ("country,year,y\nAT,2020,2\nDE,2020,3\nSE,2020,7\nMean,2020,4\n", 3),
-        ("name,rating,year,y\nAl,good,2020,1\nBo,poor,2020,2\nEd,average,2020,4\nMax,good,2020,9\n", 4),
-        ("rule,year,y\nfirst,2020,1\nlast,2020,2\nmean,2020,4\nmedian,2020,5\nmax,2020,9\n", 5),
+        ("name,x,y\nAl,1,2\nBo,2,3\nEd,3,5\nMax,6,2\nMean,3,3\n", 4),
+        ("grade,x,y\nA,1,2\nB,2,3\nC,3,5\nN,6,2\nMean,3,3\n", 4),
     ],
 )
 def test_a_level_that_looks_like_a_figures_label_keeps_its_row(content, rows, tmp_path):
@@ -236,10 +237,19 @@ def test_a_level_that_looks_like_a_figures_label_keeps_its_row(content, rows, tm
     assert len(Source(path).read()) == rows
 
 
-def test_a_last_row_that_only_says_total_is_kept_with_a_note(tmp_path):
-    (path := tmp_path / "t.csv").write_text("hip,x\npartial,1\npartial,2\ntotal,9\n")
-    table = Source(path).read()
-    assert len(table) == 3 and "kept as data" in table.notes[0]
+@pytest.mark.parametrize(
+    ("content", "places", "rows"),
+    [
+        ("hip,x\npartial,1\npartial,2\ntotal,9\n", "4", 3),
+        ("name,rating,year,y\nAl,good,2020,1\nBo,poor,2020,2\nEd,average,2020,4\nMax,good,2020,9\n", "4, 5", 4),
+        ("rule,year,y\nfirst,2020,1\nlast,2020,2\nmean,2020,4\nmedian,2020,5\nmax,2020,9\n", "4, 5, 6", 5),
+    ],
+)
+def test_last_rows_that_only_say_total_are_asked_about(content, places, rows, tmp_path):
+    (path := tmp_path / "t.csv").write_text(content)
+    with pytest.raises(InputError, match=f"row {places}: .* give --skip-footer 0"):
+        Source(path).read()
+    assert len(Source(path, ReadOptions(skip_footer=0)).read()) == rows
 
 
 def test_a_header_of_years_can_be_named_as_the_header(tmp_path):

@@ -11,7 +11,7 @@ from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
 from silofit_common.design.outcome import NumericOutcome
-from silofit_common.design.plan import Plan
+from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.expressions import parse_condition
@@ -19,6 +19,7 @@ from silofit_common.likelihoods.gaussian import LogGaussian
 from silofit_common.likelihoods.huber import Huber
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.likelihoods.mse import Squared
+from silofit_common.statistics.imputation import Models, as_sent
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
 from silofit_common.wire.envelope import request_parts
@@ -33,6 +34,8 @@ FAMILY = {"coefficients": np.array([1.0, 0.01]), "loss": LogGaussian()}
 HUBER_FIT = {"parameters": AT["coefficients"], "likelihood": SumOfLosses(loss=LOSS["loss"])}
 FAMILY_FIT = {"parameters": FAMILY["coefficients"], "likelihood": SumOfLosses(loss=FAMILY["loss"])}
 RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
+IMPUTING = PLAN.but(selection=PLAN.selection.but(imputes=True))
+RECIPE = Recipe(base=IMPUTING, likelihood=as_sent(SumOfLosses(loss=Squared())))
 DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True, outcome=None))
 STATISTICS = {
     "query.means": {},
@@ -65,7 +68,7 @@ OF_A_WHOLE_SITE = {
     | {"likelihood": SumOfLosses(loss=Squared()), "sites": ("b",), "points": np.ones((1, 2))},
     "query.tally": {"plan": DESCRIBED},
     "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 55.0)},
-    "query.chained": {"plan": PLAN.but(selection=PLAN.selection.but(imputes=True)), "feature": "age", "chains": 1},
+    "query.chained": {"plan": IMPUTING, "recipe": RECIPE, "draws": np.ones((1, 1, Models(IMPUTING, RECIPE).draw_size))},
     "evaluate.own_slopes": AT,
     "train.local": LOSS | {"round": 1, "epochs": 1, "batch_size": 8, "step": 1e-4},
 }
@@ -140,7 +143,10 @@ def test_no_statistic_gives_a_planted_person_away(sites, route):
     answers = {}
     for policy in (Policy.unrestricted(), Policy()):
         gate = Wiring({"a": table}, policy).gates["a"]
-        requests = (REQUESTS[route](**fields | {"plan": each}) for each in (plan, without))
+        plans = [{"plan": each} for each in (plan, without)]
+        if "recipe" in fields:
+            plans = [each | {"recipe": RECIPE.but(base=each["plan"])} for each in plans]
+        requests = (REQUESTS[route](**fields | each) for each in plans)
         answers[policy.guards] = [gate.answer(REQUESTS[route], request_parts(each)) for each in requests]
     assert all("sums" in each for each in (*answers[False], answers[True][0]))
     if route == "query.means":

@@ -27,8 +27,8 @@ def warnings_of(model):
 
 def test_another_coding_is_named_and_the_job_can_recode_it():
     sites = {"a": clean(), "b": clean(2), "odd": clean(1).replace(SHORT)}
-    [warning] = warnings_of(fit(sites))
-    assert "'ward'" in warning and "level with 'odd'." in warning and "--recode" in warning
+    with pytest.raises(InputError, match=r"'ward' may be coded in another way at odd\..* --recode ward:OLD=NEW"):
+        fit(sites)
     model = fit(sites, recode=RECODE, secure="on")
     assert_fits_as(model, pd.concat([BOTH, clean(2)]))
     assert not warnings_of(model) and model.predict(sites["odd"]) == pytest.approx(model.predict(clean(1)))

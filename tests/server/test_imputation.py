@@ -42,7 +42,6 @@ def test_counts_shares_costs_and_weighted_rows_keep_their_slope(formula, job):
     job = job | {"target": None, "formula": formula, "strategy": "exact", "missing": "impute", "imputations": 3}
     model = Wiring({name: table[place::3] for place, name in enumerate("abc")}, Policy()).fit(secure="on", **job)
     assert model.coefficients["x"] == pytest.approx(0.5, rel=0.04)
-    assert ("follows only nearly" in " ".join(model.notes)) == ("family" in job)
 
 
 def test_a_city_among_villages_leaves_the_imputation_its_slope():

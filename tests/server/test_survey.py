@@ -132,4 +132,4 @@ def test_limits_on_terms_and_levels_are_enforced_before_any_matrix():
         wiring.fit()
     assert "query.means" not in wiring.routes()
     with pytest.raises(InputError, match="1,140 levels, and the limit is 1000"):
-        Wiring({name: wide.assign(c0=wide.c0 + name) for name in "abcdef"}).fit(features="c0")
+        Wiring({name: wide.assign(c0=wide.c0 + name) for name in "abcdef"}).fit(features="c0", categorical="c0")

@@ -90,7 +90,6 @@ class Footprint:
     scores_rows: bool = False
     unmaskable: bool = False  # no other party has these columns
     for_description: bool = False
-    for_imputation: bool = False
 
     # Its place in a run
     is_plumbing: bool = False  # it uses nothing of the table

@@ -1,26 +1,111 @@
 """The answer of multiple imputation."""
 
+from collections.abc import Iterator
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, Weighting, over_the_rows
+from silofit_client.answers.footprint import Footprint, Weighting, fit_weighting, over_the_rows
 from silofit_client.site import Site
+from silofit_common.arrays import Floats
+from silofit_common.design.block import gram_with
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.imputation import Chained
 
 
+class _Chain:
+    """One chain of a request, at its last draw."""
+
+    def __init__(self, site: Site, request: Chained, place: int) -> None:
+        chains = site.chains(request.plan, request.recipe)
+        draws = request.draws[place]
+        self._models = request.models
+        self._draw = request.models.draw(draws[-1])
+        self._rows = chains.at_the_start() if request.starts else chains.after(draws, request.first_chain + place)
+
+    @cached_property
+    def _chances(self) -> Floats:
+        """Of each class of each drawn category, in each row."""
+        chances = [np.zeros((0, len(self._rows.features)))]
+        for name in self._models.classes:
+            scores = self._draw.features[name].coefficients @ self._rows.features.z.T
+            odds = np.exp(scores - scores.max(axis=0))
+            chances.append(odds / odds.sum(axis=0))
+        return np.vstack(chances)
+
+    def information(self) -> Floats:
+        """NaN where a fitted value is impossible, since no sum of the analysis is sent then."""
+        likelihood = self._models.likelihood
+        block = self._rows.analysis
+        parameters = self._draw.parameters
+        losses = likelihood.loss_at(parameters).value(block.y, block.eta(likelihood.split(parameters)[0]))
+        return np.where(np.isfinite(losses), likelihood.row_information(block, parameters), np.nan)
+
+    def chance(self, place: int) -> Floats:
+        return self._rows.features.weigh(self._chances[place])
+
+    def doubt(self, place: int) -> Floats:
+        """A gradient rests on the rows whose class is in doubt."""
+        return np.asarray(self.chance(place) * (1 - self._chances[place]))
+
+    def sums(self) -> dict[str, Any]:
+        features = self._rows.features
+        members = [
+            self._rows.values[name] == each for name, count in self._models.classes.items() for each in range(count)
+        ]
+        residuals = self._chances - np.reshape(members, self._chances.shape)
+        return self._of_the_analysis() | {
+            "rows": self._rows.rows,
+            "gram": upper(gram_with(features.z, features.row_weights)),
+            "class_gradients": features.weigh(residuals) @ features.z,
+            "class_grams": [upper(gram_with(features.z, features.weigh(each))) for each in self._chances],
+        }
+
+    def _of_the_analysis(self) -> dict[str, Any]:
+        likelihood = self._models.likelihood
+        block = self._rows.analysis
+        parameters = self._draw.parameters
+        loss = likelihood.loss_at(parameters)
+        eta = block.eta(likelihood.split(parameters)[0])
+        expansion = likelihood.expand(block, parameters, expected=True)
+        squares = loss.gradient(block.y, eta) ** 2 / np.maximum(loss.information(block.y, eta), 1e-300)
+        sums = {
+            "gradient": expansion.gradient,
+            "hessian": upper(expansion.hessian),
+            "pearson": block.weigh(squares).sum(),
+        }
+        if all((np.abs(each) < 1e60).all() for each in (expansion.value, *sums.values())):
+            return sums | {"outside": 0}
+        return {name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1}
+
+
+def _weightings(site: Site, request: Chained) -> Iterator[Weighting]:
+    chain = lru_cache(maxsize=1)(partial(_Chain, site, request))
+    models = request.models
+    categories = [name for name, count in models.classes.items() for _ in range(count)]
+
+    def of_a_chain(place: int) -> Iterator[Weighting]:
+        if models.likelihood.row_loss().family:
+            yield fit_weighting(lambda: chain(place).information())
+        for index, name in enumerate(categories):
+            what = f"the weights in the imputation of '{name}'"
+            cure = "Merge its rare levels, or leave out a feature that nearly decides it"
+            yield Weighting(what, cure, partial(lambda index: chain(place).chance(index), index))
+            yield Weighting(what, cure, partial(lambda index: chain(place).doubt(index), index))
+
+    for place in range(len(request.draws)):
+        yield from of_a_chain(place)
+
+
 def _footprint(site: Site, request: Chained) -> Footprint:
-    footprint = over_the_rows(site, request).but(for_imputation=True)
-    if not request.plan.selection.row_weights and request.plan.predicts_by != "count":
-        return footprint
-    weighting = Weighting(
-        "the weights of the imputation",
-        "Use --missing drop",
-        lambda: site.chains(request.plan).row_weights(request.feature),
-    )
-    return footprint.but(weightings=(weighting,))
+    return over_the_rows(site, request).but(weightings=tuple(_weightings(site, request)))
 
 
 @answers(Chained, _footprint)
 def chained(site: Site, request: Chained) -> Answer:
-    chains = site.chains(request.plan)
-    grams = [upper(chains.gram(request.feature, request.draws, chain)) for chain in range(request.chains)]
-    return Answer({"grams": grams, "squares": (chains.row_weights(request.feature) ** 2).sum()})
+    chains = [_Chain(site, request, place).sums() for place in range(len(request.draws))]
+    return Answer(
+        {name: np.reshape([each[name] for each in chains], kind.shape) for name, kind in request.sums().items()}
+    )

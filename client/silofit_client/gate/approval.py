@@ -75,7 +75,7 @@ class Permit:
     def allows(self, request: Request, plan: Plan) -> bool:
         if not self.covers(plan.selection):
             return False
-        plans = [plan, plan.imputed.base] if plan.imputed else [plan]
+        plans = [plan, plan.imputed.analysis] if plan.imputed else [plan]
         if not all(self._allows_term(plan.selection, term) for each in plans for term in each.terms):
             return False
         return any(_asks_alike(request, plan, part) for each in self.requests for part in each.parts)

@@ -232,11 +232,8 @@ class Rules:
             raise refusal("share_summaries = false", footprint.own_figures)
         for selection in filter(None, (footprint.reads, footprint.counted, *(use.selection for use in footprint.uses))):
             policy.check_selection(selection)
-        if plan := footprint.summed:
-            if (plan.imputed or footprint.for_imputation) and not plan.selection.imputes:
-                raise refusal("sums", "these rows were not chosen for imputation")
-            if footprint.for_description != plan.selection.describes:
-                raise refusal("sums", "rows that were chosen for a description serve nothing else")
+        if footprint.summed and footprint.for_description != footprint.summed.selection.describes:
+            raise refusal("sums", "rows that were chosen for a description serve nothing else")
 
     def _check_headcounts(self, footprint: Footprint) -> None:
         if not self.policy.guards:

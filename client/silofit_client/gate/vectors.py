@@ -18,6 +18,7 @@ from silofit_client.gate.parts import UsedRows
 from silofit_client.gate.sets import groups_in, levels_in
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.cover import Cover
+from silofit_client.rows.imputing import starting_weights
 from silofit_common.arrays import Flags
 from silofit_common.design.selection import OFFSET
 from silofit_common.names import key
@@ -77,6 +78,9 @@ def _of_a_model(use: Use, used: UsedRows) -> list[Vector]:
     if rows.row_weights is not None:  # the survey's sums have no weights, and the fit's have
         weights = _number(use, constant, str(use.selection.row_weights), rows.row_weights)
         vectors += [each.times(weights) for each in vectors]
+    if use.selection.imputes:  # an imputation starts from the complete rows, by weights that differ between analyses
+        start = replace(constant, term=(f"(start of {Use.of(use.selection).key})",), factors=(starting_weights(rows),))
+        vectors += [each.times(start) for each in vectors if GAP not in each.term]
     if use.folds == 1:
         return vectors
     folds = {f"{use.rows_name} fold {fold} of {use.folds}": used.in_fold(fold) for fold in range(use.folds)}

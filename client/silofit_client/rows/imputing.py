@@ -1,130 +1,146 @@
-"""Missing cells, drawn by chained equations. The draws are seeded from the rows, so the server cannot repeat them."""
+"""A site's chains of imputations. The draws are seeded from the rows, so the server cannot repeat them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from silofit_client.rows.cells import RowCells
 from silofit_client.rows.derived import category_of
-from silofit_client.rows.matrix import Design
+from silofit_client.rows.matrix import Design, block_slices
+from silofit_client.rows.redrawing import CANDIDATES, Filled, Redraw
 from silofit_client.rows.selected import Rows
 from silofit_client.tables.column import Column
-from silofit_common.arrays import Flags, Floats
-from silofit_common.design.block import Block, gram_with
-from silofit_common.design.plan import Draw, Imputed
+from silofit_common.arrays import Floats, Ints
+from silofit_common.design.block import Block
 from silofit_common.formula.values import Coded
-from silofit_common.limits import SMALLEST_MAGNITUDE
 from silofit_common.seeds import generator
-from silofit_common.statistics.imputation import columns_of
+from silofit_common.statistics.imputation import Models
+
+FIRST_PASSES = 5  # a chain's numbers start at their means, which may be far from where they belong
+
+
+def starting_weights(rows: Rows) -> Floats:
+    """For each row of the table: 0 if it lacks a feature, and otherwise a secret number near 1."""
+    gaps = [rows.columns[name].is_missing for name in rows.selection.features]
+    weights = generator(rows.selection.seed, "start", rows.secret_label).uniform(0.5, 1.5, len(rows.inputs))
+    return np.where(np.logical_or.reduce(gaps), 0.0, weights)
+
+
+class Completed(NamedTuple):
+    """The training rows, as the models of one chain see them."""
+
+    analysis: Block
+    features: Block  # their predictors, and the weights of the features' models
+    values: dict[str, Floats]  # of each drawn feature
+    rows: float
 
 
 @dataclass
 class Chains:
-    """The chains of one plan, each at the last draws that were asked for."""
+    """The chains of one analysis, each at the last draws that were asked for."""
 
-    design: Design
-    _states: dict[int, tuple[list[bytes], dict[str, Floats]]] = field(default_factory=dict)
-
-    @cached_property
-    def gaps(self) -> dict[str, Flags]:
-        rows = self.design.rows
-        return {name: rows.columns[name].is_missing[rows.train] for name in rows.selection.features}
+    rows: Rows
+    models: Models
+    site: str
+    _states: dict[int, tuple[Floats, Filled]] = field(default_factory=dict)
 
     @cached_property
-    def incomplete(self) -> Flags:
-        return np.asarray(np.any([np.zeros(len(self.design), bool), *self.gaps.values()], axis=0))
-
-    def _predictors(self, block: Block) -> tuple[Floats, Floats]:
-        """And the rows' weights in the fit. Without those, the rows that it leans on would get too weak a relation."""
-        plan = self.design.plan
-        y = block.y
-        row_weights = block.weigh(np.ones(len(block)))
-        if plan.predicts_by == "log":
-            y = np.log(np.maximum(y + plan.target_centre, SMALLEST_MAGNITUDE))
-        elif plan.predicts_by == "count":  # a Poisson fit weighs a row by its mean, for which its count stands in
-            counts = np.maximum(y + plan.target_centre, 0.0)
-            y = np.log(counts + 0.5)
-            row_weights = row_weights * (counts + 1)
-        return np.column_stack([block.z, y, *([] if block.offset is None else [block.offset])]), row_weights
-
-    @cached_property
-    def _complete(self) -> tuple[Floats, Floats]:
-        blocks = map(self._predictors, self.design.blocks(~self.incomplete, hold=False))
-        grams, row_weights = zip(*((gram_with(matrix, each), each) for matrix, each in blocks), strict=True)
-        return np.sum(grams, axis=0), np.concatenate(row_weights)
+    def _unfilled(self) -> tuple[Filled, Floats]:
+        """All the training rows before any draw, and the design of the analysis over them."""
+        rows = self.rows
+        recipe = self.models.recipe
+        base = recipe.base
+        cells = RowCells(rows.columns, rows.train)
+        values = {name: cells.numbers(name) for name in rows.selection.features if name not in recipe.passive}
+        for term, fill in zip(base.terms, base.fill, strict=True):
+            if name := term.number:
+                values[name] = np.nan_to_num(values[name], nan=round(fill) if name in recipe.yes_or_no else fill)
+        for name, levels in base.levels.items():
+            places = cells.places_among(name, levels)
+            values[name] = np.where(places > len(levels), 0.0, places)
+        whole = Design(rows, rows.train, self.models.analysis, self.site).whole
+        return Filled(recipe, values, replace(whole, z=whole.z[:, :0])), whole.z
 
     @cached_property
-    def _start(self) -> tuple[Floats, Floats]:
-        matrices, row_weights = zip(
-            *map(self._predictors, self.design.blocks(self.incomplete, hold=False)), strict=True
+    def _incomplete(self) -> Ints:
+        """Their places among the training rows."""
+        return np.flatnonzero(starting_weights(self.rows)[self.rows.train] == 0)
+
+    def _gaps_of(self, feature: str) -> Ints:
+        """Their places among the incomplete rows."""
+        return np.flatnonzero(self.rows.columns[feature].is_missing[self.rows.train[self._incomplete]])
+
+    def _filled(self, draws: Floats, chain: int) -> Filled:
+        """The incomplete rows after these cycles."""
+        done, filled = self._states.get(chain, (None, None))
+        if done is None or filled is None or not np.array_equal(done, draws[: len(done)]):
+            done, filled = draws[:0], self._unfilled[0].take(self._incomplete)
+        for cycle in range(len(done), len(draws)):
+            random = generator(self.rows.selection.seed, "impute", self.rows.secret_label, chain, cycle)
+            redraw = Redraw(
+                self.models, self.models.draw(draws[cycle]), self.site, random, 1 if cycle else FIRST_PASSES
+            )
+            for feature in self.models.recipe.drawn:
+                gaps = self._gaps_of(feature)
+                values = filled.values[feature].copy()
+                for piece in block_slices(len(gaps), self.models.analysis.width * CANDIDATES) if len(gaps) else ():
+                    values[gaps[piece]] = redraw.values_of(feature, filled.take(gaps[piece]))
+                filled = filled.with_values(feature, values)
+        self._states[chain] = draws, filled
+        return filled
+
+    @cached_property
+    def _predictors(self) -> Floats:
+        return self._unfilled[0].predictors(self.site)
+
+    def at_the_start(self) -> Completed:
+        """The complete rows, by their secret weights."""
+        unfilled, z = self._unfilled
+        weights = starting_weights(self.rows)[self.rows.train]
+        outcomes = unfilled.outcomes
+        weighed = outcomes.weigh(weights)
+        return Completed(
+            replace(outcomes, z=z, row_weights=weighed),
+            Block(self._predictors, outcomes.y, weighed if self.models.recipe.sampled else weights),
+            unfilled.values,
+            float(weights.sum()),
         )
-        return np.vstack(matrices), np.concatenate(row_weights)
 
-    def _observed(self, feature: str) -> Flags:
-        return ~self.gaps[feature][self.incomplete]
+    def after(self, draws: Floats, chain: int) -> Completed:
+        unfilled, z = self._unfilled
+        filled = self._filled(draws, chain)
+        outcomes = unfilled.outcomes
 
-    def row_weights(self, feature: str) -> Floats:
-        """Of the rows that have the feature."""
-        return np.concatenate([self._complete[1], self._start[1][self._observed(feature)]])
+        def with_own(whole: Floats, own: Floats) -> Floats:
+            merged = whole.copy()
+            merged[self._incomplete] = own
+            return merged
 
-    def gram(self, feature: str, draws: Sequence[Draw], chain: int) -> Floats:
-        """Over those rows, in one chain."""
-        observed = self._observed(feature)
-        return self._complete[0] + gram_with(self.filled(draws, chain, chain)[observed], self._start[1][observed])
+        predictors = with_own(self._predictors, filled.predictors(self.site))
+        return Completed(
+            replace(outcomes, z=with_own(z, self.models.analysis.block(filled, self.site))),
+            Block(predictors, outcomes.y, outcomes.row_weights if self.models.recipe.sampled else None),
+            {name: with_own(unfilled.values[name], filled.values[name]) for name in self.models.recipe.drawn},
+            len(unfilled),
+        )
 
-    def filled(self, draws: Sequence[Draw], chain: int, place: int) -> Floats:
-        """The predictors of the incomplete rows. `place` is that of this chain in each draw."""
-        plan = self.design.plan
-        rows = self.design.rows
-        matrix = self._start[0].copy()
-        marks = [
-            each.feature.encode() + each.coefficients[place].tobytes() + each.sd[place].tobytes() for each in draws
-        ]
-        done, values = self._states.get(chain, ([], {}))
-        if done != marks[: len(done)]:
-            done = []
-            values = {}
-
-        def cells_of(feature: str) -> Any:
-            return np.ix_(self.gaps[feature][self.incomplete], np.array(columns_of(plan, feature)))
-
-        for feature, each in values.items():
-            matrix[cells_of(feature)] = each
-        for step, draw in list(enumerate(draws))[len(done) :]:
-            random = generator(plan.selection.seed, "impute", rows.secret_label, chain, step)
-            scores = matrix[self.gaps[draw.feature][self.incomplete]] @ draw.coefficients[place].T
-            if scores.shape[1] == 1:
-                drawn = random.normal(scores, draw.sd[place])
-            else:  # the first class is the reference level, or 0
-                terms = np.array(columns_of(plan, draw.feature)) - plan.intercepts
-                drawn = (
-                    np.eye(scores.shape[1])[random.gumbel(scores).argmax(axis=1), 1:] - plan.centre[terms]
-                ) / plan.scale[terms]
-            matrix[cells_of(draw.feature)] = values[draw.feature] = drawn
-        self._states[chain] = marks, values
-        return matrix
-
-    def completed(self, imputed: Imputed) -> Rows:
-        plan = self.design.plan
-        rows = self.design.rows
-        matrix = self.filled(imputed.draws, imputed.chain, 0)
+    def completed_rows(self, draws: Floats, chain: int) -> Rows:
+        rows = self.rows
+        filled = self._filled(draws, chain)
         columns = dict(rows.columns)
-        for name in dict.fromkeys(draw.feature for draw in imputed.draws):
-            places = np.array(columns_of(plan, name))
-            where = rows.train[self.gaps[name]]
-            terms = places - plan.intercepts
-            values = matrix[np.ix_(self.gaps[name][self.incomplete], places)] * plan.scale[terms] + plan.centre[terms]
-            if name not in plan.levels:
+        for name in (*self.models.recipe.drawn, *self.models.recipe.passive):
+            gaps = self._gaps_of(name)
+            where = rows.train[self._incomplete[gaps]]
+            if name in rows.selection.categorical:
+                own = columns[name].categories
+                drawn = filled.take(gaps).coded(name)
+                codes = own.codes.copy()
+                codes[where] = np.where(drawn.codes < 0, -1, len(own.labels) + drawn.codes)
+                columns[name] = replace(category_of(name, Coded(codes, [*own.labels, *drawn.labels])), cased=own.cased)
+            else:
                 numbers = columns[name].numbers.copy()
-                numbers[where] = values[:, 0]
+                numbers[where] = filled.take(gaps).numbers(name)
                 columns[name] = Column(name, numbers)
-                continue
-            others = [str(plan.terms[index].reads[0][1]) for index in terms]
-            own = columns[name].categories
-            reference = next(level for level in plan.levels[name] if level not in others)
-            codes = own.codes.copy()
-            codes[where] = len(own.labels) + np.rint(values @ np.arange(1, len(others) + 1)).astype(int)
-            columns[name] = replace(category_of(name, Coded(codes, [*own.labels, reference, *others])), cased=own.cased)
         return replace(rows, columns=columns)

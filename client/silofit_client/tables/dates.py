@@ -26,6 +26,10 @@ _ENGLISH = (
     "(?P<m>jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
     "|(?:nov|dec)(?:ember)?)"
 )
+_IN_FULL = (
+    "(?P<m>januar|februar|märz|mai|juni|juli|oktober|dezember|janvier|février|mars|avril|juin|juillet|août|"
+    "(?:sept|nov|déc)embre|octobre|enero|febrero|marzo|abril|mayo|junio|julio|agosto|(?:sept|nov|dic)iembre|octubre)"
+)
 _DAY = r"(?P<d>\d\d?)(?:st|nd|rd|th|er)?"
 _YEAR = r"(?P<y>\d{4}|\d\d)"
 _FULL_YEAR = r"(?P<y>(?:19|20)\d\d)"
@@ -40,6 +44,7 @@ _SPELLINGS = (
     rf"{_FULL_YEAR}[-/](?P<m>[01]\d)",
     rf"(?P<m>[01]?\d)/{_FULL_YEAR}",
     rf"{_ENGLISH}[-. ]*{_YEAR}",
+    rf"{_IN_FULL}{_GAP}{_FULL_YEAR}",
 )
 _TIME = (
     r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]\.?m\.?)?"

@@ -162,9 +162,10 @@ def _without_figures(table: Table) -> Table:
             return _left_out(table, range(end, len(table)))
     if len(labels) > 1 or any(map(is_total_label, labels.values())):
         raise _question(table, list(labels), at_the_end=True)
-    last = len(table) - 1
-    if not labels and last >= 5 and cells_proving(table, last, np.arange(last), [np.sum]) >= 2:
-        return _left_out(table, [last])
+    ending = range(len(table) - 1, max(len(table) - 1 - MOST_FIGURE_ROWS, 4), -1)
+    last = next((row for row in ending if not _is_remark(table, row)), None)
+    if not labels and last and cells_proving(table, last, np.arange(last), [np.sum]) >= 2:
+        return _left_out(table, range(last, len(table)))
     return table
 
 

@@ -1,6 +1,6 @@
 """The outcome of a model. It knows its columns, the values that it cannot have, and what the guards must count."""
 
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,6 @@ class Outcome(Packet):
     kind: ClassVar[str]
     is_yes_or_no: ClassVar[bool] = False  # so it may be written in words, and a fit has an AUC
     is_count: ClassVar[bool] = False
-    # The form in which it predicts a feature's missing cells, if the model has the log link.
-    predicts_by: ClassVar[Literal["value", "log", "count"]] = "value"
 
     name: Label  # a column of the table, or a derived one
 
@@ -78,7 +76,6 @@ class Amount(Outcome):
     """A number above zero, such as a cost."""
 
     kind = "amount"
-    predicts_by: ClassVar[Literal["value", "log", "count"]] = "log"
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         cure = "Leave such rows out with --where, or use another family"
@@ -92,7 +89,6 @@ class Amount(Outcome):
 class EventCount(Amount):
     kind = "count"
     is_count = True
-    predicts_by = "count"
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         cure = "Mend it, or declare it missing with --na"

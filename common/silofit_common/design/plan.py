@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    ValidationInfo,
+    model_validator,
+)
 
 from silofit_common.arrays import Floats
 from silofit_common.design.selection import Levels, Selection
 from silofit_common.design.terms import Cells, SentTerm, Term
 from silofit_common.fields import Label
+from silofit_common.formula.tree import Expr
 from silofit_common.limits import MAX_TERMS
 from silofit_common.packet import Array, Packet, put_blob, take_blob
 
@@ -21,20 +30,53 @@ def site_intercept(site: str) -> str:
     return f"(intercept {site})"
 
 
-class Draw(Packet):
-    """One step of chained equations: the missing cells of a feature are drawn anew from a model of it."""
+class Recipe(Packet):
+    """The models by which missing cells are imputed, beside the analysis itself. docs/centres.md has the method."""
 
-    feature: Label
-    # For each chain, a row of coefficients for the log odds of each class. For a number, one row for its mean.
-    coefficients: Array
-    sd: Array  # for each chain, of a number
+    base: "Plan"  # the features as they are, which predict each other. Zeros and ones are neither centred nor scaled
+    likelihood: dict[str, JsonValue]  # of the outcome, as a likelihood is sent
+    drawn: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # the features of `base` that have gaps
+    yes_or_no: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # the numbers that are 0 or 1
+    passive: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # these follow from others, as I(age^2) does
+    sampled: bool = False  # the row weights say how rows were sampled, and not how much a row's outcome tells
+
+    def classes(self, feature: str) -> int:
+        """How many values the feature can have, or 0 for a number."""
+        return len(self.base.levels.get(feature, ())) or 2 * (feature in self.yes_or_no)
+
+    @property
+    def predictors(self) -> int:
+        """The columns of `base`, and then the offset if there is one."""
+        return self.base.width + self.base.selection.has_offset
+
+    def columns_of(self, feature: str) -> list[int]:
+        base = self.base
+        return [base.intercepts + place for place, term in enumerate(base.terms) if term.reads[0][0] == feature]
+
+    @cached_property
+    def passive_trees(self) -> dict[str, Expr | None]:
+        numbers = [term.number for term in self.base.terms if term.number]
+        return {name: self.base.selection.in_terms_of(name, numbers) for name in self.passive}
+
+    def check(self, analysis: "Plan") -> None:
+        """Raises ValueError unless it asks about the same rows and sites as the analysis."""
+        base = self.base
+        if not analysis.selection.imputes:
+            raise ValueError("these rows were not chosen for imputation")
+        if (base.selection, base.sites) != (analysis.selection, analysis.sites) or base.is_built or not base.intercept:
+            raise ValueError("the imputation does not fit the analysis")
+        if any(plan.imputed or plan.rotation is not None for plan in (base, analysis)):
+            raise ValueError("an imputation starts from the features as they are")
+        if not (all(map(self.columns_of, self.drawn)) and all(self.passive_trees.values())):
+            raise ValueError("an imputed feature is not among the terms")
 
 
 class Imputed(Packet):
     """One chain. The site replays its draws, so it keeps nothing between requests."""
 
-    base: "Plan"  # the features and the target as they are, which predict each other
-    draws: tuple[Draw, ...] = Field(max_length=5000)
+    analysis: "Plan"
+    recipe: Recipe
+    draws: Array  # a row for each cycle, with the parameters of every model
     chain: int = Field(ge=0)
 
 
@@ -52,7 +94,6 @@ class Plan(Packet):
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # an intercept for each of these instead of one
     rotation: Array | None = None
     imputed: Imputed | None = None
-    predicts_by: Literal["value", "log", "count"] = "value"  # the form in which the target predicts missing cells
     mean_weight: float = Field(default=1.0, gt=0)  # a row's weight is its cell over this
 
     @property
@@ -135,6 +176,11 @@ class Plan(Packet):
             known = self.levels.get(column, ()) if column in self.selection.categorical else (None,)
             if column not in self.selection.features or level not in known:
                 raise ValueError("a term is not among the selected columns and levels")
+        if self.imputed:
+            analysis = self.imputed.analysis
+            self.imputed.recipe.check(analysis)
+            if analysis.selection != self.selection or (analysis.sites and analysis.sites != self.sites):
+                raise ValueError("the imputation is that of another analysis")
         return self
 
 

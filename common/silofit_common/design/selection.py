@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from silofit_common.design.outcome import SentOutcome
 from silofit_common.fields import IdMatching, Label, Recodings
-from silofit_common.formula.roles import Reading, readings
+from silofit_common.formula.roles import Reading, Role, readings
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.limits import MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Packet
@@ -98,6 +98,20 @@ class Selection(Packet):
         for name in filter(None, names):
             columns += self.trees[name].columns if name in self.trees else [name]
         return list(dict.fromkeys(columns))
+
+    def in_terms_of(self, feature: str, numbers: Iterable[str]) -> Expr | None:
+        """The feature's tree with these other features as its columns, if it needs nothing but their values."""
+        known = {self.trees.get(name) or column_named(name): name for name in numbers if name != feature}
+
+        def rewritten(tree: Expr) -> Expr | None:
+            if tree in known:
+                return column_named(known[tree])
+            args = tuple(filter(None, map(rewritten, tree.args)))
+            return None if tree.op == "column" or len(args) < len(tree.args) else tree.but(args=args)
+
+        tree = rewritten(self.trees.get(feature) or column_named(feature))
+        role: Role = "category" if feature in self.categorical else "number"
+        return tree if tree and all(each.role == "number" for each in readings(tree, role)) else None
 
     @cached_property
     def sources(self) -> list[str]:

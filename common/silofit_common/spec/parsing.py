@@ -167,10 +167,10 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
     imputations = None
     if model.missing == "impute" and model.loss.covariance and not model.penalised:
         imputations = reader.take("imputations")
-        if model.site_effects or random or by_site or model.test_fraction:
+        if random or by_site or model.test_fraction:
             raise InputError(
-                "--missing impute has one imputation model for all sites and rows, so it cannot go with "
-                "--site-effects, random effects, --by-site or --test-fraction."
+                "--missing impute has one model for all the rows, so it cannot go with random effects, --by-site or "
+                "--test-fraction. It does go with --site-effects."
             )
     else:
         _without_imputation(reader, model)

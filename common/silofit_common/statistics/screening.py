@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from silofit_common.fields import Label
-from silofit_common.limits import MAX_ANALYSES, MAX_SITES
+from silofit_common.limits import MAX_ANALYSES, MAX_SITES, MAX_WEIGHTINGS
 from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Count, Packet
 from silofit_common.statistics.masking import KeyShare
@@ -203,7 +203,7 @@ class Weigh(Request):
     route = "query.weigh"
     follows_a_fit = True
     request: SentRequest
-    weightings: Count = Field(le=4 * MAX_SITES)
+    weightings: Count = Field(le=MAX_WEIGHTINGS)
 
     @property
     def concerns(self) -> tuple[Request, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from silofit_common.design.plan import INTERCEPT
+from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.errors import InputError
 from silofit_common.results.estimates import Estimates
 from silofit_common.results.inference import CovarianceMatrix, Inference
@@ -39,7 +39,7 @@ def rubins_rules(fits: Sequence[Estimates]) -> PooledEstimates:
 
 
 def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
-    """Its figures of fit, and a likelihood's extra parameters, are those of the first completed table."""
+    """Its figures of fit are those of the first completed table."""
     inferences = [each.inference for each in models if each.inference]
     if len(inferences) < len(models):
         reason = next(each.no_inference_reason for each in models if each.inference is None)
@@ -51,14 +51,30 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
         "sigma": math.sqrt(np.mean([each.sigma**2 for each in inferences])),
         "centred_covariance": centred.covariance.tolist(),
         "vif": {},
-        **dict.fromkeys(("overall", "r2", "adjusted_r2")),
+        **dict.fromkeys(("overall", "r2", "adjusted_r2", "slopes_differ")),
     }
     values = dict(zip(estimates.names, estimates.values.tolist(), strict=True))
+    errors = estimates.errors
+    intercept = values.get(INTERCEPT, 0.0)
+    site_intercepts = None
+    if first.site_intercepts:  # the model's intercept is then their mean, and is not among the estimates
+        site_intercepts = {site: values[site_intercept(site)] for site in first.site_intercepts}
+        intercept, error = _pooled_number(
+            [(each.intercept, (each.standard_errors or {})[INTERCEPT]) for each in models]
+        )
+        errors = {INTERCEPT: error} | errors
+    extra = {
+        name: _pooled_number([(each.extra_parameters[name], each.extra_errors[name]) for each in models])
+        for name in first.extra_parameters
+    }
     return first.model_copy(
         update={
-            "intercept": values.pop(INTERCEPT, 0.0),
-            "coefficients": values,
-            "standard_errors": estimates.errors,
+            "intercept": intercept,
+            "site_intercepts": site_intercepts,
+            "coefficients": {name: values[name] for name in first.coefficients},
+            "extra_parameters": {name: value for name, (value, _) in extra.items()},
+            "extra_errors": {name: error for name, (_, error) in extra.items()},
+            "standard_errors": errors,
             "covariance": CovarianceMatrix(terms=estimates.names, matrix=estimates.covariance.tolist()),
             "tests": estimates.tests_of({label: first.groups[label] for label in first.tests}),
             "inference": inferences[0].model_copy(update=inference),
@@ -68,12 +84,21 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
     )
 
 
+def _pooled_number(fits: Sequence[tuple[float, float | None]]) -> tuple[float, float | None]:
+    """From each fit's estimate and its standard error."""
+    values = np.array([value for value, _ in fits])
+    variances = [error**2 for _, error in fits if error is not None]
+    if len(variances) < len(fits):  # it is infinite in some of the tables
+        return float(np.median(values)), None
+    return float(values.mean()), math.sqrt(np.mean(variances) + (1 + 1 / len(fits)) * values.var(ddof=1))
+
+
 def _at_the_means(model: ModelFile, inference: Inference) -> Estimates:
     """Its estimates, with the intercept taken at the terms' means."""
     estimates = model.estimates
     values = estimates.values.copy()
-    if model.has_intercept:
-        values[0] += values[1:] @ [term.mean for term in model.terms.values()]
+    intercepts = len(values) - len(model.terms)
+    values[:intercepts] += values[intercepts:] @ [term.mean for term in model.terms.values()]
     return replace(estimates, values=values, covariance=np.array(inference.centred_covariance))
 
 

@@ -87,7 +87,8 @@ def _fitted(model: ModelFile, name: str) -> list[str]:
     if imputation := model.imputation:
         sentences.append(
             f"Its missing values were imputed {imputation.count} times by chained equations "
-            f"({counted(imputation.cycles, 'cycle')}; normal and discriminant models), and the fits were pooled "
+            f"({counted(imputation.cycles, 'cycle')}, compatible with the analysis as in Bartlett et al. 2015), "
+            "and the fits were pooled "
             "by Rubin's rules."
         )
     elif any(site.filled for site in model.sites.values()):

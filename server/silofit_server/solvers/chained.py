@@ -1,125 +1,183 @@
-"""Chained equations from pooled sums. Each step draws a model of one feature from its posterior, for every chain.
+"""Imputation that is compatible with the analysis (Bartlett et al. 2015), from pooled sums.
 
-A number follows a normal linear model, and a category or a 0/1 column a linear discriminant, as `norm` and `lda` do in
-R's mice. Both need only a Gram matrix.
+In each cycle the server draws the parameters of the analysis, and of a model of each feature that has gaps. The sites
+then redraw their gaps, and return sums over their completed rows.
 """
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.design.plan import Draw, Imputed, Plan
-from silofit_common.design.terms import Level, Number, Term
-from silofit_common.errors import InputError
-from silofit_common.likelihoods.links import LOG
+from silofit_common.design.plan import Imputed, Plan, Recipe
+from silofit_common.design.terms import Term
+from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.maths.triangles import symmetric
 from silofit_common.seeds import generator
-from silofit_common.spec.analyses import Fitting
-from silofit_common.statistics.imputation import Chained, columns_of
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.imputation import Chained, Draw, FeatureModel, Models
 from silofit_server.federation.totals import Ask
-from silofit_server.survey.moments import pooled_moments
-from silofit_server.survey.shapes import is_binary
+from silofit_server.solvers.stepping import Damper, root_of_inverse
 from silofit_server.survey.survey import Survey
 
-CYCLES = 10
-RIDGE = 1e-8
-FEWEST_ROWS_PER_TERM = 10
+CYCLES = 20
+MOST_STARTING_STEPS = 15
+SETTLED = 3e-3  # a step of the start that is short enough
+MOST_NUMBERS = MAX_MESSAGE_BYTES // 128  # in one request and its answer
+
+Sums = Mapping[str, Floats]  # of one chain
+Random = np.random.Generator | None  # None steps toward the best fit, and draws nothing
 
 
 @dataclass(frozen=True)
 class Chains:
-    base: Plan
-    draws: tuple[Draw, ...]
-    cycles: int
+    ask: Ask
+    survey: Survey
+    recipe: Recipe
+    dispersion: float | None  # if it is known
 
-    def imputed(self, chain: int) -> Imputed:
-        own = (each.but(coefficients=each.coefficients[[chain]], sd=each.sd[[chain]]) for each in self.draws)
-        return Imputed(base=self.base, draws=tuple(own), chain=chain)
+    def run(self, count: int, seed: int) -> Iterator[Imputed]:
+        start = self._start()
+        models = self._models
+        numbers = CYCLES * models.draw_size + sum(math.prod(each.shape) for each in models.sums(1).values())
+        together = max(MOST_NUMBERS // numbers, 1)
+        for first in range(0, count, together):
+            places = range(first, min(first + together, count))
+            for chain, draws in zip(places, self._cycles(start, places, seed), strict=True):
+                yield Imputed(analysis=models.analysis, recipe=self.recipe, draws=draws, chain=chain)
 
+    def _is_level(self, term: Term) -> bool:
+        return all(each.is_plain and self.recipe.classes(each.reads[0][0]) for each in term.factors)
 
-def run_chains(analysis: Fitting, chains: int, ask: Ask, survey: Survey) -> Chains | None:
-    """Draw that many chains. Returns None if no cell is missing."""
-    loss = analysis.model.loss
-    selection = survey.plan.selection
-    rows = survey.rows
-    levels = survey.plan.levels
-    gaps = {name: sum(each.filled.get(name, 0) for each in survey.declared.values()) for name in selection.features}
-    terms: list[Term] = [Number(column=name) for name in selection.features if name not in selection.categorical]
-    terms += [Level(column=name, level=level) for name, each in levels.items() for level in each[1:]]
-    if not (
-        wanted := [
-            name
-            for name in sorted(gaps, key=gaps.__getitem__)
-            if gaps[name] and (name in levels or name not in selection.categorical)
-        ]
-    ):
-        return None
-    mean, sd, _ = pooled_moments(ask, base := Plan.unscaled(selection, tuple(terms), levels), rows)
-    base = base.but(fill=mean[:-1], centre=mean[:-1], scale=np.where(sd > 0, sd, 1.0)[:-1], target_centre=mean[-1])
-    base = base.but(
-        mean_weight=survey.plan.mean_weight, predicts_by=loss.outcome.predicts_by if loss.link is LOG else "value"
-    )
-    for name in wanted:
-        if rows - gaps[name] < base.width + 10:
-            raise InputError(f"Column '{name}' has too few values to impute the rest from. Leave it out.")
-    draws = list[Draw]()
-    cycles = CYCLES if len(wanted) > 1 else 1
-    random = generator(analysis.seed, "imputation")
-    for name in wanted * cycles:
-        own = columns_of(base, name)
-        classes = name in levels or is_binary(mean[own[0] - 1], sd[own[0] - 1] * math.sqrt(rows / (rows - gaps[name])))
-        sums = ask(Chained(plan=base, feature=name, chains=chains, draws=tuple(draws)))
-        # They count (Σw)²/Σw² rows. But a row with a huge weight leaves the others as informative as they were.
-        total = sums["grams"][0, 0]
-        count = min(rows - gaps[name], max(total**2 / sums["squares"], FEWEST_ROWS_PER_TERM * base.width))
-        grams = sums["grams"] * (count / total)
-        drawn = [(_discriminant if classes else _normal)(base, own, symmetric(each), random) for each in grams]
-        draws.append(
-            Draw(feature=name, coefficients=np.array([w for w, _ in drawn]), sd=np.array([s for _, s in drawn]))
+    @cached_property
+    def _models(self) -> Models:
+        plan = self.survey.standardised()
+        is_level = np.array([self._is_level(term) for term in plan.terms], bool)
+        analysis = plan.but(centre=np.where(is_level, 0.0, plan.centre), scale=np.where(is_level, 1.0, plan.scale))
+        return Models(analysis, self.recipe)
+
+    def _damper(self, plan: Plan, extra: int, unit: float) -> Damper:
+        gram = symmetric(self.ask(Gram(plan=plan, weighted=False))["gram"][0])[:-1, :-1] / self.survey.rows
+        return Damper.of(gram, np.array([True] * plan.intercepts + list(map(self._is_level, plan.terms))), extra, unit)
+
+    @cached_property
+    def _analysis_damper(self) -> Damper:
+        likelihood = self._models.likelihood
+        return self._damper(self._models.analysis, len(likelihood.extra), self.survey.eta_size(likelihood.row_loss()))
+
+    @cached_property
+    def _feature_damper(self) -> Damper:
+        return self._damper(self.recipe.base, self.recipe.base.selection.has_offset, 1.0)
+
+    @cached_property
+    def _null(self) -> Draw:
+        """No feature tells anything of the outcome, or of another feature."""
+        recipe = self.recipe
+        base = recipe.base
+        likelihood = self._models.likelihood
+        features = {}
+        for name in recipe.drawn:
+            coefficients = np.zeros((recipe.classes(name) or 1, recipe.predictors))
+            if recipe.classes(name):
+                shares = base.fill[np.array(recipe.columns_of(name)) - base.intercepts]
+                shares = np.maximum(np.append(1 - shares.sum(), shares), 1 / self.survey.rows)
+                coefficients[:, : base.intercepts] = np.log(shares)[:, None]
+            features[name] = FeatureModel(coefficients, sd=1.0)
+        null = self.survey.null_coefficients(likelihood.row_loss(), self._models.analysis)
+        return Draw(np.append(null, likelihood.start()), 1.0, features)
+
+    def _sums(self, draws: Floats, first_chain: int = 0, starts: bool = False) -> list[Sums]:
+        plan = self._models.analysis
+        total = self.ask(Chained(plan=plan, recipe=self.recipe, draws=draws, first_chain=first_chain, starts=starts))
+        return [{name: each[place] for name, each in total.sums.items()} for place in range(len(draws))]
+
+    def _start(self) -> Draw:
+        """The fit to the complete rows. From random fills, a model with a curve can take hundreds of cycles."""
+        draw = self._null
+        possible = draw.parameters
+        for _ in range(MOST_STARTING_STEPS):
+            [sums] = self._sums(draw.flat()[None, None], starts=True)
+            if sums["rows"] < 2 * max(len(draw.parameters), self.recipe.predictors):
+                return self._null
+            possible = possible if sums["outside"] else draw.parameters
+            last, draw = draw, self._next(draw, possible, sums, None)
+            if not sums["outside"] and self._distance(last, draw) < SETTLED:
+                break
+        return draw
+
+    def _distance(self, first: Draw, second: Draw) -> float:
+        lengths = [self._analysis_damper.length(second.parameters - first.parameters)]
+        for name in self._models.classes:
+            steps = second.features[name].coefficients - first.features[name].coefficients
+            lengths += map(self._feature_damper.length, steps)
+        return max(lengths)
+
+    def _cycles(self, start: Draw, chains: range, seed: int) -> Floats:
+        """Each chain's draws, in order."""
+        randoms = [generator(seed, "imputation", chain) for chain in chains]
+        possible = [self._null.parameters] * len(chains)
+        history = np.tile(start.flat(), (len(chains), CYCLES, 1))
+        for cycle in range(1, CYCLES):
+            for place, sums in enumerate(self._sums(history[:, :cycle], chains.start)):
+                draw = self._models.draw(history[place, cycle - 1])
+                if not sums["outside"]:
+                    possible[place] = draw.parameters
+                history[place, cycle] = self._next(draw, possible[place], sums, randoms[place]).flat()
+        return history
+
+    def _next(self, draw: Draw, possible: Floats, sums: Sums, random: Random) -> Draw:
+        """`possible` are the last parameters at which no fitted value was impossible."""
+        features = {}
+        first = 0
+        for name, model in draw.features.items():
+            classes = self.recipe.classes(name)
+            if classes:
+                features[name] = self._multinomial(name, model, sums, first, random)
+            else:
+                features[name] = self._normal(name, sums, random)
+            first += classes
+        if sums["outside"]:
+            return Draw((draw.parameters + possible) / 2, draw.dispersion, features)
+        dispersion = self.dispersion or max(float(sums["pearson"]) / _chi_square(float(sums["rows"]), random), 1e-60)
+        step = self._analysis_damper.step(
+            sums["gradient"] / dispersion,
+            symmetric(sums["hessian"]) / dispersion,
+            random,
+            short=not self._models.likelihood.row_loss().quadratic,
         )
-    return Chains(base, tuple(draws), cycles)
+        return Draw(draw.parameters + step, dispersion, features)
+
+    def _others(self, feature: str) -> list[int]:
+        own = self.recipe.columns_of(feature)
+        return [column for column in range(self.recipe.predictors) if column not in own]
+
+    def _normal(self, feature: str, sums: Sums, random: Random) -> FeatureModel:
+        gram = symmetric(sums["gram"])
+        [own] = self.recipe.columns_of(feature)
+        others = self._others(feature)
+        root = root_of_inverse(gram[np.ix_(others, others)])
+        explained = gram[own, others] @ root
+        squares = gram[own, own] - explained @ explained
+        sd = 0.0
+        if squares > 1e-12 * gram[own, own]:
+            sd = math.sqrt(squares / _chi_square(max(float(sums["rows"]) - len(explained), 1.0), random))
+        coefficients = np.zeros((1, len(gram)))
+        coefficients[0, others] = root @ (explained if random is None else random.normal(explained, sd))
+        return FeatureModel(coefficients, sd)
+
+    def _multinomial(self, feature: str, model: FeatureModel, sums: Sums, first: int, random: Random) -> FeatureModel:
+        """Each class takes a step of its own, as if its members were a Poisson count."""
+        others = self._others(feature)
+        damper = self._feature_damper.only(others)
+        coefficients = model.coefficients.copy()
+        for place, row in enumerate(coefficients, first):
+            hessian = symmetric(sums["class_grams"][place])[np.ix_(others, others)]
+            row[others] += damper.step(sums["class_gradients"][place][others], hessian, random)
+        return FeatureModel(coefficients - coefficients.mean(axis=0))
 
 
-def _root(matrix: Floats) -> Floats:
-    """R with R·R' the inverse of a Gram matrix. Directions in which the rows do not vary get nothing."""
-    sizes = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1.0))
-    values, vectors = np.linalg.eigh(matrix / np.outer(sizes, sizes))
-    return np.asarray(vectors[:, values > RIDGE] / np.sqrt(values[values > RIDGE]) / sizes[:, None])
-
-
-def _normal(base: Plan, own: list[int], gram: Floats, random: np.random.Generator) -> tuple[Floats, float]:
-    [column] = own
-    others = np.delete(np.arange(len(gram)), own)
-    root = _root(gram[np.ix_(others, others)])
-    explained = gram[column, others] @ root
-    sd = math.sqrt(
-        max(gram[column, column] - explained @ explained, 0.0) / random.chisquare(gram[0, 0] - len(explained))
-    )
-    coefficients = np.zeros((1, len(gram)))
-    coefficients[0, others] = root @ random.normal(explained, sd)
-    return coefficients, sd
-
-
-def _discriminant(base: Plan, own: list[int], gram: Floats, random: np.random.Generator) -> tuple[Floats, float]:
-    from scipy.stats import wishart
-
-    terms = np.array(own) - 1
-    others = np.delete(np.arange(len(gram)), [0, *own])
-    totals = gram[own] * base.scale[terms, None] + base.centre[terms, None] * gram[0]  # over each class but the first
-    totals = np.vstack([gram[0] - totals.sum(axis=0), totals])
-    counts = np.maximum(totals[:, 0], 1e-9)
-    means = totals[:, others] / counts[:, None] * (counts > 0.5)[:, None]
-    scatter = gram[np.ix_(others, others)] - means.T * counts @ means
-    root = _root(scatter + np.diag(1e-6 * np.diag(gram)[others]))  # a perfect predictor has no scatter of its own
-    size = root.shape[1]
-    precision = np.atleast_2d(wishart.rvs(max(gram[0, 0] - len(counts), size), np.eye(size), random_state=random))
-    noise = random.multivariate_normal(np.zeros(size), np.linalg.inv(precision), len(counts))
-    means = means @ root + noise / np.sqrt(np.maximum(counts, 1))[:, None]
-    coefficients = np.zeros((len(counts), len(gram)))
-    coefficients[:, others] = means @ precision @ root.T
-    coefficients[:, 0] = (
-        np.log(random.dirichlet(counts + 0.01) + 1e-300) - np.einsum("ij,ij->i", means @ precision, means) / 2
-    )
-    return coefficients, 0.0
+def _chi_square(freedom: float, random: Random) -> float:
+    return freedom if random is None else float(random.chisquare(freedom))

@@ -16,6 +16,7 @@ class Moments(NamedTuple):
     mean: Floats
     sd: Floats
     weighted: Floats  # if the job has weights or an offset: the totals of w, w·y and w·offset
+    counts: Floats  # of the cells that have a value
 
 
 def pooled_moments(ask: Ask, plan: Plan, rows: int) -> Moments:
@@ -26,4 +27,4 @@ def pooled_moments(ask: Ask, plan: Plan, rows: int) -> Moments:
     mean = mean + drift
     sd = np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
     sd[sd <= 4e-16 * np.abs(mean)] = 0.0
-    return Moments(mean, sd, first["weighted"])
+    return Moments(mean, sd, first["weighted"], first["counts"])

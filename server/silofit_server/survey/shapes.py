@@ -77,7 +77,7 @@ def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, no
         return selection, shapes
     numbers = list(dict.fromkeys([*drawn, *(name for name in scaled if name != selection.target)]))
     plan = Plan.unscaled(selection, tuple(Number(column=name) for name in numbers), {})
-    mean, sd, _ = pooled_moments(ask, plan, rows)
+    mean, sd, *_ = pooled_moments(ask, plan, rows)
     moments = dict(zip([*numbers, selection.target], zip(mean.tolist(), sd.tolist(), strict=True), strict=True))
     for name in (*scaled, *(names[each] for each in names if each.shape)):
         if not moments[name][1]:

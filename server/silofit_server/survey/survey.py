@@ -153,7 +153,7 @@ def survey_terms(
     rows = sum(site.rows for site in declared.values())
     selection, shapes = find_shapes(analysis, ask, with_event(analysis, selection, declared), rows, note)
     plan, references, groups = plan_terms(analysis, selection, declared, note, shapes, has_constant)
-    mean, sd, weighted = pooled_moments(ask, plan, rows)
+    mean, sd, weighted, _ = pooled_moments(ask, plan, rows)
     weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
     # Without an intercept a constant column stands in for one, unless it is zero.
     useful = (sd[:-1] > 0) | ((mean[:-1] != 0) & (not model.intercept))
