@@ -1,4 +1,4 @@
-"""imputed slopes against the truth: 300 tables of each kind, a third of one feature missing at random, 10 imputations"""
+"""imputed slopes against the truth: 300 tables of each kind, a third of one feature missing, 10 imputations"""
 
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -29,12 +29,12 @@ def rare_feature(random, rows=4000):
     return with_gaps(random, table, "b"), {"formula": "y ~ b + z", "family": "binomial"}, {"b": 2.5, "z": 0.5}
 
 
-def stage(random, rows=3000):
+def stage(random, rows=5000):
     z = random.normal(size=rows)
-    place = (np.outer(z, [0, 0.3, 0.6, 0.9]) + [0, 0, -0.3, -1] + random.gumbel(size=(rows, 4))).argmax(axis=1)
-    y = 1 * (random.random(rows) < expit(-1.5 + np.array([0, 0.8, 1.5, 2.5])[place] + 0.5 * z))
+    place = (np.outer(z, [0, 0.3, 0.6, 0.9]) - np.array([0, 0, 0.3, 1]) + random.gumbel(size=(rows, 4))).argmax(axis=1)
+    y = 1 * (random.random(rows) < expit(-1.5 + np.array([0, 1.2, 1.8, 2.5])[place] + 0.5 * z))
     table = pd.DataFrame({"stage": np.array(["I", "II", "III", "IV"])[place], "z": z, "y": y})
-    truth = {"stage=II": 0.8, "stage=III": 1.5, "stage=IV": 2.5, "z": 0.5}
+    truth = {"stage=II": 1.2, "stage=III": 1.8, "stage=IV": 2.5, "z": 0.5}
     return with_gaps(random, table, "stage"), {"formula": "y ~ stage + z", "family": "binomial"}, truth
 
 

@@ -23,7 +23,7 @@ class Contrast:
     """For one combination the statistic is t, or z where `df` is empty. For several it is F, or χ² with one `df`."""
 
     statistic: float
-    df: list[int]
+    df: list[int | float]
     p: float
     estimate: float | None = None  # this and the rest are for one combination
     se: float | None = None
@@ -53,7 +53,7 @@ def contrast(model: ModelFile, hypotheses: Sequence[Hypothesis], level: float) -
         return Contrast(joint.statistic, joint.df, joint.p)
     estimate = float(combined.values[0])
     error = math.sqrt(combined.covariance[0, 0])
-    line = Coefficient.of("", estimate, error, estimates.df, level)
+    line = Coefficient.of("", estimate, error, combined.each_df[combined.names[0]], level)
     return Contrast(float(estimate - expected[0]) / error, joint.df[1:], joint.p, estimate, error, line.low, line.high)
 
 

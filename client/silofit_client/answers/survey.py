@@ -200,13 +200,15 @@ def means(site: Site, request: Means) -> Answer:
             np.full(len(part.train), v) if each is None else each[part.train]
             for each, v in ((part.row_weights, 1.0), (part.offsets, 0.0))
         )
-        return {"weighted": [w.sum(), w @ part.target(part.train), w @ offsets]}
+        y = part.target(part.train)
+        return {"totals": [w.sum(), w @ y, w @ offsets], "fractions": [np.count_nonzero(each % 1) for each in (w, y)]}
 
     rows = site.rows(plan.selection)
-    return Answer(
-        fold(sums_of, rows.cells())
-        | (fold(weighted, rows.parts()) if request.sums()["weighted"].shape[0] else {"weighted": ()})
-    )
+    of_weights = []
+    if request.sums()["weighted"].shape[0]:
+        found = fold(weighted, rows.parts())
+        of_weights = [*found["totals"], *np.sign(found["fractions"])]
+    return Answer(fold(sums_of, rows.cells()) | {"weighted": of_weights})
 
 
 @answers(Spread, over_own_columns)

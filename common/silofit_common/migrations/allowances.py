@@ -32,6 +32,7 @@ _DEFAULTS: dict[str, Any] = {
     "cv": None, "mode": "horizontal", "id_column": None, "party_id": [], "match_ids": "strict", "source": None,
     "target": None,
 }  # fmt: skip
+_LATER_DEFAULTS = {"errors": "auto"}
 _UNORDERED = ("features", "categorical", "describe", "keep_case")
 _NAMES = ("target", "weights", "cluster", "by", "id_column")
 
@@ -43,7 +44,11 @@ def allowance_name(study: Study) -> str:
 
 def _digest(options: Options) -> str:
     written = options.model_dump(mode="json", include=set(_DEFAULTS), exclude_unset=True)
-    given = {name: value for name, value in written.items() if value != _DEFAULTS[name]}
+    given = {
+        name: value
+        for name, value in written.items()
+        if value not in (_DEFAULTS[name], _LATER_DEFAULTS.get(name, _DEFAULTS[name]))
+    }
     given |= {name: sorted(map(key, given[name])) for name in _UNORDERED if name in given}
     given |= {name: key(given[name]) for name in _NAMES if name in given}
     for name in ("na", "reference"):

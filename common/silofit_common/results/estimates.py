@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.results.freedom import Freedom
 from silofit_common.results.record import Record
 
 
@@ -15,7 +16,7 @@ class JointTest(Record):
     """A Wald test: F with two degrees of freedom, or χ² with one."""
 
     statistic: float
-    df: list[int]
+    df: list[int | float]
     p: float
 
 
@@ -26,6 +27,18 @@ class Estimates:
     covariance: Floats
     df: float  # of t and F tests. It is infinite for z and χ² tests
     unsure: frozenset[str] = frozenset()  # those without a valid standard error
+    freedom: Freedom | None = None  # if each has its own degrees of freedom, in place of `df`
+    rows: Floats | None = None  # each as a combination of those that `freedom` is about, if they are not those
+
+    @property
+    def _rows(self) -> Floats:
+        return np.eye(len(self.names)) if self.rows is None else self.rows
+
+    @property
+    def each_df(self) -> dict[str, float]:
+        if self.freedom is None:
+            return dict.fromkeys(self.names, self.df)
+        return dict(zip(self.names, self.freedom.of(self._rows, np.diag(self.covariance)).tolist(), strict=True))
 
     @property
     def errors(self) -> dict[str, float | None]:
@@ -35,13 +48,15 @@ class Estimates:
     def combined(self, rows: Floats) -> "Estimates":
         """Linear combinations of them, one for each row of the matrix."""
         names = [f"combination {place}" for place in range(len(rows))]
-        return Estimates(names, rows @ self.values, rows @ self.covariance @ rows.T, self.df)
+        covariance = rows @ self.covariance @ rows.T
+        return Estimates(names, rows @ self.values, covariance, self.df, freedom=self.freedom, rows=rows @ self._rows)
 
     def only(self, names: Collection[str]) -> "Estimates":
         """Those of these that have a standard error."""
         places = [place for place, name in enumerate(self.names) if name in names and name not in self.unsure]
         kept = [self.names[place] for place in places]
-        return Estimates(kept, self.values[places], self.covariance[np.ix_(places, places)], self.df)
+        covariance = self.covariance[np.ix_(places, places)]
+        return Estimates(kept, self.values[places], covariance, self.df, freedom=self.freedom, rows=self._rows[places])
 
     def test(self, expected: Floats | float = 0.0) -> JointTest | None:
         """Wald's test that they all have the expected values.
@@ -58,10 +73,11 @@ class Estimates:
         if values[0] <= 1e-13 * values[-1] or count > self.df:
             return None
         statistic = float(((self.values - expected) / sizes @ vectors) ** 2 @ (1 / values))
-        if math.isinf(self.df):
+        df = self.freedom.of_a_test(self._rows, self.covariance) if self.freedom else self.df
+        if math.isinf(df):
             return JointTest(statistic=statistic, df=[count], p=float(chdtrc(count, statistic)))
         f = statistic / count
-        return JointTest(statistic=f, df=[count, int(self.df)], p=float(fdtrc(count, self.df, f)))
+        return JointTest(statistic=f, df=[count, int(df) if df == int(df) else df], p=float(fdtrc(count, df, f)))
 
     def tests_of(self, groups: Mapping[str, Collection[str]]) -> dict[str, JointTest]:
         """For each group of estimates that can be tested, that all of it is zero."""
@@ -80,6 +96,7 @@ class Coefficient:
     p: float | None = None
     low: float | None = None  # of the interval
     high: float | None = None
+    df: float | None = None
 
     @classmethod
     def of(cls, term: str, estimate: float, error: float | None, df: float, level: float = 0.95) -> Self:
@@ -90,4 +107,4 @@ class Coefficient:
         reach = float(stdtrit(df, (1 + level) / 2)) * error
         t = estimate / error if error else None
         p = None if t is None else 2 * float(stdtr(df, -abs(t)))
-        return cls(term, estimate, error, t, p, estimate - reach, estimate + reach)
+        return cls(term, estimate, error, t, p, estimate - reach, estimate + reach, df)

@@ -99,7 +99,10 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
             [np.tile(_intercepts(model, site), (len(terms), 1)), terms - [t.mean for t in model.terms.values()]]
         )
     variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
-    reach = stdtrit(model.test_df, (1 + level) / 2) * np.sqrt(variance + inference.sigma**2 * (kind == "prediction"))
+    df: float | Floats = model.test_df
+    if inference.freedom:
+        df = inference.freedom.of(np.column_stack([np.ones(len(design)), design[:, : len(model.terms)]]), variance)
+    reach = stdtrit(df, (1 + level) / 2) * np.sqrt(variance + inference.sigma**2 * (kind == "prediction"))
     eta = linear_predictor(model, design, site)
     link = link_of(model)
     if link is INVERSE:  # an interval that reaches 0 has no upper end

@@ -1,6 +1,7 @@
 """What a model records of its standard errors and tests."""
 
 from silofit_common.figures import number, p_value
+from silofit_common.results.freedom import Freedom
 from silofit_common.results.packed import Symmetric
 from silofit_common.results.record import Record
 
@@ -27,6 +28,7 @@ class Inference(Record):
     slopes_differ: FTest | None = None
     vif: dict[str, float] = {}
     normal: bool = False  # tests use the normal distribution instead of t
+    freedom: Freedom | None = None  # of a mixed model, whose tests each have their own degrees of freedom
     clusters: int | None = None  # then t has one degree of freedom fewer than this
     # The covariance with the intercepts taken at the terms' means. Intervals from it survive a column's large offset.
     centred_covariance: Symmetric

@@ -184,7 +184,7 @@ class ModelFile(Result):
 
     @property
     def test_df(self) -> float:
-        """The degrees of freedom of its t tests. They are infinite for z tests."""
+        """The degrees of freedom of its t tests, unless each has its own. They are infinite for z tests."""
         if self.imputation and self.imputation.df:
             return max(math.floor(min(self.imputation.df.values())), 1)
         if self.inference and self.inference.clusters:
@@ -210,11 +210,14 @@ class ModelFile(Result):
             covariance=np.array(self.covariance.matrix),
             df=self.test_df,
             unsure=frozenset(name for name, error in self.standard_errors.items() if error is None),
+            freedom=self.inference.freedom if self.inference else None,
         )
 
     def coefficient_lines(self) -> list[Coefficient]:
         errors = self.standard_errors or {}
         own_df = self.imputation.df if self.imputation else {}
+        if self.inference and self.inference.freedom:
+            own_df = self.estimates.each_df
         df = self.test_df
         return [
             Coefficient.of(term, value, errors.get(term), own_df.get(term, df)) for term, value in self.values.items()

@@ -1,10 +1,12 @@
 """The sections that only some results have."""
 
+import math
 from itertools import combinations
 
 from silofit_common.figures import number, p_value
 from silofit_common.names import counted
-from silofit_common.results.estimates import JointTest
+from silofit_common.results.estimates import Coefficient, JointTest
+from silofit_common.results.freedom import spelled_df
 from silofit_common.results.record import Record, Section, TextTable
 
 
@@ -49,12 +51,16 @@ class Heterogeneity(Record):
 
     estimate: float
     se: float
+    df: int | None = None  # of its t interval. None is for a normal one
     tau2: float
     q: float
     q_p: float
     i2: float
     sites: dict[str, tuple[float, float]] = {}  # each one's estimate and standard error
     without: dict[str, float] = {}  # the pooled fit's coefficient with that site left out
+
+    def line(self, term: str) -> Coefficient:
+        return Coefficient.of(term, self.estimate, self.se, self.df or math.inf)
 
 
 class MetaAnalysis(Section):
@@ -66,6 +72,8 @@ class MetaAnalysis(Section):
             "sites",
             "coefficient",
             "std error",
+            "95% low",
+            "95% high",
             "τ²",
             "Q",
             "p of Q",
@@ -74,7 +82,8 @@ class MetaAnalysis(Section):
         ]
         lines = []
         for term, each in self.terms.items():
-            figures = [number(value, 4) for value in (each.estimate, each.se, each.tau2, each.q)]
+            line = each.line(term)
+            figures = [number(value, 4) for value in (each.estimate, each.se, line.low, line.high, each.tau2, each.q)]
             without = each.without.values()
             ends = f"{number(min(without), 4)} to {number(max(without), 4)}" if without else ""
             lines.append([term, str(len(each.sites) or ""), *figures, p_value(each.q_p), f"{each.i2:.0%}", ends])
@@ -87,7 +96,7 @@ class JointTests(Section):
     def tables(self) -> list[TextTable]:
         statistic = "F" if any(len(test.df) > 1 for test in self.terms.values()) else "Wald χ²"
         lines = [
-            [term, number(test.statistic, 4), ", ".join(map(str, test.df)), p_value(test.p)]
+            [term, number(test.statistic, 4), ", ".join(spelled_df(each) for each in test.df), p_value(test.p)]
             for term, test in self.terms.items()
         ]
         return [

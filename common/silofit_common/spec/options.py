@@ -117,8 +117,10 @@ class Options(BaseModel):
         (), "COLUMN=LOW:HIGH", "The public range of a number or a date, for --epsilon. Values are clipped to it."
     )
     levels: DeclaredLevels = _option((), "COLUMN=A,B,C", "A category's public levels, for --epsilon.")
-    errors: Literal["classical", "hc1", "hc3"] = _option(
-        "classical", None, "The kind of standard errors of an exact fit. hc1 and hc3 are robust."
+    errors: Literal["auto", "classical", "hc1", "hc3"] = _option(
+        "auto",
+        None,
+        "An exact fit's standard errors. hc1 and hc3 are robust. auto is classical, or hc1 under sampling weights.",
     )
     cluster: Label | None = _option(
         None, "site|COLUMN", "Cluster an exact fit's standard errors by site, or by a column.", min_length=1

@@ -190,7 +190,9 @@ def _with_errors(reader: OptionReader, model: ModelSpec) -> tuple[ModelSpec, str
         reader.pass_over(["errors"], "with --cluster, whose errors are robust already")
         return replace(model, cluster_column=_site_or_column(reader, "cluster")[1]), "cluster"
     if loss.covariance == "classical":
-        return model, reader.take("errors")
+        errors = reader.take("errors")
+        may_be_sampled = model.row_weights and loss.known_dispersion
+        return model, "classical" if errors == "auto" and not may_be_sampled else errors
     return model, loss.covariance if loss.errors_take_weights or not model.row_weights else None
 
 

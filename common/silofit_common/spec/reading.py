@@ -23,6 +23,8 @@ _NEEDS = {
     "levels": _WITH_NOISE,
 }
 
+_USUAL = {"errors": "classical"}
+
 
 class OptionReader:
     """Hands out a job's options, and remembers which were taken.
@@ -46,8 +48,9 @@ class OptionReader:
         return {name: self.take(name) for name in names}
 
     def is_given(self, name: str) -> bool:
-        """Whether it is not at its default."""
-        return bool(getattr(self.options, name) != Options.model_fields[name].default)
+        """Whether it is not at its default, nor at what an automatic default usually comes to."""
+        default = Options.model_fields[name].default
+        return getattr(self.options, name) not in (default, _USUAL.get(name, default))
 
     def pass_over(self, names: Iterable[str], reason: str) -> None:
         """These options are harmless here, but have no effect. An option's first reason counts."""

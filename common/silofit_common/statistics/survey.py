@@ -138,7 +138,8 @@ class Means(PlanRequest):
         each = Sum("a count and a sum for each term and the target", (len(self.plan.terms) + 1,))
         selection = self.plan.selection
         weighted = Sum(
-            "totals of the weights and the offset", (3 * bool(selection.row_weights or selection.has_offset),)
+            "totals of the weights and the offset, and whether some weight or some outcome is no whole number",
+            (5 * bool(selection.row_weights or selection.has_offset),),
         )
         return {"counts": each, "totals": each, "weighted": weighted}
 

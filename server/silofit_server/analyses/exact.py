@@ -1,9 +1,12 @@
 """An exact regression: the answer of the pooled rows, with its standard errors."""
 
+from dataclasses import replace
+from typing import Self
+
 import numpy as np
 
 from silofit_common.console import Say
-from silofit_common.design.plan import INTERCEPT
+from silofit_common.design.plan import INTERCEPT, Plan
 from silofit_common.errors import InputError
 from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
@@ -36,6 +39,27 @@ class FitExactly(Regression[ExactRegression]):
     @property
     def covariance(self) -> Covariance | None:
         return COVARIANCES[self.analysis.errors] if self.analysis.errors else None
+
+    @property
+    def has_robust_errors(self) -> bool:
+        return bool(self.covariance and self.covariance.robust)
+
+    def _with_errors(self, errors: str) -> Self:
+        return type(self)(replace(self.analysis, errors=errors))
+
+    def asks(self, plan: Plan) -> list[Request]:
+        """Until the weights are surveyed, automatic errors may be of either kind. Robust ones ask for more."""
+        return self._with_errors("hc1").asks(plan) if self.analysis.errors == "auto" else super().asks(plan)
+
+    def run(self, session: Session) -> ModelFile:
+        survey = self.survey(session)
+        if self.analysis.errors != "auto":
+            return self.run_on(session, survey)
+        if survey.has_sampling_weights:
+            session.note(
+                "The weights have fractions, so they are taken as sampling weights, and the errors are robust."
+            )
+        return self._with_errors("hc1" if survey.has_sampling_weights else "classical").run_on(session, survey)
 
     def fit_requests(self, outline: Fit) -> list[Request]:
         by_site = by_site_requests(self.analysis, outline) if self.analysis.by_site else ()
@@ -98,6 +122,11 @@ class FitMixed(FitExactly):
         return [*super().fit_requests(outline), *mixed_requests(outline, bool(random and random.terms))]
 
     def fit(self, session: Session, survey: Survey) -> Fit:
+        if self.has_robust_errors:
+            raise InputError(
+                "Random effects cannot go with sampling weights, and these weights have fractions. "
+                "Use --site-effects or --cluster site in place of the random effects."
+            )
         if len(survey.sites) < 2:
             raise InputError("Random site effects need at least two sites.")
         return with_random_effects(self.analysis, session, survey, super().fit(session, survey))

@@ -32,7 +32,7 @@ class FitImputed(FitExactly):
         session.federation.stage = Stage("the imputation")
         model = self.analysis.model
         ask = session.federation.ask
-        robust = bool(self.covariance and self.covariance.robust)
+        robust = self.has_robust_errors
         sampled = robust and survey.plan.selection.row_weights is not None
         recipe = find_recipe(model, ask, survey, sampled)
         if recipe is None:

@@ -44,6 +44,10 @@ class Regression(Surveyed[Kind, ModelFile]):
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         """Add to the model what only this way of fitting can say."""
 
+    @property
+    def has_robust_errors(self) -> bool:
+        return False
+
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         outline = Fit.outline(plan, self.analysis.model.likelihood)
         return [*self.fit_requests(outline), self._evaluation(outline, 0.5, (0.0,))]
@@ -93,7 +97,7 @@ class Regression(Surveyed[Kind, ModelFile]):
         if not self.analysis.needs_each_update and (warning := outlying_sites(model.sites)):
             session.note(warning)
         if family := fit.loss.family:
-            model.glm = glm_record(survey, fit, family, total.sums, session.note)
+            model.glm = glm_record(survey, fit, family, total.sums, session.note, self.has_robust_errors)
         self.conclude(session, survey, fit, model, total.sums)
         return model
 

@@ -48,7 +48,7 @@ def check_outcome(survey: Survey, loss: Loss) -> None:
         )
 
 
-def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say) -> GlmRecord:
+def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, robust: bool) -> GlmRecord:
     plan = fit.plan
     rows = round(float(sums["train"][0]))
     weight = rows * plan.mean_weight
@@ -67,12 +67,17 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say) ->
         record.dispersion = float(sums["pearson"]) / (rows - rank)
     counts = loss.outcome.is_count or bool(sums["impure"] and plan.selection.row_weights)
     if sums["impure"] and not (loss.outcome.is_yes_or_no and plan.selection.row_weights):
-        note("Warning: the outcome is not a whole number in every row, so there is no AIC. Consider --errors hc1.")
+        advice = "" if robust else " Consider --errors hc1."
+        note(f"Warning: the outcome is not a whole number in every row, so there is no AIC.{advice}")
     elif fit.basis and record.deviance > 0:
         likelihood = loss.log_likelihood(record.deviance, float(sums["saturated"]), rows, weight)
         estimated = rank + len(fit.extra) + (0 if loss.known_dispersion else 1)
         record.aic = 2 * (estimated - likelihood)
-    if counts and (record.dispersion or 0) > max(OVERDISPERSED, 1 + 3 * math.sqrt(2 / max(rows - rank, 1))):
+    if (
+        counts
+        and not robust
+        and (record.dispersion or 0) > max(OVERDISPERSED, 1 + 3 * math.sqrt(2 / max(rows - rank, 1)))
+    ):
         note(
             f"Warning: overdispersion. The outcome varies {record.dispersion:.3g} times as much as the family expects, "
             "so classical standard errors are too small. --errors hc1 allows for it."

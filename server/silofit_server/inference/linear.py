@@ -64,13 +64,19 @@ def add_inference(
     model.inference = Inference(
         kind=kind.name,
         sigma=(evidence.squares * plan.mean_weight / model.df_resid) ** 0.5,
-        normal=bool(fit.random) or fit.loss.known_dispersion,
+        normal=fit.loss.known_dispersion,
+        freedom=fit.freedom,
         clusters=round(clusters[0]) if len(clusters) else None,
         centred_covariance=(to_centred @ whitened @ to_centred.T).tolist(),
     )
     values = model.values
     estimates = Estimates(
-        names, np.array([values[name] for name in names]), covariance, model.test_df, frozenset([*aliased, *separated])
+        names,
+        np.array([values[name] for name in names]),
+        covariance,
+        model.test_df,
+        frozenset([*aliased, *separated]),
+        fit.freedom,
     )
     model.covariance = CovarianceMatrix(terms=names, matrix=covariance.tolist())
     model.standard_errors = _mean_intercept_error(survey, plan, estimates) | estimates.errors

@@ -1,4 +1,4 @@
-"""Random-effects meta-analysis by REML, as in R's metafor."""
+"""Random-effects meta-analysis by REML, with Knapp and Hartung's interval, as in R's metafor."""
 
 import numpy as np
 
@@ -33,7 +33,8 @@ def meta_analysis(sites: dict[str, tuple[float, float]]) -> Heterogeneity:
     typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - precisions @ precisions)
     return Heterogeneity(
         estimate=mean,
-        se=weights.sum() ** -0.5,
+        se=(weights @ (estimates - mean) ** 2 / (count - 1) / weights.sum()) ** 0.5,
+        df=count - 1,
         tau2=tau2,
         q=q,
         q_p=float(chdtrc(count - 1, q)),

@@ -15,9 +15,9 @@ def forest(model: ModelFile, term: str) -> str:
     ratio = model.loss.ratio
     pooled = next(row for row in model.coefficient_lines() if row.term == term)
     lines = {site: (value - Z * error, value, value + Z * error) for site, (value, error) in found.sites.items()}
-    meta = found.estimate - Z * found.se, found.estimate, found.estimate + Z * found.se
+    meta = found.line(term)
     totals = {
-        "Meta-analysis": meta,
+        "Meta-analysis": (meta.low or meta.estimate, meta.estimate, meta.high or meta.estimate),
         "Pooled rows": (pooled.low or pooled.estimate, pooled.estimate, pooled.high or pooled.estimate),
     }
     rows = [*lines.items(), *totals.items()]

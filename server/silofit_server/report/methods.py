@@ -82,6 +82,8 @@ def _fitted(model: ModelFile, name: str) -> list[str]:
         clusters = f" by {options.cluster}" if inference.clusters else ""
         if model.imputation:
             clusters += " within each imputation"
+        if inference.freedom and inference.freedom.changes:
+            clusters += " with Satterthwaite's degrees of freedom"
         parts.append(f"and its standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}{clusters}")
     sentences = [", ".join(parts) + "."]
     if imputation := model.imputation:

@@ -79,7 +79,11 @@ def _coding_facts(model: ModelFile) -> Iterator[str]:
 
 
 def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
-    if model.random_effects or model.privacy:
+    if inference.freedom and inference.freedom.changes:
+        freedom = "Satterthwaite's degrees of freedom"
+    elif inference.freedom:
+        freedom = "degrees of freedom from the number of sites for what varies between them"
+    elif model.random_effects or model.privacy:
         freedom = "z tests"
     elif model.imputation:
         freedom = "Barnard and Rubin's degrees of freedom"

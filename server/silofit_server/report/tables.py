@@ -3,6 +3,7 @@
 import math
 
 from silofit_common.figures import exp, number, p_value
+from silofit_common.results.freedom import spelled_df
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.sites import Metrics, SiteRecord
@@ -18,9 +19,11 @@ def coefficient_table(model: ModelFile) -> TextTable:
     if ratio:
         columns[ratio] = [number(exp(line.estimate), 4) for line in lines]
     if model.inference:
+        own_df = {"df": [spelled_df(line.df) if line.df else "" for line in lines]} if model.inference.freedom else {}
         test = {
             "std error": [number(line.error, 4) for line in lines],
-            "z" if math.isinf(model.test_df) else "t": [_statistic(line.t) for line in lines],
+            "z" if math.isinf(model.test_df) and not own_df else "t": [_statistic(line.t) for line in lines],
+            **own_df,
             "p": [p_value(line.p) for line in lines],
         }
         ends = {

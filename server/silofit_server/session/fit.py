@@ -12,6 +12,7 @@ from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.whitening import Basis
+from silofit_common.results.freedom import Freedom
 from silofit_common.results.sections import CrossValidation, RandomEffects
 
 
@@ -30,6 +31,7 @@ class Fit:
     validation: CrossValidation | None = None
     separation: Floats | None = None  # the direction of the coefficients in which the likelihood rises for ever
     extra_is_unbounded: bool = False
+    freedom: Freedom | None = None  # of a mixed model, in the data's units
     quantile_slopes: Floats | None = None  # the change in the coefficients for each unit of a quantile's share
     random: RandomEffects | None = None
     variance: float = 1.0  # of the residuals, beside random effects

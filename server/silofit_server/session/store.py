@@ -192,4 +192,5 @@ def _check_same_job(old: Options, new: Options, folder: Path) -> None:
 def _what_a_resume_must_keep(options: Options) -> dict[str, Any]:
     """`same_rows` writes the formulas in `complete`, so only what they mean counts."""
     needed = [formula_meaning(parse_formula(text, STAND_INS_FOR_A_DOT)) for text in options.complete]
-    return dict(options) | {"round_timeout": None, "complete": needed}
+    errors = "classical" if options.errors == "auto" else options.errors  # which errors to give changes no fit
+    return dict(options) | {"round_timeout": None, "complete": needed, "errors": errors}

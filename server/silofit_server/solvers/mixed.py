@@ -20,13 +20,16 @@ from silofit_common.maths.extra_parameters import profile_matrix
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.triangles import symmetric, upper
 from silofit_common.names import listing
+from silofit_common.results.freedom import Freedom
 from silofit_common.results.sections import RandomEffects
 from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.centres import MAX_RANDOM, Laplace, OwnEffects, Profile
+from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
 from silofit_server.inference.bread import rebased
+from silofit_server.inference.freedom import by_the_number_of_sites, satterthwaite
 from silofit_server.inference.glm import separated_terms
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
@@ -42,12 +45,13 @@ class _Variances(NamedTuple):
     information: Floats  # of the coefficients, in units of the residual variance
     variance: float  # of the residuals
     criterion: float
+    freedom: Freedom | None = None
 
 
 def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
     at: dict[str, Any] = fit.at_loss | {"mix": np.eye(fit.plan.width, 2 if has_slopes else 1)}
     share = Profile(**at, thetas=np.ones((1, 1))) if fit.loss.quadratic else Laplace(**at, theta=np.ones(1))
-    return [share, OwnEffects(**at, theta=np.ones(1))]
+    return [share, OwnEffects(**at, theta=np.ones(1)), Varies(plan=fit.plan)]
 
 
 def with_random_effects(analysis: Fitting, session: Session, survey: Survey, plain: Fit) -> Fit:
@@ -71,11 +75,6 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
     if singular:
         factor[np.abs(factor) < ZERO] = 0.0
         session.note("The random effects are singular: a variance is estimated at zero, or a correlation at ±1.")
-    if len(survey.sites) < 10:
-        session.note(
-            f"With only {len(survey.sites)} sites, the variances between them are rough, "
-            "and intervals may be too narrow."
-        )
     to_data = (plan.to_data_units() @ mix)[[plan.coefficient_names.index(name) for name in names]]
     covariance = found.variance * to_data @ factor @ factor.T @ to_data.T
     sd = np.sqrt(np.diag(covariance))
@@ -96,7 +95,8 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
             if each.effects is not None and each.effects.shape == sd.shape
         },
     )
-    fit = replace(plain, coefficients=found.coefficients, random=random, variance=found.variance)
+    freedom = found.freedom or by_the_number_of_sites(plan, names, len(survey.sites), ask(Varies(plan=plan))["varies"])
+    fit = replace(plain, coefficients=found.coefficients, random=random, variance=found.variance, freedom=freedom)
     return rebased(fit, {"information": upper(found.information)})
 
 
@@ -155,7 +155,7 @@ def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
 
     def expand(theta: Floats) -> Expansion:
         """By central differences, all in one exchange."""
-        step = 3e-4 * max(np.abs(theta).max(), 0.05)
+        step = _difference_step(theta)
         pairs = list(combinations(range(size), 2))
         moves = np.vstack([unit := np.eye(size), *(unit[a] + unit[b] for a, b in pairs)])
         here, *others = (each[0] for each in profiles(theta + step * np.vstack([np.zeros(size), moves, -moves])))
@@ -166,10 +166,23 @@ def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
         return Expansion(here, (up - down)[:size] / (2 * step), hessian)
 
     theta = _minimise(expand, at.theta)
-    [(criterion, change, information, variance)] = profiles(theta[None])
+    step = _difference_step(theta)
+    (criterion, change, information, variance), *beside = profiles(
+        theta + step * np.vstack([np.zeros(size), np.eye(size), -np.eye(size)])
+    )
     to_data = plan.to_data_units()
+
+    def covariance(information: Floats, variance: float) -> Floats:
+        return np.asarray(variance * to_data @ np.linalg.inv(information) @ to_data.T)
+
+    up, down = np.split(np.array([covariance(*each[2:]) for each in beside]), 2)
+    degrees = satterthwaite(covariance(information, variance), (up - down) / (2 * step), expand(theta).hessian, freedom)
     criterion -= 2 * np.linalg.slogdet(to_data[to_data.any(axis=1)])[1]  # lme4's design is in the data's units
-    return _Variances(at.coefficients + change, theta, information, variance, float(criterion))
+    return _Variances(at.coefficients + change, theta, information, variance, float(criterion), degrees)
+
+
+def _difference_step(theta: Floats) -> float:
+    return 3e-4 * max(float(np.abs(theta).max()), 0.05)
 
 
 def _laplace(ask: Ask, at: OwnEffects) -> _Variances:

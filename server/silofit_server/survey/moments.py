@@ -15,7 +15,8 @@ class Moments(NamedTuple):
 
     mean: Floats
     sd: Floats
-    weighted: Floats  # if the job has weights or an offset: the totals of w, w·y and w·offset
+    # With weights or an offset: the totals of w, w·y and w·offset, and the sites with a fraction in w, and in y.
+    weighted: Floats
     counts: Floats  # of the cells that have a value
 
 

@@ -39,6 +39,7 @@ class Survey(Packet):
     target_sd: float = Field(ge=0, le=1e100)
     weighted_mean: float | None = None  # of the target
     mean_offset: float = 0.0
+    has_sampling_weights: bool = False  # fractions on whole outcomes, so they count neither people nor trials
     groups: dict[str, list[str]] = {}
     features: dict[str, FeatureRecord] = {}
     knots: dict[str, list[float]] = {}
@@ -154,7 +155,13 @@ def survey_terms(
     selection, shapes = find_shapes(analysis, ask, with_event(analysis, selection, declared), rows, note)
     plan, references, groups = plan_terms(analysis, selection, declared, note, shapes, has_constant)
     mean, sd, weighted, _ = pooled_moments(ask, plan, rows)
-    weight, weighted_target, offsets = weighted.tolist() or (rows, rows * mean[-1], 0.0)
+    weight, weighted_target, offsets, split_weights, split_outcomes = weighted.tolist() or (
+        rows,
+        rows * mean[-1],
+        0,
+        0,
+        0,
+    )
     # Without an intercept a constant column stands in for one, unless it is zero.
     useful = (sd[:-1] > 0) | ((mean[:-1] != 0) & (not model.intercept))
     empty_cells: dict[str, TermRecord] = {}
@@ -191,6 +198,7 @@ def survey_terms(
         empty_cells=empty_cells,
         weighted_mean=weighted_target / weight if len(weighted) else None,
         mean_offset=offsets / weight,
+        has_sampling_weights=bool(split_weights and not split_outcomes),
     )
 
 
