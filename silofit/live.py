@@ -1,5 +1,6 @@
 """A live connection, for a notebook: the sites stay while one analysis follows another."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -27,14 +28,15 @@ from silofit_server.study.sites import ConnectedSites
 
 class LiveSites:
     def __init__(
-        self, connected: ConnectedSites, out: Path | None, defaults: dict[str, Any], site_column: str | None
+        self, connected: ConnectedSites, how: Launch, defaults: dict[str, Any], site_column: str | None
     ) -> None:
         self._connected = connected
-        self._out = out
+        self._how = how
         self._defaults = defaults
         self._site_column = site_column
         self._count = 0
         self._open = True
+        self._turn = threading.Lock()  # a site answers one analysis at a time
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,18 +57,21 @@ class LiveSites:
         return as_users_meet(self._analyse(name, {"describe": columns} | job), layout)
 
     def _analyse(self, name: str | None, own: dict[str, Any]) -> Result:
-        if not self._open:
-            raise InputError("The connection is closed. Use the sites inside the `with` block.")
+        overwrite = own.pop("overwrite", self._how.overwrite)
         job = by_site_column(job_among(self._defaults, own), self._site_column)
-        self._count += 1
-        folder = check_name(name or f"analysis-{self._count}")
         start = starting_model(job)
-        with threadpool_limits(1):
-            return self._connected.analyse(folder, Store(self._out and self._out / folder, job), start)
+        with self._turn, threadpool_limits(1):
+            if not self._open:
+                raise InputError("The connection is closed. Use the sites inside the `with` block.")
+            self._count += 1
+            folder = check_name(name or f"analysis-{self._count}")
+            store = Store(self._how.out and self._how.out / folder, job, overwrite=overwrite)
+            return self._connected.analyse(folder, store, start)
 
     def close(self) -> None:
-        self._open = False
-        self._connected.end()
+        with self._turn:
+            self._open = False
+            self._connected.end()
 
     def __repr__(self) -> str:
         return f"<silofit sites: {listing(self.names)}>"
@@ -82,6 +87,7 @@ def serve(
     insecure: bool = False,
     wait: float = 3600.0,
     out: Path | str | None = None,
+    overwrite: bool = False,
     site_column: str | None = None,
     runtime: str = "inline",
     policy: Path | str | None = None,
@@ -91,13 +97,14 @@ def serve(
 ) -> Iterator[LiveSites]:
     """Wait on `listen` for `sites`, a count or a list of names. Or start a site for each table in `data`.
 
-    Other keywords are defaults for every analysis. With `out`, each is also saved in a folder of its name.
+    Other keywords are defaults for every analysis. With `out`, each is also saved in a folder of its name,
+    and `overwrite` replaces what is there.
     """
     if isinstance(data, str) and sites is not None and listen is None:
         data, listen = None, data
     if (data is None) == (listen is None):
         raise InputError('Give either tables, or listen="HOST:PORT" with sites.')
-    how = Launch.of(runtime=runtime, out=out, policy=policy, verbose=verbose)
+    how = Launch.of(runtime=runtime, out=out, overwrite=overwrite, policy=policy, verbose=verbose)
     with ExitStack() as stack:
         if listen is None:
             sources = site_sources(
@@ -121,4 +128,4 @@ def serve(
                 stack.enter_context(grid), sites if isinstance(sites, int) else len(names), names, wait, how.progress
             )
         connected.gather()
-        yield stack.enter_context(closing(LiveSites(connected, how.out, defaults, site_column)))
+        yield stack.enter_context(closing(LiveSites(connected, how, defaults, site_column)))

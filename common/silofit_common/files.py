@@ -60,7 +60,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     """The file's keys, in lower case and with underscores for hyphens."""
     try:
         settings = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     return {name.lower().replace("-", "_"): value for name, value in settings.items()}
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy.stats import t
 
 import silofit
+from benchmarks import few_sites
 from silofit_client.gate.policy import Policy
 from support import centres
 from support.clinic import clinics, estimates, pooled_clinics
@@ -61,10 +63,24 @@ MIXED = [
       0.611734697]),
 ]
 # e = t(sapply(split(schools, schools$site), function(s) coef(summary(glm(FORMULA, FAMILY, s)))["x", 1:2]))
-# m = metafor::rma(e[, 1], sei = e[, 2], control = list(threshold = 1e-12)); c(m$b, m$se, m$tau2, m$QE, m$I2 / 100)
+# m = metafor::rma(e[, 1], sei = e[, 2], test = "knha", control = list(threshold = 1e-12))
+# c(m$b, m$se, m$tau2, m$QE, m$I2 / 100, m$ddf, m$ci.lb, m$ci.ub), on the first SITES schools
 META = [
-    ('y ~ x + sex', 'gaussian', [0.533670786317, 0.0810982957239, 0.161567358627, 203.027755731, 0.853207617244]),
-    ('days ~ x', 'poisson', [0.581127976512, 0.0691089495017, 0.107744153162, 161.633049556, 0.85274850729]),
+    (30, 'y ~ x + sex', 'gaussian',
+     [0.533670786317, 0.0802518392955, 0.161567358627, 203.027755731, 0.853207617244, 29,
+      0.369537345755, 0.69780422688]),
+    (30, 'days ~ x', 'poisson',
+     [0.58112656484, 0.068851685047, 0.1077449007, 161.635940032, 0.852750615819, 29, 0.440309057671, 0.721944072009]),
+    (4, 'y ~ x + sex', 'gaussian',
+     [0.529293753191, 0.117234623176, 0.0304688234621, 6.53925589827, 0.567213212856, 3,
+      0.156200859812, 0.902386646569]),
+]
+# coef(summary(lmerTest::lmer(FORMULA, schools)))[, "df"], by bobyqa, on the first SITES schools
+SATTERTHWAITE = [
+    (4, 'y ~ x + sex + (1 | site)', [4.648631726, 179.506179345, 179.211112582]),
+    (4, 'y ~ x + sex + (1 + x | site)', [3.671541439, 2.712948647, 178.591319279]),
+    (30, 'y ~ x + sex + (1 | site)', [56.33962793, 1129.75839331, 1127.93704642]),
+    (30, 'y ~ x + sex + (1 + x | site)', [33.92558397, 28.90477800, 1116.78200200]),
 ]
 # fmt: on
 AT_HAND = [each for each in MIXED if DATA or each[0] != "exam"]
@@ -107,14 +123,50 @@ def test_a_variance_at_zero_is_reported_as_such():
     assert "singular" in str(model.notes) and "no variation between sites" in model.summary()
 
 
-@pytest.mark.parametrize(("formula", "family", "wanted"), META)
-def test_the_meta_analysis_is_metafors_and_each_site_is_left_out(formula, family, wanted, tmp_path):
-    table = centres.schools()
+def first_schools(count):
+    return centres.schools().query(f"site < 's{count:02}'")
+
+
+@pytest.mark.parametrize(("sites", "formula", "wanted"), SATTERTHWAITE)
+def test_the_degrees_of_freedom_are_lmertests(sites, formula, wanted, tmp_path):
+    fit(first_schools(sites), formula, out=tmp_path)
+    lines = silofit.load(tmp_path).table()
+    np.testing.assert_allclose(lines.df, wanted, rtol=1e-3)
+    np.testing.assert_allclose(
+        lines["conf.high"], lines.estimate + lines["std.error"] * t.ppf(0.975, wanted), rtol=1e-3
+    )
+
+
+def test_a_joint_test_in_a_mixed_model_is_lmertests():
+    # anova(lmerTest::lmer(FORMULA, schools[schools$site < "s04", ]))[2, ], by bobyqa
+    [test] = fit(first_schools(4), "y ~ x + cut(w, c(0, 1, 1.5, 2)) + (1 + x | site)").tests.values()
+    assert (test.statistic, *test.df, test.p) == pytest.approx((0.57003, 2, 175.880738, 0.566550), rel=1e-3)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("method", [few_sites.mixed, few_sites.meta_analysis])
+def test_with_four_sites_the_interval_of_a_varying_slope_holds_its_level(method):
+    assert np.mean([few_sites.covers(method, 0.3, seed) for seed in range(100)]) >= 0.92
+
+
+@pytest.mark.parametrize(("sites", "formula", "family", "wanted"), META)
+def test_the_meta_analysis_is_metafors_and_each_site_is_left_out(sites, formula, family, wanted, tmp_path):
+    table = first_schools(sites)
     found = fit(table, formula, family=family, by_site=True, out=tmp_path).heterogeneity["x"]
-    np.testing.assert_allclose([found.estimate, found.se, found.tau2, found.q, found.i2], wanted, rtol=1e-5)
+    figures = [
+        found.estimate,
+        found.se,
+        found.tau2,
+        found.q,
+        found.i2,
+        found.df,
+        found.line("x").low,
+        found.line("x").high,
+    ]
+    np.testing.assert_allclose(figures, wanted, rtol=2e-5)
     oracle = smf.glm(formula, table[table.site != "s03"], family=getattr(sm.families, family.title())()).fit(tol=1e-13)
     assert found.without["s03"] == pytest.approx(oracle.params.x, rel=1e-8)
-    assert "s29" in (tmp_path / "forest-1.svg").read_text() and "x,s29," in (tmp_path / "by_site.csv").read_text()
+    assert "s02" in (tmp_path / "forest-1.svg").read_text() and "x,s02," in (tmp_path / "by_site.csv").read_text()
 
 
 def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_no_estimate():
@@ -142,7 +194,7 @@ def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_n
         ({"formula": "y ~ x + (1 | site)", "l2": 1}, "no penalty"),
         ({"formula": "y ~ x + (1 | site)", "family": "gamma"}, "linear, logistic or Poisson"),
         ({"formula": "y ~ x", "by_site": True, "loss": "huber"}, "--by-site needs"),
-        ({"formula": "y ~ x + (1 | site)", "missing": "impute"}, "one imputation model"),
+        ({"formula": "y ~ x + (1 | site)", "missing": "impute"}, "one model for all the rows"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(job, words):

@@ -1,12 +1,14 @@
 """Multiple imputation by chained equations."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import silofit
+from benchmarks import imputation
 from silofit_client.gate.policy import Policy
 from silofit_server.inference.rubin import pooled_model
 from support.missing import TRUTH, coverage, with_gaps
@@ -19,6 +21,28 @@ def test_intervals_cover_the_truth_where_complete_cases_are_biased():
     assert 0.92 <= covered.mean() <= 0.98 and mean.to_dict() == pytest.approx(TRUTH, abs=0.04)
     covered, mean = coverage(range(25))
     assert covered.x < 0.8 and mean.x < 0.9
+
+
+@pytest.mark.parametrize("case", [imputation.interaction, imputation.gamma, imputation.spline])
+def test_interactions_families_and_curves_keep_their_slopes(case):
+    """`make bench ONLY=imputation` runs 300 tables of each kind."""
+    found = imputation.trial(partial(case, rows=30_000), seed=0, imputations=2)
+    assert found.ratio.to_numpy() == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "job", [{"site_effects": True}, {"loss": "huber"}, {"family": "negative-binomial"}, {"cluster": "site"}], ids=str
+)
+def test_site_effects_and_other_likelihoods_are_imputed_under_the_default_policy(job):
+    random, sites = np.random.default_rng(0), {}
+    for place, name in enumerate("abcd"):
+        shift = place * job.get("site_effects", 0)
+        x = random.normal(shift, size=2000)
+        y = random.normal(0.5 * x - 2 * shift)
+        y = random.negative_binomial(3, 3 / (3 + np.exp(0.5 * x))) if "family" in job else y
+        sites[name] = imputation.with_gaps(random, pd.DataFrame({"x": x, "y": y}), "x")
+    model = Wiring(sites, Policy()).fit(strategy="exact", missing="impute", imputations=3, **job)
+    assert model.coefficients["x"] == pytest.approx(0.5, abs=0.04) and model.rows == 8000
 
 
 @pytest.mark.parametrize(

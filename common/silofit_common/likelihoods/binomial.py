@@ -78,6 +78,10 @@ class LogBinomial(Binomial):
     title = "log-binomial regression"
     link = LOG
     ratio = "risk ratio"
+    at_the_edge = (
+        "its fitted risks reach 1. For risk ratios, use Poisson regression with robust errors: --family poisson "
+        "--errors hc1"
+    )
 
     def gradient(self, y: Any, eta: Any) -> Any:
         return (np.exp(eta) - y) / -np.expm1(eta)

@@ -34,6 +34,8 @@ class Loss(Packet):
     smooth: ClassVar[bool] = True  # if not, it has a `smoothed` form
     convex: ClassVar[bool] = True  # if not, Newton's method takes the expected curvature
     steepest: ClassVar[float] = 1.0  # the curvature for which a step of training must be safe
+    # What to tell the user if the best fit lies at the edge of the means that the family can have.
+    at_the_edge: ClassVar[str] = "its fitted means reach 0. Use --link log"
     scale_per_median: ClassVar[float] = 1.0  # an automatic `scale` is this many times the median size of a residual
 
     # For inference

@@ -72,7 +72,9 @@ def _read_formula(reader: OptionReader) -> Formula:
 
 def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
     if key(options.target) in map(key, options.categorical) and not loss.outcome.is_yes_or_no:
-        raise InputError("The target is a number, so it cannot be in --categorical.")
+        raise InputError(
+            f"'{options.target}' is the outcome, so it can be in --categorical only with --family binomial."
+        )
     if formula.response.tree.kind == "text" and not loss.outcome.is_yes_or_no:
         raise InputError("An outcome with levels needs --family binomial.")
     if formula.trials and (not loss.outcome.is_yes_or_no or options.epsilon is not None):

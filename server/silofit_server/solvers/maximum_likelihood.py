@@ -9,7 +9,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
 from silofit_common.maths.extra_parameters import runs_off
-from silofit_common.maths.newton import Expansion, Minimum, Newton
+from silofit_common.maths.newton import MOST_HALVINGS, Expansion, Minimum, Newton
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
 from silofit_common.spec.analyses import ModelSpec
@@ -60,8 +60,11 @@ class MaximumLikelihood(Iterative):
         likelihood = self.model.likelihood
         extra = likelihood.start()
 
+        were_outside: list[bool] = []
+
         def expand(parameters: Floats) -> Expansion | None:
             total = self.ask(Expand(plan=self.plan, likelihood=likelihood, parameters=parameters, fold=fold))
+            were_outside.append(bool(total["outside"]))
             return None if total["outside"] else mean_expansion(total)
 
         def solve(start: Floats, penalty: Penalty) -> Floats:
@@ -77,6 +80,8 @@ class MaximumLikelihood(Iterative):
             )
             null = self.survey.null_coefficients(self.loss, self.plan)
             found = newton.minimise(np.append(start, extra), np.append(null, extra))
+            if found is None and any(were_outside[-MOST_HALVINGS:]):
+                raise RunError(f"The {self.loss.title} has no solution: {self.loss.at_the_edge}. No model was saved.")
             if found is None:
                 raise RunError(
                     f"The {self.loss.title} did not converge. No model was saved. Try another --link, or fewer terms."
