@@ -117,7 +117,10 @@ def test_a_killed_run_of_format_2_finishes(folder, tmp_path, capfd):
         assert stages[0] and stages[1][: len(stages[0])] == stages[0]
         return
     assert "Resuming" in capfd.readouterr().err
-    assert estimates(model) == pytest.approx(json.loads((folder / "uninterrupted.json").read_text()), rel=1e-8)
+    wanted = json.loads((folder / "uninterrupted.json").read_text())
+    if model.imputation:  # it imputes anew, by today's method
+        wanted = estimates(silofit.fit(SITES, config=folder / "job.toml"))
+    assert estimates(model) == pytest.approx(wanted, rel=1e-8)
 
 
 def test_a_killed_study_finishes_and_keeps_its_finished_analyses(tmp_path):

@@ -40,6 +40,7 @@ def _plan_from_format_2(plan: dict[str, Any]) -> None:
     selection["outcome"] = {"kind": _OUTCOME_OF_DOMAIN[selection.pop("domain", "any")], "name": selection.pop("target")}
     selection.pop("guarded", None)
     _rename(selection, "weights", "row_weights")
+    plan.pop("predicts_by", None)  # only the plans of an imputation's own requests used it
     _rename(plan, "offset", "target_centre")
 
 

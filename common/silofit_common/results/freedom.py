@@ -31,10 +31,10 @@ class Freedom(Record):
         """For the F test of several combinations with this covariance, as in R's lmerTest."""
         variances, directions = np.linalg.eigh(covariance)
         each = self.of(directions.T @ rows, variances)
-        if each.min() > each.max() - 1e-8:
-            return float(each[0])
+        if not self.changes or np.allclose(each, each[0], rtol=0, atol=1e-8):
+            return float(each.min())
         if each.min() <= 2:
-            return 2.0 if self.changes else float(each.min())
+            return 2.0
         expected = float((1 + 2 / (each - 2)).sum())
         return 2 * expected / (expected - len(each))
 

@@ -21,9 +21,12 @@ from silofit_server.report.svg import svg_file
 
 
 def coefficient_rows(model: ModelFile) -> list[list[Any]]:
-    """With the headings of R's broom package."""
-    headings: list[Any] = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
-    return [headings, *([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high] for r in model.coefficient_lines())]
+    """With the headings of R's broom package. Degrees of freedom are given where each term has its own."""
+    headings = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
+    if model.inference and model.inference.freedom:
+        headings.append("df")
+    lines = ([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high, r.df] for r in model.coefficient_lines())
+    return [headings, *(line[: len(headings)] for line in lines)]
 
 
 @singledispatch

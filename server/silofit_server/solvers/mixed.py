@@ -50,8 +50,10 @@ class _Variances(NamedTuple):
 
 def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
     at: dict[str, Any] = fit.at_loss | {"mix": np.eye(fit.plan.width, 2 if has_slopes else 1)}
-    share = Profile(**at, thetas=np.ones((1, 1))) if fit.loss.quadratic else Laplace(**at, theta=np.ones(1))
-    return [share, OwnEffects(**at, theta=np.ones(1)), Varies(plan=fit.plan)]
+    effects = OwnEffects(**at, theta=np.ones(1))
+    if fit.loss.quadratic:
+        return [Profile(**at, thetas=np.ones((1, 1))), effects]
+    return [Laplace(**at, theta=np.ones(1)), effects, Varies(plan=fit.plan)]
 
 
 def with_random_effects(analysis: Fitting, session: Session, survey: Survey, plain: Fit) -> Fit:
