@@ -1,32 +1,58 @@
-"""how far the slopes are from the pooled fit's after 100 rounds at the defaults, on real data sets"""
+"""how far the slopes are from the pooled fit's after 100 rounds at the defaults"""
+
+from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 
+import silofit
+from silofit.compare.generate import synthetic
 from support import oracles
 from support.tables import REAL_SETS, real_set, weights
 
-RUNS = {
-    "FedAvg": {},
-    "FedAvg, C = 0.5": {"fraction": 0.5},
-    "FedAvg, Huber": {"loss": "huber"},
-    "FedProx, C = 0.5": {"strategy": "fedprox", "fraction": 0.5},
-    **{
-        name: {"strategy": name.lower()}
-        for name in ("FedProx", "FedAvgM", "FedAdam", "FedYogi", "SCAFFOLD", "FedSVRG", "FedSGD")
-    },
-}
+SEEDS = range(3)
+SYNTHETIC = [(0, 30), (0.5, 30), (1, 30), (1, 100)]  # α and β, and the number of sites
+OTHERS = ("FedAvgM", "FedAdam", "FedYogi", "SCAFFOLD", "FedSVRG", "FedSGD")
 
 
-def main():
-    print(f"| Data | {' | '.join(RUNS)} |")
+@cache
+def generated(spread, sites, seed):
+    tables = {
+        f"s{place:03}": pd.DataFrame(each) for place, each in enumerate(synthetic(spread, spread, seed, sites).tables)
+    }
+    whole = pd.concat(tables.values())
+    return partial(silofit.fit, tables, "y"), whole.drop(columns="y"), whole.y.to_numpy()
+
+
+def real(name):
+    data = real_set(name)
+    return data.fit, *data.pooled()
+
+
+def distance(data, **job):
+    fit, terms, target = data
+    model = fit(backend="numba", **job)
+    best = oracles.huber(terms, target, model.delta) if model.delta else oracles.least_squares(terms, target)
+    return np.linalg.norm((weights(model, terms) - best)[1:] * terms.std()) / np.linalg.norm(best[1:] * terms.std())
+
+
+def line(name, draws, fractions):
+    """A cell has the worse of FedAvg and FedProx, for each draw of the data."""
+    cells = []
+    for loss in ("mse", "huber"):
+        for fraction in (1, 1 / 3, 0.1):
+            job = {"loss": loss, "fraction": fraction + 1e-9 * (fraction < 1)}
+            worse = (max(distance(data, strategy=each, **job) for each in ("fedavg", "fedprox")) for data in draws)
+            cells.append(", ".join(f"{100 * each:.2f}" for each in worse) if fraction in fractions else "")
+    cells += [f"{100 * max(distance(data, strategy=each.lower()) for data in draws):.2f}" for each in OTHERS]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def main(seeds=SEEDS):
+    headings = [f"{loss}, C = {fraction}" for loss in ("MSE", "Huber") for fraction in ("1", "1/3", "0.1")]
+    print(f"| Data, in percent | {' | '.join([*headings, *OTHERS])} |")
+    for spread, sites in SYNTHETIC:
+        draws = [generated(spread, sites, seed) for seed in seeds]
+        line(f"synthetic({spread}, {spread}), {sites} sites", draws, (1, 1 / 3, 0.1))
     for name in REAL_SETS:
-        data, cells = real_set(name), []
-        terms, target = data.pooled()
-        for job in RUNS.values():
-            model = data.fit(backend="numba", **job)
-            best = oracles.huber(terms, target, model.delta) if model.delta else oracles.least_squares(terms, target)
-            distance = np.linalg.norm((weights(model, terms) - best)[1:] * terms.std()) / np.linalg.norm(
-                best[1:] * terms.std()
-            )
-            cells.append(f"{distance:.2%}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        line(name, [real(name)], (1, 1 / 3))

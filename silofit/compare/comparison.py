@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from flwr.serverapp.strategy import Strategy
 
 from silofit.compare.baselines import Errors, coefficient_error, errors_everywhere, fit_alone, pooled_fit, recorded_fit
 from silofit.compare.settings import Setting
@@ -16,9 +15,10 @@ from silofit.launch.order import Launch
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say
-from silofit_common.errors import DivergenceError, InputError
+from silofit_common.errors import DivergenceError
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.job import Job
+from silofit_server.rounds.own import own_strategy
 from silofit_server.session.checkpoint import Training
 
 Slopes = Mapping[str, float]
@@ -150,14 +150,7 @@ def _run_ours(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> t
 def _run_own(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> tuple[ModelFile, list[Point], Cost]:
     """The loss after each round is measured for the plot alone, so it is not counted as a cost."""
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    try:
-        strategy = setting.own and setting.own()
-    except TypeError as error:
-        raise InputError(
-            f"{setting.label} cannot be made without arguments ({error}). Name a function that makes it."
-        ) from None
-    if not isinstance(strategy, Strategy):
-        raise InputError(f"{setting.label} gives no Strategy of flwr.serverapp.strategy.")
+    strategy = own_strategy(str(setting.own))
     rules = Policy.load(policy) if policy else Policy.unrestricted()
     curve = []
     with hosted("inline", yardstick.sources, setting.job, rules) as sites:

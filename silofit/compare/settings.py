@@ -1,17 +1,17 @@
 """The settings of a comparison: every combination of the listed options."""
 
 import itertools
-import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
 from silofit_common.names import as_number
 from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.strategies import is_own
+from silofit_server.rounds.own import own_strategy
 
 # The options that take lists, with their short names in a label.
 LISTED = {
@@ -29,7 +29,7 @@ class Setting:
     objective: str  # the part of the label that the pooled fit depends on
     job: Job
     stragglers: float
-    own: Callable[[], Any] | None = None  # makes the user's Flower strategy, which then runs instead of the job's
+    own: str | None = None  # names the user's Flower strategy, which then runs instead of the job's
 
 
 def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: str) -> list[Setting]:
@@ -53,7 +53,10 @@ def _setting(fixed: dict[str, Any], chosen: dict[str, Any], varied: set[str]) ->
     """An option that this strategy does not read is dropped, so that it makes no copies of the setting."""
     if (share := as_number(str(chosen["stragglers"]))) is None or not 0 <= share < 1:
         raise InputError("--stragglers takes shares from 0 to below 1, such as 0,0.5,0.9.")
-    own = str(chosen.pop("strategy")) if ":" in str(chosen.get("strategy")) else ""
+    own = str(chosen.pop("strategy")) if is_own(str(chosen.get("strategy"))) else ""
+    if own:
+        own_strategy(own)  # a fault in it shows before any run
+    fixed = {"strategy": "fedavg"} | fixed  # for a formula too, since this compares training by rounds
     plain = make_job(None, **fixed | {name: chosen[name] for name in chosen.keys() - {"stragglers", "aggregate"}})
     if plain.analysis.joined:
         raise InputError("compare is for horizontal runs.")
@@ -66,15 +69,5 @@ def _setting(fixed: dict[str, Any], chosen: dict[str, Any], varied: set[str]) ->
         objective="".join(f" {part}" for name, part in parts.items() if name in OBJECTIVE),
         stragglers=share if chosen.pop("stragglers", None) else 0.0,
         job=make_job(None, **fixed | chosen),
-        own=_factory(own) if own else None,
+        own=own or None,
     )
-
-
-def _factory(text: str) -> Callable[[], Any]:
-    """FILE.py:NAME or MODULE:NAME, of a class or a function that needs no arguments."""
-    place, _, name = text.rpartition(":")
-    try:
-        found: Callable[[], Any] = runpy.run_path(place)[name] if place.endswith(".py") else resolve_name(text)
-    except (OSError, ImportError, AttributeError, KeyError, ValueError) as error:
-        raise InputError(f"--strategy {text} cannot be loaded ({type(error).__name__}: {error}).") from None
-    return found

@@ -128,7 +128,10 @@ def test_a_resistant_aggregate_survives_one_wild_site_in_seven(name, aggregate):
         for w in (weights(model, terms), oracles.least_squares(terms, target))
     )
     assert ours <= 1.05 * best and "shows the server each site's update" in model.summary()
-    assert any("'s3' stands far" in note for note in silofit.fit(sites, data.target, backend="numba", rounds=20).notes)
+    assert any(
+        "at 's3', the error is over" in note
+        for note in silofit.fit(sites, data.target, backend="numba", rounds=20).notes
+    )
 
 
 @pytest.mark.parametrize("job", [{"secure": "on"}, {"strategy": "exact"}, {"strategy": "scaffold"}, {"fraction": 0.5}])
@@ -142,7 +145,7 @@ def test_a_resistant_aggregate_is_refused_by_name_where_it_cannot_work(sites, jo
     [
         ({"aggregate": "median", "strategy": "fedsgd"}, "wild values can still spoil"),
         ({"aggregate": "median", "loss": "mae"}, "wild values can still spoil"),
-        ({"l1": 0.5}, "near the lasso's zeros"),
+        ({"l1": 0.5, "lr": 0.01}, "near the lasso's zeros"),
     ],
 )
 def test_what_a_strategy_cannot_reach_is_said(sites, job, words):

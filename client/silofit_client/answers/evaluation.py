@@ -39,7 +39,7 @@ from silofit_common.statistics.evaluation import (
     Slopes,
     Summary,
     Varies,
-    far_cure,
+    far_warning,
 )
 
 
@@ -73,8 +73,8 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
         "test": fold(lambda b: sums_of(b, b.eta(request.coefficients)), held_out)["train"],
     }
     means, far = standing(rows, plan, request.pooled)
-    for name in far:
-        site.tell(f"column '{name}' lies far from the other sites' values. {far_cure(name)}")
+    if far:
+        site.announce(f"At '{site.name}', {far_warning(far)}")
     summary = Summary(
         metrics=metrics_from(sums["train"]), test_metrics=metrics_from(sums["test"]), means=means, far=far
     )

@@ -2,23 +2,33 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
-from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, with_gradient
+from silofit_client.answers.footprint import (
+    Footprint,
+    Weighting,
+    at_a_fit,
+    each_row,
+    fit_weighting,
+    over_the_rows,
+    with_gradient,
+)
 from silofit_client.rows.matrix import Design, fold
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
 from silofit_common.arrays import Floats
-from silofit_common.design.block import Block
+from silofit_common.design.block import Block, gram_with
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
+from silofit_common.maths.triangles import upper
 from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
-from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Effort, Measure, Train
+from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Effort, Hessian, Measure, Train
 
 LARGEST_STREAMED_BATCH = 512  # a block has at least this many rows
 
@@ -29,6 +39,36 @@ def curvature(site: Site, request: Curvature) -> Answer:
     marks = np.zeros(len(CURVATURE_GRID))
     marks[min(int(np.searchsorted(CURVATURE_GRID, bound * (1 - 1e-9))), len(marks) - 1)] = 1
     return Answer({"marks": marks})
+
+
+def _curvatures(request: Hessian, block: Block) -> Floats:
+    return np.asarray(request.loss.broad_curvature(block.y, block.eta(request.coefficients)))
+
+
+def _hessian_footprint(site: Site, request: Hessian) -> Footprint:
+    def weights(block: Block) -> Floats:
+        return block.weigh(_curvatures(request, block))
+
+    def shortfalls(block: Block) -> Floats:
+        """What the sum lacks beside the plain Gram matrix."""
+        return block.weigh(1 - _curvatures(request, block))
+
+    weightings = [fit_weighting(partial(each_row, site, request.plan, weights))]
+    if request.loss.is_squared_near_zero:
+        lacking = partial(each_row, site, request.plan, shortfalls)
+        weightings.append(Weighting("the large residuals", "Leave --delta automatic, or make it smaller", lacking))
+    return over_the_rows(site, request).but(weightings=tuple(weightings))
+
+
+@answers(Hessian, _hessian_footprint)
+def hessian(site: Site, request: Hessian) -> Answer:
+    if not request.loss.curvature_varies:
+        raise FaultError("input", f"it sends no weighted Gram matrix for {request.loss.title}")
+
+    def sums_of(block: Block) -> dict[str, Any]:
+        return {"hessian": upper(gram_with(block.z, block.weigh(_curvatures(request, block))))}
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks(as_built=True)))
 
 
 def _measure_footprint(site: Site, request: Measure) -> Footprint:
@@ -125,10 +165,10 @@ def train_locally(site: Site, request: Train) -> Answer:
     if request.any_backend and not site.backend and not is_installed(backend):
         backend = "numpy"
     if design.fits:
-        coefficients, partial = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
+        coefficients, ran_out = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
     else:
         pieces = ((block, descent_on(block)) for _ in range(epochs) for block in design.shuffled(random))
-        coefficients, partial = train_in_blocks(backend, pieces, request.coefficients, random, request.budget)
+        coefficients, ran_out = train_in_blocks(backend, pieces, request.coefficients, random, request.budget)
     sums = {
         "rows": rows,
         "loss": sum(block.weigh(loss.value(block.y, block.eta(request.coefficients))).sum() for block in blocks()),
@@ -137,7 +177,7 @@ def train_locally(site: Site, request: Train) -> Answer:
         ),
         "control": control,
     }
-    return Answer(sums | {"coefficients": rows * coefficients}, Effort(partial=partial))
+    return Answer(sums | {"coefficients": rows * coefficients}, Effort(partial=ran_out))
 
 
 def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:

@@ -24,6 +24,7 @@ class Huber(Loss):
     takes_clusters = False
     exposure_may_be_allowed = True
     of_residual = True
+    curvature_varies = True
     is_squared_near_zero = True
     covariance = "huber"
     why_no_errors = "those of Huber's loss assume equal weights"
@@ -41,6 +42,10 @@ class Huber(Loss):
 
     def curvature(self, y: Any, eta: Any) -> Any:
         return 1.0 * (np.abs(eta - y) < self.delta)
+
+    def broad_curvature(self, y: Any, eta: Any) -> Any:
+        """Near 1 within δ, and near δ/|r| far outside, like the weights of reweighted least squares."""
+        return self.delta / np.hypot(self.delta, eta - y)
 
     def in_torch(self, y: Any, eta: Any) -> Any:
         from torch.nn.functional import huber_loss

@@ -34,6 +34,7 @@ class Loss(Packet):
     smooth: ClassVar[bool] = True  # if not, it has a `smoothed` form
     convex: ClassVar[bool] = True  # if not, Newton's method takes the expected curvature
     steepest: ClassVar[float] = 1.0  # the curvature for which a step of training must be safe
+    curvature_varies: ClassVar[bool] = False  # with the fit, so training by rounds measures its `broad_curvature`
     # What to tell the user if the best fit lies at the edge of the means that the family can have.
     at_the_edge: ClassVar[str] = "its fitted means reach 0. Use --link log"
     scale_per_median: ClassVar[float] = 1.0  # an automatic `scale` is this many times the median size of a residual
@@ -75,6 +76,10 @@ class Loss(Packet):
     def information(self, y: Any, eta: Any) -> Any:
         """The curvature that is expected at this η."""
         return self.curvature(y, eta)
+
+    def broad_curvature(self, y: Any, eta: Any) -> Any:
+        """A curvature that holds for a long step, and changes smoothly with the fit."""
+        return self.information(y, eta)
 
     def usual_curvature(self, mean: float, size: float) -> float | None:
         """The mean curvature to expect of a target with this mean and sd. None if `steepest` is as good."""
@@ -134,6 +139,7 @@ class Family(Loss):
     """The loss of a generalised linear model: half the unit deviance. A subclass is a family with one link."""
 
     solver = "newton"
+    curvature_varies = True
     covariance = "classical"
 
     @property

@@ -13,6 +13,7 @@ from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.formula import Formula, parse_formula
 from silofit_common.formula.tree import Expr
 from silofit_common.formula.variables import Variable
+from silofit_common.migrations.jobs import options_in_0_1
 from silofit_common.names import key, plain_level, tidy
 from silofit_common.spec.meaning import STAND_INS_FOR_A_DOT
 from silofit_common.spec.models import likelihood_of
@@ -38,7 +39,7 @@ _NAMES = ("target", "weights", "cluster", "by", "id_column")
 
 
 def allowance_name(study: Study) -> str:
-    digests = " ".join(sorted(_digest(job.options) for job in study.analyses.values()))
+    digests = " ".join(sorted(_digest(options_in_0_1(job)) for job in study.analyses.values()))
     return hashlib.sha256(digests.encode()).hexdigest()
 
 

@@ -16,6 +16,7 @@ def current_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 3:
         for plan in plans:
             _plan_from_format_2(plan)
+        _training_from_format_2(stored.get("training") or {})
         for state in (stored.get("training"), stored.get("spent")):
             _rename(state or {}, "weights", "coefficients")
         for declaration in stored["survey"]["declared"].values() if stored.get("survey") else ():
@@ -42,6 +43,14 @@ def _plan_from_format_2(plan: dict[str, Any]) -> None:
     _rename(selection, "weights", "row_weights")
     plan.pop("predicts_by", None)  # only the plans of an imputation's own requests used it
     _rename(plan, "offset", "target_centre")
+
+
+def _training_from_format_2(training: dict[str, Any]) -> None:
+    """A paced run had one step size, and had not measured the sites' curvature. It goes on by today's rule."""
+    training.pop("trained_loss", None)
+    training.pop("steep_rounds", None)
+    if training.get("paced"):
+        training["curvature"] = None
 
 
 def _rename(record: dict[str, Any], old: str, new: str) -> None:

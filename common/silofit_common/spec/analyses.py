@@ -17,6 +17,7 @@ from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.accounting import cost_of
 from silofit_common.names import key
 from silofit_common.spec.options import Backend
+from silofit_common.spec.strategies import OWN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +92,9 @@ class Analysis:
         return named
 
     @property
-    def needs_each_update(self) -> bool:
-        """Whether the server must see each site's own sums, and not just their total."""
-        return False
+    def why_each_update(self) -> str | None:
+        """Why the server must see each site's own answer, if it must."""
+        return None
 
     @property
     def lacks_source(self) -> bool:
@@ -221,12 +222,23 @@ class RegressionByRounds(Fitting):
     trim: float
 
     @property
-    def needs_each_update(self) -> bool:
+    def has_resistant_aggregate(self) -> bool:
         return self.aggregate != "mean"
+
+    @property
+    def why_each_update(self) -> str | None:
+        if self.strategy == OWN:
+            return "a Flower strategy of your own sees each site's update"
+        if self.has_resistant_aggregate:
+            return "--aggregate shows the server each site's update, unless it is the mean"
+        return None
 
     def picked(self, sites: int) -> int:
         """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
         return max(math.floor(Fraction(str(self.fraction)) * sites), 1)
+
+    def quorum(self, sites: int) -> int:
+        return self.min_sites or self.picked(sites) // 2 + 1
 
     def fewest_in_a_sum(self, sites: int) -> int:
         return min(self.picked(sites), self.min_sites or sites)

@@ -1,6 +1,6 @@
 """A job: the options that a user wrote, and the typed analysis that they stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +16,9 @@ from silofit_common.names import key, suggestion
 from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import LINK_NAMES, SMALLEST_EPSILON, Options, flag
-from silofit_common.spec.parsing import parse_analysis
+from silofit_common.spec.parsing import OF_TRAINING_BY_ROUNDS, parse_analysis
 from silofit_common.spec.reading import OptionReader
-from silofit_common.spec.strategies import EXACT, STRATEGIES
+from silofit_common.spec.strategies import EXACT, STRATEGIES, is_own
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Job:
     analysis: Analysis  # what runs
     unused: tuple[str, ...]  # the options that the analysis does not read
     notes: tuple[str, ...]  # on those of them that the user wrote
+    is_exact_by_default: bool = False  # the user named no strategy
 
     @classmethod
     def of(cls, options: Options) -> Self:
@@ -37,10 +38,11 @@ class Job:
 
     def but(self, **changes: Any) -> Self:
         """The job with some options changed."""
-        return self.of(self.options.model_copy(update=changes))
+        changed = self.of(self.options.model_copy(update=changes))
+        return replace(changed, is_exact_by_default=self.is_exact_by_default and "strategy" not in changes)
 
 
-def make_job(config: Path | None = None, **options: Any) -> Job:
+def make_job(config: Path | None = None, in_a_study: bool = False, /, **options: Any) -> Job:
     """A job from a TOML file and from options, which win. An option that is None is not given."""
     given = read_toml(config) if config else {}
     given |= {name: value for name, value in options.items() if value is not None}
@@ -56,9 +58,20 @@ def make_job(config: Path | None = None, **options: Any) -> Job:
     except ValidationError as error:
         raise InputError(_what_is_wrong(error, given)) from None
     _check_values(checked)
-    if not given.get("strategy") and not checked.describe and likelihood_of(checked).extra:
-        checked = checked.model_copy(update={"strategy": EXACT})  # no other strategy can fit it
+    if _is_exact_by_default(checked, given, in_a_study):
+        return replace(make_job(None, **given, strategy=EXACT), is_exact_by_default=True)
     return Job.of(checked)
+
+
+def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bool) -> bool:
+    if "strategy" in given or options.describe:
+        return False
+    likelihood = likelihood_of(options)
+    if likelihood.extra:  # no other strategy can fit it
+        return True
+    if given.keys() & OF_TRAINING_BY_ROUNDS or (options.epsilon and not likelihood.row_loss().quadratic):
+        return False
+    return in_a_study or options.formula is not None
 
 
 def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +95,8 @@ def _check_values(options: Options) -> None:
     """What the types of the options leave open: the names that are looked up, and two limits."""
     choices = {"loss": plain_losses(), "family": families(), "link": LINK_NAMES, "strategy": [*STRATEGIES, EXACT]}
     for option, names in choices.items():
-        if (value := getattr(options, option)) not in names:
+        value = getattr(options, option)
+        if value not in names and not (option == "strategy" and is_own(value)):
             *others, last = map(repr, names)
             raise InputError(f"{flag(option)} cannot be {value!r}: it should be {', '.join(others)} or {last}.")
     if options.epsilon is not None and options.epsilon < SMALLEST_EPSILON:

@@ -68,8 +68,9 @@ class Options(BaseModel):
     l2: float = _option(0.0, "NUMBER", "The ridge penalty. With --l1 it makes the elastic net.", ge=0)
     strategy: str = _option(
         "fedavg",
-        "|".join([*STRATEGIES, EXACT]),
-        "How to fit. With exact, you get the pooled answer and its standard errors. The others train by rounds.",
+        "|".join([*STRATEGIES, EXACT, "FILE.py:NAME"]),
+        "How to fit. With exact, you get the pooled answer and its standard errors. That is the default for a formula "
+        "or a study, unless you give an option of training by rounds. The others train by rounds.",
     )
     rounds: int = _option(100, "T", "Training rounds.", ge=1)
     target_loss: float | None = _option(None, "NUMBER", "Stop once the loss is this low.", ge=0)

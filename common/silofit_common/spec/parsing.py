@@ -27,13 +27,16 @@ from silofit_common.spec.models import (
 )
 from silofit_common.spec.options import DESCRIBING
 from silofit_common.spec.reading import OptionReader
-from silofit_common.spec.strategies import EXACT, STRATEGIES
+from silofit_common.spec.strategies import EXACT, OWN, STRATEGIES, is_own, strategy_named
 
 _OF_THE_ROUNDS = (
     "rounds", "target_loss", "patience", "fraction", "lr", "lr_decay", "init", "min_sites", "sampling", "aggregate",
     "trim",
 )  # fmt: skip
 _OF_THE_STRATEGIES = tuple(dict.fromkeys(option for each in STRATEGIES.values() for option in each.options))
+OF_TRAINING_BY_ROUNDS = (*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES)
+# What our own loop does with these, a Flower strategy does in its own way or not at all.
+OF_OUR_OWN_LOOP = ("target_loss", "patience", "min_sites", "server_lr", "momentum", "aggregate", "trim")
 _NEED_EXACT_FIGURES = (
     "missing", "weights", "test_fraction", "cv", "site_effects", "by_site", "cluster", "errors", "mode", "aggregate",
     "target_loss", "patience", "init", "scaling", "complete", "keep_case",
@@ -126,7 +129,7 @@ def _solved_at_once(reader: OptionReader, model: ModelSpec, how: str) -> ModelSp
         ["aggregate"],
         f"--aggregate {reader.options.aggregate} cannot go with {how}, which rests on plain sums over all the sites.",
     )
-    reader.pass_over([*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES], f"with {how}, which uses every site and has no rounds")
+    reader.pass_over(OF_TRAINING_BY_ROUNDS, f"with {how}, which uses every site and has no rounds")
     if not model.penalised:
         reader.pass_over(["scaling"], "on an exact fit with no penalty, which is the same under every scaler")
     return replace(model, scaling=reader.take("scaling"))
@@ -198,7 +201,7 @@ def _with_errors(reader: OptionReader, model: ModelSpec) -> tuple[ModelSpec, str
 
 def _regression_by_rounds(reader: OptionReader) -> RegressionByRounds:
     options = reader.options
-    strategy = STRATEGIES[options.strategy]
+    strategy = strategy_named(options.strategy)
     model = replace(_horizontal_model(reader), scaling=reader.take("scaling"))
     _without_imputation(reader, model)
     if model.likelihood.extra:
@@ -218,19 +221,32 @@ def _regression_by_rounds(reader: OptionReader) -> RegressionByRounds:
             ["aggregate"],
             f"--aggregate {options.aggregate} shows the server each site's update, so it cannot go with --secure on.",
         )
+    if is_own(options.strategy):
+        _leave_the_loop_to_flower(reader)
     _pass_over_what_the_rounds_do_not_read(reader)
-    settings = reader.take_all(*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES)
+    settings = reader.take_all(*OF_TRAINING_BY_ROUNDS)
     random_start = settings.pop("init") == "random"
+    name = options.strategy
+    if is_own(name):
+        name = OWN
+        if "mu" not in options.model_fields_set:
+            settings["mu"] = 0.0
     return RegressionByRounds(
-        model=model, strategy=options.strategy, random_start=random_start, **settings, **_of_horizontal_kinds(reader)
+        model=model, strategy=name, random_start=random_start, **settings, **_of_horizontal_kinds(reader)
     )
+
+
+def _leave_the_loop_to_flower(reader: OptionReader) -> None:
+    if reader.options.secure == "on":
+        raise InputError("A Flower strategy sees each site's update, so it cannot go with --secure on.")
+    reader.pass_over(OF_OUR_OWN_LOOP, "under a Flower strategy, which runs its own loop")
 
 
 def _pass_over_what_the_rounds_do_not_read(reader: OptionReader) -> None:
     options = reader.options
     for option in _OF_THE_STRATEGIES:
         readers = [name for name, strategy in STRATEGIES.items() if option in strategy.options]
-        if options.strategy not in readers:
+        if option not in strategy_named(options.strategy).options:
             reason = f"without --strategy {readers[0]}" if len(readers) == 1 else f"with --strategy {options.strategy}"
             reader.pass_over([option], reason)
     if options.aggregate != "trimmed-mean":

@@ -24,10 +24,18 @@ STRATEGIES = {
     "scaffold": Strategy("SCAFFOLD", (*_LOCAL_TRAINING, "server_lr"), needs_plain_sums=True),
 }
 EXACT = "exact"
+# A Flower strategy of the user's own is named as FILE.py:NAME or MODULE:NAME. A site knows it only as this.
+OWN = "custom"
+_OWN_STRATEGY = Strategy("Custom", (*_LOCAL_TRAINING, "mu"))
+
+
+def is_own(name: str) -> bool:
+    return ":" in name
+
+
+def strategy_named(name: str) -> Strategy:
+    return STRATEGIES.get(name, _OWN_STRATEGY)
 
 
 def strategy_title(name: str) -> str:
-    """A name that is not ours is that of a user's own Flower strategy."""
-    if name == EXACT:
-        return "Exact"
-    return STRATEGIES[name].title if name in STRATEGIES else "Custom"
+    return "Exact" if name == EXACT else strategy_named(name).title

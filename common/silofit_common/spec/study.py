@@ -74,7 +74,7 @@ def read_study(config: Path | None, **options: Any) -> Study:
     jobs = {}
     for name, own in listed.items():
         try:
-            jobs[name] = job_among(defaults, own)
+            jobs[name] = job_among(defaults, own, in_a_study=True)
         except InputError as error:
             raise InputError(f"{config}, analysis '{name}': {error}") from None
         if jobs[name].analysis.joined:
@@ -122,7 +122,7 @@ def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[st
             say(f"{flag(option)} is only a default for a study, so it does not apply to {listing(with_their_own)}.")
 
 
-def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Job:
+def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any], in_a_study: bool = False) -> Job:
     """The job of one analysis, with those of the defaults that apply to its kind."""
     if "config" in own:
         raise InputError("A job has no option 'config'.")
@@ -131,7 +131,8 @@ def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Job:
         applying -= {"target", "features"}
     elif "target" in own:
         applying -= {"formula"}
-    return make_job(None, **{name: value for name, value in defaults.items() if name in applying} | dict(own))
+    given = {name: value for name, value in defaults.items() if name in applying} | dict(own)
+    return make_job(None, in_a_study, **given)
 
 
 def _sharing_one_budget(study: Study, noise: Noise) -> Study:

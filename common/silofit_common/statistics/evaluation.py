@@ -1,11 +1,13 @@
 """Requests about a finished fit: its errors, and the statistics that its standard errors need."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from silofit_common.fields import Label
 from silofit_common.maths.triangles import upper_size
+from silofit_common.names import listing
 from silofit_common.packet import Array, Count, Packet
 from silofit_common.results.sites import ERROR_SUMS, Metrics
 from silofit_common.statistics.fitting import LikelihoodRequest
@@ -24,8 +26,14 @@ class Summary(Packet):
     )
 
 
-def far_cure(column: str) -> str:
-    return f"If its unit or its coding differs, give that site's client --multiply {column}=FACTOR or --recode."
+def far_warning(columns: Sequence[str], where: str = "") -> str:
+    """One line, however many columns there are."""
+    named = listing((f"'{name}'" for name in columns), 5)
+    finding = f"column {named}{where} lies" if len(columns) == 1 else f"the columns {named}{where} lie"
+    return (
+        f"{finding} far from the other sites' values. If a unit or a coding differs, give that site's client "
+        f"--multiply {columns[0]}=FACTOR or --recode."
+    )
 
 
 class Pooled(Packet):

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from silofit_common.fields import Label
 from silofit_common.likelihoods.loss import SentLoss
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
+from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Count, Packet
 from silofit_common.spec.options import Backend
 from silofit_common.statistics.request import ModelRequest, PlanRequest, Says, Sum
@@ -56,6 +57,15 @@ class LossRequest(ModelRequest):
     @property
     def question(self) -> object:
         return type(self), self.loss.kind
+
+
+class Hessian(LossRequest):
+    route = "query.hessian"
+
+    fold: None = None
+
+    def sums(self) -> dict[str, Sum]:
+        return {"hessian": Sum("a Gram matrix of the terms, weighted by the fit", (upper_size(self.plan.width),))}
 
 
 class MeasuringRequest(LossRequest):

@@ -4,12 +4,13 @@ from silofit_common.errors import InputError
 from silofit_common.results.result import Result
 from silofit_common.spec.analyses import Analysis, Describe, ExactRegression, RegressionByRounds, Transfer, Vertical
 from silofit_common.spec.job import Job
+from silofit_common.spec.strategies import OWN
 from silofit_server.analyses.describing import DescribeRows
 from silofit_server.analyses.exact import FitExactly, FitMixed
 from silofit_server.analyses.imputing import FitImputed
 from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoise, TrainWithNoise
 from silofit_server.analyses.procedure import Procedure
-from silofit_server.analyses.training import TrainByRounds
+from silofit_server.analyses.training import TrainByOwnStrategy, TrainByRounds
 from silofit_server.analyses.transfer import FitByTransfer
 from silofit_server.analyses.vertical import FitVertically
 
@@ -18,6 +19,8 @@ def procedure_for(analysis: Analysis) -> Procedure[Result]:
     match analysis:
         case Describe():
             return DescribeWithNoise(analysis, analysis.noise) if analysis.noise else DescribeRows(analysis)
+        case RegressionByRounds() if analysis.strategy == OWN:
+            return TrainByOwnStrategy(analysis)
         case RegressionByRounds():
             return TrainWithNoise(analysis, analysis.noise) if analysis.noise else TrainByRounds(analysis)
         case ExactRegression() if analysis.noise:

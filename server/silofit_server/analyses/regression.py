@@ -12,7 +12,7 @@ from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import Histogram
 from silofit_common.results.sites import metrics_from
-from silofit_common.statistics.evaluation import Evaluate, Pooled, far_cure
+from silofit_common.statistics.evaluation import Evaluate, Pooled, far_warning
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.model_file import model_fields
 from silofit_server.analyses.shortfall import outlying_sites
@@ -94,7 +94,7 @@ class Regression(Surveyed[Kind, ModelFile]):
             record.metrics = summary.metrics
             record.test_metrics = summary.test_metrics
             record.means = summary.means
-        if not self.analysis.needs_each_update and (warning := outlying_sites(model.sites)):
+        if warning := outlying_sites(model.sites):
             session.note(warning)
         if family := fit.loss.family:
             model.glm = glm_record(survey, fit, family, total.sums, session.note, self.has_robust_errors)
@@ -103,10 +103,9 @@ class Regression(Surveyed[Kind, ModelFile]):
 
 
 def _note_who_differs_or_is_absent(survey: Survey, total: Total, note: Say) -> None:
-    far = {site: summary.far or () for site, summary in total.clear.items()}
-    for column in dict.fromkeys(chain(*far.values())):
-        sites = listing(f"'{site}'" for site, columns in far.items() if column in columns)
-        note(f"Warning: column '{column}' at {sites} lies far from the other sites' values. {far_cure(column)}")
+    if far := {site: summary.far for site, summary in total.clear.items() if summary.far}:
+        sites = listing((f"'{site}'" for site in far), 5)
+        note(f"Warning: {far_warning(list(dict.fromkeys(chain(*far.values()))), f' at {sites}')}")
     if total.left_out:
         note(f"The error figures leave out {listing(total.left_out)}, which did not answer at the end.")
     held_out = sum(survey.declared[site].held_out for site in total.sites)

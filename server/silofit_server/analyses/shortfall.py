@@ -37,6 +37,8 @@ def distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
         return None
     if "information" in sums:
         hessian = symmetric(sums["information"]) / survey.rows
+    elif fit.hessian is not None and fit.loss.curvature_varies:
+        hessian = symmetric(fit.hessian)
     else:
         hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
     hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
@@ -56,8 +58,8 @@ def outlying_sites(sites: Mapping[str, SiteRecord]) -> str | None:
     if not usual or not (far := [name for name, error in errors.items() if error > FAR_ERROR * usual]):
         return None
     return (
-        f"Warning: {listing(repr(name) for name in far)} stands far from the other sites, with over {FAR_ERROR:g} "
-        "times the median site's error. Check its data. In training by rounds, --aggregate median resists such a site."
+        f"Warning: at {listing(map(repr, far), 5)}, the error is over {FAR_ERROR:g} times the median site's. If the "
+        "data there are right, one model does not suit all the sites. --strategy exact --by-site shows how they differ."
     )
 
 

@@ -9,6 +9,7 @@ from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.shortfall import distance_from_optimum
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.loop import train_by_rounds
+from silofit_server.rounds.own import LocalWork, train_by_own_strategy
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
@@ -33,11 +34,12 @@ class TrainByRounds(Regression[RegressionByRounds]):
 
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         model.no_inference_reason = APPROXIMATE
-        if self.analysis.needs_each_update:  # a median of the sites does not aim at the pooled optimum
-            return
         model.optimum_distance = distance_from_optimum(survey, fit, sums)
-        r2 = model.metrics.r2 if model.metrics else None
-        if r2 is not None and r2 < -0.01 and fit.loss.quadratic and self.analysis.model.intercept:
-            session.note(
-                "The model predicts worse than the target's mean would. Try more --rounds, or --strategy exact."
-            )
+
+
+class TrainByOwnStrategy(TrainByRounds):
+    def fit_requests(self, outline: Fit) -> list[Request]:
+        return LocalWork.asks(self.analysis, outline.plan)
+
+    def fit(self, session: Session, survey: Survey) -> Fit:
+        return train_by_own_strategy(session, self.analysis, survey)

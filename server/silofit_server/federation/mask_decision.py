@@ -17,8 +17,8 @@ def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs
         return None
     picked = analysis.picked(sites)
     fewest = analysis.fewest_in_a_sum(sites)
-    if analysis.needs_each_update:
-        return "--aggregate shows the server each site's update, unless it is the mean"
+    if analysis.why_each_update:
+        return analysis.why_each_update
     if analysis.secure == "off":
         return "--secure is off"
     if analysis.secure == "on":

@@ -11,16 +11,21 @@ from silofit_server.grids.base import NamedGrid
 
 
 class WatchedGrid(NamedGrid):
-    def __init__(self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None) -> None:
+    def __init__(
+        self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None, roster: Collection[str]
+    ) -> None:
         """If `picked` is given, only those sites train in a round, whomever the strategy addresses."""
         self._grid = grid
         self._picked = picked
+        self._roster = roster
+        self.last_trained: list[str] = []
         self._run = grid.run
         self.rounds = self.exchanges = self.bytes_down = self.bytes_up = 0
         self.participation = Counter[str]()
 
     def connected(self) -> dict[str, int]:
-        return dict(sorted(self._grid.connected().items()))  # so that a seeded draw among them repeats
+        """In order, so that a seeded draw among them repeats."""
+        return {site: node for site, node in sorted(self._grid.connected().items()) if site in self._roster}
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self._grid.push_messages(messages)
@@ -44,5 +49,7 @@ class WatchedGrid(NamedGrid):
         self.rounds = self.rounds + trains
         self.exchanges = self.exchanges + 1
         self.bytes_up += sum(len(to_bytes(each)) for each in replies)
-        self.participation.update(names[each.metadata.src_node_id] for each in replies if trains and each.has_content())
+        if trains:
+            self.last_trained = sorted(names[each.metadata.src_node_id] for each in replies if each.has_content())
+            self.participation.update(self.last_trained)
         return replies

@@ -23,6 +23,7 @@ from silofit_server.report.differences import differences
 from silofit_server.report.figures import figures_of
 from silofit_server.report.participation import Rounds
 from silofit_server.report.sentences import facts, headline, lead
+from silofit_server.report.shortfall import shortfall
 from silofit_server.report.tables import coefficient_table, section_tables, site_table
 
 
@@ -56,6 +57,7 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
             shown_elsewhere |= {site.losses(name), site.fills(name, bool(model.imputation))}
     return template("report.html.j2").render(
         model=model,
+        shortfall=shortfall(model),
         notes=[note for note in model.notes if note not in shown_elsewhere],
         rounds=rounds,
         loss=loss_by_round(rounds.losses) if len(rounds.losses) > 1 else None,

@@ -13,6 +13,7 @@ from silofit_server.report.figures import figures_of
 from silofit_server.report.methods import methods
 from silofit_server.report.page import template
 from silofit_server.report.paper import description_table, models_table
+from silofit_server.report.shortfall import shortfalls
 
 
 def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[str, Exception]) -> dict[str, bytes]:
@@ -22,7 +23,13 @@ def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[s
     tables += [models_table("The models side by side", models)] if models else []
     text = methods(study, results, failures)
     unprotected = next(filter(None, (each.lack_of_protection for each in results.values())), None)
-    page = {"title": study.title, "unprotected": unprotected, "methods": text, "tables": tables}
+    page = {
+        "title": study.title,
+        "unprotected": unprotected,
+        "shortfalls": shortfalls(results),
+        "methods": text,
+        "tables": tables,
+    }
     details = {name: (model, figures_of(model), flow_table(model)) for name, model in models.items()}
     notes = {name: each.notes for name, each in descriptions.items()}
     return {

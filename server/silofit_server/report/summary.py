@@ -15,6 +15,7 @@ from silofit_common.results.record import TextTable
 from silofit_common.results.result import Result
 from silofit_server.report.paper import PaperTable, description_table, models_table
 from silofit_server.report.sentences import facts, headline
+from silofit_server.report.shortfall import shortfall, shortfalls
 from silofit_server.report.tables import coefficient_table, section_tables, site_table
 
 
@@ -40,7 +41,9 @@ def study_text(results: Mapping[str, Result]) -> str:
         f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Description, results).items()
     ]
     models = results_of_kind(ModelFile, results)
-    return "\n\n".join([*blocks, *([paper_text(models_table("", models))] if models else [])])
+    return "\n\n".join(
+        [*map(printable, shortfalls(results)), *blocks, *([paper_text(models_table("", models))] if models else [])]
+    )
 
 
 @singledispatch
@@ -66,6 +69,7 @@ def _model_text(model: ModelFile) -> str:
         tables.insert(-1, TextTable(*flow_table(model)))
     coefficients = coefficient_table(model)
     blocks = [
+        shortfall(model),
         ", ".join(opening) + ".",
         table_text(coefficients.headings, coefficients.lines),
         "\n".join(facts(model)),

@@ -19,13 +19,14 @@ from silofit_common.maths.penalty import Penalty
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import RegressionByRounds
 from silofit_common.statistics.request import Request, Sums
-from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Measure, MeasuringRequest
+from silofit_common.statistics.training import Curvature, Measure, MeasuringRequest
+from silofit_server.federation.federation import Federation
 from silofit_server.federation.totals import Ask, Total
 from silofit_server.rounds.start import starting_coefficients
+from silofit_server.rounds.steps import StepRule, steepest_site
 from silofit_server.session.checkpoint import Training
 from silofit_server.survey.survey import Survey
 
-AUTO_DECAY = 0.2
 MEDIAN_GRID = 2.0 ** np.linspace(-3, 3, 25)  # times the last median, for an automatic δ
 
 
@@ -33,7 +34,6 @@ MEDIAN_GRID = 2.0 ** np.linspace(-3, 3, 25)  # times the last median, for an aut
 class Round:
     number: int
     gradient: Floats | None = None  # the pooled one at the present coefficients, if the algorithm wants it
-    share: float = 1.0  # of the rows, at the picked sites
     stragglers: dict[str, int] = field(default_factory=dict)  # simulated: the epochs that these sites will finish
 
 
@@ -49,6 +49,10 @@ class Algorithm(ABC):
     def loss(self) -> Loss:
         return self.analysis.model.loss
 
+    @cached_property
+    def steps(self) -> StepRule:
+        return StepRule(self.analysis, self.survey)
+
     @classmethod
     def paces(cls, analysis: RegressionByRounds) -> bool:
         """Whether each site sets its own step, from the round's reach."""
@@ -61,17 +65,16 @@ class Algorithm(ABC):
         return [*curvature, Measure(**outline_of_measure(analysis, plan), gradient=cls.wants_gradient)]
 
     def start(self, ask: Ask, model: ModelFile | None = None) -> Training:
-        if self.analysis.needs_each_update and (picked := self.analysis.picked(len(self.survey.sites))) < 3:
+        if self.analysis.has_resistant_aggregate and (picked := self.analysis.picked(len(self.survey.sites))) < 3:
             raise InputError(
                 f"--aggregate {self.analysis.aggregate} needs 3 sites in a round to outvote one, not {picked}."
             )
         analysis = self.analysis
         (plan, penalty) = self.design(ask)
-        curvature = 1.0
+        curvature = None
         paced = self.paces(analysis)
         if analysis.lr == "auto" and not paced:
-            marks = ask(Curvature(plan=plan, batch_size=self.batch_size))["marks"]
-            curvature = float(CURVATURE_GRID[marks > 0.5].max(initial=CURVATURE_GRID[0]))
+            curvature = steepest_site(plan, self.batch_size, ask)
         return Training(
             plan=plan,
             l1=penalty.l1,
@@ -91,6 +94,11 @@ class Algorithm(ABC):
             return self.loss.scale
         return 1.345 * self.survey.target_size * (self.loss.scale_per_median / DELTA_PER_MEDIAN)
 
+    def prepare(self, state: Training, this: Round, federation: Federation) -> None:
+        """Ask all the sites for what the round needs beforehand."""
+        if state.paced:
+            self.steps.measure(state, this.number, federation)
+
     @abstractmethod
     def request(self, state: Training, this: Round) -> MeasuringRequest:
         """What a picked site is asked."""
@@ -101,7 +109,7 @@ class Algorithm(ABC):
 
     def combined(self, total: Total, name: str) -> Floats:
         """The mean of a sum over the rows, or what the job's `aggregate` puts in its place."""
-        if not self.analysis.needs_each_update:
+        if not self.analysis.has_resistant_aggregate:
             return total[name] / total["rows"]
         return resistant_mean(self.analysis, np.array([each[name] / each["rows"] for each in total.each]))
 
@@ -124,7 +132,7 @@ class Algorithm(ABC):
         doubts = []
         if analysis.model.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
             doubts.append("The features differ widely in size, so with --scaling none training will be very slow.")
-        if analysis.needs_each_update and analysis.lr == "auto":
+        if analysis.has_resistant_aggregate and analysis.lr == "auto":
             doubts.append(
                 "Warning: the start and the step come from plain sums, so a site with wild values can still spoil this "
                 f"run. --aggregate {analysis.aggregate} resists one best with --strategy fedavg, "
@@ -140,39 +148,6 @@ class Algorithm(ABC):
     @property
     def batch_size(self) -> int:
         return 0
-
-    @property
-    def is_noisy(self) -> bool:
-        """Whether only a shrinking step would let the coefficients settle."""
-        return True
-
-    @property
-    def unit(self) -> float:
-        """What a step is measured in. The gradient of a loss with a kink has no unit, so it takes the target's."""
-        if usual := self.loss.usual_curvature(self.survey.outcome_mean, self.survey.target_size):
-            return 1 / usual
-        return 1.0 if self.loss.smooth else self.survey.target_size
-
-    @property
-    def newton_step(self) -> float:
-        """The step that would reach the optimum at once if the features were white."""
-        return self.unit / self.loss.steepest
-
-    def safe_step(self, state: Training) -> float:
-        """1/L"""
-        # A family's curvature varies from row to row, and the bound is for the usual one.
-        return self.newton_step / state.curvature / (3 if self.loss.family else 1)
-
-    def step_size(self, state: Training, this: Round) -> float:
-        analysis = self.analysis
-        decay = (
-            analysis.lr_decay
-            if analysis.lr_decay is not None
-            else AUTO_DECAY * (analysis.lr == "auto" and self.is_noisy)
-        )
-        return max(
-            (self.safe_step(state) if analysis.lr == "auto" else analysis.lr) / (1 + decay * (this.number - 1)), 1e-300
-        )
 
     def measured(self, state: Training) -> dict[str, Any]:
         """The fields with which a request measures the present coefficients."""

@@ -22,10 +22,7 @@ class FedProx(FedAvg):
 
     def mu(self, state: Training) -> float:
         """The proximal term is in the target's unit squared. MAE is not, so there μ is divided by the target's sd."""
-        return state.mu / self.unit
-
-    def safe_step(self, state: Training) -> float:
-        return 1 / (1 / super().safe_step(state) + self.mu(state))
+        return state.mu / self.steps.unit
 
     def remarks(self, state: Training) -> dict[str, Any]:
         return {"mu": state.mu}

@@ -20,18 +20,16 @@ class FedSGD(Algorithm):
         return Measure(**self.measured(state), gradient=True)
 
     def step(self, state: Training, this: Round, total: Total) -> Floats:
-        size = self.step_size(state, this)
+        size = self.steps.common_step(state, this.number, shrinks=self.is_noisy)
         move = (
             size * self.combined(total, "gradient")
-            if self.analysis.needs_each_update
+            if self.analysis.has_resistant_aggregate
             else size * total["gradient"] / total["rows"]
         )
         return state.penalty.proximal(state.coefficients - move, size)
 
     @property
     def is_noisy(self) -> bool:
-        return (
-            self.analysis.picked(len(self.survey.sites)) < len(self.survey.sites)
-            or not self.loss.smooth
-            or self.analysis.needs_each_update
-        )
+        """Whether only a shrinking step would let the coefficients settle."""
+        some_sites = self.analysis.picked(len(self.survey.sites)) < len(self.survey.sites)
+        return some_sites or not self.loss.smooth or self.analysis.has_resistant_aggregate

@@ -20,10 +20,9 @@ class FedSVRG(FedAvg):
     keeps_partial_work = True
     wants_gradient = True
 
-    @property
-    def reach(self) -> float:
+    def common_step(self, state: Training, this: Round) -> float:
         """The features are white, so one Newton step is all that a round needs."""
-        return 1.0
+        return self.steps.common_step(state, this.number, shrinks=not self.loss.smooth, reach=1 / self.local_steps)
 
     @classmethod
     def paces(cls, analysis: RegressionByRounds) -> bool:
@@ -41,7 +40,3 @@ class FedSVRG(FedAvg):
 
     def request(self, state: Training, this: Round) -> Train:
         return super().request(state, this).but(pooled_gradient=this.gradient, thresholds=())
-
-    @property
-    def is_noisy(self) -> bool:
-        return not self.loss.smooth

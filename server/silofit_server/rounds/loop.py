@@ -42,7 +42,7 @@ class _Loop:
         if (analysis.min_sites or 0) > self.picked:
             raise InputError(f"--min-sites is {analysis.min_sites}, but a round picks only {self.picked} of the sites.")
         self.sampler = Sampler(analysis, federation.roster, self.state.shuffled)
-        self.quorum = analysis.min_sites or self.picked // 2 + 1
+        self.quorum = analysis.quorum(len(federation.roster))
         # When every site trains and nothing waits on the loss, one exchange gives a round and the last round's loss.
         waits = analysis.target_loss is not None or analysis.patience or algorithm.adapts or session.setup.stragglers
         self.merged = self.picked == len(federation.roster) and not waits
@@ -80,6 +80,7 @@ class _Loop:
             rounds=state.round,
             quorum=self.quorum,
             penalty=state.penalty,
+            hessian=state.hessian,
         )
 
     def _train(self, gradient: Floats | None) -> None:
@@ -87,9 +88,8 @@ class _Loop:
         algorithm = self.algorithm
         number = self.state.round + 1
         drawn = self.sampler.draw(number, self.session.setup.stragglers, algorithm.keeps_partial_work)
-        this = Round(
-            number=number, gradient=gradient, share=algorithm.survey.share(drawn.picked), stragglers=drawn.stragglers
-        )
+        this = Round(number=number, gradient=gradient, stragglers=drawn.stragglers)
+        algorithm.prepare(state, this, self.federation)
         request = algorithm.request(state, this)
         with np.errstate(all="ignore"):
             total = self.federation.ask(request, drawn.picked, min(self.quorum, len(drawn.picked)), drawn.standby)

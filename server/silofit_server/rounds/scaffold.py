@@ -4,6 +4,8 @@ This is the paper's option I: c_k is the site's gradient at the weights where it
 weights and the site works c_k out again, so a site keeps no state, and the server still sees only totals.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from silofit_common.arrays import Floats
@@ -14,10 +16,8 @@ from silofit_common.statistics.training import Controls, Train
 from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
+from silofit_server.rounds.steps import StepRule
 from silofit_server.session.checkpoint import Training
-
-DECAY = 0.06
-REACH = 0.5  # the control variates are a round old, so a whole Newton step would overshoot
 
 
 class Scaffold(FedAvg):
@@ -26,10 +26,9 @@ class Scaffold(FedAvg):
         *others, train = super().asks(analysis, plan)
         return [*others, train.but(controls=_controls({}, plan.width))]
 
-    def round_reach(self, this: Round) -> float:
-        """The optimum is a fixed point at every site, so the reach shrinks only to calm the batches' noise."""
-        decay = DECAY if self.analysis.lr_decay is None else self.analysis.lr_decay
-        return REACH * this.share / (1 + decay * self.passes(this))
+    @cached_property
+    def steps(self) -> StepRule:
+        return StepRule(self.analysis, self.survey, has_controls=True)
 
     def request(self, state: Training, this: Round) -> Train:
         return super().request(state, this).but(controls=_controls(state.memory, state.plan.width))

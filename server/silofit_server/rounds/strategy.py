@@ -44,7 +44,8 @@ class AlgorithmStrategy(Strategy):
             state.last_loss = loss
             gradient = total["gradient"] / total["rows"] if algorithm.wants_gradient else None
         picked = self._sampler.draw(server_round).picked
-        self._round = Round(number=server_round, gradient=gradient, share=algorithm.survey.share(picked))
+        self._round = Round(number=server_round, gradient=gradient)
+        algorithm.prepare(state, self._round, self.federation)
         self._asked = algorithm.request(state, self._round)
         nodes = self.federation.courier.present()
         return [Message(content(request_parts(self._asked)), nodes[site], self._asked.route) for site in picked]

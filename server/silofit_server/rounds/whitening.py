@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
@@ -18,12 +19,7 @@ def whitened(analysis: RegressionByRounds, survey: Survey, ask: Ask) -> tuple[Pl
     first = plan.intercepts
     if analysis.model.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
         return plan, penalty
-    gram = (
-        symmetric(ask(Gram(plan=plan, narrow=plan.width > NARROW_FROM and survey.target_size < 1e7))["gram"][0])[
-            first:-1, first:-1
-        ]
-        / survey.rows
-    )
+    gram = covariance_of(plan, survey, ask)[first:, first:]
     # Make covariance + ridge the identity, and then turn so that the ridge is still one strength for each weight.
     ridge = np.diag(penalty.l2[first:])
     values, vectors = np.linalg.eigh(gram + ridge)
@@ -34,3 +30,9 @@ def whitened(analysis: RegressionByRounds, survey: Survey, ask: Ask) -> tuple[Pl
     rotation[first:, first:] = whitening @ turn
     l2 = np.concatenate([np.zeros(first), np.maximum(strengths, 0.0)])
     return plan.but(rotation=rotation), Penalty(np.zeros_like(l2), l2)
+
+
+def covariance_of(plan: Plan, survey: Survey, ask: Ask) -> Floats:
+    """The pooled mean of z·z'."""
+    narrow = plan.width > NARROW_FROM and survey.target_size < 1e7
+    return symmetric(ask(Gram(plan=plan, narrow=narrow))["gram"][0])[:-1, :-1] / survey.rows

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, first_problem
 from silofit_common.maths.penalty import Penalty
+from silofit_common.maths.triangles import upper_size
 from silofit_common.migrations.checkpoints import current_checkpoint
 from silofit_common.migrations.formats import CHECKPOINT_FORMAT, check_format
 from silofit_common.names import key
@@ -27,7 +28,9 @@ class Training(BaseModel):
     plan: Plan
     l1: Array
     l2: Array
-    curvature: float = Field(gt=0)
+    curvature: float | None = Field(default=None, gt=0)  # at the steepest site
+    hessian: Array | None = None  # the pooled loss's, as an upper triangle. None while the whitening stands for it
+    hessian_due: int = Field(default=0, ge=0)  # it is measured again after so many passes
     coefficients: Array
     delta: float = Field(gt=0)
     mu: float = Field(ge=0)
@@ -41,14 +44,14 @@ class Training(BaseModel):
     falls: int = 0
     paced: bool = False  # each site sets its step from the round's reach
     shuffled: bool = False
-    trained_loss: float = 0.0  # at the start of the last round, if every site was in it
-    steep_rounds: int = Field(default=0, ge=0)  # these do not shrink the reach
     memory: dict[str, Array] = {}  # the algorithm's own vectors, such as its momentum
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if any(vector.shape != (self.plan.width,) for vector in (self.coefficients, self.l1, self.l2)):
             raise ValueError("the weights do not fit the terms")
+        if self.hessian is not None and self.hessian.shape != (upper_size(self.plan.width),):
+            raise ValueError("the curvature does not fit the terms")
         if (self.l1 < 0).any() or (self.l2 < 0).any():
             raise ValueError("a penalty is negative")
         if any(vector.shape not in ((self.plan.width,), (self.plan.width + 1,)) for vector in self.memory.values()):
@@ -119,7 +122,7 @@ class Checkpoint(BaseModel):
     def _check(self) -> Self:
         if self.training and (not self.survey or self.training.plan.terms != self.survey.plan.terms):
             raise ValueError("its training does not fit its survey")
-        if self.training and not self.training.steep_rounds <= self.training.round <= self.job.rounds:
+        if self.training and self.training.round > self.job.rounds:
             raise ValueError("it is past its last round")
         if self.survey and not (self.roster and set(self.roster) == set(self.survey.sites) <= set(self.invited)):
             raise ValueError("its sites do not fit its survey")

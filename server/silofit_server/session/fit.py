@@ -40,6 +40,7 @@ class Fit:
     rounds: int = 1
     quorum: int | None = None  # the fewest sites that may evaluate it. None is all
     penalty: Penalty | None = None
+    hessian: Floats | None = None  # the last that steered the rounds, as an upper triangle
 
     @classmethod
     def outline(cls, plan: Plan, likelihood: Likelihood) -> Self:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,12 +12,16 @@ from pydantic import BaseModel, ValidationError
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.files import FINISHED_FILES, read_text, refuse_finished_model, write_atomically
 from silofit_common.migrations.formats import STUDY_FORMAT, versioned
+from silofit_common.migrations.jobs import as_it_began
 from silofit_common.names import listing
 from silofit_common.results.loading import load_result
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.job import Job
+from silofit_common.spec.strategies import is_own
 from silofit_common.spec.study import UNNAMED, Study, check_name
 from silofit_server.federation.federation import AbsenceError, ChangedError
+from silofit_server.rounds.own import own_strategy
+from silofit_server.session.checkpoint import read_checkpoint
 from silofit_server.session.lock import FolderLock
 from silofit_server.session.store import STUDY_FILE, Store, differences_between
 from silofit_server.study.outcome import StudyOutcome
@@ -57,7 +62,18 @@ class Folder(ABC):
 
 
 def open_folder(path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> Folder:
+    for job in study.analyses.values():
+        if is_own(job.options.strategy):
+            own_strategy(job.options.strategy)  # a fault in it shows before any site is kept waiting
+    if path and resume:
+        jobs = {name: _resumed(job, path / name, overwrite) for name, job in study.analyses.items()}
+        study = replace(study, analyses=jobs)
     return (JobFolder if study.only_job else StudyFolder)(path, study, resume, overwrite)
+
+
+def _resumed(job: Job, path: Path, overwrite: bool) -> Job:
+    found = read_checkpoint(path / "checkpoint.json") if job.is_exact_by_default else None
+    return as_it_began(job, found.job) if found and not (found.finished and overwrite) else job
 
 
 class JobFolder(Folder):
