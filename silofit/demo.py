@@ -98,7 +98,7 @@ def _federate(sources: Mapping[str, Source], job: Job, out: Path, said: set[str]
 def _horizontal(out: Path) -> str:
     islands = write_islands(out / "sites")
     job = make_job(target=TARGET)
-    say("Three islands weigh their own penguins. Each runs as its own process, and sends only masked sums.")
+    say("Three islands weigh their own penguins. Each is a process of its own, and sends masked sums over gRPC.")
     models: dict[str, ModelFile | None] = {}
     said: set[str] = set()
     for strategy, folder in (("fedavg", out), ("fedprox", out / "fedprox"), ("exact", out / "exact")):

@@ -12,6 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 import silofit
+from silofit.compare.baselines import coefficient_error
 from silofit.deploy.custodian import OneStudy
 from silofit_client.gate.policy import Policy
 from silofit_common.crypto.kit import Kit
@@ -118,6 +119,11 @@ def test_a_killed_run_of_format_2_finishes(folder, tmp_path, capfd):
         return
     assert "Resuming" in capfd.readouterr().err
     wanted = json.loads((folder / "uninterrupted.json").read_text())
+    if model.optimum_distance is not None:  # it goes on by today's step rule, and ends no further from the optimum
+        best = silofit.fit(SITES, config=folder / "job.toml", strategy="exact")
+        ours, theirs = (coefficient_error(each, best.coefficients, best) for each in (model.coefficients, wanted))
+        assert model.rounds == 12 and ours <= theirs
+        return
     if model.imputation:  # it imputes anew, by today's method
         wanted = estimates(silofit.fit(SITES, config=folder / "job.toml"))
     assert estimates(model) == pytest.approx(wanted, rel=1e-8)

@@ -46,6 +46,15 @@ def test_the_study_page_runs(tmp_path):
     )
 
 
+@pytest.mark.thorough
+def test_the_researchers_page_runs(tmp_path):
+    run_page("comparing.md", tmp_path)
+    assert (tmp_path / "comparison" / "coefficients.png").exists()
+    assert (
+        silofit.load(tmp_path / "fedprox").optimum_distance < 0.02 and silofit.load(tmp_path / "annealed").rounds == 100
+    )
+
+
 def test_the_readmes_study_runs(tmp_path, cli):
     (tmp_path / "study.toml").write_text(blocks("../README.md", "toml"))
     random = np.random.default_rng(0)

@@ -3,14 +3,17 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 
 import silofit
+from benchmarks import accuracy
+from silofit.compare.generate import synthetic
 from silofit_common.errors import InputError
 from silofit_common.seeds import generator
 from support import oracles
 from support.processes import history
 from support.tables import REAL_SETS, make_sites, pooled, real_set, weights, with_ones
-from support.wiring import Wiring
+from support.wiring import Killed, Wiring, dying_after
 
 
 def distance(ours, best, terms):
@@ -21,11 +24,10 @@ def distance(ours, best, terms):
 @pytest.mark.parametrize(
     ("job", "allowed"),
     [
-        *(({"strategy": each}, 0.015) for each in ("fedavg", "fedprox")),
-        *(({"strategy": each, "fraction": 0.5}, 0.025) for each in ("fedavg", "fedprox")),
-        ({"loss": "huber"}, 0.015),
-        ({"strategy": "fedavgm"}, 0.03),
-        *(({"strategy": each}, 0.05) for each in ("fedadam", "fedyogi")),
+        *(({"strategy": each}, 0.002) for each in ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi")),
+        *(({"strategy": each, "fraction": 0.34}, 0.015) for each in ("fedavg", "fedprox")),
+        ({"loss": "huber"}, 0.002),
+        ({"loss": "huber", "fraction": 0.34}, 0.015),
         ({"strategy": "scaffold"}, 0.001),
     ],
     ids=str,
@@ -36,6 +38,99 @@ def test_the_defaults_reach_the_pooled_slopes(name, job, allowed):
     (terms, target), model = data.pooled(), data.fit(backend="numba", **job)
     best = oracles.huber(terms, target, model.delta) if model.delta else oracles.least_squares(terms, target)
     assert distance(weights(model, terms), best, terms) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("job", "allowed"),
+    [({}, 0.005), ({"strategy": "fedprox", "loss": "huber", "fraction": 0.34}, 0.02), ({"fraction": 0.1}, 0.05)],
+    ids=str,
+)
+@pytest.mark.thorough
+def test_the_defaults_reach_the_pooled_slopes_on_the_fedprox_papers_data(job, allowed):
+    assert accuracy.distance(accuracy.generated(1, 30, seed=1), **job) <= allowed
+
+
+@pytest.fixture(scope="module")
+def far_apart():
+    """Each site has its own model, and its own means."""
+    return {f"s{n}": pd.DataFrame(each) for n, each in enumerate(synthetic(1, 1, 0, sites=8, features=10).tables)}
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_family_reaches_the_pooled_fit_where_the_sites_risks_differ_widely(far_apart, family):
+    random, sites = np.random.default_rng(0), {}
+    for name, table in far_apart.items():
+        eta = 0.6 * table.x1 - 0.4 * table.x2 + 0.3 * table.x3 - 1
+        sites[name] = table.assign(
+            y=random.poisson(np.exp(eta)) if family == "poisson" else 1 * (random.logistic(eta) > 0)
+        )
+    (terms, target), model = pooled(sites), silofit.fit(sites, "y", family=family, backend="numba")
+    best = sm.GLM(target, with_ones(terms), getattr(sm.families, family.title())()).fit().params
+    assert distance(weights(model, terms), np.asarray(best), terms) <= 0.01
+
+
+def test_a_lasso_by_rounds_has_the_zeros_of_the_exact_one(far_apart):
+    model, best = (silofit.fit(far_apart, "y", l1=2.0, strategy=each).coefficients for each in ("fedavg", "exact"))
+    assert 0 in best.values() and [name for name in model if not model[name]] == [
+        name for name in best if not best[name]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("job", "advice", "following_it"),
+    [
+        ({"aggregate": "median"}, "leave that option out", {}),
+        ({"lr": 0.001}, "--lr auto", {}),
+        ({"rounds": 3, "fraction": 0.25}, "more --rounds", {"fraction": 0.25}),
+    ],
+)
+def test_a_run_that_ends_far_away_says_so_first_and_its_advice_works(far_apart, job, advice, following_it, tmp_path):
+    first_line = silofit.fit(far_apart, "y", backend="numba", out=tmp_path, **job).summary().splitlines()[0]
+    assert "far from the pooled fit" in first_line and advice in first_line
+    assert "far from the pooled fit" in (tmp_path / "report.html").read_text().split("</h1>")[1].split("</p>")[0]
+    assert "far from the pooled" not in silofit.fit(far_apart, "y", backend="numba", **following_it).summary()
+
+
+def test_sites_that_all_differ_get_one_warning_and_no_advice_to_take_a_median(far_apart, capfd):
+    silofit.fit(far_apart, "y", rounds=2, verbose=True)
+    said = capfd.readouterr().err
+    assert said.count("far from the other") == 1 and "--aggregate" not in said
+
+
+@pytest.mark.parametrize(
+    ("job", "strategy"),
+    [
+        ({"formula": "y ~ age"}, "exact"),
+        ({"formula": "y ~ age", "rounds": 100}, "fedavg"),
+        ({"formula": "y ~ age", "strategy": "fedprox"}, "fedprox"),
+        ({"target": "y"}, "fedavg"),
+    ],
+)
+def test_a_formula_is_fitted_exactly_unless_the_job_speaks_of_rounds(sites, job, strategy):
+    model = silofit.fit(sites, **job)
+    assert model.job["strategy"] == strategy and (model.standard_errors is not None) == (strategy == "exact")
+
+
+def test_a_study_without_a_strategy_has_intervals(sites, tmp_path):
+    (study := tmp_path / "study.toml").write_text('[[analysis]]\nname = "crude"\ntarget = "y"')
+    assert silofit.run_study(sites, study)["crude"].standard_errors["age"] > 0
+
+
+def test_a_formula_that_was_being_trained_by_rounds_resumes_without_naming_its_strategy(sites, tmp_path):
+    with pytest.raises(Killed):
+        Wiring(sites, meddle=dying_after(80)).fit(target=None, formula="y ~ age", strategy="fedavg", out=tmp_path)
+    resumed = silofit.fit(sites, formula="y ~ age", out=tmp_path, resume=True)
+    assert resumed.coefficients == silofit.fit(sites, formula="y ~ age", strategy="fedavg").coefficients
+
+
+@pytest.mark.parametrize("job", [{"loss": "huber", "fraction": 0.5}, {"l1": 0.1}], ids=str)
+def test_a_killed_paced_run_resumes_to_the_same_bits(sites, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("silofit_server.session.store.CHECKPOINT_SECONDS", 0)
+    with pytest.raises(Killed):
+        Wiring(sites, meddle=dying_after(75)).fit(rounds=20, out=tmp_path, **job)
+    resumed = (wiring := Wiring(sites)).fit(rounds=20, out=tmp_path, resume=True, **job)
+    assert "Resuming after round" in wiring.heard
+    assert resumed.coefficients == Wiring(sites).fit(rounds=20, **job).coefficients
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
