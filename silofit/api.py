@@ -6,7 +6,7 @@ from functools import partial, singledispatch
 from pathlib import Path
 from typing import Any
 
-from silofit.launch.local import launch, launch_model, launch_study
+from silofit.launch.local import launch, launch_study
 from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, describable, site_sources
 from silofit.predict.frames import data_frame
@@ -14,6 +14,7 @@ from silofit.predict.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError
 from silofit_common.names import key, tidy
+from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
@@ -36,8 +37,8 @@ def fit(
     overwrite: bool = False,
     verbose: bool = False,
     **job: Any,
-) -> Model:
-    """Run a whole federation on this machine.
+) -> Any:
+    """Run a whole federation on this machine. Returns a Model, or for `curves` a data frame.
 
     `data` is a list of paths or data frames, one for each site; a dict of them by site name; or one table with
     `site_column`. Other keywords are the job's options, with underscores for hyphens. `read` takes the options
@@ -51,7 +52,7 @@ def fit(
         )
     sources = site_sources(data, study, site_column, ReadOptions.of(read))
     how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
-    return Model(launch_model(sources, study.only_job, how))
+    return as_users_meet(launch(sources, study.only_job, how))
 
 
 def _study_of(config: Path | str | None, site_column: str | None, **options: Any) -> Study:
@@ -140,6 +141,16 @@ def _as_data_frame(result: Description, layout: str = "tidy") -> Any:
         else data_frame(result.lines, columns=HEADINGS)
     )
     frame.attrs["notes"] = [*result.notes, *result.caveats]
+    return frame
+
+
+@as_users_meet.register
+def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
+    """The lines of curves.csv. Its `attrs` have the rest."""
+    headings, lines = result.table
+    frame = data_frame(lines, columns=headings)
+    frame.attrs = result.model_dump(include={"notes", "log_rank", "median_follow_up", "events", "person_time"})
+    frame.attrs["medians"] = {each.group: each.median for each in result.curves if each.cause is None}
     return frame
 
 

@@ -131,6 +131,6 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Any) -> Floats:
         check_is_fitted(self)
         if self._by_name:
-            return self.model_.predict(X)
+            return np.asarray(self.model_.predict(X))
         eta = validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_
         return np.asarray(link_of(self.model_.file).to_mean(eta))

@@ -3,10 +3,6 @@
 import re
 from datetime import date
 
-import numpy as np
-
-from silofit_common.arrays import Floats
-
 _EPOCH = date(1970, 1, 1).toordinal()
 _ISO = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)")
 
@@ -26,18 +22,4 @@ def iso_day(text: str) -> float | None:
 
 
 def iso_text(day: float) -> str:
-    return str(np.datetime64(int(day), "D"))
-
-
-def years_of(days: Floats) -> Floats:
-    return np.asarray(1970 + _months_since_1970(days) // 12)
-
-
-def months_of(days: Floats) -> Floats:
-    return np.asarray(1 + _months_since_1970(days) % 12)
-
-
-def _months_since_1970(days: Floats) -> Floats:
-    known = np.abs(days) < 1e9
-    whole_days = np.floor(np.where(known, days, 0)).astype(np.int64).astype("datetime64[D]")
-    return np.where(known, whole_days.astype("datetime64[M]").astype(np.int64), np.nan)
+    return date.fromordinal(min(max(int(day) + _EPOCH, 1), date.max.toordinal())).isoformat()

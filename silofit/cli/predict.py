@@ -28,6 +28,8 @@ from silofit_common.files import csv_text
     metavar="[LEVEL]",
     help="Add a confidence interval for each fitted value.",
 )
+@click.option("--at", type=float, metavar="TIME", help="For a flexible model: predict survival up to this time.")
+@click.option("--restricted-mean", is_flag=True, help="With --at: the mean time without the event, up to then.")
 @click.option(
     "--where", metavar="CONDITION", help="Score only the rows that meet this. The job's filter does not apply."
 )
@@ -54,6 +56,7 @@ def predict(
     **options: Any,
 ) -> None:
     """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
+    from silofit.predict.columns import Asked
     from silofit.predict.prediction import Scorer, scored_rows
     from silofit.predict.streaming import scored_batches, streams, write_batches, write_text
     from silofit.predict.writing import write_scores
@@ -72,7 +75,8 @@ def predict(
         raise InputError("Give --interval or --confidence, not both.")
     level, kind = (interval, "prediction") if interval is not None else (options["confidence"], "confidence")
     sources = [Source(file, shared.reading_from(options)) for file in files]
-    for doubt in (scorer := Scorer(model, site, level, kind, options["where"])).doubts():
+    scorer = Scorer(model, Asked(site, level, kind, options["at"], options["restricted_mean"]), options["where"])
+    for doubt in scorer.doubts():
         say(doubt)
     if streams(model, sources) and (out or not sys.stdout.isatty()):
         batches = scored_batches(model, sources, scorer, say)

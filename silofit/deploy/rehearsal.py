@@ -85,7 +85,7 @@ class Rehearsal:
         blocks = []
         for place, (name, job) in enumerate(study.analyses.items(), 1):
             options = job.options.in_words()
-            if job.options.formula or job.options.describe:
+            if job.options.formula or job.options.describe or job.options.curves:
                 del options["target"]
             written = "; ".join(f"{option} = {value}" for option, value in options.items())
             blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{verdicts[name].text()}")

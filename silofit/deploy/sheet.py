@@ -11,7 +11,7 @@ from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of
 
 _NEEDS_THE_TABLE = "Not known yet. Give --data with the site's table to see this."
-_SAID_IN_THE_SENTENCE = {"target", "features", "formula", "describe", "by", "where", "family", "complete"}
+_SAID_IN_THE_SENTENCE = {"target", "features", "formula", "describe", "curves", "by", "where", "family", "complete"}
 
 
 class Section(NamedTuple):
@@ -24,6 +24,8 @@ def sentence_for(job: Job) -> str:
     if options.describe:
         groups = f", for each {options.by}" if options.by else ""
         what = f"Counts, means and quartiles of {joined_by_and(options.describe)}{groups}"
+    elif options.curves:
+        what = f"Survival curves of {options.curves}, as counts in steps of time"
     else:
         formula = options.formula or formula_text(options.target, options.features)
         outcome, _, terms = (part.strip() for part in formula.partition("~"))

@@ -31,6 +31,9 @@ def by_site_column(job: Job, site_column: str | None) -> Job:
     changes = {name: "site" for name in ("by", "cluster") if key(getattr(options, name) or "") == key(site_column)}
     if options.formula and key(group := parse_formula(options.formula).group) == key(site_column):
         changes["formula"] = re.sub(rf"\|\s*`?{re.escape(group)}`?\s*\)", "| site)", options.formula)
+    if options.formula and key(site_column) != "site":  # a Cox model's formula already says strata(site)
+        by_the_column = rf"(?i)\+\s*strata\(\s*`?{re.escape(site_column)}`?\s*\)\s*(?=.*strata\(site\))"
+        changes["formula"] = re.sub(by_the_column, "", changes.get("formula", options.formula))
     return job.but(**changes)
 
 
@@ -71,7 +74,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
     # Faults in cells are found before the split, while their row numbers are still the file's.
     seen = source.clean(table, Cleaning.of(job))
     categorical = {key(name) for name in job.categorical}
-    plain = len(jobs) == 1 and not (job.formula or job.describe or job.epsilon)
+    plain = len(jobs) == 1 and not (job.formula or job.describe or job.curves or job.epsilon)
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
         for name in (job.target, *(job.features or table.names)) if plain else ():
@@ -98,7 +101,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
 
 def _check_use_of_site_column(options: Options, site_column: str, is_named: bool) -> None:
     """Only for --target. A formula that names the column means it."""
-    if options.formula or options.describe:
+    if options.formula or options.describe or options.curves:
         return
     if key(site_column) in map(key, (options.target, *(options.features or ()))):
         raise InputError(

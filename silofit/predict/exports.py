@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.errors import InputError
 from silofit_common.likelihoods.links import IDENTITY
 from silofit_common.names import as_number
 from silofit_common.results.fitted import intercept_for, link_of, slopes_of
@@ -14,9 +15,15 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.stored_design import plan_of
 
 
+def _refuse_a_baseline(model: ModelFile) -> None:
+    if model.predicted_link != model.link or model.loss.outcome.is_timed:
+        raise InputError(f"A model of the kind '{model.kind}' has no twin in torch or scikit-learn. Use its predict.")
+
+
 def to_torch(model: ModelFile, site: str | None) -> Any:
     import torch
 
+    _refuse_a_baseline(model)
     layer = torch.nn.Linear(len(slopes := slopes_of(model, site)), 1, dtype=torch.float64)
     bias = torch.tensor([intercept_for(model, site)], dtype=torch.float64)
     layer.load_state_dict({"weight": torch.tensor(slopes[None]), "bias": bias})
@@ -57,6 +64,7 @@ def to_sklearn(model: ModelFile, site: str | None, design: Callable[[Any], Float
     from sklearn.pipeline import Pipeline
     from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
+    _refuse_a_baseline(model)
     if model.link != "identity" or model.derived.keys() - {model.target} or plan_of(model).is_built:
         from silofit.predict.sklearn_link import LinkedRegression
 

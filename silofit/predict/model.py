@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from silofit.predict import prediction
+from silofit.predict.columns import Asked, columns_of
 from silofit.predict.contrasts import Contrast, Hypothesis, contrast
 from silofit.predict.frames import data_frame
 from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
-from silofit_common.results import fitted
+from silofit_common.errors import InputError
 from silofit_common.results.chosen_values import design_at
 from silofit_common.results.loading import MODEL_KINDS, load_model
 from silofit_common.results.model import ModelFile
@@ -61,15 +63,37 @@ class Model:
         tables = prediction.tables_for(self.file, sources)
         return np.vstack([prediction.terms_of(self.file, table, prediction.warn) for table in tables])
 
-    def predict(self, data: Any, site: str | None = None) -> Floats:
-        """One prediction for each row: NaN, with a warning, where it cannot be scored."""
-        return fitted.predict(self.file, self.design(data), site)
+    def predict(
+        self, data: Any, site: str | None = None, *, at: float | None = None, restricted_mean: bool = False
+    ) -> NDArray[Any]:
+        """One prediction for each row: NaN, with a warning, where it cannot be scored.
+
+        A flexible model gives the survival up to the time `at`, or the restricted mean time up to then.
+        """
+        return columns_of(self.file, self.design(data), Asked(site, at=at, restricted_mean=restricted_mean))[
+            "prediction"
+        ]
+
+    def predict_proba(self, data: Any) -> Any:
+        """For an ordinal model: a data frame with the chance of each level."""
+        _, *chances = columns_of(self.file, self.design(data), Asked()).items()
+        if not chances:
+            raise InputError("predict_proba is for an ordinal model. For a yes/no outcome, predict gives the chance.")
+        return data_frame({name.partition(" ")[2]: each for name, each in chances})
 
     def predict_interval(
-        self, data: Any, level: float = 0.95, site: str | None = None, kind: str = "prediction"
+        self,
+        data: Any,
+        level: float = 0.95,
+        site: str | None = None,
+        kind: str = "prediction",
+        *,
+        at: float | None = None,
+        restricted_mean: bool = False,
     ) -> tuple[Floats, Floats]:
         """The lower and upper ends: of a new row, or with `kind="confidence"` of the fitted value."""
-        return fitted.interval(self.file, self.design(data), level, site, kind)
+        columns = columns_of(self.file, self.design(data), Asked(site, level, kind, at, restricted_mean))
+        return columns["lower"], columns["upper"]
 
     def predict_at(
         self,
@@ -79,6 +103,8 @@ class Model:
         level: float = 0.95,
         site: str | None = None,
         kind: str = "confidence",
+        at: float | None = None,
+        restricted_mean: bool = False,
         **named: Any,
     ) -> Any:
         """A data frame of predictions with intervals, at every combination of the values.
@@ -88,11 +114,8 @@ class Model:
         given = {name: np.atleast_1d(each).tolist() for name, each in {**(values or {}), **named}.items()}
         rows = list(itertools.product(*given.values()))
         grid = {name: [row[index] for row in rows] for index, name in enumerate(given)}
-        design = design_at(self.file, grid)
-        lower, upper = fitted.interval(self.file, design, level, site, kind)
-        return data_frame(
-            grid | {"prediction": fitted.predict(self.file, design, site), "lower": lower, "upper": upper}
-        )
+        asked = Asked(site, None if self.file.loss.outcome.is_ordered else level, kind, at, restricted_mean)
+        return data_frame(grid | columns_of(self.file, design_at(self.file, grid), asked))
 
     def test(self, *hypotheses: Hypothesis, level: float = 0.95) -> Contrast:
         """A Wald test of "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or of several at once."""

@@ -4,12 +4,14 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from silofit.predict.columns import Asked, columns_of
 from silofit.predict.schema import as_the_model_sees_it
 from silofit_client.rows.cells import RowCells, unknown_levels
 from silofit_client.rows.derived import TableInputs, column_of, meeting
@@ -27,7 +29,6 @@ from silofit_common.fields import by_column
 from silofit_common.formula.dates import is_date
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.names import as_number, counted, key, listing, spell
-from silofit_common.results.fitted import interval, predict
 from silofit_common.results.model import ModelFile
 from silofit_common.results.stored_design import in_empty_cells, plan_of
 from silofit_common.statistics.request import local_faults
@@ -172,26 +173,31 @@ class Scorer:
     """What `silofit predict` adds to each row, and which rows it keeps."""
 
     model: ModelFile
-    site: str | None = None
-    level: float | None = None
-    kind: str = "prediction"
+    asked: Asked
     where: str | None = None
 
-    @property
+    @cached_property
     def added(self) -> list[str]:
-        return ["prediction", *(("lower", "upper") if self.level is not None else ())]
+        width = len(self.model.terms) + (OFFSET in self.model.derived)
+        return list(columns_of(self.model, np.zeros((0, width)), self.asked))
 
     def doubts(self) -> Iterator[str]:
-        if self.model.site_intercepts and self.site is None:
+        model = self.model
+        site = self.asked.site
+        random = model.random_effects
+        if model.site_intercepts and site is None:
             yield "The model has an intercept for each site. Without --site, their mean is used."
-        if self.model.random_effects and self.site is None:
+        if random and random.group:
+            yield f"The model has random effects, so predictions are for a typical '{random.group}'."
+        elif random and site is None:
             yield "The model has random effects. Without --site, predictions are for a typical site."
-        if self.site is not None and not (self.model.site_intercepts or self.model.random_effects):
+        if site is not None and not (model.site_intercepts or (random and not random.group)):
             yield "--site has no effect: the model is the same at every site."
+        if model.loss.outcome.is_timed and self.asked.at is None:
+            yield f"Each prediction is a {model.fitted_value}. A flexible model gives survival with --at TIME."
 
-    def scores(self, terms: Floats) -> list[Floats]:
-        ends = () if self.level is None else interval(self.model, terms, self.level, self.site, self.kind)
-        return [predict(self.model, terms, self.site), *ends]
+    def scores(self, terms: Floats) -> list[Any]:
+        return list(columns_of(self.model, terms, self.asked).values())
 
     def wanted(self, table: Table) -> Flags:
         condition = None if self.where is None else parse_condition(self.where)
@@ -222,7 +228,7 @@ def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say
         blocks.append(
             (
                 {key(name): column for name, column in cells.items()},
-                zip(wanted.tolist(), np.column_stack(scores)[wanted].tolist(), strict=True),
+                zip(wanted.tolist(), zip(*(each[wanted].tolist() for each in scores), strict=True), strict=True),
             )
         )
     yield [*names.values(), *added]
@@ -230,5 +236,5 @@ def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say
         for row, numbers in rows:
             yield [
                 *(cells[name][row] if name in cells else "" for name in names),
-                *("" if np.isnan(n) else n for n in numbers),
+                *("" if n is None or n != n else n for n in numbers),
             ]

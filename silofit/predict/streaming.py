@@ -55,7 +55,7 @@ def scored_batches(model: ModelFile, sources: Sequence[Source], scorer: Scorer, 
             names = [f"input {name}" if key(name) in scorer.added else name for name in table.names]
             columns = [
                 *map(_as_written, table.columns.values(), stored),
-                *(pa.array(each, mask=np.isnan(each)) for each in scores),
+                *(pa.array(each, from_pandas=True) for each in scores),
             ]
             batch = pa.table(columns, names=[*names, *scorer.added])
             yield batch if wanted.all() else batch.filter(wanted)

@@ -55,6 +55,16 @@ def test_the_researchers_page_runs(tmp_path):
     )
 
 
+@pytest.mark.thorough
+def test_the_survival_page_runs(tmp_path):
+    run_page("survival.md", tmp_path)
+    assert silofit.load(tmp_path / "results" / "adjusted").coefficients["arm=new"] == pytest.approx(
+        np.log(0.6), abs=0.25
+    )
+    assert pd.read_csv(tmp_path / "one-year.csv").prediction.between(0.3, 0.95).all()
+    assert "Number at risk" in (tmp_path / "results" / "report.html").read_text()
+
+
 def test_the_readmes_study_runs(tmp_path, cli):
     (tmp_path / "study.toml").write_text(blocks("../README.md", "toml"))
     random = np.random.default_rng(0)

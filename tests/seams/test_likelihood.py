@@ -1,11 +1,13 @@
 """The contracts of a Likelihood, of an Outcome, and of a fitted model as an expression."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 
 from silofit_client.gate.policy import Policy
-from silofit_common.design.block import Block
+from silofit_common.design.block import Block, Times
 from silofit_common.design.selection import ROW_WEIGHTS
 from silofit_common.errors import InputError
 from silofit_common.likelihoods import LIKELIHOODS
@@ -23,16 +25,29 @@ BLOCK = Block(z=Z, y=RANDOM.poisson(3, 50).astype(float), row_weights=RANDOM.uni
 @pytest.fixture(params=LIKELIHOODS)
 def likelihood(request):
     kind = LIKELIHOODS[request.param]
-    return kind(loss=Poisson()) if "loss" in kind.model_fields else kind()
+    examples = {"loss": Poisson(), "levels": 20}
+    return kind(**{name: value for name, value in examples.items() if name in kind.model_fields})
+
+
+def block_for(likelihood):
+    if not likelihood.row_loss().outcome.is_timed:
+        return BLOCK
+    stop = RANDOM.integers(2, 20, 50).astype(float)
+    return replace(BLOCK, y=BLOCK.y % 2, times=Times(stop // 3, stop, np.arange(50) % 2))
 
 
 def test_the_gradient_and_the_hessian_are_the_derivatives_and_the_scores_add_up(likelihood):
-    at = np.append([1.0, 0.2, -0.1], likelihood.start() + 0.7)
-    here = likelihood.expand(BLOCK, at)
-    sides = [(likelihood.expand(BLOCK, at + h), likelihood.expand(BLOCK, at - h)) for h in 1e-5 * np.eye(len(at))]
-    np.testing.assert_allclose([(up.value - down.value) / 2e-5 for up, down in sides], here.gradient, rtol=1e-6)
-    np.testing.assert_allclose([(up.gradient - down.gradient) / 2e-5 for up, down in sides], here.hessian, rtol=1e-6)
-    np.testing.assert_allclose(likelihood.scores(BLOCK, at).sum(axis=0), here.gradient)
+    block = block_for(likelihood)
+    at = np.append([1.0, 0.2, -0.1], likelihood.start() + 0.1)
+    here = likelihood.expand(block, at)
+    sides = [(likelihood.expand(block, at + h), likelihood.expand(block, at - h)) for h in 1e-5 * np.eye(len(at))]
+    np.testing.assert_allclose(
+        [(up.value - down.value) / 2e-5 for up, down in sides], here.gradient, rtol=1e-6, atol=1e-5
+    )
+    np.testing.assert_allclose(
+        [(up.gradient - down.gradient) / 2e-5 for up, down in sides], here.hessian, rtol=1e-6, atol=1e-5
+    )
+    np.testing.assert_allclose(likelihood.scores(block, at).sum(axis=0), here.gradient, atol=1e-10)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ from scipy.stats import skew
 from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
-from silofit_common.design.outcome import NumericOutcome
+from silofit_common.design.outcome import NumericOutcome, TimeToEvent
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.expressions import parse_condition
+from silofit_common.formula.tree import applied
+from silofit_common.likelihoods.cox import Cox
 from silofit_common.likelihoods.gaussian import LogGaussian
 from silofit_common.likelihoods.huber import Huber
 from silofit_common.likelihoods.likelihood import SumOfLosses
@@ -37,7 +39,14 @@ RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
 IMPUTING = PLAN.but(selection=PLAN.selection.but(imputes=True))
 RECIPE = Recipe(base=IMPUTING, likelihood=as_sent(SumOfLosses(loss=Squared())))
 DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True, outcome=None))
+STATUS = applied("place", parse_condition("y > 15"))
+TIMED = PLAN.but(
+    selection=PLAN.selection.but(outcome=TimeToEvent(name="status", stop="age"), derived=(("status", STATUS),))
+)
+CURVES = Plan.unscaled(TIMED.selection.but(grid=(40.0, 50.0, 60.0)), (), {})
 STATISTICS = {
+    "query.hessian": LOSS,
+    "query.follow_up": {"plan": TIMED},
     "query.means": {},
     "query.spread": {},
     "query.flow": {"plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50")))},
@@ -59,6 +68,9 @@ STATISTICS = {
 }
 # These are summed over the sites, but each site works its part out from all its rows at once.
 OF_A_WHOLE_SITE = {
+    "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "rate": 0.01},
+    "query.curve_steps": {"plan": CURVES},
+    "query.log_rank": {"plan": CURVES},
     "query.curvature": {"batch_size": 0},
     "evaluate.own_fit": AT,
     "evaluate.varies": {},

@@ -189,7 +189,7 @@ def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_n
 @pytest.mark.parametrize(
     ("job", "words"),
     [
-        ({"formula": "y ~ x + (1 | sex)"}, "by site"),
+        ({"formula": "y ~ x + (1 | site)", "site_effects": True}, "random or fixed"),
         ({"formula": "y ~ sex + (x | site)"}, "must be a term"),
         ({"formula": "y ~ x + (1 | site)", "l2": 1}, "no penalty"),
         ({"formula": "y ~ x + (1 | site)", "family": "gamma"}, "linear, logistic or Poisson"),

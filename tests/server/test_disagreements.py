@@ -53,12 +53,15 @@ def test_numbers_with_a_unit_do_not_become_a_category_in_silence(form, levels, j
 @pytest.mark.parametrize(
     ("column", "change"), [("age", lambda v: 12 * v), ("cost", lambda v: v / 100), ("sex", lambda v: v + 1)]
 )
-def test_another_unit_is_named_on_both_consoles(column, change):
+def test_another_unit_is_named_on_both_consoles(column, change, capfd):
     sites = {name: clean(seed).assign(sex=np.arange(60) % 2) for seed, name in enumerate("abcd")}
     sites["d"][column] = change(sites["d"][column])
     wiring = Wiring(sites)
     [warning] = warnings_of(wiring.fit(target="cost", strategy="exact", secure="on"))
-    assert f"column '{column}' at 'd' lies far" in warning and f"At 'd', column '{column}' lies far" in wiring.at_sites
+    assert (
+        f"column '{column}' at 'd' lies far" in warning
+        and f"At 'd', column '{column}' lies far" in capfd.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in REAL_SETS if name in ("fair", "penguins", "heart", "cps1988")])

@@ -26,8 +26,8 @@ def test_intervals_cover_the_truth_where_complete_cases_are_biased():
 @pytest.mark.parametrize("case", [imputation.interaction, imputation.gamma, imputation.spline])
 def test_interactions_families_and_curves_keep_their_slopes(case):
     """`make bench ONLY=imputation` runs 300 tables of each kind."""
-    found = imputation.trial(partial(case, rows=30_000), seed=0, imputations=2)
-    assert found.ratio.to_numpy() == pytest.approx(1, abs=0.06)
+    trials = [imputation.trial(partial(case, rows=5000), seed, imputations=2) for seed in range(6)]
+    assert np.mean([each.ratio for each in trials], axis=0) == pytest.approx(1, abs=0.06)
 
 
 @pytest.mark.parametrize(

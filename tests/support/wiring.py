@@ -109,14 +109,7 @@ class Wiring:
     def _site(self, name):
         kit = self.kits.get(name)
         key = derive(kit.key_pem, "fingerprint") if kit else b""
-        return Site(
-            name=name,
-            source=Source(self.tables[name]),
-            kit=kit,
-            digest_key=key,
-            say=self.at_sites.say,
-            announce=self.at_sites.say,
-        )
+        return Site(name=name, source=Source(self.tables[name]), kit=kit, digest_key=key, say=self.at_sites.say)
 
     def restart(self, name):
         """The site forgets all that a process would."""

@@ -5,6 +5,7 @@ Only the gate calls these, and only for a request that the policy allows. So the
 
 from silofit_client.answers import (
     crossing,
+    curves,
     description,
     evaluation,
     exact,
@@ -17,12 +18,14 @@ from silofit_client.answers import (
     random_effects,
     scoring,
     survey,
+    survival,
     teaching,
     training,
 )
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
 __all__ = [
-    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "description", "evaluation", "exact", "glm", "imputation",
-    "keys", "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "teaching", "training",
+    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "description", "evaluation", "exact", "glm",
+    "imputation", "keys", "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "survival",
+    "teaching", "training",
 ]  # fmt: skip

@@ -101,8 +101,8 @@ def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
         return at_a_fit(site, request).but(by_site="means")
 
     def residuals(block: Block) -> Floats:
-        slopes = request.loss.gradient(block.y, block.eta(request.coefficients))
-        return block.weigh(slopes) * _score_factors(request, block)
+        eta = block.eta(request.coefficients) + request.likelihood.baseline(block, request.parameters)
+        return block.weigh(request.loss.gradient(block.y, eta)) * _score_factors(request, block)
 
     footprint = at_a_fit(site, request)
     squares = squared_residuals(partial(each_row, site, request.plan, residuals, dense=True))

@@ -81,7 +81,7 @@ def answer_with_expansion(expand: Callable[[Block], Expansion], blocks: Iterable
 
 def _expand_footprint(site: Site, request: Expand) -> Footprint:
     loss = request.loss
-    if not loss.family:
+    if not loss.is_a_likelihood:
         return with_gradient(site, request)
 
     def information(block: Block) -> Floats:

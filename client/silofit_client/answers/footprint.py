@@ -166,18 +166,15 @@ def at_a_fit(site: Site, request: LossRequest | LikelihoodRequest) -> Footprint:
     """A sum over the plan's rows at given coefficients. A family weighs each row by its fitted value."""
     footprint = over_the_rows(site, request)
     loss = request.loss
-    if not loss.family:
+    if not loss.is_a_likelihood:
         return footprint
-
-    def information(block: Block) -> Floats:
-        return block.weigh(loss.information(block.y, block.eta(request.coefficients)))
-
-    return footprint.but(weightings=(fit_weighting(partial(each_row, site, request.plan, information, request.fold)),))
+    weights = partial(each_row, site, request.plan, request.row_information, request.fold)
+    return footprint.but(weightings=(fit_weighting(weights),))
 
 
 def gradient_of(site: Site, request: LossRequest | LikelihoodRequest, **details: Any) -> GradientOf | None:
     """None for a loss whose gradient changes smoothly with the fit."""
-    if request.loss.quadratic or request.loss.family:
+    if request.loss.quadratic or request.loss.is_a_likelihood:
         return None
 
     def fitted() -> Fitted:

@@ -68,7 +68,7 @@ class _Chain:
         block = self._rows.analysis
         parameters = self._draw.parameters
         loss = likelihood.loss_at(parameters)
-        eta = block.eta(likelihood.split(parameters)[0])
+        eta = block.eta(likelihood.split(parameters)[0]) + likelihood.baseline(block, parameters)
         expansion = likelihood.expand(block, parameters, expected=True)
         squares = loss.gradient(block.y, eta) ** 2 / np.maximum(loss.information(block.y, eta), 1e-300)
         sums = {
@@ -87,7 +87,7 @@ def _weightings(site: Site, request: Chained) -> Iterator[Weighting]:
     categories = [name for name, count in models.classes.items() for _ in range(count)]
 
     def of_a_chain(place: int) -> Iterator[Weighting]:
-        if models.likelihood.row_loss().family:
+        if models.likelihood.row_loss().is_a_likelihood:
             yield fit_weighting(lambda: chain(place).information())
         for index, name in enumerate(categories):
             what = f"the weights in the imputation of '{name}'"

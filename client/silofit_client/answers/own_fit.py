@@ -31,7 +31,7 @@ def _expansion(design: Design, likelihood: Likelihood, parameters: Floats, expec
 
 
 def _check_loss(loss: Loss) -> None:
-    if not (loss.quadratic or loss.family):
+    if not (loss.quadratic or loss.is_a_likelihood):
         raise FaultError("input", "a site's own fit is for squared error or a family")
 
 
@@ -96,10 +96,14 @@ def own_estimates(site: Site, request: OwnEstimates) -> Answer:
     _check_loss(request.loss)
     plan = request.plan
     design = site.design(plan)
-    values, vectors = np.linalg.eigh(gram_of(design.blocks())[:-1, :-1])
-    useful = values > 1e-11 * values[-1]
+    if request.likelihood.compares_within_sites:
+        told = _expansion(design, request.likelihood, request.parameters).hessian
+    else:
+        told = gram_of(design.blocks())[:-1, :-1]
+    values, vectors = np.linalg.eigh(told)
+    useful = values > max(1e-11 * values[-1], 0.0)
     span = vectors[:, useful]
-    if len(design) < max(FEWEST_ROWS, FEWEST_PER_TERM * (span.shape[1] - 1)):
+    if not useful.any() or len(design) < max(FEWEST_ROWS, FEWEST_PER_TERM * (span.shape[1] - 1)):
         return Answer(clear=OwnCoefficients(obstacle="small"))
     parameters = _own_parameters(design, request, with_identity(span, len(request.likelihood.extra)))
     if parameters is None:

@@ -1,4 +1,4 @@
-"""A site's share of a model in which its own effects are random. It solves for those itself."""
+"""A site's share of a model with random effects, for the site or for groups within it. It solves for those itself."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,13 +12,16 @@ from silofit_client.answers.footprint import Footprint, at_a_fit
 from silofit_client.answers.uses import BySite
 from silofit_client.rows.selected import too_large_for
 from silofit_client.site import Site
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
-from silofit_common.maths.newton import Expansion, Newton
+from silofit_common.maths.grouping import sums_by
+from silofit_common.maths.newton import MOST_HALVINGS
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.centres import Effects, Laplace, OwnEffects, Profile, RandomRequest
+from silofit_common.statistics.request import FaultError
 
 STEP = 1e-4
+MOST_STEPS = 100
 
 
 def _residual_gram(site: Site, request: RandomRequest) -> Floats:
@@ -28,8 +31,31 @@ def _residual_gram(site: Site, request: RandomRequest) -> Floats:
     )
 
 
+def _groups(site: Site, request: RandomRequest) -> Ints:
+    """Each row's, from 0."""
+    design = site.design(request.plan)
+    if request.plan.selection.cluster is None:
+        return np.zeros(len(design), np.int64)
+    return np.unique(design.rows.clusters[design.chosen], return_inverse=True)[1]
+
+
+def _cross_products(site: Site, request: RandomRequest, gram: Floats) -> Floats:
+    """For each group: the design and the residuals, times the random columns."""
+    if request.plan.selection.cluster is None:
+        return np.asarray(gram[:, :-1] @ request.mix)[None]
+    block = site.design(request.plan).whole
+    groups = _groups(site, request)
+    columns = np.column_stack([block.z, -block.residuals(request.coefficients)])
+    each = (sums_by(groups, columns * block.weigh(own)[:, None], groups.max() + 1) for own in (block.z @ request.mix).T)
+    return np.stack(list(each), axis=-1)
+
+
 def _by_site(site: Site, request: RandomRequest) -> Footprint:
-    """A random intercept rests on each site's own means, and a random slope on its own cross products too."""
+    """A site's random intercept rests on its own means, and a random slope on its own cross products too."""
+    if request.plan.selection.clusters_have_effects:
+        return at_a_fit(site, request)
+    if request.plan.selection.cluster:
+        raise FaultError("input", "these clusters were not chosen to have random effects")
     has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix)[1:].round(9).any())
     shown: BySite = "all" if has_slopes else "means"
     return at_a_fit(site, request).but(by_site=shown, shows=shown)
@@ -42,68 +68,94 @@ def profile(site: Site, request: Profile) -> Answer:
     log_dets = []
     blocks = site.design(request.plan).blocks() if request.plan.selection.row_weights else ()
     of_weights = sum(np.log(block.weigh(np.ones(len(block)))).sum() for block in blocks)
+    products = _cross_products(site, request, gram)
     for theta in request.thetas:
-        columns = request.mix @ request.factor(theta)
-        cross = gram[:, :-1] @ columns
-        inner = np.eye(columns.shape[1]) + columns.T @ cross[:-1]
-        grams.append(upper(gram - cross @ np.linalg.solve(inner, cross.T)))
-        log_dets.append(np.linalg.slogdet(inner)[1] - of_weights)
-    return Answer({"gram": grams, "log_det": log_dets})
+        factor = request.factor(theta)
+        cross = products @ factor
+        inner = np.eye(len(factor)) + (request.mix @ factor).T @ cross[:, :-1]
+        explained = np.tensordot(cross @ np.linalg.inv(inner), cross, ([0, 2], [0, 2]))
+        grams.append(upper(gram - explained))
+        log_dets.append(np.linalg.slogdet(inner)[1].sum() - of_weights)
+    return Answer({"gram": grams, "log_det": log_dets, "groups": len(products)})
 
 
 @dataclass
 class Mode:
-    """The most likely u, for a family with its canonical link. Each search starts from the last."""
+    """Each group's most likely u, for a family with its canonical link. Each search starts from the last."""
 
     request: RandomRequest
     rows: Block
-    u: Floats
+    groups: Ints
+    u: Floats  # a row for each group
 
     @classmethod
     def at(cls, site: Site, request: RandomRequest) -> Self:
         rows = site.design(request.plan).whole
         row_weights = rows.weigh(np.full(len(rows), request.plan.mean_weight))
-        return cls(request, replace(rows, row_weights=row_weights), np.zeros(request.mix.shape[1]))
+        groups = _groups(site, request)
+        u = np.zeros((groups.max() + 1, request.mix.shape[1]))
+        return cls(request, replace(rows, row_weights=row_weights), groups, u)
 
     @cached_property
     def z(self) -> Floats:
         return self.rows.z @ self.request.mix
 
+    def _by_group(self, values: Floats) -> Floats:
+        return sums_by(self.groups, values, len(self.u))
+
+    def _moved(self, a: Floats, effects: Floats) -> Floats:
+        """What its group's effects add to each row's η."""
+        return np.asarray(np.einsum("ij,ij->i", a, effects[self.groups]))
+
+    def _curvatures(self, a: Floats, eta: Floats) -> Floats:
+        weights = self.rows.weigh(self.request.loss.curvature(self.rows.y, eta))
+        return np.eye(a.shape[1]) + self._by_group(np.einsum("i,ij,ik->ijk", weights, a, a))
+
     def eta(self, coefficients: Floats, theta: Floats) -> Floats:
-        """The linear predictor with the most likely u, which it keeps."""
+        """The linear predictor with the most likely u, which it keeps. All the groups take Newton's steps at once."""
         rows = self.rows
         loss = self.request.loss
         fixed = rows.eta(coefficients)
         a = self.z @ self.request.factor(theta)
 
-        def expand(u: Floats) -> Expansion:
-            eta = fixed + a @ u
-            return Expansion(
-                value=float(rows.weigh(loss.value(rows.y, eta)).sum() + u @ u / 2),
-                gradient=rows.weigh(loss.gradient(rows.y, eta)) @ a + u,
-                hessian=np.eye(len(u)) + a.T * rows.weigh(loss.curvature(rows.y, eta)) @ a,
-            )
+        def objective(u: Floats) -> Floats:
+            losses = self._by_group(rows.weigh(loss.value(rows.y, fixed + self._moved(a, u))))
+            return np.asarray(losses + (u * u).sum(axis=1) / 2)
 
-        found = Newton(expand=expand, tolerance=1e-13, log_likelihood=True).minimise(self.u)
-        self.u = found.point if found else self.u
-        return np.asarray(fixed + a @ self.u)
+        for _ in range(MOST_STEPS):
+            eta = fixed + self._moved(a, self.u)
+            gradient = self._by_group(a * rows.weigh(loss.gradient(rows.y, eta))[:, None]) + self.u
+            step = -np.linalg.solve(self._curvatures(a, eta), gradient[..., None])[..., 0]
+            length = np.abs(step).max()
+            if length > 1e-4:
+                before = objective(self.u)
+                for _ in range(MOST_HALVINGS):
+                    if not (worse := ~(objective(self.u + step) <= before * (1 + 1e-12))).any():
+                        break
+                    step[worse] /= 2
+            self.u = self.u + np.nan_to_num(step)
+            if not length > 1e-8:
+                break
+        return np.asarray(fixed + self._moved(a, self.u))
 
     def share(self, point: Floats) -> tuple[float, Floats]:
         """Σ loss + u²/2 + log det(I + Λ'Z'WZΛ)/2 at the mode, and its gradient. The mode moves with the point."""
         rows = self.rows
         loss = self.request.loss
-        (coefficients, theta) = np.split(point, [self.request.plan.width])
+        coefficients, theta = np.split(point, [self.request.plan.width])
         eta = self.eta(coefficients, theta)
         a = self.z @ self.request.factor(theta)
         g = rows.weigh(loss.gradient(rows.y, eta))
         w = rows.weigh(loss.curvature(rows.y, eta))
-        inverse = np.linalg.inv(inner := np.eye(len(self.u)) + a.T * w @ a)
-        bend = w * loss.link.bend(eta) * np.einsum("ij,ij->i", a @ inverse, a) / 2
-        shift = inverse @ (bend @ a)
-        pull = g + bend - w * (a @ shift)
-        in_factor = np.outer(pull @ self.z, self.u) - np.outer(g @ self.z, shift) + self.z.T * w @ a @ inverse
-        value = rows.weigh(loss.value(rows.y, eta)).sum() + (self.u @ self.u + np.linalg.slogdet(inner)[1]) / 2
-        return float(value), np.concatenate([pull @ rows.z, in_factor[np.tril_indices(len(self.u))]])
+        inner = self._curvatures(a, eta)
+        inverse = np.linalg.inv(inner)
+        spread = np.einsum("ij,ijk->ik", a, inverse[self.groups])
+        bend = w * loss.link.bend(eta) * np.einsum("ij,ij->i", spread, a) / 2
+        shift = self._by_group(spread * bend[:, None])
+        pull = g + bend - w * self._moved(a, shift)
+        by_row = pull[:, None] * self.u[self.groups] - g[:, None] * shift[self.groups] + w[:, None] * spread
+        value = rows.weigh(loss.value(rows.y, eta)).sum() + ((self.u**2).sum() + np.linalg.slogdet(inner)[1].sum()) / 2
+        return float(value), np.concatenate([pull @ rows.z, (self.z.T @ by_row)[np.tril_indices(a.shape[1])]])
 
 
 def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
@@ -122,15 +174,19 @@ def laplace(site: Site, request: Laplace) -> Answer:
     hessian = np.array(
         [mode.share(point + each)[1] - mode.share(point - each)[1] for each in STEP * np.eye(len(point))]
     )
-    return Answer({"loss": value, "gradient": gradient, "hessian": upper(hessian + hessian.T) / (4 * STEP)})
+    return Answer(
+        {"loss": value, "gradient": gradient, "hessian": upper(hessian + hessian.T) / (4 * STEP), "groups": len(mode.u)}
+    )
 
 
 @answers(OwnEffects, _by_site)
 def own_effects(site: Site, request: OwnEffects) -> Answer:
+    if request.plan.selection.cluster:
+        raise FaultError("input", "the effects of groups within a site never leave it")
     factor = request.factor(request.theta)
     if not request.loss.quadratic:
         (mode := Mode.at(site, request)).eta(request.coefficients, request.theta)
-        return Answer(clear=Effects(effects=factor @ mode.u))
+        return Answer(clear=Effects(effects=factor @ mode.u[0]))
     cross = _residual_gram(site, request)[:, :-1] @ (columns := request.mix @ factor)
     return Answer(
         clear=Effects(effects=factor @ np.linalg.solve(np.eye(len(factor)) + columns.T @ cross[:-1], cross[-1]))

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import OFFSET, Selection
 from silofit_common.design.terms import SentTerm
-from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.tree import OF_LEVELS, Expr, column_named
 from silofit_common.names import key, level_key
 from silofit_common.packet import Packet
 from silofit_common.spec.meaning import tree_meaning
@@ -46,7 +46,8 @@ class Use(Packet):
         """The table's columns whose values go into the sums."""
         selection = self.selection
         offset = OFFSET if selection.has_offset else None
-        return selection.sources_of(selection.target, *selection.features, offset, selection.row_weights)
+        outcome = selection.outcome.values if selection.outcome else ()
+        return selection.sources_of(*outcome, *selection.features, offset, selection.row_weights)
 
     def name_of(self, variable: str) -> str:
         """It says how the variable is worked out, and not how the analyst spelled it."""
@@ -77,6 +78,18 @@ class Use(Packet):
         }
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
+    def step_name(self, group: str, first: int, last: int, of_anybody: bool = False) -> tuple[str, ...]:
+        """The step of a group's curve between two edges of the grid."""
+        level = self.level_name(self.selection.features[0], group) if self.selection.features else ""
+        return "step", self._curves_name, level, f"{first} to {last}", "of anybody" if of_anybody else "of each kind"
+
+    @cached_property
+    def _curves_name(self) -> str:
+        selection = self.selection
+        columns = (*selection.features, *(selection.outcome.values if selection.outcome else ()))
+        parts = [self.rows_name, *map(self.name_of, columns), selection.grid]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
     def table_part(self, variable: str | None, group: str | None, level: str = "") -> tuple[str, ...]:
         """A part of a description. With no variable it is a group's size, and with no group it is every group's."""
         by = self.selection.by
@@ -98,8 +111,8 @@ def uses_of(plan: Plan, folds: int = 1, by_site: BySite | None = None) -> list[U
 
 
 def without_constants(tree: Expr) -> Expr:
-    """Without what comes from pooled sums: the event's level, and the constants of `scale`."""
-    if tree.op == "event":
+    """Without what comes from pooled sums: the outcome's levels, and the constants of `scale`."""
+    if tree.op in OF_LEVELS:
         return tree.but(labels=())
     if tree.op == "/" and tree.args[0].op == "-" and tree.args[1].op == tree.args[0].args[1].op == "number":
         return without_constants(tree.args[0].args[0])
@@ -108,4 +121,4 @@ def without_constants(tree: Expr) -> Expr:
 
 def _decisive(tree: Expr) -> Expr:
     """The part of a tree that decides whether it has a value."""
-    return _decisive(tree.args[0]) if tree.op == "event" or (tree.op == "factor" and not tree.labels) else tree
+    return _decisive(tree.args[0]) if tree.op in OF_LEVELS or (tree.op == "factor" and not tree.labels) else tree

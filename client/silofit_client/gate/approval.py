@@ -106,7 +106,8 @@ def _rows(selection: Selection) -> object:
     cleaning = selection.cleaning
     named = (selection.row_weights, selection.cluster, selection.by, selection.id_column)
     return (
-        _value(selection, selection.target),
+        [_value(selection, name) for name in (selection.outcome.columns if selection.outcome else [None])],
+        selection.clusters_have_effects,
         selection.has_offset and _value(selection, OFFSET),
         tree_meaning(selection.where),
         [key(name or "") for name in named],

@@ -58,7 +58,7 @@ class Tracing:
         self._size += len(used.rows.train)
         self._terms = max(self._terms, 0 if self._use.selection.describes else term_count(used))
 
-        def sketch(view: str, members: Flags) -> Ints:
+        def sketch(view: str, members: Flags | Ints) -> Ints:
             buckets = None if used.people is None or used.person_column is None else used.people[members] % BUCKETS
             return sketch_of(hasher.hashes(view.split())[members], buckets)
 
@@ -66,7 +66,7 @@ class Tracing:
         for view in views:
             self._whole[view] += sketch(view, used.mask)
         for each in {each.name: each for each in sets}.values():
-            if views and not each.is_whole and (each.level or not each.only_counts):
+            if views and not (each.is_whole or each.is_step) and (each.level or not each.only_counts):
                 self._groups[tag_of(self._secret, each.name)] += sketch(views[0], each.members)
 
     def trace(self, policy: Policy) -> Trace:

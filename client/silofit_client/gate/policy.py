@@ -75,7 +75,8 @@ class Policy(BaseModel):
         in_values = selection.but(cluster=None, id_column=None).sources if self.person else ()
         if key(self.person or "") in map(key, in_values):
             raise refusal(
-                "person", f"column '{self.person}' identifies people, so it may serve only as a cluster or an id"
+                "person",
+                f"column '{self.person}' identifies people, so it may only be a cluster, a random group or an id",
             )
 
     @classmethod

@@ -120,9 +120,8 @@ class Screening:
     def count_doubted(self, request: CountDoubted) -> Answer:
         shares = self._resumed().shares()
         by_tag = {self._tag(name): share for name, share in shares.items()}
-        return Answer(
-            {"shares": [by_tag[each.group](each.need) if each.group in by_tag else 0.0 for each in request.doubts]}
-        )
+        own = [by_tag[each.group](each.need) if each.group in by_tag else (0.0, 0.0) for each in request.doubts]
+        return Answer({"shares": own})
 
     def judge_counts(self, request: JudgeCounts) -> Answer:
         self._keep(counts=_joined(request.pack()))

@@ -1,18 +1,19 @@
 """The groups of people that a use of rows counts or sums over. The size rule judges these."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
+from silofit_client.answers.curves import cells_of
 from silofit_client.answers.uses import ALL_ROWS, Use
 from silofit_client.gate.parts import UsedRows
 from silofit_client.gate.policy import Policy
 from silofit_client.rows.cover import Name
 from silofit_client.tables.column import Column
-from silofit_common.arrays import Flags, Floats
+from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import OFFSET
 from silofit_common.limits import MAX_TERMS
 from silofit_common.names import joined_by_and
@@ -20,19 +21,25 @@ from silofit_common.results.description import OTHER
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.request import FaultError
 
+MOST_IN_A_STEP = 200  # rows. No more are needed to tell that it has enough people
 FEW_VALUES = 20  # a number with more different values is no category in disguise
 
 
 @dataclass(frozen=True)
 class PeopleSet:
     name: Name
-    members: Flags
+    members: Flags | Ints  # a flag for each row of the table, or the numbers of some rows
     need: int  # it must hold nobody, or this many people
     reason: str = ""  # the rule, what is too small, and the cure
     hides: Name = ()  # or else: the part of a table that is suppressed if it is too small
     is_whole: bool = False  # it is all the rows of its use
     level: tuple[str, str] | None = None  # if it is a level: the category and the level's label
     only_counts: bool = False  # its size is of use to other sites, and is no concern here
+    is_step: bool = False  # of a curve. It tells no column's value, so its people need only be enough in all
+
+    @property
+    def size(self) -> int:
+        return int(np.count_nonzero(self.members)) if self.members.dtype == bool else len(self.members)
 
 
 def sets_of(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
@@ -44,6 +51,7 @@ def sets_of(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
         yield from _table_cells(use, used, policy)
     else:
         yield from _model_sets(use, used, policy)
+        yield from _curve_steps(use, used, policy) if use.selection.grid else ()
 
 
 def levels_in(column: Column, mask: Flags) -> Iterator[tuple[str, Flags]]:
@@ -112,6 +120,8 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
             f"{rule}: column '{name}' has a rare level{scope}. "
             "Merge it with a like level by --recode, or leave its rows out of the whole study"
         )
+        if name == selection.target and selection.outcome and selection.outcome.is_timed:
+            what = f"{rule}: '{name}' has too few events, or too few people without one. Use a wider filter"
         for label, members in levels_in(column, mask):
             known_as = use.rows_name, use.name_of(name), use.level_name(name, label)
             yield PeopleSet(known_as, members, policy.min_level_rows, what, level=(name, label))
@@ -163,10 +173,57 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
         sharing = mask & (sizes[rows.clusters + 1] > 1)
         what = f"too few rows share a cluster of '{selection.cluster}'. Use --errors hc1"
         yield small(what, sharing, use.name_of(selection.cluster), "is shared")
+        yield from _unusual_clusters(use, used, policy, sizes[rows.clusters + 1])
     for name, test, values in rows.conditions():
         what = f"a condition in '{name}' sets too few people apart. Choose a cut with more on each side"
         yield small(what, mask & (np.abs(values) > 0), tree_meaning(test), "holds")
         yield small(what, mask & (values == 0), tree_meaning(test), "fails")
+
+
+def _unusual_clusters(use: Use, used: UsedRows, policy: Policy, sizes: Ints) -> Iterator[PeopleSet]:
+    """A random effect weighs a cluster by its size. If nearly all have one size, two sums would part the others."""
+    name = str(use.selection.cluster)
+    reason = (
+        f"min_level_rows = {policy.min_level_rows}: all but one or two groups of '{name}' have the same number of "
+        f"rows, so random effects would show those. Use --cluster {name} in their place"
+    )
+    found = _exceptions(sizes.astype(float), used.mask, policy.min_rows) if use.selection.clusters_have_effects else ()
+    for size, members, matters in found:
+        known_as = use.rows_name, use.name_of(name), f"of another size than {size!r}"
+        yield PeopleSet(known_as, members, policy.min_level_rows, reason, only_counts=not matters)
+
+
+def _curve_steps(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
+    """In every step that the grid could have: the people with each status, and those who enter late."""
+    rows = used.rows
+    selection = rows.selection
+    grid = selection.grid
+    times = rows.times(np.arange(len(used.mask)))
+    if times is None:
+        return
+    status = str(selection.target)
+    kinds = {
+        use.level_name(status, label): (members, times.stop)
+        for label, members in levels_in(rows.categories[status], used.mask)
+    }
+    if times.start is not None:
+        kinds["(enters late)"] = used.mask & (times.start > 0), times.start
+
+    def steps(group: str, kind: str, members: Flags, moments: Floats, ends: Iterable[int]) -> Iterator[PeopleSet]:
+        cells = cells_of(grid, moments[members])
+        in_order = np.flatnonzero(members)[np.argsort(cells, kind="stable")]
+        before = np.searchsorted(np.sort(cells), range(len(grid) + 2)).tolist()
+        for last in ends:
+            for first in range(last):
+                if len(inside := in_order[before[first] : before[last]][:MOST_IN_A_STEP]):
+                    name = use.step_name(group, first, last, of_anybody=not kind)
+                    yield PeopleSet((*name, kind), inside, policy.min_level_rows, hides=name, is_step=True)
+
+    by = next((name for name in selection.features if name in rows.categories), None)
+    for group, in_group in levels_in(rows.columns[by], used.mask) if by else [("", used.mask)]:
+        yield from steps(group, "", in_group, times.stop, [len(grid) + 1])
+        for kind, (members, moments) in kinds.items():
+            yield from steps(group, kind, members & in_group, moments, range(1, len(grid) + 2))
 
 
 def _exceptions(values: Floats, mask: Flags, usual_from: int) -> Iterator[tuple[float, Flags, bool]]:

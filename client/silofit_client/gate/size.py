@@ -15,7 +15,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.gate.sets import PeopleSet
 from silofit_client.rows.cover import Name
 from silofit_common.arrays import Ints
-from silofit_common.statistics.screening import ENOUGH
+from silofit_common.statistics.screening import POWER
 
 MOST_COUNTED = 10_000  # people with several rows are counted up to this many
 MANY_SMALL_LEVELS = 5
@@ -41,7 +41,7 @@ class CountedGroup:
             only_counts=self.of.only_counts and part.only_counts,
         )
         if people is None:
-            self.count += int(np.count_nonzero(part.members))
+            self.count += part.size
         elif self.count < MOST_COUNTED:
             self._people = np.union1d(self._people, people[part.members])
             self.count = len(self._people)
@@ -50,15 +50,16 @@ class CountedGroup:
     def is_small(self) -> bool:
         return 0 < self.count < self.of.need and not self.of.only_counts
 
-    def share_of(self, need: int) -> float:
-        """What this site adds to a group that needs so many people. A total of 2 is enough.
+    def share_of(self, need: int) -> tuple[float, float]:
+        """What this site adds to a group that needs so many people, and the power of what it could take out again.
 
-        Nobody adds more than 1, so the group is still large enough when any one site takes its own people out. For a
-        level's name it is enough that one site names it.
+        The group must stay large enough when any one site takes its own people out. But a curve's step need only be
+        large enough in all, and for a level's name it is enough that one site names it.
         """
         if self.of.name[-1] == NAMED:
-            return ENOUGH if self.count >= self.of.need else 0.0
-        return min(self.count / need, 1.0)
+            return float(self.count >= self.of.need), 0.0
+        share = min(self.count / need, 1.0)
+        return share, 0.0 if self.of.is_step else share**POWER
 
 
 class Census:

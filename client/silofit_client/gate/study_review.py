@@ -83,7 +83,7 @@ class StudyReview:
         doubts = {group.of.name: (entry, group) for entry, group in small if not entry.is_own}
         return doubts | {name: each for name, each in self._kept_back().items() if each[1].is_small}
 
-    def shares(self) -> dict[Name, Callable[[int], float]]:
+    def shares(self) -> dict[Name, Callable[[int], tuple[float, float]]]:
         """For each group, what this site adds toward a need. People whom it shows by themselves hide nobody."""
         if self.review is None:
             return {}
@@ -92,7 +92,7 @@ class StudyReview:
             for entry in self.review.new
             if entry.use and (not entry.roster or entry.use.by_site == "all")
         }
-        shares: dict[Name, Callable[[int], float]] = {}
+        shares: dict[Name, Callable[[int], tuple[float, float]]] = {}
         for census in self.review.census.values():
             for name, group in census.groups.items():
                 if census.use.rows_name not in shown or group.is_small or name[-1] == NAMED:

@@ -82,6 +82,7 @@ class Chains:
             redraw = Redraw(
                 self.models, self.models.draw(draws[cycle]), self.site, random, 1 if cycle else FIRST_PASSES
             )
+            filled = self._with_baseline(filled, redraw.draw.parameters)
             for feature in self.models.recipe.drawn:
                 gaps = self._gaps_of(feature)
                 values = filled.values[feature].copy()
@@ -90,6 +91,22 @@ class Chains:
                 filled = filled.with_values(feature, values)
         self._states[chain] = draws, filled
         return filled
+
+    def _with_own(self, whole: Floats, own: Floats) -> Floats:
+        merged = whole.copy()
+        merged[self._incomplete] = own
+        return merged
+
+    def _analysis_with(self, filled: Filled) -> Block:
+        unfilled, z = self._unfilled
+        return replace(unfilled.outcomes, z=self._with_own(z, self.models.analysis.block(filled, self.site)))
+
+    def _with_baseline(self, filled: Filled, parameters: Floats) -> Filled:
+        """Cox's baseline hazard is this site's own, and follows its rows as they are filled now."""
+        if filled.outcomes.times is None:
+            return filled
+        baseline = np.asarray(self.models.likelihood.baseline(self._analysis_with(filled), parameters))
+        return replace(filled, baseline=baseline[self._incomplete])
 
     @cached_property
     def _predictors(self) -> Floats:
@@ -109,20 +126,14 @@ class Chains:
         )
 
     def after(self, draws: Floats, chain: int) -> Completed:
-        unfilled, z = self._unfilled
+        unfilled = self._unfilled[0]
         filled = self._filled(draws, chain)
         outcomes = unfilled.outcomes
-
-        def with_own(whole: Floats, own: Floats) -> Floats:
-            merged = whole.copy()
-            merged[self._incomplete] = own
-            return merged
-
-        predictors = with_own(self._predictors, filled.predictors(self.site))
+        predictors = self._with_own(self._predictors, filled.predictors(self.site))
         return Completed(
-            replace(outcomes, z=with_own(z, self.models.analysis.block(filled, self.site))),
+            self._analysis_with(filled),
             Block(predictors, outcomes.y, outcomes.row_weights if self.models.recipe.sampled else None),
-            {name: with_own(unfilled.values[name], filled.values[name]) for name in self.models.recipe.drawn},
+            {name: self._with_own(unfilled.values[name], filled.values[name]) for name in self.models.recipe.drawn},
             len(unfilled),
         )
 

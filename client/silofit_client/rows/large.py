@@ -21,6 +21,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings
+from silofit_common.formula.tree import OF_LEVELS
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
 from silofit_common.statistics.request import FaultError
@@ -49,8 +50,9 @@ def needs_whole_table(selection: Selection, table: Table) -> str | None:
         "a description": selection.describes,
         "imputation": selection.imputes,
         JOINED: selection.id_column,
-        "clustering by a column": selection.cluster,
-        "a yes/no outcome in words": any(tree.op == "event" for tree in selection.trees.values()),
+        "grouping the rows by a column": selection.cluster,
+        "a time to event": selection.outcome and selection.outcome.is_timed,
+        "an outcome in levels": any(tree.op in OF_LEVELS for tree in selection.trees.values()),
         "--recode on a number": any(
             name in table and name not in map(key, selection.categorical) and table[name].kind == "number"
             for name in recodings(selection.cleaning.recode)

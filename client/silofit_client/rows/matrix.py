@@ -84,7 +84,10 @@ class Design:
         width = self.plan.width
         has_whole = self.is_whole
         hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
-        if as_built and self._coding:  # codes take no more room than the rows do
+        outcome = self.plan.selection.outcome
+        if outcome and outcome.is_timed:
+            blocks: Iterable[Block] = [self.whole]
+        elif as_built and self._coding:  # codes take no more room than the rows do
             blocks = self._as_built(self._coding.dense.width, hold=not self._in_parts)
         elif as_built and len(self) * width > FEWEST_UNCOPIED_CELLS:
             blocks = self._as_built(width, hold and not has_whole)
@@ -145,6 +148,7 @@ class Design:
             rows.target(chosen) - self.plan.target_centre,
             coefficients,
             None if rows.offsets is None else rows.offsets[chosen],
+            rows.times(chosen),
         )
 
 

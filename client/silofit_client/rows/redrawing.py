@@ -24,12 +24,16 @@ class Filled:
     recipe: Recipe
     values: dict[str, Floats]
     outcomes: Block  # with no terms
+    baseline: Floats | None = None  # what a baseline hazard adds to each row's η
 
     def __len__(self) -> int:
         return len(self.outcomes)
 
     def take(self, rows: Ints) -> "Filled":
-        return Filled(self.recipe, {name: each[rows] for name, each in self.values.items()}, self.outcomes.take(rows))
+        values = {name: each[rows] for name, each in self.values.items()}
+        return Filled(
+            self.recipe, values, self.outcomes.take(rows), None if self.baseline is None else self.baseline[rows]
+        )
 
     def with_values(self, feature: str, values: Floats) -> "Filled":
         return replace(self, values=self.values | {feature: values})
@@ -122,6 +126,6 @@ class Redraw:
     def _log_likelihood(self, rows: Filled) -> Floats:
         likelihood = self.models.likelihood
         block = replace(rows.outcomes, z=self.models.analysis.block(rows, self.site))
-        eta = block.eta(likelihood.split(self.draw.parameters)[0])
+        eta = block.eta(likelihood.split(self.draw.parameters)[0]) + (0.0 if rows.baseline is None else rows.baseline)
         losses = likelihood.loss_at(self.draw.parameters).value(block.y, eta)
         return np.asarray(-(losses if self.models.recipe.sampled else block.weigh(losses)) / self.draw.dispersion)

@@ -16,8 +16,9 @@ from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_c
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.block import Times
 from silofit_common.design.selection import OFFSET, Selection
-from silofit_common.formula.tree import Expr, applied, constant
+from silofit_common.formula.tree import OF_LEVELS, Expr, applied, constant
 from silofit_common.formula.values import coded_of, numbers_of
 from silofit_common.names import level_key, listing
 from silofit_common.seeds import generator
@@ -119,13 +120,13 @@ class Rows:
 
     @cached_property
     def levels(self) -> dict[str, tuple[str, ...]]:
-        """Of each category, and of a target that is yes or no in words."""
+        """Of each category, and of an outcome that has levels."""
         selection = self.selection
         found = {name: tuple(self.level_counts(name, self.train)) for name in selection.categorical}
-        if (tree := selection.trees.get(selection.target or "")) and tree.op == "event":
+        if (tree := selection.trees.get(selection.target or "")) and tree.op in OF_LEVELS:
             coded = coded_of(tree.args[0], self.inputs)
             spellings = {level_key(coded.labels[c]): coded.labels[c] for c in np.unique(coded.codes[self.train])}
-            if len(spellings) > 2:
+            if tree.op == "event" and len(spellings) > 2:
                 cure = f'Name the event, as in I({selection.target} == "yes") ~ ..., or merge levels with --recode'
                 raise FaultError("input", f"the outcome '{selection.target}' has more than two levels. {cure}")
             found[str(selection.target)] = tuple(spellings.values())
@@ -133,10 +134,10 @@ class Rows:
 
     @cached_property
     def categories(self) -> dict[str, Column]:
-        """The features that are categories, and a yes/no outcome that is in words."""
+        """The features that are categories, and an outcome that has levels."""
         selection = self.selection
         found = {name: self.columns[name] for name in selection.categorical}
-        if (tree := selection.trees.get(selection.target or "")) and tree.op == "event":
+        if (tree := selection.trees.get(selection.target or "")) and tree.op in OF_LEVELS:
             found[str(selection.target)] = category_of(str(selection.target), coded_of(tree.args[0], self.inputs))
         return found
 
@@ -148,6 +149,12 @@ class Rows:
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome
         return np.zeros(len(rows)) if outcome is None else outcome.response(RowCells(self.columns, rows))
+
+    def times(self, rows: Ints) -> Times | None:
+        outcome = self.selection.outcome
+        if outcome is None or not outcome.is_timed:
+            return None
+        return outcome.times(RowCells(self.columns, rows), lambda name: self.columns[name].categories.codes[rows])
 
     def cells(self) -> Iterator[RowCells]:
         """The training rows, for work on one term at a time."""
@@ -214,7 +221,7 @@ def _condition_in(part: Expr) -> Expr | None:
 def _spelled_levels(tree: Expr) -> Sequence[str]:
     if tree.op in ("factor", "cut", "relabel") and tree.labels:
         return tree.labels
-    if tree.op in ("factor", "event"):
+    if tree.op in ("factor", *OF_LEVELS):
         return _spelled_levels(tree.args[0])
     if tree.op == "ifelse":
         return [label for branch in tree.args[1:] for label in _spelled_levels(branch)]
@@ -323,7 +330,7 @@ def _check_values(
     for name, impossible, trouble, cure in selection.outcome.impossible(RowCells(columns, np.arange(len(table)))):
         if (wrong := impossible & usable).any():
             fault = cell_fault(table, columns[name], wrong, trouble, cure)
-            raise FaultError("input", f"{fault.fault.text}, which the family cannot have. {cure}", fault.local)
+            raise FaultError("input", f"{fault.fault.text}, which this model cannot have. {cure}", fault.local)
 
 
 def too_large_for(work: str) -> FaultError:

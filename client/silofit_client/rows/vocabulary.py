@@ -11,7 +11,7 @@ from silofit_client.tables.cures import is_padded_twice
 from silofit_client.tables.table import Table
 from silofit_common.design.schema import ColumnKind, Vocabulary
 from silofit_common.design.selection import Selection
-from silofit_common.formula.tree import column_named
+from silofit_common.formula.tree import OF_LEVELS, column_named
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS
 from silofit_common.names import find_level, level_key, plain_level, spell, tidy
 
@@ -75,7 +75,7 @@ def stored_orders(
     orders = {}
     for name, named in levels.items():
         tree = selection.trees.get(name) or column_named(name)
-        while tree.op in ("event", "factor"):
+        while tree.op in ("factor", *OF_LEVELS):
             tree = tree.args[0]
         if tree.op == "column" and (stored := cleaned[tree.text].order):
             orders[name] = tuple(dict.fromkeys(filter(None, (find_level(level, named) for level in stored))))

@@ -9,11 +9,28 @@ from silofit_common.arrays import Flags, Floats, Ints
 
 
 @dataclass(frozen=True)
+class Times:
+    """When each row was at risk of an event: after `start`, and up to `stop`."""
+
+    start: Floats | None  # None is from the beginning
+    stop: Floats
+    strata: Ints  # rows are compared only within one
+
+    def take(self, rows: slice | Flags | Ints) -> "Times":
+        return Times(None if self.start is None else self.start[rows], self.stop[rows], self.strata[rows])
+
+    @property
+    def lengths(self) -> Floats:
+        return self.stop if self.start is None else self.stop - self.start
+
+
+@dataclass(frozen=True)
 class Block:
     z: Floats  # with many levels, a matrix of codes that has the same products, and a `gram` of its own
     y: Floats
     row_weights: Floats | None = None  # their pooled mean is 1
     offset: Floats | None = None
+    times: Times | None = None  # of a time to event, whose y is 1 for an event
 
     def __len__(self) -> int:
         return len(self.y)
@@ -39,7 +56,13 @@ class Block:
     def take(self, rows: slice | Flags | Ints) -> "Block":
         row_weights = None if self.row_weights is None else self.row_weights[rows]
         offset = None if self.offset is None else self.offset[rows]
-        return Block(self.z[rows], self.y[rows], row_weights, offset)
+        return Block(self.z[rows], self.y[rows], row_weights, offset, self.times and self.times.take(rows))
+
+    @property
+    def at_risk(self) -> Times:
+        if self.times is None:
+            raise ValueError("the outcome is no time to event")
+        return self.times
 
 
 def gram_with(z: Any, row_weights: Floats | None) -> Floats:

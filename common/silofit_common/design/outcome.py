@@ -1,10 +1,13 @@
 """The outcome of a model. It knows its columns, the values that it cannot have, and what the guards must count."""
 
+from collections.abc import Callable
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
-from silofit_common.arrays import Flags, Floats
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.block import Times
 from silofit_common.design.terms import Cells
 from silofit_common.fields import Label
 from silofit_common.packet import Packet, sent_by_kind
@@ -23,6 +26,8 @@ class Outcome(Packet):
     kind: ClassVar[str]
     is_yes_or_no: ClassVar[bool] = False  # so it may be written in words, and a fit has an AUC
     is_count: ClassVar[bool] = False
+    is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
+    is_timed: ClassVar[bool] = False  # its rows are compared with each other, so a site takes them in one block
 
     name: Label  # a column of the table, or a derived one
 
@@ -31,16 +36,21 @@ class Outcome(Packet):
         """A row needs a value in each of these."""
         return (self.name,)
 
+    @property
+    def values(self) -> tuple[str, ...]:
+        """Those of its columns whose values go into sums."""
+        return (self.name,)
+
+    def times(self, cells: Cells, codes_of: Callable[[str], Ints]) -> Times | None:
+        """`codes_of` gives a category's code in each of the rows."""
+        return None
+
     def response(self, cells: Cells) -> Floats:
         """What a likelihood gets as y."""
         return cells.numbers(self.name)
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         return []
-
-    def counts(self, cells: Cells) -> dict[str, int]:
-        """The sets of people that the outcome sets apart, with their sizes. The guards allow no small one."""
-        return {}
 
     @classmethod
     def possible_mean(cls, mean: float, sd: float) -> float:
@@ -62,10 +72,6 @@ class YesOrNo(Outcome):
         y = self.response(cells)
         cure = f"Name the event, as in I({self.name} == 2) ~ ..."
         return [Impossible(self.name, (y < 0) | (y > 1), "a value outside 0 to 1", cure)]
-
-    def counts(self, cells: Cells) -> dict[str, int]:
-        y = self.response(cells)
-        return {"other than 0": int(np.count_nonzero(y > 0)), "other than 1": int(np.count_nonzero(y < 1))}
 
     @classmethod
     def possible_mean(cls, mean: float, sd: float) -> float:
@@ -94,9 +100,62 @@ class EventCount(Amount):
         cure = "Mend it, or declare it missing with --na"
         return [Impossible(self.name, self.response(cells) < 0, "a negative count", cure)]
 
-    def counts(self, cells: Cells) -> dict[str, int]:
-        return {"other than 0": int(np.count_nonzero(self.response(cells) > 0))}
+
+class OrderedLevel(Outcome):
+    """Such as mild, moderate or severe."""
+
+    kind = "ordered level"
+    is_ordered = True
 
 
-OUTCOMES: dict[str, type[Outcome]] = {kind.kind: kind for kind in (NumericOutcome, YesOrNo, Amount, EventCount)}
+class TimeToEvent(Outcome):
+    """Its y is 0 for a row that is censored, and otherwise the number of the event's cause, from 1."""
+
+    kind = "time to event"
+    is_timed = True
+
+    stop: Label
+    start: Label | None = None
+    strata: tuple[Label, ...] = Field(default=(), max_length=20)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return *self.values, *self.strata
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return self.name, self.stop, *filter(None, [self.start])
+
+    def times(self, cells: Cells, codes_of: Callable[[str], Ints]) -> Times:
+        strata = np.zeros(len(cells), np.int64)
+        for codes in map(codes_of, self.strata):
+            strata = np.unique(strata * (codes.max(initial=0) + 1) + codes, return_inverse=True)[1]
+        return Times(cells.numbers(self.start) if self.start else None, cells.numbers(self.stop), strata)
+
+    def impossible(self, cells: Cells) -> list[Impossible]:
+        cure = "Mend it, or leave such rows out with --where"
+        stop = cells.numbers(self.stop)
+        found = [Impossible(self.stop, stop < 0, "a negative time", cure)]
+        if self.start:
+            start = cells.numbers(self.start)
+            found.append(Impossible(self.start, start < 0, "a negative time", cure))
+            found.append(Impossible(self.stop, stop <= start, "a stop that is not after its start", cure))
+        return found
+
+
+class PositiveTimeToEvent(TimeToEvent):
+    """For a model of the time's logarithm."""
+
+    kind = "positive time to event"
+
+    def impossible(self, cells: Cells) -> list[Impossible]:
+        at_once = (cells.numbers(self.stop) == 0) & (self.response(cells) > 0)
+        cure = f"Give such events a short time, as in pmax({self.stop}, 0.5)"
+        return [*super().impossible(cells), Impossible(self.stop, at_once, "an event at time 0", cure)]
+
+
+OUTCOMES: dict[str, type[Outcome]] = {
+    kind.kind: kind
+    for kind in (NumericOutcome, YesOrNo, Amount, EventCount, OrderedLevel, TimeToEvent, PositiveTimeToEvent)
+}
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -10,7 +11,7 @@ from silofit_common.design.outcome import SentOutcome
 from silofit_common.fields import IdMatching, Label, Recodings
 from silofit_common.formula.roles import Reading, Role, readings
 from silofit_common.formula.tree import Expr, column_named
-from silofit_common.limits import MAX_LEVELS, MAX_TERMS
+from silofit_common.limits import MAX_CURVE_TIMES, MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Packet
 
 # The names of the derived columns that are no features.
@@ -54,10 +55,11 @@ class Selection(Packet):
     outcome: SentOutcome | None = None
     features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
     categorical: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)
-    derived: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS + 3)
+    derived: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS + 25)
     crossed: tuple[tuple[Label, ...], ...] = Field(default=(), max_length=MAX_TERMS)  # the features of each interaction
     row_weights: Label | None = None
     cluster: Label | None = None
+    clusters_have_effects: bool = False  # random ones, so a sum weighs each cluster by its number of rows
 
     cleaning: Cleaning = Cleaning()
     where: Expr | None = None
@@ -76,6 +78,9 @@ class Selection(Packet):
     # In a description, which suppresses small cells where a model is refused
     describes: bool = False
     by: Label | None = None  # the feature that makes the groups
+
+    # For survival curves, which are counted in steps between some of these times. The feature, if any, makes the groups
+    grid: tuple[float, ...] = Field(default=(), max_length=MAX_CURVE_TIMES)
 
     public: Public | None = None  # in an analysis with noise
 
@@ -141,6 +146,8 @@ class Selection(Packet):
     def _check(self) -> Self:
         if not {name for each in self.crossed for name in each} <= set(self.features):
             raise ValueError("an interaction is not among the features")
+        if self.grid and not all(low < high for low, high in pairwise((0, *self.grid))):
+            raise ValueError("the times of a curve do not rise")
         if self.by is not None and self.by not in self.categorical:
             raise ValueError("the groups are not a category")
         return self

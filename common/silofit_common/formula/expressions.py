@@ -10,8 +10,8 @@ from silofit_common.formula.tree import FUNCTIONS, INFINITY, MAX_NODES, OF_A_DAT
 from silofit_common.names import listing, spell, suggestion, tidy
 
 _CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0, "Inf": INFINITY}
-FACTORS = ("factor", "C", "as.factor")
-WHOLE_TERMS = ("scale", "poly", "bs", "ns", "relevel", "offset")
+FACTORS = ("factor", "C", "as.factor", "ordered")
+WHOLE_TERMS = ("scale", "poly", "bs", "ns", "relevel", "offset", "strata")
 _KNOWN = (
     *FUNCTIONS,
     "pmin",
@@ -161,21 +161,36 @@ def _call(node: Node) -> Expr:
     if name in (*FUNCTIONS, "is.na", "as.numeric", "I"):
         inner = tree_of(node.arguments("x")["x"])
         return inner if name == "I" else applied(name, inner)
-    if name in ("pmin", "pmax", "ifelse"):
-        names = ("test", "yes", "no") if name == "ifelse" else ("x", "y")
-        given = node.arguments(*names, needed=len(names))
-        return applied(name, *((tree_of if name == "ifelse" else _operand)(given[each]) for each in names))
+    if name == "ifelse":
+        given = node.arguments("test", "yes", "no", needed=3)
+        return applied(name, tree_of(given["test"]), tree_of(given["yes"]), tree_of(given["no"]))
+    if name in ("pmin", "pmax"):
+        return _extreme(name, node.arguments("x", "y", "na.rm", needed=2))
     if name in FACTORS:
-        return _factor(node.arguments("x", "levels", "labels"))
+        return _factor(node.arguments("x", "levels", "labels", "ordered"))
     if name == "cut":
         return _cut(node.arguments("x", "breaks", "labels", "include.lowest", "right", needed=2))
     if name == "cbind":
         raise node.error("cbind(hits, misses) can only be the outcome of --family binomial.")
+    if name == "Surv":
+        raise node.error("Surv(time, status) can only be the outcome.")
+    if name == "cluster":
+        raise node.error("for errors that allow for clusters, give --cluster COLUMN.")
     if name in WHOLE_TERMS:
         raise node.error(f"{name}() must be a whole term of a formula, and not part of an expression.")
     raise node.error(
         f"there is no function '{name[:50]}'.{suggestion(name[:50], _KNOWN)} There are {listing(_KNOWN, 40)}."
     )
+
+
+def _extreme(name: str, given: dict[str, Node]) -> Expr:
+    """With na.rm, it is the other value where one is missing."""
+    x = _operand(given["x"])
+    y = _operand(given["y"])
+    both = applied(name, x, y)
+    if not switch(given.get("na.rm"), False):
+        return both
+    return applied("ifelse", applied("is.na", x), y, applied("ifelse", applied("is.na", y), x, both))
 
 
 def _difference(given: dict[str, Node]) -> Expr:

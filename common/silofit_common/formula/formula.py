@@ -10,7 +10,7 @@ from silofit_common.formula.expressions import literal, tree_of, whole_number
 from silofit_common.formula.syntax import Node, parse, quoted
 from silofit_common.formula.tree import Expr, applied
 from silofit_common.formula.variables import Variable, variable_named, variable_of
-from silofit_common.limits import MAX_TERMS
+from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.names import key
 
 MAX_ORDER = 6
@@ -30,6 +30,9 @@ class Formula:
     group: str = ""  # and its right side
     text: str = ""
     trials: Expr | None = None  # of cbind(hits, misses), whose response is the share of hits
+    times: tuple[Variable, ...] = ()  # of Surv(): the time, or the start and the stop. The response is its status
+    strata: tuple[Variable, ...] = ()
+    has_site_strata: bool = False  # it says strata(site)
 
     def with_dot(self, columns: Iterable[str]) -> "Formula":
         """The formula with its dot standing for these columns."""
@@ -38,6 +41,11 @@ class Formula:
     @cached_property
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(each for term in self.terms for each in term))
+
+    @property
+    def outcome_variables(self) -> tuple[Variable, ...]:
+        """A row needs a value in each, and none of them is ever filled in."""
+        return self.response, *self.times, *self.strata
 
     def feature_of(self, variable: Variable) -> str:
         """The name of the column that a site works out for a variable.
@@ -66,6 +74,8 @@ class _Expander:
         self.spellings: dict[str, str] = {}
         self.offsets: list[Expr] = []
         self.bars: list[Node] = []
+        self.strata: list[Variable] = []
+        self.has_site_strata = False
 
     def respelled(self, tree: Expr) -> Expr:
         """Letter case does not tell columns apart, so the first spelling of each stands."""
@@ -76,7 +86,7 @@ class _Expander:
         return self.seen.setdefault(found, found)
 
     def expand(self, node: Node, on_top: bool = False) -> _Sum:
-        """Offsets and random effects stand only `on_top`, where they are simply added."""
+        """Offsets, strata and random effects stand only `on_top`, where they are simply added."""
         if node.kind == "group":
             if node.args[0].kind != "chain" or node.args[0].value not in ("|", "||"):
                 return self.expand(node.args[0], on_top)
@@ -85,11 +95,22 @@ class _Expander:
             self.offsets.append(self.respelled(tree_of(node.arguments("x")["x"])))
             if self.offsets[-1].kind == "text":
                 raise node.error("an offset is a number.")
+        elif node.calls("strata"):
+            self._add_strata(node)
         else:
             return self._terms(node, on_top)
         if not on_top:
             raise node.error("this can only be added to a formula, with +.")
         return _Sum()
+
+    def _add_strata(self, node: Node) -> None:
+        for found in map(variable_of, node.args):
+            if found.shape or found.scale:
+                raise node.error("strata() takes categories.")
+            if found.is_column and key(found.feature) == "site":
+                self.has_site_strata = True
+            else:
+                self.strata.append(self.variable(replace(found, is_factor=True)))
 
     def _terms(self, node: Node, on_top: bool) -> _Sum:
         if (value := literal(node)) in (0, 1, -1):
@@ -156,6 +177,25 @@ def _counted_outcome(node: Node) -> tuple[Variable, Expr]:
         raise node.error("cbind() takes two counts.") from None
 
 
+def _timed_outcome(node: Node) -> tuple[Variable, list[Variable]]:
+    """The status, and the one or two times."""
+    given = node.arguments("time", "time2", "event")
+    *times, status = (given[name] for name in ("time", "time2", "event") if name in given)
+    if not times:
+        raise node.error("write Surv(time, status), or Surv(start, stop, status).")
+    if len(node.typed) > MAX_LABEL_CHARS:
+        raise node.error(f"the outcome may have {MAX_LABEL_CHARS} characters.")
+    if not tree_of(status).columns:
+        raise status.error("the status needs a column.")
+    variables = []
+    for each in times:
+        tree = tree_of(each)
+        if tree.kind in ("text", "truth"):
+            raise each.error("a time is a number, or the difference of two dates.")
+        variables.append(Variable(each.typed, tree.text if tree.op == "column" else each.typed, tree))
+    return Variable(node.typed, node.typed, applied("place", tree_of(status))), variables
+
+
 @lru_cache(maxsize=64)
 def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     """`dot` holds the columns that a dot stands for."""
@@ -164,8 +204,16 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     if node.kind != "chain" or node.marks != ("", "~"):
         raise node.error("a formula has an outcome, one ~ and terms, such as cost ~ age + sex.")
     left, right = node.args
-    outcome, trials = _counted_outcome(left) if left.calls("cbind") else (variable_of(left), None)
+    trials = None
+    times: list[Variable] = []
+    if left.calls("cbind"):
+        outcome, trials = _counted_outcome(left)
+    elif left.calls("Surv"):
+        outcome, times = _timed_outcome(left)
+    else:
+        outcome = variable_of(left)
     response = expander.variable(outcome)
+    times = list(map(expander.variable, times))
     if response.shape or left.bare.marks[1:2] == ("+",):
         raise left.error("the outcome is one column or expression. Write a sum as I(a + b).")
     fixed = expander.expand(right, on_top=True)
@@ -186,7 +234,11 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     columns = tuple(expander.spellings.values())
     terms = expander.ordered(fixed)
     intercept = fixed.intercept is not False
-    return Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group, text, trials)
+    if (expander.strata or expander.has_site_strata) and not times:
+        raise right.error("strata() is for a Surv() outcome. For an intercept for each site, give --site-effects.")
+    formula = Formula(response, terms, intercept, offset, expander.has_dot, columns, random, group, text, trials)
+    strata = tuple(dict.fromkeys(expander.strata))
+    return replace(formula, times=tuple(times), strata=strata, has_site_strata=expander.has_site_strata)
 
 
 def formula_text(target: str, features: Sequence[str] | None) -> str:

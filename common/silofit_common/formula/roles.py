@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from silofit_common.formula.tree import Expr
+from silofit_common.formula.tree import OF_LEVELS, Expr
 from silofit_common.names import as_number
 
 # Of a column that is read for its "gaps", only the missing cells matter.
@@ -34,7 +34,7 @@ def readings(tree: Expr, role: Role = "number", values: tuple[str, ...] = ()) ->
         yield from readings(tree.args[0], "compared", tree.labels)
     elif tree.op == "is.na":
         yield from readings(tree.args[0], "gaps")
-    elif tree.op in ("factor", "event", "relabel"):
+    elif tree.op in ("factor", "relabel", *OF_LEVELS):
         yield from readings(tree.args[0], "category", tree.labels if tree.op == "factor" else values)
     elif tree.op == "ifelse" and tree.kind == "text":
         test, *branches = tree.args

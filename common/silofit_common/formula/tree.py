@@ -44,8 +44,10 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "factor": (1, 1, "text"),
     "relabel": (1, 1, "text"),  # its labels are new names for those of the factor in it
     "event": (1, 1, "number"),  # 1 for its label. Until that is agreed, for any level but the site's first
+    "place": (1, 1, "number"),  # of the level among its labels, from 0. Until they are agreed, among the site's own
 }
-_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", "event")
+OF_LEVELS = ("event", "place")  # these turn the levels of an outcome into numbers
+_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", *OF_LEVELS)
 _CLOSED = ("(]", "[]", "[)", "[)]")  # which ends of its intervals `cut` includes; the longer forms close the last gap
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from silofit_common.arrays import Floats, Ints
-from silofit_common.days import iso_day, months_of, years_of
+from silofit_common.days import iso_day
 from silofit_common.formula.tree import FUNCTIONS, OF_A_DATE, Expr
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.maths.normal import normal_cdf
@@ -42,13 +42,27 @@ class Inputs(Protocol):
         """Whether each cell holds one of the values, or NaN where it is missing."""
 
 
+def _years_of(days: Floats) -> Floats:
+    return np.asarray(1970 + _months_since_1970(days) // 12)
+
+
+def _months_of(days: Floats) -> Floats:
+    return np.asarray(1 + _months_since_1970(days) % 12)
+
+
+def _months_since_1970(days: Floats) -> Floats:
+    known = np.abs(days) < 1e9
+    whole_days = np.floor(np.where(known, days, 0)).astype(np.int64).astype("datetime64[D]")
+    return np.where(known, whole_days.astype("datetime64[M]").astype(np.int64), np.nan)
+
+
 _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*FUNCTIONS, "negative")},
     "pnorm": normal_cdf,
     "as.numeric": np.positive,
     "as.Date": np.floor,
-    "year": years_of,
-    "month": months_of,
+    "year": _years_of,
+    "month": _months_of,
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
@@ -73,6 +87,8 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     if op == "event" and not tree.labels:
         codes = coded_of(args[0], inputs).codes
         return np.where(codes < 0, np.nan, codes > 0)
+    if op == "place":
+        return _places(coded_of(args[0], inputs), tree.labels)
     if op in ("is", "%in%", "is.na", "event"):
         found = among(args[0], tree.labels, inputs)
         return 1.0 * np.isnan(found) if op == "is.na" else np.nan_to_num(found) if op == "%in%" else found
@@ -89,6 +105,14 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     with np.errstate(all="ignore"):
         result = reduce(_NUMERIC[op], values) if len(values) > 1 else _NUMERIC[op](values[0])
     return np.where(unknown, np.nan, result)
+
+
+def _places(coded: Coded, labels: Sequence[str]) -> Floats:
+    places = np.append(np.full(len(coded.labels), np.nan) if labels else np.arange(len(coded.labels)), np.nan)
+    each_level = Coded(np.arange(len(coded.labels)), coded.labels)
+    for place, label in enumerate(labels):
+        places[np.flatnonzero(each_level.among([label]))] = place
+    return np.asarray(places[coded.codes])
 
 
 def among(tree: Expr, labels: Sequence[str], inputs: Inputs) -> Floats:

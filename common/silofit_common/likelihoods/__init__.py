@@ -35,6 +35,9 @@ LIKELIHOODS: Registry[Any] = Registry(
     {
         "loss": f"{_HERE}.likelihood:SumOfLosses",
         "negative-binomial-log": f"{_HERE}.negative_binomial:NegativeBinomial",
+        "ordinal-logit": f"{_HERE}.ordinal:ProportionalOdds",
+        "cox-log": f"{_HERE}.cox:Cox",
+        "flexible-log": f"{_HERE}.flexible:Flexible",
     }
 )
 

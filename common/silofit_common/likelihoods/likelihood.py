@@ -19,7 +19,10 @@ from silofit_common.packet import Packet, sent_by_kind
 
 class Likelihood(Packet):
     kind: ClassVar[str]  # its name in LIKELIHOODS
-    extra: ClassVar[tuple[str, ...]] = ()  # the names of its own parameters, which become keys of model.json
+    options: ClassVar[dict[str, str]] = {}  # the job options that only it reads, and the field that each sets
+    needs_exact_fit: ClassVar[bool] = True  # training by rounds, noise and --cv take only a loss of one row
+    has_baseline: ClassVar[bool] = False  # a hazard or thresholds take the place of the intercept
+    compares_within_sites: ClassVar[bool] = False  # so it says nothing of a term that is constant in each
     convex: ClassVar[bool] = True
     unbounded_note: ClassVar[str] = "A parameter has no finite estimate."  # said if an extra one runs off to infinity
 
@@ -37,6 +40,15 @@ class Likelihood(Packet):
 
         It says how to predict from the coefficients, and gives the deviance and the residuals.
         """
+
+    @property
+    def extra(self) -> tuple[str, ...]:
+        """The names of its own parameters. Unless they are a baseline, they become keys of model.json."""
+        return ()
+
+    def baseline(self, block: Block, parameters: Floats) -> Floats | float:
+        """What a baseline hazard adds to each row's η, so that `loss_at` gives the row's likelihood."""
+        return 0.0
 
     def start(self) -> Floats:
         """The extra parameters from which a search begins."""
@@ -57,7 +69,7 @@ class Likelihood(Packet):
 
     def row_information(self, block: Block, parameters: Floats) -> Floats:
         """How much each row counts in the Hessian. A site's guards look at this, and HC3's leverage comes from it."""
-        eta = block.eta(self.split(parameters)[0])
+        eta = block.eta(self.split(parameters)[0]) + self.baseline(block, parameters)
         return block.weigh(self.loss_at(parameters).information(block.y, eta))
 
     def in_the_log(self) -> dict[str, Any]:
@@ -68,6 +80,7 @@ class SumOfLosses(Likelihood):
     """Any loss of one row, as a likelihood."""
 
     kind = "loss"
+    needs_exact_fit = False
     loss: SentLoss
 
     def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:

@@ -55,6 +55,11 @@ class Loss(Packet):
         """Itself, if it is a generalised linear model's, and so has a variance function and a deviance."""
         return None
 
+    @property
+    def is_a_likelihood(self) -> bool:
+        """Whether it is a model of the outcome in which a row's weight depends on the fit."""
+        return self.known_dispersion or self.family is not None
+
     def in_words(self) -> str:
         return self.title
 

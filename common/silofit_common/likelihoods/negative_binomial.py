@@ -53,12 +53,15 @@ class NegativeBinomial(Likelihood):
     """Its search is in log θ. Without overdispersion θ is infinite, so each formula must work for a huge θ."""
 
     kind = "negative-binomial-log"
-    extra = ("theta",)
     convex = False
     unbounded_note = (
         "The counts vary no more than Poisson's, so theta has no finite estimate. The coefficients are those of "
         "--family poisson."
     )
+
+    @property
+    def extra(self) -> tuple[str, ...]:
+        return ("theta",)
 
     def natural(self, extra: Floats) -> Floats:
         return np.exp(np.clip(extra, -100, 100))

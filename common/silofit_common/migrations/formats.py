@@ -7,6 +7,7 @@ from silofit_common.errors import InputError
 
 MODEL_FORMAT = 3
 DESCRIPTION_FORMAT = 2
+CURVES_FORMAT = 1
 CHECKPOINT_FORMAT = 3
 STUDY_FORMAT = 2
 LEDGER_FORMAT = 2

@@ -30,7 +30,7 @@ def intercept_for(model: ModelFile, site: str | None) -> float:
 
 
 def _effects(model: ModelFile, site: str | None) -> dict[str, float]:
-    if site is None or model.random_effects is None:
+    if site is None or model.random_effects is None or model.random_effects.group:
         return {}
     if (name := site_of(model, site)) not in model.random_effects.sites:
         raise InputError(
@@ -47,9 +47,9 @@ def slopes_of(model: ModelFile, site: str | None) -> Floats:
 
 
 def link_of(model: ModelFile) -> Link:
-    if model.link not in LINKS:
+    if model.predicted_link not in LINKS:
         raise InputError(f"The model has the {model.link} link, which this silofit does not know. Upgrade silofit.")
-    return LINKS[model.link]
+    return LINKS[model.predicted_link]
 
 
 def linear_predictor(model: ModelFile, design: Floats, site: str | None) -> Floats:
@@ -81,27 +81,26 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         raise InputError('The kind of an interval is "prediction" or "confidence".')
     if (reason := why_no_intervals(model)) or (inference := model.inference) is None:
         raise InputError(f"This model gives no {kind} intervals: {reason}.")
-    if model.random_effects and (site is not None or kind == "prediction"):
+    random = model.random_effects
+    if random and (kind == "prediction" or (site is not None and not random.group)):
         raise InputError(
             "With random effects, an interval is for the fitted value at a typical site. Use --confidence, "
             "without --site."
         )
-    if kind == "prediction" and (inference.kind != "classical" or model.glm):
+    if kind == "prediction" and (inference.kind != "classical" or model.loss.is_a_likelihood):
         raise InputError(
             "Prediction intervals need a least-squares fit with classical errors. Huber and HC1 fits give none, nor do "
             "HC3, quantiles, clusters, families and --epsilon. --confidence gives an interval for the fitted value."
         )
     if model.site_intercepts and site is None and kind == "prediction":
         raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
-    terms = design[:, : len(model.terms)]
-    if model.has_intercept:
-        terms = np.hstack(
-            [np.tile(_intercepts(model, site), (len(terms), 1)), terms - [t.mean for t in model.terms.values()]]
-        )
+    terms = model.centred_rows(design[:, : len(model.terms)], _intercepts(model, site))
     variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
     df: float | Floats = model.test_df
     if inference.freedom:
-        df = inference.freedom.of(np.column_stack([np.ones(len(design)), design[:, : len(model.terms)]]), variance)
+        df = inference.freedom.of(
+            terms + np.append(np.zeros(terms.shape[1] - len(model.terms)), model.term_means), variance
+        )
     reach = stdtrit(df, (1 + level) / 2) * np.sqrt(variance + inference.sigma**2 * (kind == "prediction"))
     eta = linear_predictor(model, design, site)
     link = link_of(model)

@@ -8,18 +8,24 @@ from pydantic import ValidationError
 
 from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_text
-from silofit_common.migrations.formats import DESCRIPTION_FORMAT, MODEL_FORMAT, versioned
+from silofit_common.migrations.formats import CURVES_FORMAT, DESCRIPTION_FORMAT, MODEL_FORMAT, versioned
 from silofit_common.migrations.results import current_description, current_model
+from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.model import ModelFile
+from silofit_common.results.ordinal import OrdinalModel
 from silofit_common.results.other_models import AdaptedModel, TransferModel, VerticalModel
 from silofit_common.results.result import Result
+from silofit_common.results.survival import CoxModel, FlexibleModel
 
 MODEL_KINDS: dict[str, type[ModelFile]] = {
     "regression": ModelFile,
     "vertical": VerticalModel,
     "transfer": TransferModel,
     "adapted": AdaptedModel,
+    "cox": CoxModel,
+    "flexible": FlexibleModel,
+    "ordinal": OrdinalModel,
 }
 Kind = TypeVar("Kind", bound=Result)
 
@@ -41,6 +47,9 @@ def load_description(path: Path) -> Description:
 
 def load_result(folder: Path) -> Result:
     """The result of the finished run in this folder."""
+    if (curves := folder / Curves.file_name).exists():
+        stored = versioned(read_text(curves), str(curves), "set of curves", CURVES_FORMAT)
+        return _of_its_kind(stored, {"curves": Curves}, str(curves), "set of curves")
     description = folder / Description.file_name
     return load_description(description) if description.exists() else load_model(folder / ModelFile.file_name)
 

@@ -1,12 +1,13 @@
 """model.json: everything that prediction and the report need. docs/files.md describes it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 
+from silofit_common.arrays import Floats
 from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.design.schema import ColumnSchema
 from silofit_common.design.selection import OFFSET, Cleaning
@@ -123,6 +124,42 @@ class ModelFile(Result):
     def method(self) -> str:
         """A word for how it was fitted."""
         return strategy_title(self.options.strategy)
+
+    @property
+    def predicted_link(self) -> str:
+        """The link by which `intercept` and the coefficients give a row's fitted value."""
+        return self.link
+
+    @property
+    def fitted_value(self) -> str:
+        """What that value is, in words."""
+        return f"probability of {self.target}" if self.loss.outcome.is_yes_or_no else f"fitted {self.target}"
+
+    def centred_rows(self, terms: Floats, intercepts: Sequence[float]) -> Floats:
+        """The rows that go with `centred_covariance`. `intercepts` says how much each of those counts."""
+        if not self.has_intercept:
+            return terms
+        return np.hstack([np.tile(intercepts, (len(terms), 1)), terms - self.term_means])
+
+    @property
+    def term_means(self) -> Floats:
+        return np.array([term.mean for term in self.terms.values()])
+
+    @property
+    def centred_values(self) -> Floats:
+        """The estimates that go with `centred_covariance`: the intercepts are taken at the terms' means."""
+        values = self.estimates.values.copy()
+        intercepts = len(values) - len(self.terms)
+        values[:intercepts] += values[intercepts:] @ self.term_means
+        return values
+
+    def with_centred_values(self, values: Floats) -> Self:
+        """After Rubin's rules, for a model that has more estimates than its intercepts and coefficients."""
+        return self
+
+    def paper_figures(self) -> dict[str, str]:
+        """The lines that only this kind of model has in a paper's table."""
+        return {}
 
     @property
     def held_by(self) -> dict[str, str]:
@@ -243,7 +280,7 @@ class ModelFile(Result):
 
     def _with_the_intercept_of(self, site: str) -> Self:
         """A site's intercept tells its mean, so each gets its own alone."""
-        if random := self.random_effects:
+        if (random := self.random_effects) and not random.group:
             own = {name: each for name, each in random.sites.items() if name == site}
             return self.model_copy(update={"random_effects": random.model_copy(update={"sites": own})})
         intercepts = self.site_intercepts or {}
@@ -259,6 +296,9 @@ class ModelFile(Result):
                 matrix=np.array(self.covariance.matrix)[kept].tolist(),
             )
             centred = np.array(self.inference.centred_covariance)[kept].tolist()
-            copy.inference = self.inference.model_copy(update={"centred_covariance": centred})
+            freedom = self.inference.freedom
+            changes = [np.array(each)[kept].tolist() for each in freedom.changes] if freedom else []
+            freedom = freedom and freedom.model_copy(update={"changes": changes})
+            copy.inference = self.inference.model_copy(update={"centred_covariance": centred, "freedom": freedom})
             copy.standard_errors = {name: error for name, error in self.standard_errors.items() if name not in others}
         return copy

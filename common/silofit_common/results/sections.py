@@ -18,10 +18,18 @@ class RandomEffects(Section):
     criterion: float  # −2 times the restricted log-likelihood, or for a family the log-likelihood
     singular: bool = False  # a variance is zero, or a correlation is ±1
     sites: dict[str, dict[str, float]] = {}  # the effects of those that share theirs
+    group: str | None = None  # the column whose groups have the effects, if they are not the sites
+    groups: int | None = None  # how many there are
+
+    @property
+    def groups_in_words(self) -> str:
+        return f"{self.group} ({self.groups:,})" if self.group else "site"
 
     def facts(self) -> list[str]:
+        others = "groups" if self.group else "sites"
         parts = [
-            f"sd of {name} {number(sd, 4) if sd else '0 (no variation between sites)'}" for name, sd in self.sd.items()
+            f"sd of {name} {number(sd, 4) if sd else f'0 (no variation between {others})'}"
+            for name, sd in self.sd.items()
         ]
         for (row, first), (column, second) in combinations(enumerate(self.sd), 2):
             parts.append(f"correlation of {first} and {second} {self.correlations[row][column]:.3f}")
@@ -29,7 +37,8 @@ class RandomEffects(Section):
             parts.append(f"residual sd {number(self.residual_sd, 4)}")
         if self.icc is not None:
             parts.append(f"ICC {self.icc:.3f}")
-        return [f"Random site effects: {', '.join(parts)}.", "Errors by site are those of the fixed part alone."]
+        what = f"Random effects of {self.groups:,} groups by {self.group}" if self.group else "Random site effects"
+        return [f"{what}: {', '.join(parts)}.", "Errors by site are those of the fixed part alone."]
 
     def tables(self) -> list[TextTable]:
         lines = [[site, *(number(value, 4) for value in own.values())] for site, own in self.sites.items()]

@@ -155,12 +155,20 @@ class ModelSpec:
 
     @property
     def outcome_columns(self) -> list[str]:
-        return self.formula.response.tree.columns
+        return [column for each in self.formula.outcome_variables for column in each.tree.columns]
+
+    @property
+    def random_group(self) -> str | None:
+        """The column whose groups have random effects, if those are not the sites."""
+        return self.formula.group if self.formula.random and key(self.formula.group) != "site" else None
 
     @property
     def role_columns(self) -> list[str]:
         """Those that weigh or cluster the rows."""
-        return [*(self.row_weights.columns if self.row_weights else ()), *filter(None, [self.cluster_column])]
+        return [
+            *(self.row_weights.columns if self.row_weights else ()),
+            *filter(None, [self.cluster_column, self.random_group]),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +202,15 @@ class ExactRegression(Fitting):
     errors: str | None = None  # the kind of its standard errors
     by_site: bool = False
     imputations: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurvivalCurves(Fitting):
+    """Its model has at most one term, which makes the groups."""
+
+    title = "--curves"
+
+    times: tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,7 +51,7 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
     for name in given:
         if name not in Options.model_fields:
             raise InputError(f"A job has no option '{name}'.{suggestion(name, Options.model_fields)}")
-    if not given.keys() & {"target", "formula", "describe"}:
+    if not given.keys() & {"target", "formula", "describe", "curves"}:
         raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
         checked = Options(**_with_implied_options(given))
@@ -64,10 +64,10 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
 
 
 def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bool) -> bool:
-    if "strategy" in given or options.describe:
+    if "strategy" in given or options.describe or options.curves:
         return False
     likelihood = likelihood_of(options)
-    if likelihood.extra:  # no other strategy can fit it
+    if likelihood.needs_exact_fit:
         return True
     if given.keys() & OF_TRAINING_BY_ROUNDS or (options.epsilon and not likelihood.row_loss().quadratic):
         return False
@@ -75,10 +75,16 @@ def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bo
 
 
 def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
-    """A formula sets the target, and whether there is an intercept. A description's first column is its target."""
+    """A formula sets the target, whether there is an intercept, and with Surv() the family.
+
+    A description's first column is its target.
+    """
     columns = split_names(given.get("describe"))
     if isinstance(columns, list | tuple) and columns:
         return {"target": columns[0]} | given
+    if isinstance(given.get("curves"), str):
+        check_length("--curves", given["curves"])
+        return given | {"target": parse_formula(given["curves"]).response.name}
     if given.get("epsilon") and given.get("strategy") in (None, "fedavg", "fedprox"):
         given = {"local_epochs": 1} | given  # with more, a site cannot share its noise
     if not isinstance(given.get("formula"), str):
@@ -88,6 +94,11 @@ def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
     outcome = formula.response.name
     if given.get("features") or key(str(given.get("target", outcome))) != key(outcome):
         raise InputError("--formula takes the place of --target and --features. Give one or the other.")
+    if formula.times and given.get("family", "cox") == "cox":  # every output then shows that it is stratified
+        given = given | {
+            "family": "cox",
+            "formula": given["formula"] + " + strata(site)" * (not formula.has_site_strata),
+        }
     return given | {"target": outcome} | ({} if formula.intercept else {"no_intercept": True})
 
 

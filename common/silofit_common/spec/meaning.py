@@ -39,7 +39,8 @@ def formula_meaning(formula: Formula | None) -> object:
     terms = sorted(sorted(map(_variable, term)) for term in formula.terms)
     named = formula.has_dot and sorted(map(key, formula.columns))  # what it takes away from the dot
     parts = formula.intercept, tree_meaning(formula.offset), named, formula_meaning(formula.random), key(formula.group)
-    return _variable(formula.response), terms, *parts
+    timed = list(map(_variable, formula.times)), sorted(map(_variable, formula.strata))
+    return _variable(formula.response), terms, *parts, *timed
 
 
 # Any two columns will do, to tell what a formula does with its dot.

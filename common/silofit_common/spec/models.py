@@ -26,7 +26,8 @@ def likelihood_of(options: Options) -> Likelihood:
     elif options.loss != Options.model_fields["loss"].default:
         raise InputError(f"--family and --link choose the loss, so they cannot go with --loss {options.loss}.")
     if name in LIKELIHOODS:
-        found: Likelihood = LIKELIHOODS[name]()
+        kind = LIKELIHOODS[name]
+        found: Likelihood = kind(**{field: getattr(options, option) for option, field in kind.options.items()})
         return found
     if name not in LOSSES:
         raise InputError(f"The loss '{name}' is not installed here.")
@@ -41,11 +42,14 @@ def read_model(reader: OptionReader) -> ModelSpec:
     loss = likelihood.row_loss()
     if loss.scale is not None and "delta" not in loss.options:
         reader.refuse(["delta"], f"--delta is Huber's. {loss.title.capitalize()} chooses its own bandwidth.")
-    reader.take_all(*loss.options)
+    reader.take_all(*loss.options, *likelihood.options)
+    reader.pass_over(["baseline_df"], "without --family flexible")
     for name in plain_losses():
         reader.pass_over(LOSSES[name].options, f"without --loss {name}")
     formula = _read_formula(reader)
     _check_outcome(reader.options, formula, loss)
+    if formula.has_site_strata or formula.strata:
+        _check_strata(formula, likelihood)
     return ModelSpec(
         formula=formula,
         likelihood=likelihood,
@@ -64,23 +68,39 @@ def _read_formula(reader: OptionReader) -> Formula:
     if len(names) > MAX_TERMS:
         raise InputError(f"--features names {len(names):,} columns, and the limit is {MAX_TERMS:,}.")
     formula = parse_formula(text or formula_text(target, features))
-    as_they_are = [each.feature for each in (formula.response, *formula.variables) if each.is_column]
+    as_they_are = [each.feature for each in (*formula.outcome_variables, *formula.variables) if each.is_column]
     if key(reader.options.id_column or "") in map(key, as_they_are):
         raise InputError("The id column cannot be a feature or the target.")
     return formula
 
 
 def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
-    if key(options.target) in map(key, options.categorical) and not loss.outcome.is_yes_or_no:
+    outcome = loss.outcome
+    if bool(formula.times) != outcome.is_timed:
         raise InputError(
-            f"'{options.target}' is the outcome, so it can be in --categorical only with --family binomial."
+            f"Surv() needs --family cox or flexible, and not {options.family}."
+            if formula.times
+            else f"--family {options.family} needs a formula such as Surv(time, status) ~ age."
         )
-    if formula.response.tree.kind == "text" and not loss.outcome.is_yes_or_no:
-        raise InputError("An outcome with levels needs --family binomial.")
-    if formula.trials and (not loss.outcome.is_yes_or_no or options.epsilon is not None):
+    has_levels = outcome.is_yes_or_no or outcome.is_ordered
+    cure = "--family binomial, or ordinal if they have an order"
+    if key(options.target) in map(key, options.categorical) and not has_levels:
+        raise InputError(f"'{options.target}' is the outcome. To read it as levels, give {cure}.")
+    if formula.response.tree.kind == "text" and not has_levels:
+        raise InputError(f"An outcome with levels needs {cure}.")
+    if formula.trials and (not outcome.is_yes_or_no or options.epsilon is not None):
         raise InputError("cbind(hits, misses) needs --family binomial, with no --epsilon.")
-    if formula.response.scale and loss.family:
+    if formula.response.scale and loss.is_a_likelihood:
         raise InputError(f"--family {options.family} cannot have a scaled outcome.")
+
+
+def _check_strata(formula: Formula, likelihood: Likelihood) -> None:
+    if not likelihood.compares_within_sites:
+        raise InputError("strata() is for --family cox. The flexible model has one baseline, so make it a term.")
+    strata = {each.tree for each in formula.strata}
+    for term in formula.terms:
+        if len(term) == 1 and term[0].tree in strata:
+            raise InputError(f"'{term[0].name}' makes the strata, so it cannot also be a term.")
 
 
 def check_random_effects(model: ModelSpec) -> None:

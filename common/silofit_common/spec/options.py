@@ -2,14 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from silofit_common.fields import Bounds, DeclaredLevels, IdMatching, Label, Names, Pairs, Recodings, Texts
+from silofit_common.fields import Bounds, DeclaredLevels, IdMatching, Label, Names, Pairs, Recodings, Texts, split_names
 from silofit_common.likelihoods import families, plain_losses
-from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
+from silofit_common.limits import MAX_BASELINE_DF, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
 from silofit_common.spec.strategies import EXACT, STRATEGIES
 
 Positive = Annotated[float, Field(gt=0, le=1e300)]
+Numbers = Annotated[
+    tuple[Positive, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, int | float) else split_names(given)),
+]
 Backend = Literal["numpy", "numba", "torch"]
 
 LINK_NAMES = ("auto", "identity", "log", "logit", "probit", "inverse")
@@ -35,6 +39,8 @@ class Options(BaseModel):
     by: Label | None = _option(
         None, "site|COLUMN", "Describe each site, or each level of this column, side by side.", min_length=1
     )
+    curves: str | None = _option(None, "TEXT", "Survival curves in place of a model: Surv(time, status) ~ arm.")
+    times: Numbers = _option((), "A,B", "Times at which --curves gives the survival, such as 365,730.", max_length=20)
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: its first.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
@@ -59,7 +65,11 @@ class Options(BaseModel):
     family: str = _option(
         "gaussian",
         "|".join(families()),
-        "Gaussian is for a number, binomial for yes or no, gamma for an amount, and the others for a count.",
+        "Gaussian is for a number, binomial for yes or no, gamma for an amount, ordinal for ordered levels, cox and "
+        "flexible for a time to event, and the others for a count. With Surv(), the default is cox.",
+    )
+    baseline_df: int = _option(
+        4, "N", "How freely the baseline hazard of --family flexible bends. 1 is Weibull's.", ge=1, le=MAX_BASELINE_DF
     )
     link: str = _option(
         "auto", "|".join(LINK_NAMES), "How the mean follows from the terms. With auto, R's default for the family."
@@ -146,7 +156,9 @@ class Options(BaseModel):
         given = self.model_dump(mode="json", exclude_defaults=True)
         if self.init not in (None, "random"):
             given["init"] = "a file"
-        return {name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in given.items()}
+        return {
+            name: ", ".join(map(str, value)) if isinstance(value, list) else str(value) for name, value in given.items()
+        }
 
 
 def flag(option: str) -> str:
@@ -157,4 +169,9 @@ def flag(option: str) -> str:
 DESCRIBING = (
     "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "codes", "id_column", "secure",
     "seed", "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels",
+)  # fmt: skip
+# Those that survival curves read.
+OF_CURVES = (
+    "curves", "times", "where", "complete", "categorical", "reference", "na", "recode", "keep_case", "codes",
+    "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon",
 )  # fmt: skip

@@ -8,6 +8,7 @@ from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.formula.tree import Expr, applied, column_named
+from silofit_common.likelihoods.cox import Cox
 from silofit_common.names import key
 from silofit_common.spec.analyses import (
     Analysis,
@@ -15,6 +16,7 @@ from silofit_common.spec.analyses import (
     ExactRegression,
     ModelSpec,
     RegressionByRounds,
+    SurvivalCurves,
     Transfer,
     Vertical,
 )
@@ -22,10 +24,11 @@ from silofit_common.spec.models import (
     RANDOM_EFFECTS_NEED,
     check_formula_is_public,
     check_random_effects,
+    likelihood_of,
     read_model,
     read_noise,
 )
-from silofit_common.spec.options import DESCRIBING
+from silofit_common.spec.options import DESCRIBING, OF_CURVES
 from silofit_common.spec.reading import OptionReader
 from silofit_common.spec.strategies import EXACT, OWN, STRATEGIES, is_own, strategy_named
 
@@ -54,6 +57,8 @@ def parse_analysis(reader: OptionReader) -> Analysis:
         reader.refuse(_NEED_EXACT_FIGURES, "--epsilon cannot go with {flags}, which would need figures without noise.")
     if options.describe:
         analysis: Analysis = _description(reader)
+    elif options.curves:
+        analysis = _curves(reader)
     elif reader.take("mode") == "vertical":
         analysis = _vertical(reader)
     elif options.mode == "transfer":
@@ -106,6 +111,22 @@ def _description(reader: OptionReader) -> Describe:
     return analysis
 
 
+def _curves(reader: OptionReader) -> SurvivalCurves:
+    reader.take("strategy")  # a study's default, which its curves need not undo
+    reader.take("target")
+    reader.refuse(["epsilon"], "--curves cannot go with --epsilon.")
+    reader.refuse([name for name in reader.unused if name not in OF_CURVES], "--curves takes no {flags}.")
+    formula = parse_formula(reader.take("curves"))
+    is_plain = not (formula.has_dot or formula.random or formula.offset) and formula.intercept
+    groups = formula.variables
+    if not (formula.times and is_plain) or len(groups) > 1 or any(each.shape or each.scale for each in groups):
+        raise InputError(
+            "--curves takes Surv(time, status) ~ 1, or one category after the ~, such as arm or I(age > 65)."
+        )
+    model = ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"))
+    return SurvivalCurves(model=model, times=tuple(sorted(set(reader.take("times")))), **_of_horizontal_kinds(reader))
+
+
 def _with_intercept_and_penalty(reader: OptionReader, model: ModelSpec) -> ModelSpec:
     return replace(model, intercept=not reader.take("no_intercept"), **reader.take_all("l1", "l2", "test_fraction"))
 
@@ -141,7 +162,19 @@ def _without_imputation(reader: OptionReader, model: ModelSpec) -> None:
     reader.pass_over(["imputations"], "without --missing impute")
 
 
+def _refuse_what_a_baseline_rules_out(reader: OptionReader) -> None:
+    family = f"--family {reader.options.family}"
+    reader.refuse(
+        ["l1", "l2", "cv", "no_intercept", "site_effects", "test_fraction", "epsilon"],
+        f"{family} cannot go with {{flags}}.",
+    )
+    if reader.options.errors == "hc3":
+        raise InputError(f"{family} cannot go with --errors hc3. For robust errors, give --errors hc1.")
+
+
 def _exact_regression(reader: OptionReader) -> ExactRegression:
+    if likelihood_of(reader.options).has_baseline:
+        _refuse_what_a_baseline_rules_out(reader)
     model = replace(_horizontal_model(reader), folds=reader.take("cv"), site_effects=reader.take("site_effects"))
     model = _solved_at_once(reader, model, "--strategy exact")
     model, errors = _with_errors(reader, model)
@@ -155,7 +188,7 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
         )
     if model.site_effects and not model.intercept:
         raise InputError("--site-effects gives each site an intercept, so it cannot go with --no-intercept.")
-    if model.folds and model.likelihood.extra:
+    if model.folds and model.likelihood.needs_exact_fit:
         raise InputError(f"--cv cannot go with --family {reader.options.family}. Give the penalty with --l1 or --l2.")
     if by_site and (model.site_effects or random):
         raise InputError(
@@ -164,9 +197,13 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
     check_random_effects(model)
     if random:
         reader.refuse(
-            ["site_effects", "cluster", "errors", "no_intercept"],
-            "Random effects cannot go with --site-effects, --cluster, --errors or a model without an intercept.",
+            ["cluster", "errors", "no_intercept"],
+            "Random effects cannot go with --cluster, --errors or a model without an intercept.",
         )
+        if not model.random_group:
+            reader.refuse(["site_effects"], "A site's effect is random or fixed. Drop --site-effects or (1 | site).")
+        if model.random_group and model.test_fraction:
+            raise InputError(f"--test-fraction would split the rows of one '{model.random_group}'. Leave it out.")
     imputations = None
     if model.missing == "impute" and model.loss.covariance and not model.penalised:
         imputations = reader.take("imputations")
@@ -204,7 +241,7 @@ def _regression_by_rounds(reader: OptionReader) -> RegressionByRounds:
     strategy = strategy_named(options.strategy)
     model = replace(_horizontal_model(reader), scaling=reader.take("scaling"))
     _without_imputation(reader, model)
-    if model.likelihood.extra:
+    if model.likelihood.needs_exact_fit:
         raise InputError(f"--family {options.family} needs --strategy exact, with no --epsilon.")
     if model.formula.random:
         raise InputError(RANDOM_EFFECTS_NEED)
@@ -269,7 +306,7 @@ def _joined_model(reader: OptionReader) -> ModelSpec:
         "values to another.",
     )
     model = replace(read_model(reader), missing=reader.take("missing"))
-    if model.loss.family or reader.options.weights:
+    if model.loss.is_a_likelihood or reader.options.weights:
         raise InputError(
             f"{mode} takes no --family, --link or --weights. Each gives every row a weight that only one party knows, "
             "and sharing those would show its values to another."

@@ -17,6 +17,7 @@ _NEEDS = {
     "cluster": f"--cluster needs {_EXACT}, with no penalty, and no Huber or MAE loss.",
     "by_site": f"--by-site needs {_EXACT}, with no penalty, and the mse loss or a family.",
     "by": "--by groups a description. For each site's own fit, give --by-site.",
+    "times": "--times is for --curves.",
     "source": "--source needs --mode transfer.",
     "party_id": "--party-id is for parties that are joined by id, with --mode vertical or transfer.",
     "bounds": _WITH_NOISE,

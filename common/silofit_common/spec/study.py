@@ -9,13 +9,13 @@ from typing import Any, Self
 from silofit_common.console import say
 from silofit_common.errors import InputError
 from silofit_common.files import read_toml
-from silofit_common.formula.formula import formula_text
+from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import key, listing, suggestion
 from silofit_common.spec.analyses import Noise
 from silofit_common.spec.job import Job, make_job
-from silofit_common.spec.options import DESCRIBING, Options, flag
+from silofit_common.spec.options import DESCRIBING, OF_CURVES, Options, flag
 
 UNNAMED = ""
 ABOUT_A_STUDY = ("title", "purpose", "analyst")
@@ -113,7 +113,7 @@ def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[st
     """An option on the command line is only a default, so an analysis that sets its own keeps that."""
     for option in options:
         with_their_own = [name for name, own in listed.items() if option in own]
-        ignoring = [name for name, own in listed.items() if "describe" in own and option not in DESCRIBING]
+        ignoring = [name for name, own in listed.items() if option not in _defaults_for(own)]
         if {*with_their_own, *ignoring} == set(listed):
             raise InputError(
                 f"{flag(option)} is only a default for a study, and no analysis of {config} would take it."
@@ -122,16 +122,26 @@ def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[st
             say(f"{flag(option)} is only a default for a study, so it does not apply to {listing(with_their_own)}.")
 
 
+def _defaults_for(own: Mapping[str, Any]) -> set[str]:
+    """The options that an analysis with these keys takes from its study."""
+    if "describe" in own:
+        return set(DESCRIBING)
+    if "curves" in own:
+        return set(OF_CURVES)
+    applying = set(Options.model_fields) - {"by", "times"}
+    if "formula" in own:
+        return applying - {"target", "features"}
+    return applying - {"formula"} if "target" in own else applying
+
+
 def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any], in_a_study: bool = False) -> Job:
     """The job of one analysis, with those of the defaults that apply to its kind."""
     if "config" in own:
         raise InputError("A job has no option 'config'.")
-    applying = set(DESCRIBING) if "describe" in own else set(defaults) - {"by"}
-    if "formula" in own:
-        applying -= {"target", "features"}
-    elif "target" in own:
-        applying -= {"formula"}
-    given = {name: value for name, value in defaults.items() if name in applying} | dict(own)
+    applying = _defaults_for(own)
+    given = {
+        name: value for name, value in defaults.items() if name in applying or name not in Options.model_fields
+    } | dict(own)
     return make_job(None, in_a_study, **given)
 
 
@@ -155,6 +165,7 @@ def _on_same_rows(study: Study) -> Study:
 
 def _what_a_row_needs(options: Options) -> list[str]:
     """As formulas."""
-    roles = [name for name in (options.weights, options.cluster) if name and key(name) != "site"]
-    model = options.formula or formula_text(options.target, options.features)
+    group = parse_formula(options.formula).group if options.formula else None
+    roles = [name for name in (options.weights, options.cluster, group) if name and key(name) != "site"]
+    model = options.formula or options.curves or formula_text(options.target, options.features)
     return [model, *(formula_text(name, ()) for name in roles)]

@@ -15,11 +15,15 @@ from silofit_common.statistics.request import Says, Sum
 from silofit_common.statistics.training import LossRequest
 
 MAX_RANDOM = 4
+GROUPS = Sum("a count of the groups that have random effects")
 _OWN_FIT = Says("the site's own coefficients and their standard errors", summary=True)
 
 
 class RandomRequest(LossRequest):
-    """The site's effects are Λ·u with u standard normal, on the columns z·mix. Λ is relative to the residual sd."""
+    """A group's effects are Λ·u with u standard normal, on the columns z·mix. Λ is relative to the residual sd.
+
+    The groups are the selection's clusters, or else the whole site is one.
+    """
 
     fold: None = None
     mix: Array
@@ -50,9 +54,13 @@ class Profile(RandomRequest):
     thetas: Array
 
     def sums(self) -> dict[str, Sum]:
-        each = "the Gram matrix of the terms and the target, less what the site's own effect explains"
+        each = "the Gram matrix of the terms and the target, less what the random effects explain"
         count = len(self.thetas)
-        return {"gram": Sum(each, (count, upper_size(self.plan.width + 1))), "log_det": Sum(each, (count,))}
+        return {
+            "gram": Sum(each, (count, upper_size(self.plan.width + 1))),
+            "log_det": Sum(each, (count,)),
+            "groups": GROUPS,
+        }
 
 
 class Laplace(RandomRequest):
@@ -64,7 +72,12 @@ class Laplace(RandomRequest):
     def sums(self) -> dict[str, Sum]:
         each = "the site's share of the likelihood, with its derivatives"
         size = self.plan.width + len(self.theta)
-        return {"loss": Sum(each), "gradient": Sum(each, (size,)), "hessian": Sum(each, (upper_size(size),))}
+        return {
+            "loss": Sum(each),
+            "gradient": Sum(each, (size,)),
+            "hessian": Sum(each, (upper_size(size),)),
+            "groups": GROUPS,
+        }
 
 
 class Effects(Packet):

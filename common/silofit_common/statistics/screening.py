@@ -19,7 +19,7 @@ Text = Annotated[str, Field(max_length=2000)]
 Sites = Annotated[tuple[Label, ...], Field(max_length=MAX_SITES)]
 Tag = bytes  # a keyed hash that stands for a group of people or for a column. The server lacks the key
 
-ENOUGH = 2.0  # the total share at which a group is large enough
+POWER = 8  # the sum of this power of some shares shows about how large the largest is
 
 _DECISION = Says("whether the study is approved", from_data=False)
 _VERDICT = Says("the site's verdict, and its reasons")
@@ -126,7 +126,10 @@ class NameDoubts(Request):
 
 
 class CountDoubted(Request):
-    """Each site adds the share of each group's need that it meets, up to 1."""
+    """Each site adds the share of each group's need that it meets, up to 1, and a power of the share that it knows.
+
+    A group is large enough if the total, less the largest share that one site could subtract, is still 1.
+    """
 
     route = "query.count_doubted"
     follows_a_fit = True
@@ -137,7 +140,7 @@ class CountDoubted(Request):
         return True
 
     def sums(self) -> dict[str, Sum]:
-        return {"shares": Sum("capped counts of groups that the server cannot name", (len(self.doubts),))}
+        return {"shares": Sum("capped counts of groups that the server cannot name", (len(self.doubts), 2))}
 
 
 class JudgeCounts(Request):

@@ -33,7 +33,7 @@ def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict
     session.federation.stage = Stage("the sites' own fits")
     names = fit.plan.coefficient_names
     own, without = by_site_requests(analysis, fit)
-    by_term: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in names}
+    by_term: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in names[fit.likelihood.has_baseline :]}
     passed: dict[str | None, list[str]] = {}
     answers: dict[str, OwnCoefficients] = session.federation.ask(own).clear
     for site, each in sorted(answers.items(), key=lambda item: level_order(item[0])):
@@ -45,7 +45,7 @@ def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict
             passed.setdefault(each.obstacle, []).append(site)
             continue
         for name, estimate, error in zip(names, each.estimates.tolist(), each.errors.tolist(), strict=True):
-            if error > 0:
+            if error > 0 and name in by_term:
                 by_term[name][site] = estimate, error
     for obstacle, sites in passed.items():
         session.note(f"The sites' own fits pass over {listing(map(repr, sites), 100)}: {_OBSTACLES[obstacle]}.")
@@ -57,7 +57,7 @@ def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict
                 "term is constant there."
             )
     found = {name: meta_analysis(sites) for name, sites in by_term.items() if len(sites) > 1}
-    if lone := [name for name in names if name not in found]:
+    if lone := [name for name in by_term if name not in found]:
         session.note(f"Fewer than two sites can estimate {listing(lone)} alone, so there is no meta-analysis of it.")
     willing = [site for site in answers if site not in passed.get(None, ())]
     if session.federation.secure and len(answers) - len(willing) == 1 and willing:

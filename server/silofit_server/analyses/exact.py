@@ -1,6 +1,6 @@
 """An exact regression: the answer of the pooled rows, with its standard errors."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -31,7 +31,10 @@ from silofit_server.solvers.mixed import mixed_requests, with_random_effects
 from silofit_server.survey.survey import Survey
 
 
+@dataclass(frozen=True)
 class FitExactly(Regression[ExactRegression]):
+    analysis: ExactRegression
+
     @property
     def solver(self) -> type[LeastSquares]:
         return SOLVERS[self.analysis.model.loss.solver]
@@ -45,7 +48,7 @@ class FitExactly(Regression[ExactRegression]):
         return bool(self.covariance and self.covariance.robust)
 
     def _with_errors(self, errors: str) -> Self:
-        return type(self)(replace(self.analysis, errors=errors))
+        return replace(self, analysis=replace(self.analysis, errors=errors))
 
     def asks(self, plan: Plan) -> list[Request]:
         """Until the weights are surveyed, automatic errors may be of either kind. Robust ones ask for more."""
@@ -53,13 +56,17 @@ class FitExactly(Regression[ExactRegression]):
 
     def run(self, session: Session) -> ModelFile:
         survey = self.survey(session)
+        return self.settled(session, survey).run_on(session, survey)
+
+    def settled(self, session: Session, survey: Survey) -> Self:
+        """With all that had to wait for the survey."""
         if self.analysis.errors != "auto":
-            return self.run_on(session, survey)
+            return self
         if survey.has_sampling_weights:
             session.note(
                 "The weights have fractions, so they are taken as sampling weights, and the errors are robust."
             )
-        return self._with_errors("hc1" if survey.has_sampling_weights else "classical").run_on(session, survey)
+        return self._with_errors("hc1" if survey.has_sampling_weights else "classical")
 
     def fit_requests(self, outline: Fit) -> list[Request]:
         by_site = by_site_requests(self.analysis, outline) if self.analysis.by_site else ()
@@ -115,7 +122,7 @@ class FitExactly(Regression[ExactRegression]):
 
 
 class FitMixed(FitExactly):
-    """With random site effects. Its standard errors come with the fit."""
+    """With random effects. Its standard errors come with the fit."""
 
     def fit_requests(self, outline: Fit) -> list[Request]:
         random = self.analysis.model.formula.random
@@ -127,7 +134,7 @@ class FitMixed(FitExactly):
                 "Random effects cannot go with sampling weights, and these weights have fractions. "
                 "Use --site-effects or --cluster site in place of the random effects."
             )
-        if len(survey.sites) < 2:
+        if len(survey.sites) < 2 and not self.analysis.model.random_group:
             raise InputError("Random site effects need at least two sites.")
         return with_random_effects(self.analysis, session, survey, super().fit(session, survey))
 

@@ -1,15 +1,17 @@
 """A regression under multiple imputation: complete the tables, fit each, and pool the fits."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from silofit_common.design.plan import Plan
 from silofit_common.results.model import ModelFile
+from silofit_common.spec.analyses import ExactRegression
 from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.imputation import Chained, Models
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.exact import FitExactly
+from silofit_server.analyses.surveyed import Surveyed
 from silofit_server.federation.federation import Stage
 from silofit_server.inference.rubin import pooled_model
 from silofit_server.session.progress import Progress
@@ -21,28 +23,35 @@ from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
 
-class FitImputed(FitExactly):
+@dataclass(frozen=True)
+class FitImputed(Surveyed[ExactRegression, ModelFile]):
+    each: FitExactly  # fits one completed table
+
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         recipe = outline_recipe(self.analysis.model, plan)
         draws = np.zeros((1, 1, Models(plan, recipe).draw_size))
         chained = Chained(plan=plan, recipe=recipe, draws=draws)
-        return [Gram(plan=plan, weighted=False), chained, *super().asks_after_survey(plan)]
+        return [Gram(plan=plan, weighted=False), chained]
+
+    def asks(self, plan: Plan) -> list[Request]:
+        return [*self.each.asks(plan), *self.asks_after_survey(plan)]
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
+        each = self.each.settled(session, survey)
         session.federation.stage = Stage("the imputation")
-        model = self.analysis.model
+        model = each.analysis.model
         ask = session.federation.ask
-        robust = self.has_robust_errors
+        robust = each.has_robust_errors
         sampled = robust and survey.plan.selection.row_weights is not None
         recipe = find_recipe(model, ask, survey, sampled)
         if recipe is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
-            return super().run_on(session, survey)
+            return each.run_on(session, survey)
 
         # Robust errors say that the family's variance may not hold, and only that of a yes or a no always does.
         dispersion = None
         is_yes_or_no = model.loss.outcome.is_yes_or_no and is_binary(survey.target_mean, survey.target_sd)
-        if model.loss.known_dispersion and (is_yes_or_no or not robust):
+        if model.loss.known_dispersion and (is_yes_or_no or model.likelihood.has_baseline or not robust):
             dispersion = 1.0 if sampled else 1 / survey.plan.mean_weight
         chains = list(Chains(ask, survey, recipe, dispersion).run(self.analysis.imputations or 0, self.analysis.seed))
 
@@ -51,5 +60,5 @@ class FitImputed(FitExactly):
         models = []
         for imputed in chains:
             completed = survey.but(plan=survey.plan.but(imputed=imputed))
-            models.append(super().run_on(silent if imputed.chain else session, completed))
+            models.append(each.run_on(silent if imputed.chain else session, completed))
         return pooled_model(models, CYCLES)

@@ -2,17 +2,34 @@
 
 from silofit_common.errors import InputError
 from silofit_common.results.result import Result
-from silofit_common.spec.analyses import Analysis, Describe, ExactRegression, RegressionByRounds, Transfer, Vertical
+from silofit_common.spec.analyses import (
+    Analysis,
+    Describe,
+    ExactRegression,
+    RegressionByRounds,
+    SurvivalCurves,
+    Transfer,
+    Vertical,
+)
 from silofit_common.spec.job import Job
 from silofit_common.spec.strategies import OWN
+from silofit_server.analyses.curves import DrawCurves
 from silofit_server.analyses.describing import DescribeRows
 from silofit_server.analyses.exact import FitExactly, FitMixed
+from silofit_server.analyses.hazards import FitCox, FitFlexible
 from silofit_server.analyses.imputing import FitImputed
+from silofit_server.analyses.ordinal import FitOrdinal
 from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoise, TrainWithNoise
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.training import TrainByOwnStrategy, TrainByRounds
 from silofit_server.analyses.transfer import FitByTransfer
 from silofit_server.analyses.vertical import FitVertically
+
+WITH_A_BASELINE: dict[str, type[FitExactly]] = {
+    "cox-log": FitCox,
+    "flexible-log": FitFlexible,
+    "ordinal-logit": FitOrdinal,
+}
 
 
 def procedure_for(analysis: Analysis) -> Procedure[Result]:
@@ -26,14 +43,21 @@ def procedure_for(analysis: Analysis) -> Procedure[Result]:
         case ExactRegression() if analysis.noise:
             return FitExactlyWithNoise(analysis, analysis.noise)
         case ExactRegression() if analysis.imputations:
-            return FitImputed(analysis)
+            return FitImputed(analysis, _exact_procedure(analysis))
         case ExactRegression():
-            return FitMixed(analysis) if analysis.model.formula.random else FitExactly(analysis)
+            return _exact_procedure(analysis)
+        case SurvivalCurves():
+            return DrawCurves(analysis)
         case Vertical():
             return FitVertically(analysis)
         case Transfer():
             return FitByTransfer(analysis)
     raise InputError(f"{analysis.title} is no kind of analysis that this server can run.")
+
+
+def _exact_procedure(analysis: ExactRegression) -> FitExactly:
+    usual = FitMixed if analysis.model.formula.random else FitExactly
+    return WITH_A_BASELINE.get(analysis.model.likelihood.kind, usual)(analysis)
 
 
 def training_procedure(job: Job) -> TrainByRounds:

@@ -15,7 +15,7 @@ from silofit_common.maths.triangles import symmetric
 from silofit_common.statistics.masking import KeyShare
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.screening import (
-    ENOUGH,
+    POWER,
     CountDoubted,
     Doubt,
     Findings,
@@ -72,8 +72,10 @@ def _reasons(findings: Mapping[str, Findings]) -> dict[str, tuple[Reason, ...]]:
 
 def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, ...]]:
     doubts = _doubts(sites, relying)
-    shares = sites.ask(CountDoubted(doubts=doubts))["shares"] if doubts else np.zeros(0)
-    enough = (shares >= ENOUGH - 1e-9).tolist()
+    shares = sites.ask(CountDoubted(doubts=doubts))["shares"] if doubts else np.zeros((0, 2))
+    needs = np.array([each.need for each in doubts])
+    most_at_one_site = np.minimum(np.floor(needs * np.abs(shares[:, 1]) ** (1 / POWER) + 1e-6), needs)
+    enough = (np.rint(needs * shares[:, 0]) - most_at_one_site >= needs).tolist()
     counts = JudgeCounts(
         covered=tuple(each for each, ok in zip(doubts, enough, strict=True) if ok),
         uncovered=tuple(each for each, ok in zip(doubts, enough, strict=True) if not ok),

@@ -190,7 +190,7 @@ class Federation:
                     weighed = list(sites)
                     weights = tuple((total, squares, people) for total, squares, people in totals.tolist())
                 else:
-                    self._screen_late(request, sites)
+                    self.screen_late(request, sites)
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
     def screen(self, request: Screen) -> Verdict:
@@ -201,7 +201,7 @@ class Federation:
         masked.stage = Stage("the screening")
         return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
 
-    def _screen_late(self, request: Request, sites: Sequence[str]) -> None:
+    def screen_late(self, request: Request, sites: Sequence[str]) -> None:
         """For what was not known at the start, such as a spline's knots."""
         analysis = Screened(name="", requests=(request,), pooled=True)
         verdict = self.screen(Screen(analyses=(analysis,), roster=tuple(sites), keep_back=tuple(sites), adds=True))

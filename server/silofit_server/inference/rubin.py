@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +66,7 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
         name: _pooled_number([(each.extra_parameters[name], each.extra_errors[name]) for each in models])
         for name in first.extra_parameters
     }
-    return first.model_copy(
+    pooled = first.model_copy(
         update={
             "intercept": intercept,
             "site_intercepts": site_intercepts,
@@ -82,6 +81,7 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
             "glm": first.glm and first.glm.model_copy(update={"aic": None}),
         }
     )
+    return pooled.with_centred_values(centred.values)
 
 
 def _pooled_number(fits: Sequence[tuple[float, float | None]]) -> tuple[float, float | None]:
@@ -94,12 +94,8 @@ def _pooled_number(fits: Sequence[tuple[float, float | None]]) -> tuple[float, f
 
 
 def _at_the_means(model: ModelFile, inference: Inference) -> Estimates:
-    """Its estimates, with the intercept taken at the terms' means."""
-    estimates = model.estimates
-    values = estimates.values.copy()
-    intercepts = len(values) - len(model.terms)
-    values[:intercepts] += values[intercepts:] @ [term.mean for term in model.terms.values()]
-    return replace(estimates, values=values, covariance=np.array(inference.centred_covariance))
+    values = model.centred_values
+    return Estimates(list(map(str, range(len(values)))), values, np.array(inference.centred_covariance), model.test_df)
 
 
 def _degrees_of_freedom(share: float, count: int, complete: float) -> float:

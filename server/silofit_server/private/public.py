@@ -20,7 +20,7 @@ from silofit_common.seeds import generator
 from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.survey import Declaration
 from silofit_server.survey.curves import power_columns, spline_columns
-from silofit_server.survey.levels import with_event
+from silofit_server.survey.outcomes import with_outcome_levels
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
 from silofit_server.survey.terms import Layout, plan_terms
 
@@ -128,7 +128,7 @@ def public_plan(analysis: Fitting, selection: Selection, note: Say) -> PublicPla
     if (tree := selection.trees.get(target)) and tree.op == "event":
         levels[target] = tuple(coded_of(tree.args[0], cells.inputs).labels)
     declared = {"": Declaration(rows=0, held_out=0, dropped=0, missing={}, levels=levels, digest="")}
-    selection = with_event(analysis, selection, declared)
+    selection = with_outcome_levels(analysis, selection, declared)
     shapes = Shapes()
     formula = formula_of(analysis, selection)
     for variable, name in features_of(formula, selection).items():

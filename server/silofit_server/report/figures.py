@@ -83,7 +83,7 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
         along,
         None if as_curve else {p: shortened(x if isinstance(x, str) else number(x), room) for p, x in enumerate(xs)},
     )
-    figure.up(f"probability of {model.target}" if model.loss.outcome.is_yes_or_no else f"fitted {model.target}")
+    figure.up(model.fitted_value)
     for index, ((label, (low_, middle_, high_)), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
         if as_curve:
             figure.area([*zip(places, low_, strict=True), *zip(places[::-1], high_[::-1], strict=True)], colour)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and
+from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
@@ -67,6 +68,16 @@ def _described(description: Description, name: str) -> list[str]:
 
 
 @_what_was_done.register
+def _drawn(curves: Curves, name: str) -> list[str]:
+    what = "Aalen-Johansen estimates of cumulative incidence" if curves.are_competing else "Kaplan-Meier estimates"
+    test = ", with a log-rank test stratified by site" if curves.log_rank else ""
+    return [
+        f"'{name}' gives {what} of {curves.options.curves} for {_rows(curves)}{test}. They were worked out in steps of "
+        "time, each with no or at least three events and censorings."
+    ]
+
+
+@_what_was_done.register
 def _fitted(model: ModelFile, name: str) -> list[str]:
     options = model.options
     kind = "" if model.rounds <= 1 else f" in {model.rounds:,} rounds"
@@ -75,7 +86,8 @@ def _fitted(model: ModelFile, name: str) -> list[str]:
     if model.rounds > 1:
         parts.append(f"by {model.method}")
     if model.random_effects:
-        parts.append(f"with random site effects by {'the Laplace approximation' if model.glm else 'REML'}")
+        method = "the Laplace approximation" if model.glm else "REML"
+        parts.append(f"with random effects for each {model.random_effects.group or 'site'} by {method}")
     if model.site_intercepts:
         parts.append("with an intercept for each site")
     if inference := model.inference:

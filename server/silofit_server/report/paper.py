@@ -104,7 +104,8 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
         "R²": lambda m: number(m.inference.r2 if m.inference else None, 3),
         "AIC": lambda m: number(m.glm.aic if m.glm else None, 6),
         "AUC": lambda m: number(m.glm.auc if m.glm else None, 3),
-        "SD between sites": lambda m: number(m.random_effects.sd.get(INTERCEPT) if m.random_effects else None, 3),
+        "Random effects by": lambda m: m.random_effects.groups_in_words if m.random_effects else "",
+        "SD of intercepts": lambda m: number(m.random_effects.sd.get(INTERCEPT) if m.random_effects else None, 3),
         "SD of slopes": lambda m: "; ".join(
             f"{name} {number(sd, 3)}"
             for name, sd in (m.random_effects.sd if m.random_effects else {}).items()
@@ -112,6 +113,8 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
         ),
         "ICC": lambda m: number(m.random_effects.icc if m.random_effects else None, 3),
     }
+    for label in dict.fromkeys(label for model in models.values() for label in model.paper_figures()):
+        facts[label] = partial(_own_figure, label, facts.get(label))
     lines = [[term, *(each.get(term, "") for each in cells.values())] for term in terms]
     below = [[label, *map(of, models.values())] for label, of in facts.items()]
     references = dict.fromkeys(name for model in models.values() for name in reference_levels(model))
@@ -125,3 +128,7 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
 
 def _extra_parameter(name: str, model: ModelFile) -> str:
     return number(model.extra_parameters.get(name), 3)
+
+
+def _own_figure(label: str, otherwise: Callable[[ModelFile], str] | None, model: ModelFile) -> str:
+    return model.paper_figures().get(label, otherwise(model) if otherwise else "")

@@ -1,5 +1,6 @@
 """A model in words."""
 
+import math
 from collections.abc import Iterator
 
 from silofit_common.figures import number
@@ -15,6 +16,8 @@ ERROR_NAMES = {
     "hc3": "HC3",
     "noisy": "those of sampling and of the noise together",
     "cluster": "cluster-robust (CR1)",
+    "robust": "robust",
+    "cluster-robust": "cluster-robust",
     "quantile": "Hendricks and Koenker's",
 }
 
@@ -83,7 +86,7 @@ def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
         freedom = "Satterthwaite's degrees of freedom"
     elif inference.freedom:
         freedom = "degrees of freedom from the number of sites for what varies between them"
-    elif model.random_effects or model.privacy:
+    elif model.random_effects or model.privacy or (math.isinf(model.test_df) and not model.glm):
         freedom = "z tests"
     elif model.imputation:
         freedom = "Barnard and Rubin's degrees of freedom"
@@ -92,7 +95,7 @@ def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
     else:
         freedom = f"{model.df_resid:,} residual degrees of freedom"
     yield f"Standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}, with {freedom}."
-    if model.glm or model.random_effects or not model.loss.fits_the_mean:
+    if model.loss.is_a_likelihood or model.random_effects or not model.loss.fits_the_mean:
         return
     parts = [f"Residual standard error {number(inference.sigma, 4)}"]
     if inference.r2 is not None:

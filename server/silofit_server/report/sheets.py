@@ -7,12 +7,14 @@ from typing import Any
 from pydantic_core import to_json
 
 from silofit_common.files import csv_bytes, csv_text
+from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.study import Study
 from silofit_server.federation.courier import Traffic
+from silofit_server.report.curves import curves_figure, curves_table
 from silofit_server.report.figures import figures_of
 from silofit_server.report.methods import methods
 from silofit_server.report.page import render, template
@@ -74,9 +76,29 @@ def description_files(description: Description, *of_the_run: Any) -> dict[str, b
         failures={},
         tables=[description_table("description", description)],
         notes={"description": description.notes},
+        shortfalls=[],
+        figures={},
     )
     lines = (
         [*line[:4], line.value and (int(line.value) if line.value.is_integer() else line.value)]
         for line in description.lines
     )
     return {"description.csv": csv_bytes([HEADINGS, *lines]), "report.html": page.encode()}
+
+
+@files_of.register
+def _curves_files(curves: Curves, *of_the_run: Any) -> dict[str, bytes]:
+    figure = curves_figure(curves)
+    page = template("study.html.j2").render(
+        title="Survival curves",
+        unprotected=curves.lack_of_protection,
+        shortfalls=[],
+        methods=methods(Study({}), {"curves": curves}, ()),
+        models={},
+        failures={},
+        tables=[curves_table("curves", curves)],
+        notes={"curves": curves.notes},
+        figures={"curves": figure},
+    )
+    headings, lines = curves.table
+    return {"curves.csv": csv_bytes([headings, *lines]), "curves.svg": svg_file(figure), "report.html": page.encode()}

@@ -7,12 +7,14 @@ from rich.cells import cell_len
 
 from silofit_common.console import printable
 from silofit_common.names import counted
+from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.flow import flow_table
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.result import Result
+from silofit_server.report.curves import curves_table
 from silofit_server.report.paper import PaperTable, description_table, models_table
 from silofit_server.report.sentences import facts, headline
 from silofit_server.report.shortfall import shortfall, shortfalls
@@ -40,6 +42,7 @@ def study_text(results: Mapping[str, Result]) -> str:
     blocks = [
         f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Description, results).items()
     ]
+    blocks += [f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Curves, results).items()]
     models = results_of_kind(ModelFile, results)
     return "\n\n".join(
         [*map(printable, shortfalls(results)), *blocks, *([paper_text(models_table("", models))] if models else [])]
@@ -55,6 +58,11 @@ def summary_text(result: Result) -> str:
 @summary_text.register
 def _description_text(description: Description) -> str:
     return paper_text(description_table("", description))
+
+
+@summary_text.register
+def _curves_text(curves: Curves) -> str:
+    return paper_text(curves_table("", curves))
 
 
 @summary_text.register

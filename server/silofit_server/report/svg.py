@@ -7,7 +7,7 @@ from html import escape
 
 from silofit_common.console import printable
 
-COLOURS = ("#1f66b0", "#c2571a", "#2a8a57", "#7b4ab0", "#a3324f", "#56626f")
+COLOURS = ("#1f66b0", "#c2571a", "#2a8a57", "#7b4ab0", "#a3324f", "#0f8b99", "#9a7b0a", "#56626f")
 WIDTH, CHARACTER = 560, 6.6  # in pixels
 Point = tuple[float, float]
 
@@ -45,11 +45,12 @@ class Figure:
     left: float = 72
     right: float = 16
     top: float = 34
+    below: float = 0  # room under the axis, as for the numbers at risk
     parts: list[str] = field(default_factory=list)
 
     def at(self, x: float, y: float) -> Point:
         across, up = ((min(max(v, low), high) - low) / (high - low) for v, (low, high) in ((x, self.x), (y, self.y)))
-        bottom = self.height - 46
+        bottom = self.height - self.below - 46
         return round(self.left + across * (WIDTH - self.left - self.right), 1), round(
             bottom - up * (bottom - self.top), 1
         )
@@ -81,14 +82,16 @@ class Figure:
     def across(self, label: str, marks: Mapping[float, str] | None = None) -> None:
         for x, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.x)}).items():
             self.line([(x, self.y[0]), (x, self.y[1])], "#e3e7ec", 1)
-            self.text(self.at(x, 0)[0], self.height - 30, words)
-        self.text((self.left + WIDTH - self.right) / 2, self.height - 10, shortened(label, 70))
+            self.text(self.at(x, 0)[0], self.height - self.below - 30, words)
+        self.text((self.left + WIDTH - self.right) / 2, self.height - self.below - 10, shortened(label, 70))
 
     def up(self, label: str, marks: Mapping[float, str] | None = None) -> None:
         for y, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.y)}).items():
             self.line([(self.x[0], y), (self.x[1], y)], "#e3e7ec", 1)
             self.text(self.left - 6, self.at(0, y)[1] + 4, words, "end")
-        self.text(-(self.top + self.height - 46) / 2, 14, shortened(label), style='transform="rotate(-90)"')
+        self.text(
+            -(self.top + self.height - self.below - 46) / 2, 14, shortened(label), style='transform="rotate(-90)"'
+        )
 
     def __str__(self) -> str:
         title, heading = (escape(printable(each)) for each in (self.title, shortened(self.title, 80)))

@@ -118,7 +118,7 @@ class Store:
     def _set_old_model_aside(self, folder: Path) -> None:
         """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
         if not self._wrote and not self.checkpoint.finished:
-            for name in ("description.json", "description.csv"):
+            for name in ("description.json", "description.csv", "curves.json", "curves.csv", "curves.svg"):
                 (folder / name).unlink(missing_ok=True)
         if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
             (folder / "model.json").replace(folder / PREVIOUS_MODEL)

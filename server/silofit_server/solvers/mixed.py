@@ -1,4 +1,4 @@
-"""Random site effects: REML for a linear model, and the Laplace approximation for a family, as in R's lme4.
+"""Random effects: REML for a linear model, and the Laplace approximation for a family, as in R's lme4.
 
 θ is the lower triangle of Λ. Its signs are free, so a variance of zero is an ordinary minimum and needs no bound.
 """
@@ -45,15 +45,16 @@ class _Variances(NamedTuple):
     information: Floats  # of the coefficients, in units of the residual variance
     variance: float  # of the residuals
     criterion: float
+    groups: int
     freedom: Freedom | None = None
 
 
 def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
     at: dict[str, Any] = fit.at_loss | {"mix": np.eye(fit.plan.width, 2 if has_slopes else 1)}
-    effects = OwnEffects(**at, theta=np.ones(1))
-    if fit.loss.quadratic:
-        return [Profile(**at, thetas=np.ones((1, 1))), effects]
-    return [Laplace(**at, theta=np.ones(1)), effects, Varies(plan=fit.plan)]
+    share = Profile(**at, thetas=np.ones((1, 1))) if fit.loss.quadratic else Laplace(**at, theta=np.ones(1))
+    if fit.plan.selection.cluster:
+        return [share]
+    return [share, OwnEffects(**at, theta=np.ones(1)), *([] if fit.loss.quadratic else [Varies(plan=fit.plan)])]
 
 
 def with_random_effects(analysis: Fitting, session: Session, survey: Survey, plain: Fit) -> Fit:
@@ -77,13 +78,16 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
     if singular:
         factor[np.abs(factor) < ZERO] = 0.0
         session.note("The random effects are singular: a variance is estimated at zero, or a correlation at ±1.")
-    to_data = (plan.to_data_units() @ mix)[[plan.coefficient_names.index(name) for name in names]]
+    to_data = (plan.to_data_units() @ mix)[
+        [0 if name == INTERCEPT else plan.coefficient_names.index(name) for name in names]
+    ]
     covariance = found.variance * to_data @ factor @ factor.T @ to_data.T
     sd = np.sqrt(np.diag(covariance))
     sizes = np.where(sd > 0, sd, 1.0)
     between = found.variance * float(factor[0] @ factor[0])
     within = found.variance * plan.mean_weight if plain.loss.quadratic else _latent_variance(plain.loss, survey)
-    answers = ask(start.but(coefficients=found.coefficients, theta=found.theta)).clear
+    group = plan.selection.cluster
+    answers = {} if group else ask(start.but(coefficients=found.coefficients, theta=found.theta)).clear
     random = RandomEffects(
         sd=dict(zip(names, sd.tolist(), strict=True)),
         correlations=(covariance / np.outer(sizes, sizes)).tolist(),
@@ -91,13 +95,17 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
         icc=between / (between + within) if INTERCEPT in names else None,
         criterion=found.criterion,
         singular=singular,
+        group=group,
+        groups=found.groups if group else None,
         sites={
             site: dict(zip(names, (to_data @ each.effects * factor.any() + 0.0).tolist(), strict=True))
             for site, each in answers.items()
             if each.effects is not None and each.effects.shape == sd.shape
         },
     )
-    freedom = found.freedom or by_the_number_of_sites(plan, names, len(survey.sites), ask(Varies(plan=plan))["varies"])
+    freedom = found.freedom
+    if freedom is None and not group:
+        freedom = by_the_number_of_sites(plan, names, len(survey.sites), ask(Varies(plan=plan))["varies"])
     fit = replace(plain, coefficients=found.coefficients, random=random, variance=found.variance, freedom=freedom)
     return rebased(fit, {"information": upper(found.information)})
 
@@ -117,9 +125,11 @@ def _random_columns(formula: Formula, survey: Survey, plan: Plan) -> tuple[list[
     if "" in names or len(names) > MAX_RANDOM:
         raise InputError(f"The random part may have {MAX_RANDOM} columns, each of them a term of the model.")
     known = plan.coefficient_names
-    columns = np.eye(len(known))[:, [known.index(name) for name in names]]
+    columns = np.eye(len(known))[:, [0 if name == INTERCEPT else known.index(name) for name in names]]
+    if random.intercept:
+        columns[: plan.intercepts, 0] = 1.0
     if not random.intercept:  # then a slope must turn about zero, and not about the mean
-        columns[0] = (plan.centre / plan.scale) @ columns[1:]
+        columns[: plan.intercepts] = (plan.centre / plan.scale) @ columns[plan.intercepts :]
         columns /= np.linalg.norm(columns, axis=0)
     return names, columns
 
@@ -145,8 +155,17 @@ def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
     if freedom < 1:
         raise InputError("There are as many terms as rows, so no variance can be estimated.")
 
+    groups = 0
+
     def profiles(thetas: Floats) -> list[tuple[float, Floats, Floats, float]]:
+        nonlocal groups
         total = ask(Profile(plan=plan, coefficients=at.coefficients, loss=at.loss, mix=at.mix, thetas=thetas))
+        groups = round(float(total["groups"]))
+        if plan.selection.cluster and groups * at.mix.shape[1] >= rows:
+            raise InputError(
+                f"'{plan.selection.cluster}' has {groups:,} groups in {rows:,} rows, so their effects cannot be told "
+                "from the residuals. Random effects need several rows in a group."
+            )
         found = []
         for gram, log_det in zip(map(symmetric, total["gram"]), total["log_det"].tolist(), strict=True):
             change = np.linalg.solve(information := gram[:-1, :-1], gram[:-1, -1])
@@ -180,7 +199,7 @@ def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
     up, down = np.split(np.array([covariance(*each[2:]) for each in beside]), 2)
     degrees = satterthwaite(covariance(information, variance), (up - down) / (2 * step), expand(theta).hessian, freedom)
     criterion -= 2 * np.linalg.slogdet(to_data[to_data.any(axis=1)])[1]  # lme4's design is in the data's units
-    return _Variances(at.coefficients + change, theta, information, variance, float(criterion), degrees)
+    return _Variances(at.coefficients + change, theta, information, variance, float(criterion), groups, degrees)
 
 
 def _difference_step(theta: Floats) -> float:
@@ -189,13 +208,16 @@ def _difference_step(theta: Floats) -> float:
 
 def _laplace(ask: Ask, at: OwnEffects) -> _Variances:
     width = at.plan.width
+    groups = 0
 
     def expand(point: Floats) -> Expansion:
+        nonlocal groups
         total = ask(Laplace(plan=at.plan, coefficients=point[:width], loss=at.loss, mix=at.mix, theta=point[width:]))
+        groups = round(float(total["groups"]))
         return Expansion(float(total["loss"]), total["gradient"], symmetric(total["hessian"]))
 
     point = _minimise(expand, np.append(at.coefficients, at.theta))
     there = expand(point)
     profile = profile_matrix(there.hessian, width)
     information = profile @ there.hessian @ profile.T / at.plan.mean_weight
-    return _Variances(point[:width], point[width:], information, 1.0, 2 * there.value)
+    return _Variances(point[:width], point[width:], information, 1.0, 2 * there.value, groups)

@@ -22,7 +22,7 @@ FEWEST_SPARE_ROWS = 10
 
 def outcome_likelihood(model: ModelSpec) -> Likelihood:
     """A loss such as Huber's is no model of the outcome, so normal errors stand in for it."""
-    return model.likelihood if model.loss.family else SumOfLosses(loss=Squared())
+    return model.likelihood if model.loss.is_a_likelihood else SumOfLosses(loss=Squared())
 
 
 def outline_recipe(model: ModelSpec, plan: Plan) -> Recipe:

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.fields import by_column, protected
+from silofit_common.fields import by_column
 from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import as_number, find_level, key, level_key, level_order, listing
@@ -28,7 +27,7 @@ def shared_levels(
             f"Column '{column}' has {len(spellings):,} levels, and the limit is {MAX_LEVELS}. Leave it out."
         )
     found = sorted(map(commonest, spellings.values()), key=level_order)
-    wanted = _as_labels(order, column, declared) or _merged(_stored_orders(column, declared))
+    wanted = _as_labels(order, column, declared) or _merged(stored_orders(column, declared))
     first = dict.fromkeys(filter(None, (find_level(level, found, cased) for level in wanted)))
     return (*first, *(level for level in found if level not in first))
 
@@ -40,7 +39,7 @@ def _as_labels(levels: Sequence[str], column: str, declared: Mapping[str, Declar
     return [level if (code := as_number(level)) is None else labels.get(code, level) for level in levels]
 
 
-def _stored_orders(column: str, declared: Mapping[str, Declaration]) -> list[tuple[str, ...]]:
+def stored_orders(column: str, declared: Mapping[str, Declaration]) -> list[tuple[str, ...]]:
     """That of most sites first. In a tie, one that somebody chose goes before the alphabet's."""
     counts = Counter(each.orders[column] for _, each in sorted(declared.items()) if column in each.orders)
     return sorted(counts, key=lambda order: (-counts[order], list(order) == sorted(order, key=level_order)))
@@ -79,33 +78,3 @@ def reference_level(analysis: Fitting, column: str, found: Sequence[str], variab
     if level := find_level(asked, found, key(column) in map(key, analysis.cleaning.keep_case)):
         return level
     raise InputError(f"Column '{column}' has no level '{asked}'. Its levels are {listing(found)}.", for_sites=for_sites)
-
-
-def with_event(analysis: Fitting, selection: Selection, declared: Mapping[str, Declaration]) -> Selection:
-    """Of an outcome in two words, the one that is not the reference level is the event, as in R."""
-    if (tree := selection.trees.get(name := selection.target or "")) is None or tree.op != "event":
-        return selection
-    response = analysis.model.formula.response
-    if len(found := shared_levels(analysis, name, declared, response.order)) != 2:
-        raise InputError(
-            f"A yes/no outcome has two levels, and '{name}' has {listing(found)}. Merge them with --recode.",
-            for_sites=f"The outcome '{name}' does not have two levels.",
-        )
-    reference = reference_level(analysis, name, found, response)
-    orders = {tuple(map(level_key, each)) for each in _stored_orders(name, declared) if len(each) == 2}
-    if reference is None and len(orders) > 1 and not response.order:
-        reference = _other_than_the_event(name, found)
-    event = tuple(each for each in found if each != (reference or found[0]))
-    return selection.but(derived=tuple((selection.trees | {name: tree.but(labels=event)}).items()))
-
-
-def _other_than_the_event(name: str, found: Sequence[str]) -> str:
-    """Where the sites store the two levels in opposite orders, the order cannot say which is the event."""
-    others = [level for level in found if key(level) not in (key(name), "yes", "true")]
-    if len(others) != 1:
-        raise InputError(
-            f"The sites store the two levels of the outcome '{name}' in opposite orders. Say which is not the event, "
-            f"as in --reference {protected(name)}={found[0]}.",
-            for_sites=f"The sites store the two levels of the outcome '{name}' in opposite orders.",
-        )
-    return others[0]

@@ -1,6 +1,7 @@
 """Which columns and rows an analysis uses, from the sites' catalogue. A party of a joined run takes its own part."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from silofit_common.console import Say, stay_quiet
 from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
@@ -31,18 +32,15 @@ def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcom
     catalogue = _as_the_analysis_sees_it(analysis, catalogue)
     model = analysis.model
     formula = model.formula
-    if formula.random and key(formula.group) != "site":
-        raise InputError(
-            f"Random effects are by site, as in (1 | site), and not by '{formula.group}'. For groups within sites, "
-            "give --cluster."
-        )
+    cluster = model.cluster_column or model.random_group
     if formula.has_dot:
         formula = formula.with_dot(shared_columns(analysis, catalogue, analysis.reserved_columns, note))
     selection = _rows(analysis, catalogue).but(
         missing="drop" if model.missing == "drop" else "mean",
         imputes=model.missing == "impute",
         test_fraction=model.test_fraction,
-        cluster=catalogue.everywhere(model.cluster_column) if model.cluster_column else None,
+        cluster=catalogue.everywhere(cluster) if cluster else None,
+        clusters_have_effects=model.random_group is not None,
     )
     selection = _with_row_weights(catalogue, _with_features(analysis, catalogue, selection, formula), model.row_weights)
     selection = _with_outcome(analysis, catalogue, selection) if with_outcome else selection
@@ -91,6 +89,10 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
     kind = analysis.model.loss.outcome
     tree = response.tree.respelled(catalogue.everywhere)
     name = tree.text if response.is_column else response.name
+    if kind.is_timed:
+        return _with_time_to_event(analysis, catalogue, selection.but(derived=(*selection.derived, (name, tree))))
+    if kind.is_ordered:
+        return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, applied("place", tree))))
     is_column = tree.op == "column"
     has_words = catalogue.having(name, "text") or catalogue.having(name, "labelled")
     in_words = tree.kind == "text" or (is_column and (response.is_factor or has_words))
@@ -100,6 +102,34 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
         cure = ' For a yes/no outcome, give --family binomial, or a formula such as I(y == "yes") ~ x.'
         return selection.but(outcome=kind(name=_number(catalogue, name, "The target", cure)))
     return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, tree)))
+
+
+def _with_time_to_event(analysis: Fitting, catalogue: Catalogue, selection: Selection) -> Selection:
+    formula = analysis.model.formula
+    derived = selection.trees.copy()
+
+    def named(variable: Variable) -> str:
+        tree = variable.tree.respelled(catalogue.everywhere)
+        if tree.op == "column":
+            return tree.text
+        derived[variable.name] = tree
+        return variable.name
+
+    for each in formula.times:
+        if each.is_column:
+            _number(catalogue, each.feature, "The time")
+    *start, stop = map(named, formula.times)
+    strata = tuple(map(named, formula.strata))
+    if numbers := [name for name in strata if name in selection.features and name not in selection.categorical]:
+        raise InputError(
+            f"'{numbers[0]}' makes the strata, so it is a category. Write factor({numbers[0]}) in the terms."
+        )
+    own: dict[str, Any] = {"stop": stop, "start": next(iter(start), None), "strata": strata}
+    return selection.but(
+        outcome=analysis.model.loss.outcome(name=formula.response.name, **own),
+        categorical=tuple(dict.fromkeys([*selection.categorical, *strata])),
+        derived=tuple(derived.items()),
+    )
 
 
 def _with_row_weights(catalogue: Catalogue, selection: Selection, tree: Expr | None) -> Selection:
@@ -151,9 +181,10 @@ def _needed(analysis: Analysis, catalogue: Catalogue) -> tuple[tuple[str, Expr],
     trees: dict[str, Expr] = {}
     for formula in analysis.complete:
         if formula.has_dot:
-            reserved = set(map(key, [analysis.id_column or "", *formula.response.tree.columns]))
+            outcome = [column for each in formula.outcome_variables for column in each.tree.columns]
+            reserved = set(map(key, [analysis.id_column or "", *outcome]))
             formula = formula.with_dot(shared_columns(analysis, catalogue, reserved, stay_quiet))
-        for each in (formula.response, *formula.variables):
+        for each in (*formula.outcome_variables, *formula.variables):
             trees[each.feature if each.is_column else each.name] = each.tree
         if formula.offset:
             trees[f"offset({formula.offset})"[:MAX_LABEL_CHARS]] = formula.offset

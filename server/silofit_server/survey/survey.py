@@ -23,8 +23,8 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import CountsBelow, Declaration, Means, Spread
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.disagreements import unmatched_everywhere
-from silofit_server.survey.levels import with_event
 from silofit_server.survey.moments import pooled_moments
+from silofit_server.survey.outcomes import with_outcome_levels
 from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled
 from silofit_server.survey.shapes import find_shapes, shape_requests
 from silofit_server.survey.terms import plan_terms
@@ -152,7 +152,7 @@ def survey_terms(
 ) -> Survey:
     model = analysis.model
     rows = sum(site.rows for site in declared.values())
-    selection, shapes = find_shapes(analysis, ask, with_event(analysis, selection, declared), rows, note)
+    selection, shapes = find_shapes(analysis, ask, with_outcome_levels(analysis, selection, declared), rows, note)
     plan, references, groups = plan_terms(analysis, selection, declared, note, shapes, has_constant)
     mean, sd, weighted, _ = pooled_moments(ask, plan, rows)
     weight, weighted_target, offsets, split_weights, split_outcomes = weighted.tolist() or (

@@ -1,0 +1,69 @@
+"""A proportional odds model, with the signs of R's MASS::polr: logit P(y ≤ level) = threshold − x·β."""
+
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from silofit_common.arrays import Floats
+from silofit_common.figures import number
+from silofit_common.likelihoods.links import LOGIT
+from silofit_common.results.baseline import BaselineModel
+from silofit_common.results.record import Section, TextTable
+
+
+class Thresholds(Section):
+    levels: tuple[str, ...]
+    estimates: dict[str, float]
+    errors: dict[str, float]
+    deviance: float
+
+    def facts(self) -> list[str]:
+        order = " < ".join(self.levels)
+        return [f"An odds ratio over 1 points to a later level of {order}. Deviance {number(self.deviance, 7)}."]
+
+    def tables(self) -> list[TextTable]:
+        lines = [[name, number(each, 6), number(self.errors.get(name), 4)] for name, each in self.estimates.items()]
+        return [TextTable(["threshold", "log odds", "std error"], lines, "The thresholds between the levels:")]
+
+
+class OrdinalModel(BaselineModel):
+    """Its `baseline` holds the thresholds too, at the terms' means."""
+
+    kind: str = "ordinal"
+
+    thresholds: dict[str, float] = {}
+    threshold_errors: dict[str, float] = {}
+
+    @model_validator(mode="after")
+    def _check_levels(self) -> Self:
+        if self.target not in self.derived or len(self.outcome_levels) != len(self.baseline) + 1:
+            raise ValueError("its thresholds do not fit its levels")
+        return self
+
+    @property
+    def outcome_levels(self) -> tuple[str, ...]:
+        return self.derived[self.target].labels
+
+    @property
+    def sections(self) -> list[Section]:
+        figures = {"estimates": self.thresholds, "errors": self.threshold_errors}
+        return [Thresholds(levels=self.outcome_levels, deviance=-2 * self.log_likelihood, **figures), *super().sections]
+
+    def with_centred_values(self, values: Floats) -> Self:
+        model = super().with_centred_values(values)
+        names = [f"{lower}|{upper}" for lower, upper in pairwise(self.outcome_levels)]
+        rows = np.hstack([np.eye(len(names)), np.tile(self.term_means, (len(names), 1))])
+        errors = np.sqrt(np.abs(np.diag(rows @ model.centred_covariance @ rows.T)))
+        model.thresholds = dict(zip(names, (rows @ values).tolist(), strict=True))
+        model.threshold_errors = dict(zip(names, errors.tolist(), strict=True))
+        return model
+
+    def paper_figures(self) -> dict[str, str]:
+        return {"Order": " < ".join(self.outcome_levels)}
+
+    def probabilities(self, eta: Floats) -> Floats:
+        """A column for each level. `eta` is the linear predictor, with the model's centring `intercept`."""
+        up_to = LOGIT.to_mean(np.array(self.baseline) - eta[:, None])
+        return np.asarray(np.diff(up_to, prepend=0.0, append=1.0))

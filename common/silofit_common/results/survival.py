@@ -1,0 +1,105 @@
+"""Models of a time to event: Cox's, and the flexible parametric one with its survival predictions."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from silofit_common.arrays import Floats
+from silofit_common.design.selection import OFFSET
+from silofit_common.figures import number, p_value
+from silofit_common.maths.natural_spline import spline_basis
+from silofit_common.results.baseline import BaselineModel
+from silofit_common.results.estimates import JointTest
+from silofit_common.results.record import Section, TextTable
+
+ALL_TERMS = "(all)"
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(60)
+
+
+class Sentences(Section):
+    lines: list[str]
+
+    def facts(self) -> list[str]:
+        return self.lines
+
+
+class HazardsModel(BaselineModel):
+    events: int
+    person_time: float  # in the unit of the time
+
+    @property
+    def sections(self) -> list[Section]:
+        _, event = self.derived[self.target].labels
+        lines = [
+            f"{self.events:,} events in a total time at risk of {number(self.person_time, 6)}. "
+            f"An event is the status {event}."
+        ]
+        return [Sentences(lines=lines), *super().sections]
+
+    def paper_figures(self) -> dict[str, str]:
+        return {"Events": f"{self.events:,}", "Time at risk": number(self.person_time, 6)}
+
+
+class ProportionalHazards(Section):
+    terms: dict[str, JointTest]
+
+    def tables(self) -> list[TextTable]:
+        lines = [
+            [term, number(each.statistic, 4), f"{each.df[0]}", p_value(each.p)] for term, each in self.terms.items()
+        ]
+        caption = "The test of proportional hazards. A small p says that a hazard ratio changes over time:"
+        return [TextTable(["changes over time", "χ²", "df", "p"], lines, caption)] if lines else []
+
+
+class CoxModel(HazardsModel):
+    kind: str = "cox"
+
+    concordance: float | None = None  # Harrell's C, over the pairs within a site and a stratum
+    proportional_hazards: dict[str, JointTest] = {}  # for each term, and for all
+
+    @property
+    def sections(self) -> list[Section]:
+        ranking = [] if self.concordance is None else [f"Concordance within sites {self.concordance:.3f}."]
+        return [*super().sections, Sentences(lines=ranking), ProportionalHazards(terms=self.proportional_hazards)]
+
+    def paper_figures(self) -> dict[str, str]:
+        return super().paper_figures() | {"Concordance": number(self.concordance, 3)}
+
+
+class FlexibleModel(HazardsModel):
+    """Its `baseline` is the log cumulative hazard at each knot."""
+
+    kind: str = "flexible"
+
+    baseline_knots: list[float]  # in the unit of the time
+
+    @model_validator(mode="after")
+    def _check_knots(self) -> Self:
+        knots = self.baseline_knots
+        if len(knots) != len(self.baseline) or len(knots) < 2 or not (np.diff([0, *knots]) > 0).all():
+            raise ValueError("its baseline does not fit its knots")
+        return self
+
+    @property
+    def sections(self) -> list[Section]:
+        knots = ", ".join(number(each, 4) for each in self.baseline_knots)
+        line = f"The baseline is a natural spline in log time, with knots at {knots}."
+        return [*super().sections, Sentences(lines=[f"{line} Log-likelihood {number(self.log_likelihood, 7)}."])]
+
+    def log_hazard(self, design: Floats, time: float) -> tuple[Floats, Floats]:
+        """Each row's log cumulative hazard at this time, and its derivatives in `centred_values`."""
+        basis = spline_basis(np.log(self.baseline_knots), np.log([time]))
+        rows = np.hstack([np.tile(basis, (len(design), 1)), design[:, : len(self.terms)] - self.term_means])
+        return rows @ self.centred_values + (design[:, -1] if OFFSET in self.derived else 0.0), rows
+
+    def restricted_mean(self, design: Floats, time: float) -> tuple[Floats, Floats]:
+        """Each row's mean time without the event, up to this time, and its derivatives in `centred_values`."""
+        means = np.zeros(len(design))
+        slopes = np.zeros((len(design), len(self.centred_values)))
+        for node, weight in zip((_NODES + 1) / 2, _NODE_WEIGHTS / 2, strict=True):
+            logs, rows = self.log_hazard(design, time * node**2)  # the square puts more nodes near the start
+            area = 2 * time * node * weight * np.exp(-np.exp(logs))
+            means += area
+            slopes -= rows * (area * np.exp(logs))[:, None]
+        return means, slopes

@@ -1,0 +1,71 @@
+"""The columns that a model adds to the rows that it scores. Each kind of model registers its own."""
+
+from dataclasses import dataclass
+from functools import singledispatch
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silofit_common.arrays import Floats
+from silofit_common.errors import InputError
+from silofit_common.results import fitted
+from silofit_common.results.model import ModelFile
+from silofit_common.results.ordinal import OrdinalModel
+from silofit_common.results.survival import FlexibleModel
+
+Columns = dict[str, NDArray[Any]]  # a row that cannot be scored has NaN, or None in place of a text
+
+
+@dataclass(frozen=True)
+class Asked:
+    site: str | None = None
+    level: float | None = None  # of an interval, if one is wanted
+    kind: str = "prediction"  # of that interval
+    at: float | None = None  # a time, for the chance of lasting until then
+    restricted_mean: bool = False  # the mean time without the event up to then, in place of that chance
+
+
+@singledispatch
+def columns_of(model: ModelFile, design: Floats, asked: Asked) -> Columns:
+    if asked.at is not None or asked.restricted_mean:
+        raise InputError(
+            "Only --family flexible predicts survival at a time. A Cox model leaves each site's baseline at that site."
+        )
+    columns = {"prediction": fitted.predict(model, design, asked.site)}
+    if asked.level is not None:
+        columns["lower"], columns["upper"] = fitted.interval(model, design, asked.level, asked.site, asked.kind)
+    return columns
+
+
+@columns_of.register
+def _of_ordered_levels(model: OrdinalModel, design: Floats, asked: Asked) -> Columns:
+    if asked.level is not None or asked.at is not None:
+        raise InputError("An ordinal model predicts the chance of each level, with no interval and no time.")
+    chances = model.probabilities(fitted.linear_predictor(model, design, None))
+    likeliest = np.array(model.outcome_levels, object)[chances.argmax(axis=1)]
+    likeliest[np.isnan(chances).any(axis=1)] = None
+    return {"prediction": likeliest} | {
+        f"probability {level}": each for level, each in zip(model.outcome_levels, chances.T, strict=True)
+    }
+
+
+@columns_of.register
+def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
+    """Without a time, it is a hazard ratio, as for a Cox model."""
+    if asked.at is None:
+        if asked.restricted_mean:
+            raise InputError("--restricted-mean needs the time up to which it is taken, as in --at 365.")
+        return columns_of.dispatch(ModelFile)(model, design, asked)
+    if not 0 < asked.at < np.inf or not 0 < (asked.level or 0.5) < 1:
+        raise InputError("The time is a number above 0, and the level of an interval is between 0 and 1.")
+    values, slopes = (model.restricted_mean if asked.restricted_mean else model.log_hazard)(design, asked.at)
+    found = {"prediction": values}
+    if asked.level is not None:
+        errors = np.sqrt(np.abs(np.einsum("ij,ij->i", slopes @ model.centred_covariance, slopes)))
+        reach = NormalDist().inv_cdf((1 + asked.level) / 2) * errors * (1 if asked.restricted_mean else -1)
+        found |= {"lower": values - reach, "upper": values + reach}
+    if asked.restricted_mean:
+        return {name: np.clip(each, 0, asked.at) for name, each in found.items()}
+    return {name: np.exp(-np.exp(each)) for name, each in found.items()}
