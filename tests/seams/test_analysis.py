@@ -37,7 +37,7 @@ JOBS = [
     {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "errors": "hc1"},
     {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "family": "flexible"},
     {"target": None, "curves": "Surv(age, y > dose * -1.5 + 20) ~ ward"},
-    {"target": None, "formula": "factor(ward, levels=c('a', 'b', 'c')) ~ age", "family": "ordinal"},
+    {"target": None, "formula": "factor(ward, levels=c('e', 'n', 'w')) ~ age", "family": "ordinal"},
     {"target": None, "describe": "age,ward", "by": "site"},
     {"epsilon": 1, "rounds": 2, "features": "age", "bounds": ["age=0:99", "y=-99:99"]},
     JOINED | {"mode": "vertical"},

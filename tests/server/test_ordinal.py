@@ -9,10 +9,11 @@ from support.followed import cohort, fit_guarded
 
 FORMULA = "grade ~ age + arm + stage"
 WORDS = ["none", "mild", "moderate", "severe"]
-# m = polr(factor(grade) ~ age + arm + stage, cohort, Hess = TRUE); c(coef(m), m$zeta, sqrt(diag(vcov(m))))
+# m = polr(factor(grade) ~ age + arm + stage, cohort, Hess = TRUE, control = list(ndeps = rep(1e-6, 7)))
+# c(coef(m), m$zeta, sqrt(diag(vcov(m)))). At its default step, polr's numerical Hessian is itself 2e-4 off.
 # fmt: off
 WANTED = [0.0334773571, -0.470897805, 0.535429251, 0.770274294, 0.874028698, 2.21336719, 3.42818469,
-          0.00639182276, 0.121916827, 0.147696362, 0.15017423, 0.393536569, 0.399127153, 0.408322858]
+          0.00639031146, 0.121916776, 0.147696402, 0.150174255, 0.393476785, 0.399076646, 0.408268389]
 # fmt: on
 
 
@@ -53,7 +54,7 @@ def test_it_predicts_the_chance_of_each_level_and_the_likeliest(tmp_path, cli):
     new.to_csv(path := tmp_path / "new.csv", index=False)
     header, line = cli("predict", tmp_path, path)[1].splitlines()
     assert header.endswith("prediction,probability none,probability mild,probability moderate,probability severe")
-    assert line.startswith("70,new,II,moderate,0.177") and list(model.thresholds)[0] == "none|mild"
+    assert line.startswith("70,new,II,moderate,0.177") and next(iter(model.thresholds)) == "none|mild"
 
 
 def test_with_two_levels_it_is_logistic_regression():

@@ -7,7 +7,8 @@ import pytest
 import silofit
 from support.followed import guarded, visits
 
-# m = lmer(FORMULA, visits) or glmer(FORMULA, visits, FAMILY), by bobyqa, with 0 + site for site effects
+# m = lmer(FORMULA, visits) or glmer(FORMULA, visits, FAMILY), by bobyqa
+# with tolPwrss = 1e-13, and with 0 + site for site effects
 # c(fixef(m), sqrt(diag(vcov(m))), attr(VarCorr(m)$patient, "stddev"))
 # fmt: off
 MIXED = [
@@ -17,8 +18,8 @@ MIXED = [
      [9.8995047, 9.70472139, 9.75835137, 0.267167486, 0.210004237, 0.210226456, 0.209324409, 0.0319004142, 1.31842991]),
     ("well ~ week + treated + (1 | patient)", {"family": "binomial"},
      [-0.189512348, 0.140815856, 0.389115215, 0.219719766, 0.0650555112, 0.270734964, 1.16055775]),
-    ("fits ~ week + (1 | patient)", {"family": "poisson", "site_effects": True},
-     [0.2108977, 0.09765567, 0.1523712, 0.2515136, 0.116482, 0.1169615, 0.1145319, 0.01667407, 0.6686197]),
+    ("pmin(fits, 12) ~ week + (1 | patient)", {"family": "poisson", "site_effects": True},
+     [0.3664083, 0.3060642, 0.3857641, 0.1497022, 0.1079163, 0.1082739, 0.10593, 0.01788225, 0.5983057]),
 ]
 # fmt: on
 
@@ -58,3 +59,8 @@ def test_the_only_patient_with_another_number_of_visits_is_not_given_away_and_th
 def test_groups_of_one_row_get_a_message():
     with pytest.raises(silofit.InputError, match="several rows in a group"):
         silofit.fit(visits().query("week == 0"), site_column="site", formula="score ~ treated + (1 | patient)")
+
+
+def test_a_patient_whose_counts_dwarf_all_the_others_is_not_given_away():
+    with pytest.raises(silofit.InputError, match="one person stands out in 'fits'"):
+        fit(guarded(visits(), person="patient"), "fits ~ week + (1 | patient)", family="poisson", site_effects=True)

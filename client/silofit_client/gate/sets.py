@@ -226,14 +226,18 @@ def _curve_steps(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet
             yield from steps(group, kind, members & in_group, moments, range(1, len(grid) + 2))
 
 
-def _exceptions(values: Floats, mask: Flags, usual_from: int) -> Iterator[tuple[float, Flags, bool]]:
+def _exceptions(values: Floats, mask: Flags, usual_from: int) -> Iterator[tuple[float, Flags | Ints, bool]]:
     """For a number with few values: the rows that differ from each, and whether it would matter if they were few.
 
-    It does for 0 and 1, as with events, and for any value that many rows share.
+    It does for 0 and 1, as with events, and for any value that many rows share. A number with many values may have few
+    at a smaller site, so some of its rows are still counted, to hide that site's.
     """
     first = int(mask.argmax())
     start = slice(first, first + 100 * FEW_VALUES)
-    if len(np.unique(values[start][mask[start]])) > FEW_VALUES + 1:
+    early = first + np.flatnonzero(mask[start] & ~np.isnan(values[start]))
+    if len(np.unique(values[early])) > FEW_VALUES + 1:
+        for value in (0.0, 1.0):
+            yield value, early[values[early] != value], False
         return
     present = mask & ~np.isnan(values)
     distinct, counts = np.unique(values[present], return_counts=True)

@@ -1,5 +1,7 @@
 """Survival curves in words, as a table for a paper, and as a figure with the numbers at risk."""
 
+import numpy as np
+
 from silofit_common.figures import number, p_value
 from silofit_common.names import counted, joined_by_and, spell
 from silofit_common.results.curves import Curve, Curves
@@ -103,8 +105,15 @@ def curves_figure(result: Curves) -> str:
         style = f'fill="{colours[group]}"'
         figure.text(4, top + LINE * place, labels[group], "start", style)
         for tick in ticks:
-            point = curve.at(tick)
-            figure.text(
-                figure.at(tick, 0)[0], top + LINE * place, f"{point.at_risk:,}" if point else SUPPRESSED, style=style
-            )
+            figure.text(figure.at(tick, 0)[0], top + LINE * place, _at_risk(curve, tick), style=style)
     return str(figure)
+
+
+def _at_risk(curve: Curve, time: float) -> str:
+    """Within a step it is interpolated, since the true number would show a small part of the step."""
+    if point := curve.at(time):
+        return f"{point.at_risk:,}"
+    times = [each.time for each in curve.points]
+    if time > times[-1]:
+        return SUPPRESSED
+    return f"≈{np.interp(time, times, [each.at_risk for each in curve.points]):,.0f}"
