@@ -10,13 +10,26 @@ if TYPE_CHECKING:
     from silofit.api import fit as fit
     from silofit.api import load as load
     from silofit.api import run_study as run_study
+    from silofit.api import validate as validate
     from silofit.estimator import FederatedRegressor as FederatedRegressor
     from silofit.live import serve as serve
     from silofit.predict.adaptation import adapt as adapt
     from silofit.predict.model import Model as Model
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "Model", "RunError", "SilofitError", "adapt", "describe", "fit", "load", "run_study", "serve"]
+__all__ = [
+    "InputError",
+    "Model",
+    "RunError",
+    "SilofitError",
+    "adapt",
+    "describe",
+    "fit",
+    "load",
+    "run_study",
+    "serve",
+    "validate",
+]
 
 # Imported on first use, so that `silofit --help` and a site do not pay for them.
 _HOMES = {
@@ -24,6 +37,7 @@ _HOMES = {
     "load": "api",
     "describe": "api",
     "run_study": "api",
+    "validate": "api",
     "serve": "live",
     "Model": "predict.model",
     "adapt": "predict.adaptation",

@@ -14,13 +14,15 @@ from silofit.predict.model import Model
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError
 from silofit_common.names import key, tidy
+from silofit_common.results import validation
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_common.results.studies import read_study
 from silofit_common.spec.job import make_job
-from silofit_common.spec.study import Study, read_study
-from silofit_server.report.paper import description_table
+from silofit_common.spec.study import Study
+from silofit_server.report.table_one import description_table
 
 
 def fit(
@@ -141,6 +143,7 @@ def _as_data_frame(result: Description, layout: str = "tidy") -> Any:
         else data_frame(result.lines, columns=HEADINGS)
     )
     frame.attrs["notes"] = [*result.notes, *result.caveats]
+    frame.attrs["balance"] = result.balance
     return frame
 
 
@@ -150,8 +153,22 @@ def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
     headings, lines = result.table
     frame = data_frame(lines, columns=headings)
     frame.attrs = result.model_dump(include={"notes", "log_rank", "median_follow_up", "events", "person_time"})
+    frame.attrs["balance"] = result.balance
     frame.attrs["medians"] = {each.group: each.median for each in result.curves if each.cause is None}
     return frame
+
+
+@as_users_meet.register
+def _validation_as_data_frame(result: validation.ValidationResult, layout: str = "tidy") -> Any:
+    """The lines of validation.csv."""
+    frame = data_frame(result.performance.lines, columns=validation.HEADINGS)
+    frame.attrs = {"notes": result.notes, "calibration": result.performance.calibration}
+    return frame
+
+
+def validate(model: Path | str, data: Any, **options: Any) -> Any:
+    """A stored model's performance on these sites, as the lines of validation.csv. The keywords are those of `fit`."""
+    return fit(data, validate=str(model), **options)
 
 
 def load(path: Path | str) -> Model:

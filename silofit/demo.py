@@ -21,10 +21,10 @@ from silofit_common.figures import number
 from silofit_common.files import refuse_finished_model, write_atomically
 from silofit_common.results.fitted import predict
 from silofit_common.results.model import ModelFile
+from silofit_common.results.studies import read_study
 from silofit_common.seeds import generator
 from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.strategies import strategy_title
-from silofit_common.spec.study import read_study
 from silofit_server.report.summary import study_text, summary_text, table_text
 from silofit_server.session.progress import Progress, on_standard_error
 

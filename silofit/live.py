@@ -17,9 +17,13 @@ from silofit_client.tables.options import ReadOptions
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.names import listing, site_name
+from silofit_common.results.loading import load_model, results_of_kind
+from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
-from silofit_common.spec.job import make_job
-from silofit_common.spec.study import Study, check_name, job_among
+from silofit_common.results.studies import options_of
+from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.linking import source_of
+from silofit_common.spec.study import Study, check_name, linked_job
 from silofit_common.wire.transport import KEEPALIVE
 from silofit_server.grids.grpc_grid import GrpcGrid
 from silofit_server.session.store import Store
@@ -35,6 +39,8 @@ class LiveSites:
         self._defaults = defaults
         self._site_column = site_column
         self._count = 0
+        self._jobs: dict[str, Job] = {}  # by name, for a later analysis that rests on one
+        self._models: dict[str, ModelFile] = {}
         self._open = True
         self._turn = threading.Lock()  # a site answers one analysis at a time
 
@@ -58,15 +64,21 @@ class LiveSites:
 
     def _analyse(self, name: str | None, own: dict[str, Any]) -> Result:
         overwrite = own.pop("overwrite", self._how.overwrite)
-        job = by_site_column(job_among(self._defaults, own), self._site_column)
-        start = starting_model(job)
+        job = linked_job(self._defaults, own, self._jobs, lambda path: options_of(load_model(path)))
+        job = by_site_column(job, self._site_column)
+        source = source_of(job.options)
+        start = self._models.get(source) or load_model(source) if source else starting_model(job)
         with self._turn, threadpool_limits(1):
             if not self._open:
                 raise InputError("The connection is closed. Use the sites inside the `with` block.")
             self._count += 1
             folder = check_name(name or f"analysis-{self._count}")
             store = Store(self._how.out and self._how.out / folder, job, overwrite=overwrite)
-            return self._connected.analyse(folder, store, start)
+            result = self._connected.analyse(folder, store, start)
+            for each, model in results_of_kind(ModelFile, {folder: result}).items():
+                self._jobs[each] = job
+                self._models[each] = model
+            return result
 
     def close(self) -> None:
         with self._turn:

@@ -13,6 +13,7 @@ MAX_ANALYSES = 200
 MAX_GROUPS = 40  # of a description, by a column
 MAX_BASELINE_DF = 10
 MAX_ORDERED_LEVELS = 50
+MAX_EXPOSURE_LEVELS = 12  # and the levels of a subgroup
 MAX_CURVES = 8  # the groups of one analysis of survival curves
 MAX_CURVE_TIMES = 100
 MAX_EPOCHS = 100_000
@@ -28,3 +29,4 @@ ALWAYS_ALLOWED_CELLS = 20_000_000
 # The size of a column's largest value. Inside this range its sum of squares fits the masking ring at full precision.
 SMALLEST_MAGNITUDE = 1e-22
 LARGEST_MAGNITUDE = 1e30
+SMALLEST_CELL = 3  # of a pooled table, whatever the sites' own policies

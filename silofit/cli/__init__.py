@@ -24,6 +24,7 @@ from silofit.cli import (
     predict,
     provision,
     server,
+    validate,
 )
 from silofit.launch.process import begin_command
 from silofit_common.console import say
@@ -41,7 +42,7 @@ def cli() -> None:
 for _command in (
     demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
     client.client, approve.approve, audit.audit, budget.budget,
-    predict.predict, adapt.adapt, partition.partition, compare.compare,
+    predict.predict, validate.validate, adapt.adapt, partition.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

@@ -38,7 +38,7 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     from silofit_client.tables.reading import Source
     from silofit_common.crypto.kit import Kit
     from silofit_common.files import write_atomically
-    from silofit_common.spec.study import read_study
+    from silofit_common.results.studies import read_study
 
     studies = Studies(home_of(kit, policy))
     if study is None:

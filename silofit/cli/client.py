@@ -60,7 +60,7 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     from silofit_client.settings import SiteSettings, memory_of
     from silofit_common.design.selection import Cleaning
     from silofit_common.fields import by_column
-    from silofit_common.spec.study import read_study
+    from silofit_common.results.studies import read_study
     from silofit_common.statistics.request import local_faults
 
     if process.is_command:

@@ -8,7 +8,7 @@ import click
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_result
-from silofit_common.spec.options import DESCRIBING
+from silofit_common.spec.options import DESCRIBING, OF_PROPENSITY
 
 
 @click.command(short_help='Describe the pooled rows, as in the "Table 1" of a paper.')
@@ -21,7 +21,7 @@ from silofit_common.spec.options import DESCRIBING
 @shared.runtime_option
 @shared.local_policy_option
 @shared.overwrite_option
-@partial(shared.job_options, only=DESCRIBING[1:])
+@partial(shared.job_options, only=set(DESCRIBING[1:]) - set(OF_PROPENSITY))
 @shared.read_options
 def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     """Counts, means, sds and quartiles, overall or --by a column or by site. Each file is a site."""

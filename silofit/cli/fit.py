@@ -2,12 +2,15 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_study
+
+if TYPE_CHECKING:
+    from silofit_common.spec.study import Study
 
 
 @click.command(short_help="Fit a model with one site for each file, all on this machine.")
@@ -22,7 +25,10 @@ from silofit.cli.showing import show_study
 @shared.read_options
 def fit(files: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Run a whole federation on this machine. Each file is a site, named by its stem."""
-    study = shared.study_from(options)
+    fit_on_this_machine(shared.study_from(options), files, out, options)
+
+
+def fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, options: dict[str, Any]) -> None:
     from silofit.launch.local import launch_study
     from silofit.launch.order import Launch
     from silofit.launch.sources import by_site_column, site_sources

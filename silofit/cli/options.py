@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from silofit_common.spec.options import Options, flag
+from silofit_common.spec.options import WRITTEN, flag
 
 if TYPE_CHECKING:
     from silofit_client.tables.options import ReadOptions
@@ -33,7 +33,7 @@ def default_text(field: FieldInfo) -> str:
 
 
 def job_options(command: Command, only: Collection[str] | None = None) -> Command:
-    for name, declared in reversed(Options.model_fields.items()):
+    for name, declared in reversed(WRITTEN.items()):
         if only is None or name in only:
             command = _job_option(name, declared)(command)
     text = "A job or study file. An option given here replaces the one at the top of the file."
@@ -52,11 +52,11 @@ def _job_option(name: str, declared: FieldInfo) -> Callable[[Command], Command]:
 
 
 def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in Options.model_fields if options.get(name) not in (None, ())}
+    return {name: options[name] for name in WRITTEN if options.get(name) not in (None, ())}
 
 
 def study_from(options: dict[str, Any]) -> "Study":
-    from silofit_common.spec.study import read_study
+    from silofit_common.results.studies import read_study
 
     return read_study(options["config"], **given_job_options(options))
 

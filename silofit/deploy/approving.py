@@ -18,7 +18,7 @@ from silofit_server.survey.columns import Catalogue
 
 def approval_of(study: Study, site: Site) -> Approval:
     permits = []
-    for name, job in study.analyses.items():
+    for name, job in study.with_companions():
         try:
             permits.append(_permit(job, site))
         except InputError as error:

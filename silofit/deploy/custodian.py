@@ -10,8 +10,9 @@ from silofit_client.gate.policy import Policy
 from silofit_client.settings import SiteSettings
 from silofit_client.site import Site
 from silofit_common.names import listing
+from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
-from silofit_common.spec.study import Study, read_study
+from silofit_common.spec.study import Study
 from silofit_common.statistics.request import refusal
 from silofit_common.statistics.screening import Decision, Propose
 

@@ -56,6 +56,12 @@ class Verdict:
             ]
         return ["The policy allows this job."]
 
+    def add_companion(self, analysis: Analysis, verdict: "Verdict") -> None:
+        """A table of balance, or the model of a subgroup."""
+        self.about_rows.append(f"{analysis.title} of {listing(dict.fromkeys(analysis.own_columns), 50)} goes with it.")
+        self.levels |= verdict.levels
+        self.leaving[-1:-1] = [line for line in verdict.leaving if line not in self.leaving]
+
     def text(self) -> str:
         if self.refusals:
             return "\n".join(self.refusals)
@@ -94,11 +100,18 @@ class Rehearsal:
     def verdicts(self, study: Study) -> dict[str, Verdict]:
         verdicts = {name: Verdict() for name in study.analyses}
         screened = []
-        selections = {}
-        for name, job in study.analyses.items():
+        selections: dict[str, Selection] = {}
+        for name, job in study.with_companions():
+            if verdicts[name].refusals:
+                continue
             try:
-                selections[name], own = self._prepare(name, job, verdicts[name])
+                is_companion = name in selections
+                verdict = Verdict() if is_companion else verdicts[name]
+                selection, own = self._prepare(name, job, verdict)
+                selections.setdefault(name, selection)
                 screened += own
+                if is_companion:
+                    verdicts[name].add_companion(job.analysis, verdict)
             except FaultError as error:
                 fault = error.fault
                 if fault.kind == "refused":

@@ -8,10 +8,25 @@ from silofit_client.gate.policy import Policy
 from silofit_common.formula.formula import formula_text
 from silofit_common.names import joined_by_and, listing
 from silofit_common.spec.job import Job
+from silofit_common.spec.linking import formula_of
 from silofit_common.spec.meaning import meaning_of
+from silofit_common.spec.options import Options
 
 _NEEDS_THE_TABLE = "Not known yet. Give --data with the site's table to see this."
-_SAID_IN_THE_SENTENCE = {"target", "features", "formula", "describe", "curves", "by", "where", "family", "complete"}
+_SAID_IN_THE_SENTENCE = {
+    "target",
+    "features",
+    "formula",
+    "describe",
+    "curves",
+    "by",
+    "where",
+    "family",
+    "complete",
+    "validate",
+    "propensity",
+    "propensity_model",
+}
 
 
 class Section(NamedTuple):
@@ -31,6 +46,11 @@ def sentence_for(job: Job) -> str:
         outcome, _, terms = (part.strip() for part in formula.partition("~"))
         kind = f"{options.family} " if "family" in options.model_fields_set else ""
         what = f"A {kind}regression of {outcome} on {'all other columns' if terms == '.' else terms}"
+        if options.validate:
+            what = f"How well the model '{options.validate}' predicts {outcome} from {terms}"
+    if options.propensity_model:
+        source = formula_of(Options.model_validate_json(options.propensity_model))
+        what += f", weighted by the chance of treatment under '{options.propensity}' ({source})"
     if options.where:
         what += f", among those with {options.where}"
     if options.complete:

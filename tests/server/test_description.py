@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 import silofit
 from silofit_client.gate.policy import Policy
 from silofit_common.maths.suppression import hidden_cells
-from silofit_server.report.paper import description_table
+from silofit_server.report.table_one import description_table
 from support.clinic import clinics, pooled_clinics
 from support.tables import write_sites
 from support.wiring import Wiring

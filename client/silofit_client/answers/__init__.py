@@ -7,6 +7,7 @@ from silofit_client.answers import (
     crossing,
     curves,
     description,
+    effects,
     evaluation,
     exact,
     glm,
@@ -15,6 +16,7 @@ from silofit_client.answers import (
     matching,
     noisy,
     own_fit,
+    performance,
     random_effects,
     scoring,
     survey,
@@ -25,7 +27,7 @@ from silofit_client.answers import (
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
 __all__ = [
-    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "description", "evaluation", "exact", "glm",
-    "imputation", "keys", "matching", "noisy", "own_fit", "random_effects", "scoring", "survey", "survival",
-    "teaching", "training",
+    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "description", "effects", "evaluation", "exact",
+    "glm", "imputation", "keys", "matching", "noisy", "own_fit", "performance", "random_effects", "scoring", "survey",
+    "survival", "teaching", "training",
 ]  # fmt: skip

@@ -26,6 +26,12 @@ def _rounded(grid: tuple[float, ...], times: Floats) -> Floats:
     return np.asarray(marks[np.searchsorted((marks[1:] + marks[:-1]) / 2, times)])
 
 
+def _to_two_digits(weights: Floats) -> Floats:
+    """The exact total of three people's weights could be searched for their values."""
+    units = 10.0 ** np.floor(np.log10(weights) - 1)
+    return np.asarray(np.round(weights / units) * units)
+
+
 def _edges_of(site: Site, request: CurveSteps, group: str) -> list[int]:
     use = Use.of(request.plan.selection)
     cells = len(use.selection.grid)
@@ -48,15 +54,23 @@ def curve_steps(site: Site, request: CurveSteps) -> Answer:
     kinds = [*((block.y == kind, stop) for kind in range(len(request.causes) + 1)), (start > 0, start)]
     sums = {name: np.zeros(each.shape) for name, each in request.sums().items()}
     sums["joined"] += 1
+    weights = None if block.row_weights is None else _to_two_digits(block.row_weights)
     for place, group in enumerate(request.groups):
         sums["at_the_start"][place] = np.count_nonzero((groups == place) & (start == 0))
+        if weights is not None:
+            own = weights[(groups == place) & (start == 0)]
+            sums["weight_at_the_start"][:, place] = own.sum(), own @ own
         steps = list(pairwise(_edges_of(site, request, group)))
         for kind, (members, times) in enumerate(kinds):
-            own = times[members & (groups == place)]
-            cells = cells_of(grid, own)
-            counts, totals = (np.bincount(cells, each, len(grid) + 1) for each in (None, _rounded(grid, own)))
-            for first, last in steps:
-                sums["counts"][place, kind, last - 1] = counts[first:last].sum()
-                sums["times"][place, kind, last - 1] = totals[first:last].sum()
-                sums["joined"][place, last - 1] = 0
+            chosen = members & (groups == place)
+            rounded = _rounded(grid, times[chosen])
+            summed = [(sums["counts"], np.ones(len(rounded))), (sums["times"], rounded)]
+            if weights is not None:
+                own = weights[chosen]
+                summed += zip(sums["weights"], (own, own**2, own * rounded), strict=True)
+            for table, values in summed:
+                by_cell = np.bincount(cells_of(grid, times[chosen]), values, len(grid) + 1)
+                for first, last in steps:
+                    table[place, kind, last - 1] = by_cell[first:last].sum()
+        sums["joined"][place, [last - 1 for _, last in steps]] = 0
     return Answer(dict(sums))

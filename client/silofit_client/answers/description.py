@@ -14,7 +14,15 @@ from silofit_client.site import Site
 from silofit_client.tables.column import Column
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.maths.suppression import hidden_cells
-from silofit_common.statistics.description import QUARTILES, Describing, OwnFigures, OwnTally, Tally, TallyBelow
+from silofit_common.statistics.description import (
+    QUARTILES,
+    Describing,
+    OwnFigures,
+    OwnTally,
+    Tally,
+    TallyBelow,
+    WeightedTally,
+)
 
 
 def group_rows(rows: Rows, request: Describing) -> list[Ints]:
@@ -104,6 +112,29 @@ def tally(site: Site, request: Tally) -> Answer:
         values = values - (0.0 if request.centres is None else request.centres[group, number])
         moments[:, group, number] = values.sum(), values @ values
     return Answer({"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.min_count > 1)]})
+
+
+@answers(WeightedTally, for_description)
+def weighted_tally(site: Site, request: WeightedTally) -> Answer:
+    rows = site.rows(request.plan.selection)
+    groups = group_rows(rows, request)
+    weights = np.ones(len(rows.places)) if rows.row_weights is None else rows.row_weights
+    is_shown = _cells(site, request, groups)[0] > 0
+    totals = np.zeros((2, *is_shown.shape))
+    moments = np.zeros((2, len(groups), len(request.numbers)))
+    for group, chosen in enumerate(groups):
+        own = weights[chosen]
+        members = []  # of each cell, in the order of `spans`
+        for name in request.variables:
+            levels = request.levels(name)
+            places = _places(rows.columns[name], levels)[chosen] if levels else None
+            members += [*(places == place for place in range(len(levels))), ~rows.columns[name].is_missing[chosen]]
+        totals[:, group] = np.array([own, own**2]) @ np.array([*members, np.ones(len(chosen))]).T
+        for number, name in enumerate(request.numbers):
+            centre = 0.0 if request.centres is None else request.centres[group, number]
+            values = np.nan_to_num(rows.columns[name].numbers[chosen] - centre)
+            moments[:, group, number] = np.array([values, values**2]) @ own * is_shown[group, request.spans[name].start]
+    return Answer({"cells": totals[0] * is_shown, "squared_weights": totals[1] * is_shown, "moments": moments})
 
 
 @answers(TallyBelow, for_description)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import answer_with_expansion, total_expansion
 from silofit_client.answers.footprint import (
     Footprint,
@@ -14,16 +13,15 @@ from silofit_client.answers.footprint import (
     each_row,
     fit_weighting,
     over_the_rows,
-    with_held_out_rows,
 )
-from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.rows.matrix import fold
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block, gram_with
 from silofit_common.likelihoods.loss import Family, Loss
 from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
-from silofit_common.statistics.evaluation import DevianceTotals, Information, Ranks
+from silofit_common.statistics.evaluation import DevianceTotals, Information
 from silofit_common.statistics.fitting import FirstGuess
 from silofit_common.statistics.request import FaultError
 
@@ -89,20 +87,3 @@ def deviance_totals(site: Site, request: DevianceTotals) -> Answer:
 
     sums = fold(sums_of, site.design(request.plan).blocks(as_built=True))
     return Answer(sums | {"impure": bool(sums["impure"])})
-
-
-@answers(Ranks, with_held_out_rows)
-def ranks(site: Site, request: Ranks) -> Answer:
-    plan = request.plan
-    rows = site.rows(request.plan.selection)
-    counts = np.zeros((2, 2, len(request.thresholds)))
-    sources = (
-        partial(site.design(plan).blocks, as_built=True),
-        partial(held_out_blocks, rows, plan, site.name, request.held_out),
-    )
-    for part, blocks in zip(counts, sources, strict=True):
-        for outcome in (0, 1):
-            fitted = (request.loss.link.to_mean(b.eta(request.coefficients)[b.y == outcome]) for b in blocks())
-            part[outcome] = count_below(fitted, request.thresholds, site.min_count)
-        part *= not any(0 < each < site.min_count for each in part.max(axis=1))
-    return Answer({"ranks": counts})

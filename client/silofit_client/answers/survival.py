@@ -1,5 +1,7 @@
 """Answers about a time to event. Risk sets stay here: each answer is a total over all the events."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
@@ -8,7 +10,7 @@ from silofit_client.rows.cells import RowCells
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
-from silofit_common.likelihoods.cox import strata_of
+from silofit_common.likelihoods.cox import Cox, strata_of
 from silofit_common.maths.grouping import members_of
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.survival import CoxChecks, CurveRequest, FollowUp, LogRank
@@ -48,11 +50,11 @@ def cox_checks(site: Site, request: CoxChecks) -> Answer:
         factors = np.exp(-request.rate * stratum.event_times)
         gradient += stratum.gradient(factors)
         hessians += [stratum.hessian(factors), stratum.hessian(factors**2)]
-        pairs += _ranked_pairs(block.take(rows), request.parameters)
+        pairs += ranked_pairs(block.take(rows), request.parameters)
     return Answer({"gradient": gradient, "hessians": list(map(upper, hessians)), "pairs": pairs})
 
 
-def _ranked_pairs(block: Block, coefficients: Floats) -> Floats:
+def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
     """Each event is paired with those who outlasted it. How many had a lower risk, a higher one, and the same."""
     times = block.at_risk
     ranks = np.unique(block.eta(coefficients).round(12), return_inverse=True)[1]
@@ -101,7 +103,8 @@ def log_rank(site: Site, request: LogRank) -> Answer:
     excess, variance = (np.zeros(each.shape) for each in request.sums().values())
     for rows in members_of(block.at_risk.strata):
         for cause in range(len(request.causes)):
-            found = _excess_events(block.take(rows), groups[rows], len(request.groups), cause + 1)
+            excess_of = _excess_events if block.row_weights is None else _weighted_excess_events
+            found = excess_of(block.take(rows), groups[rows], len(request.groups), cause + 1)
             excess[cause] += found[0]
             variance[cause] += found[1]
     return Answer({"excess": excess, "variance": variance})
@@ -122,3 +125,10 @@ def _excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[
     spread = events * (everybody - events) / np.maximum(everybody - 1, 1)
     observed = np.bincount(groups[is_event], minlength=count)[:count]
     return observed - events @ shares, np.diag(spread @ shares) - shares.T * spread @ shares
+
+
+def _weighted_excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
+    """The robust score test of a Cox model of the groups, which allows for the weights."""
+    of_groups = replace(block, z=1.0 * (groups[:, None] == np.arange(count)), y=1.0 * (block.y == cause))
+    scores = Cox().scores(of_groups, np.zeros(count))
+    return -scores.sum(axis=0), scores.T @ scores

@@ -13,6 +13,7 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import OFFSET, Selection
 from silofit_common.design.terms import Term
 from silofit_common.fields import by_column, recodings
+from silofit_common.formula.propensity import as_it_is, keeps_to_its_terms
 from silofit_common.formula.tree import column_named
 from silofit_common.names import key
 from silofit_common.spec.meaning import tree_meaning
@@ -39,6 +40,8 @@ class Permit:
     def covers(self, selection: Selection) -> bool:
         if self.joined:
             return self._covers_a_party(selection)
+        if (weights := selection.propensity_weights) and not keeps_to_its_terms(weights):
+            return False
         ours = _columns(self.selection, self.unsure)
         theirs = _columns(selection, self.unsure)
         if selection.public and not selection.has_offset and self.selection.has_offset:  # a family's first stages
@@ -89,7 +92,13 @@ class Permit:
 
 
 def _value(selection: Selection, name: str | None) -> str:
-    return tree_meaning(without_constants(selection.trees.get(name, column_named(name)))) if name else ""
+    if not name:
+        return ""
+    tree = selection.trees.get(name, column_named(name))
+    if tree is selection.propensity_weights:  # the fit gives its last part, and the treated level
+        treatment, *variables, _ = tree.args
+        tree = tree.but(args=(without_constants(treatment), *map(as_it_is, variables)))
+    return tree_meaning(without_constants(tree))
 
 
 def _columns(selection: Selection, unsure: frozenset[str]) -> tuple[set[object], set[object], set[object]]:
@@ -111,6 +120,7 @@ def _rows(selection: Selection) -> object:
         selection.has_offset and _value(selection, OFFSET),
         tree_meaning(selection.where),
         [key(name or "") for name in named],
+        _value(selection, selection.row_weights),
         ({column: set(codes) for column, codes in by_column(cleaning.na).items()}, recodings(cleaning.recode)),
         set(map(key, cleaning.keep_case)),
         selection.public,

@@ -149,9 +149,9 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
         what = f"{rule}: '{name}' has one value for all but a few people{scope}. Leave it out"
         if name == selection.target:
             what = f"{rule}: the outcome '{name}' has too few events, or too few without one{scope}. Use a wider filter"
-        for value, members, matters in _exceptions(values, mask, policy.min_rows):
+        for value, others, matters in _exceptions(values, mask, policy.min_rows):
             known_as = use.rows_name, use.name_of(name), f"other than {value!r}"
-            yield PeopleSet(known_as, members, policy.min_level_rows, what, only_counts=not matters)
+            yield PeopleSet(known_as, others, policy.min_level_rows, what, only_counts=not matters)
     if selection.missing == "mean":
         for name in selection.features:
             gaps = mask & rows.columns[name].is_missing
@@ -277,5 +277,5 @@ def _table_cells(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet
             cell = use.table_part(name, group)
             present = in_group & ~column.is_missing
             yield PeopleSet(cell, present, max(policy.min_rows, few), hides=hides)
-            for value, members, matters in _exceptions(column.numbers, present, policy.min_rows):
-                yield PeopleSet((*cell, f"other than {value!r}"), members, few, hides=hides, only_counts=not matters)
+            for value, others, matters in _exceptions(column.numbers, present, policy.min_rows):
+                yield PeopleSet((*cell, f"other than {value!r}"), others, few, hides=hides, only_counts=not matters)

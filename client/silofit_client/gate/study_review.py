@@ -42,7 +42,7 @@ class StudyReview:
             wanted += needed
             self._offered += offered
             if needed:
-                self.digests[analysis.name] = needed[0].digest
+                self.digests.setdefault(analysis.name, needed[0].digest)
         may_show = policy.share_summaries and rules.site.name not in request.keep_back
         self.review = None
         if policy.guards and wanted:

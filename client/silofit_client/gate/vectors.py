@@ -75,6 +75,9 @@ def _of_a_model(use: Use, used: UsedRows) -> list[Vector]:
         ]
     else:
         vectors = [constant, *_terms(use, used, constant)]
+    if use.selection.by and use.by_site != "means" and not use.curves:  # a table of balance has each treatment's sums
+        treated = _number(use, constant, use.selection.by, rows.columns[use.selection.by].numbers)
+        vectors += [each.times(treated) for each in vectors if use.selection.by not in each.variables]
     if rows.row_weights is not None:  # the survey's sums have no weights, and the fit's have
         weights = _number(use, constant, str(use.selection.row_weights), rows.row_weights)
         vectors += [each.times(weights) for each in vectors]
@@ -144,4 +147,7 @@ def _of_a_description(use: Use, used: UsedRows, cover: Cover) -> dict[str, list[
         values = _number(use, constant, name, column.numbers)
         present = replace(values, term=("present", *values.term), factors=(~column.is_missing,))
         by_column[key(name)] = [group.times(each) for group in shown for each in (present, values)]
-    return by_column
+    if used.rows.row_weights is None:
+        return by_column
+    weights = _number(use, constant, str(selection.row_weights), used.rows.row_weights)
+    return {column: [*vectors, *(each.times(weights) for each in vectors)] for column, vectors in by_column.items()}

@@ -7,6 +7,7 @@ import numpy as np
 from silofit_client.answers.uses import Use
 from silofit_client.gate.matrix import Slot
 from silofit_common.arrays import Floats
+from silofit_common.design.selection import ROW_WEIGHTS
 from silofit_common.names import joined_by_and
 from silofit_common.statistics.screening import Reason
 
@@ -51,6 +52,11 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     if all(slot.is_gap for slot in involved):
         return (
             f"leverage: the one person whose {columns} would be filled in would show. Leave out the rows that lack it"
+        )
+    if ROW_WEIGHTS in variables and any(use.selection.propensity_weights for use in new):
+        return (
+            "leverage: one person's propensity weight is so large that the weighted sums would show that person. Use "
+            'estimand = "overlap", whose weights are at most 1, or leave out those who hardly ever get one treatment'
         )
     if any(use.curves for use in new):
         return f"leverage: a piece of the curve of {columns} rests on one person. Use fewer knots, or move them inward"

@@ -46,3 +46,20 @@ def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[
 def unknown_levels(column: Column, known: Sequence[str]) -> Flags:
     """The rows whose level is not among the known ones."""
     return ~np.isin(column.categories.codes, [-1, *map(column.categories.code_of, known)])
+
+
+class CellsAsIf(RowCells):
+    """As if every row had one level of a category, or one value of a number."""
+
+    def __init__(self, columns: Mapping[str, Column], rows: Ints, column: str, level: str) -> None:
+        super().__init__(columns, rows)
+        self._column = column
+        self._level = level
+
+    def numbers(self, column: str) -> Floats:
+        return np.full(len(self), float(self._level)) if column == self._column else super().numbers(column)
+
+    def is_level(self, column: str, level: str) -> Floats:
+        if column == self._column:
+            return np.full(len(self), float(level == self._level))
+        return super().is_level(column, level)

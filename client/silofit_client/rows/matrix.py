@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from silofit_client.rows.cells import RowCells
+from silofit_client.rows.cells import CellsAsIf, RowCells
 from silofit_client.rows.coded import Coding
 from silofit_client.rows.selected import Rows, too_large_for
 from silofit_common.arrays import Flags, Floats, Ints
@@ -103,6 +103,11 @@ class Design:
         if hold and not self._kept:
             self._kept.extend(list(blocks))
         return self._kept or blocks
+
+    def as_if(self, feature: str, level: str) -> Iterator[Block]:
+        """The blocks that there would be if every row had this level of the feature."""
+        for rows, chosen in self._pieces(self.plan.width):
+            yield self._with(rows, self.plan.block(CellsAsIf(rows.columns, chosen, feature, level), self.site), chosen)
 
     def shuffled(self, random: np.random.Generator) -> Iterator[Block]:
         """For training on more than memory holds: the blocks in a random order."""

@@ -18,6 +18,7 @@ from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
 from silofit_common.design.selection import OFFSET, Selection
+from silofit_common.formula.propensity import at_site
 from silofit_common.formula.tree import OF_LEVELS, Expr, applied, constant
 from silofit_common.formula.values import coded_of, numbers_of
 from silofit_common.names import level_key, listing
@@ -246,7 +247,7 @@ def select_rows(
         if name in columns:
             refuse_ids(table, columns[name], whole)
     extras = {name: column_of(inputs, selection, name) for name in selection.trees.keys() & {OFFSET}}
-    row_weights = _row_weights(inputs, selection)
+    row_weights = _row_weights(inputs, selection, site)
     labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
     wanted = meeting(inputs, selection.where)
     complete, missing, undefined = _complete(inputs, selection, columns | extras, labels, row_weights, wanted)
@@ -273,12 +274,12 @@ def select_rows(
     )
 
 
-def _row_weights(inputs: TableInputs, selection: Selection) -> Column | None:
+def _row_weights(inputs: TableInputs, selection: Selection, site: str) -> Column | None:
     name = selection.row_weights
     if name is None:
         return None
     if name in selection.trees:
-        return column_of(inputs, selection, name)
+        return column_of(inputs, selection.with_tree(name, at_site(selection.trees[name], site)), name)
     return usable_column(inputs.table, name, categorical=False)
 
 

@@ -1,5 +1,6 @@
 """The outcome of a model. It knows its columns, the values that it cannot have, and what the guards must count."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -24,6 +25,7 @@ class Impossible(NamedTuple):
 
 class Outcome(Packet):
     kind: ClassVar[str]
+    has_events: ClassVar[bool] = False  # its y counts them
     is_yes_or_no: ClassVar[bool] = False  # so it may be written in words, and a fit has an AUC
     is_count: ClassVar[bool] = False
     is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
@@ -66,7 +68,7 @@ class YesOrNo(Outcome):
     """1 for the event and 0 otherwise, or the share of events among a row's trials."""
 
     kind = "yes/no"
-    is_yes_or_no = True
+    is_yes_or_no = has_events = True
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         y = self.response(cells)
@@ -94,7 +96,7 @@ class Amount(Outcome):
 
 class EventCount(Amount):
     kind = "count"
-    is_count = True
+    is_count = has_events = True
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         cure = "Mend it, or declare it missing with --na"
@@ -112,7 +114,7 @@ class TimeToEvent(Outcome):
     """Its y is 0 for a row that is censored, and otherwise the number of the event's cause, from 1."""
 
     kind = "time to event"
-    is_timed = True
+    is_timed = has_events = True
 
     stop: Label
     start: Label | None = None
@@ -159,3 +161,8 @@ OUTCOMES: dict[str, type[Outcome]] = {
     for kind in (NumericOutcome, YesOrNo, Amount, EventCount, OrderedLevel, TimeToEvent, PositiveTimeToEvent)
 }
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]
+
+
+def is_binary(mean: float, sd: float) -> bool:
+    """Whether these are the moments of zeros and ones."""
+    return 0 < mean < 1 and math.isclose(sd * sd, mean * (1 - mean), rel_tol=1e-9)

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from silofit_common.design.outcome import SentOutcome
 from silofit_common.fields import IdMatching, Label, Recodings
+from silofit_common.formula.propensity import are_propensity_weights
 from silofit_common.formula.roles import Reading, Role, readings
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.limits import MAX_CURVE_TIMES, MAX_LEVELS, MAX_TERMS
@@ -77,7 +78,7 @@ class Selection(Packet):
 
     # In a description, which suppresses small cells where a model is refused
     describes: bool = False
-    by: Label | None = None  # the feature that makes the groups
+    by: Label | None = None  # the feature that makes the groups. In a table of balance, the outcome does
 
     # For survival curves, which are counted in steps between some of these times. The feature, if any, makes the groups
     grid: tuple[float, ...] = Field(default=(), max_length=MAX_CURVE_TIMES)
@@ -96,6 +97,14 @@ class Selection(Packet):
     @property
     def has_offset(self) -> bool:
         return OFFSET in self.trees
+
+    @property
+    def propensity_weights(self) -> Expr | None:
+        tree = self.trees.get(ROW_WEIGHTS)
+        return tree if are_propensity_weights(tree) else None
+
+    def with_tree(self, name: str, tree: Expr) -> Self:
+        return self.but(derived=tuple((self.trees | {name: tree}).items()))
 
     def sources_of(self, *names: str | None) -> list[str]:
         """The columns of the table behind these names."""
@@ -148,6 +157,6 @@ class Selection(Packet):
             raise ValueError("an interaction is not among the features")
         if self.grid and not all(low < high for low, high in pairwise((0, *self.grid))):
             raise ValueError("the times of a curve do not rise")
-        if self.by is not None and self.by not in self.categorical:
+        if self.by is not None and self.by not in (*self.categorical, self.target):
             raise ValueError("the groups are not a category")
         return self

@@ -70,6 +70,10 @@ class Term(Packet):
         """The same values as a tree. `read` gives the tree of each number or level that the term reads."""
         return read(self.reads[0])
 
+    def renamed(self, name_of: Callable[[str], str]) -> Self:
+        """The same term of a table that spells its columns otherwise."""
+        return self.but(column=name_of(self.reads[0][0]))
+
 
 TERMS: Registry[type[Term]] = Registry(
     {kind.lower(): f"{__name__}:{kind}" for kind in ("Number", "Level", "Curve", "Interaction")}
@@ -184,3 +188,6 @@ class Interaction(Term):
 
     def expression(self, read: Callable[[Read], Expr]) -> Expr:
         return applied("*", *(part.expression(read) for part in self.parts))
+
+    def renamed(self, name_of: Callable[[str], str]) -> Self:
+        return self.but(parts=tuple(part.renamed(name_of) for part in self.parts))

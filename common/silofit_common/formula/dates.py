@@ -19,7 +19,7 @@ def is_date(tree: Expr, holds_dates: Callable[[str], bool]) -> bool:
         if not dated[0]:
             raise InputError(f"{tree.op}() needs a date, and {tree.args[0]} is none. Dates look like 2020-03-01.")
         return tree.op == "as.Date"
-    if not any(dated) or tree.op in ("is.na", "as.numeric", "factor"):
+    if not any(dated) or tree.op in ("is.na", "as.numeric", "factor", "propensity"):
         return False
     if tree.op in ("is", "%in%"):
         if any(iso_day(label) is None for label in tree.labels):

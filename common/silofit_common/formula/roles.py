@@ -36,6 +36,8 @@ def readings(tree: Expr, role: Role = "number", values: tuple[str, ...] = ()) ->
         yield from readings(tree.args[0], "gaps")
     elif tree.op in ("factor", "relabel", *OF_LEVELS):
         yield from readings(tree.args[0], "category", tree.labels if tree.op == "factor" else values)
+    elif tree.op == "propensity":  # its last part only reads the others again
+        yield from (each for part in tree.args[:-1] for each in readings(part))
     elif tree.op == "ifelse" and tree.kind == "text":
         test, *branches = tree.args
         yield from readings(test)

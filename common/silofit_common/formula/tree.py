@@ -21,6 +21,7 @@ INFINITY = 1e308  # JSON has none
 Kind = Literal["number", "truth", "text", "column"]  # a column is whichever its cells are
 FUNCTIONS = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
 
+ESTIMANDS = ("ate", "att", "overlap")
 OF_A_DATE = ("as.Date", "year", "month")
 # For each operation: the fewest and the most operands, and what it gives. None is what its operands give.
 _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
@@ -31,6 +32,8 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     **dict.fromkeys((*FUNCTIONS, "negative"), (1, 1, "number")),
     # Users cannot write these two. They come from a fitted model: its probit link, and its splines and polynomials.
     **dict.fromkeys(("pnorm", "piecewise"), (1, 1, "number")),
+    "propensity": (2, MAX_NODES, "number"),  # nor these two, which `propensity.py` explains
+    "by_site": (0, 0, "number"),
     "date": (0, 0, "number"),  # in days, as all dates are. `dates.py` checks what is done with them
     **dict.fromkeys((*OF_A_DATE, "as.numeric"), (1, 1, "number")),
     **dict.fromkeys(("-", "/", "^", "pmin", "pmax"), (2, 2, "number")),
@@ -47,7 +50,7 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "place": (1, 1, "number"),  # of the level among its labels, from 0. Until they are agreed, among the site's own
 }
 OF_LEVELS = ("event", "place")  # these turn the levels of an outcome into numbers
-_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", *OF_LEVELS)
+_TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", "propensity", *OF_LEVELS)
 _CLOSED = ("(]", "[]", "[)", "[)]")  # which ends of its intervals `cut` includes; the longer forms close the last gap
 
 
@@ -108,6 +111,10 @@ class Expr(Packet):
             raise ValueError("a date is out of range")
         if self.op == "relabel" and not (self.args[0].op == "factor" and len(self.args[0].labels) == len(self.labels)):
             raise ValueError("factor() needs levels, and one label for each")
+        if self.op == "by_site" and len(self.labels) != len(self.numbers):
+            raise ValueError("each site needs one number")
+        if self.op == "propensity" and self.text not in ESTIMANDS:
+            raise ValueError("these weights have no estimand")
         if self.op == "piecewise":
             Piecewise.unpacked(self.numbers)
         if self.op == "cut" and not (

@@ -87,6 +87,8 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     if op == "event" and not tree.labels:
         codes = coded_of(args[0], inputs).codes
         return np.where(codes < 0, np.nan, codes > 0)
+    if op == "propensity":
+        return _propensity_weights(tree.text, numbers_of(args[0], inputs), numbers_of(args[-1], inputs))
     if op == "place":
         return _places(coded_of(args[0], inputs), tree.labels)
     if op in ("is", "%in%", "is.na", "event"):
@@ -105,6 +107,16 @@ def numbers_of(tree: Expr, inputs: Inputs) -> Floats:
     with np.errstate(all="ignore"):
         result = reduce(_NUMERIC[op], values) if len(values) > 1 else _NUMERIC[op](values[0])
     return np.where(unknown, np.nan, result)
+
+
+def _propensity_weights(estimand: str, treated: Floats, log_odds: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        odds_against = np.exp(log_odds * (1 - 2 * treated))  # against the treatment that the row had
+    if estimand == "ate":
+        return np.asarray(1 + odds_against)
+    if estimand == "att":
+        return np.where(treated == 1, 1.0, odds_against)
+    return np.asarray(1 - 1 / (1 + odds_against))
 
 
 def _places(coded: Coded, labels: Sequence[str]) -> Floats:

@@ -58,4 +58,13 @@ INVERSE = Link(
     bend=lambda eta: -2 / eta,
     mean_expression=_reciprocal,
 )
-LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, INVERSE)}
+# From the logarithm of a cumulative hazard to the risk of an event.
+LOG_HAZARD = Link(
+    "cloglog",
+    to_eta=lambda mean: np.log(-np.log1p(-mean)),
+    to_mean=lambda eta: -np.expm1(-np.exp(eta)),
+    slope=lambda eta: np.exp(eta - np.exp(eta)),
+    bend=lambda eta: 1 - np.exp(eta),
+    mean_expression=lambda eta: applied("-", constant(1.0), applied("exp", applied("negative", applied("exp", eta)))),
+)
+LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, INVERSE, LOG_HAZARD)}

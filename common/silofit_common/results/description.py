@@ -32,6 +32,8 @@ class Description(Result):
     @property
     def caveats(self) -> list[str]:
         caveats = []
+        if self.balance:
+            caveats.append("Percentages, means and SDs are weighted. Counts are of people.")
         if self.grouped:
             caveats.append("Quartiles are approximate: sites average neighbouring values to hide each one.")
         if any(line.group == OTHER for line in self.lines):

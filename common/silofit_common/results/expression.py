@@ -14,11 +14,20 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import TermRecord, term_of
 
 
-def linear_predictor_expression(model: ModelFile) -> Expr:
-    """For a typical site. It has no value in a row that `predict` cannot score."""
+def fitted_weights(unfitted: Expr, model: ModelFile) -> Expr:
+    """Propensity weights, with the treatment and the log odds of their fitted model."""
+    intercepts = model.site_intercepts
+    by_site = intercepts and Expr(op="by_site", labels=tuple(intercepts), numbers=tuple(intercepts.values()))
+    log_odds = linear_predictor_expression(model.model_copy(update={"empty_cells": {}}), by_site or None)
+    treatment = model.derived.get(model.target, unfitted.args[0])
+    return unfitted.but(args=(treatment, *unfitted.args[1:-1], log_odds))
+
+
+def linear_predictor_expression(model: ModelFile, intercept: Expr | None = None) -> Expr:
+    """By default for a typical site. It has no value in a row that `predict` cannot score."""
     fills = model.options.missing == "mean"
     try:
-        parts = [constant(model.intercept)]
+        parts = [intercept or constant(model.intercept)]
         for name, record in model.terms.items():
             term = _term_expression(model, record)
             if fills:

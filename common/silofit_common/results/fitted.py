@@ -94,7 +94,7 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         )
     if model.site_intercepts and site is None and kind == "prediction":
         raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
-    terms = model.centred_rows(design[:, : len(model.terms)], _intercepts(model, site))
+    terms = model.centred_rows(design[:, : len(model.terms)], intercept_shares(model, site))
     variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
     df: float | Floats = model.test_df
     if inference.freedom:
@@ -110,7 +110,8 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
     return link.to_mean(eta - reach), link.to_mean(eta + reach)
 
 
-def _intercepts(model: ModelFile, site: str | None) -> list[float]:
+def intercept_shares(model: ModelFile, site: str | None) -> list[float]:
+    """How much each of the model's intercepts counts, at this site or at a typical one."""
     if not (own := model.site_intercepts):
         return [1.0]
     if site is None:

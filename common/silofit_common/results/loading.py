@@ -8,7 +8,13 @@ from pydantic import ValidationError
 
 from silofit_common.errors import InputError, first_problem
 from silofit_common.files import read_text
-from silofit_common.migrations.formats import CURVES_FORMAT, DESCRIPTION_FORMAT, MODEL_FORMAT, versioned
+from silofit_common.migrations.formats import (
+    CURVES_FORMAT,
+    DESCRIPTION_FORMAT,
+    MODEL_FORMAT,
+    VALIDATION_FORMAT,
+    versioned,
+)
 from silofit_common.migrations.results import current_description, current_model
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
@@ -17,6 +23,7 @@ from silofit_common.results.ordinal import OrdinalModel
 from silofit_common.results.other_models import AdaptedModel, TransferModel, VerticalModel
 from silofit_common.results.result import Result
 from silofit_common.results.survival import CoxModel, FlexibleModel
+from silofit_common.results.validation import ValidationResult
 
 MODEL_KINDS: dict[str, type[ModelFile]] = {
     "regression": ModelFile,
@@ -50,6 +57,9 @@ def load_result(folder: Path) -> Result:
     if (curves := folder / Curves.file_name).exists():
         stored = versioned(read_text(curves), str(curves), "set of curves", CURVES_FORMAT)
         return _of_its_kind(stored, {"curves": Curves}, str(curves), "set of curves")
+    if (validation := folder / ValidationResult.file_name).exists():
+        stored = versioned(read_text(validation), str(validation), "validation", VALIDATION_FORMAT)
+        return _of_its_kind(stored, {"validation": ValidationResult}, str(validation), "validation")
     description = folder / Description.file_name
     return load_description(description) if description.exists() else load_model(folder / ModelFile.file_name)
 

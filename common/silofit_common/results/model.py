@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.design.schema import ColumnSchema
 from silofit_common.design.selection import OFFSET, Cleaning
@@ -16,6 +17,7 @@ from silofit_common.formula.tree import Expr, column_named
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.migrations.formats import MODEL_FORMAT
 from silofit_common.names import counted
+from silofit_common.results.effects import Effects, Subgroups
 from silofit_common.results.estimates import Coefficient, Estimates, JointTest
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.record import Section
@@ -33,6 +35,7 @@ from silofit_common.results.sections import (
 )
 from silofit_common.results.sites import Metrics, SiteRecord
 from silofit_common.results.terms import FeatureRecord, TermRecord, term_of
+from silofit_common.results.validation import Performance
 from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.strategies import strategy_title
 
@@ -95,6 +98,11 @@ class ModelFile(Result):
     heterogeneity: dict[str, Heterogeneity] = {}
     imputation: Imputation | None = None
     validation: CrossValidation | None = None
+    performance: Performance | None = None  # at each site, of the fit without it
+    # For a paper
+    level_counts: dict[str, dict[str, tuple[int, int | None]]] = {}  # each category's rows and events, by level
+    effects: Effects | None = None
+    subgroups: list[Subgroups] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -153,9 +161,30 @@ class ModelFile(Result):
         values[:intercepts] += values[intercepts:] @ self.term_means
         return values
 
+    def centred_coefficients(self, time: float | None) -> Floats:
+        """The matrix that turns `centred_values` into intercepts and slopes. A hazard's intercept is that at a time."""
+        return np.eye(len(self.centred_values))
+
+    def terms_of(self, *features: str) -> list[str]:
+        """The names of the terms that read all these features."""
+        reads = {name: {column for column, _ in term_of(record).reads} for name, record in self.terms.items()}
+        return [name for name, columns in reads.items() if columns >= set(features)]
+
     def with_centred_values(self, values: Floats) -> Self:
         """After Rubin's rules, for a model that has more estimates than its intercepts and coefficients."""
         return self
+
+    @property
+    def ratio(self) -> str | None:
+        """What exp(coefficient) is. A model of counts gives a risk ratio if its outcome is only ever 0 or 1."""
+        is_risk = (
+            self.loss.outcome.is_count and OFFSET not in self.derived and is_binary(self.target_mean, self.target_sd)
+        )
+        return "risk ratio" if self.loss.ratio and is_risk else self.loss.ratio
+
+    def can_estimate(self, term: str) -> bool:
+        """Not if the term follows from the others, or has no finite coefficient."""
+        return not self.standard_errors or self.standard_errors.get(term, 0.0) is not None
 
     def paper_figures(self) -> dict[str, str]:
         """The lines that only this kind of model has in a paper's table."""
@@ -272,6 +301,7 @@ class ModelFile(Result):
         changes = {
             "sites": {name: SiteRecord(**record.model_dump(include=counts)) for name, record in self.sites.items()},
             "notes": [note for note in self.notes if not any(f"'{name}'" in note for name in self.sites)],
+            "performance": self.performance and self.performance.pooled_only(),
             "heterogeneity": {
                 term: each.model_copy(update={"sites": {}, "without": {}}) for term, each in self.heterogeneity.items()
             },

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from silofit_common.errors import first_problem
 from silofit_common.files import write_atomically
+from silofit_common.results.effects import BalanceTable
 from silofit_common.results.record import Record
 from silofit_common.results.sections import Privacy
 from silofit_common.results.sites import SiteRecord
@@ -30,7 +31,9 @@ class Result(Record):
     guarded: bool | None = None  # whether every site applied its guards, if that is known
     exchanges: int = 0
     privacy: Privacy | None = None
-    labels: dict[str, str] = {}  # of the columns, from the sites' files
+    refused: list[str] = []  # the sites that were asked and are not in it, since their policy refused
+    balance: BalanceTable | None = None  # of its propensity weights
+    labels: dict[str, str] = {}  # of the columns, from the study or the sites' files
     notes: list[str] = []
 
     @property

@@ -87,6 +87,11 @@ class FlexibleModel(HazardsModel):
         line = f"The baseline is a natural spline in log time, with knots at {knots}."
         return [*super().sections, Sentences(lines=[f"{line} Log-likelihood {number(self.log_likelihood, 7)}."])]
 
+    def centred_coefficients(self, time: float | None) -> Floats:
+        assert time
+        at_the_means = self.log_hazard(np.append(self.term_means, 0.0)[None], time)[1]
+        return np.vstack([at_the_means, np.eye(len(self.centred_values))[len(self.baseline) :]])
+
     def log_hazard(self, design: Floats, time: float) -> tuple[Floats, Floats]:
         """Each row's log cumulative hazard at this time, and its derivatives in `centred_values`."""
         basis = spline_basis(np.log(self.baseline_knots), np.log([time]))

@@ -4,7 +4,7 @@ They are plain data. The server has a procedure for each kind, and a site approv
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import ClassVar, Literal
 
@@ -12,6 +12,7 @@ from silofit_common.design.selection import Cleaning, Public
 from silofit_common.fields import IdMatching, by_column, recodings
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.tree import Expr
+from silofit_common.formula.variables import Variable
 from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.accounting import cost_of
@@ -34,6 +35,14 @@ class Noise:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Propensity:
+    """Row weights from an earlier logistic regression of the treatment."""
+
+    source: "ExactRegression"
+    estimand: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Analysis:
     """What every kind has: how cells are read, which rows count, and how the sites' sums are gathered."""
 
@@ -46,6 +55,7 @@ class Analysis:
     where: Expr | None = None
     complete: tuple[Formula, ...] = ()  # a row must be complete for these models too
     noise: Noise | None = None
+    propensity: Propensity | None = None
 
     seed: int
     secure: Literal["auto", "on", "off"] = "auto"
@@ -65,6 +75,11 @@ class Analysis:
     def named_columns(self) -> list[str]:
         of_others = [column for formula in self.complete for column in formula.columns]
         return [*self.own_columns, *of_others, *(self.where.columns if self.where else ())]
+
+    @property
+    def needs_of_a_row(self) -> tuple[Formula, ...]:
+        """Beside `complete`, a row that it uses is complete for these."""
+        return ()
 
     @property
     def anchor(self) -> str:
@@ -186,6 +201,11 @@ class Fitting(Analysis):
         return (self.model.formula,)
 
     @property
+    def needs_of_a_row(self) -> tuple[Formula, ...]:
+        formula = self.model.formula
+        return (formula if self.model.missing == "drop" else replace(formula, terms=(), has_dot=False),)
+
+    @property
     def reserved_columns(self) -> set[str]:
         return super().reserved_columns | set(map(key, [*self.model.outcome_columns, *self.model.role_columns]))
 
@@ -202,6 +222,29 @@ class ExactRegression(Fitting):
     errors: str | None = None  # the kind of its standard errors
     by_site: bool = False
     imputations: int | None = None
+    exposure: Variable | None = None
+    standardises: bool = False  # it gives the mean outcome at each level of the exposure
+    at: float | None = None  # the time for that, if the outcome is a time to event
+    subgroups: tuple[Variable, ...] = ()
+    leaves_sites_out: bool = False
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [*super().own_columns, *(column for each in self.subgroups for column in each.tree.columns)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation(Fitting):
+    """How well a model that has been fitted predicts these rows. `model` has that model's formula and family."""
+
+    title = "A validation"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Balance(Fitting):
+    """How the treated differ from the others, with and without the propensity weights. Its outcome is the treatment."""
+
+    title = "A table of balance"
 
 
 @dataclass(frozen=True, kw_only=True)

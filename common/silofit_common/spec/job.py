@@ -15,7 +15,7 @@ from silofit_common.likelihoods import families, plain_losses
 from silofit_common.names import key, suggestion
 from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.models import likelihood_of
-from silofit_common.spec.options import LINK_NAMES, SMALLEST_EPSILON, Options, flag
+from silofit_common.spec.options import LINK_NAMES, SMALLEST_EPSILON, WRITTEN, Options, flag
 from silofit_common.spec.parsing import OF_TRAINING_BY_ROUNDS, parse_analysis
 from silofit_common.spec.reading import OptionReader
 from silofit_common.spec.strategies import EXACT, STRATEGIES, is_own
@@ -50,7 +50,7 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
         raise InputError(f"{config} is a study, and this takes one job.")
     for name in given:
         if name not in Options.model_fields:
-            raise InputError(f"A job has no option '{name}'.{suggestion(name, Options.model_fields)}")
+            raise InputError(f"A job has no option '{name}'.{suggestion(name, WRITTEN)}")
     if not given.keys() & {"target", "formula", "describe", "curves"}:
         raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
@@ -71,7 +71,7 @@ def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bo
         return True
     if given.keys() & OF_TRAINING_BY_ROUNDS or (options.epsilon and not likelihood.row_loss().quadratic):
         return False
-    return in_a_study or options.formula is not None
+    return in_a_study or options.formula is not None or bool(options.exposure or options.leave_site_out)
 
 
 def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:

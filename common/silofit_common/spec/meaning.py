@@ -57,6 +57,8 @@ def _meaning(value: Any) -> Any:
     match value:
         case Expr():
             return tree_meaning(value)
+        case Variable():
+            return _variable(value)
         case Formula():
             return formula_meaning(replace(value.with_dot(STAND_INS_FOR_A_DOT), intercept=True))
         case Cleaning():

@@ -1,5 +1,7 @@
 """The options of a job, flat as users write them. The command line, job files and docs/options.md come from this."""
 
+import warnings
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -22,6 +24,10 @@ SMALLEST_EPSILON = 1e-3  # that a user may give. An analysis of a study may get 
 
 def _option(default: Any, metavar: str | None, description: str, **bounds: Any) -> Any:
     return Field(default, description=description, json_schema_extra={"metavar": metavar}, **bounds)
+
+
+# Users know the option as `validate`, which is also the name of a method that pydantic has given up.
+warnings.filterwarnings("ignore", 'Field name "validate"', UserWarning)
 
 
 class Options(BaseModel):
@@ -138,6 +144,26 @@ class Options(BaseModel):
     )
     site_effects: bool = _option(False, None, "Give each site its own intercept in an exact fit.")
     by_site: bool = _option(False, None, "Also fit each site alone, and pool those fits by meta-analysis.")
+    exposure: Label | None = _option(
+        None, "COLUMN", "Give the mean or risk if everybody had each level of this, and their difference.", min_length=1
+    )
+    at: Positive | None = _option(None, "TIME", "The time at which --exposure gives the risks of a time to event.")
+    subgroups: Names = _option(
+        (), "A,B", "Give the exposure's effect at each level of these, such as sex,I(age > 65).", max_length=20
+    )
+    propensity: Label | None = _option(
+        None, "NAME", "In a study, weigh the rows by the propensity of this earlier logistic analysis.", min_length=1
+    )
+    estimand: Literal["ate", "att", "overlap"] = _option(
+        "ate",
+        None,
+        "Whom the propensity weights stand for: everybody, the treated, or those who might have had either.",
+    )
+    propensity_model: str | None = None  # the options of that analysis, as JSON
+    validate: str | None = _option(  # type: ignore[assignment]
+        None, "NAME|FILE", "Measure how well a model.json, or an earlier analysis, predicts these rows.", min_length=1
+    )
+    leave_site_out: bool = _option(False, None, "Also fit without each site in turn, and validate on that site.")
     cv: int | None = _option(None, "FOLDS", "Choose an exact fit's penalty by cross-validation.", ge=2, le=MAX_FOLDS)
     mode: Literal["horizontal", "vertical", "transfer"] = _option(
         "horizontal",
@@ -153,7 +179,9 @@ class Options(BaseModel):
 
     def in_words(self) -> dict[str, str]:
         """The options that are not at their defaults, for the sites. A path on the server is not their business."""
-        given = self.model_dump(mode="json", exclude_defaults=True)
+        given = self.model_dump(mode="json", exclude_defaults=True, include=set(WRITTEN))
+        if self.validate:
+            given["validate"] = PurePath(self.validate).name
         if self.init not in (None, "random"):
             given["init"] = "a file"
         return {
@@ -161,17 +189,27 @@ class Options(BaseModel):
         }
 
 
+# Those that users write. The others are filled in from the rest of a study.
+WRITTEN = {name: field for name, field in Options.model_fields.items() if field.description}
+
+
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+OF_PROPENSITY = ("propensity", "estimand", "propensity_model")
 # The options that a description reads.
 DESCRIBING = (
     "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "codes", "id_column", "secure",
-    "seed", "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels",
+    "seed", "round_timeout", "skip_refusing_sites", "epsilon", "dp_delta", "bounds", "levels", *OF_PROPENSITY,
 )  # fmt: skip
 # Those that survival curves read.
 OF_CURVES = (
     "curves", "times", "where", "complete", "categorical", "reference", "na", "recode", "keep_case", "codes",
-    "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon",
+    "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon", *OF_PROPENSITY,
+)  # fmt: skip
+# Those that a validation reads, beside those that it takes from its model.
+OF_VALIDATION = (
+    "validate", "where", "complete", "na", "recode", "id_column", "secure", "seed", "round_timeout",
+    "skip_refusing_sites", "epsilon",
 )  # fmt: skip

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
@@ -15,11 +17,14 @@ from silofit_common.spec.analyses import (
     Describe,
     ExactRegression,
     ModelSpec,
+    Propensity,
     RegressionByRounds,
     SurvivalCurves,
     Transfer,
+    Validation,
     Vertical,
 )
+from silofit_common.spec.exposure import read_exposure
 from silofit_common.spec.models import (
     RANDOM_EFFECTS_NEED,
     check_formula_is_public,
@@ -28,7 +33,7 @@ from silofit_common.spec.models import (
     read_model,
     read_noise,
 )
-from silofit_common.spec.options import DESCRIBING, OF_CURVES
+from silofit_common.spec.options import DESCRIBING, OF_CURVES, Options
 from silofit_common.spec.reading import OptionReader
 from silofit_common.spec.strategies import EXACT, OWN, STRATEGIES, is_own, strategy_named
 
@@ -42,7 +47,8 @@ OF_TRAINING_BY_ROUNDS = (*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES)
 OF_OUR_OWN_LOOP = ("target_loss", "patience", "min_sites", "server_lr", "momentum", "aggregate", "trim")
 _NEED_EXACT_FIGURES = (
     "missing", "weights", "test_fraction", "cv", "site_effects", "by_site", "cluster", "errors", "mode", "aggregate",
-    "target_loss", "patience", "init", "scaling", "complete", "keep_case",
+    "target_loss", "patience", "init", "scaling", "complete", "keep_case", "exposure", "propensity", "validate",
+    "leave_site_out",
 )  # fmt: skip
 _IMPUTATION_NEEDS = (
     "--missing impute needs --strategy exact in horizontal mode, with no penalty and no MAE, because Rubin's rules "
@@ -59,6 +65,8 @@ def parse_analysis(reader: OptionReader) -> Analysis:
         analysis: Analysis = _description(reader)
     elif options.curves:
         analysis = _curves(reader)
+    elif options.validate:
+        analysis = _validation(reader)
     elif reader.take("mode") == "vertical":
         analysis = _vertical(reader)
     elif options.mode == "transfer":
@@ -98,7 +106,15 @@ def _site_or_column(reader: OptionReader, option: str) -> tuple[bool, str | None
 def _description(reader: OptionReader) -> Describe:
     columns = reader.take("describe")
     by_site, column = _site_or_column(reader, "by")
-    analysis = Describe(columns=columns, by_site=by_site, by_column=column, **_of_horizontal_kinds(reader))
+    analysis = Describe(
+        columns=columns,
+        by_site=by_site,
+        by_column=column,
+        propensity=_propensity(reader),
+        **_of_horizontal_kinds(reader),
+    )
+    if by_site and reader.options.propensity:
+        raise InputError("A description by site cannot go with propensity weights.")
     reader.take("strategy")  # a study's default, which its descriptions need not undo
     if reader.options.target == columns[0]:
         reader.take("target")
@@ -124,7 +140,50 @@ def _curves(reader: OptionReader) -> SurvivalCurves:
             "--curves takes Surv(time, status) ~ 1, or one category after the ~, such as arm or I(age > 65)."
         )
     model = ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"))
-    return SurvivalCurves(model=model, times=tuple(sorted(set(reader.take("times")))), **_of_horizontal_kinds(reader))
+    if reader.options.propensity and len(formula.times) > 1:
+        raise InputError("Curves with late entry cannot go with propensity weights. A Cox model can.")
+    times = tuple(sorted(set(reader.take("times"))))
+    return SurvivalCurves(model=model, times=times, propensity=_propensity(reader), **_of_horizontal_kinds(reader))
+
+
+def _propensity(reader: OptionReader) -> Propensity | None:
+    """None too until the study has filled in the earlier analysis."""
+    name = reader.take("propensity")
+    if name is None:
+        return None
+    estimand, text = reader.take_all("estimand", "propensity_model").values()
+    if text is None:
+        return None
+    try:
+        options = Options.model_validate_json(text)
+    except ValidationError:
+        raise InputError("The options of the propensity model are malformed.") from None
+    is_logistic = options.family == "binomial" and options.link in ("auto", "logit")
+    if not is_logistic or options.strategy != EXACT or options.propensity or options.validate:
+        raise InputError(f"'{name}' must be a logistic regression of the treatment: give it family = \"binomial\".")
+    source = _exact_regression(OptionReader(options))
+    model = source.model
+    formula = model.formula
+    if model.missing != "drop" or model.row_weights or model.test_fraction or formula.random or formula.offset:
+        raise InputError(
+            f"The propensity model '{name}' takes no weights, offset, held-out rows or random effects, and drops its "
+            "incomplete rows. It can have site_effects."
+        )
+    if formula.has_dot:
+        raise InputError(f"The propensity model '{name}' must name its terms, with no dot.")
+    return Propensity(source=source, estimand=estimand)
+
+
+def _validation(reader: OptionReader) -> Validation:
+    reader.take_all("validate", "strategy", "no_intercept")
+    model = replace(read_model(reader), **reader.take_all("missing", "site_effects"))
+    _check_can_be_validated(model)
+    return Validation(model=model, **_of_horizontal_kinds(reader))
+
+
+def _check_can_be_validated(model: ModelSpec) -> None:
+    if model.loss.outcome.is_ordered or model.formula.trials:
+        raise InputError("An ordinal model, or one of cbind(hits, misses), cannot be validated.")
 
 
 def _with_intercept_and_penalty(reader: OptionReader, model: ModelSpec) -> ModelSpec:
@@ -214,9 +273,45 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
             )
     else:
         _without_imputation(reader, model)
-    return ExactRegression(
-        model=model, errors=errors, by_site=by_site, imputations=imputations, **_of_horizontal_kinds(reader)
+    analysis = ExactRegression(
+        model=model,
+        errors=errors,
+        by_site=by_site,
+        imputations=imputations,
+        **read_exposure(reader, model),
+        **_of_horizontal_kinds(reader),
     )
+    return _with_propensity(reader, _leaving_sites_out(reader, analysis))
+
+
+def _leaving_sites_out(reader: OptionReader, analysis: ExactRegression) -> ExactRegression:
+    if not reader.take("leave_site_out"):
+        return analysis
+    model = analysis.model
+    _check_can_be_validated(model)
+    reader.refuse(
+        ["l1", "l2", "cv", "site_effects", "test_fraction", "weights", "propensity"],
+        "--leave-site-out cannot go with {flags}.",
+    )
+    if model.formula.random or analysis.imputations or not (model.loss.quadratic or model.loss.is_a_likelihood):
+        raise InputError("--leave-site-out needs the mse loss or a family, with no random effects or imputation.")
+    return replace(analysis, leaves_sites_out=True)
+
+
+def _with_propensity(reader: OptionReader, analysis: ExactRegression) -> ExactRegression:
+    """The weights count neither people nor precision, so the errors are robust."""
+    if reader.options.propensity is None:
+        return analysis
+    reader.refuse(
+        ["weights", "by_site", "test_fraction", "l1", "l2", "cv"], "Propensity weights cannot go with {flags}."
+    )
+    model = analysis.model
+    if model.formula.random or model.formula.trials or model.loss.covariance != "classical":
+        raise InputError("Propensity weights need the mse loss or a family, with no random effects and no cbind().")
+    if reader.options.errors == "classical":
+        raise InputError("Propensity weights need robust errors, so leave out --errors classical.")
+    errors = "hc1" if analysis.errors in ("auto", "classical") else analysis.errors
+    return replace(analysis, errors=errors, propensity=_propensity(reader))
 
 
 def _with_errors(reader: OptionReader, model: ModelSpec) -> tuple[ModelSpec, str | None]:

@@ -1,8 +1,8 @@
 """A study: named analyses that run on one connection. A single job is a study of one analysis, which has no name."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,8 +14,16 @@ from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import key, listing, suggestion
 from silofit_common.spec.analyses import Noise
+from silofit_common.spec.companions import with_companions
 from silofit_common.spec.job import Job, make_job
-from silofit_common.spec.options import DESCRIBING, OF_CURVES, Options, flag
+from silofit_common.spec.linking import (
+    StoredOptions,
+    check_is_earlier,
+    formula_of,
+    options_to_validate,
+    with_propensity,
+)
+from silofit_common.spec.options import DESCRIBING, OF_CURVES, OF_VALIDATION, WRITTEN, Options, flag
 
 UNNAMED = ""
 ABOUT_A_STUDY = ("title", "purpose", "analyst")
@@ -30,6 +38,8 @@ class Study:
     same_rows: bool = False
     purpose: str = ""
     analyst: str = ""
+    labels: dict[str, str] = field(default_factory=dict)  # names to print, for columns and analyses
+    models: dict[str, bytes] = field(default_factory=dict)  # the model.json of each stored model that it validates
     guarantee: tuple[float, float] | None = None  # the ε and δ that the analyses share
 
     @classmethod
@@ -40,6 +50,11 @@ class Study:
     def only_job(self) -> Job | None:
         """The job, if that is all that the user wrote. Its files lie in the output folder itself."""
         return self.analyses.get(UNNAMED)
+
+    def with_companions(self) -> Iterator[tuple[str, Job]]:
+        """Each analysis, and then under its name the further ones that it brings with it."""
+        for name, job in self.analyses.items():
+            yield from ((name, replace(job, analysis=each)) for each in with_companions(job.analysis))
 
     def changed(self, change: Callable[[Job], Job]) -> Self:
         return replace(self, analyses={name: change(job) for name, job in self.analyses.items()})
@@ -52,71 +67,81 @@ def check_name(name: object) -> str:
     return name
 
 
-def read_study(config: Path | None, **options: Any) -> Study:
+def _no_stored_models(name: str) -> Options:
+    raise InputError(f"'{name}' is no earlier analysis of this study.")
+
+
+def read_study(config: Path | None, stored_model: StoredOptions = _no_stored_models, /, **options: Any) -> Study:
     """From a job file or a study file, and from options, which win over the file's top-level keys."""
-    stored = read_toml(config) if config else {}
+    return study_of(read_toml(config) if config else {}, str(config), stored_model, options)
+
+
+def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, options: Mapping[str, Any]) -> Study:
+    """`keys` are those of the file. No file is opened here: `stored_model` gives the options of a model to validate."""
+    stored = dict(keys)
+    options = {name: value for name, value in options.items() if value is not None}
+    labels = stored.pop("labels", {})
+    if not isinstance(labels, dict) or not all(isinstance(each, str) and len(each) <= 300 for each in labels.values()):
+        raise InputError(f'{origin}: labels is a table of short texts, as in labels = {{ age = "Age, years" }}.')
     if "analysis" not in stored:
-        return Study.of(make_job(config, **options))
-    listed = _listed_analyses(stored.pop("analysis"), config)
+        return replace(Study.of(linked_job({}, stored | options, {}, stored_model)), labels=labels)
+    listed = _listed_analyses(stored.pop("analysis"), origin)
     about = {name: stored.pop(name) for name in ABOUT_A_STUDY if name in stored}
     same_rows = stored.pop("same_rows", False)
     if not all(isinstance(each, str) and len(each) <= 2000 for each in about.values()) or not isinstance(
         same_rows, bool
     ):
-        raise InputError(f"{config}: title, purpose and analyst are short texts, and same_rows is true or false.")
-    options = {name: value for name, value in options.items() if value is not None}
+        raise InputError(f"{origin}: title, purpose and analyst are short texts, and same_rows is true or false.")
     defaults = stored | options
     for name in defaults:
-        if name not in Options.model_fields:
-            nearest = suggestion(name, [*Options.model_fields, "same_rows", *ABOUT_A_STUDY])
-            raise InputError(f"{config}: a study has no key '{name}'.{nearest}")
-
-    jobs = {}
+        if name not in WRITTEN:
+            nearest = suggestion(name, [*WRITTEN, "same_rows", "labels", *ABOUT_A_STUDY])
+            raise InputError(f"{origin}: a study has no key '{name}'.{nearest}")
+    jobs: dict[str, Job] = {}
     for name, own in listed.items():
         try:
-            jobs[name] = job_among(defaults, own, in_a_study=True)
+            jobs[name] = linked_job(defaults, own, jobs, stored_model, in_a_study=True)
         except InputError as error:
-            raise InputError(f"{config}, analysis '{name}': {error}") from None
+            raise InputError(f"{origin}, analysis '{name}': {error}") from None
         if jobs[name].analysis.joined:
-            raise InputError(f"{config}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
-    _check_options_apply(options, listed, config)
-
-    study = Study(jobs, same_rows=same_rows, **about)
+            raise InputError(f"{origin}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
+    _check_options_apply(options, listed, origin)
+    study = Study(jobs, same_rows=same_rows, labels=labels, **about)
     noise = next(iter(jobs.values())).analysis.noise
     if noise and same_rows:
-        raise InputError(f"{config}: same_rows cannot go with epsilon.")
+        raise InputError(f"{origin}: same_rows cannot go with epsilon.")
     if noise:
         return _sharing_one_budget(study, noise)
     return _on_same_rows(study) if same_rows else study
 
 
-def _listed_analyses(tables: Any, config: Path | None) -> dict[str, dict[str, Any]]:
+def _listed_analyses(tables: Any, origin: str) -> dict[str, dict[str, Any]]:
     """Each [[analysis]] table's own keys, by its name."""
     is_list = isinstance(tables, list) and all(isinstance(each, dict) for each in tables)
     if not is_list or not 0 < len(tables) <= MAX_ANALYSES:
-        raise InputError(f"{config}: a study has 1 to {MAX_ANALYSES} analyses, each under [[analysis]].")
+        raise InputError(f"{origin}: a study has 1 to {MAX_ANALYSES} analyses, each under [[analysis]].")
     listed: dict[str, dict[str, Any]] = {}
     for place, table in enumerate(tables, 1):
         own = {name.lower().replace("-", "_"): value for name, value in table.items()}
         if own.keys() & {"epsilon", "dp_delta"}:
-            raise InputError(f"{config}: a study has one epsilon, at the top, which its analyses share equally.")
+            raise InputError(f"{origin}: a study has one epsilon, at the top, which its analyses share equally.")
         if "name" not in own:
-            raise InputError(f"{config}: analysis {place} has no name.")
+            raise InputError(f"{origin}: analysis {place} has no name.")
         name = check_name(own.pop("name"))
         if key(name) in map(key, listed):
-            raise InputError(f"{config}: two analyses are named '{name}'.")
+            raise InputError(f"{origin}: two analyses are named '{name}'.")
         listed[name] = own
     return listed
 
 
-def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[str, Any]], config: Path | None) -> None:
+def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[str, Any]], origin: str) -> None:
     """An option on the command line is only a default, so an analysis that sets its own keeps that."""
     for option in options:
         with_their_own = [name for name, own in listed.items() if option in own]
         ignoring = [name for name, own in listed.items() if option not in _defaults_for(own)]
         if {*with_their_own, *ignoring} == set(listed):
             raise InputError(
-                f"{flag(option)} is only a default for a study, and no analysis of {config} would take it."
+                f"{flag(option)} is only a default for a study, and no analysis of {origin} would take it."
             )
         if with_their_own:
             say(f"{flag(option)} is only a default for a study, so it does not apply to {listing(with_their_own)}.")
@@ -128,21 +153,35 @@ def _defaults_for(own: Mapping[str, Any]) -> set[str]:
         return set(DESCRIBING)
     if "curves" in own:
         return set(OF_CURVES)
+    if "validate" in own:
+        return set(OF_VALIDATION)
     applying = set(Options.model_fields) - {"by", "times"}
     if "formula" in own:
         return applying - {"target", "features"}
     return applying - {"formula"} if "target" in own else applying
 
 
-def job_among(defaults: Mapping[str, Any], own: Mapping[str, Any], in_a_study: bool = False) -> Job:
-    """The job of one analysis, with those of the defaults that apply to its kind."""
-    if "config" in own:
-        raise InputError("A job has no option 'config'.")
+def linked_job(
+    defaults: Mapping[str, Any],
+    own: Mapping[str, Any],
+    earlier: Mapping[str, Job],
+    stored_model: StoredOptions,
+    in_a_study: bool = False,
+) -> Job:
+    """The job of one analysis, with the defaults that apply to its kind, and what it needs of an `earlier` one."""
+    if "config" in own or "propensity_model" in own:
+        raise InputError(f"A job has no option '{'config' if 'config' in own else 'propensity_model'}'.")
     applying = _defaults_for(own)
-    given = {
-        name: value for name, value in defaults.items() if name in applying or name not in Options.model_fields
-    } | dict(own)
-    return make_job(None, in_a_study, **given)
+    given = {name: value for name, value in defaults.items() if name in applying or name not in Options.model_fields}
+    if own.get("validate"):
+        if str(own["validate"]) in earlier:  # it then has that model's rows, unless it has a filter of its own
+            given.pop("where", None)
+        return make_job(None, True, **options_to_validate(given | dict(own), earlier, stored_model))
+    job = make_job(None, in_a_study, **given | dict(own))
+    if job.options.propensity is None:
+        return job
+    check_is_earlier(job.options.propensity, earlier)
+    return with_propensity(job, earlier)
 
 
 def _sharing_one_budget(study: Study, noise: Noise) -> Study:
@@ -151,12 +190,12 @@ def _sharing_one_budget(study: Study, noise: Noise) -> Study:
 
 
 def _on_same_rows(study: Study) -> Study:
-    """An analysis that fills or imputes missing cells keeps its own rows."""
+    """An analysis that fills or imputes missing cells keeps its own rows, unless it has propensity weights."""
     dropping = [job.options for job in study.analyses.values() if job.options.missing == "drop"]
     models = [text for options in dropping if not options.describe for text in _what_a_row_needs(options)]
 
     def completed(job: Job) -> Job:
-        if job.options.missing != "drop":
+        if job.options.missing != "drop" and not job.options.propensity:
             return job
         return job.but(complete=tuple(dict.fromkeys([*job.options.complete, *models])))
 
@@ -167,5 +206,5 @@ def _what_a_row_needs(options: Options) -> list[str]:
     """As formulas."""
     group = parse_formula(options.formula).group if options.formula else None
     roles = [name for name in (options.weights, options.cluster, group) if name and key(name) != "site"]
-    model = options.formula or options.curves or formula_text(options.target, options.features)
-    return [model, *(formula_text(name, ()) for name in roles)]
+    subgroups = [f"{each} ~ 1" if "(" in each else formula_text(each, ()) for each in options.subgroups]
+    return [formula_of(options), *(formula_text(name, ()) for name in roles), *subgroups]

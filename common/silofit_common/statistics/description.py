@@ -52,6 +52,23 @@ class Tally(Describing):
         }
 
 
+class WeightedTally(Describing):
+    """Under propensity weights. What `Tally` suppresses is 0 here too."""
+
+    route = "query.weighted_tally"
+    centres: Array | None = None
+
+    def sums(self) -> dict[str, Sum]:
+        sums = Tally(plan=self.plan).sums()
+        says = "weighted totals by group and level, and weighted sums and sums of squares"
+        shape = sums["cells"].shape
+        return {
+            "cells": Sum(says, shape),
+            "squared_weights": Sum(says, shape),
+            "moments": Sum(says, sums["moments"].shape),
+        }
+
+
 class TallyBelow(Describing):
     route = "query.tally_below"
     thresholds: Array  # by group and number, and then any count of them

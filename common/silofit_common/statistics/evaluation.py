@@ -122,18 +122,6 @@ class DevianceTotals(LossRequest):
         return dict.fromkeys(("pearson", "null", "saturated", "impure"), each)
 
 
-class Ranks(LossRequest):
-    """For the AUC and the calibration of a yes/no outcome."""
-
-    route = "evaluate.ranks"
-    thresholds: Thresholds
-    held_out: bool = True
-
-    def sums(self) -> dict[str, Sum]:
-        says = "counts of fitted probabilities below shared thresholds, for each outcome"
-        return {"ranks": Sum(says, (2, 2, len(self.thresholds)))}  # training or held-out rows; no or yes
-
-
 class Varies(PlanRequest):
     route = "evaluate.varies"
 

@@ -80,10 +80,13 @@ class CurveSteps(CurveRequest):
     def sums(self) -> dict[str, Sum]:
         cells = len(self.plan.selection.grid) or 1
         shape = len(self.groups), len(self.causes) + 2, cells
+        weighted = "totals of those people's rounded weights, of their squares, and of the weights times the times"
         return {
             "at_the_start": Sum("the people at risk at the start, in each group", shape[:1]),
             "counts": Sum("counts of events and of censorings, in steps of time that are not too small", shape),
             "times": Sum("the total of their rounded times", shape),
+            "weights": Sum(weighted, (3, *shape) if self.plan.selection.row_weights else (0,)),
+            "weight_at_the_start": Sum(weighted, (2, *shape[:1]) if self.plan.selection.row_weights else (0,)),
             "joined": Sum("which steps were joined to be large enough", (len(self.groups), cells)),
         }
 

@@ -4,11 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from silofit_common.arrays import Floats
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
+from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import Heterogeneity
 from silofit_common.spec.analyses import ExactRegression
 from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
+from silofit_common.statistics.request import Request
+from silofit_server.analyses.performance import performance_of, performance_requests
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
 from silofit_server.inference.meta import meta_analysis
@@ -16,6 +20,7 @@ from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 
 MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
+FitWithout = tuple[Floats, dict[str, float]]  # its coefficients, and in the data's units those that it can tell
 _OBSTACLES = {
     "small": "it has too few rows for a fit of its own",
     "unsettled": "its own fit has no finite answer, as under separation",
@@ -23,19 +28,47 @@ _OBSTACLES = {
 }
 
 
-def by_site_requests(analysis: ExactRegression, fit: Fit) -> tuple[OwnEstimates, LeaveOneSiteOut]:
+def _requests(analysis: ExactRegression, fit: Fit) -> tuple[OwnEstimates, LeaveOneSiteOut]:
     errors: Any = "classical" if analysis.errors == "cluster" else analysis.errors
     own = OwnEstimates(**fit.at_likelihood, errors=errors)
     return own, LeaveOneSiteOut(**fit.at_likelihood, sites=("",), points=fit.parameters[None])
 
 
-def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict[str, Heterogeneity]:
+def by_site_requests(analysis: ExactRegression, fit: Fit) -> list[Request]:
+    if not (analysis.by_site or analysis.leaves_sites_out):
+        return []
+    return [*_requests(analysis, fit), *(performance_requests(fit.at_loss) if analysis.leaves_sites_out else ())]
+
+
+def add_site_by_site(analysis: ExactRegression, session: Session, fit: Fit, model: ModelFile) -> None:
+    """What --by-site and --leave-site-out add to the model."""
+    if not (analysis.by_site or analysis.leaves_sites_out):
+        return
     session.federation.stage = Stage("the sites' own fits")
+    own, without = _requests(analysis, fit)
+    answers: dict[str, OwnCoefficients] = session.federation.ask(own).clear
+    willing = [site for site, each in answers.items() if each.estimates is not None or each.obstacle]
+    fits = _fits_without(session, fit, without, willing, len(answers))
+    if analysis.by_site:
+        model.heterogeneity = _heterogeneity(session, fit, answers)
+        for site, (_, estimates) in fits.items():
+            for name in model.heterogeneity.keys() & estimates.keys():
+                model.heterogeneity[name].without[site] = estimates[name]
+    if analysis.leaves_sites_out:
+        # A coefficient that only the site itself can tell would be the pooled fit's, which has seen the site.
+        needed = {name for name in model.terms if (model.standard_errors or {}).get(name)}
+        whole = {site: tuple(point.tolist()) for site, (point, known) in fits.items() if needed <= known.keys()}
+        if not whole:
+            session.note("No site could be left out, so there is no validation.")
+            return
+        centre = model.target_mean - fit.plan.target_centre
+        model.performance = performance_of(session, fit.at_loss | {"own": whole}, centre, list(whole))
+
+
+def _heterogeneity(session: Session, fit: Fit, answers: dict[str, OwnCoefficients]) -> dict[str, Heterogeneity]:
     names = fit.plan.coefficient_names
-    own, without = by_site_requests(analysis, fit)
     by_term: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in names[fit.likelihood.has_baseline :]}
     passed: dict[str | None, list[str]] = {}
-    answers: dict[str, OwnCoefficients] = session.federation.ask(own).clear
     for site, each in sorted(answers.items(), key=lambda item: level_order(item[0])):
         if (
             each.estimates is None
@@ -59,23 +92,25 @@ def heterogeneity(analysis: ExactRegression, session: Session, fit: Fit) -> dict
     found = {name: meta_analysis(sites) for name, sites in by_term.items() if len(sites) > 1}
     if lone := [name for name in by_term if name not in found]:
         session.note(f"Fewer than two sites can estimate {listing(lone)} alone, so there is no meta-analysis of it.")
-    willing = [site for site in answers if site not in passed.get(None, ())]
-    if session.federation.secure and len(answers) - len(willing) == 1 and willing:
-        session.note(
-            "No fit leaves a site out: with only one site keeping its figures back, those fits would show them."
-        )
-        return found
-    if len(answers) < 2:
-        return found
-    size = max(MOST_VALUES // fit.plan.width**2, 1)
-    for start in range(0, len(willing), size):
-        for site, estimates in _left_out(session.federation.ask, fit, without, willing[start : start + size]).items():
-            for name in found.keys() & estimates.keys():
-                found[name].without[site] = estimates[name]
     return found
 
 
-def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) -> dict[str, dict[str, float]]:
+def _fits_without(
+    session: Session, fit: Fit, request: LeaveOneSiteOut, willing: list[str], sites: int
+) -> dict[str, FitWithout]:
+    if session.federation.secure and sites - len(willing) == 1 and willing:
+        session.note(
+            "No fit leaves a site out: with only one site keeping its figures back, those fits would show them."
+        )
+        return {}
+    found: dict[str, FitWithout] = {}
+    size = max(MOST_VALUES // fit.plan.width**2, 1)
+    for start in range(0, len(willing) if sites > 1 else 0, size):
+        found |= _left_out(session.federation.ask, fit, request, willing[start : start + size])
+    return found
+
+
+def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) -> dict[str, FitWithout]:
     """Full Newton steps from the pooled fit, for all these fits at once. One that does not settle is not given."""
     plan = fit.plan
     to_data = plan.to_data_units()
@@ -93,11 +128,12 @@ def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) ->
                 move /= max(1.0, np.abs(move).max() / size)
             points[site] = points[site] + move
             if fit.loss.quadratic or length < 1e-5 * size:
-                estimates = plan.in_data_units(points.pop(site)[: plan.width]).tolist()
+                coefficients = points.pop(site)[: plan.width]
+                estimates = plan.in_data_units(coefficients).tolist()
                 unknown = to_data @ vectors[: plan.width, ~known]
                 sure = np.abs(unknown).sum(axis=1) < 1e-7 * np.abs(to_data).sum(axis=1)
                 named = zip(plan.coefficient_names, estimates, sure, strict=True)
-                found[site] = {name: estimate for name, estimate, is_sure in named if is_sure}
+                found[site] = coefficients, {name: estimate for name, estimate, is_sure in named if is_sure}
         if not points:
             break
     return found

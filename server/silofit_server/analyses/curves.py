@@ -11,20 +11,25 @@ from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_CURVES
+from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
 from silofit_common.maths.curve_steps import step_edges
 from silofit_common.names import listing, spell
-from silofit_common.results.curves import Curve, Curves
+from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
 from silofit_common.results.estimates import JointTest
 from silofit_common.spec.analyses import SurvivalCurves
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survival import CurveSteps, FollowUp, LogRank
-from silofit_server.analyses.describing import SMALLEST_CELL
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests
 from silofit_server.federation.federation import Stage
-from silofit_server.inference.kaplan_meier import Step, cumulative_incidence, survival_curve, time_of_half
+from silofit_server.inference.kaplan_meier import (
+    Step,
+    cumulative_incidence,
+    survival_curve,
+    time_of_half,
+    under_weights,
+)
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
@@ -72,7 +77,7 @@ class DrawCurves(Procedure[Curves]):
         preferred = tuple(tuple(grid.index(time) + 1 for time in times) for times in (self.analysis.times, ticks))
         request = CurveSteps(plan=plan.but(selection=selection.but(grid=grid)), preferred=preferred)
         if federation.secure:  # the sites first find out together which steps would be too small
-            federation.screen_late(request, federation.roster)
+            federation.screen_late([request], federation.roster)
         counted = _Counted(request, federation.ask(request).sums)
         curves = [each for place in range(len(request.groups)) for each in counted.curves(place, session.note)]
         _note_missing_times(curves, self.analysis.times, session.note)
@@ -163,13 +168,29 @@ class _Counted:
             )
         if len(causes) > 1:
             return [
-                Curve(group=group, cause=cause, points=cumulative_incidence(steps, number))
+                Curve(group=group, cause=cause, points=self._points(place, steps, number))
                 for number, cause in enumerate(causes, 1)
             ]
-        points = survival_curve(steps)
+        points = self._points(place, steps, None)
         times, _, _, estimates, lows, highs = map(list, zip(*points, strict=True))
         median = time_of_half(times, estimates), time_of_half(times, lows), time_of_half(times, highs)
         return [Curve(group=group, points=points, median=median)]
+
+    def _points(self, place: int, steps: list[Step], cause: int | None) -> list[Point]:
+        """Under propensity weights, the numbers at risk and of events are still those of people."""
+        points = survival_curve(steps) if cause is None else cumulative_incidence(steps, cause)
+        if not len(self.sums["weights"]):
+            return points
+        edges = [0, *(self.request.plan.selection.grid.index(step.end) + 1 for step in steps)]
+        so_far = np.cumsum(np.pad(self.sums["weights"][:, place], ((0, 0), (0, 0), (1, 0))), axis=2)[:, :, edges]
+        weights, squares, times = np.diff(so_far).transpose(0, 2, 1)
+        at_the_start, its_squares = self.sums["weight_at_the_start"][:, place]
+        weighted = [
+            Step(step.start, step.end, at_the_start - weights[:n].sum(), weights[n], times[n], round(step.events))
+            for n, step in enumerate(steps)
+        ]
+        of_those_left = np.eye(1, squares.shape[1]) * max(its_squares - squares.sum(), 0.0)
+        return under_weights(points, weighted, np.vstack([squares, of_those_left]), cause)
 
 
 def _while_sure(steps: list[Step]) -> list[Step]:

@@ -7,15 +7,16 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_GROUPS
+from silofit_common.limits import MAX_GROUPS, SMALLEST_CELL
 from silofit_common.maths.suppression import hidden_cells
 from silofit_common.names import key, listing
 from silofit_common.results.description import ALL, Description
 from silofit_common.spec.analyses import Describe
-from silofit_common.statistics.description import QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow
+from silofit_common.statistics.description import QUARTILES, OwnFigures, OwnTally, Tally, TallyBelow, WeightedTally
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests
@@ -27,10 +28,7 @@ from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
 from silofit_server.survey.quantiles import quantiles, rounded, usual_size
 from silofit_server.survey.selection import select_description
-from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import site_record
-
-SMALLEST_CELL = 3  # in the pooled table, whatever the sites' own policies
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,9 @@ class DescribeRows(Procedure[Description]):
     def asks(self, plan: Plan) -> list[Request]:
         tally = Tally(plan=plan)
         requests = [*opening_requests(self.analysis, plan), tally]
-        if tally.numbers:
+        if self.analysis.propensity:
+            requests.append(WeightedTally(plan=plan))
+        elif tally.numbers:
             requests.append(TallyBelow(plan=plan, thresholds=np.zeros(1)))
         if self.analysis.by_site:
             requests.append(OwnTally(plan=plan))
@@ -57,7 +57,7 @@ class DescribeRows(Procedure[Description]):
         session.federation.stage = Stage("the description")
         request = Tally(plan=Plan.unscaled(selection, (), levels))
         first = session.federation.ask(request)
-        table = _pooled(session.federation.ask, request, first)
+        table = (_weighted if self.analysis.propensity else _pooled)(session.federation.ask, request, first)
         if self.analysis.by_site:
             table = _with_sites(session, request, table)
         if table.hidden.any():
@@ -69,7 +69,7 @@ class DescribeRows(Procedure[Description]):
         return Description(
             lines=list(table_lines(request, table)),
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
-            grouped=bool(request.numbers and first["grouping"].any()),
+            grouped=bool(request.numbers and first["grouping"].any() and not self.analysis.propensity),
             sites={site: site_record(each) for site, each in declared.items()},
             **session.facts,
         )
@@ -101,8 +101,25 @@ def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
         )
         quartiles = rounded(found, usual_size(found, doubt, size), digits=7)
         numbers = np.dstack([mean, sd, np.reshape(quartiles, (*counts.shape, -1))])
-    groups = [f"{request.plan.selection.by}={name}" if key(name) == ALL else name for name in request.groups]
-    return Figures([*groups, ALL], first["cells"], first["hidden"] > 0, numbers)
+    return Figures(_groups(request), first["cells"], first["hidden"] > 0, numbers)
+
+
+def _groups(request: Tally) -> list[str | None]:
+    return [*(f"{request.plan.selection.by}={name}" if key(name) == ALL else name for name in request.groups), ALL]
+
+
+def _weighted(ask: Ask, request: Tally, first: Total) -> Figures:
+    """Shares, means and sds under the weights. The counts stay those of people, and there are no quartiles."""
+    places = [request.spans[name].start for name in request.numbers]
+    centres = first["moments"][0] / np.maximum(first["cells"][:, places], 1)
+    total = ask(WeightedTally(plan=request.plan, centres=centres))
+    weights, squared_weights = (total[name][:, places] for name in ("cells", "squared_weights"))
+    totals, squares = total["moments"]
+    numbers = np.full((*centres.shape, len(FIGURES)), np.nan)
+    with np.errstate(all="ignore"):
+        numbers[:, :, 0] = centres + totals / weights
+        numbers[:, :, 1] = np.sqrt(np.abs(squares - totals**2 / weights) / (weights - squared_weights / weights))
+    return Figures(_groups(request), first["cells"], first["hidden"] > 0, numbers, total["cells"])
 
 
 def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:

@@ -12,9 +12,12 @@ from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import GlmRecord
 from silofit_common.spec.analyses import ExactRegression
+from silofit_common.statistics.effects import LevelCounts
 from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request, Sums
-from silofit_server.analyses.by_site import by_site_requests, heterogeneity
+from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
+from silofit_server.analyses.effects import effects_of, standardise_request
+from silofit_server.analyses.level_counts import level_counts
 from silofit_server.analyses.model_file import record_exact_round
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.shortfall import doubt_about_clusters
@@ -52,11 +55,20 @@ class FitExactly(Regression[ExactRegression]):
 
     def asks(self, plan: Plan) -> list[Request]:
         """Until the weights are surveyed, automatic errors may be of either kind. Robust ones ask for more."""
-        return self._with_errors("hc1").asks(plan) if self.analysis.errors == "auto" else super().asks(plan)
+        if self.analysis.errors == "auto":
+            return self._with_errors("hc1").asks(plan)
+        effects = [standardise_request(self.analysis, plan)] if self.analysis.standardises else []
+        return [*super().asks(plan), *effects]
 
     def run(self, session: Session) -> ModelFile:
         survey = self.survey(session)
-        return self.settled(session, survey).run_on(session, survey)
+        return self.settled(session, survey).with_effects(session, survey)
+
+    def with_effects(self, session: Session, survey: Survey) -> ModelFile:
+        model = self.run_on(session, survey)
+        if self.analysis.standardises:
+            model.effects = effects_of(self.analysis, session, survey, model)
+        return model
 
     def settled(self, session: Session, survey: Survey) -> Self:
         """With all that had to wait for the survey."""
@@ -69,8 +81,7 @@ class FitExactly(Regression[ExactRegression]):
         return self._with_errors("hc1" if survey.has_sampling_weights else "classical")
 
     def fit_requests(self, outline: Fit) -> list[Request]:
-        by_site = by_site_requests(self.analysis, outline) if self.analysis.by_site else ()
-        return [*self.solver.asks(self.analysis.model, outline.plan), *by_site]
+        return [*self.solver.asks(self.analysis.model, outline.plan), *by_site_requests(self.analysis, outline)]
 
     def fit(self, session: Session, survey: Survey) -> Fit:
         session.federation.stage = Stage("the exact fit")
@@ -83,9 +94,10 @@ class FitExactly(Regression[ExactRegression]):
     def closing_requests(self, fit: Fit) -> list[Request]:
         covariance = self.covariance
         model = self.analysis.model
+        counts: list[Request] = [LevelCounts(plan=fit.plan)]
         if covariance is None:
-            return []
-        requests = [*covariance.needs(fit), *self.solver.curvature_requests(fit)]
+            return counts
+        requests = [*counts, *covariance.needs(fit), *self.solver.curvature_requests(fit)]
         if model.site_effects and fit.loss.quadratic:  # for the test of equal slopes
             requests += covariance.needs_to_compare_sites(fit.plan, fit.coefficients)
         if not (model.site_effects or covariance.is_clustered):
@@ -117,8 +129,8 @@ class FitExactly(Regression[ExactRegression]):
         add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note, separated)
         if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
-        if self.analysis.by_site:
-            model.heterogeneity = heterogeneity(self.analysis, session, fit)
+        model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
+        add_site_by_site(self.analysis, session, fit, model)
 
 
 class FitMixed(FitExactly):
@@ -139,7 +151,7 @@ class FitMixed(FitExactly):
         return with_random_effects(self.analysis, session, survey, super().fit(session, survey))
 
     def closing_requests(self, fit: Fit) -> list[Request]:
-        return []
+        return [LevelCounts(plan=fit.plan)]
 
     def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
         assert fit.basis

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import ExactRegression
@@ -19,7 +20,6 @@ from silofit_server.session.session import Session
 from silofit_server.session.store import Store
 from silofit_server.solvers.chained import CYCLES, Chains
 from silofit_server.solvers.recipe import find_recipe, outline_recipe
-from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
 
@@ -46,7 +46,7 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         recipe = find_recipe(model, ask, survey, sampled)
         if recipe is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
-            return each.run_on(session, survey)
+            return each.with_effects(session, survey)
 
         # Robust errors say that the family's variance may not hold, and only that of a yes or a no always does.
         dispersion = None
@@ -60,5 +60,5 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         models = []
         for imputed in chains:
             completed = survey.but(plan=survey.plan.but(imputed=imputed))
-            models.append(each.run_on(silent if imputed.chain else session, completed))
+            models.append(each.with_effects(silent if imputed.chain else session, completed))
         return pooled_model(models, CYCLES)

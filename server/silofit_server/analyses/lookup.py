@@ -1,18 +1,22 @@
 """The procedure for each kind of analysis. A new kind is looked up here, and nowhere else."""
 
+from typing import Any
+
 from silofit_common.errors import InputError
-from silofit_common.results.result import Result
 from silofit_common.spec.analyses import (
     Analysis,
+    Balance,
     Describe,
     ExactRegression,
     RegressionByRounds,
     SurvivalCurves,
     Transfer,
+    Validation,
     Vertical,
 )
 from silofit_common.spec.job import Job
 from silofit_common.spec.strategies import OWN
+from silofit_server.analyses.balance import CheckBalance
 from silofit_server.analyses.curves import DrawCurves
 from silofit_server.analyses.describing import DescribeRows
 from silofit_server.analyses.exact import FitExactly, FitMixed
@@ -23,6 +27,7 @@ from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoi
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.training import TrainByOwnStrategy, TrainByRounds
 from silofit_server.analyses.transfer import FitByTransfer
+from silofit_server.analyses.validating import Validate
 from silofit_server.analyses.vertical import FitVertically
 
 WITH_A_BASELINE: dict[str, type[FitExactly]] = {
@@ -32,7 +37,7 @@ WITH_A_BASELINE: dict[str, type[FitExactly]] = {
 }
 
 
-def procedure_for(analysis: Analysis) -> Procedure[Result]:
+def procedure_for(analysis: Analysis) -> Procedure[Any]:
     match analysis:
         case Describe():
             return DescribeWithNoise(analysis, analysis.noise) if analysis.noise else DescribeRows(analysis)
@@ -48,6 +53,10 @@ def procedure_for(analysis: Analysis) -> Procedure[Result]:
             return _exact_procedure(analysis)
         case SurvivalCurves():
             return DrawCurves(analysis)
+        case Validation():
+            return Validate(analysis)
+        case Balance():
+            return CheckBalance(analysis)
         case Vertical():
             return FitVertically(analysis)
         case Transfer():

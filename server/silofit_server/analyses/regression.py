@@ -1,28 +1,31 @@
 """A regression of sites that have the same columns: survey, fit, evaluate."""
 
 from abc import abstractmethod
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from silofit_common.console import Say
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
-from silofit_common.results.sections import Histogram
+from silofit_common.results.sections import GlmRecord, Histogram
 from silofit_common.results.sites import metrics_from
-from silofit_common.statistics.evaluation import Evaluate, Pooled, far_warning
+from silofit_common.statistics.evaluation import DevianceTotals, Evaluate, Pooled, far_warning
+from silofit_common.statistics.performance import Ranks
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.model_file import model_fields
 from silofit_server.analyses.shortfall import outlying_sites
 from silofit_server.analyses.surveyed import Kind, Surveyed
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Total
-from silofit_server.inference.glm import check_outcome, deviance_requests, glm_record
+from silofit_server.inference.glm import check_outcome, glm_record
+from silofit_server.inference.ranking import ranking_of, thresholds_about, totals_request
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
-from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
 HISTOGRAM_EDGES = np.linspace(-4, 4, 25)  # in typical residuals
@@ -50,7 +53,10 @@ class Regression(Surveyed[Kind, ModelFile]):
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         outline = Fit.outline(plan, self.analysis.model.likelihood)
-        return [*self.fit_requests(outline), self._evaluation(outline, 0.5, (0.0,))]
+        evaluation = self._evaluation(outline, 0.5, (0.0,))
+        ranks = self._ranks(outline, 0.5)
+        totals = [totals_request(ranks, np.zeros((2, len(ranks.thresholds) + 1)), 0)] if ranks else []
+        return [*self.fit_requests(outline), evaluation, *totals]
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
         model = self.analysis.model
@@ -66,11 +72,27 @@ class Regression(Surveyed[Kind, ModelFile]):
             )
         return self.evaluate(session, survey, self.fit(session, survey))
 
+    def _ranks(self, fit: Fit, mean: float) -> Ranks | None:
+        """For the AUC. Beside random effects, the fixed part alone ranks nobody fairly."""
+        if not fit.loss.outcome.is_yes_or_no or self.analysis.model.formula.random:
+            return None
+        return Ranks(**fit.at_loss, thresholds=thresholds_about(mean))
+
     def _evaluation(self, fit: Fit, mean: float, edges: tuple[float, ...]) -> Evaluate:
-        ranks = not self.analysis.model.formula.random  # the fixed part alone ranks nobody fairly
-        return Evaluate(
-            **fit.at_loss, edges=edges, also=(*deviance_requests(fit, mean, ranks), *self.closing_requests(fit))
-        )
+        deviance = DevianceTotals(**fit.at_loss, mean=mean) if fit.loss.family else None
+        also = (*filter(None, [deviance, self._ranks(fit, mean)]), *self.closing_requests(fit))
+        return Evaluate(**fit.at_loss, edges=edges, also=also)
+
+    def _add_ranking(self, session: Session, survey: Survey, fit: Fit, glm: GlmRecord, total: Total) -> None:
+        ranks = self._ranks(fit, survey.outcome_mean)
+        if ranks is None or total["impure"]:
+            return
+        ask = partial(session.federation.ask, sites=total.sites)
+        fewest = survey.rows * min(survey.target_mean, 1 - survey.target_mean)
+        ranking = ranking_of(ask, ranks, total["ranks"], round(fewest))
+        glm.auc = ranking.auc
+        glm.test_auc = ranking.held_out_auc
+        glm.calibration = list(ranking.calibration)
 
     def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
         session.federation.stage = Stage("the evaluation")
@@ -98,6 +120,7 @@ class Regression(Surveyed[Kind, ModelFile]):
             session.note(warning)
         if family := fit.loss.family:
             model.glm = glm_record(survey, fit, family, total.sums, session.note, self.has_robust_errors)
+            self._add_ranking(session, survey, fit, model.glm, total)
         self.conclude(session, survey, fit, model, total.sums)
         return model
 

@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ROW_WEIGHTS, Selection
 from silofit_common.errors import InputError
+from silofit_common.results.expression import fitted_weights
 from silofit_common.spec.analyses import Analysis, Fitting
 from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of
@@ -101,6 +102,10 @@ def declare(
     catalogue = Catalogue(greetings)
     catalogue.check_named(analysis)
     selection = procedure.select(catalogue, session.note)
+    if unfitted := selection.propensity_weights:
+        selection = selection.with_tree(ROW_WEIGHTS, fitted_weights(unfitted, session.earlier_model))
+        if federation.secure:  # the sites judge the weights, now that they are known
+            federation.screen_late(procedure.manifest(selection), federation.roster)
     declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
     if changed := [
         site for site, each in declared.items() if each.digest != session.screened_digests.get(site, each.digest)

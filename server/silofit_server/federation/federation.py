@@ -190,7 +190,7 @@ class Federation:
                     weighed = list(sites)
                     weights = tuple((total, squares, people) for total, squares, people in totals.tolist())
                 else:
-                    self.screen_late(request, sites)
+                    self.screen_late([request], sites)
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
     def screen(self, request: Screen) -> Verdict:
@@ -201,9 +201,9 @@ class Federation:
         masked.stage = Stage("the screening")
         return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
 
-    def screen_late(self, request: Request, sites: Sequence[str]) -> None:
+    def screen_late(self, requests: Sequence[Request], sites: Sequence[str]) -> None:
         """For what was not known at the start, such as a spline's knots."""
-        analysis = Screened(name="", requests=(request,), pooled=True)
+        analysis = Screened(name="", requests=tuple(requests), pooled=True)
         verdict = self.screen(Screen(analyses=(analysis,), roster=tuple(sites), keep_back=tuple(sites), adds=True))
         if verdict.reasons:
             raise VerdictError(verdict.reasons)

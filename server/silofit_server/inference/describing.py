@@ -22,6 +22,7 @@ class Figures:
     cells: Floats
     hidden: Flags
     numbers: Floats  # and then by number: the figures of FIGURES
+    weights: Floats | None = None  # the total of each cell's, under propensity weights
 
 
 def table_lines(request: Describing, table: Figures) -> Iterator[Line]:
@@ -37,7 +38,8 @@ def table_lines(request: Describing, table: Figures) -> Iterator[Line]:
         counts = cells[:, span]
         levels = request.levels(name)
         with np.errstate(all="ignore"):
-            shares = counts[:, :-1] / counts[:, -1:]
+            sizes = counts if table.weights is None else table.weights[:, span] + 0 * counts
+            shares = sizes[:, :-1] / sizes[:, -1:]
         if not levels:
             figures = np.where(counts > 0, table.numbers[:, request.numbers.index(name)], np.nan)
         for index in shown:

@@ -1,37 +1,19 @@
-"""What is said of a generalised linear model: deviance, AIC, dispersion, and for a yes/no outcome how well it ranks."""
+"""What is said of a generalised linear model: its deviance, AIC and dispersion, and any separation."""
 
 import math
 
 import numpy as np
 
-from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.errors import InputError
-from silofit_common.likelihoods.links import LOGIT
 from silofit_common.likelihoods.loss import Family, Loss
 from silofit_common.maths.triangles import upper_size
 from silofit_common.results.sections import GlmRecord
-from silofit_common.statistics.evaluation import DevianceTotals, Ranks
-from silofit_common.statistics.request import Request, Sums
+from silofit_common.statistics.request import Sums
 from silofit_server.session.fit import Fit
 from silofit_server.survey.survey import Survey
 
 OVERDISPERSED = 1.25
-GRID = np.sinh(np.linspace(-3.3, 3.3, 800))  # log odds about the mean's: fine near it, and coarse far out
-
-
-def deviance_requests(fit: Fit, mean: float, ranks: bool) -> list[Request]:
-    """`mean` is the pooled outcome's. `ranks` asks for a yes/no outcome's AUC and calibration too."""
-    if not fit.loss.family:
-        return []
-    totals = DevianceTotals(**fit.at_loss, mean=mean)
-    if not (ranks and fit.loss.outcome.is_yes_or_no):
-        return [totals]
-    return [totals, Ranks(**fit.at_loss, thresholds=(*_thresholds(mean).tolist(), 2.0))]
-
-
-def _thresholds(mean: float) -> Floats:
-    return np.asarray(LOGIT.to_mean(LOGIT.to_eta(mean) + GRID))
 
 
 def check_outcome(survey: Survey, loss: Loss) -> None:
@@ -82,25 +64,7 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
             f"Warning: overdispersion. The outcome varies {record.dispersion:.3g} times as much as the family expects, "
             "so classical standard errors are too small. --errors hc1 allows for it."
         )
-    if "ranks" in sums and not sums["impure"]:
-        train, test = np.diff(sums["ranks"], prepend=0.0)
-        record.auc = _auc(*train)
-        record.test_auc = _auc(*test)
-        record.calibration = _calibration(train[0], train[1], _thresholds(survey.outcome_mean))
     return record
-
-
-def _auc(no: Floats, yes: Floats) -> float | None:
-    """From the rows in each bin of the fitted probability. A pair within one bin counts half."""
-    return float(yes @ (np.cumsum(no) - no / 2) / no.sum() / yes.sum()) if no.any() and yes.any() else None
-
-
-def _calibration(no: Floats, yes: Floats, edges: Floats) -> list[tuple[float, float, int]]:
-    rows = no + yes
-    middles = (np.append(0.0, edges) + np.append(edges, 1.0)) / 2
-    tenth = np.minimum(10 * (np.cumsum(rows) - rows / 2) // max(rows.sum(), 1), 9).astype(int)
-    totals = zip(*(np.bincount(tenth, each).tolist() for each in (rows * middles, yes, rows)), strict=True)
-    return [(fitted / count, events / count, round(count)) for fitted, events, count in totals if count]
 
 
 def separated_terms(fit: Fit) -> list[str]:

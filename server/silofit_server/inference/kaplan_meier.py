@@ -5,7 +5,7 @@ before a typical censoring or late entry, and the product-limit estimate is take
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -26,6 +26,7 @@ class Step:
     at_risk: float  # at its start
     counts: Floats
     times: Floats  # the total of each kind's
+    event_rows: int | None = None  # if the counts are totals of weights
 
     @property
     def events(self) -> float:
@@ -58,7 +59,7 @@ class Step:
 
     def survival(self, before_censoring: float | None = None) -> tuple[float, float]:
         """The chance of lasting through the step, and Greenwood's variance of its logarithm."""
-        if not (pieces := min(round(self.events), MOST_PIECES)):
+        if not (pieces := min(round(self.events) if self.event_rows is None else self.event_rows, MOST_PIECES)):
             return 1.0, 0.0
         size = self.events / pieces
         progress = (np.arange(pieces) + 0.5) / pieces
@@ -129,3 +130,30 @@ def time_of_half(times: list[float], chances: list[float]) -> float | None:
         if low <= 0.5 < high:
             return early + (late - early) * (high - 0.5) / (high - low)
     return None
+
+
+def under_weights(points: list[Point], steps: list[Step], squared_weights: Floats, cause: int | None) -> list[Point]:
+    """The points with the estimates of weighted steps: the survival, or a cause's cumulative incidence.
+
+    The variance is the infinitesimal jackknife's, as in R's survfit. A person's influence is taken to be that of all
+    who leave in the same step in the same way. `squared_weights` has a row for each step, and one for those who remain.
+    """
+
+    def estimates(changed: list[Step]) -> Floats:
+        found = survival_curve(changed) if cause is None else cumulative_incidence(changed, cause)
+        return np.array([each.estimate for each in found])
+
+    fitted = estimates(steps)
+    variance = np.zeros(len(fitted))
+    nudge = 1e-6 * steps[0].at_risk
+    for last, kind in zip(*np.nonzero(squared_weights), strict=True):
+        changed = [replace(step, at_risk=step.at_risk + nudge * (place <= last)) for place, step in enumerate(steps)]
+        if last < len(steps):
+            more = 1 + nudge * (np.arange(len(steps[last].counts)) == kind) / steps[last].counts[kind]
+            changed[last] = replace(changed[last], counts=steps[last].counts * more, times=steps[last].times * more)
+        variance += squared_weights[last, kind] * ((estimates(changed) - fitted) / nudge) ** 2
+    factors = np.exp(Z * np.sqrt(variance) / np.maximum(fitted, 1e-300) * (fitted > 0))
+    return [
+        point._replace(estimate=estimate, low=estimate / factor, high=min(estimate * factor, 1.0))
+        for point, estimate, factor in zip(points, fitted.tolist(), factors.tolist(), strict=True)
+    ]

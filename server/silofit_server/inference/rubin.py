@@ -8,6 +8,7 @@ import numpy as np
 
 from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.errors import InputError
+from silofit_common.results.effects import Effects
 from silofit_common.results.estimates import Estimates
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.model import ModelFile
@@ -78,10 +79,22 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
             "tests": estimates.tests_of({label: first.groups[label] for label in first.tests}),
             "inference": inferences[0].model_copy(update=inference),
             "imputation": Imputation(count=len(models), cycles=cycles, df=df, missing_information=missing),
+            "effects": _pooled_effects([each.effects for each in models if each.effects], len(models)),
             "glm": first.glm and first.glm.model_copy(update={"aic": None}),
         }
     )
     return pooled.with_centred_values(centred.values)
+
+
+def _pooled_effects(fits: Sequence[Effects], count: int) -> Effects | None:
+    """The degrees of freedom are the fewest of any mean or difference."""
+    if len(fits) < count:
+        return None
+    each = np.eye(len(fits[0].means))
+    pooled = rubins_rules([fit.estimates for fit in fits]).estimates
+    df = rubins_rules([fit.estimates.combined(np.vstack([each, each[1:] - each[0]])) for fit in fits]).estimates.df
+    means = dict(zip(pooled.names, pooled.values.tolist(), strict=True))
+    return fits[0].model_copy(update={"means": means, "covariance": pooled.covariance.tolist(), "df": df})
 
 
 def _pooled_number(fits: Sequence[tuple[float, float | None]]) -> tuple[float, float | None]:

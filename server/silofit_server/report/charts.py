@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from silofit_common.figures import number
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import CrossValidation, Histogram
-from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span, ticks
+from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, log_marks, shortened, span
 
 ROW_HEIGHT = 19
 
@@ -35,8 +35,8 @@ def _line_chart(title: str, across: str, points: Sequence[tuple[float, float]], 
 
 def _powers_of_ten(ends: tuple[float, float]) -> dict[float, str]:
     """The marks of an axis of logarithms."""
-    marks = [each for each in ticks(*ends) if each.is_integer()] or ticks(*ends)
-    return {each: number(10.0**each, 3) for each in marks}
+    marks = log_marks(*(end * math.log(10) for end in ends))
+    return {place / math.log(10): text for place, text in marks.items()}
 
 
 def effect_sizes(model: ModelFile) -> str | None:

@@ -6,14 +6,14 @@ from silofit_common.figures import number, p_value
 from silofit_common.names import counted, joined_by_and, spell
 from silofit_common.results.curves import Curve, Curves
 from silofit_common.results.estimates import JointTest
-from silofit_server.report.paper import SUPPRESSED, PaperTable
+from silofit_server.report.paper import SUPPRESSED, PaperTable, label_of, who_is_in
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened
 
 LINE = 17  # pixels
 
 
 def _label(result: Curves, curve: Curve) -> str:
-    return f"{result.labels.get(result.by, result.by)} = {curve.group}" if result.by else "All"
+    return f"{label_of(result, result.by)} = {curve.group}" if result.by else "All"
 
 
 def _test_in_words(test: JointTest) -> str:
@@ -32,7 +32,10 @@ def curve_facts(result: Curves) -> list[str]:
     ]
     for cause, test in result.log_rank.items():
         of_cause = f" for the hazard of {cause}" if result.are_competing else ""
-        facts.append(f"Log-rank test{of_cause}, stratified by site: {_test_in_words(test)}.")
+        name = "Weighted log-rank test with a robust variance" if result.balance else "Log-rank test"
+        facts.append(f"{name}{of_cause}, stratified by site: {_test_in_words(test)}.")
+    if result.balance:
+        facts.append("The curves are weighted. Counts are of people.")
     if result.by and not result.log_rank:
         facts.append("There is no log-rank test: it compares groups within sites, and no site has two.")
     return facts
@@ -56,7 +59,7 @@ def curves_table(caption: str, result: Curves) -> PaperTable:
         lines.append(["Median", *map(median, result.curves)])
     lines += [[f"{what} at {spell(time)}, %", *(share(each, time) for each in result.curves)] for time in times]
     headings = [_label(result, each) + (f", {each.cause}" if each.cause else "") for each in result.curves]
-    notes = ["In brackets are 95% confidence intervals.", *curve_facts(result)]
+    notes = [who_is_in(result), "In brackets are 95% confidence intervals.", *curve_facts(result)]
     if not result.are_competing:
         notes.append("Medians are interpolated.")
     if any(SUPPRESSED in line for line in lines):
@@ -72,7 +75,7 @@ def curves_figure(result: Curves) -> str:
     highest = max((point.high for each in result.curves for point in each.points), default=1.0)
     what = "Cumulative incidence" if result.are_competing else "Survival"
     figure = Figure(
-        what + (f" by {result.labels.get(result.by, result.by)}" if result.by else ""),
+        what + (f" by {label_of(result, result.by)}" if result.by else ""),
         (0.0, end),
         (0.0, min(1.1 * highest, 1.0) or 1.0),
         height=340 + LINE * (len(groups) + 1),
@@ -81,7 +84,7 @@ def curves_figure(result: Curves) -> str:
         below=LINE * (len(groups) + 1) + 6,
     )
     ticks = [each for each in result.ticks if each <= end]
-    figure.across(result.labels.get(result.time, result.time), {each: spell(each) for each in ticks})
+    figure.across(label_of(result, result.time), {each: spell(each) for each in ticks})
     figure.up(what.lower())
     colours = {group: COLOURS[place % len(COLOURS)] for place, group in enumerate(groups)}
     for curve in result.curves:

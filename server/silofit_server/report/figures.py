@@ -1,5 +1,6 @@
 """A model's figures: curves and interactions with their bands, forest plots, and a calibration plot."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from silofit_common.figures import number
 from silofit_common.results.chosen_values import design_at
 from silofit_common.results.fitted import interval, predict, why_no_intervals
 from silofit_common.results.model import ModelFile
-from silofit_common.results.sections import GlmRecord
 from silofit_common.results.terms import term_of
 from silofit_server.report.forest import forest
+from silofit_server.report.paper import label_of
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
 
 MOST_FIGURES = 12
@@ -26,7 +27,9 @@ def figures_of(model: ModelFile) -> dict[str, str]:
     found = {f"effect-{number}.svg": each for number, each in enumerate(filter(None, drawn), 1)}
     slopes = [name for name in model.heterogeneity if name != INTERCEPT] or list(model.heterogeneity)
     found |= {f"forest-{number}.svg": forest(model, name) for number, name in enumerate(slopes[:MOST_FIGURES], 1)}
-    return found | ({"calibration.svg": _calibration(model.glm)} if model.glm and model.glm.calibration else {})
+    return found | (
+        {"calibration.svg": calibration_figure(model.glm.calibration)} if model.glm and model.glm.calibration else {}
+    )
 
 
 def _drawn(model: ModelFile) -> list[tuple[str, str | None]]:
@@ -65,7 +68,7 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
             return None
         middle = predict(model, design, None)
         low, high = (middle, middle) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence")
-        lines[f"{by} = {value if isinstance(value, str) else number(value, 3)}"] = (
+        lines[f"{label_of(model, by or '')} = {value if isinstance(value, str) else number(value, 3)}"] = (
             low.tolist(),
             middle.tolist(),
             high.tolist(),
@@ -73,14 +76,14 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     as_curve = len(xs) == POINTS
     places = xs if as_curve else list(range(len(xs)))
     figure = Figure(
-        f"{model.target} by {along}" + (f" and {by}" if by else ""),
+        f"{label_of(model, model.target)} by {label_of(model, along)}" + (f" and {label_of(model, by)}" if by else ""),
         span(places, 0.0) if as_curve else (-0.5, len(xs) - 0.5),
         span(value for each in lines.values() for part in each for value in part),
         right=min(CHARACTER * max(map(len, lines)) + 30, 190) if by else 16,
     )
     room = int(380 / CHARACTER / len(xs)) + 1
     figure.across(
-        along,
+        label_of(model, along),
         None if as_curve else {p: shortened(x if isinstance(x, str) else number(x), room) for p, x in enumerate(xs)},
     )
     figure.up(model.fitted_value)
@@ -103,12 +106,12 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     return str(figure)
 
 
-def _calibration(glm: GlmRecord) -> str:
-    ends = span([0.0, *(share for each in glm.calibration for share in each[:2])])
+def calibration_figure(tenths: Sequence[tuple[float, float, int]]) -> str:
+    ends = span([0.0, *(share for each in tenths for share in each[:2])])
     figure = Figure("Calibration, by tenth of the rows", ends, ends)
-    figure.across("fitted probability")
+    figure.across("predicted probability")
     figure.up("observed share")
     figure.line([(ends[0], ends[0]), (ends[1], ends[1])], COLOURS[-1], 1, dashed=True)
-    for fitted, observed, _ in glm.calibration:
+    for fitted, observed, _ in tenths:
         figure.dot(fitted, observed, COLOURS[0])
     return str(figure)

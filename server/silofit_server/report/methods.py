@@ -1,118 +1,220 @@
-"""The methods paragraph of a study, which states what was run."""
+"""The methods of a study, as a paper would state them. Every sentence comes from what the results record."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from functools import singledispatch
 from importlib.metadata import version
 
 from silofit_common.maths.accounting import cost_of, epsilon_of
-from silofit_common.names import counted, joined_by_and
+from silofit_common.names import counted, joined_by_and, key, level_order, spell
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
+from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_common.results.terms import term_of
+from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
 from silofit_common.spec.study import Study
-from silofit_server.report.sentences import ERROR_NAMES, ingredients
+from silofit_server.report.effects import POPULATIONS, standardised_quantity
+from silofit_server.report.model_tables import outcome_in_words, variable_label, variables_of
+from silofit_server.report.paper import label_of, sites_in
+from silofit_server.report.sentences import ERROR_NAMES, ingredients, model_name
+
+_MEASURES = {
+    "auc": "the area under the ROC curve (AUC, with DeLong's interval)",
+    "concordance": "Harrell's concordance within sites",
+    "brier": "the Brier score",
+    "rmse": "the root mean squared error",
+    "r2": "R²",
+    "observed_expected": "the ratio of observed to expected events",
+    "calibration_slope": "the calibration slope",
+}
 
 
-def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]) -> str:
-    sites = {site for each in results.values() for site in each.sites}
-    sentences = [
-        f"The rows stayed at the {counted(len(sites), 'site')}, which sent sums over them to a coordinating server "
-        f"(silofit {version('silofit')})."
-    ]
+def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]) -> list[str]:
+    """Two paragraphs: how the data were handled, and what was done with them."""
+    analyses = [sentence for name, each in results.items() for sentence in _what_was_done(each, _aside(name))]
+    if study.same_rows:
+        analyses.append("The analyses of complete rows all used the rows that were complete for every such model.")
+    analyses += _said_once({name: list(_details(each)) for name, each in results.items()})
+    if failed:
+        analyses.append(f"{joined_by_and(map(repr, failed))} did not finish.")
+    return [" ".join(_setting(study, results)), " ".join(analyses)] if results else analyses
+
+
+def _aside(*names: str) -> str:
+    return f" ({joined_by_and(names)})" if any(names) else ""
+
+
+def _said_once(statements: Mapping[str, list[str]]) -> list[str]:
+    """Each statement, with the analyses of which it is true."""
+    true_of: dict[str, list[str]] = {}
+    for name, own in statements.items():
+        for statement in own:
+            true_of.setdefault(statement, []).append(name)
+    return [f"{statement}{_aside(*names) * (len(statements) > 1)}." for statement, names in true_of.items()]
+
+
+def _setting(study: Study, results: Mapping[str, Result]) -> Iterator[str]:
+    sites = sorted({site for each in results.values() for site in sites_in(each)}, key=level_order)
+    yield (
+        f"We analysed data from {counted(len(sites), 'site')} ({joined_by_and(sites)}) with silofit "
+        f"{version('silofit')}. No row left its site: each sent sums over its rows to a coordinating server."
+    )
+    refusals = {
+        name: [f"The policy at {site} refused, and its rows were not used" for site in each.refused]
+        for name, each in results.items()
+    }
+    yield from _said_once(refusals)
     masked = [name for name, each in results.items() if each.secure]
-    if masked:
-        which = "" if len(masked) == len(results) else f" in {joined_by_and(masked)}"
-        sentences.append(f"Secure aggregation{which} showed the server only the totals of those sums.")
-    elif results:
-        sentences.append("The sums were not masked.")
+    if not masked:
+        yield "The sums were not masked, so the server saw those of each site."
+    else:
+        which = _aside(*masked) * (len(masked) < len(results))
+        yield f"Secure aggregation masked the sums{which}, so that the server saw their totals over the sites."
+        if own := list(dict.fromkeys(what for each in results.values() for what in _own_figures(each))):
+            yield f"Of single sites, it also saw their {joined_by_and(own)}."
     if (private := [each.privacy for each in results.values() if each.privacy]) and study.guarantee:
         epsilon = epsilon_of(sum(cost_of(each.epsilon, each.delta) for each in private), study.guarantee[1])
         together = {
             "epsilon": max(epsilon, study.guarantee[0]),
             "honest_sites": max(each.honest_sites for each in private),
         }
-        sentences.append(f"The analyses shared one budget. {private[0].model_copy(update=together).in_words()}")
-    if study.same_rows:
-        sentences.append(
-            "Analyses that drop incomplete rows used only the rows that were complete for every such model."
-        )
-    for name, each in results.items():
-        sentences += _what_was_done(each, name)
-    return " ".join([*sentences, *([f"{joined_by_and(map(repr, failed))} did not finish."] if failed else [])])
+        yield f"The analyses shared one budget. {private[0].model_copy(update=together).in_words()}"
 
 
-def _rows(result: Result) -> str:
+def _own_figures(result: Result) -> Iterator[str]:
+    """What the result shows of single sites."""
+    if not result.privacy:
+        yield "numbers of rows"
+    if key(result.options.by or "") == "site":
+        yield "own descriptive tables"
+    if any(site.means or site.metrics for site in result.sites.values()):
+        yield "own means and errors of prediction"
+    for model in results_of_kind(ModelFile, {"": result}).values():
+        if any(each.sites for each in model.heterogeneity.values()):
+            yield "own coefficients"
+        if model.site_intercepts or (model.random_effects and model.random_effects.sites):
+            yield "intercepts"
+    performance: Performance | None = getattr(result, "performance", None)
+    if performance and any(line.site != ALL_SITES for line in performance.lines):
+        yield "own validation figures"
+
+
+def _details(result: Result) -> Iterator[str]:
+    """Statements that several analyses may share."""
     options = result.options
-    text = ("about " if result.privacy else "") + counted(result.rows, "row")
     if options.where:
-        text += f" with {options.where}"
+        yield f"Only rows with {options.where} were used"
     if recoded := [*options.recode, *(f"{each} as missing" for each in options.na)]:
-        text += f" (reading {'; '.join(recoded)})"
-    return text
+        yield f"We read {joined_by_and(recoded)}"
+    if balance := result.balance:
+        yield (
+            f"Rows were weighted by the propensity score from the model '{options.propensity}', for the effect in "
+            f"{POPULATIONS[balance.estimand]}. We judged balance by standardised differences, and took the weights as "
+            "known"
+        )
+    for model in results_of_kind(ModelFile, {"": result}).values():
+        yield from _missing_values(model)
+        if inference := model.inference:
+            kind = ERROR_NAMES.get(inference.kind, inference.kind)
+            name = {"classical": "model-based", "hc1": "robust, of type HC1"}.get(inference.kind, kind)
+            clusters = f" by {options.cluster}" if inference.clusters else ""
+            if inference.freedom and inference.freedom.changes:
+                clusters += ", with Satterthwaite's degrees of freedom"
+            yield f"Standard errors are {name}{clusters}"
+
+
+def _missing_values(model: ModelFile) -> Iterator[str]:
+    is_filled = any(site.filled for site in model.sites.values())
+    if imputation := model.imputation:
+        yield (
+            f"Missing values were imputed {imputation.count} times by chained equations with "
+            f"{counted(imputation.cycles, 'cycle')}, compatibly with the analysis as in Bartlett et al. 2015, and the "
+            "fits were pooled by Rubin's rules"
+        )
+    elif is_filled:
+        yield "Missing values were filled with the pooled mean"
+    if model.flow.get("dropped") or any(site.dropped or site.suppressed for site in model.sites.values()):
+        yield f"Rows that were {'still ' * bool(imputation or is_filled)}incomplete were left out"
 
 
 @singledispatch
-def _what_was_done(result: Result, name: str) -> list[str]:
-    """Each kind of result registers its own sentences."""
+def _what_was_done(result: Result, aside: str) -> Iterator[str]:
+    """Each kind of result registers its own sentences. `aside` names the analysis."""
     raise NotImplementedError
 
 
 @_what_was_done.register
-def _described(description: Description, name: str) -> list[str]:
-    by = f", by {description.options.by} with standardised differences" if description.options.by else ""
-    return [
-        f"'{name}' describes {_rows(description)}{by}; "
-        f"{'every figure has noise' if description.privacy else 'small cells are suppressed'}."
-    ]
+def _described(description: Description, aside: str) -> Iterator[str]:
+    column = description.options.by
+    by = f" by {label_of(description, column)}, with standardised differences between the groups" if column else ""
+    protection = "Every figure there has noise" if description.privacy else "Small cells were suppressed"
+    yield f"We described the {'weighted ' * bool(description.balance)}rows{by}{aside}. {protection}."
 
 
 @_what_was_done.register
-def _drawn(curves: Curves, name: str) -> list[str]:
-    what = "Aalen-Johansen estimates of cumulative incidence" if curves.are_competing else "Kaplan-Meier estimates"
-    test = ", with a log-rank test stratified by site" if curves.log_rank else ""
-    return [
-        f"'{name}' gives {what} of {curves.options.curves} for {_rows(curves)}{test}. They were worked out in steps of "
-        "time, each with no or at least three events and censorings."
-    ]
+def _drawn(curves: Curves, aside: str) -> Iterator[str]:
+    what = "cumulative incidence by the Aalen-Johansen" if curves.are_competing else "survival by the Kaplan-Meier"
+    by = f" for each level of {label_of(curves, curves.by)}" if curves.by else ""
+    test = f", and compared the groups by a {'weighted ' * bool(curves.balance)}log-rank test stratified by site"
+    yield (
+        f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}, in steps of time with no or at least "
+        f"three events and censorings{test * bool(curves.log_rank)}{aside}."
+    )
 
 
 @_what_was_done.register
-def _fitted(model: ModelFile, name: str) -> list[str]:
-    options = model.options
-    kind = "" if model.rounds <= 1 else f" in {model.rounds:,} rounds"
-    formula = options.formula or f"{model.target} ~ {' + '.join(model.columns) or 1}"
-    parts = [f"'{name}' fits {formula}{kind} to {_rows(model)}, with {', '.join(ingredients(model))}"]
-    if model.rounds > 1:
-        parts.append(f"by {model.method}")
-    if model.random_effects:
+def _validated(result: ValidationResult, aside: str) -> Iterator[str]:
+    rows = "the rows that it was fitted to" if result.is_internal else "these sites' rows"
+    yield f"We assessed the model '{result.options.validate}' on {rows}, by {_measures(result.performance)}{aside}."
+
+
+def _measures(performance: Performance) -> str:
+    found = {line.statistic for line in performance.lines}
+    return joined_by_and([text for name, text in _MEASURES.items() if name in found] or ["counts"])
+
+
+@_what_was_done.register
+def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
+    terms = [_in_words(model, variable, names[0]) for variable, names in variables_of(model).items()]
+    parts = [each for each in ingredients(model)[1:] if not each.startswith("propensity")]
+    if random := model.random_effects:
         method = "the Laplace approximation" if model.glm else "REML"
-        parts.append(f"with random effects for each {model.random_effects.group or 'site'} by {method}")
+        parts.append(f"random effects for each {random.group or 'site'}, by {method}")
     if model.site_intercepts:
-        parts.append("with an intercept for each site")
-    if inference := model.inference:
-        clusters = f" by {options.cluster}" if inference.clusters else ""
-        if model.imputation:
-            clusters += " within each imputation"
-        if inference.freedom and inference.freedom.changes:
-            clusters += " with Satterthwaite's degrees of freedom"
-        parts.append(f"and its standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}{clusters}")
-    sentences = [", ".join(parts) + "."]
-    if imputation := model.imputation:
-        sentences.append(
-            f"Its missing values were imputed {imputation.count} times by chained equations "
-            f"({counted(imputation.cycles, 'cycle')}, compatible with the analysis as in Bartlett et al. 2015), "
-            "and the fits were pooled "
-            "by Rubin's rules."
+        parts.append("an intercept for each site")
+    if strata := re.findall(r"\bstrata\(([^()]+)\)", model.options.formula or ""):
+        parts.append(f"strata of {joined_by_and(label_of(model, each) for each in strata)}")
+    how = f", with {joined_by_and(parts)}" if parts else ""
+    if model.rounds > 1:
+        how += f", by {model.rounds:,} rounds of {model.method}"
+    on = f" on {joined_by_and(terms)}" if terms else ""
+    yield f"We fitted {model_name(model)} of {outcome_in_words(model)}{on}{how}{aside}."
+    if model.heterogeneity:
+        yield (
+            "Besides that fit of the pooled rows, each site fitted the model alone, and we combined those estimates "
+            "by random-effects meta-analysis (REML)."
         )
-    elif any(site.filled for site in model.sites.values()):
-        sentences.append("Its missing values were filled with the pooled mean.")
-    if not options.complete and (
-        model.flow.get("dropped") or any(site.dropped or site.suppressed for site in model.sites.values())
-    ):
-        sentences.append(
-            "Rows that were still incomplete were left out." if len(sentences) > 1 else "Incomplete rows were left out."
+    if effects := model.effects:
+        when = f" at time {spell(effects.at)}" if effects.at else ""
+        yield (
+            f"From it we standardised the {standardised_quantity(model)}{when} at each level of "
+            f"{label_of(model, effects.exposure)} to the pooled rows, with delta-method intervals."
         )
-    if options.by_site:
-        sentences.append("The sites' own fits were pooled by random-effects meta-analysis (REML).")
-    return sentences
+    if model.subgroups:
+        variables = joined_by_and(label_of(model, each.variable) for each in model.subgroups)
+        yield f"For subgroups by {variables}, we added the interaction with the exposure, and tested it by Wald's test."
+    if model.performance:
+        yield f"We refitted it without each site in turn, and assessed it there by {_measures(model.performance)}."
+
+
+def _in_words(model: ModelFile, variable: str, first_term: str) -> str:
+    term = term_of(model.terms[first_term])
+    label = variable_label(model, term)
+    if len(term.factors) > 1:
+        return f"the interaction {label}"
+    if term.curve_of:
+        shape = {"ns": "a natural spline", "bs": "a B-spline"}.get(variable.partition("(")[0], "a polynomial")
+        return f"{shape} of {label_of(model, term.curve_of)}"
+    return label

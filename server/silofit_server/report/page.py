@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
+from silofit_common.spec.options import WRITTEN
 from silofit_server.federation.courier import Traffic
 from silofit_server.report.charts import (
     effect_sizes,
@@ -20,7 +21,9 @@ from silofit_server.report.charts import (
     residual_histogram,
 )
 from silofit_server.report.differences import differences
+from silofit_server.report.exhibits import exhibits_of
 from silofit_server.report.figures import figures_of
+from silofit_server.report.flow_diagram import flow_diagram
 from silofit_server.report.participation import Rounds
 from silofit_server.report.sentences import facts, headline, lead
 from silofit_server.report.shortfall import shortfall
@@ -30,7 +33,7 @@ from silofit_server.report.tables import coefficient_table, section_tables, site
 def job_file(model: ModelFile, unused: Collection[str]) -> str:
     """The options that the job read, as TOML. The defaults are there too, so that it repeats the run if they change."""
     left_out = {*unused, "target"} if model.options.formula else unused
-    kept = {name: value for name, value in model.job.items() if value not in (None, []) and name not in left_out}
+    kept = {name: model.job[name] for name in WRITTEN if model.job.get(name) not in (None, []) and name not in left_out}
     return tomli_w.dumps({name.replace("_", "-"): value for name, value in kept.items()})
 
 
@@ -67,7 +70,9 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
         residuals=residual_histogram(model.residuals) if model.residuals else None,
         differences=differences(model),
         figures=figures_of(model),
+        findings=exhibits_of(model)[1:],
         flow=flow_table(model),
+        diagram=flow_diagram({"": model}),
         traffic=_traffic_tables(model, traffic) if traffic else [],
         job=job_file(model, unused),
     )

@@ -1,19 +1,16 @@
-"""Tables for a paper: a description, and several models side by side."""
+"""What every table for a paper has: its form, its figures, and a sentence on who is in it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from silofit_common.design.plan import INTERCEPT
-from silofit_common.figures import exp, number
-from silofit_common.names import key
-from silofit_common.results.description import ALL, ROWS_VARIABLE, Description
+from silofit_common.names import counted, joined_by_and, key, level_order
 from silofit_common.results.estimates import Coefficient
-from silofit_common.results.model import ModelFile
-from silofit_server.report.sentences import reference_levels
+from silofit_common.results.result import Result
 
 SUPPRESSED = "–"
+NOT_ESTIMABLE = "not estimable"
+INDENT = "  "
 
 
 @dataclass(frozen=True)
@@ -23,112 +20,93 @@ class PaperTable:
     lines: list[list[str]]
     footnote: str = ""
 
+    def in_parts(self, most_characters: int) -> list["PaperTable"]:
+        """A table that is wider than this goes on in further ones, which repeat its first column."""
+        first, *widths = self.widths
+        parts: list[list[int]] = [[]]
+        for place, width in enumerate(widths, 1):
+            if parts[-1] and first + width + sum(widths[each - 1] for each in parts[-1]) > most_characters:
+                parts.append([])
+            parts[-1].append(place)
+        return [
+            replace(
+                self,
+                caption=self.caption + (f", part {number} of {len(parts)}" if len(parts) > 1 else ""),
+                headings=[self.headings[place] for place in (0, *places)],
+                lines=[[line[place] for place in (0, *places)] for line in self.lines],
+                footnote=self.footnote if number == len(parts) else "",
+            )
+            for number, places in enumerate(parts, 1)
+        ]
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the columns, in characters with their margins. A heading and a long cell take several lines."""
+        cells = zip(self.headings, *self.lines, strict=True)
+        longest = [max(map(len, [*below, *heading.split(), "N = 10"])) for heading, *below in cells]
+        return [min(each, 26 if place else 36) + 3 for place, each in enumerate(longest)]
+
+    def without_empty_columns(self) -> "PaperTable":
+        used = [place for place in range(len(self.headings)) if any(line[place] for line in self.lines) or not place]
+        lines = [[line[place] for place in used] for line in self.lines]
+        return replace(self, headings=[self.headings[place] for place in used], lines=lines)
+
+
+def _decimals(size: float, digits: int) -> int:
+    """Enough to show that many digits of a number of this size."""
+    return max(digits - 1 - math.floor(math.log10(size)), 0) if 0 < size < math.inf else 2
+
+
+def _with_decimals(values: Sequence[float], decimals: int) -> list[str]:
+    return [f"{each:.3g}" if decimals > 7 or abs(each) > 1e12 else f"{each:z,.{decimals}f}" for each in values]
+
 
 def fixed(values: Sequence[float], size: float, digits: int = 2) -> list[str]:
     """With the same decimals, enough for that many digits of `size`."""
-    places = max(digits - 1 - math.floor(math.log10(size)), 0) if 0 < size < math.inf else 2
-    return [f"{each:.3g}" if places > 7 or abs(each) > 1e12 else f"{each:,.{places}f}" for each in values]
+    return _with_decimals(values, _decimals(size, digits))
 
 
-def description_table(caption: str, description: Description) -> PaperTable:
-    values = {line[:4]: line.value for line in description.lines}
-    groups = list(dict.fromkeys(line.group for line in description.lines))
-    compared = any(line.statistic == "smd" for line in description.lines)
-    lines = []
-
-    def add(label: str, variable: str, level: str, statistics: Sequence[str], form: str, smd: bool = False) -> None:
-        cells = []
-        for group in groups:
-            found = [value for each in statistics if (value := values.get((group, variable, level, each))) is not None]
-            size = values.get((ALL, variable, "", "sd")) or values.get((group, variable, "", "sd")) or 1.0
-            texts = fixed(found, size, 3) if statistics[:1] in (["mean"], ["median"]) else found
-            cells.append(form.format(*texts) if len(found) == len(statistics) else SUPPRESSED)
-        if compared:
-            apart = values.get((ALL, variable, "", "smd")) if smd else None
-            cells.append("" if apart is None else f"{apart:.3f}")
-        lines.append([label, *cells])
-
-    add("Rows", ROWS_VARIABLE, "", ["n"], "{:,.0f}")
-    for name in list(dict.fromkeys(line.variable for line in description.lines))[1:]:
-        label = description.labels.get(name, name)
-        if (ALL, name, "", "mean") in values:
-            add(f"{label}, mean (SD)", name, "", ["mean", "sd"], "{} ({})", smd=True)
-            add("  median [Q1, Q3]", name, "", ["median", "q1", "q3"], "{} [{}, {}]")
-        else:
-            add(f"{label}, n (%)", name, "", [], "", smd=True)
-            for level in dict.fromkeys(
-                line.level for line in description.lines if line.variable == name and line.level
-            ):
-                add(f"  {level}", name, level, ["n", "percent"], "{:,.0f} ({:.1f})")
-        if values[ALL, name, "", "missing"] != 0:
-            add("  missing", name, "", ["missing"], "{:,.0f}")
-    by = description.options.by
-    notes = description.caveats
-    if any(SUPPRESSED in line for line in lines):
-        notes.insert(0, f"{SUPPRESSED} is suppressed, or has no rows.")
-    if description.privacy:
-        notes.append(f"Every figure has noise. {description.privacy.in_words()}")
-    headings = ["", "All", *(group if key(by or "") == "site" else f"{by} = {group}" for group in groups[1:])]
-    if compared:
-        notes.append("SMD is the absolute standardised difference, averaged over the pairs of groups.")
-        headings.append("SMD")
-    return PaperTable(caption, headings, lines, " ".join(notes))
+def with_interval(line: Coefficient | None, is_ratio: bool = False, unit: float = 1.0) -> str:
+    """The digits follow the interval's width. A ratio has two decimals or more, since it is compared with 1."""
+    if line is None:
+        return NOT_ESTIMABLE
+    estimate = line.estimate * unit
+    if line.low is None or line.high is None:
+        return fixed([estimate], abs(estimate), 3)[0]
+    low, high = line.low * unit, line.high * unit
+    decimals = _decimals(high - low, 2 if is_ratio else 3)
+    if is_ratio:
+        decimals = max(decimals, _decimals(max(estimate, 1.0), 3), _decimals(max(low, estimate / 100), 1))
+    return "{} ({} to {})".format(*_with_decimals([estimate, low, high], decimals))
 
 
-def _estimate(model: ModelFile, row: Coefficient) -> str:
-    shown = exp if model.loss.ratio else float
-    if row.low is None or row.high is None:
-        return number(shown(row.estimate), 3)
-    estimate, low, high = map(shown, (row.estimate, row.low, row.high))
-    return "{} ({} to {})".format(
-        *fixed([estimate, low, high], min(high - low, low) if shown is exp else high - low, 3 if shown is float else 2)
-    )
+def label_of(result: Result, name: str) -> str:
+    """The name to print for a column. A condition such as I(age > 65) loses its brackets."""
+    labels = {key(column).replace(" ", ""): label for column, label in result.labels.items()}
+    for wrapper in ("factor(", "I("):
+        if name.startswith(wrapper) and name.endswith(")") and key(name).replace(" ", "") not in labels:
+            name = name[len(wrapper) : -1].partition(", l")[0]  # before its levels and labels
+    return labels.get(key(name).replace(" ", ""), name)
 
 
-def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
-    cells = {
-        name: {row.term: _estimate(model, row) for row in model.coefficient_lines()} for name, model in models.items()
-    }
-    terms = dict.fromkeys(term for each in cells.values() for term in each)
-    facts: dict[str, Callable[[ModelFile], str]] = {
-        "Outcome": lambda m: m.target,
-        "Estimate": lambda m: m.loss.ratio or "coefficient",
-        "Rows": lambda m: f"{'about ' if m.privacy else ''}{m.rows:,}",
-        "Sites": lambda m: f"{sum(site.rows > 0 or bool(m.privacy) for site in m.sites.values()):,}",
-        **{
-            name.capitalize(): partial(_extra_parameter, name)
-            for model in models.values()
-            for name in model.extra_parameters
-        },
-        "Events": lambda m: number(m.glm.events if m.glm else None, 9),
-        "R²": lambda m: number(m.inference.r2 if m.inference else None, 3),
-        "AIC": lambda m: number(m.glm.aic if m.glm else None, 6),
-        "AUC": lambda m: number(m.glm.auc if m.glm else None, 3),
-        "Random effects by": lambda m: m.random_effects.groups_in_words if m.random_effects else "",
-        "SD of intercepts": lambda m: number(m.random_effects.sd.get(INTERCEPT) if m.random_effects else None, 3),
-        "SD of slopes": lambda m: "; ".join(
-            f"{name} {number(sd, 3)}"
-            for name, sd in (m.random_effects.sd if m.random_effects else {}).items()
-            if name != INTERCEPT
-        ),
-        "ICC": lambda m: number(m.random_effects.icc if m.random_effects else None, 3),
-    }
-    for label in dict.fromkeys(label for model in models.values() for label in model.paper_figures()):
-        facts[label] = partial(_own_figure, label, facts.get(label))
-    lines = [[term, *(each.get(term, "") for each in cells.values())] for term in terms]
-    below = [[label, *map(of, models.values())] for label, of in facts.items()]
-    references = dict.fromkeys(name for model in models.values() for name in reference_levels(model))
-    footnote = "In brackets are 95% confidence intervals." + (
-        f" Reference levels: {', '.join(references)}." if references else ""
-    )
-    return PaperTable(
-        caption, ["", *models], [*below[:2], *lines, *(line for line in below[2:] if any(line[1:]))], footnote
-    )
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
-def _extra_parameter(name: str, model: ModelFile) -> str:
-    return number(model.extra_parameters.get(name), 3)
+def sites_in(result: Result) -> list[str]:
+    return sorted((name for name, site in result.sites.items() if site.rows or result.privacy), key=level_order)
 
 
-def _own_figure(label: str, otherwise: Callable[[ModelFile], str] | None, model: ModelFile) -> str:
-    return model.paper_figures().get(label, otherwise(model) if otherwise else "")
+def who_is_in(result: Result) -> str:
+    """Its rows and its sites, and why any other site is not among them."""
+    sites = sites_in(result)
+    number = f"N is about {result.rows:,}" if result.privacy else f"N = {result.rows:,}"
+    condition = f" with {result.options.where}" if result.options.where else ""
+    return f"{number}{condition}, from {counted(len(sites), 'site')}: {joined_by_and(sites)}.{who_is_not_in(result)}"
+
+
+def who_is_not_in(result: Result) -> str:
+    """Sentences that each begin with a space."""
+    empty = [name for name in result.sites if name not in sites_in(result)]
+    reasons = {"the site's policy refused it": result.refused, "no row there could be used": empty}
+    return "".join(f" Not included: {joined_by_and(sites)}, because {why}." for why, sites in reasons.items() if sites)

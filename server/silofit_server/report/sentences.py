@@ -28,11 +28,24 @@ def headline(model: ModelFile) -> str:
     return f"{model.method} fit of {options.formula or model.target}{rows}, with {', '.join(ingredients(model))}"
 
 
+def model_name(model: ModelFile) -> str:
+    """Such as "a logistic regression"."""
+    loss = model.loss
+    name = loss.in_words().removeprefix("a ")
+    if not (loss.is_a_likelihood or "regression" in name):
+        name = "linear regression" if loss.quadratic else f"linear regression with {name}"
+    if model.random_effects:
+        name = f"mixed-effects {name}"
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
+
+
 def ingredients(model: ModelFile) -> list[str]:
     options = model.options
     parts = [model.loss.in_words()]
     if options.weights:
         parts.append(f"weights from {options.weights}")
+    if options.propensity:
+        parts.append(f"propensity weights from '{options.propensity}'")
     chosen = model.validation or options
     penalties = [f"{name} = {number(value, 4)}" for name, value in (("l1", chosen.l1), ("l2", chosen.l2)) if value]
     if penalties:

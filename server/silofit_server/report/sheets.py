@@ -1,24 +1,25 @@
 """The files beside model.json: tables as CSV, and figures as SVG."""
 
 from collections.abc import Collection, Iterable
-from functools import singledispatch
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_json
 
+from silofit_common.design.plan import INTERCEPT
 from silofit_common.files import csv_bytes, csv_text
-from silofit_common.results.curves import Curves
-from silofit_common.results.description import HEADINGS, Description
+from silofit_common.results.fitted import intercept_shares
 from silofit_common.results.flow import flow_table
+from silofit_common.results.inference import CovarianceMatrix
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.study import Study
 from silofit_server.federation.courier import Traffic
-from silofit_server.report.curves import curves_figure, curves_table
-from silofit_server.report.figures import figures_of
+from silofit_server.report.exhibits import exhibits_of
+from silofit_server.report.flow_diagram import flow_diagram
 from silofit_server.report.methods import methods
-from silofit_server.report.page import render, template
-from silofit_server.report.paper import description_table
+from silofit_server.report.page import render
+from silofit_server.report.study_page import r_functions, results_page
 from silofit_server.report.svg import svg_file
 
 
@@ -31,18 +32,20 @@ def coefficient_rows(model: ModelFile) -> list[list[Any]]:
     return [headings, *(line[: len(headings)] for line in lines)]
 
 
-@singledispatch
 def files_of(
     result: Result, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str]
 ) -> dict[str, bytes]:
-    """By name. Each kind of result registers its own."""
-    raise NotImplementedError
+    """By name."""
+    exhibits = exhibits_of(result)
+    files = {name: data for each in exhibits for name, data in each.files().items()} | r_functions()
+    if isinstance(result, ModelFile):
+        return files | _model_files(result) | {"report.html": render(result, history, traffic, unused).encode()}
+    results = {"": result}
+    parts = {"exhibits": exhibits, "paragraphs": methods(Study({}), results, ()), "flow": None, "failures": {}}
+    return files | {"report.html": results_page(results, True, title=result.kind.capitalize(), **parts)}
 
 
-@files_of.register
-def _model_files(
-    model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str]
-) -> dict[str, bytes]:
+def _model_files(model: ModelFile) -> dict[str, bytes]:
     headings, lines = flow_table(model)
     tables: dict[str, list[list[Any]]] = {"coefficients.csv": coefficient_rows(model), "flow.csv": [headings, *lines]}
     if model.heterogeneity:
@@ -51,10 +54,21 @@ def _model_files(
             for term, each in model.heterogeneity.items()
             for site in each.sites | each.without
         ]
-    figures = {name: svg_file(text) for name, text in figures_of(model).items()}
-    matrix = {"vcov.csv": _matrix_csv(model.covariance.terms, model.covariance.matrix)} if model.covariance else {}
-    page = {"report.html": render(model, history, traffic, unused).encode()}
-    return page | {name: csv_bytes(rows) for name, rows in tables.items()} | matrix | figures
+    files = {name: csv_bytes(rows) for name, rows in tables.items()}
+    if diagram := flow_diagram({"": model}):
+        files["flow.svg"] = svg_file(diagram)
+    if model.covariance:
+        files["vcov.csv"] = _matrix_csv(*_covariance(model, model.covariance))
+    return files
+
+
+def _covariance(model: ModelFile, stored: CovarianceMatrix) -> tuple[list[str], list[list[float]]]:
+    """With a row for each line of coefficients.csv. Under site effects the first is the sites' mean intercept."""
+    if not model.site_intercepts:
+        return stored.terms, stored.matrix
+    shares = intercept_shares(model, None)
+    rows = np.vstack([np.append(shares, np.zeros(len(model.terms))), np.eye(len(stored.terms))])
+    return [INTERCEPT, *stored.terms], (rows @ np.array(stored.matrix) @ rows.T).tolist()
 
 
 def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
@@ -64,41 +78,3 @@ def _matrix_csv(names: list[str], matrix: list[list[float]]) -> bytes:
         for name, row in zip(names, matrix, strict=True)
     )
     return csv_bytes([["term", *names]]) + b"".join(lines)
-
-
-@files_of.register
-def description_files(description: Description, *of_the_run: Any) -> dict[str, bytes]:
-    page = template("study.html.j2").render(
-        title="A description",
-        unprotected=description.lack_of_protection,
-        methods=methods(Study({}), {"description": description}, ()),
-        models={},
-        failures={},
-        tables=[description_table("description", description)],
-        notes={"description": description.notes},
-        shortfalls=[],
-        figures={},
-    )
-    lines = (
-        [*line[:4], line.value and (int(line.value) if line.value.is_integer() else line.value)]
-        for line in description.lines
-    )
-    return {"description.csv": csv_bytes([HEADINGS, *lines]), "report.html": page.encode()}
-
-
-@files_of.register
-def _curves_files(curves: Curves, *of_the_run: Any) -> dict[str, bytes]:
-    figure = curves_figure(curves)
-    page = template("study.html.j2").render(
-        title="Survival curves",
-        unprotected=curves.lack_of_protection,
-        shortfalls=[],
-        methods=methods(Study({}), {"curves": curves}, ()),
-        models={},
-        failures={},
-        tables=[curves_table("curves", curves)],
-        notes={"curves": curves.notes},
-        figures={"curves": figure},
-    )
-    headings, lines = curves.table
-    return {"curves.csv": csv_bytes([headings, *lines]), "curves.svg": svg_file(figure), "report.html": page.encode()}

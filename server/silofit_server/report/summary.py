@@ -1,5 +1,6 @@
 """Tables for the terminal. They are padded text with no markup, so a name can never be taken for anything else."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from functools import singledispatch
 
@@ -7,15 +8,15 @@ from rich.cells import cell_len
 
 from silofit_common.console import printable
 from silofit_common.names import counted
-from silofit_common.results.curves import Curves
-from silofit_common.results.description import Description
 from silofit_common.results.flow import flow_table
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.result import Result
-from silofit_server.report.curves import curves_table
-from silofit_server.report.paper import PaperTable, description_table, models_table
+from silofit_server.report.exhibit import each_once
+from silofit_server.report.exhibits import exhibits_of
+from silofit_server.report.model_tables import models_table
+from silofit_server.report.paper import PaperTable
 from silofit_server.report.sentences import facts, headline
 from silofit_server.report.shortfall import shortfall, shortfalls
 from silofit_server.report.tables import coefficient_table, section_tables, site_table
@@ -35,34 +36,22 @@ def table_text(headings: Sequence[str], lines: Sequence[Sequence[str]], left: in
 
 
 def paper_text(table: PaperTable) -> str:
-    return printable(f"{table_text(table.headings, table.lines)}\n{table.footnote}").rstrip()
+    parts = [table.caption, table_text(table.headings, table.lines), textwrap.fill(table.footnote, 110)]
+    return printable("\n".join(filter(None, parts)))
 
 
 def study_text(results: Mapping[str, Result]) -> str:
-    blocks = [
-        f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Description, results).items()
-    ]
-    blocks += [f"{printable(name)}\n{summary_text(each)}" for name, each in results_of_kind(Curves, results).items()]
+    """The models' own tables are given side by side."""
     models = results_of_kind(ModelFile, results)
-    return "\n\n".join(
-        [*map(printable, shortfalls(results)), *blocks, *([paper_text(models_table("", models))] if models else [])]
-    )
+    found = (exhibits_of(each, name)[name in models :] for name, each in results.items())
+    tables = [each.table for each in each_once([exhibit for own in found for exhibit in own])]
+    tables += models_table("The models side by side", models).in_parts(150) if models else []
+    return "\n\n".join([*map(printable, shortfalls(results)), *map(paper_text, tables)])
 
 
 @singledispatch
 def summary_text(result: Result) -> str:
-    """Each kind of result registers its own."""
-    raise NotImplementedError
-
-
-@summary_text.register
-def _description_text(description: Description) -> str:
-    return paper_text(description_table("", description))
-
-
-@summary_text.register
-def _curves_text(curves: Curves) -> str:
-    return paper_text(curves_table("", curves))
+    return "\n\n".join(paper_text(each.table) for each in exhibits_of(result))
 
 
 @summary_text.register
@@ -82,6 +71,7 @@ def _model_text(model: ModelFile) -> str:
         table_text(coefficients.headings, coefficients.lines),
         "\n".join(facts(model)),
         *(table_text(table.headings, table.lines) for table in tables),
+        *(paper_text(each.table) for each in exhibits_of(model)[1:]),
         model.masking_sentence(),
     ]
     return printable("\n\n".join(block for block in blocks if block))

@@ -19,6 +19,20 @@ def ticks(low: float, high: float, most: int = 6) -> list[float]:
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
+def log_marks(low: float, high: float) -> dict[float, str]:
+    """Round values for an axis of natural logarithms, by their places on it."""
+    low, high = max(low, -600.0), min(high, 600.0)
+    powers = range(math.floor(low / math.log(10)), math.ceil(high / math.log(10)) + 1)
+    values = [
+        each * 10.0**power for power in powers for each in (1, 2, 5) if low <= math.log(each * 10.0**power) <= high
+    ]
+    if len(values) > 8:
+        values = [10.0**each for each in ticks(low / math.log(10), high / math.log(10)) if each.is_integer()]
+    elif len(values) < 3:
+        values = [each for each in ticks(math.exp(low), math.exp(high), 5) if each > 0]
+    return {math.log(each): f"{each:.6g}" for each in values}
+
+
 def span(values: Iterable[float], margin: float = 0.04) -> tuple[float, float]:
     finite = [each for each in values if math.isfinite(each)] or [0.0]
     low = min(finite)
@@ -79,8 +93,8 @@ class Figure:
         if not math.isnan(x + y):
             self.parts.append('<circle cx="{}" cy="{}" r="{:.1f}" fill="{}"/>'.format(*self.at(x, y), radius, colour))
 
-    def across(self, label: str, marks: Mapping[float, str] | None = None) -> None:
-        for x, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.x)}).items():
+    def across(self, label: str, marks: Mapping[float, str] | None = None, most: int = 6) -> None:
+        for x, words in (marks or {each: f"{each:.6g}" for each in ticks(*self.x, most)}).items():
             self.line([(x, self.y[0]), (x, self.y[1])], "#e3e7ec", 1)
             self.text(self.at(x, 0)[0], self.height - self.below - 30, words)
         self.text((self.left + WIDTH - self.right) / 2, self.height - self.below - 10, shortened(label, 70))

@@ -7,17 +7,20 @@ from silofit_common.results.freedom import spelled_df
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_server.report.paper import NOT_ESTIMABLE
 
 _WIDEST_T = 1e5
 
 
 def coefficient_table(model: ModelFile) -> TextTable:
     lines = model.coefficient_lines()
-    ratio = model.loss.ratio
+    ratio = model.ratio
     shown = exp if ratio else float
     columns = {"term": [line.term for line in lines], "coefficient": [number(line.estimate, 6) for line in lines]}
     if ratio:
-        columns[ratio] = [number(exp(line.estimate), 4) for line in lines]
+        columns[ratio] = [
+            number(exp(line.estimate), 4) if model.can_estimate(line.term) else NOT_ESTIMABLE for line in lines
+        ]
     if model.inference:
         own_df = {"df": [spelled_df(line.df) if line.df else "" for line in lines]} if model.inference.freedom else {}
         test = {

@@ -102,6 +102,7 @@ class Checkpoint(BaseModel):
     format: int = CHECKPOINT_FORMAT
     job: Options
     invited: list[str] = []
+    refused: list[str] = []  # of those, the ones that the run goes on without
     roster: list[str] = []
     secure_reason: str | None = None
     guarded: bool | None = None  # whether every site applies its guards

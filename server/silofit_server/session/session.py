@@ -1,11 +1,13 @@
 """What a run is given, and what its analyses share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from silofit_common.errors import InputError
 from silofit_common.results.model import ModelFile
 from silofit_common.results.other_models import VerticalModel
+from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.job import Job
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
@@ -23,7 +25,8 @@ class Setup:
     sites: int
     names: tuple[str, ...] = ()  # the roster, if it is known by name
     wait: float = 3600.0
-    start: ModelFile | None = None  # what --init stands for
+    start: ModelFile | None = None  # what --init, --propensity or --validate stands for
+    labels: Mapping[str, str] = field(default_factory=dict)  # the study's own
     score: VerticalModel | None = None  # score with this vertical model instead of fitting
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
@@ -56,7 +59,21 @@ class Session:
             "secure": reason is None,
             "secure_reason": reason,
             "guarded": self.checkpoint.guarded,
+            "refused": self.checkpoint.refused,
         }
+
+    @property
+    def earlier_model(self) -> ModelFile:
+        if self.setup.start is None:
+            raise InputError("This analysis rests on an earlier one, so it can run only in a study.")
+        return self.setup.start
+
+    def for_companion(self, analysis: Analysis) -> "Session":
+        """With the same sites and masks. It stores nothing, so a resumed run repeats it."""
+        store = Store(None, replace(self.job, analysis=analysis))
+        store.checkpoint.secure_reason = self.checkpoint.secure_reason
+        store.checkpoint.guarded = self.checkpoint.guarded
+        return Session(replace(self.setup, store=store, progress=Progress()), self.federation)
 
     def say(self, text: str) -> None:
         self.setup.progress.say(text)

@@ -31,7 +31,15 @@ RESULTS = (
     "effect-[0-9]*.svg",
     "forest-[0-9]*.svg",
     "by_site.csv",
+    "effects.csv",
+    "subgroups.csv",
+    "subgroups.svg",
+    "flow.svg",
 )
+OTHER_RESULTS = (
+    "description.json", "description.csv", "curves.json", "curves.csv", "curves.svg", "validation.json",
+    "validation.csv", "validation*.svg", "balance.csv", "balance.svg",
+)  # fmt: skip
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
 
@@ -118,11 +126,10 @@ class Store:
     def _set_old_model_aside(self, folder: Path) -> None:
         """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
         if not self._wrote and not self.checkpoint.finished:
-            for name in ("description.json", "description.csv", "curves.json", "curves.csv", "curves.svg"):
-                (folder / name).unlink(missing_ok=True)
+            _remove(folder, OTHER_RESULTS)
         if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
             (folder / "model.json").replace(folder / PREVIOUS_MODEL)
-            _remove_results(folder)
+            _remove(folder, RESULTS)
 
     def set_aside(self) -> None:
         """Make way at once, so that an interrupted study does not find an older one's result here."""
@@ -160,8 +167,8 @@ class Store:
         self.save()
 
 
-def _remove_results(folder: Path) -> None:
-    for path in (path for pattern in RESULTS for path in folder.glob(pattern) if path.is_file()):
+def _remove(folder: Path, patterns: tuple[str, ...]) -> None:
+    for path in (path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         path.unlink()
 
 

@@ -4,6 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Level, Number, Term
@@ -14,7 +15,6 @@ from silofit_common.spec.analyses import ModelSpec
 from silofit_common.statistics.imputation import as_sent
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.moments import pooled_moments
-from silofit_server.survey.shapes import is_binary
 from silofit_server.survey.survey import Survey
 
 FEWEST_SPARE_ROWS = 10

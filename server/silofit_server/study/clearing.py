@@ -106,7 +106,7 @@ class Clearing:
         count = len(federation.roster)
         catalogues: dict[Cleaning, Catalogue] = {}
         screened = []
-        for name, job in study.analyses.items():
+        for name, job in study.with_companions():
             analysis = job.analysis
             if (
                 analysis.joined or analysis.noise

@@ -1,7 +1,7 @@
 """A study's output folder. Named analyses each have a folder in it. A single job's files lie in the folder itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,11 @@ from silofit_common.files import FINISHED_FILES, read_text, refuse_finished_mode
 from silofit_common.migrations.formats import STUDY_FORMAT, versioned
 from silofit_common.migrations.jobs import as_it_began
 from silofit_common.names import listing
-from silofit_common.results.loading import load_result
+from silofit_common.results.loading import as_kind, load_result, parse_model
 from silofit_common.results.model import ModelFile
+from silofit_common.results.result import Result
 from silofit_common.spec.job import Job
+from silofit_common.spec.linking import source_of
 from silofit_common.spec.strategies import is_own
 from silofit_common.spec.study import UNNAMED, Study, check_name
 from silofit_server.federation.federation import AbsenceError, ChangedError
@@ -55,6 +57,17 @@ class Folder(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def source_model(self, job: Job, results: Mapping[str, Result]) -> ModelFile | None:
+        """The model that gives the job its propensity weights, or that it validates."""
+        name = source_of(job.options)
+        if name is None:
+            return None
+        if name in self.study.models:
+            return parse_model(self.study.models[name], name)
+        if name not in results:
+            raise InputError(f"It needs '{name}', which did not finish.")
+        return as_kind(ModelFile, results[name], f"'{name}' is no model.")
 
     def earlier_outcome(self) -> StudyOutcome:
         results = {name: load_result((self.path or Path()) / name) for name in self.study.analyses}
@@ -95,7 +108,8 @@ class JobFolder(Folder):
         return checkpoint.sites_told if sites_may_wait else checkpoint.finished
 
     def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
-        result = connected.analyse(UNNAMED, self._store, start_of(self._store.job))
+        start = self.source_model(self._store.job, {}) or start_of(self._store.job)
+        result = connected.analyse(UNNAMED, self._store, start, self.study.labels)
         return StudyOutcome(self.study, {UNNAMED: result}, stores={UNNAMED: self._store})
 
     def close(self) -> None:
@@ -223,9 +237,9 @@ class StudyFolder(Folder):
         for place, (name, job) in enumerate(self.study.analyses.items(), 1):
             connected.progress.say(f"Analysis {place} of {len(self.study.analyses)}: {name}")
             try:
-                start = start_of(job)
+                start = self.source_model(job, outcome.results) or start_of(job)
                 outcome.stores[name] = self.store(name)
-                outcome.results[name] = connected.analyse(name, outcome.stores[name], start)
+                outcome.results[name] = connected.analyse(name, outcome.stores[name], start, self.study.labels)
             except AbsenceError:
                 raise
             except ChangedError as error:

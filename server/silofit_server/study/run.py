@@ -14,6 +14,7 @@ from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.statistics.joined import MAX_PARTIES
 from silofit_common.statistics.survey import Finish
+from silofit_server.analyses.companions import add_companions
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.analyses.procedure import Output, Procedure
 from silofit_server.analyses.scoring import Scoring
@@ -109,6 +110,7 @@ def convene(session: Session) -> None:
         )
     if clearance:
         federation.roster = list(clearance.roster)
+        checkpoint.refused = sorted(set(checkpoint.invited) - set(clearance.roster) | set(checkpoint.refused))
         checkpoint.needs_every_site |= clearance.needs_every_site
         session.screened_digests.update(clearance.digests.get(setup.analysis or UNNAMED, {}))
         for note in clearance.notes:
@@ -124,7 +126,9 @@ def _fit(session: Session) -> Result:
     courier = session.federation.courier
     for note in store.repairs if store.resumed else session.job.notes:
         session.note(note)
-    result = with_restarts(session, procedure_for(session.job.analysis))
+    result: Result = with_restarts(session, procedure_for(session.job.analysis))
+    add_companions(session, result)
+    result.labels |= session.setup.labels
     result.notes = session.checkpoint.notes
     result.exchanges = courier.exchanges
     store.checkpoint.traffic = courier.traffic
@@ -170,6 +174,7 @@ def with_restarts(session: Session, procedure: Procedure[Output]) -> Output:
                 raise
             session.note(f"{error} The run goes on without {listing(error.sites)}.")
             federation.roster = remaining
+            session.checkpoint.refused += error.sites
 
 
 def _repeat_farewell(session: Session) -> Result:

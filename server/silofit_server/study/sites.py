@@ -1,5 +1,6 @@
 """Sites that stay connected while analyses follow each other: those of a study, or those that a notebook asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -47,7 +48,9 @@ class ConnectedSites:
             raise
         return self.clearance
 
-    def analyse(self, name: str, store: Store, start: ModelFile | None = None) -> Result:
+    def analyse(
+        self, name: str, store: Store, start: ModelFile | None = None, labels: Mapping[str, str] | None = None
+    ) -> Result:
         """After an analysis without a name, the sites leave."""
         setup = Setup(
             store=store,
@@ -55,6 +58,7 @@ class ConnectedSites:
             names=self.names,
             wait=self.wait,
             start=start,
+            labels=labels or {},
             progress=self.progress,
             stragglers=self.stragglers,
             watch=self.watch,

@@ -34,7 +34,7 @@ def with_outcome_levels(analysis: Fitting, selection: Selection, declared: Decla
         labels = _in_order(analysis, name, declared)
     else:
         labels = _event(analysis, name, declared)
-    return selection.but(derived=tuple((selection.trees | {name: tree.but(labels=labels)}).items()))
+    return selection.with_tree(name, tree.but(labels=labels))
 
 
 def _event(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:

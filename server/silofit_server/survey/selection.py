@@ -8,12 +8,15 @@ from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.formula.formula import Formula
-from silofit_common.formula.tree import Expr, applied
+from silofit_common.formula.propensity import as_it_is, unfitted_weights
+from silofit_common.formula.tree import Expr, applied, column_named
 from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.names import key, listing
 from silofit_common.spec.analyses import Analysis, Describe, Fitting
+from silofit_common.spec.meaning import tree_meaning
 from silofit_server.survey.columns import Catalogue, shared_columns
+from silofit_server.survey.shapes import features_of
 from silofit_server.survey.types import with_settled_types
 
 
@@ -25,7 +28,7 @@ def select_description(analysis: Describe, catalogue: Catalogue) -> Selection:
     selection = _rows(analysis, catalogue).but(
         features=names, categorical=categorical, by=by, missing="mean", describes=True
     )
-    return with_settled_types(analysis, catalogue, selection)
+    return with_settled_types(analysis, catalogue, _with_propensity_weights(analysis, catalogue, selection))
 
 
 def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcome: bool = True) -> Selection:
@@ -44,7 +47,7 @@ def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcom
     )
     selection = _with_row_weights(catalogue, _with_features(analysis, catalogue, selection, formula), model.row_weights)
     selection = _with_outcome(analysis, catalogue, selection) if with_outcome else selection
-    return with_settled_types(analysis, catalogue, selection)
+    return with_settled_types(analysis, catalogue, _with_propensity_weights(analysis, catalogue, selection))
 
 
 def _as_the_analysis_sees_it(analysis: Analysis, catalogue: Catalogue) -> Catalogue:
@@ -139,6 +142,24 @@ def _with_row_weights(catalogue: Catalogue, selection: Selection, tree: Expr | N
         return selection.but(row_weights=_number(catalogue, tree.text, "The weights"))
     derived = ROW_WEIGHTS, tree.respelled(catalogue.everywhere)
     return selection.but(row_weights=ROW_WEIGHTS, derived=(*selection.derived, derived))
+
+
+def _with_propensity_weights(analysis: Analysis, catalogue: Catalogue, selection: Selection) -> Selection:
+    """Without their fit, which comes when the analysis runs. The variables are in one order, however it is spelled."""
+    if analysis.propensity is None:
+        return selection
+    source = analysis.propensity.source
+    theirs = select_model(source, catalogue, stay_quiet)
+
+    def tree_of(name: str) -> Expr:
+        tree = theirs.trees.get(name) or column_named(name)
+        return applied("factor", tree) if name in theirs.categorical and tree.op == "column" else tree
+
+    trees = {each: tree_of(name) for each, name in features_of(source.model.formula, theirs).items()}
+    variables = sorted(set(trees.values()), key=lambda tree: tree_meaning(as_it_is(tree)))
+    terms = [[(trees[each], each.shape is not None) for each in term] for term in source.model.formula.terms]
+    weights = unfitted_weights(analysis.propensity.estimand, tree_of(str(theirs.target)), variables, terms)
+    return selection.with_tree(ROW_WEIGHTS, weights).but(row_weights=ROW_WEIGHTS)
 
 
 def _is_here(analysis: Analysis, catalogue: Catalogue, trees: Iterable[Expr]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from silofit_common.console import Say
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Curve, Number
@@ -112,8 +113,3 @@ def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, no
         average, low, high = ((each - centre) / size for each in (average, *ends))
         shapes.features[name] = FeatureRecord(mean=average, low=low, high=high)
     return selection.but(derived=tuple(trees.items())), shapes
-
-
-def is_binary(mean: float, sd: float) -> bool:
-    """Whether these are the moments of zeros and ones."""
-    return 0 < mean < 1 and math.isclose(sd * sd, mean * (1 - mean), rel_tol=1e-9)

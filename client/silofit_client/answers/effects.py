@@ -1,0 +1,81 @@
+"""Answers about an exposure, and the counts beside a model's levels."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows
+from silofit_client.rows.cells import RowCells
+from silofit_client.rows.matrix import fold
+from silofit_client.rows.selected import Rows
+from silofit_client.site import Site
+from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
+from silofit_common.likelihoods.links import LINKS
+from silofit_common.statistics.effects import ByTreatment, LevelCounts, Standardise
+
+
+def _slopes(request: Standardise, block: Block) -> Floats:
+    """How each row's weighted fitted mean changes with its linear predictor."""
+    return block.weigh(LINKS[request.link].slope(block.eta(request.coefficients)))
+
+
+def _standardise_footprint(site: Site, request: Standardise) -> Footprint:
+    def weights(level: str) -> Floats:
+        blocks = replace(site.design(request.plan), sampled=True).as_if(request.exposure, level)
+        return np.concatenate([_slopes(request, block) for block in blocks])
+
+    weightings = tuple(fit_weighting(partial(weights, level)) for level in request.levels)
+    return over_the_rows(site, request).but(weightings=weightings)
+
+
+@answers(Standardise, _standardise_footprint)
+def standardise(site: Site, request: Standardise) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        means = LINKS[request.link].to_mean(block.eta(request.coefficients))
+        return {"means": block.weigh(means).sum(), "gradients": _slopes(request, block) @ block.z}
+
+    design = site.design(request.plan)
+    by_level = [fold(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
+    return Answer({name: [each[name] for each in by_level] for name in ("means", "gradients")})
+
+
+@answers(LevelCounts, over_the_rows)
+def level_counts(site: Site, request: LevelCounts) -> Answer:
+    outcome = request.plan.selection.outcome
+    has_events = outcome is not None and outcome.has_events
+
+    def sums_of(rows: Rows) -> dict[str, Any]:
+        cells = RowCells(rows.columns, rows.train)
+        counted = np.ones(len(cells)), rows.target(rows.train) * has_events
+        places = {name: cells.places_among(name, levels) for name, levels in request.plan.levels.items()}
+        return {
+            "level_counts": [
+                [
+                    count
+                    for name, levels in request.plan.levels.items()
+                    for count in np.bincount(places[name], each, len(levels))[: len(levels)]
+                ]
+                for each in counted
+            ]
+        }
+
+    return Answer(fold(sums_of, site.rows(request.plan.selection).parts()))
+
+
+@answers(ByTreatment, over_the_rows)
+def by_treatment(site: Site, request: ByTreatment) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        groups = np.array([1 - block.y, block.y])
+        weights = block.weigh(np.ones(len(block)))
+        return {
+            "totals": groups @ block.z,
+            "squares": groups @ block.z**2,
+            "weighted_totals": groups * weights @ block.z,
+            "squared_weights": groups @ weights**2,
+        }
+
+    return Answer(fold(sums_of, site.design(request.plan).blocks()))

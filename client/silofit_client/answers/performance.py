@@ -1,0 +1,165 @@
+"""Answers about how well given coefficients predict the site's rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.counting import count_below
+from silofit_client.answers.footprint import (
+    Footprint,
+    OptionalPart,
+    at_a_fit,
+    each_row,
+    fit_weighting,
+    over_the_rows,
+    with_held_out_rows,
+)
+from silofit_client.answers.survival import ranked_pairs
+from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.site import Site
+from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
+from silofit_common.maths.grouping import members_of
+from silofit_common.maths.newton import Expansion
+from silofit_common.maths.ranking import auc_of, calibration_slope
+from silofit_common.statistics.performance import (
+    OwnFigures,
+    OwnPerformance,
+    Predicted,
+    Ranks,
+    RankTotals,
+    Recalibrate,
+    Scored,
+)
+from silofit_common.statistics.request import FaultError
+
+FEWEST_OF_AN_OUTCOME = 5  # for a site's own AUC and slope
+
+
+def _at_this_site(describe: Callable[[Site, Any], Footprint]) -> Callable[[Site, Scored], Footprint]:
+    """With other coefficients at each site, a total can show one site's part."""
+
+    def footprint(site: Site, request: Scored) -> Footprint:
+        found = describe(site, request.at(site.name))
+        if not request.own:
+            return found
+        return found.but(by_site="all", own_figures="the predictions for this site alone would show its own figures")
+
+    return footprint
+
+
+def _blocks(site: Site, request: Scored) -> Iterator[Block]:
+    return site.design(request.plan).blocks(as_built=True)
+
+
+def _training_and_held_out(site: Site, request: Ranks | RankTotals) -> list[Iterator[Block]]:
+    rows = site.rows(request.plan.selection)
+    return [_blocks(site, request), held_out_blocks(rows, request.plan, site.name, request.held_out)]
+
+
+@answers(Ranks, _at_this_site(with_held_out_rows))
+def ranks(site: Site, request: Ranks) -> Answer:
+    request = request.at(site.name)
+    counts = np.zeros((2, len(request.thresholds)))
+    for part, blocks in zip(counts, _training_and_held_out(site, request), strict=True):
+        part += count_below(map(request.scores, blocks), request.thresholds, site.min_count, keep_ties=True)
+        part *= part.max(initial=0) >= site.min_count
+    return Answer({"ranks": counts})
+
+
+@answers(RankTotals, _at_this_site(with_held_out_rows))
+def rank_totals(site: Site, request: RankTotals) -> Answer:
+    request = request.at(site.name)
+
+    def sums_of(functions: Floats, block: Block) -> dict[str, Any]:
+        bins = np.searchsorted(request.thresholds, request.scores(block), "right")
+        return {"totals": [np.bincount(bins, each, len(functions)) @ functions for each in (1 - block.y, block.y)]}
+
+    parts = zip(request.functions, _training_and_held_out(site, request), strict=True)
+    return Answer({"rank_totals": [fold(partial(sums_of, functions), blocks)["totals"] for functions, blocks in parts]})
+
+
+def _totals(site: Site, request: Predicted | OwnPerformance) -> Floats:
+    def of_times(block: Block) -> list[float]:
+        strata = members_of(block.at_risk.strata)
+        pairs = sum((ranked_pairs(block.take(rows), request.coefficients) for rows in strata), np.zeros(3))
+        return [len(block), block.y.sum(), *pairs]
+
+    def of_values(block: Block) -> list[float]:
+        predictions = request.loss.link.to_mean(block.eta(request.coefficients))
+        squares = (block.y - predictions) ** 2
+        # Of a number, the fourth powers would be little more than the largest error.
+        fourth_powers = squares @ squares if request.loss.outcome.is_yes_or_no else 0.0
+        centred = block.y - request.centre
+        return [len(block), block.y.sum(), predictions.sum(), squares.sum(), fourth_powers, float(centred @ centred)]
+
+    of_block = of_times if request.loss.outcome.is_timed else of_values
+    return np.asarray(np.sum([of_block(block) for block in _blocks(site, request)], axis=0))
+
+
+@answers(Predicted, _at_this_site(at_a_fit))
+def predicted(site: Site, request: Predicted) -> Answer:
+    return Answer({"totals": _totals(site, request.at(site.name))})
+
+
+def _on_the_score(request: Scored, block: Block) -> Block:
+    return replace(block, z=np.column_stack([np.ones(len(block)), request.scores(block)]), offset=None)
+
+
+def _line_at(site: Site, request: Scored, line: Floats) -> Expansion | None:
+    likelihood = request.recalibration
+    if likelihood is None:
+        raise FaultError("input", "this loss has no calibration slope")
+    sums = fold(lambda block: vars(likelihood.expand(_on_the_score(request, block), line)), _blocks(site, request))
+    return Expansion(sums["value"], sums["gradient"], sums["hessian"]) if np.isfinite(sums["value"]) else None
+
+
+def _line_footprint(site: Site, request: Recalibrate) -> Footprint:
+    likelihood = request.recalibration
+    if likelihood is None or not request.loss.is_a_likelihood:
+        return over_the_rows(site, request)
+
+    def weights(block: Block) -> Floats:
+        return likelihood.row_information(_on_the_score(request, block), np.array(request.line))
+
+    weighting = fit_weighting(partial(each_row, site, request.plan, weights))
+    return over_the_rows(site, request).but(weightings=(weighting,))
+
+
+@answers(Recalibrate, _at_this_site(_line_footprint))
+def recalibrate(site: Site, request: Recalibrate) -> Answer:
+    found = _line_at(site, request.at(site.name), np.array(request.line))
+    if found is None:
+        raise FaultError("diverged", "its predictions are not finite")
+    return Answer({"loss": found.value, "gradient": found.gradient, "hessian": found.hessian})
+
+
+def _own_footprint(site: Site, request: OwnPerformance) -> Footprint:
+    weights = Footprint(weightings=at_a_fit(site, request.at(site.name)).weightings)
+    return over_the_rows(site, request).but(optional=(OptionalPart(weights, {"withheld": True}),))
+
+
+@answers(OwnPerformance, _own_footprint)
+def own_performance(site: Site, request: OwnPerformance) -> Answer:
+    if request.withheld:
+        return Answer(clear=OwnFigures())
+    request = request.at(site.name)
+    loss = request.loss
+    totals = _totals(site, request)
+    rows, events = totals[:2]
+    fewest = min(events, rows - events) if loss.outcome.is_yes_or_no else events if loss.outcome.has_events else rows
+    if fewest < FEWEST_OF_AN_OUTCOME:
+        return Answer(clear=OwnFigures(totals=totals))
+    auc = _own_auc(site, request) if loss.outcome.is_yes_or_no else None
+    slope = calibration_slope(partial(_line_at, site, request), rows, loss.quadratic) if request.recalibration else None
+    return Answer(clear=OwnFigures(totals=totals, auc=auc, slope=slope))
+
+
+def _own_auc(site: Site, request: Scored) -> tuple[float, float]:
+    scores, y = np.hstack([(request.scores(block).round(12), block.y) for block in _blocks(site, request)])
+    bins = np.unique(scores, return_inverse=True)[1]
+    return auc_of(*(np.bincount(bins, each).astype(float) for each in (1 - y, y)))

@@ -1,0 +1,118 @@
+"""Requests about how well given coefficients predict the rows. A row's *score* is its linear predictor.
+
+For a yes/no outcome it is the log odds of the fitted probability, whatever the link.
+"""
+
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from silofit_common.arrays import Floats
+from silofit_common.design.block import Block
+from silofit_common.fields import Label
+from silofit_common.likelihoods.binomial import Logistic
+from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
+from silofit_common.likelihoods.links import LOG, LOGIT
+from silofit_common.limits import MAX_SITES
+from silofit_common.packet import Array, Packet
+from silofit_common.statistics.request import Says, Sum
+from silofit_common.statistics.training import LossRequest, Thresholds
+
+MOST_FUNCTIONS = 6
+TOTALS = 6  # of 1, the outcome, the prediction, the squared error, its square, and the outcome's square
+
+
+class Scored(LossRequest):
+    fold: None = None
+    # If each site is predicted by a fit without it, the coefficients of those fits. The sums then show single sites.
+    own: dict[Label, tuple[float, ...]] = Field(default={}, max_length=MAX_SITES)
+
+    def at(self, site: str) -> Self:
+        return self.but(coefficients=np.array(self.own[site]), own={}) if site in self.own else self
+
+    def scores(self, block: Block) -> Floats:
+        eta = block.eta(self.coefficients)
+        if not self.loss.outcome.is_yes_or_no or self.loss.link is LOGIT:
+            return eta
+        return np.asarray(LOGIT.to_eta(np.clip(self.loss.link.to_mean(eta), 1e-12, 1 - 1e-12)))
+
+    @property
+    def recalibration(self) -> Likelihood | None:
+        """The model of the outcome on its score, whose coefficient is the calibration slope. Not every loss has one."""
+        loss = self.loss
+        if loss.outcome.is_timed:
+            return Cox()
+        if loss.outcome.is_yes_or_no:
+            return SumOfLosses(loss=Logistic())
+        return SumOfLosses(loss=loss) if loss.quadratic or (loss.known_dispersion and loss.link is LOG) else None
+
+
+class Ranks(Scored):
+    """The first step to an AUC. It takes no notice of the outcome, so a site's events cannot be told from it."""
+
+    route = "evaluate.ranks"
+    thresholds: Thresholds
+    held_out: bool = True
+
+    def sums(self) -> dict[str, Sum]:
+        says = "counts of fitted probabilities below shared thresholds"
+        return {"ranks": Sum(says, (2, len(self.thresholds)))}  # training rows, and held-out ones
+
+
+class RankTotals(Scored):
+    """The second step. `functions` has a few values, such as the pooled rank, for each bin between the thresholds."""
+
+    route = "evaluate.rank_totals"
+    thresholds: Thresholds
+    functions: Array  # for the training rows and the held-out ones
+    held_out: bool = True
+
+    def sums(self) -> dict[str, Sum]:
+        says = "totals of the fitted probabilities' pooled ranks, for each outcome"
+        return {"rank_totals": Sum(says, (2, 2, self.functions.shape[-1]))}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        shape = self.functions.shape
+        if len(shape) != 3 or shape[:2] != (2, len(self.thresholds) + 1) or shape[2] > MOST_FUNCTIONS:
+            raise ValueError("the functions do not fit the thresholds")
+        return self
+
+
+class Predicted(Scored):
+    route = "evaluate.predicted"
+    centre: float = 0.0  # of the outcome, for its square
+
+    def sums(self) -> dict[str, Sum]:
+        if self.loss.outcome.is_timed:
+            return {"totals": Sum("counts of rows, of events, and of the pairs that are ranked rightly and not", (5,))}
+        return {"totals": Sum("totals of the outcome, of the predictions and of their squared errors", (TOTALS,))}
+
+
+class Recalibrate(Scored):
+    """One step of Newton's method for the calibration line."""
+
+    route = "evaluate.recalibrate"
+    line: tuple[float, float]  # its intercept and its slope
+
+    def sums(self) -> dict[str, Sum]:
+        says = "the value, gradient and curvature of a fit of the outcome to the predictions"
+        return {"loss": Sum(says), "gradient": Sum(says, (2,)), "hessian": Sum(says, (2, 2))}
+
+
+_OWN = Says("how well the model predicts this site's rows", summary=True)
+
+
+class OwnFigures(Packet):
+    totals: Annotated[Array | None, _OWN] = None
+    auc: Annotated[tuple[float, float] | None, _OWN] = None  # with its variance
+    slope: Annotated[tuple[float, float] | None, _OWN] = None  # likewise
+
+
+class OwnPerformance(Scored):
+    route = "evaluate.own_performance"
+    clear = OwnFigures
+    centre: float = 0.0
+    withheld: bool = False

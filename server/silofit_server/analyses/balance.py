@@ -1,0 +1,82 @@
+"""How the treated differ from the others in each variable of a propensity model, before and after its weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.console import Say, stay_quiet
+from silofit_common.design.outcome import is_binary
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
+from silofit_common.design.terms import Level, Number, Term
+from silofit_common.errors import InputError
+from silofit_common.results.effects import BalanceTable
+from silofit_common.spec.analyses import Balance
+from silofit_common.statistics.effects import ByTreatment
+from silofit_common.statistics.request import Request
+from silofit_server.analyses.procedure import Procedure
+from silofit_server.analyses.surveyed import declare, opening_requests
+from silofit_server.federation.federation import Stage
+from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.selection import select_model
+
+
+@dataclass(frozen=True)
+class CheckBalance(Procedure[BalanceTable]):
+    analysis: Balance
+
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        selection = select_model(self.analysis, catalogue, stay_quiet)
+        return selection.but(by=selection.target)
+
+    def asks(self, plan: Plan) -> list[Request]:
+        return [*opening_requests(self.analysis, plan), ByTreatment(plan=plan)]
+
+    def run(self, session: Session) -> BalanceTable:
+        """A difference is in the pooled sd of the two groups, which is that without weights both before and after."""
+        assert self.analysis.propensity
+        selection, _, _ = declare(session, self)
+        session.federation.stage = Stage("the balance")
+        plan = self._plan(session, selection)
+        total = session.federation.ask(ByTreatment(plan=plan))
+        rows, weights = total["totals"][:, :1], total["weighted_totals"][:, :1]
+        if rows.min() < 2:
+            raise InputError("These rows have no treated people, or no others, so there is nothing to weigh.")
+        means = total["totals"] / rows
+        variances = np.maximum(total["squares"] / rows - means**2, 0.0)
+        after = total["weighted_totals"] / weights
+        differences = {}
+        for place, term in enumerate(plan.terms, 1):
+            mean = float(total["totals"][:, place].sum() / rows.sum())
+            sd = max(total["squares"][:, place].sum() / rows.sum() - mean**2, 0.0) ** 0.5
+            is_share = is_binary(mean + plan.centre[place - 1], sd)
+            spread = np.sqrt(np.mean(variances[:, place] * (1.0 if is_share else rows[:, 0] / (rows[:, 0] - 1))))
+            if spread > 1e-9 * sd:
+                before_and_after = (float(each[1, place] - each[0, place]) / spread for each in (means, after))
+                differences[term.name] = tuple(before_and_after)
+        return BalanceTable(
+            treatment=session.earlier_model.target,
+            estimand=self.analysis.propensity.estimand,
+            rows=np.rint(rows[:, 0]).tolist(),
+            effective_rows=(weights[:, 0] ** 2 / total["squared_weights"]).tolist(),
+            differences=differences,
+        )
+
+    def _plan(self, session: Session, selection: Selection) -> Plan:
+        """Every level of a category has a line, but for the reference of one with two."""
+        model = session.earlier_model
+        if model.target in model.derived:
+            selection = selection.with_tree(str(selection.target), model.derived[model.target])
+        levels = {name: tuple(model.levels[name]) for name in selection.categorical if name in model.levels}
+        terms: list[Term] = []
+        for name in selection.features:
+            own = [
+                each for each in levels.get(name, ()) if len(levels[name]) > 2 or each != model.reference_levels[name]
+            ]
+            is_number = name not in selection.categorical
+            terms += [Number(column=name)] if is_number else [Level(column=name, level=each) for each in own]
+        known = {name: each.mean for records in (model.features, model.terms) for name, each in records.items()}
+        is_as_fitted = {name: selection.trees.get(name) == model.derived.get(name) for name in known}
+        centre = [known[term.name] if is_as_fitted.get(term.name) else 0.0 for term in terms]
+        return Plan.unscaled(selection, tuple(terms), levels).but(centre=np.array(centre))

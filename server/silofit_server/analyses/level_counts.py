@@ -1,0 +1,22 @@
+"""The rows and the events at each level of a model's categories, as a paper's table shows them."""
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.limits import SMALLEST_CELL
+from silofit_common.spec.analyses import ModelSpec
+
+
+def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict[str, tuple[int, int | None]]]:
+    """A category's events are left out if a level has only one or two, or all but one or two."""
+    outcome = plan.selection.outcome
+    has_events = outcome is not None and outcome.has_events and not model.formula.trials
+    found: dict[str, dict[str, tuple[int, int | None]]] = {}
+    pairs = iter(totals.T.tolist())
+    for column, levels in plan.levels.items():
+        own = {level: next(pairs) for level in levels}
+        cells = [each for rows, events in own.values() for each in (events, rows - events)]
+        is_shown = has_events and not any(0 < each < SMALLEST_CELL or each % 1 for each in cells)
+        found[column] = {
+            level: (round(rows), round(events) if is_shown else None) for level, (rows, events) in own.items()
+        }
+    return found

@@ -1,0 +1,97 @@
+"""A fitted model's performance on the sites' rows. Nothing is fitted but the calibration line."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from silofit_common.console import Say
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
+from silofit_common.errors import InputError
+from silofit_common.formula.tree import OF_LEVELS
+from silofit_common.names import find_level, key, level_key, listing
+from silofit_common.results.model import ModelFile
+from silofit_common.results.terms import term_of
+from silofit_common.results.validation import ValidationResult
+from silofit_common.spec.analyses import Validation
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import Declaration
+from silofit_server.analyses.performance import performance_of, performance_requests
+from silofit_server.analyses.procedure import Procedure
+from silofit_server.analyses.surveyed import declare, opening_requests
+from silofit_server.federation.federation import Stage
+from silofit_server.session.session import Session
+from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.levels import shared_levels
+from silofit_server.survey.outcomes import with_outcome_levels
+from silofit_server.survey.selection import select_model
+from silofit_server.survey.survey import site_record
+
+
+@dataclass(frozen=True)
+class Validate(Procedure[ValidationResult]):
+    analysis: Validation
+
+    def select(self, catalogue: Catalogue, note: Say) -> Selection:
+        return select_model(self.analysis, catalogue, note)
+
+    def outline(self, selection: Selection) -> Plan:
+        return super().outline(selection).but(sites=("each site",) if self.analysis.model.site_effects else ())
+
+    def asks(self, plan: Plan) -> list[Request]:
+        scored = {"plan": plan, "coefficients": np.zeros(plan.width), "loss": self.analysis.model.loss}
+        return [*opening_requests(self.analysis, plan), *performance_requests(scored)]
+
+    def run(self, session: Session) -> ValidationResult:
+        model = session.earlier_model
+        selection, declared, _ = declare(session, self)
+        self._check_levels(model, selection, declared)
+        session.federation.stage = Stage("the validation")
+        scored = self._scored(model, selection, [site for site, each in declared.items() if each.rows])
+        if model.site_intercepts and not self.analysis.model.site_effects:
+            session.note("The model has an intercept for each of its sites. These predictions use their mean.")
+        sites = {site: site_record(each) for site, each in declared.items()}
+        return ValidationResult(
+            target=model.target,
+            is_internal={site: each.rows for site, each in sites.items()}
+            == {site: each.rows for site, each in model.sites.items()},
+            performance=performance_of(session, scored, model.target_mean, session.federation.roster),
+            labels=model.labels | {name: label for each in declared.values() for name, label in each.labels.items()},
+            sites=sites,
+            **session.facts,
+        )
+
+    def _check_levels(self, model: ModelFile, selection: Selection, declared: dict[str, Declaration]) -> None:
+        """A level that the model does not know would be predicted as if it were the reference."""
+        known = {key(column): levels for column, levels in model.levels.items()}
+        read = {key(column) for record in model.terms.values() for column, _ in term_of(record).reads}
+        for column in selection.categorical:
+            if key(column) in read and key(column) not in known:
+                raise InputError(f"The model takes '{column}' as a number, and here it holds words.")
+            found = shared_levels(self.analysis, column, declared, ()) if key(column) in known else ()
+            if new := [level for level in found if not find_level(level, known[key(column)])]:
+                raise InputError(
+                    f"The model does not know the level {listing(new)} of '{column}'. Leave those rows out with where, "
+                    "or merge the level into another with recode."
+                )
+        outcome = model.derived.get(model.target)
+        if outcome and outcome.op in OF_LEVELS:
+            here = with_outcome_levels(self.analysis, selection, declared).trees.get(str(selection.target))
+            if here is None or list(map(level_key, here.labels)) != list(map(level_key, outcome.labels)):
+                raise InputError(f"'{model.target}' has other levels here than the model was fitted to. Use recode.")
+
+    def _scored(self, model: ModelFile, selection: Selection, sites: list[str]) -> dict[str, Any]:
+        """The model's own terms, in the data's units. Its columns are spelled as these sites spell them."""
+        spellings = {key(name): name for name in (*selection.features, *selection.trees)}
+        for name, tree in model.derived.items():  # with the constants of scale(), and the level that is the event
+            if key(name) in spellings:
+                selection = selection.with_tree(spellings[key(name)], tree)
+        terms = tuple(term_of(record).renamed(lambda name: spellings[key(name)]) for record in model.terms.values())
+        levels = {spellings[key(column)]: tuple(each) for column, each in model.levels.items()}
+        own = model.site_intercepts if self.analysis.model.site_effects and model.site_intercepts else {}
+        if own and (new := [site for site in sites if site not in own]):
+            raise InputError(f"The model has no intercept for {listing(new)}.")
+        plan = Plan.unscaled(selection, terms, levels).but(fill=model.term_means, sites=tuple(own))
+        coefficients = np.array([*(own.values() or [model.intercept]), *model.coefficients.values()])
+        return {"plan": plan, "coefficients": coefficients, "loss": model.loss}

@@ -1,0 +1,99 @@
+"""The AUC and the calibration curve of pooled rows, with no count of events by site or by score.
+
+The sites first count their scores below shared thresholds, whatever the outcome. That gives each score its pooled rank.
+They then total the ranks for each outcome, and the AUC is one half plus the difference between the two mean ranks. The
+totals of a few smooth functions of the rank give the chance of the event at each score. DeLong's variance and the
+calibration plot come from that curve.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.likelihoods.links import LOGIT
+from silofit_common.maths.newton import Expansion, Newton
+from silofit_common.maths.ranking import auc_of, mid_ranks
+from silofit_common.statistics.performance import MOST_FUNCTIONS, Ranks, RankTotals
+from silofit_server.federation.totals import Ask
+
+GRID = np.sinh(np.linspace(-3.3, 3.3, 800))  # log odds about the mean's: fine near it, and coarse far out
+BEYOND_ALL = 1e300
+PEOPLE_PER_FUNCTION = 3  # with the rarer outcome. More totals than that could be solved for their ranks
+RIDGE = 0.02  # holds the curve to the predictions where the totals say nothing
+
+
+@dataclass(frozen=True)
+class Ranking:
+    auc: float | None = None
+    variance: float | None = None
+    calibration: tuple[tuple[float, float, int], ...] = ()  # by tenth of the rows: predicted, observed, rows
+    held_out_auc: float | None = None
+
+
+def thresholds_about(mean: float) -> tuple[float, ...]:
+    return *(LOGIT.to_eta(min(max(mean, 1e-9), 1 - 1e-9)) + GRID).tolist(), BEYOND_ALL
+
+
+def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
+    """`counts` are those of each bin, for the training and the held-out rows. `fewest` have the rarer outcome."""
+    functions = np.array([_functions(ranks, each) for each in counts])
+    functions[1, :, 2:] = 0.0
+    width = int(np.clip(1 + fewest // PEOPLE_PER_FUNCTION, 2, MOST_FUNCTIONS))
+    return RankTotals(**dict(ranks), functions=functions[:, :, :width])
+
+
+def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
+    """`below` is the total of `ranks`."""
+    counts = np.pad(np.diff(below, prepend=0.0), ((0, 0), (0, 1)))
+    request = totals_request(ranks, counts, fewest)
+    training, held_out = ask(request)["rank_totals"]
+    auc = _auc(training) if counts[0].any() else None
+    held_out_auc = _auc(held_out) if counts[1].any() else None
+    if auc is None or request.functions.shape[-1] <= 2:
+        return Ranking(auc, held_out_auc=held_out_auc)
+    rows = counts[0] * training[:, 0].sum() / counts[0].sum()
+    scores = _bin_scores(ranks)
+    yes = rows * _chances(request.functions[0], scores, rows, training)
+    calibration = _by_tenth(rows, LOGIT.to_mean(scores), yes)
+    return Ranking(auc, auc_of(rows - yes, yes)[1], calibration, held_out_auc)
+
+
+def _bin_scores(ranks: Ranks) -> Floats:
+    edges = np.array(ranks.thresholds[:-1])
+    return np.concatenate([edges[:1], (edges[1:] + edges[:-1]) / 2, edges[-1:], edges[-1:]])
+
+
+def _functions(ranks: Ranks, counts: Floats) -> Floats:
+    """A constant, the rank from −1 to 1, the score, and Legendre's further polynomials of the rank."""
+    polynomials = np.polynomial.legendre.legvander(2 * mid_ranks(counts) - 1, MOST_FUNCTIONS - 2)
+    return np.insert(polynomials, 2, _bin_scores(ranks), axis=1)
+
+
+def _auc(totals: Floats) -> float | None:
+    (no, ranks_of_no), (yes, ranks_of_yes) = totals[:, :2].tolist()
+    return min(max(0.5 + (ranks_of_yes / yes - ranks_of_no / no) / 2, 0.0), 1.0) if no and yes else None
+
+
+def _chances(functions: Floats, scores: Floats, rows: Floats, totals: Floats) -> Floats:
+    """A logistic regression on the functions. The totals for the events are all that it needs of the outcome."""
+    no, yes = totals
+    of_events = yes + yes[0] / (no[0] + yes[0]) * (rows @ functions - no - yes)  # the counts by bin are only rough
+
+    def expand(point: Floats) -> Expansion:
+        eta = scores + functions @ point
+        value = rows @ np.logaddexp(0.0, eta) - of_events @ point + RIDGE * point @ point / 2
+        gradient = rows * LOGIT.to_mean(eta) @ functions - of_events + RIDGE * point
+        return Expansion(
+            value, gradient, functions.T * (rows * LOGIT.slope(eta)) @ functions + RIDGE * np.eye(len(point))
+        )
+
+    start = np.zeros(functions.shape[1])
+    found = Newton(expand=expand, log_likelihood=True).minimise(start)
+    return np.asarray(LOGIT.to_mean(scores + functions @ (found.point if found else start)))
+
+
+def _by_tenth(rows: Floats, predicted: Floats, events: Floats) -> tuple[tuple[float, float, int], ...]:
+    tenth = np.minimum(10 * mid_ranks(rows), 9).astype(int)
+    totals = zip(*(np.bincount(tenth, each).tolist() for each in (rows * predicted, events, rows)), strict=True)
+    return tuple((expected / count, observed / count, round(count)) for expected, observed, count in totals if count)

@@ -1,0 +1,135 @@
+"""An exposure's standardised effect, its effect in subgroups, and the balance that propensity weights give."""
+
+from typing import Any
+
+from silofit_common.design.outcome import is_binary
+from silofit_common.design.selection import OFFSET
+from silofit_common.figures import number, p_value
+from silofit_common.names import spell
+from silofit_common.results.effects import RATIO, BalanceTable, Effects, as_ratio
+from silofit_common.results.estimates import Coefficient
+from silofit_common.results.model import ModelFile
+from silofit_common.results.result import Result
+from silofit_server.report.exhibit import Exhibit
+from silofit_server.report.forest import ROW, ForestRow, forest_of
+from silofit_server.report.model_tables import estimate_heading, estimate_text, outcome_in_words
+from silofit_server.report.paper import INDENT, PaperTable, capitalised, label_of, who_is_in, with_interval
+from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
+
+ESTIMATE_HEADINGS = ["estimate", "std.error", "conf.low", "conf.high"]
+POPULATIONS = {
+    "ate": "everybody (ATE)",
+    "att": "the treated (ATT)",
+    "overlap": "those who could have had either treatment (overlap weights)",
+}
+
+
+def _figures(line: Coefficient | None) -> list[float | None]:
+    return [line.estimate, line.error, line.low, line.high] if line else [None] * 4
+
+
+def standardised_quantity(model: ModelFile) -> str:
+    outcome = model.loss.outcome
+    is_zero_or_one = is_binary(model.target_mean, model.target_sd) and OFFSET not in model.derived
+    return "risk" if outcome.is_yes_or_no or outcome.is_timed or is_zero_or_one else "mean"
+
+
+def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit:
+    quantity = standardised_quantity(model)
+    unit, of_a_level, of_a_difference = (100, ", %", ", percentage points") if quantity == "risk" else (1, "", "")
+    exposure = label_of(model, effects.exposure)
+    reference = next(iter(effects.means))
+    levels = effects.of_levels()
+    lines = [
+        [f"{capitalised(quantity)} if {exposure} = {each.term}{of_a_level}", with_interval(each, unit=unit), ""]
+        for each in levels
+    ]
+    contrasts = effects.contrasts()
+    for (kind, level), line in contrasts.items():
+        text = with_interval(line, is_ratio=True) if kind == RATIO else with_interval(line, unit=unit)
+        label = f"{capitalised(quantity)} {kind}, {level} against {reference}{of_a_difference * (kind != RATIO)}"
+        lines.append([label, text, p_value(line.p)])
+    when = f" by time {spell(effects.at)}" if effects.at else ""
+    footnote = (
+        f"{who_is_in(model)} Each {quantity} is of {outcome_in_words(model)}{when}. It is the model's prediction with "
+        f"everybody given that level of {exposure}, averaged over the pooled rows."
+    )
+    sheet: list[list[Any]] = [[line.term, *_figures(line)] for line in (*levels, *contrasts.values())]
+    table = PaperTable(caption, ["", "Estimate (95% CI)", "p"], lines, footnote)
+    return Exhibit(table, sheets={"effects.csv": [["contrast", *ESTIMATE_HEADINGS], *sheet]})
+
+
+def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
+    """subgroups.csv has the estimates on the scale of the coefficients, and the ratios beside them."""
+    exposures = list(dict.fromkeys(each.exposure for group in model.subgroups for each in group.effects))
+    lines, drawn, sheet = [], [], []
+    for group in model.subgroups:
+        label = label_of(model, group.variable)
+        p = group.interaction.p if group.interaction else None
+        lines.append([label, "", "", "", p_value(p)])
+        drawn.append(ForestRow(label, "" if p is None else f"interaction p {'= ' * (p >= 0.001)}{p_value(p)}"))
+        for each in group.effects:
+            name = INDENT + each.level + (f", {each.exposure}" if len(exposures) > 1 else "")
+            text = estimate_text(model, each.line)
+            lines.append([name, number(each.rows, 9), number(each.events, 9), text, ""])
+            drawn.append(ForestRow(name, text, each.line))
+            ratio = each.line and as_ratio(each.line)
+            ratios = [ratio.estimate, ratio.low, ratio.high] if ratio else [None] * 3
+            counts = [group.variable, each.level, each.exposure, each.rows, each.events]
+            sheet.append([*counts, *_figures(each.line), each.line and each.line.p, p, *ratios * bool(model.ratio)])
+    overall = [line for line in model.coefficient_lines() if line.term in exposures]
+    if len(overall) == 1 == len(model.terms_of(model.terms[overall[0].term].column)):
+        drawn.append(ForestRow("All", estimate_text(model, overall[0]), overall[0], is_total=True))
+    column, _, level = exposures[0].partition("=") if exposures[0] not in model.derived else (exposures[0], "", "")
+    exposure = label_of(model, column) + (f" = {level}" if level and len(exposures) == 1 else "")
+    against = f" against {model.reference_levels[column]}" if column in model.reference_levels else ""
+    footnote = (
+        f"{who_is_in(model)} Each estimate is for {exposure}{against}, from the model with its interaction with that "
+        "variable added."
+    )
+    headings = ["variable", "level", "term", "n", "events", *ESTIMATE_HEADINGS, "p.value", "p.interaction"]
+    headings += ["ratio", "ratio.low", "ratio.high"] * bool(model.ratio)
+    table = PaperTable(caption, ["", "N", "Events", estimate_heading(model), "p for interaction"], lines, footnote)
+    figure = forest_of(f"{exposure}{against}, by subgroup", drawn, model.ratio or "coefficient", 0.0, bool(model.ratio))
+    return Exhibit(table.without_empty_columns(), {"subgroups.svg": figure}, {"subgroups.csv": [headings, *sheet]})
+
+
+def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhibit:
+    def term_label(term: str) -> str:
+        column, _, level = term.rpartition("=")
+        is_level = column and not term.endswith(")")
+        return f"{label_of(result, column)} = {level}" if is_level else label_of(result, term)
+
+    differences = {term_label(term): pair for term, pair in balance.differences.items()}
+    lines = [[label, *(f"{each:z.3f}" for each in pair)] for label, pair in differences.items()]
+    for group, rows, effective in zip(("untreated", "treated"), balance.rows, balance.effective_rows, strict=True):
+        lines.append([f"Effective sample size, {group}", f"{rows:,}", f"{effective:,.1f}"])
+    footnote = (
+        f"{who_is_in(result)} The treatment is {label_of(result, balance.treatment)}, and the weights are for the "
+        f"effect in {POPULATIONS[balance.estimand]}. A standardised difference is the treated's mean less the "
+        "others', over the two groups' pooled SD before weighting."
+    )
+    table = PaperTable(caption, ["Standardised difference", "Before weighting", "After weighting"], lines, footnote)
+    sheet: list[list[Any]] = [["term", "smd_before", "smd_after"]]
+    sheet += [[term, *pair] for term, pair in balance.differences.items()]
+    return Exhibit(table, {"balance.svg": _love_plot(differences)} if differences else {}, {"balance.csv": sheet})
+
+
+def _love_plot(differences: dict[str, tuple[float, float]]) -> str:
+    figure = Figure(
+        "Balance",
+        (0.0, span([0.12, *(abs(each) for pair in differences.values() for each in pair)])[1]),
+        (-0.7, len(differences) - 0.3),
+        height=ROW * len(differences) + 86,
+        left=min(CHARACTER * max(map(len, differences)) + 14, 220),
+    )
+    figure.across("absolute standardised difference")
+    figure.line([(0.1, figure.y[0]), (0.1, figure.y[1])], COLOURS[-1], 1, dashed=True)
+    figure.text(WIDTH - 130, 16, "● before weighting", "end", f'fill="{COLOURS[1]}"')
+    figure.text(WIDTH - 16, 16, "● after weighting", "end", f'fill="{COLOURS[0]}"')
+    by_size = sorted(differences.items(), key=lambda item: abs(item[1][0]))
+    for y, (label, (before, after)) in enumerate(by_size):
+        figure.text(4, figure.at(0, y)[1] + 4, shortened(label, 32), "start")
+        figure.dot(abs(before), y, COLOURS[1], 4.5)
+        figure.dot(abs(after), y, COLOURS[0])
+    return str(figure)

@@ -1,0 +1,86 @@
+"""The flow diagram: from the rows that the sites read to those that were analysed."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from silofit_common.names import counted, joined_by_and
+from silofit_common.results.flow import HIDDEN, flow_table
+from silofit_common.results.model import ModelFile
+from silofit_server.report.paper import label_of, sites_in, who_is_not_in
+from silofit_server.report.svg import CHARACTER, COLOURS, Figure
+
+LINE, GAP = 16, 18  # pixels
+TRUNK, BRANCH = (4, 330), (210, 346)  # the left edge and the width of their boxes
+
+
+class Flow(NamedTuple):
+    """The lines of its three boxes."""
+
+    read: tuple[str, ...]
+    left_out: tuple[str, ...]
+    analysed: tuple[str, ...]
+
+
+def _flow_of(model: ModelFile) -> Flow:
+    headings, lines = flow_table(model)
+    totals = dict(zip(headings[1:], lines[-1][1:], strict=True))
+    names = {
+        "excluded": f"Outside {model.options.where}",
+        "dropped": "Incomplete",
+        "held out": "Held out for testing",
+    }
+    left_out = [f"{name}: {totals[step]}" for step, name in names.items() if totals.get(step, "0") != "0"]
+    place = len(left_out) - ("held out" in totals)
+    for step, count in totals.items():
+        cause, _, column = step.partition(" ")
+        if cause in ("missing", "undefined"):
+            left_out.insert(place, f"  {cause} {label_of(model, column)}: {count}")
+            place += 1
+    read = totals["read"] if totals["read"] != HIDDEN else "not shown"
+    sites = ", ".join(f"{site} {model.sites[site].rows:,}" for site in sites_in(model))
+    return Flow(
+        (f"Rows at {counted(len(model.sites), 'site')}: {read}", *filter(None, [who_is_not_in(model).strip()])),
+        ("Left out", *left_out) if left_out else (),
+        (f"Analysed: {model.rows:,}", sites),
+    )
+
+
+def flow_diagram(models: Mapping[str, ModelFile]) -> str | None:
+    """Models that have the same flow share a diagram. Under noise, or with parties that were joined, there is none."""
+    alike: dict[Flow, list[str]] = {}
+    for name, model in models.items():
+        if not (model.privacy or model.joined):
+            alike.setdefault(_flow_of(model), []).append(name)
+    if not alike:
+        return None
+    figure = Figure("Flow of the rows", (0, 1), (0, 1))
+    top = 30
+    for flow, names in alike.items():
+        title = (f"In {joined_by_and(names)}",) if len(alike) > 1 else ()
+        fork = _box(figure, top, TRUNK, flow.read)
+        top = _box(figure, fork + GAP, BRANCH, flow.left_out) + GAP if flow.left_out else fork + 2 * GAP
+        _arrow(figure, f"M100 {fork}V{top}m-4 -7l4 7l4 -7")
+        if flow.left_out:
+            _arrow(figure, f"M100 {(fork + top) // 2}H{BRANCH[0]}m-7 -4l7 4l-7 4")
+        top = _box(figure, top, TRUNK, (*flow.analysed, *title)) + 2 * GAP
+    figure.height = top - GAP
+    return str(figure)
+
+
+def _box(figure: Figure, top: int, place: tuple[int, int], texts: tuple[str, ...]) -> int:
+    """Returns its lower edge."""
+    left, width = place
+    lines = [line for text in texts for line in textwrap.wrap(text, int(width / CHARACTER))]
+    height = LINE * len(lines) + 12
+    figure.parts.append(
+        f'<rect x="{left}" y="{top}" width="{width}" height="{height}" fill="none" stroke="{COLOURS[-1]}"/>'
+    )
+    for number, line in enumerate(lines):
+        style = "" if number else 'font-weight="bold"'
+        figure.text(left + 8 + 12 * line.startswith(" "), top + 18 + LINE * number, line.strip(), "start", style)
+    return top + height
+
+
+def _arrow(figure: Figure, path: str) -> None:
+    figure.parts.append(f'<path d="{path}" fill="none" stroke="{COLOURS[-1]}"/>')
