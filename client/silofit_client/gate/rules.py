@@ -117,6 +117,8 @@ class Rules:
 
     def shows_own_figures(self, request: Request, footprint: Footprint) -> bool:
         """Whether the answer may hold figures for this site alone. It then also sets what those suppress."""
+        if not request.asks_for_own_figures:
+            return False
         use = _own_figures(request, footprint)
         if use is None or not self.policy.share_summaries or not self.policy.guards:
             return self.policy.share_summaries
@@ -267,7 +269,8 @@ class Rules:
 
 
 def _own_figures(request: Request, footprint: Footprint) -> Use | None:
-    if footprint.summed and any(says.summary for says in clear_fields(request.clear).values()):
+    has_fields = any(says.summary for says in clear_fields(request.clear).values())
+    if footprint.summed and has_fields and request.asks_for_own_figures:
         return Use.of(footprint.summed.selection).but(by_site=footprint.shows)
     return None
 

@@ -47,7 +47,8 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     if rows_differ:
         return (
             "leverage: the rows of these analyses differ by so few people that comparing them would show one. Set "
-            "same_rows = true, and use one filter for the whole study"
+            "same_rows = true, and use one filter for the whole study. If one model imputes a column, let no other "
+            "drop the rows that lack it"
         )
     if all(slot.is_gap for slot in involved):
         return (

@@ -48,6 +48,7 @@ class Analysis:
 
     title: ClassVar[str]
     joined: ClassVar[bool] = False  # the parties hold different columns, and are joined by id
+    is_companion: bool = False  # it only serves another analysis, and needs no figures of single sites
 
     cleaning: Cleaning
     categorical: tuple[str, ...]

@@ -55,6 +55,7 @@ def _with_interaction(analysis: ExactRegression, subgroup: Variable) -> ExactReg
     return replace(
         analysis,
         model=replace(analysis.model, formula=formula),
+        is_companion=True,
         subgroups=(),
         standardises=False,
         by_site=False,

@@ -177,6 +177,10 @@ class Options(BaseModel):
     )
     source: str | None = _option(None, "NAME", "In a transfer, the site that has the labels.")
 
+    @property
+    def asks_by_site(self) -> bool:
+        return bool(self.by_site or self.leave_site_out or self.validate) or (self.by or "").lower() == "site"
+
     def in_words(self) -> dict[str, str]:
         """The options that are not at their defaults, for the sites. A path on the server is not their business."""
         given = self.model_dump(mode="json", exclude_defaults=True, include=set(WRITTEN))

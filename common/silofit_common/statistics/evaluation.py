@@ -53,6 +53,11 @@ class Evaluate(LossRequest):
     held_out: bool = True  # if false, the totals over the held-out rows are zero
     pooled: Pooled | None = None
     also: tuple[SentRequest, ...] = Field(default=(), max_length=8)  # further sums over the same plan
+    by_site: bool = True
+
+    @property
+    def asks_for_own_figures(self) -> bool:
+        return self.by_site
 
     @property
     def parts(self) -> tuple[Request, ...]:

@@ -3,7 +3,8 @@
 For a yes/no outcome it is the log odds of the fitted probability, whatever the link.
 """
 
-from typing import Annotated, Self
+from collections import ChainMap
+from typing import Annotated, Any, Self, cast
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,12 +12,15 @@ from pydantic import Field, model_validator
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
 from silofit_common.fields import Label
+from silofit_common.likelihoods import LOSSES
 from silofit_common.likelihoods.binomial import Logistic
-from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.cox import Cox, CoxHazard
+from silofit_common.likelihoods.flexible import FlexibleHazard
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
 from silofit_common.likelihoods.links import LOG, LOGIT
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.limits import MAX_SITES
-from silofit_common.packet import Array, Packet
+from silofit_common.packet import Array, Packet, sent_by_kind
 from silofit_common.statistics.request import Says, Sum
 from silofit_common.statistics.training import LossRequest, Thresholds
 
@@ -24,7 +28,11 @@ MOST_FUNCTIONS = 6
 TOTALS = 6  # of 1, the outcome, the prediction, the squared error, its square, and the outcome's square
 
 
+_HAZARDS = {each.kind: each for each in (CoxHazard, FlexibleHazard)}  # no fit sends these, but they give a score
+
+
 class Scored(LossRequest):
+    loss: Annotated[Loss, *sent_by_kind(Loss, ChainMap(_HAZARDS, cast(Any, LOSSES)), "loss")]
     fold: None = None
     # If each site is predicted by a fit without it, the coefficients of those fits. The sums then show single sites.
     own: dict[Label, tuple[float, ...]] = Field(default={}, max_length=MAX_SITES)

@@ -68,6 +68,11 @@ class Request(Packet):
         return False
 
     @property
+    def asks_for_own_figures(self) -> bool:
+        """Whether its answer is to hold figures for the site alone, if it has fields for any."""
+        return True
+
+    @property
     def parts(self) -> tuple["Request", ...]:
         """This request, and any others that are answered in the same exchange."""
         return (self,)

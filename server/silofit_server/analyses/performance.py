@@ -49,8 +49,8 @@ def performance_of(session: Session, scored: dict[str, Any], centre: float, site
             performance.kept_back.append(site)
     if performance.kept_back:
         session.note(
-            f"There are no figures of its own for {listing(map(repr, performance.kept_back))}: it keeps them back, by "
-            "its policy or so that a few people stay hidden, or no fit without it could be had."
+            f"There are no figures for {listing(map(repr, performance.kept_back))} alone. A site keeps them back by "
+            f"its policy, or so that a few people stay hidden{', and they need a fit without it' * ('own' in scored)}."
         )
     return performance
 

@@ -81,7 +81,7 @@ class Regression(Surveyed[Kind, ModelFile]):
     def _evaluation(self, fit: Fit, mean: float, edges: tuple[float, ...]) -> Evaluate:
         deviance = DevianceTotals(**fit.at_loss, mean=mean) if fit.loss.family else None
         also = (*filter(None, [deviance, self._ranks(fit, mean)]), *self.closing_requests(fit))
-        return Evaluate(**fit.at_loss, edges=edges, also=also)
+        return Evaluate(**fit.at_loss, edges=edges, also=also, by_site=not self.analysis.is_companion)
 
     def _add_ranking(self, session: Session, survey: Survey, fit: Fit, glm: GlmRecord, total: Total) -> None:
         ranks = self._ranks(fit, survey.outcome_mean)

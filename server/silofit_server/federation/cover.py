@@ -40,6 +40,7 @@ class Verdict:
     reasons: dict[str, tuple[Reason, ...]]  # of each site that refuses
     digests: dict[str, dict[str, str]]  # for each site, the fingerprint of each analysis's rows
     relies_on_all: bool  # so no sum may go on without a site
+    why_kept_back: tuple[Reason, ...] = ()  # what figures of single sites would have shown
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Asking:
 
 def screened(sites: Asking, request: Screen) -> Verdict:
     """If some sites' own figures would show another site's people, further sites keep theirs back."""
+    why_kept_back: dict[Reason, None] = {}
     while True:
         findings: dict[str, Findings] = sites.ask(request).clear
         reasons = _reasons(findings)
@@ -62,7 +64,9 @@ def screened(sites: Asking, request: Screen) -> Verdict:
         showing = [site for site, each in findings.items() if each.shows_own]
         if reasons or not pooled or not showing:
             merged = {site: (*reasons.get(site, ()), *pooled.get(site, ())) for site in sorted({*reasons, *pooled})}
-            return Verdict(merged, {site: each.digests for site, each in findings.items()}, bool(relying))
+            digests = {site: each.digests for site, each in findings.items()}
+            return Verdict(merged, digests, bool(relying), tuple(why_kept_back))
+        why_kept_back |= dict.fromkeys(reason for each in pooled.values() for reason in each)
         request = request.but(keep_back=tuple(sites.roster if request.keep_back or len(showing) < 3 else showing[-2:]))
 
 

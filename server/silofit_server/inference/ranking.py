@@ -40,7 +40,7 @@ def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
     functions = np.array([_functions(ranks, each) for each in counts])
     functions[1, :, 2:] = 0.0
     width = int(np.clip(1 + fewest // PEOPLE_PER_FUNCTION, 2, MOST_FUNCTIONS))
-    return RankTotals(**dict(ranks), functions=functions[:, :, :width])
+    return RankTotals(**{name: getattr(ranks, name) for name in Ranks.model_fields}, functions=functions[:, :, :width])
 
 
 def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:

@@ -13,7 +13,7 @@ from silofit_common.results.result import Result
 from silofit_server.report.exhibit import Exhibit
 from silofit_server.report.forest import ROW, ForestRow, forest_of
 from silofit_server.report.model_tables import estimate_heading, estimate_text, outcome_in_words
-from silofit_server.report.paper import INDENT, PaperTable, capitalised, label_of, who_is_in, with_interval
+from silofit_server.report.paper import INDENT, PaperTable, capitalised, fixed, label_of, who_is_in, with_interval
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
 
 ESTIMATE_HEADINGS = ["estimate", "std.error", "conf.low", "conf.high"]
@@ -40,18 +40,23 @@ def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit
     exposure = label_of(model, effects.exposure)
     reference = next(iter(effects.means))
     levels = effects.of_levels()
-    lines = [
-        [f"{capitalised(quantity)} if {exposure} = {each.term}{of_a_level}", with_interval(each, unit=unit), ""]
-        for each in levels
-    ]
     contrasts = effects.contrasts()
+    widest = max((each.high or 0) - (each.low or 0) for each in levels) * unit
+
+    def shown(line: Coefficient) -> str:
+        return "{} ({} to {})".format(
+            *fixed([unit * (each or 0) for each in (line.estimate, line.low, line.high)], widest, 3)
+        )
+
+    lines = [[f"{capitalised(quantity)} if {exposure} = {each.term}{of_a_level}", shown(each), ""] for each in levels]
     for (kind, level), line in contrasts.items():
-        text = with_interval(line, is_ratio=True) if kind == RATIO else with_interval(line, unit=unit)
+        text = with_interval(line, is_ratio=True) if kind == RATIO else shown(line)
         label = f"{capitalised(quantity)} {kind}, {level} against {reference}{of_a_difference * (kind != RATIO)}"
         lines.append([label, text, p_value(line.p)])
     when = f" by time {spell(effects.at)}" if effects.at else ""
+    outcome = outcome_in_words(model).removeprefix("time to ")
     footnote = (
-        f"{who_is_in(model)} Each {quantity} is of {outcome_in_words(model)}{when}. It is the model's prediction with "
+        f"{who_is_in(model)} Each {quantity} is of {outcome}{when}. It is the model's prediction with "
         f"everybody given that level of {exposure}, averaged over the pooled rows."
     )
     sheet: list[list[Any]] = [[line.term, *_figures(line)] for line in (*levels, *contrasts.values())]
@@ -105,7 +110,7 @@ def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhi
     for group, rows, effective in zip(("untreated", "treated"), balance.rows, balance.effective_rows, strict=True):
         lines.append([f"Effective sample size, {group}", f"{rows:,}", f"{effective:,.1f}"])
     footnote = (
-        f"{who_is_in(result)} The treatment is {label_of(result, balance.treatment)}, and the weights are for the "
+        f"{who_is_in(result)} The weights are from the model of {label_of(result, balance.treatment)}, for the "
         f"effect in {POPULATIONS[balance.estimand]}. A standardised difference is the treated's mean less the "
         "others', over the two groups' pooled SD before weighting."
     )

@@ -119,6 +119,8 @@ def model_table(caption: str, model: ModelFile) -> PaperTable:
 def outcome_in_words(model: ModelFile) -> str:
     outcome = model.derived.get(model.target)
     label = label_of(model, model.target)
+    if outcome and model.loss.outcome.is_timed and label == model.target:
+        return f"time to {label_of(model, outcome.columns[0])}"
     return f"{label} = {outcome.labels[0]}" if outcome and outcome.op == "event" and outcome.labels else label
 
 

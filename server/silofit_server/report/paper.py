@@ -66,14 +66,14 @@ def fixed(values: Sequence[float], size: float, digits: int = 2) -> list[str]:
     return _with_decimals(values, _decimals(size, digits))
 
 
-def with_interval(line: Coefficient | None, is_ratio: bool = False, unit: float = 1.0) -> str:
+def with_interval(line: Coefficient | None, is_ratio: bool = False) -> str:
     """The digits follow the interval's width. A ratio has two decimals or more, since it is compared with 1."""
     if line is None:
         return NOT_ESTIMABLE
-    estimate = line.estimate * unit
+    estimate = line.estimate
     if line.low is None or line.high is None:
         return fixed([estimate], abs(estimate), 3)[0]
-    low, high = line.low * unit, line.high * unit
+    low, high = line.low, line.high
     decimals = _decimals(high - low, 2 if is_ratio else 3)
     if is_ratio:
         decimals = max(decimals, _decimals(max(estimate, 1.0), 3), _decimals(max(low, estimate / 100), 1))

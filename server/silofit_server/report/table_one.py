@@ -30,7 +30,7 @@ def description_table(caption: str, description: Description) -> PaperTable:
         label = label_of(description, name)
         if (ALL, name, "", "mean") in values:
             add(f"{label}, mean (SD)", name, "", ["mean", "sd"], "{} ({})", smd=True)
-            if (ALL, name, "", "median") in values:
+            if not description.balance:
                 add("  median [Q1, Q3]", name, "", ["median", "q1", "q3"], "{} [{}, {}]")
         else:
             add(f"{label}, n (%)", name, "", [], "", smd=True)

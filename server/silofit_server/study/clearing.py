@@ -56,6 +56,9 @@ class Clearing:
             if not reasons:
                 break
             notes += self._go_on_without(federation, reasons, may_skip)
+        if verdict.why_kept_back and any(job.options.asks_by_site for job in study.analyses.values()):
+            cause = verdict.why_kept_back[0].text
+            notes += (f"Some sites keep their own figures back. With those, the study would be refused by {cause}.",)
         digests = {
             name: {site: own[name] for site, own in verdict.digests.items() if name in own} for name in study.analyses
         }
