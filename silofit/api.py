@@ -54,7 +54,8 @@ def fit(
         )
     sources = site_sources(data, study, site_column, ReadOptions.of(read))
     how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
-    return as_users_meet(launch(sources, study.only_job, how))
+    [result] = launch_study(sources, study, how).results.values()
+    return as_users_meet(result)
 
 
 def _study_of(config: Path | str | None, site_column: str | None, **options: Any) -> Study:

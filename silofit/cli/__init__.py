@@ -13,6 +13,7 @@ from silofit.cli import (
     approve,
     audit,
     budget,
+    calibrate,
     check,
     client,
     compare,
@@ -42,7 +43,8 @@ def cli() -> None:
 for _command in (
     demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
     client.client, approve.approve, audit.audit, budget.budget,
-    predict.predict, validate.validate, adapt.adapt, partition.partition, compare.compare,
+    predict.predict, validate.validate, calibrate.calibrate,
+    adapt.adapt, partition.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

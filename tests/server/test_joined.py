@@ -206,6 +206,39 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
         run(unwilling.grid, scoring_setup(model.file, None, (), 1, unwilling.heard))
 
 
+def test_one_applicant_is_scored_under_the_default_guards(parties, tmp_path):
+    parties, _ = parties
+    model = silofit.fit(parties, "y", **VERTICAL)
+    parties["bank"] = parties["bank"][
+        parties["bank"].id.isin(parties["shop"].id) & parties["bank"].id.isin(parties["telco"].id)
+    ][:1].drop(columns="y")
+    wiring = Wiring(parties, Policy(allow_scoring=True))
+    wiring.sites["bank"].predictions = tmp_path / "one.csv"
+    run(wiring.grid, scoring_setup(model.file, None, (), 1, wiring.heard))
+    [score] = pd.read_csv(tmp_path / "one.csv").prediction
+    assert score == pytest.approx(model.predict(list(parties.values()))[0], abs=1e-8)
+
+
+def test_the_label_holder_turns_the_scores_of_a_yes_or_no_target_into_probabilities(parties, tmp_path, cli):
+    parties, _ = parties
+    bank = parties["bank"] = parties["bank"].assign(y=lambda rows: 1 * (rows.y > rows.y.quantile(0.8)))
+    model = silofit.fit(parties, "y", out=tmp_path, **VERTICAL)
+    assert any("It is no probability" in note for note in model.notes)
+    with pytest.warns(UserWarning):
+        scores = bank[["id"]].assign(prediction=model.predict(list(parties.values())))
+    scores[::-1].to_csv(tmp_path / "scores.csv", index=False)
+    bank.to_csv(tmp_path / "bank.csv", index=False)
+    status, _, said = cli(
+        "calibrate", tmp_path, tmp_path / "scores.csv", tmp_path / "bank.csv", "--out", tmp_path / "p.csv"
+    )
+    assert status == 0 and scores.prediction.min() < 0, said
+    known = scores.prediction.notna()
+    expected = sm.Logit(bank.y[known], sm.add_constant(scores.prediction[known])).fit(disp=0).predict()
+    found = pd.read_csv(tmp_path / "p.csv").probability[::-1].to_numpy()
+    np.testing.assert_allclose(found[known], expected, atol=1e-7)
+    assert np.isnan(found[~known]).all()
+
+
 def transfer_errors(seed, related):
     source, learner, test = latent_views(seed, related)
     model = silofit.fit({"source": source, "learner": learner}, "y", mode="transfer", id_column="id")

@@ -1,11 +1,14 @@
 """Patients who are followed over time. R's figures are for each table's `to_csv()`."""
 
+from contextlib import closing
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from silofit_client.gate.policy import Policy
+from silofit_server.study.folders import open_folder
+from silofit_server.study.sites import ConnectedSites
 from support.wiring import Wiring
 
 
@@ -56,6 +59,24 @@ def visits():
     return pd.DataFrame(columns | outcomes)
 
 
+@cache
+def treated_by_choice():
+    """The older and the sicker get the new drug more often. `relapsed`, `cost` and `stays` are further outcomes."""
+    table = cohort(1200)[8:].drop(columns=["entry", "cause", "w", "family", "grade"]).reset_index(drop=True)
+    random = np.random.default_rng(2)
+    sickness = 0.04 * (table.age - 60) + 0.6 * (table.stage == "III")
+    treated = random.logistic(sickness) > 0.3
+    eta = sickness - 0.6 * treated + 0.2 * (table.site == "a")
+    return table.assign(
+        arm=np.where(treated, "new", "control"),
+        sex=random.choice(["f", "m"], len(table)),
+        bmi=random.normal(27, 4, len(table)).round(1),
+        relapsed=1 * (random.logistic(eta) > 0),
+        cost=random.normal(100 + 20 * eta, 15).round(1),
+        stays=random.poisson(np.exp(eta / 2)),
+    )
+
+
 def guarded(table, **rules):
     """With a site for each value of `site`, under the default policy."""
     return Wiring({name: rows.drop(columns="site") for name, rows in table.groupby("site")}, Policy(**rules))
@@ -63,3 +84,13 @@ def guarded(table, **rules):
 
 def fit_guarded(table, formula=None, **job):
     return guarded(table).fit(target=None, formula=formula, **{"secure": "on"} | job)
+
+
+def run_guarded(wiring, study, out, resume=False):
+    """Each analysis's result. It raises the error of any that fails."""
+    with closing(open_folder(out, study, resume)) as folder:
+        sites = ConnectedSites(wiring.grid, len(wiring.tables), tuple(wiring.tables), 0.3, wiring.heard)
+        outcome = folder.run(sites, lambda job: None)
+    if error := outcome.error():
+        raise error
+    return outcome.results

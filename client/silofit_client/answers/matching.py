@@ -91,6 +91,9 @@ def shared_rows(site: Site, request: Match) -> Ints:
 
 
 def _match_footprint(site: Site, request: Match) -> Footprint:
+    """Each score is about one person however many are scored, so scoring needs a permission and no crowd."""
+    if request.to_score:
+        return Footprint(scores_rows=True)
     return Footprint(headcounts=(Headcount(lambda: len(shared_rows(site, request)), "the overlap is too small"),))
 
 

@@ -63,6 +63,7 @@ class Match(Request):
     route = "query.match"
 
     shared: Blob  # a bit for each hash that the party sent
+    to_score: bool = False  # and not to fit
 
 
 class MaskedBlock(Packet):

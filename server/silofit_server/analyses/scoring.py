@@ -50,9 +50,9 @@ class Scoring(Procedure[int]):
             )
         greet(federation, session.job, scoring=True)
         plans = {party: self._plan_of(party) for party in federation.roster}
-        rows = match_ids(
-            federation, {p: plan.selection for p, plan in plans.items()}, {p: plan.levels for p, plan in plans.items()}
-        ).rows
+        selections = {party: plan.selection for party, plan in plans.items()}
+        levels = {party: plan.levels for party, plan in plans.items()}
+        rows = match_ids(federation, selections, levels, to_score=True).rows
         federation.stage = Stage("the scoring")
         requests = {
             party: Score(

@@ -4,6 +4,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
@@ -62,6 +63,12 @@ class FitVertically(Joining[Vertical]):
             if party != holder and not each.plan.terms:
                 raise InputError(f"Site '{party}' brings no feature to the model. Leave it out, or give it a term.")
         survey = _joint_survey(surveys, holder)
+        if is_binary(survey.target_mean, survey.target_sd):
+            session.note(
+                f"'{survey.plan.selection.target}' is yes or no, and this is least squares. A prediction is a "
+                "score that ranks people. It is no probability, and may lie outside 0 to 1. The label holder can turn "
+                "scores into probabilities with `silofit calibrate`."
+            )
         plan = survey.standardised()
         rows = survey.rows
         check_enough_rows(spec, plan, rows)

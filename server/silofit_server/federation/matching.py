@@ -59,6 +59,7 @@ def match_ids(
     federation: Federation,
     selections: Mapping[str, Selection],
     levels: Mapping[str, dict[str, tuple[str, ...]]] | None = None,
+    to_score: bool = False,
 ) -> Overlap:
     parties = federation.roster
     if keyless := [party for party in parties if party not in federation.courier.keys]:
@@ -98,7 +99,10 @@ def match_ids(
             "compared as text, so 007 is not 7, unless the job has --match-ids loose."
         )
     federation.ask_each(
-        {party: Match(shared=np.packbits(_among(hashes[party], shared)).tobytes()) for party in parties}
+        {
+            party: Match(shared=np.packbits(_among(hashes[party], shared)).tobytes(), to_score=to_score)
+            for party in parties
+        }
     )
     return Overlap(len(shared), {party: each.but(hashes=b"") for party, each in chunks[0].items()})
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from silofit_common.console import printable
 from silofit_server.report.paper import INDENT, PaperTable
 
-LETTERS_ACROSS = 100  # of small type, on a page
+LATEX_LETTERS, LATEX_LINES = 100, 22  # of small type on a page, if each line of a table takes two
+PORTRAIT_LETTERS, LANDSCAPE_LETTERS = 125, 170
 _GREEK = "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
 _SYMBOLS = {
     **{
@@ -30,9 +31,10 @@ _SYMBOLS = {
     ),
     **{chr(ord("₀") + digit): f"_{digit}" for digit in range(10)},
 }
-# Any other character that pdflatex has no shape for is set as its number, so that the document still compiles.
-_PREAMBLE = r"""% Needs \usepackage[T1]{fontenc} and \usepackage{array,booktabs,longtable}.
-\providecommand{\silofitchar}[2]{\ifdefined\Umathchar#1\else\ifcsname u8:\detokenize{#1}\endcsname#1\else[U+#2]\fi\fi}
+# Any other character that pdflatex has no shape for is set as a question mark, so that the document still compiles.
+_PREAMBLE = r"""% Needs \usepackage{booktabs}. For other scripts than Latin and Greek, use xelatex or lualatex.
+\providecommand{\silofitchar}[1]{\ifdefined\Umathchar#1\else
+\ifcsname u8:\detokenize{#1}\endcsname{\fontencoding{T1}\selectfont#1}\else?\fi\fi}
 """
 _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
@@ -55,35 +57,46 @@ _LATEX = {
 
 def _latex(text: str) -> str:
     def spelled(mark: str) -> str:
-        return _LATEX.get(mark, mark if mark.isascii() else rf"\silofitchar{{{mark}}}{{{ord(mark):04X}}}")
+        return _LATEX.get(mark, mark if mark.isascii() else rf"\silofitchar{{{mark}}}")
 
     return r"\quad " * text.startswith(INDENT) + "".join(map(spelled, printable(text.strip())))
 
 
 def latex(tables: Sequence[PaperTable]) -> bytes:
-    """For \\input. A long table runs over several pages, and a wide one is cut into parts."""
+    """For \\input. A table that would not fit a page is cut into parts."""
     parts = [_PREAMBLE]
-    for table in (part for each in tables for part in each.in_parts(LETTERS_ACROSS)):
-        heading, *lines = (" & ".join(map(_latex, line)) + r" \\" for line in (table.headings, *table.lines))
-        room = max(sum(table.widths), LETTERS_ACROSS * 3 // 4)
-        columns = "".join(
-            rf">{{\{'raggedleft' if place else 'raggedright'}\arraybackslash}}"
-            rf"p{{\dimexpr{width / room - 0.0005:.3f}\linewidth-2\tabcolsep}}"
-            for place, width in enumerate(table.widths)
-        )
-        parts += [
-            r"\begingroup\footnotesize\setlength{\tabcolsep}{3pt}\setlength{\LTcapwidth}{\linewidth}",
-            rf"\begin{{longtable}}{{{columns}}}",
-            rf"\caption{{{_latex(table.caption)}}}\\",
-            *(r"\toprule", heading, r"\midrule\endfirsthead", r"\toprule", heading, r"\midrule\endhead"),
-            *(*lines, r"\bottomrule", r"\end{longtable}"),
-            rf"\noindent {_latex(table.footnote)}\par\bigskip\endgroup" + "\n",
-        ]
+    for table in tables:
+        has_room = sum(table.widths(10**9)) <= LATEX_LETTERS
+        for place, part in enumerate(table.in_parts(LATEX_LETTERS, LATEX_LINES * (1 + has_room))):
+            parts.append(_latex_table(part, goes_on=place > 0))
+            if len(parts) % 10 == 0:  # LaTeX can hold only so many tables back
+                parts.append(r"\clearpage")
     return "\n".join(parts).encode()
+
+
+def _latex_table(table: PaperTable, goes_on: bool) -> str:
+    heading, *lines = (
+        r"\raggedright " + r" & \raggedleft ".join(map(_latex, line)) + r" \tabularnewline"
+        for line in (table.headings, *table.lines)
+    )
+    widths = table.widths(LATEX_LETTERS)
+    room = max(sum(widths), 0.8 * LATEX_LETTERS)
+    columns = "".join(rf"p{{\dimexpr{width / room - 0.0005:.3f}\linewidth-2\tabcolsep}}" for width in widths)
+    parts = [
+        r"\begin{table}[htbp]\centering\scriptsize\setlength{\tabcolsep}{3pt}" + r"\addtocounter{table}{-1}" * goes_on,
+        rf"\caption{{{_latex(table.caption)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        *(r"\toprule", heading, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"),
+        rf"\par\smallskip\raggedright {_latex(table.footnote)}",
+        "\\end{table}\n",
+    ]
+    return "\n".join(parts)
 
 
 def word(title: str, methods: Sequence[str], tables: Sequence[PaperTable]) -> bytes:
     from docx import Document
+    from docx.enum.section import WD_ORIENT
+    from docx.enum.style import WD_STYLE_TYPE
     from docx.enum.text import WD_ALIGN_PARAGRAPH
     from docx.shared import Inches, Pt
 
@@ -91,21 +104,27 @@ def word(title: str, methods: Sequence[str], tables: Sequence[PaperTable]) -> by
     document.core_properties.author = document.core_properties.comments = ""
     page = document.sections[0]
     page.left_margin = page.right_margin = Inches(0.7)
+    room = PORTRAIT_LETTERS
+    if any(len(table.in_parts(room)) > 1 for table in tables):
+        page.orientation, page.page_width, page.page_height = WD_ORIENT.LANDSCAPE, page.page_height, page.page_width
+        room = LANDSCAPE_LETTERS
+    small = document.styles.add_style("Cell", WD_STYLE_TYPE.PARAGRAPH)
+    small.font.size, small.paragraph_format.space_after = Pt(8), 0
     document.add_heading(printable(title), 1)
     for text in methods:
         document.add_paragraph(printable(text))
     numbered = (replace(each, caption=f"Table {number}. {each.caption}") for number, each in enumerate(tables, 1))
-    for table in (part for each in numbered for part in each.in_parts(LETTERS_ACROSS + 25)):
+    for table in (part for each in numbered for part in each.in_parts(room)):
         document.add_paragraph(printable(table.caption), "Caption").paragraph_format.keep_with_next = True
         made = document.add_table(0, len(table.headings), "Light List")
         made.autofit = False
-        for column, width in zip(made.columns, table.widths, strict=True):
-            column.width = Inches(7.1 * width / max(sum(table.widths), LETTERS_ACROSS))
+        for column, width in zip(made.columns, table.widths(room), strict=True):
+            column.width = Inches(7.05 * width / PORTRAIT_LETTERS)
         for index, line in enumerate((table.headings, *table.lines)):
             for place, (cell, text) in enumerate(zip(made.add_row().cells, line, strict=True)):
-                run = (paragraph := cell.paragraphs[0]).add_run(printable(text))
-                run.font.size = Pt(8)
-                run.bold = not index
+                paragraph = cell.paragraphs[0]
+                paragraph.add_run(printable(text)).bold = not index
+                paragraph._p.style = "Cell"  # by its id, since looking a name up takes longer than all the rest
                 paragraph.paragraph_format.keep_with_next = index < 30
                 paragraph.alignment = WD_ALIGN_PARAGRAPH.RIGHT if place else None
         document.add_paragraph().add_run(printable(table.footnote)).font.size = Pt(8)

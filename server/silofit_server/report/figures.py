@@ -13,6 +13,7 @@ from silofit_common.results.fitted import interval, predict, why_no_intervals
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import term_of
 from silofit_server.report.forest import forest
+from silofit_server.report.model_tables import outcome_in_words
 from silofit_server.report.paper import label_of
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
 
@@ -76,7 +77,7 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     as_curve = len(xs) == POINTS
     places = xs if as_curve else list(range(len(xs)))
     figure = Figure(
-        f"{label_of(model, model.target)} by {label_of(model, along)}" + (f" and {label_of(model, by)}" if by else ""),
+        f"{outcome_in_words(model)} by {label_of(model, along)}" + (f" and {label_of(model, by)}" if by else ""),
         span(places, 0.0) if as_curve else (-0.5, len(xs) - 0.5),
         span(value for each in lines.values() for part in each for value in part),
         right=min(CHARACTER * max(map(len, lines)) + 30, 190) if by else 16,

@@ -38,7 +38,7 @@ def _flow_of(model: ModelFile) -> Flow:
             left_out.insert(place, f"  {cause} {label_of(model, column)}: {count}")
             place += 1
     read = totals["read"] if totals["read"] != HIDDEN else "not shown"
-    sites = ", ".join(f"{site} {model.sites[site].rows:,}" for site in sites_in(model))
+    sites = ", ".join(f"{site}\N{NO-BREAK SPACE}{model.sites[site].rows:,}" for site in sites_in(model))
     return Flow(
         (f"Rows at {counted(len(model.sites), 'site')}: {read}", *filter(None, [who_is_not_in(model).strip()])),
         ("Left out", *left_out) if left_out else (),
@@ -48,15 +48,18 @@ def _flow_of(model: ModelFile) -> Flow:
 
 def flow_diagram(models: Mapping[str, ModelFile]) -> str | None:
     """Models that have the same flow share a diagram. Under noise, or with parties that were joined, there is none."""
-    alike: dict[Flow, list[str]] = {}
+    alike: dict[Flow, dict[str, Flow]] = {}
     for name, model in models.items():
         if not (model.privacy or model.joined):
-            alike.setdefault(_flow_of(model), []).append(name)
+            flow = _flow_of(model)
+            steps = tuple(line for line in flow.left_out if not line.startswith(" "))
+            alike.setdefault(flow._replace(left_out=steps), {})[name] = flow
     if not alike:
         return None
     figure = Figure("Flow of the rows", (0, 1), (0, 1))
     top = 30
-    for flow, names in alike.items():
+    for names in alike.values():
+        flow = max(names.values(), key=lambda each: len(each.left_out))
         title = (f"In {joined_by_and(names)}",) if len(alike) > 1 else ()
         fork = _box(figure, top, TRUNK, flow.read)
         top = _box(figure, fork + GAP, BRANCH, flow.left_out) + GAP if flow.left_out else fork + 2 * GAP

@@ -77,7 +77,7 @@ def forest_of(title: str, rows: Sequence[ForestRow], axis: str, mark: float | No
         left=min(CHARACTER * max(len(row.label) for row in rows) + 14, 190),
         right=CHARACTER * max(len(row.text) for row in rows) + 10,
     )
-    figure.across(f"{axis} (log scale)" if is_log else axis, log_marks(*figure.x) if is_log else None, most=4)
+    figure.across(f"{axis} (log scale)" if is_log else axis, log_marks(*figure.x) if is_log else None, most=5)
     if mark is not None:
         figure.line([(mark, figure.y[0]), (mark, figure.y[1])], COLOURS[-1], 1, dashed=True)
     for y, (label, text, line, is_total) in enumerate(reversed(rows)):

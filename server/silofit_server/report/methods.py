@@ -52,7 +52,7 @@ def _said_once(statements: Mapping[str, list[str]]) -> list[str]:
     for name, own in statements.items():
         for statement in own:
             true_of.setdefault(statement, []).append(name)
-    return [f"{statement}{_aside(*names) * (len(statements) > 1)}." for statement, names in true_of.items()]
+    return [f"{statement}{_aside(*names) * (len(names) < len(statements))}." for statement, names in true_of.items()]
 
 
 def _setting(study: Study, results: Mapping[str, Result]) -> Iterator[str]:
@@ -73,7 +73,7 @@ def _setting(study: Study, results: Mapping[str, Result]) -> Iterator[str]:
         which = _aside(*masked) * (len(masked) < len(results))
         yield f"Secure aggregation masked the sums{which}, so that the server saw their totals over the sites."
         if own := list(dict.fromkeys(what for each in results.values() for what in _own_figures(each))):
-            yield f"Of single sites, it also saw their {joined_by_and(own)}."
+            yield f"Of single sites, it also saw their own {joined_by_and(own)}."
     if (private := [each.privacy for each in results.values() if each.privacy]) and study.guarantee:
         epsilon = epsilon_of(sum(cost_of(each.epsilon, each.delta) for each in private), study.guarantee[1])
         together = {
@@ -88,22 +88,24 @@ def _own_figures(result: Result) -> Iterator[str]:
     if not result.privacy:
         yield "numbers of rows"
     if key(result.options.by or "") == "site":
-        yield "own descriptive tables"
+        yield "descriptive tables"
     if any(site.means or site.metrics for site in result.sites.values()):
-        yield "own means and errors of prediction"
+        yield from ("means", "errors of prediction")
     for model in results_of_kind(ModelFile, {"": result}).values():
         if any(each.sites for each in model.heterogeneity.values()):
-            yield "own coefficients"
+            yield "coefficients"
         if model.site_intercepts or (model.random_effects and model.random_effects.sites):
             yield "intercepts"
     performance: Performance | None = getattr(result, "performance", None)
     if performance and any(line.site != ALL_SITES for line in performance.lines):
-        yield "own validation figures"
+        yield "validation figures"
 
 
 def _details(result: Result) -> Iterator[str]:
     """Statements that several analyses may share."""
     options = result.options
+    if options.describe:
+        yield "Every figure of the description has noise" if result.privacy else "Small cells were suppressed"
     if options.where:
         yield f"Only rows with {options.where} were used"
     if recoded := [*options.recode, *(f"{each} as missing" for each in options.na)]:
@@ -136,7 +138,11 @@ def _missing_values(model: ModelFile) -> Iterator[str]:
     elif is_filled:
         yield "Missing values were filled with the pooled mean"
     if model.flow.get("dropped") or any(site.dropped or site.suppressed for site in model.sites.values()):
-        yield f"Rows that were {'still ' * bool(imputation or is_filled)}incomplete were left out"
+        yield (
+            "Rows with a missing value that was not filled in were left out"
+            if imputation or is_filled
+            else "Incomplete rows were left out"
+        )
 
 
 @singledispatch
@@ -149,8 +155,7 @@ def _what_was_done(result: Result, aside: str) -> Iterator[str]:
 def _described(description: Description, aside: str) -> Iterator[str]:
     column = description.options.by
     by = f" by {label_of(description, column)}, with standardised differences between the groups" if column else ""
-    protection = "Every figure there has noise" if description.privacy else "Small cells were suppressed"
-    yield f"We described the {'weighted ' * bool(description.balance)}rows{by}{aside}. {protection}."
+    yield f"We described the {'weighted ' * bool(description.balance)}rows{by}{aside}."
 
 
 @_what_was_done.register

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from silofit_common.names import counted, joined_by_and, key, level_order
 from silofit_common.results.estimates import Coefficient
@@ -20,31 +21,32 @@ class PaperTable:
     lines: list[list[str]]
     footnote: str = ""
 
-    def in_parts(self, most_characters: int) -> list["PaperTable"]:
-        """A table that is wider than this goes on in further ones, which repeat its first column."""
-        first, *widths = self.widths
+    def in_parts(self, most_characters: int, most_lines: int = 10**9) -> list["PaperTable"]:
+        """A table that is wider or longer than this goes on in further ones, which repeat its headings."""
+        first, *widths = self.widths(most_characters)
         parts: list[list[int]] = [[]]
         for place, width in enumerate(widths, 1):
             if parts[-1] and first + width + sum(widths[each - 1] for each in parts[-1]) > most_characters:
                 parts.append([])
             parts[-1].append(place)
+        pieces = list(product(parts, range(0, max(len(self.lines), 1), most_lines)))
         return [
             replace(
                 self,
-                caption=self.caption + (f", part {number} of {len(parts)}" if len(parts) > 1 else ""),
+                caption=self.caption + (f", part {number} of {len(pieces)}" if len(pieces) > 1 else ""),
                 headings=[self.headings[place] for place in (0, *places)],
-                lines=[[line[place] for place in (0, *places)] for line in self.lines],
-                footnote=self.footnote if number == len(parts) else "",
+                lines=[[line[place] for place in (0, *places)] for line in self.lines[start : start + most_lines]],
+                footnote=self.footnote if number == len(pieces) else "",
             )
-            for number, places in enumerate(parts, 1)
+            for number, (places, start) in enumerate(pieces, 1)
         ]
 
-    @property
-    def widths(self) -> list[int]:
-        """Of the columns, in characters with their margins. A heading and a long cell take several lines."""
+    def widths(self, room: int) -> list[int]:
+        """Of the columns, in characters with their margins. Where room is short, an interval takes a second line."""
         cells = zip(self.headings, *self.lines, strict=True)
-        longest = [max(map(len, [*below, *heading.split(), "N = 10"])) for heading, *below in cells]
-        return [min(each, 26 if place else 36) + 3 for place, each in enumerate(longest)]
+        first, *others = [max(map(len, [*below, *heading.split(), "1,000"])) + 3 for heading, *below in cells]
+        roomy = [min(first, 52), *(min(each, 30) for each in others)]
+        return roomy if sum(roomy) <= room else [min(first, 30), *(min(each, 18) for each in others)]
 
     def without_empty_columns(self) -> "PaperTable":
         used = [place for place in range(len(self.headings)) if any(line[place] for line in self.lines) or not place]

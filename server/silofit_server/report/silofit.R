@@ -157,11 +157,20 @@ local({
   # A call is parsed only to be spelled as R would spell it.
   spelled <- function(text) tryCatch(deparse1(str2lang(text), backtick = TRUE), error = function(error) text)
 
+  # The call that makes a factor of this column in the formula, if there is one. R names its levels by that call.
+  factor_call <- function(part, column) {
+    if (!is.call(part)) return(NULL)
+    if (deparse1(part[[1]]) %in% c("factor", "as.factor") && key(deparse1(part[[2]])) == key(column)) return(part)
+    Find(Negate(is.null), lapply(as.list(part)[-1], factor_call, column))
+  }
+
   name_in_r <- function(record, model) {
     names <- vapply(factors_of(record), function(part) {
       if (!is.null(part$label)) return(paste0(spelled(sub("[0-9]+$", "", part$label)), sub("^.*\\)", "", part$label)))
       is_derived <- !is.null(model$derived[[part$column]])
-      paste0(if (is_derived) spelled(part$column) else deparse(as.name(part$column), backtick = TRUE), part$level)
+      call <- tryCatch(factor_call(str2lang(model$job$formula), part$column), error = function(error) NULL)
+      name <- if (is_derived) spelled(part$column) else deparse1(call %||% as.name(part$column), backtick = TRUE)
+      paste0(name, part$level)
     }, "")
     paste(names, collapse = ":")
   }
@@ -343,8 +352,11 @@ local({
         }
       }
     }
-    count <- max(lengths(columns))
-    rows <- data %||% data.frame(lapply(columns, rep, length.out = count), check.names = FALSE)
+    # Each level stands beside the first and the last of every other factor, so that none seems nested in another.
+    varied <- lapply(names(columns), function(name) lapply(list(utils::head, utils::tail), function(end) {
+      data.frame(replace(lapply(columns, end, 1), name, columns[name]), check.names = FALSE)
+    }))
+    rows <- data %||% do.call(rbind, unlist(varied, recursive = FALSE))
     terms <- stats::terms(stats::reformulate(sprintf("`%s`", gsub("([`\\\\])", "\\\\\\1", names(columns)))))
     structure(rows[names(columns)], call = object$call, terms = terms, predictors = names(columns), responses = character())
   }
