@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from silofit_common.errors import InputError, RunError, SilofitError
 
 if TYPE_CHECKING:
+    from silofit.analyst import status as status
+    from silofit.analyst import submit as submit
     from silofit.api import describe as describe
     from silofit.api import fit as fit
     from silofit.api import load as load
@@ -28,6 +30,8 @@ __all__ = [
     "load",
     "run_study",
     "serve",
+    "status",
+    "submit",
     "validate",
 ]
 
@@ -38,6 +42,8 @@ _HOMES = {
     "describe": "api",
     "run_study": "api",
     "validate": "api",
+    "submit": "analyst",
+    "status": "analyst",
     "serve": "live",
     "Model": "predict.model",
     "adapt": "predict.adaptation",

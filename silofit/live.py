@@ -134,7 +134,7 @@ def serve(
                 () if isinstance(sites, int) else tuple(map(site_name, [sites] if isinstance(sites, str) else sites))
             )
             grid = GrpcGrid(
-                listen, Kit.load(Path(kit), site=False) if kit else None, names or None, KEEPALIVE, how.progress.say
+                listen, Kit.load(Path(kit), "server") if kit else None, names or None, KEEPALIVE, how.progress.say
             )
             connected = ConnectedSites(
                 stack.enter_context(grid), sites if isinstance(sites, int) else len(names), names, wait, how.progress

@@ -71,7 +71,7 @@ class SiteSettings(BaseModel):
 
     def open(self) -> Gate:
         """The gate has no custodian yet."""
-        kit = Kit.load(self.kit, site=True) if self.kit else None
+        kit = Kit.load(self.kit, "site") if self.kit else None
         source = source_of(
             self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading
         )
@@ -85,6 +85,7 @@ class SiteSettings(BaseModel):
             # A resumed local run has new kits, so they cannot key its fingerprints.
             digest_key=derive(kit.key_pem, "fingerprint") if kit and not self.local else b"",
             announce=stay_quiet if self.local else say,
+            reports=self.out or (self.home and self.home / "reports"),
             backend=None if self.backend == "auto" else self.backend,
             **self.model_dump(include={"na", "out", "overwrite", "predictions", "device"}),
         )

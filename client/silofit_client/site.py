@@ -47,6 +47,8 @@ class Site:
     kit: Kit | None = None
     digest_key: bytes = b""  # keeps the server from testing guesses against a fingerprint of the data
     out: Path | None = None
+    reports: Path | None = None  # takes a folder for each submitted study
+    stays: bool = False  # when a submitted study has ended
     overwrite: bool = False
     predictions: Path | None = None
     backend: str | None = None
@@ -61,6 +63,7 @@ class Site:
     memory: Memory = field(default_factory=Memory, init=False)
     cover: Cover = field(default_factory=Cover, init=False)  # for the present request. The gate sets it
     finished: Finish | None = field(default=None, init=False)
+    proposed: set[str] = field(default_factory=set, init=False)  # the submitted studies whose end it would leave at
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _told: set[str] = field(default_factory=set, init=False)
     _rows: Rows | None = field(default=None, init=False)

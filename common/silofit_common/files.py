@@ -58,10 +58,14 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """The file's keys, in lower case and with underscores for hyphens."""
+    return parse_toml(read_text(path), str(path))
+
+
+def parse_toml(text: str, origin: str) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(read_text(path))
+        settings = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        raise InputError(f"{origin} is not valid TOML: {error}.") from None
     return {name.lower().replace("-", "_"): value for name, value in settings.items()}
 
 

@@ -30,3 +30,7 @@ ALWAYS_ALLOWED_CELLS = 20_000_000
 SMALLEST_MAGNITUDE = 1e-22
 LARGEST_MAGNITUDE = 1e30
 SMALLEST_CELL = 3  # of a pooled table, whatever the sites' own policies
+
+MAX_SUBMISSION_BYTES = 8 * 2**20  # a study with the models that it validates
+MAX_STUDY_BYTES = 256 * 2**10  # the study by itself
+MAX_QUEUE = 50  # the submitted studies that have not ended

@@ -25,6 +25,7 @@ from silofit.cli import (
     predict,
     provision,
     server,
+    submit,
     validate,
 )
 from silofit.launch.process import begin_command
@@ -42,7 +43,7 @@ def cli() -> None:
 
 for _command in (
     demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
-    client.client, approve.approve, audit.audit, budget.budget,
+    client.client, submit.submit, submit.status, submit.withdraw, approve.approve, audit.audit, budget.budget,
     predict.predict, validate.validate, calibrate.calibrate,
     adapt.adapt, partition.partition, compare.compare,
 ):  # fmt: skip

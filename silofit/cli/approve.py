@@ -64,9 +64,10 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
         )
     if record is None:
         in_file = StudyRecord.of(read_study(Path(study)))
-        record = studies.get(in_file.id) or in_file
+        submitted = [each for each in studies.all() if each.fingerprint == in_file.id and each.state == "waiting"]
+        record = submitted[-1] if submitted else studies.get(in_file.id) or in_file
     rules = Policy.of_site(policy, kit)
-    name = Kit.load(kit, site=True).name if kit else "this site"
+    name = Kit.load(kit, "site").name if kit else "this site"
     if options["data"]:
         site = Site(name=name, source=Source(options["data"], shared.reading_from(options)), say=stay_quiet)
         record.facts = facts_of(record.study, site, rules)
@@ -87,10 +88,10 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
 
     now = datetime.now(UTC).isoformat(timespec="seconds")
     if options["deny"] is not None:
-        studies.save(record.model_copy(update={"state": "denied", "reason": options["deny"], "decided": now}))
+        studies.decide(record.model_copy(update={"state": "denied", "reason": options["deny"], "decided": now}))
         decision = f"Denied on {now[:10]}: {options['deny']}"
     elif options["yes"] or (sys.stdin.isatty() and click.confirm("Approve this study?")):
-        studies.save(record.model_copy(update={"state": "approved", "reason": "", "decided": now}))
+        studies.decide(record.model_copy(update={"state": "approved", "reason": "", "decided": now}))
         decision = f"Approved on {now[:10]}."
     elif record.is_in_force:
         decision = f"Approved on {record.decided[:10]}."

@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import insecure_option, kit_from, kit_option, site_policy_option, table_options
+from silofit.cli.connecting import (
+    insecure_option,
+    kit_from,
+    kit_option,
+    proxy_option,
+    site_policy_option,
+    table_options,
+)
 from silofit_common.console import printable
 from silofit_common.errors import InputError
 from silofit_common.names import listing, site_name
@@ -15,7 +22,15 @@ from silofit_common.names import listing, site_name
 @click.command(short_help="Show how a site's file is read, and test the connection.")
 @table_options
 @site_policy_option
-@click.option("--server", "address", metavar="HOST:PORT", help="Also test the connection to this server.")
+@click.option(
+    "--server",
+    "address",
+    is_flag=False,
+    flag_value="",
+    metavar="[HOST:PORT]",
+    help="Test the connection to this server, or to the kit's. That needs no FILE.",
+)
+@proxy_option
 @kit_option
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
@@ -37,6 +52,8 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     from silofit_common.console import stay_quiet
     from silofit_common.spec.job import make_job
 
+    if not (file or options["database"]) and (address is not None or options["kit"]):
+        return _check_connection(address, options["name"] or "site", options)
     if options["study"] and options["config"]:
         raise InputError("Give --study or --config, not both.")
     options["config"] = options["config"] or options["study"]
@@ -58,16 +75,29 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
         for part in site.parts() if site.is_large else [table]:
             source.clean(part, cleaning)
         click.echo("\nThe file fits the dictionary.")
-    kit = kit_from(options["kit"], options["insecure"], site=True) if address or options["kit"] else None
+    kit = kit_from(options["kit"], options["insecure"], "site") if options["kit"] else None
     name = kit.name if kit else site_name(options["name"] or source.stem or "site")
-    if address:
-        from silofit_client.runtime.connection import Dial, probe
-
-        probe(Dial(address, name, kit))
-        click.echo(printable(f"\nThe server at {address} is reachable, and would admit this site as '{name}'."))
+    if address is not None:
+        click.echo()
+        _check_connection(address, name, options)
     if study:
         site.name = name
         text, failed = Rehearsal(site, policy, options["sites"]).study(study)
         click.echo(printable("\n" + text))
         if failed:
             raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")
+    return None
+
+
+def _check_connection(address: str | None, name: str, options: dict[str, Any]) -> None:
+    from silofit_client.runtime.connection import dial_for, probe
+    from silofit_common.crypto.kit import role_of
+
+    kit = kit_from(options["kit"], options["insecure"], "site", "analyst")
+    dial = dial_for(kit.name if kit else site_name(name), kit, address, options["proxy"])
+    probe(dial)
+    way = f" through the proxy at {dial.proxy}" if dial.proxy else ""
+    role = role_of(kit.certificate) if kit else "site"
+    click.echo(
+        printable(f"The server at {dial.address} is reachable{way}, and would admit this {role} as '{dial.name}'.")
+    )

@@ -13,6 +13,8 @@ from silofit.cli.connecting import (
     keepalive_option,
     kit_from,
     kit_option,
+    proxy_option,
+    server_option,
     site_policy_option,
     table_options,
     wait_option,
@@ -21,14 +23,14 @@ from silofit.launch import process
 from silofit_common.console import say
 from silofit_common.errors import InputError
 from silofit_common.names import counted, site_name
-from silofit_common.wire.transport import split_address
 
 PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be going on
 
 
 @click.command(short_help="Serve one site's table to a run.")
 @table_options
-@click.option("--server", "address", required=True, metavar="HOST:PORT", help="The server to dial.")
+@server_option
+@proxy_option
 @kit_option
 @insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
@@ -37,10 +39,10 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @click.option(
     "--audit", type=shared.PATH, metavar="FILE", help="The audit log. Default: audit.jsonl, beside the policy."
 )
-@shared.out_option(required=False, text="A folder that receives the model.")
+@shared.out_option(required=False, text="A folder that receives the models and reports.")
 @shared.overwrite_option
 @click.option("--predictions", type=shared.PATH, metavar="CSV", help="In joint scoring, the file for the predictions.")
-@click.option("--keep-serving", is_flag=True, help="Serve run after run, and read FILE anew for each.")
+@click.option("--keep-serving", is_flag=True, help="Serve study after study, and read FILE anew for each.")
 @click.option(
     "--na", multiple=True, metavar="COLUMN=VALUE", help="A code that means missing in that column here. Repeatable."
 )
@@ -52,10 +54,10 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @keepalive_option
 @shared.recode_option
 @shared.read_options
-def client(file: Path | None, address: str, **options: Any) -> int:
+def client(file: Path | None, address: str | None, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
     from silofit.deploy.custodian import open_site
-    from silofit_client.runtime.connection import Dial
+    from silofit_client.runtime.connection import dial_for
     from silofit_client.runtime.serving import serve_one_run
     from silofit_client.settings import SiteSettings, memory_of
     from silofit_common.design.selection import Cleaning
@@ -65,8 +67,9 @@ def client(file: Path | None, address: str, **options: Any) -> int:
 
     if process.is_command:
         process.settle_arrow()
-    split_address(address)
-    kit_from(options["kit"], options["insecure"], site=True)
+    kit = kit_from(options["kit"], options["insecure"], "site")
+    patience = {"wait": options["wait"], "keepalive": options["keepalive"], "stays": options["keep_serving"]}
+    dial = dial_for("", kit, address, options["proxy"], **patience)
     own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}
     gate = open_site(SiteSettings.model_validate(options | own))
     site = gate.site
@@ -94,7 +97,8 @@ def client(file: Path | None, address: str, **options: Any) -> int:
     if gate.audit:
         gate.audit.parent.mkdir(parents=True, exist_ok=True)
         gate.audit.touch(0o600)
-    dial = Dial(address, site.name, site.kit, options["wait"], options["keepalive"], options["keep_serving"])
+    dial = replace(dial, name=site.name)
+    site.stays = options["keep_serving"]
     while True:
         site.finished = None
         finished = serve_one_run(gate, dial, say)

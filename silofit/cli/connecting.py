@@ -11,9 +11,17 @@ from silofit_common.errors import InputError
 from silofit_common.wire.transport import KEEPALIVE
 
 if TYPE_CHECKING:
-    from silofit_common.crypto.kit import Kit
+    from silofit_common.crypto.kit import Kit, Role
 
 kit_option = click.option("--kit", type=shared.PATH, metavar="DIR", help="The kit from `silofit provision`.")
+
+
+server_option = click.option("--server", "address", metavar="HOST:PORT", help="The server to dial. Default: the kit's.")
+
+
+proxy_option = click.option(
+    "--proxy", envvar="SILOFIT_PROXY", metavar="URL", help="Dial through this HTTP proxy. Or set SILOFIT_PROXY."
+)
 
 
 insecure_option = click.option(
@@ -64,12 +72,12 @@ def table_options(command: shared.Command) -> shared.Command:
     return command
 
 
-def kit_from(folder: Path | None, insecure: bool, site: bool) -> "Kit | None":
+def kit_from(folder: Path | None, insecure: bool, *roles: "Role") -> "Kit | None":
     from silofit_common.crypto.kit import Kit
 
     if (folder is None) != insecure:
         raise InputError("Give either --kit DIR, from `silofit provision`, or --insecure for plain text.")
-    return Kit.load(folder, site=site) if folder else None
+    return Kit.load(folder, *roles) if folder else None
 
 
 def home_of(kit: Path | None, policy: Path | None) -> Path:

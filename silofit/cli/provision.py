@@ -21,23 +21,29 @@ def _names_option(name: str, text: str) -> Callable[[shared.Command], shared.Com
     "--host", "hosts", multiple=True, metavar="HOST", help="A name or IP address that sites will dial. Repeatable."
 )
 @click.option("--site", "sites", multiple=True, metavar="NAME", help="A site. Repeatable.")
+@click.option("--analyst", "analysts", multiple=True, metavar="NAME", help="Who may submit studies. Repeatable.")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="The port that kits dial. Default: 7443."
+)
 @click.option(
     "--days", type=click.IntRange(1, 3650), default=365, show_default=True, help="How long a certificate lasts."
 )
 @_names_option("--add", "Add a site.")
 @_names_option("--renew", "Renew a site's certificate. With no name, renew all, and the server's.")
-@_names_option("--revoke", "Shut a site out.")
+@_names_option("--revoke", "Shut a site or an analyst out.")
 @_names_option("--request", "At a site: make a key and a signing request.")
 @click.option("--sign", multiple=True, type=shared.PATH, metavar="CSR", help="Sign a site's request.")
 def provision(
     out: Path,
     hosts: tuple[str, ...],
     sites: tuple[str, ...],
+    analysts: tuple[str, ...],
+    port: int | None,
     days: int,
     sign: tuple[Path, ...],
     **actions: tuple[str, ...],
 ) -> None:
-    """Write kits in DIR/server and DIR/sites/NAME, and their CA in DIR/ca. A rerun replaces nothing."""
+    """Write kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME, and their CA in DIR/ca. A rerun replaces nothing."""
     from silofit.deploy.authority import host_name
     from silofit.deploy.provisioning import Provisioner, kit_name, request_signature
 
@@ -48,16 +54,21 @@ def provision(
     names = [kit_name(name) for name in dict.fromkeys((*filter(None, actions.get(action, ())), *sites))]
     if action == "ensure" and not hosts and not (out / "server").exists():
         raise InputError("Give --host, the name or address that the sites will dial, and a --site for each site.")
-    if (action in ("add", "revoke") and not names) or (action == "request" and len(names) != 1):
+    analysts = tuple(map(kit_name, analysts))
+    if (action in ("add", "revoke") and not (names or analysts)) or (action == "request" and len(names) != 1):
         raise InputError(f"--{action} needs a site's name.")
     if action == "request":
         return say(request_signature(out, names[0]))
     for host in hosts:
         host_name(host)
     provisioner = Provisioner(out, days, create=action == "ensure")
-    renew_server = action == "renew" and not names
+    renew_server = action == "renew" and not (names or analysts)
     if hosts or renew_server:
         say(provisioner.server(hosts, renew=renew_server))
-    for each in sign or (list(provisioner.sites()) if renew_server and not hosts else names):
+    for each in sign or (list(provisioner.members()) if renew_server and not hosts else names):
         say(getattr(provisioner, action)(each))
+    for name in analysts:
+        step = getattr(provisioner, "ensure" if action == "sign" else action)
+        say(step(name) if action in ("renew", "revoke") else step(name, is_analyst=True))
+    provisioner.publish(hosts[0] if hosts else None, port)
     return None

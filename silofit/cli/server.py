@@ -34,11 +34,12 @@ from silofit_common.wire.transport import split_address
     "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
 )
 @click.option("--screen", is_flag=True, help="Only ask the sites for their verdict on the study. No result is opened.")
+@click.option("--keep-serving", is_flag=True, help="Stay up, and run the studies that analysts submit.")
 @shared.job_options
 def server(
     listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
 ) -> None:
-    """Wait for the sites, run the job, and write the model."""
+    """Wait for the sites, run the job, and write the model. Or, with --keep-serving, serve a consortium."""
     from silofit.launch.local import starting_model
     from silofit_common.results.loading import load_model
     from silofit_server.grids.grpc_grid import GrpcGrid
@@ -52,7 +53,19 @@ def server(
     progress = on_standard_error()
     if max(count or 0, len(names)) > MAX_SITES:
         raise InputError(f"A run takes at most {MAX_SITES:,} sites.")
-    kit = kit_from(options["kit"], options["insecure"], site=False)
+    kit = kit_from(options["kit"], options["insecure"], "server")
+
+    if options["keep_serving"]:
+        from silofit_server.consortium.service import keep_serving
+
+        if kit is None or out is None:
+            raise InputError("--keep-serving needs --out, and --kit, since analysts are known by their certificates.")
+        of_one_run = (count, names, *(options[name] for name in ("config", "score", "screen", "overwrite")))
+        if any(of_one_run) or shared.given_job_options(options):
+            raise InputError(
+                "With --keep-serving, the studies and their sites come from `silofit submit`. Give no job."
+            )
+        keep_serving(listen, kit, out, options["keepalive"], progress)
 
     @contextmanager
     def listening(roster: Sequence[str]) -> Iterator[GrpcGrid]:

@@ -1,8 +1,9 @@
 """A federation's certificate authority, and the kits that it issues.
 
-DIR/ca          the CA's certificate and key, each certificate it issued, and the revocation list
-DIR/server      the server's kit
-DIR/sites/NAME  a site's kit
+DIR/ca             the CA's certificate and key, what it issued, the revocation list and the server's address
+DIR/server         the server's kit
+DIR/sites/NAME     a site's kit
+DIR/analysts/NAME  an analyst's kit
 """
 
 import ipaddress
@@ -18,14 +19,17 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from silofit_common.crypto.kit import (
+    ANALYST_UNIT,
+    AUTHORITY_NAME,
     CA_FILE,
     CERT_FILE,
     KEY_FILE,
     REVOKED_FILE,
+    SITES_FILE,
     common_name,
-    is_site,
     load_key,
     revocations,
+    role_of,
 )
 from silofit_common.errors import InputError
 from silofit_common.files import write_atomically
@@ -36,8 +40,8 @@ TLS_CURVES = ("secp256r1", "secp384r1")
 SUPERNODE_KEY = "supernode.key"
 
 
-def _subject(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+def _subject(name: str, is_analyst: bool = False) -> x509.Name:
+    return x509.Name([*[ANALYST_UNIT] * is_analyst, x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
 def _write_key(path: Path, form: PrivateFormat) -> ec.EllipticCurvePrivateKey:
@@ -100,7 +104,7 @@ class Authority:
 
     def _create(self) -> None:
         self.key = new_key(self.folder)
-        name = _subject(f"silofit federation {secrets.token_hex(4)}")
+        name = _subject(f"{AUTHORITY_NAME} {secrets.token_hex(4)}")
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         builder = self._builder(name, name, self.key.public_key(), CA_DAYS)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), True).add_extension(usage, True)
@@ -119,16 +123,22 @@ class Authority:
         return builder.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), False)
 
     def issue(
-        self, folder: Path, name: str, public: object, days: float, hosts: Sequence[x509.GeneralName] = ()
+        self,
+        folder: Path,
+        name: str,
+        public: object,
+        days: float,
+        hosts: Sequence[x509.GeneralName] = (),
+        is_analyst: bool = False,
     ) -> None:
-        """Write the certificates of a kit: the server's if there are hosts, and otherwise a site's."""
+        """Write the certificates of a kit: the server's if there are hosts, and otherwise a site's or an analyst's."""
         if not isinstance(public, ec.EllipticCurvePublicKey) or public.curve.name not in TLS_CURVES:
             raise InputError(
                 f"gRPC's TLS cannot use the key of '{name}', which is not P-256 or P-384. "
                 "Make it with `silofit provision --request`."
             )
         usage = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
-        builder = self._builder(_subject(name), self.certificate.subject, public, days)
+        builder = self._builder(_subject(name, is_analyst), self.certificate.subject, public, days)
         builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
         builder = builder.add_extension(x509.ExtendedKeyUsage([usage]), False)
         if hosts:
@@ -141,6 +151,11 @@ class Authority:
         write_atomically(folder / CA_FILE, self.certificate.public_bytes(Encoding.PEM))
         write_atomically(folder / CERT_FILE, certificate.public_bytes(Encoding.PEM))
 
+    def publish_sites(self) -> None:
+        """So that a standing server knows the sites that have not yet connected."""
+        sites = (each for each in self.issued() if role_of(each) == "site")
+        write_atomically(self.root / "server" / SITES_FILE, b"".join(each.public_bytes(Encoding.PEM) for each in sites))
+
     def issued(self, revoked_too: bool = False) -> list[x509.Certificate]:
         """Oldest first."""
         gone = set() if revoked_too else {entry.serial_number for entry in self.revoked}
@@ -149,9 +164,9 @@ class Authority:
         return sorted(kept, key=lambda each: (each.not_valid_before_utc, each.serial_number))
 
     def revoke(self, name: str) -> None:
-        """Revoke every certificate that the site has had."""
+        """Revoke every certificate that the site or the analyst has had."""
         for each in self.issued():
-            if is_site(each) and common_name(each) == name:
+            if role_of(each) != "server" and common_name(each) == name:
                 self.revoked.append(x509.RevokedCertificateBuilder(each.serial_number, datetime.now(UTC)).build())
         self._publish_revocations(self.folder)
         self._publish_revocations(self.root / "server")

@@ -1,6 +1,7 @@
 """The two ways in which a site's custodian approves: by starting the client with a study, or by `silofit approve`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from silofit.deploy.studies import MOST_WAITING, Studies, StudyRecord, id_of, study_in
@@ -55,12 +56,15 @@ class RecordedApprovals(Custodian):
         self._site = site
         self._policy = policy
         self._option = option
-        self._last = ""
-        self._in_force: tuple[object, list[Approval]] | None = None
+        self._last = ""  # the study that was last proposed or used
+        self._kept: tuple[object, Approval | None] | None = None  # its approval, with the stamp of its record
 
     def decide(self, proposal: Propose) -> Decision:
         study = study_in(proposal.analyses, title=proposal.title, purpose=proposal.purpose, analyst=proposal.analyst)
         asked = StudyRecord.of(study)
+        if proposal.id:
+            submitted = proposal.model_dump(include={"id", "sites", "version"})
+            asked = asked.model_copy(update=submitted | {"fingerprint": asked.id})
         if self._studies is None:
             self._site.tell(
                 "a study waits for approval. With no kit and no policy file there is nowhere to record one, so "
@@ -70,7 +74,7 @@ class RecordedApprovals(Custodian):
             return Decision(state="waiting", study=asked.id)
         record = self._record_for(asked, self._studies)
         self._last = record.id
-        self._in_force = None
+        self._kept = None
         if record.state == "denied":
             return Decision(
                 state="refused", study=record.id, reason=f"its custodian denied the study: {record.reason}"[:1000]
@@ -86,6 +90,10 @@ class RecordedApprovals(Custodian):
         from silofit.deploy.facts import data_checksum, facts_of
 
         record = studies.get(asked.id)
+        if record and (record.is_submitted or asked.is_submitted) and not record.asks_the_same_as(asked):
+            raise refusal("approval", "another study has this id here")
+        if record is None and (decided := self._decided_before(asked, studies)):
+            studies.save(record := asked.with_the_decision_of(decided))
         if record is None:
             if sum(each.state == "waiting" for each in studies.all()) >= MOST_WAITING:
                 raise refusal("approval", "too many studies wait at this site already")
@@ -108,17 +116,37 @@ class RecordedApprovals(Custodian):
         studies.save(record)
         return record
 
-    def approvals(self) -> Sequence[Approval]:
+    def _decided_before(self, asked: StudyRecord, studies: Studies) -> StudyRecord | None:
+        """A submission that differs from a decided study only in its labels or its spelling needs no new decision."""
+        if not asked.is_submitted:
+            return None
+        alike = [each for each in studies.all() if each.id == asked.fingerprint or each.asks_the_same_as(asked)]
+        return next((each for each in reversed(alike) if each.state != "waiting"), None)
+
+    def stamp(self) -> object:
+        return self._studies and self._studies.stamp()
+
+    def approvals(self) -> Iterator[Approval]:
+        """Only the one in use is kept in memory, however many there are."""
         if self._studies is None:
-            return ()
-        stamp = self._studies.stamp()
-        if self._in_force is None or self._in_force[0] != stamp:
-            records = sorted(
-                (each for each in self._studies.all() if self._is_for_this_table(each)),
-                key=lambda each: each.id != self._last,
-            )
-            self._in_force = stamp, [_approval_of(each.study, self._site) for each in records]
-        return self._in_force[1]
+            return
+        first = self._last
+        if approval := self._approval(first, self._studies):
+            yield approval
+        for study in self._studies.newest_first():
+            if study != first and (approval := self._approval(study, self._studies)):
+                yield approval
+
+    def _approval(self, study: str, studies: Studies) -> Approval | None:
+        stamp = study, studies.stamp(study)
+        if self._kept is None or self._kept[0] != stamp:
+            record = studies.get(study)
+            approval = None
+            if record and self._is_for_this_table(record):
+                approval = replace(_approval_of(record.study, self._site), study=record.id)
+            self._last = study
+            self._kept = stamp, approval
+        return self._kept[1]
 
     def _is_for_this_table(self, record: StudyRecord) -> bool:
         from silofit.deploy.facts import data_checksum

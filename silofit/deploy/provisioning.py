@@ -8,12 +8,23 @@ from pathlib import Path
 from cryptography import x509
 
 from silofit.deploy.authority import Authority, host_name, new_key, new_site_key, signing_request
-from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE, REVOKED_FILE, common_name, is_site, load_key
+from silofit_common.crypto.kit import (
+    ADDRESS_FILE,
+    CA_FILE,
+    CERT_FILE,
+    KEY_FILE,
+    REVOKED_FILE,
+    common_name,
+    load_key,
+    role_of,
+)
 from silofit_common.errors import InputError
 from silofit_common.files import read_text, write_atomically
 from silofit_common.names import key, listing, site_name, suggestion
+from silofit_common.wire.transport import split_address
 
 SERVER_NAME = "silofit server"
+DEFAULT_PORT = 7443
 _NOT_ON_WINDOWS = re.compile(r'^(con|prn|aux|nul|com\d|lpt\d) *(\.|$)|[<>:"|?*]|\.$', re.IGNORECASE)
 
 
@@ -39,16 +50,39 @@ class Provisioner:
         self.root = root
         self.days = days
 
-    def sites(self, revoked_too: bool = False) -> dict[str, x509.Certificate]:
-        """Each site's latest certificate."""
-        return {common_name(each): each for each in self.authority.issued(revoked_too) if is_site(each)}
+    def members(self, revoked_too: bool = False) -> dict[str, x509.Certificate]:
+        """The latest certificate of each site and each analyst."""
+        return {common_name(each): each for each in self.authority.issued(revoked_too) if role_of(each) != "server"}
+
+    def _folder(self, name: str, is_analyst: bool) -> Path:
+        return self.root / ("analysts" if is_analyst else "sites") / name
+
+    def publish(self, host: str | None, port: int | None) -> None:
+        """Put the server's address into every kit, and the list of sites into the server's. A host stays the first."""
+        path = self.authority.folder / ADDRESS_FILE
+        earlier = (
+            split_address(read_text(path).strip()) if path.exists() else (host or self._hosts()[0].value, DEFAULT_PORT)
+        )
+        host = str(earlier[0]).strip("[]")
+        address = f"{f'[{host}]' if ':' in host else host}:{port or earlier[1]}\n".encode()
+        kits = (self._folder(name, role_of(each) == "analyst") for name, each in self.members().items())
+        for folder in (self.authority.folder, self.root / "server", *(each for each in kits if each.is_dir())):
+            if not (folder / ADDRESS_FILE).exists() or (folder / ADDRESS_FILE).read_bytes() != address:
+                write_atomically(folder / ADDRESS_FILE, address)
+        self.authority.publish_sites()
+
+    def _hosts(self) -> list[x509.GeneralName]:
+        """Those that the server's certificates name."""
+        servers = (each for each in self.authority.issued() if role_of(each) == "server")
+        named = (each.extensions.get_extension_for_class(x509.SubjectAlternativeName).value for each in servers)
+        return [name for each in named for name in each]
 
     def _known(self, name: str) -> x509.Certificate:
-        if name not in (sites := self.sites()):
-            if name in self.sites(revoked_too=True):
-                raise InputError(f"Site '{name}' is revoked. Use --add to give it a new kit.")
+        if name not in (sites := self.members()):
+            if name in self.members(revoked_too=True):
+                raise InputError(f"'{name}' is revoked. Use --add to give it a new kit.")
             raise InputError(
-                f"No site '{name}' has a valid kit.{suggestion(name, sites)} The sites are {listing(sites)}."
+                f"No site or analyst '{name}' has a valid kit.{suggestion(name, sites)} These do: {listing(sites)}."
             )
         return sites[name]
 
@@ -56,12 +90,7 @@ class Provisioner:
         """The server's kit. New hosts are added to those that its certificate already names."""
         folder = self.root / "server"
         names = [host_name(host) for host in hosts]
-        earlier = [each for each in self.authority.issued() if not is_site(each)]
-        named = [
-            name
-            for each in earlier
-            for name in each.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        ]
+        named = self._hosts()
         if (folder / CERT_FILE).exists() and not renew and set(names) <= set(named):
             return f"Kept {folder}."
         names = list(dict.fromkeys([*named, *names]))
@@ -69,22 +98,24 @@ class Provisioner:
         self.authority.issue(folder, SERVER_NAME, private.public_key(), self.days, names)
         return f"Wrote {folder}, for {listing(str(name.value) for name in names)}."
 
-    def ensure(self, name: str) -> str:
-        """A rerun of the first command keeps what exists, and does not bring a revoked site back."""
-        if name in self.sites():
+    def ensure(self, name: str, is_analyst: bool = False) -> str:
+        """A rerun of the first command keeps what exists, and does not bring a revoked kit back."""
+        if (held := self.members().get(name)) and (role_of(held) == "analyst") == is_analyst:
             return f"Kept the kit of '{name}'."
-        return (
-            f"'{name}' stays revoked. Use --add to let it back in."
-            if name in self.sites(revoked_too=True)
-            else self.add(name)
-        )
+        if not held and name in self.members(revoked_too=True):
+            return f"'{name}' stays revoked. Use --add to let it back in."
+        return self.add(name, is_analyst)
 
     def _check_free(self, name: str) -> None:
-        if twin := next((site for site in self.sites() if key(site) == key(name)), None):
-            raise InputError(f"Site '{twin}' already has a kit. Use --renew, or --revoke it first.")
+        if twin := next((site for site in self.members() if key(site) == key(name)), None):
+            raise InputError(f"'{twin}' already has a kit. Use --renew, or --revoke it first.")
 
-    def add(self, name: str) -> str:
+    def add(self, name: str, is_analyst: bool = False) -> str:
         self._check_free(name)
+        if is_analyst:
+            folder = self._folder(name, is_analyst)
+            self.authority.issue(folder, name, new_key(folder).public_key(), self.days, is_analyst=True)
+            return f"Wrote {folder}. Hand it to that analyst alone."
         folder = self.root / "sites" / name
         self.authority.issue(folder, name, new_site_key(folder).public_key(), self.days)
         _add_policy(folder)
@@ -92,9 +123,11 @@ class Provisioner:
         return f"Wrote {folder}. Hand it to that site alone.{doubt}"
 
     def renew(self, name: str) -> str:
-        folder = self.root / "sites" / name
-        self.authority.issue(folder, name, self._known(name).public_key(), self.days)
-        return f"Wrote {folder / CERT_FILE}. Send it to the site, which keeps its key."
+        held = self._known(name)
+        is_analyst = role_of(held) == "analyst"
+        folder = self._folder(name, is_analyst)
+        self.authority.issue(folder, name, held.public_key(), self.days, is_analyst=is_analyst)
+        return f"Wrote {folder / CERT_FILE}. Send it to the {role_of(held)}, whose key stays as it is."
 
     def revoke(self, name: str) -> str:
         self._known(name)
@@ -115,7 +148,7 @@ class Provisioner:
         folder = self.root / "sites" / name
         self.authority.issue(folder, name, request.public_key(), self.days)
         (folder / KEY_FILE).unlink(missing_ok=True)  # that of a revoked kit of the same name
-        return f"Signed for '{name}'. Send {CERT_FILE} and {CA_FILE} from {folder} back, to lie beside the site's key."
+        return f"Signed for '{name}'. Send the files in {folder} back, to lie beside the site's key."
 
 
 def request_signature(folder: Path, name: str) -> str:

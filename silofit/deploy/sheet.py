@@ -67,6 +67,7 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
     about = [
         f"Site: {site}",
         f"Asked by: {record.analyst or 'not stated'}",
+        *[f"Version {record.version}, for the sites {listing(record.sites, 200)}"] * record.is_submitted,
         f"Purpose: {record.purpose or 'not stated'}",
         f"Valid until: {record.until or 'it is withdrawn, or the table changes'}",
         f"Fingerprint of the study: {record.id}",
@@ -110,12 +111,16 @@ def _differences(earlier: StudyRecord, record: StudyRecord) -> list[str]:
     before = earlier.study.analyses
     now = record.study.analyses
     lines = [f"Dropped: {name or 'the job'}" for name in before if name not in now]
+    if earlier.sites and earlier.sites != record.sites:
+        lines.append(f"The sites were {listing(earlier.sites, 200)}, and are {listing(record.sites, 200)}.")
+    if earlier.purpose != record.purpose:
+        lines.append(f"The purpose was: {earlier.purpose or 'not stated'}")
     for name, job in now.items():
         if name not in before:
             lines.append(f"Added: {name or 'the job'}. {sentence_for(job)}")
         elif meaning_of(job.analysis) != meaning_of(before[name].analysis):
             lines.append(f"Changed: {name or 'the job'}. It was: {sentence_for(before[name])}")
-    return lines
+    return lines or ["No analysis differs."]
 
 
 def as_text(title: str, sections: list[Section]) -> str:

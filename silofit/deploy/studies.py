@@ -44,6 +44,9 @@ class StudyRecord(BaseModel):
     purpose: str = ""
     analyst: str = ""
     analyses: dict[str, str]  # the options of each, as JSON
+    sites: tuple[str, ...] = ()  # the roster of a submitted study
+    version: int = 1
+    fingerprint: str = ""  # of its analyses, if its id is that of a submission
     state: Literal["waiting", "approved", "denied"] = "waiting"
     reason: str = ""  # why it was denied, or why it waits again
     decided: str = ""
@@ -58,6 +61,18 @@ class StudyRecord(BaseModel):
     @property
     def study(self) -> Study:
         return study_in(self.analyses, title=self.title, purpose=self.purpose, analyst=self.analyst)
+
+    @property
+    def is_submitted(self) -> bool:
+        return bool(self.fingerprint)
+
+    def asks_the_same_as(self, other: "StudyRecord") -> bool:
+        about = {"title", "purpose", "analyst", "sites", "fingerprint"}
+        return self.model_dump(include=about) == other.model_dump(include=about)
+
+    def with_the_decision_of(self, other: "StudyRecord") -> "StudyRecord":
+        decision = {name: getattr(other, name) for name in ("state", "reason", "decided", "until", "facts")}
+        return self.model_copy(update=decision)
 
     @property
     def is_in_force(self) -> bool:
@@ -93,9 +108,22 @@ class Studies:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(self.folder / f"{record.id}.json", record.model_dump_json(indent=1).encode())
 
-    def stamp(self) -> object:
-        """It changes with every decision."""
-        return date.today(), sorted((path.name, path.stat().st_mtime_ns) for path in self.folder.glob("*.json"))
+    def newest_first(self) -> list[str]:
+        paths = sorted(self.folder.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
+        return [path.stem for path in paths]
+
+    def stamp(self, study: str = "*") -> object:
+        """It changes with every decision on this study, or by default on any."""
+        paths = self.folder.glob("*.json") if study == "*" else [self.folder / f"{study}.json"]
+        found = sorted((path.name, path.stat()) for path in paths if path.exists())
+        return date.today(), [(name, each.st_mtime_ns, each.st_ino) for name, each in found]
+
+    def decide(self, record: StudyRecord) -> None:
+        """A decision on a study's file holds for every submission of those analyses."""
+        self.save(record)
+        for each in self.all():
+            if each.fingerprint == record.id:
+                self.save(each.with_the_decision_of(record))
 
     def _read(self, path: Path) -> StudyRecord:
         try:

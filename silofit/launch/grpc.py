@@ -42,7 +42,7 @@ def grpc_grid(
 
         sites = box.prepare(sources, policy)
         try:
-            with GrpcGrid(f"{HOST}:0", Kit.load(box.folder / "server", site=False), sources.keys(), KEEPALIVE) as grid:
+            with GrpcGrid(f"{HOST}:0", Kit.load(box.folder / "server", "server"), sources.keys(), KEEPALIVE) as grid:
                 order = {
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,

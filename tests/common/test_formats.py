@@ -102,7 +102,7 @@ def test_a_checkpoint_of_format_1_resumes_with_its_job_file_and_policy(tmp_path,
 def test_a_killed_run_of_format_1_finishes_with_its_kits(strategy, tmp_path):
     shutil.copytree(FIRST / "interrupted" / strategy, tmp_path, dirs_exist_ok=True)
     job, sites = json.loads((tmp_path / "checkpoint.json").read_text())["job"], recorded.wards()
-    wiring = Wiring(sites, kits={name: Kit.load(FIRST / "kits" / "sites" / name, site=True) for name in sites})
+    wiring = Wiring(sites, kits={name: Kit.load(FIRST / "kits" / "sites" / name, "site") for name in sites})
     model = wiring.fit(out=tmp_path, resume=True, **job)
     assert "Resuming" in wiring.heard
     assert estimates(model) == pytest.approx(json.loads((tmp_path / "uninterrupted.json").read_text()), rel=1e-3)
@@ -164,7 +164,7 @@ def test_the_allowance_that_a_stored_ledger_has_spent_is_still_spent(approved, t
 def test_a_stored_authority_issues_kits_that_its_old_ones_trust(cli, tmp_path):
     shutil.copytree(FIRST / "kits", tmp_path, dirs_exist_ok=True)
     assert cli("provision", "--add", "new", "--out", tmp_path)[0] == 0
-    assert Kit.load(tmp_path / "sites" / "new", site=True).ca_pem == Kit.load(tmp_path / "server", site=False).ca_pem
+    assert Kit.load(tmp_path / "sites" / "new", "site").ca_pem == Kit.load(tmp_path / "server", "server").ca_pem
 
 
 def test_a_stored_flower_app_folder_still_finds_its_apps():

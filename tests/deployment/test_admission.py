@@ -16,7 +16,7 @@ from support.processes import history, rounds_done, wait_until
 
 
 def expire(kits, folder, hosts=()):
-    kit = Kit.load(folder, site=not hosts)
+    kit = Kit.load(folder, "server" if hosts else "site")
     Authority(kits).issue(folder, kit.name, kit.key.public_key(), -1, hosts)
 
 
@@ -87,7 +87,7 @@ def test_check_tells_the_causes_apart(processes, files, cli, monkeypatch):
     assert "Nothing is listening" in check(kits / "sites" / "a")
     cli("provision", "--out", kits, "--revoke", "b")
     expire(kits, kits / "sites" / "c")
-    with GrpcGrid(processes.address, Kit.load(kits / "server", site=False)):
+    with GrpcGrid(processes.address, Kit.load(kits / "server", "server")):
         assert "would admit this site as 'a'" in check(kits / "sites" / "a")
         assert "another certificate authority" in check(foreign / "sites" / "a")
         assert "names another host than 'localhost'" in check(kits / "sites" / "a", f"localhost:{port}")
@@ -102,7 +102,7 @@ def test_check_tells_the_causes_apart(processes, files, cli, monkeypatch):
         assert len(wrong_host.ends_with(1).splitlines()) == 1 and "provision --host localhost" in wrong_host.said
     with GrpcGrid(processes.address, None):
         assert "does not use TLS" in check(kits / "sites" / "a")
-    good = Kit.load(kits / "server", site=False)
+    good = Kit.load(kits / "server", "server")
     expire(kits, kits / "server", [host_name("127.0.0.1")])
     with GrpcGrid(
         processes.address, Kit(good.folder, good.ca_pem, (good.folder / "cert.pem").read_bytes(), good.key_pem)

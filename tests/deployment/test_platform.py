@@ -26,11 +26,11 @@ def test_a_revocation_list_counts_by_its_signature_and_not_by_its_date(processes
     ours, theirs = processes.provision(["a"]), processes.provision(["a"], folder="theirs")
     listed, caller = (
         ours / "server" / "revoked.pem",
-        Caller("a", "", Kit.load(ours / "sites" / "a", site=True).certificate),
+        Caller("a", "", Kit.load(ours / "sites" / "a", "site").certificate),
     )
     cli("provision", "--out", ours, "--revoke", "a")
     os.utime(listed, (0, 0))
-    door = Admission(kit := Kit.load(ours / "server", site=False), None)
+    door = Admission(kit := Kit.load(ours / "server", "server"), None)
     listed.write_bytes((theirs / "server" / "revoked.pem").read_bytes())
     door.refresh()
     with pytest.raises(RefusedError, match="revoked"):

@@ -30,7 +30,7 @@ def test_keys_are_private_and_the_ca_key_is_in_no_kit(kits):
     secret = {path: data for path, data in contents(kits).items() if b"PRIVATE KEY" in data}
     assert len(set(secret.values())) == len(secret) == 6
     assert {stat.S_IMODE(path.stat().st_mode) for path in secret} == {0o600}
-    assert Kit.load(kits / "sites" / "Bệnh viện 2", site=True).name == "Bệnh viện 2"
+    assert Kit.load(kits / "sites" / "Bệnh viện 2", "site").name == "Bệnh viện 2"
 
 
 def test_a_rerun_replaces_nothing(cli, kits):
@@ -46,10 +46,10 @@ def test_a_rerun_replaces_nothing(cli, kits):
 )
 def test_a_site_can_be_added_renewed_and_revoked(cli, kits, spelled):
     assert cli("provision", "--out", kits, *spelled("--add", "c"))[0] == 0
-    first = Kit.load(kits / "sites" / "c", site=True)
+    first = Kit.load(kits / "sites" / "c", "site")
     assert cli("provision", "--out", kits, *spelled("--add", "C"))[0] == 2
     assert cli("provision", "--out", kits, "--days", 700, *spelled("--renew", "c"))[0] == 0
-    second = Kit.load(kits / "sites" / "c", site=True)
+    second = Kit.load(kits / "sites" / "c", "site")
     assert (
         second.key_pem == first.key_pem
         and (second.certificate.not_valid_after_utc - first.certificate.not_valid_after_utc).days == 335
@@ -65,7 +65,7 @@ def test_a_site_can_keep_its_key_and_send_a_signing_request(cli, kits, tmp_path)
     assert cli("provision", "--sign", tmp_path / "own" / "c.csr", "--out", kits)[0] == 0
     assert sorted(path.name for path in (kits / "sites" / "c").iterdir()) == ["ca.pem", "cert.pem"]
     shutil.copytree(kits / "sites" / "c", tmp_path / "own", dirs_exist_ok=True)
-    assert Kit.load(tmp_path / "own", site=True).name == "c"
+    assert Kit.load(tmp_path / "own", "site").name == "c"
 
 
 @pytest.mark.parametrize(

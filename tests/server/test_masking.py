@@ -222,7 +222,7 @@ def test_below_the_smallest_group_the_run_waits_and_fails_by_name_without_unmask
 def test_a_key_share_that_is_swapped_or_signed_for_another_run_is_refused(sites, tmp_path, forger):
     def kit(authority, name):
         authority.issue(folder := authority.root / name, name, new_site_key(folder).public_key(), 1)
-        return Kit.load(folder, site=True)
+        return Kit.load(folder, "site")
 
     authority = Authority(tmp_path / "ours")
     kits = {name: kit(authority, name) for name in sites}

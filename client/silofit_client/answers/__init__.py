@@ -6,6 +6,7 @@ Only the gate calls these, and only for a request that the policy allows. So the
 from silofit_client.answers import (
     crossing,
     curves,
+    delivery,
     description,
     effects,
     evaluation,
@@ -27,7 +28,7 @@ from silofit_client.answers import (
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
 __all__ = [
-    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "description", "effects", "evaluation", "exact",
-    "glm", "imputation", "keys", "matching", "noisy", "own_fit", "performance", "random_effects", "scoring", "survey",
-    "survival", "teaching", "training",
+    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "delivery", "description", "effects",
+    "evaluation", "exact", "glm", "imputation", "keys", "matching", "noisy", "own_fit", "performance", "random_effects",
+    "scoring", "survey", "survival", "teaching", "training",
 ]  # fmt: skip

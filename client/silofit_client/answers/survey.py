@@ -275,9 +275,9 @@ def finish(site: Site, request: Finish) -> Answer:
             )
         except (OSError, InputError) as error:
             outcome = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
-    if name is None:
+    if name is None and not request.stays:
         site.finished = outcome
-    else:
+    elif name is not None:
         ending = f"failed. {request.message}" if request.status else "has finished."
         site.announce(f"Analysis '{name}' {ending}")
         if outcome is not request:

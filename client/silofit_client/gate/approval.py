@@ -3,7 +3,7 @@
 Every request is checked, whatever the server says of its job.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -174,7 +174,11 @@ class Custodian:
         reason = 'it cannot take approvals. Its Flower app must have clientapp = "silofit.supernode:app"'
         return Decision(state="refused", reason=reason)
 
-    def approvals(self) -> Sequence[Approval]:
+    def stamp(self) -> object:
+        """It changes whenever a decision may have."""
+        return None
+
+    def approvals(self) -> Iterable[Approval]:
         """Those in force, the study that was last proposed first."""
         return ()
 

@@ -53,6 +53,7 @@ class Gate:
         self.screening = Screening(self.rules, lambda: self.custodian)
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
         self._told_unmasked = False
+        self._last_polled: Parts = {}
         self._study = ""  # the id of the approved study that the last request belonged to
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
@@ -84,7 +85,10 @@ class Gate:
                     selection = request.about.selection if request.about else footprint.counted or footprint.reads
                     parts, shows_own = self._answer(request, footprints, group, asked)
                     rows = self.site.rows(footprint.summed.selection) if request.size and footprint.summed else None
-            if self.audit:
+            is_news = not request.is_a_poll or parts != self._last_polled
+            if request.is_a_poll:
+                self._last_polled = parts
+            if self.audit and is_news:
                 entry = subject(request, selection, group, rows) | answered(
                     self.leaving(request, shows_own), "masked" in parts
                 )

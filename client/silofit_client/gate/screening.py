@@ -44,6 +44,7 @@ from silofit_common.statistics.screening import (
     SumMatrices,
     Weigh,
 )
+from silofit_common.statistics.standing import AskForMark, Mark
 
 MOST_REASONS = 20
 
@@ -56,14 +57,22 @@ class Screening:
         self._site = rules.site
         self._policy = rules.policy
         self._state: StudyReview | None = None
+        self._salt = os.urandom(32)
 
     def propose(self, request: Propose) -> Answer:
         if not request.continues:
             self._site.refresh()
         self._rules.forget()
         self._announced = set()
+        if not self._site.stays:
+            self._site.proposed.add(request.id)
         custodian = self._custodian()
         return Answer(clear=custodian.decide(request) if custodian else Decision(state="approved"))
+
+    def mark(self, request: AskForMark) -> Answer:
+        custodian = self._custodian()
+        state = repr((custodian and custodian.stamp(), self._site.source.stamp)).encode()
+        return Answer(clear=Mark(mark=derive(self._salt, "mark", state).hex()[:16]))
 
     def screen(self, request: Screen) -> Answer:
         self._rules.forget()
@@ -250,6 +259,7 @@ class Screening:
 
 OWN_REQUESTS: dict[type[Request], Callable[[Screening, Any], Answer]] = {
     Propose: Screening.propose,
+    AskForMark: Screening.mark,
     Screen: Screening.screen,
     MakeSecret: Screening.make_secret,
     NameDoubts: Screening.name_doubts,

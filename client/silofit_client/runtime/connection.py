@@ -11,10 +11,11 @@ import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from silofit_client.runtime.diagnosis import diagnose
+from silofit_client.runtime.diagnosis import Diagnosis, diagnose
+from silofit_client.runtime.proxy import Proxy, hint_about_a_proxy
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
-from silofit_common.errors import RunError
+from silofit_common.errors import InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.wire import PROTOCOL, flower, transport
 
@@ -31,10 +32,11 @@ class Dial:
     wait: float = 3600.0  # 0 is forever
     keepalive: float = transport.KEEPALIVE
     stays: bool = False  # if this run's roster lacks the site, wait for the next run
+    proxy: Proxy | None = None
 
     def channel(self) -> grpc.Channel:
-        transport.split_address(self.address)
-        options = [
+        host, _ = transport.split_address(self.address)
+        options: list[tuple[str, int | str]] = [
             *transport.channel_options(self.keepalive),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 2000),
@@ -43,14 +45,30 @@ class Dial:
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.enable_retries", 0),
         ]
+        target = f"dns:///{self.proxy or self.address}"
+        if self.proxy:  # gRPC's own option would take a URL, which it may log, and would yield to no_proxy
+            options += [("grpc.http_connect_server", self.address), ("grpc.ssl_target_name_override", host)]
+            options += [("grpc.http_connect_headers", f"{name}:{text}") for name, text in self.proxy.headers.items()]
         if self.kit is None:
-            return grpc.insecure_channel(f"dns:///{self.address}", options)
+            return grpc.insecure_channel(target, options)
         credentials = grpc.ssl_channel_credentials(self.kit.ca_pem, self.kit.key_pem, self.kit.cert_pem)
-        return grpc.secure_channel(f"dns:///{self.address}", credentials, options)
+        return grpc.secure_channel(target, credentials, options)
+
+    def diagnosis(self) -> Diagnosis:
+        return diagnose(self.address, self.kit, self.proxy)
 
     def metadata(self, process: str = "") -> tuple[tuple[str, str | bytes], ...]:
         name = (transport.NAME_KEY, self.name.encode())
         return (transport.PROTOCOL_KEY, str(PROTOCOL)), name, (transport.PROCESS_KEY, process)
+
+
+def dial_for(name: str, kit: Kit | None, address: str | None, proxy: str | None, **how: Any) -> Dial:
+    """From what a user gave."""
+    address = address or (kit.address if kit else None)
+    if not address:
+        raise InputError(f"Give --server HOST:PORT.{' This kit does not hold the address.' * bool(kit)}")
+    transport.split_address(address)
+    return Dial(address, name, kit, proxy=Proxy.of(proxy) if proxy else None, **how)
 
 
 def probe(dial: Dial) -> None:
@@ -60,14 +78,14 @@ def probe(dial: Dial) -> None:
         try:
             call(b"", metadata=dial.metadata(), timeout=10)
         except grpc.RpcError as error:
-            raise RunError(_refusal(dial, error) or diagnose(dial.address, dial.kit).text) from None
+            raise RunError(refusal_in(dial, error) or dial.diagnosis().text) from None
 
 
-def _refusal(dial: Dial, error: grpc.RpcError) -> str | None:
+def refusal_in(dial: Dial, error: grpc.RpcError) -> str | None:
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return f"{dial.address} is a gRPC server, but not a silofit server of a compatible version."
     if error.code() in (*_FINAL, grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.NOT_FOUND):
-        return f"The server at {dial.address} refused this site: {error.details()}"
+        return f"The server at {dial.address} refused '{dial.name}': {error.details()}"
     return None
 
 
@@ -80,6 +98,7 @@ class Connection:
         self._context = Context(flower.RUN_ID, flower.node_id(dial.name), {}, RecordDict(), {})
         self._alone_since = self._diagnosed_at = time.monotonic()
         self._trouble = ""
+        self._has_joined = False
 
     def serve(self, done: Callable[[], bool]) -> None:
         """Answer the server until `done`. Raises RunError if it refuses the site or stays away for too long."""
@@ -104,6 +123,7 @@ class Connection:
         try:
             if joined := transport.WELCOME in dict(call.initial_metadata() or ()):
                 self._trouble = ""
+                self._has_joined = True
                 self._tell(f"Joined {self._dial.address} as '{self._dial.name}'.")
             for data in call:
                 answers.put(self._answer(data))
@@ -135,9 +155,9 @@ class Connection:
         """Raise if dialling again cannot help."""
         dial = self._dial
         now = time.monotonic()
-        patience = dial.wait or float("inf")
+        patience = dial.wait if dial.wait and not (dial.stays and self._has_joined) else float("inf")
         if dial.stays and error.code() == grpc.StatusCode.NOT_FOUND:
-            if self._trouble != (trouble := f"{_refusal(dial, error)} Waiting for the next run."):
+            if self._trouble != (trouble := f"{refusal_in(dial, error)} Waiting for the next run."):
                 self._tell(trouble)
             self._trouble = trouble
             self._alone_since = now
@@ -147,12 +167,12 @@ class Connection:
             # The twin may be this site's last process, dead without a goodbye. The server's keepalive settles that.
             patience = min(patience, 3 * dial.keepalive + 1)
         out_of_time = now - self._alone_since > patience
-        if refusal := _refusal(dial, error):
+        if refusal := refusal_in(dial, error):
             trouble = refusal
             final = error.code() != grpc.StatusCode.ALREADY_EXISTS
         elif out_of_time or now - self._diagnosed_at >= DIAGNOSE_EVERY:
             self._diagnosed_at = now
-            finding = diagnose(dial.address, dial.kit)
+            finding = dial.diagnosis()
             trouble = finding.text
             final = finding.final
         else:
@@ -161,4 +181,7 @@ class Connection:
             raise RunError(trouble if final or refusal else f"Gave up after {dial.wait:g} s. {trouble}")
         if trouble != self._trouble:
             self._trouble = trouble
-            self._tell(f"{refusal} Trying again for a moment." if refusal else "Waiting for the server.")
+            about_a_proxy = f" {trouble}" if dial.proxy else hint_about_a_proxy()
+            self._tell(
+                f"{refusal} Trying again for a moment." if refusal else f"Waiting for the server.{about_a_proxy}"
+            )

@@ -1,10 +1,18 @@
 """Why a connection fails, in plain words. gRPC reports nearly every cause as UNAVAILABLE, so this asks the socket."""
 
+import re
 import socket
 import ssl
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from typing import cast
 
-from silofit_common.crypto.kit import CERT_FILE, KEY_FILE, Kit, is_current
+from cryptography import x509
+
+from silofit_client.runtime.proxy import Proxy, hint_about_a_proxy
+from silofit_common.crypto.kit import AUTHORITY_NAME, CERT_FILE, KEY_FILE, Kit, is_current
 from silofit_common.wire.transport import split_address
 
 TIMEOUT = 3.0
@@ -21,39 +29,94 @@ class Diagnosis:
     final: bool = False  # waiting will not mend it
 
 
-def diagnose(address: str, kit: Kit | None) -> Diagnosis:
-    host, port = split_address(address)
+def diagnose(address: str, kit: Kit | None, proxy: Proxy | None = None) -> Diagnosis:
     if kit is not None and not is_current(kit.certificate):
         return Diagnosis(
             f"The certificate in {kit.folder} has expired. Get a new one from `silofit provision --renew`.", True
         )
+    connect = partial(_tunnel, address, proxy) if proxy else partial(_connect, address)
     try:
-        connection = socket.create_connection((host, port), TIMEOUT)
+        found = _shake_hands(connect, address, kit)
+    except _UnreachableError as error:
+        found = error.diagnosis
+    return found if proxy or found.final else replace(found, text=found.text + hint_about_a_proxy())
+
+
+class _UnreachableError(Exception):
+    def __init__(self, text: str, final: bool = False) -> None:
+        self.diagnosis = Diagnosis(text, final)
+
+
+def _connect(address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        return socket.create_connection((host, port), TIMEOUT)
     except (socket.gaierror, UnicodeError):
-        return Diagnosis(f"The name in {address} was not found. Check its spelling, and this machine's DNS.")
+        text = f"The name in {address} was not found. Check its spelling, and this machine's DNS."
     except ConnectionRefusedError:
         text = f"Nothing is listening at {address}. Start `silofit server` there, and check the port."
         if host in ("localhost", "::1", "0.0.0.0") or host.startswith("127."):
             text += f" Inside a container, {host} is the container itself: use the server's service or host name."
-        return Diagnosis(text)
     except OSError:
-        return Diagnosis(f"{address} does not answer. Check the address, and any firewall on the way.")
-    with connection:
-        return _shake_hands(connection, address, host, kit)
+        text = f"{address} does not answer. Check the address, and any firewall on the way."
+    raise _UnreachableError(text)
 
 
-def _shake_hands(connection: socket.socket, address: str, host: str, kit: Kit | None) -> Diagnosis:
+def _tunnel(address: str, proxy: Proxy) -> socket.socket:
+    connection = HTTPConnection(proxy.host, proxy.port, timeout=TIMEOUT)
+    connection.set_tunnel(*split_address(address), proxy.headers)
+    try:
+        connection.connect()
+    except (OSError, HTTPException, UnicodeError) as error:
+        status = re.match(r"Tunnel connection failed: (\d+)", str(error))
+    else:
+        return cast(socket.socket, connection.sock)
+    about = f"The proxy at {proxy}"
+    if status is None:
+        raise _UnreachableError(f"{about} does not answer as an HTTP proxy. Check its address and its port.")
+    if status[1] in ("401", "407"):
+        cure = "Check them" if proxy.headers else f"Give them, as in --proxy http://USER:PASSWORD@{proxy}"
+        raise _UnreachableError(f"{about} wants a right user name and password (HTTP {status[1]}). {cure}.", True)
+    if status[1].startswith("4"):
+        cure = "Have that address allowed. Many proxies allow only port 443, on which the server can listen too."
+        raise _UnreachableError(f"{about} forbids a tunnel to {address} (HTTP {status[1]}). {cure}", True)
+    raise _UnreachableError(f"{about} cannot reach {address} (HTTP {status[1]}). Check that the server is up.")
+
+
+def _issuer(connect: Callable[[], socket.socket], host: str) -> str:
+    """Of the certificate that comes back. Nothing is sent over this connection, so it need not be trusted."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    try:
+        with connect() as connection, context.wrap_socket(connection, server_hostname=host) as secured:
+            return x509.load_der_x509_certificate(secured.getpeercert(True) or b"").issuer.rfc4514_string()
+    except (OSError, ValueError):
+        return AUTHORITY_NAME
+
+
+def _shake_hands(connect: Callable[[], socket.socket], address: str, kit: Kit | None) -> Diagnosis:
+    host, _ = split_address(address)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if kit is not None:
         context.load_verify_locations(cadata=kit.ca_pem.decode())
         context.load_cert_chain(kit.folder / CERT_FILE, kit.folder / KEY_FILE)
     try:
-        context.wrap_socket(connection, server_hostname=host).close()
+        with connect() as connection:
+            context.wrap_socket(connection, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
         if kit is None:
             return Diagnosis(
                 f"The server at {address} uses TLS. Give this site's kit with --kit, not --insecure.", True
+            )
+        if AUTHORITY_NAME not in (issuer := _issuer(connect, host)):
+            return Diagnosis(
+                f"A proxy on the way to {address} ends TLS: the certificate that comes back was issued by "
+                f"{issuer[:200]}, and not by this federation. Have {host} exempted from TLS inspection. If nginx "
+                "stands before the server, it must pass TLS through, with a `stream` block.",
+                True,
             )
         if error.verify_code in (WRONG_HOST, WRONG_IP):
             return Diagnosis(

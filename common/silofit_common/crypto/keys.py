@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from silofit_common.crypto.kit import Kit, common_name, is_current, is_site
+from silofit_common.crypto.kit import Kit, common_name, is_current, role_of
 from silofit_common.statistics.masking import KeyShare
 
 SEED_BYTES = 16
@@ -50,7 +50,7 @@ def _signer(signed: bytes, signature: bytes, der: bytes, ca_pem: bytes) -> tuple
     certificate = x509.load_der_x509_certificate(der)
     certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca_pem))
     public = certificate.public_key()
-    if not is_site(certificate) or not isinstance(public, ec.EllipticCurvePublicKey):
+    if role_of(certificate) != "site" or not isinstance(public, ec.EllipticCurvePublicKey):
         raise ValueError("not a site's certificate")
     public.verify(signature, signed, _ECDSA)
     return common_name(certificate), certificate

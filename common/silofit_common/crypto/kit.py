@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -13,11 +13,18 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from silofit_common.errors import InputError
+from silofit_common.files import read_text
 
 CA_FILE = "ca.pem"
 CERT_FILE = "cert.pem"
 KEY_FILE = "key.pem"
 REVOKED_FILE = "revoked.pem"
+SITES_FILE = "sites.pem"  # in the server's kit: the certificates of the sites that were provisioned
+ADDRESS_FILE = "server.txt"  # HOST:PORT
+AUTHORITY_NAME = "silofit federation"  # and then some letters that tell it from others
+ANALYST_UNIT = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, "analyst")
+Role = Literal["server", "site", "analyst"]
+_WHOSE = {"server": "the server's", "site": "a site's", "analyst": "an analyst's"}
 
 
 def common_name(holder: x509.Certificate | x509.CertificateSigningRequest) -> str:
@@ -25,9 +32,11 @@ def common_name(holder: x509.Certificate | x509.CertificateSigningRequest) -> st
     return str(names[0].value) if names else ""
 
 
-def is_site(certificate: x509.Certificate) -> bool:
+def role_of(certificate: x509.Certificate) -> Role:
     usages = [e.value for e in certificate.extensions if isinstance(e.value, x509.ExtendedKeyUsage)]
-    return any(ExtendedKeyUsageOID.CLIENT_AUTH in usage for usage in usages)
+    if not any(ExtendedKeyUsageOID.CLIENT_AUTH in usage for usage in usages):
+        return "server"
+    return "analyst" if ANALYST_UNIT in certificate.subject else "site"
 
 
 def is_current(certificate: x509.Certificate) -> bool:
@@ -62,7 +71,8 @@ class Kit:
     key_pem: bytes
 
     @classmethod
-    def load(cls, folder: Path, *, site: bool) -> Self:
+    def load(cls, folder: Path, *roles: Role) -> Self:
+        """It must be for one of these roles."""
         try:
             kit = cls(folder, *((folder / name).read_bytes() for name in (CA_FILE, CERT_FILE, KEY_FILE)))
             kit.certificate.verify_directly_issued_by(kit.authority)
@@ -71,14 +81,13 @@ class Kit:
         except OSError as error:
             raise InputError(
                 f"{folder} is not a kit: cannot read {error.filename} ({error.strerror}). "
-                "`silofit provision` writes kits in DIR/server and DIR/sites/NAME."
+                "`silofit provision` writes kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME."
             ) from None
         except (ValueError, TypeError, InvalidSignature):
             raise InputError(f"The kit {folder} is damaged, or its files come from different kits.") from None
-        if is_site(kit.certificate) != site:
-            raise InputError(
-                f"{folder} is {'the server' if site else 'a site'}'s kit. Use {'a site' if site else 'the server'}'s."
-            )
+        if (role := role_of(kit.certificate)) not in roles:
+            cure = " `silofit provision --analyst NAME` makes one." * (roles == ("analyst",))
+            raise InputError(f"{folder} is {_WHOSE[role]} kit. Use {_WHOSE[roles[0]]}.{cure}")
         if not is_current(kit.certificate):
             start = kit.certificate.not_valid_before_utc
             end = kit.certificate.not_valid_after_utc
@@ -107,3 +116,9 @@ class Kit:
     @property
     def name(self) -> str:
         return common_name(self.certificate)
+
+    @property
+    def address(self) -> str | None:
+        """The server's, if the kit holds it."""
+        path = self.folder / ADDRESS_FILE
+        return read_text(path).strip() if path.exists() else None

@@ -13,6 +13,7 @@ CHECKPOINT_FORMAT = 3
 STUDY_FORMAT = 2
 LEDGER_FORMAT = 2
 APPROVAL_FORMAT = 1
+SUBMISSION_FORMAT = 1
 
 
 def versioned(text: str | bytes, origin: str, kind: str, newest: int) -> dict[str, Any]:

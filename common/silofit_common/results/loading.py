@@ -1,13 +1,13 @@
 """Reading a stored result. Its kind is looked up here, and one that this release does not know is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from silofit_common.errors import InputError, first_problem
-from silofit_common.files import read_text
+from silofit_common.files import FINISHED_FILES, read_text
 from silofit_common.migrations.formats import (
     CURVES_FORMAT,
     DESCRIPTION_FORMAT,
@@ -83,3 +83,9 @@ def _of_its_kind(stored: dict[str, Any], kinds: Mapping[str, type[Kind]], origin
         return kinds[kind].model_validate(stored)
     except ValidationError as error:
         raise InputError(f"{origin} is not a whole silofit {noun} ({first_problem(error)}).") from None
+
+
+def finished_results(folder: Path, names: Iterable[str]) -> dict[str, Result]:
+    """Of those analyses of a study that have finished."""
+    finished = (name for name in names if any((folder / name / each).exists() for each in FINISHED_FILES))
+    return {name: load_result(folder / name) for name in finished}

@@ -33,7 +33,7 @@ from silofit_common.results.sections import (
     MetaAnalysis,
     RandomEffects,
 )
-from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_common.results.sites import Metrics
 from silofit_common.results.terms import FeatureRecord, TermRecord, term_of
 from silofit_common.results.validation import Performance
 from silofit_common.spec.models import likelihood_of
@@ -296,10 +296,13 @@ class ModelFile(Result):
             return dict.fromkeys(sites, shared.to_json())
         return {site: shared._with_the_intercept_of(site).to_json() for site in sites}
 
+    def as_seen_by(self, site: str) -> Self:
+        copy = super().as_seen_by(site)
+        return copy._with_the_intercept_of(site) if self.site_intercepts or self.random_effects else copy
+
     def _without_sites_own_figures(self) -> Self:
-        counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded", "least"}
         changes = {
-            "sites": {name: SiteRecord(**record.model_dump(include=counts)) for name, record in self.sites.items()},
+            "sites": {name: record.only_counts() for name, record in self.sites.items()},
             "notes": [note for note in self.notes if not any(f"'{name}'" in note for name in self.sites)],
             "performance": self.performance and self.performance.pooled_only(),
             "heterogeneity": {

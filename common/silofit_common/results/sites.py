@@ -38,6 +38,10 @@ class SiteRecord(Record):
     test_metrics: Metrics | None = None
     means: dict[str, float] | None = None
 
+    def only_counts(self) -> "SiteRecord":
+        counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded", "least"}
+        return SiteRecord(**self.model_dump(include=counts))
+
     def fills(self, site: str, imputed: bool = False) -> str | None:
         cells = listing((f"{name} {count:,}" for name, count in self.filled.items()), 50)
         how = "imputed" if imputed else "filled with the pooled mean"

@@ -4,7 +4,6 @@ A site then approves it, and a resumed run checks it, as it does any other.
 """
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from silofit_common.errors import InputError
@@ -58,9 +57,11 @@ def options_to_validate(own: Mapping[str, Any], earlier: Mapping[str, Job], stor
     name = str(own["validate"])
     if clashing := own.keys() & {"target", "features", "formula", "describe", "curves", *_OF_A_MODEL}:
         raise InputError(f"A validation takes its formula and family from the model, so leave out {min(clashing)}.")
-    if name not in earlier and not (Path(name).suffix or Path(name).name != name or Path(name).is_dir()):
-        raise InputError(f"validate = '{name}' is no earlier analysis and no model.json.{suggestion(name, earlier)}")
-    source = earlier[name].options if name in earlier else stored(name)
+    try:
+        source = earlier[name].options if name in earlier else stored(name)
+    except InputError as error:
+        about = f"'{name}' is no earlier analysis.{suggestion(name, earlier)} " if earlier else ""
+        raise InputError(f"{about}{error}") from None
     if source.describe or source.curves or source.validate or source.mode != "horizontal":
         raise InputError(f"'{name}' is no regression of sites with the same columns, so it cannot be validated.")
     lent = [*_OF_A_MODEL, *(("where", "complete", "site_effects") if name in earlier else ())]

@@ -67,6 +67,8 @@ class Request(Packet):
         """Whether its sums fit the narrow ring: none is over 2⁸⁶, and what is under 2⁻⁸⁸ does not matter."""
         return False
 
+    is_a_poll: ClassVar[bool] = False  # it comes every second, so the audit log takes only an answer that has changed
+
     @property
     def asks_for_own_figures(self) -> bool:
         """Whether its answer is to hold figures for the site alone, if it has fields for any."""

@@ -47,6 +47,10 @@ class Propose(Request):
     purpose: Text = ""
     analyst: Text = ""
     analyses: dict[str, str] = Field(max_length=MAX_ANALYSES)  # the options of each, as JSON
+    # A submitted study has an id of its own, and names its roster.
+    id: str = Field(default="", pattern="^([0-9a-f]{16})?$")
+    sites: tuple[Label, ...] = Field(default=(), max_length=MAX_SITES)
+    version: Count = 1
     continues: bool = (
         False  # it follows other analyses over one connection, so the site keeps the table that it has read
     )

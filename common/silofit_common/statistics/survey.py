@@ -176,5 +176,6 @@ class Finish(Request):
     status: Literal[0, 1, 2]
     message: str = ""
     analysis: Label | None = None  # it ends this analysis of a study, and the site stays
+    stays: bool = False  # a standing server ends its studies with another request
     model: Blob | None = None  # JSON, with no site's own figures
     own: SiteRecord | None = None  # the figures of the site that gets this

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from silofit_common.crypto.kit import REVOKED_FILE, Kit, common_name, is_current, revocations
+from silofit_common.crypto.kit import REVOKED_FILE, Kit, Role, common_name, is_current, revocations, role_of
 from silofit_common.errors import InputError
 from silofit_common.names import site_name
 from silofit_common.wire import PROTOCOL, transport
@@ -26,6 +26,10 @@ class Caller:
     name: str
     process: str
     certificate: x509.Certificate | None
+
+    @property
+    def role(self) -> Role:
+        return role_of(self.certificate) if self.certificate else "site"
 
 
 class Admission:
@@ -74,9 +78,12 @@ class Admission:
         self.check(caller)
         return caller
 
+    def is_revoked(self, certificate: x509.Certificate) -> bool:
+        return certificate.serial_number in self._revoked
+
     def check(self, caller: Caller) -> None:
         if caller.certificate is not None:
-            if caller.certificate.serial_number in self._revoked:
+            if self.is_revoked(caller.certificate):
                 raise RefusedError(
                     caller.name, "its certificate is revoked. A new kit comes from `silofit provision --add`."
                 )
@@ -84,5 +91,5 @@ class Admission:
                 raise RefusedError(
                     caller.name, "its certificate has expired. Renew it with `silofit provision --renew`."
                 )
-        if self.roster is not None and caller.name not in self.roster:
+        if self.roster is not None and caller.role == "site" and caller.name not in self.roster:
             raise RefusedError(caller.name, f"'{caller.name}' is not on this run's roster.", grpc.StatusCode.NOT_FOUND)

@@ -3,9 +3,10 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NoReturn, Self
 
 import grpc
@@ -18,6 +19,8 @@ from silofit_common.limits import MAX_SITES
 from silofit_common.wire import flower, transport
 from silofit_server.grids.admission import Admission, Caller, RefusedError
 from silofit_server.grids.base import LOST, MALFORMED, NamedGrid
+
+DeskCall = Callable[[str, bytes], Iterable[bytes]]  # from the analyst's name and the request to the answer's parts
 
 
 @dataclass
@@ -37,10 +40,12 @@ class GrpcGrid(NamedGrid):
         roster: Collection[str] | None = None,
         keepalive: float = transport.KEEPALIVE,
         say: Say = stay_quiet,
+        desk: Mapping[str, DeskCall] | None = None,
     ) -> None:
+        """`desk` has the calls that an analyst may make."""
         super().__init__()
         transport.split_address(listen)
-        self._admission = Admission(kit, roster)
+        self.admission = Admission(kit, roster)
         self._say = say
         self._changed = threading.Condition()
         self._links: dict[int, _Link] = {}
@@ -52,6 +57,8 @@ class GrpcGrid(NamedGrid):
             transport.JOIN: grpc.stream_stream_rpc_method_handler(self._join),
             transport.PROBE: grpc.unary_unary_rpc_method_handler(self._probe),
         }
+        for name, call in (desk or {}).items():
+            methods[name] = grpc.unary_stream_rpc_method_handler(partial(self._serve_analyst, call))
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_SITES + 8),
             [grpc.method_handlers_generic_handler(transport.SERVICE, methods)],
@@ -83,18 +90,24 @@ class GrpcGrid(NamedGrid):
         self._server.stop(grace=0.5).wait()
 
     def connected(self) -> dict[str, int]:
-        self._admission.refresh()
+        self.admission.refresh()
         with self._changed:
             for link in list(self._links.values()):
                 try:
-                    self._admission.check(link.caller)
+                    self.admission.check(link.caller)
                 except RefusedError as refusal:
                     link.refusal = refusal
                     self._drop(link)
             return {link.caller.name: node for node, link in self._links.items()}
 
+    def callers(self) -> dict[str, Caller]:
+        """A site has a new one whenever it has dialled again."""
+        self.connected()
+        with self._changed:
+            return {link.caller.name: link.caller for link in self._links.values()}
+
     def fix_roster(self, names: Collection[str]) -> None:
-        self._admission.roster = frozenset(names)
+        self.admission.roster = frozenset(names)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         ids = []
@@ -122,10 +135,22 @@ class GrpcGrid(NamedGrid):
 
     def _probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            self._admission.identify(context)
+            self.admission.identify(context)
         except RefusedError as refusal:
             self._refuse(context, refusal)
         return b""
+
+    def _serve_analyst(self, call: DeskCall, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            caller = self.admission.identify(context)
+            if caller.role != "analyst":
+                raise RefusedError(caller.name, "only an analyst's kit may submit studies or ask after them.")
+        except RefusedError as refusal:
+            self._refuse(context, refusal)
+        try:
+            yield from call(caller.name, request)
+        except InputError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1500])
 
     def _join(self, answers: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         link = self._admit(context)
@@ -147,8 +172,10 @@ class GrpcGrid(NamedGrid):
 
     def _admit(self, context: grpc.ServicerContext) -> _Link:
         try:
-            link = _Link(self._admission.identify(context))
+            link = _Link(self.admission.identify(context))
             name = link.caller.name
+            if link.caller.role != "site":
+                raise RefusedError(name, "only a site's kit may serve a table.")
             node = flower.node_id(link.caller.name)
             with self._changed:
                 if self._closing:

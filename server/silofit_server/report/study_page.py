@@ -1,7 +1,7 @@
 """A study's report, and its tables for a paper."""
 
 from collections.abc import Mapping
-from importlib.resources import files
+from importlib import resources
 
 from silofit_common.names import joined_by_and
 from silofit_common.results.loading import results_of_kind
@@ -20,7 +20,7 @@ from silofit_server.report.svg import svg_file
 
 
 def r_functions() -> dict[str, bytes]:
-    return {"silofit.R": files(__package__).joinpath("silofit.R").read_bytes()}
+    return {"silofit.R": resources.files(__package__).joinpath("silofit.R").read_bytes()}
 
 
 def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[str, Exception]) -> dict[str, bytes]:
@@ -42,6 +42,13 @@ def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[s
         **({"flow.svg": svg_file(flow)} if flow else {}),
         **r_functions(),
     }
+
+
+def files_for_a_site(
+    study: Study, results: Mapping[str, Result], failures: Mapping[str, Exception]
+) -> dict[str, bytes]:
+    files = study_files(study, results, failures)
+    return {"report.html": files["tables.html"], "tables.docx": files["tables.docx"]}
 
 
 def results_page(results: Mapping[str, Result], has_details: bool, **parts: object) -> bytes:

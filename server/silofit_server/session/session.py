@@ -32,6 +32,7 @@ class Setup:
     watch: Watch | None = None
     analysis: str | None = None  # its name, if it is one of several for which the sites stay
     clearance: Clearance | None = None  # of its study. A run without one gets its own
+    is_submitted: bool = False  # to a standing server, which gives the sites their copies when the study has ended
     continues: bool = False  # other analyses have gone before it over the same connection
     progress: Progress = field(default_factory=Progress)
 

@@ -23,6 +23,15 @@ from silofit_server.survey.columns import Catalogue
 APPROVAL_POLL_SECONDS = 1.0
 
 
+class UnapprovedError(InputError):
+    """Some custodian has not decided yet."""
+
+
+def proposal_of(study: Study) -> Propose:
+    options = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
+    return Propose(title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options)
+
+
 @dataclass(frozen=True)
 class Clearing:
     grid: NamedGrid
@@ -30,6 +39,7 @@ class Clearing:
     wait: float
     say: Say
     sites_may_restart: bool = False  # between two analyses
+    submitted: Propose | None = None  # a standing server waits for a site that is away, and never goes on without it
 
     def clear(self, study: Study, continues: bool = False) -> Clearance:
         """Raises InputError with every reason, if a site refuses any analysis."""
@@ -62,15 +72,13 @@ class Clearing:
         digests = {
             name: {site: own[name] for site, own in verdict.digests.items() if name in own} for name in study.analyses
         }
+        needs_every_site = verdict.relies_on_all or self.submitted is not None
         return Clearance(
-            tuple(federation.roster), all(guarded), any(guarded), allow_pairs, verdict.relies_on_all, digests, notes
+            tuple(federation.roster), all(guarded), any(guarded), allow_pairs, needs_every_site, digests, notes
         )
 
     def _approval(self, federation: Federation, study: Study, continues: bool, may_skip: bool) -> dict[str, Decision]:
-        options = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
-        proposal = Propose(
-            title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options, continues=continues
-        )
+        proposal = (self.submitted or proposal_of(study)).but(continues=continues)
         decisions: dict[str, Decision] = {}
         waiting = list(federation.roster)
         started = time.monotonic()
@@ -80,8 +88,8 @@ class Clearing:
             if not waiting or (_refusals(decisions) and not may_skip):
                 return decisions
             wanted = f"{listing(waiting, 50)} to approve study {decisions[waiting[0]].study}"
-            if self.wait and time.monotonic() - started > self.wait:
-                raise InputError(
+            if self.submitted or (self.wait and time.monotonic() - started > self.wait):
+                raise UnapprovedError(
                     f"Gave up after {self.wait:g} s of waiting for {wanted}. "
                     "Its custodian does that with `silofit approve`.",
                     for_sites="The study was not approved in time.",

@@ -20,7 +20,8 @@ LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 2**20  # leaves room for a site's own fig
 def tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[str]:
     """Returns those that heard."""
     courier = session.federation.courier
-    if not (outcomes := {site: outcome_for(site).but(analysis=session.setup.analysis) for site in courier.present()}):
+    about = {"analysis": session.setup.analysis, "stays": session.setup.is_submitted}
+    if not (outcomes := {site: outcome_for(site).but(**about) for site in courier.present()}):
         return set()
     sending = sum(len(each.model or b"") for each in outcomes.values()) / SLOWEST_BYTES_PER_SECOND
     replies, faults = courier.exchange(outcomes, timeout=min(FAREWELL_SECONDS, 10 * courier.timeout) + sending)
@@ -30,7 +31,9 @@ def tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[st
 
 
 def farewell(session: Session, result: Result | None, last_try: bool = False) -> None:
-    copies = result.copies_for(session.federation.courier.present()) if result else {}
+    copies = (
+        result.copies_for(session.federation.courier.present()) if result and not session.setup.is_submitted else {}
+    )
     message = ""
     if max(map(len, copies.values()), default=0) > LARGEST_FAREWELL:
         message = "The model is over the message limit, so only the server has model.json."

@@ -1,5 +1,7 @@
 """A study's output folder. Named analyses each have a folder in it. A single job's files lie in the folder itself."""
 
+import hashlib
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -39,6 +41,7 @@ class Folder(ABC):
     def __init__(self, path: Path | None, study: Study) -> None:
         self.path = path
         self.study = study
+        self.earlier_versions: Sequence[Path] = ()  # their folders, the latest first
 
     @property
     @abstractmethod
@@ -125,6 +128,7 @@ class _State(BaseModel):
     begun: list[str] = []  # the analyses that this study has started, so that an older study's are not taken for them
     failures: dict[str, str] = {}
     digests: dict[str, dict[str, str]] = {}  # of each analysis's rows at each site, when the study was screened
+    models: dict[str, str] = {}  # a hash of each stored model that it validates
 
 
 class StudyFolder(Folder):
@@ -233,6 +237,7 @@ class StudyFolder(Folder):
         """An analysis that fails is recorded, and the next one runs. Only sites that stay away end the study."""
         self._gather(connected)
         self._screen(connected)
+        self._take_over_finished_analyses(connected)
         outcome = StudyOutcome(self.study)
         for place, (name, job) in enumerate(self.study.analyses.items(), 1):
             connected.progress.say(f"Analysis {place} of {len(self.study.analyses)}: {name}")
@@ -278,6 +283,35 @@ class StudyFolder(Folder):
             connected.end(error.status, str(error))
             raise error
         state.digests |= digests
+
+    def _take_over_finished_analyses(self, connected: ConnectedSites) -> None:
+        """An earlier version's result stands, if it is of the same options, the same sites and the same rows."""
+        state = self._state
+        state.models = {name: hashlib.sha256(text).hexdigest() for name, text in self.study.models.items()}
+        for folder in self.earlier_versions:
+            earlier = _State.model_validate_json(read_text(folder / STUDY_FILE))
+            for name, job in self.study.analyses.items():
+                target = (self.path or Path()) / name
+                source = source_of(job.options) or ""
+                if (
+                    not target.exists()
+                    and any((folder / name / each).exists() for each in FINISHED_FILES)
+                    and earlier.sites == state.sites
+                    and all(earlier.digests.get(each) == state.digests.get(each) for each in (name, source))
+                    and earlier.models.get(source) == state.models.get(source)
+                    and all(self._has_the_options_of(folder, each) for each in {name, source} & {*self.study.analyses})
+                ):
+                    state.begun = list(dict.fromkeys([*state.begun, name]))
+                    self._save()
+                    draft = target.with_name(f".{name}.tmp")
+                    shutil.copytree(folder / name, draft, dirs_exist_ok=True)
+                    draft.rename(target)
+                    connected.progress.say(f"Analysis '{name}' is as in {folder.name}, so it is not run again.")
+
+    def _has_the_options_of(self, folder: Path, name: str) -> bool:
+        with suppress(InputError):
+            return not differences_between(load_result(folder / name).options, self.study.analyses[name].options)
+        return False
 
     def _conclude(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
         self._write_report(outcome)

@@ -8,6 +8,7 @@ from silofit_common.errors import InputError
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.study import Study
+from silofit_common.statistics.screening import Propose
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
@@ -32,6 +33,7 @@ class ConnectedSites:
     watch: Watch | None = None
     may_restart: bool = True  # false for the sites of a local run
     clearance: Clearance | None = None  # of the study that they serve
+    submitted: Propose | None = None  # how a standing server has proposed the study
     _has_analysed: bool = False
 
     def gather(self, patience: float | None = None) -> None:
@@ -40,7 +42,7 @@ class ConnectedSites:
 
     def clear(self, study: Study) -> Clearance:
         """The sites' verdict on the whole study. They leave if they refuse it."""
-        clearing = Clearing(self.grid, self.names, self.wait, self.progress.say, self.may_restart)
+        clearing = Clearing(self.grid, self.names, self.wait, self.progress.say, self.may_restart, self.submitted)
         try:
             self.clearance = clearing.clear(study)
         except InputError as error:
@@ -64,6 +66,7 @@ class ConnectedSites:
             watch=self.watch,
             analysis=name or None,
             clearance=self.clearance,
+            is_submitted=self.submitted is not None,
             continues=self._has_analysed,
         )
         self._has_analysed = True
@@ -72,4 +75,6 @@ class ConnectedSites:
     def end(self, status: Literal[0, 1, 2] = 0, message: str = "") -> None:
         """Let the sites go."""
         courier = Courier(self.grid, FAREWELL_SECONDS)
-        courier.exchange(dict.fromkeys(courier.present(), Finish(status=status, message=message)))
+        courier.exchange(
+            dict.fromkeys(courier.present(), Finish(status=status, message=message, stays=self.submitted is not None))
+        )

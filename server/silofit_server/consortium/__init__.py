@@ -1,0 +1,1 @@
+"""A server that stays up, and runs the studies that analysts submit."""

@@ -1,0 +1,59 @@
+"""Who has approved which study. A site is asked again only when it says that something has changed."""
+
+from collections.abc import Sequence
+
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.screening import Decision, Propose
+from silofit_common.statistics.standing import AskForMark
+from silofit_server.federation.courier import Courier
+from silofit_server.grids.base import NamedGrid
+
+PATIENCE = 600.0  # a site reads its table for the approval sheet
+
+
+class Approvals:
+    def __init__(self, grid: NamedGrid) -> None:
+        self._grid = grid
+        self._marks: dict[str, str] = {}  # of the sites that are connected
+        self._known: dict[str, dict[str, tuple[str, Decision | Fault]]] = {}  # by study and site, with the mark then
+
+    def look(self, studies: Sequence[str], sites: set[str]) -> None:
+        """These studies have not ended, and these are their sites."""
+        self._known = {study: self._known.get(study, {}) for study in studies}
+        courier = Courier(self._grid, PATIENCE)
+        present = sites & courier.present().keys()
+        replies, _ = courier.exchange(dict.fromkeys(present, AskForMark())) if present else ({}, {})
+        self._marks = {site: reply.clear.mark for site, reply in replies.items()}
+
+    def forget(self, study: str) -> None:
+        self._known[study] = {}
+
+    def outdated(self, study: str, sites: Sequence[str]) -> list[str]:
+        known = self._known[study]
+        return [site for site in sites if site in self._marks and known.get(site, ("",))[0] != self._marks[site]]
+
+    def ask(self, proposal: Propose, sites: Sequence[str]) -> None:
+        courier = Courier(self._grid, PATIENCE)
+        courier.present()
+        replies, faults = courier.exchange(dict.fromkeys(sites, proposal))
+        answers: dict[str, Decision | Fault] = {site: reply.clear for site, reply in replies.items()}
+        answers |= {site: fault for site, fault in faults.items() if fault.kind not in ("lost", "late")}
+        self._known[proposal.id] |= {site: (self._marks[site], answer) for site, answer in answers.items()}
+
+    def denials(self, study: str) -> dict[str, str]:
+        decisions = ((site, each) for site, (_, each) in self._known[study].items() if isinstance(each, Decision))
+        return {site: each.reason for site, each in decisions if each.state == "refused"}
+
+    def awaited(self, study: str, sites: Sequence[str]) -> dict[str, str]:
+        """With the reason for each."""
+        reasons = {}
+        for site in sites:
+            _, answer = self._known[study].get(site, ("", None))
+            has_decided = isinstance(answer, Decision) and answer.state != "waiting"
+            if site not in self._marks:
+                reasons[site] = "it has decided, and is not connected now" if has_decided else "it is not connected"
+            elif isinstance(answer, Fault):
+                reasons[site] = answer.text
+            elif not has_decided:
+                reasons[site] = "its custodian has not approved it yet"
+        return reasons

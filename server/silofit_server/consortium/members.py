@@ -1,0 +1,42 @@
+"""The sites of the consortium: those that the server's kit lists, and those that have connected since."""
+
+import threading
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from silofit_common.crypto.kit import SITES_FILE, Kit, common_name
+from silofit_common.files import write_atomically
+from silofit_server.grids.grpc_grid import GrpcGrid
+
+
+def _certificates_in(path: Path) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(path.read_bytes())
+    except (OSError, ValueError):
+        return []
+
+
+class Members:
+    def __init__(self, kit: Kit, folder: Path, grid: GrpcGrid) -> None:
+        self._listed = kit.folder / SITES_FILE
+        self._path = folder / "queue" / SITES_FILE
+        self._seen = set(_certificates_in(self._path))
+        self._grid = grid
+        self._lock = threading.Lock()
+
+    def connected(self) -> list[str]:
+        """It also remembers them, so that a site that is on only in office hours is known at night."""
+        callers = self._grid.callers()
+        with self._lock:
+            if new := {each.certificate for each in callers.values() if each.certificate} - self._seen:
+                self._seen = self._seen | new
+                write_atomically(self._path, b"".join(each.public_bytes(Encoding.PEM) for each in self._seen))
+        return list(callers)
+
+    def names(self) -> list[str]:
+        """Of those that are not revoked."""
+        self.connected()
+        known = (*_certificates_in(self._listed), *self._seen)
+        return sorted({common_name(each) for each in known if not self._grid.admission.is_revoked(each)})

@@ -1,0 +1,134 @@
+"""The submitted studies, in order of arrival. Every change is on disk before anybody hears of it.
+
+DIR/ID                       a study's results
+DIR/queue/ID.json            its state
+DIR/queue/ID.submitted.json  what the analyst sent
+"""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from silofit_common.errors import InputError
+from silofit_common.files import read_text, write_atomically
+from silofit_common.limits import MAX_QUEUE
+from silofit_common.migrations.formats import SUBMISSION_FORMAT, versioned
+from silofit_common.spec.study import Study
+from silofit_common.wire.desk import StudyStatus, Submission
+from silofit_server.consortium.submissions import fingerprint_of, parse_submission, study_in
+from silofit_server.session.store import STUDY_FILE
+
+MOST_EARLIER_VERSIONS = 20
+
+
+class Entry(StudyStatus):
+    format: int = SUBMISSION_FORMAT
+    number: int  # in order of arrival
+    fingerprint: str
+    for_sites: str = ""  # what they are told of a failure
+    undelivered: list[str] = []  # the sites that have not heard of its end
+
+    def status(self) -> StudyStatus:
+        return StudyStatus(**self.model_dump(include=set(StudyStatus.model_fields)))
+
+
+class Queue:
+    """Analysts' calls add to it in their own threads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.RLock()
+        self.has_news = threading.Event()
+        paths = (path for path in folder.glob("queue/*.json") if "." not in path.stem)
+        self._entries = {each.id: each for each in sorted(map(_read, paths), key=lambda each: each.number)}
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            return list(self._entries.values())
+
+    def entry(self, study: str, analyst: str | None = None) -> Entry:
+        """With `analyst`, it must be theirs."""
+        entry = self._entries.get(study)
+        if entry is None:
+            raise InputError(f"The server has no study {study[:20]!r}.")
+        if analyst not in (None, entry.analyst):
+            raise InputError(f"Study {study} is {entry.analyst}'s.")
+        return entry
+
+    def study(self, entry: Entry) -> Study:
+        return study_in(parse_submission(self._path(entry.id, ".submitted").read_bytes()), entry.analyst)
+
+    def add(self, submission: Submission, analyst: str, provisioned: Sequence[str]) -> Entry:
+        """The same study again is the same entry, with the roster that it had. One that went wrong is tried again."""
+        title = study_in(submission, analyst).title
+        fingerprint = fingerprint_of(submission, analyst)
+        sites = sorted(submission.sites or provisioned)
+        with self._lock:
+            same = [each for each in self.entries() if each.fingerprint == fingerprint]
+            entry = next((each for each in reversed(same) if each.sites == sites or not submission.sites), None)
+            if entry and (entry.state == "finished" or not entry.has_ended):
+                return entry
+            if sum(not each.has_ended for each in self.entries()) >= MAX_QUEUE:
+                raise InputError(
+                    f"The queue is full: {MAX_QUEUE} studies have not ended. Wait, or use `silofit withdraw` on one."
+                )
+            if entry is None:
+                entry = self._new_entry(title, analyst, sites, fingerprint)
+                write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
+            awaited = {"waiting_for": entry.sites, "reasons": dict.fromkeys(entry.sites, "it has not been asked yet")}
+            again = {"state": "waiting", "message": "", "for_sites": "", "undelivered": []}
+            return self._save(entry.model_copy(update=awaited | again))
+
+    def _new_entry(self, title: str, analyst: str, sites: list[str], fingerprint: str) -> Entry:
+        return Entry(
+            id=hashlib.sha256(repr((fingerprint, sites)).encode()).hexdigest()[:16],
+            title=title,
+            analyst=analyst,
+            version=1 + sum((each.title, each.analyst) == (title, analyst) for each in self.entries()),
+            sites=sites,
+            submitted=datetime.now(UTC).isoformat(timespec="seconds"),
+            number=1 + max((each.number for each in self.entries()), default=0),
+            fingerprint=fingerprint,
+        )
+
+    def advance(self, study: str, **changes: Any) -> Entry:
+        """A study that has ended meanwhile, as by a withdrawal, stays as it is."""
+        with self._lock:
+            entry = self._entries[study]
+            return entry if entry.has_ended else self._save(entry.model_copy(update=changes))
+
+    def end(self, study: str, **changes: Any) -> Entry:
+        return self.advance(study, waiting_for=[], reasons={}, undelivered=self._entries[study].sites, **changes)
+
+    def delivered(self, study: str, site: str) -> None:
+        with self._lock:
+            entry = self._entries[study]
+            self._save(entry.model_copy(update={"undelivered": [each for each in entry.undelivered if each != site]}))
+
+    def earlier_versions(self, entry: Entry) -> list[Path]:
+        """Their folders, the latest first."""
+        alike = (each for each in self.entries() if (each.title, each.analyst) == (entry.title, entry.analyst))
+        folders = [self.folder / each.id for each in alike if each.id != entry.id]
+        return [each for each in reversed(folders) if (each / STUDY_FILE).exists()][:MOST_EARLIER_VERSIONS]
+
+    def _path(self, study: str, kind: str = "") -> Path:
+        return self.folder / "queue" / f"{study}{kind}.json"
+
+    def _save(self, entry: Entry) -> Entry:
+        if entry != self._entries.get(entry.id):
+            write_atomically(self._path(entry.id), entry.model_dump_json(indent=1).encode())
+            self._entries[entry.id] = entry
+            self.has_news.set()
+        return entry
+
+
+def _read(path: Path) -> Entry:
+    try:
+        return Entry.model_validate(versioned(read_text(path), str(path), "queue entry", SUBMISSION_FORMAT))
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Remove it, and submit that study again.") from None

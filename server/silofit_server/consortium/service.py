@@ -1,0 +1,163 @@
+"""The standing server's one loop: ask for approvals, run the first study that is ready, and hand out reports."""
+
+import traceback
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from silofit_common.crypto.kit import Kit
+from silofit_common.errors import InputError, RunError, SilofitError
+from silofit_common.names import listing
+from silofit_common.spec.study import Study
+from silofit_common.statistics.screening import Propose
+from silofit_server.consortium.approvals import PATIENCE, Approvals
+from silofit_server.consortium.delivery import delivery_for
+from silofit_server.consortium.desk import Desk
+from silofit_server.consortium.members import Members
+from silofit_server.consortium.queue import Entry, Queue
+from silofit_server.consortium.roster_grid import RosterGrid, WithdrawnError
+from silofit_server.federation.courier import Courier
+from silofit_server.federation.federation import AbsenceError
+from silofit_server.grids.grpc_grid import GrpcGrid
+from silofit_server.session.lock import FolderLock
+from silofit_server.session.progress import Progress
+from silofit_server.study.clearing import UnapprovedError, proposal_of
+from silofit_server.study.folders import open_folder
+from silofit_server.study.sites import ConnectedSites
+
+POLL_SECONDS = 0.5
+ABSENCE_SECONDS = 10.0  # after that, a study that has lost a site lets the others go first
+MOST_INTERRUPTIONS = 50
+
+
+def keep_serving(listen: str, kit: Kit, folder: Path, keepalive: float, progress: Progress) -> None:
+    """It never returns."""
+    with closing(FolderLock(folder)):
+        queue = Queue(folder)
+        desk = Desk(queue, lambda: members, progress.say)
+        grid = GrpcGrid(listen, kit, None, keepalive, progress.say, desk.calls())
+        members = Members(kit, folder, grid)
+        with grid:
+            progress.say(
+                f"Listening on {listen.rpartition(':')[0]}:{grid.port} with mutual TLS, for sites and analysts."
+            )
+            service = Service(grid, queue, members, Approvals(grid), progress)
+            while True:
+                queue.has_news.clear()
+                service.take_a_turn()
+                queue.has_news.wait(POLL_SECONDS)
+
+
+@dataclass
+class Service:
+    grid: GrpcGrid
+    queue: Queue
+    members: Members
+    approvals: Approvals
+    progress: Progress
+    _interruptions: Counter[str] = field(default_factory=Counter)
+
+    def take_a_turn(self) -> None:
+        self._deliver()
+        open_entries = [each for each in self.queue.entries() if not each.has_ended]
+        sites = {site for each in open_entries for site in each.sites}
+        self.approvals.look([each.id for each in open_entries], sites)
+        ready = [entry for each in open_entries if (entry := self._review(each)).state == "queued"]
+        if ready:
+            self._run(ready[0])
+            self.approvals.forget(ready[0].id)
+
+    def _proposal(self, entry: Entry, study: Study) -> Propose:
+        return proposal_of(study).but(id=entry.id, sites=tuple(entry.sites), version=entry.version)
+
+    def _review(self, entry: Entry) -> Entry:
+        if outdated := self.approvals.outdated(entry.id, entry.sites):
+            try:
+                study = self.queue.study(entry)
+            except (InputError, OSError) as error:
+                return self._end(entry, state="failed", message=f"The server cannot read the study: {error}")
+            self.approvals.ask(self._proposal(entry, study), outdated)
+            denials = self.approvals.denials(entry.id)
+            may_skip = all(job.analysis.skip_refusing_sites for job in study.analyses.values())
+            if denials and not (may_skip and len(denials) < len(entry.sites)):
+                message = " ".join(f"Site '{site}': {reason.rstrip('.')}." for site, reason in denials.items())
+                self.approvals.forget(entry.id)
+                return self._end(entry, state="denied", message=message, for_sites="A site has denied it.")
+        awaited = self.approvals.awaited(entry.id, entry.sites)
+        if awaited and (revoked := awaited.keys() - self.members.names()):
+            awaited |= dict.fromkeys(revoked, "its kit is revoked")
+        if awaited and list(awaited) != entry.waiting_for:
+            self.progress.say(f"Study {entry.id} waits for {listing(awaited, 50)}.")
+        state = "waiting" if awaited else "queued"
+        return self.queue.advance(entry.id, state=state, waiting_for=list(awaited), reasons=awaited)
+
+    def _run(self, entry: Entry) -> None:
+        """A run that was interrupted goes on from its checkpoint, when its sites are back."""
+        self.queue.advance(entry.id, state="running")
+        self.progress.say(f"Study {entry.id}, '{entry.title}', is running.")
+        before = self.grid.callers()
+        error: SilofitError | None
+        try:
+            error = self._attempt(entry)
+        except (AbsenceError, UnapprovedError):
+            self.queue.advance(entry.id, state="waiting")
+            return
+        except WithdrawnError:
+            return
+        except SilofitError as raised:
+            error = raised
+        except Exception:  # one study must not end the service
+            self.progress.say(traceback.format_exc())
+            error = RunError("The server met an error of its own. Its log has the details.")
+        finally:
+            self.progress.close()
+        after = self.grid.callers()
+        was_interrupted = any(before.get(site) is not after.get(site) for site in entry.sites)
+        self._interruptions[entry.id] += 1
+        has_results = (self.queue.folder / entry.id / "report.html").exists()
+        if error is None:
+            self._end(entry, state="finished", has_results=True)
+        elif was_interrupted and self._interruptions[entry.id] < MOST_INTERRUPTIONS:
+            self.queue.advance(entry.id, state="waiting")
+        else:
+            told = error.for_sites or str(error)
+            self._end(entry, state="failed", message=str(error), for_sites=told, has_results=has_results)
+
+    def _attempt(self, entry: Entry) -> SilofitError | None:
+        """Returns the failure of any of its analyses."""
+        study = self.queue.study(entry)
+        grid = RosterGrid(self.grid, entry.sites, lambda: self.queue.entry(entry.id).state == "withdrawn")
+        sites = ConnectedSites(grid, len(entry.sites), tuple(entry.sites), ABSENCE_SECONDS, self.progress)
+        sites.submitted = self._proposal(entry, study)
+        with closing(open_folder(self.queue.folder / entry.id, study, resume=True)) as folder:
+            if folder.has_finished(sites_may_wait=False):
+                return None
+            folder.earlier_versions = self.queue.earlier_versions(entry)
+            return folder.run(sites, lambda job: None).error()
+
+    def _end(self, entry: Entry, **changes: object) -> Entry:
+        del self._interruptions[entry.id]
+        entry = self.queue.end(entry.id, **changes)
+        self.progress.say(f"Study {entry.id} has ended: {entry.state}. {entry.message}".rstrip())
+        return entry
+
+    def _deliver(self) -> None:
+        """A site that is away gets its report when it is back. One that cannot save it is not asked again."""
+        connected = self.members.connected()
+        for entry in self.queue.entries():
+            for site in (each for each in entry.undelivered if each in connected):
+                courier = Courier(self.grid, PATIENCE)
+                courier.present()
+                try:
+                    delivery = delivery_for(site, entry, self.queue.study(entry), self.queue.folder / entry.id)
+                    _, faults = courier.exchange({site: delivery})
+                except (InputError, OSError) as error:
+                    self.progress.say(f"There is no report of study {entry.id} for '{site}': {error}")
+                    faults = {}
+                if site in faults:
+                    self.progress.say(
+                        f"Site '{site}' did not take the report of study {entry.id}: {faults[site].text}."
+                    )
+                if site not in faults or faults[site].kind not in ("lost", "late"):
+                    self.queue.delivered(entry.id, site)

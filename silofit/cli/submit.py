@@ -1,0 +1,90 @@
+"""`silofit submit`, `silofit status` and `silofit withdraw`"""
+
+from pathlib import Path
+
+import click
+
+from silofit.cli import options as shared
+from silofit.cli.connecting import proxy_option, server_option
+from silofit_common.console import printable, say
+from silofit_common.errors import InputError
+
+_kit_option = click.option("--kit", type=shared.PATH, required=True, metavar="DIR", help="An analyst's kit.")
+
+
+@click.command(short_help="Send a study to the consortium's server, and fetch its results.")
+@click.argument("path", metavar="STUDY", type=shared.PATH)
+@_kit_option
+@shared.out_option(required=False, text="The folder for the results.")
+@click.option("--site", "sites", multiple=True, metavar="NAME", help="Default: every provisioned site. Repeatable.")
+@click.option("--no-wait", is_flag=True, help="Return at once, with the study's id.")
+@server_option
+@proxy_option
+def submit(
+    path: Path,
+    kit: Path,
+    out: Path | None,
+    sites: tuple[str, ...],
+    no_wait: bool,
+    address: str | None,
+    proxy: str | None,
+) -> None:
+    """Wait for the approvals and the run. Repeating the command picks the same study up again."""
+    from silofit.analyst import Analyst, error_of
+
+    analyst = Analyst(kit, address, proxy)
+    if no_wait:
+        click.echo(analyst.send(path, sites).id)
+        return
+    if out is None:
+        raise InputError("Give --out DIR, the folder for the results, or --no-wait.")
+    ended = analyst.submit(path, out, sites)
+    if ended.has_results:
+        _show(path, out)
+    if error := error_of(ended):
+        raise error
+
+
+def _show(path: Path, out: Path) -> None:
+    from silofit.cli.showing import show_study
+    from silofit_common.results.loading import finished_results
+    from silofit_common.results.studies import read_study
+    from silofit_server.study.outcome import StudyOutcome
+
+    study = read_study(path)
+    show_study(StudyOutcome(study, finished_results(out, study.analyses)), out)
+
+
+@click.command(short_help="Show who is connected, and each study's state.")
+@_kit_option
+@click.option("--json", "as_json", is_flag=True, help="For a program to read.")
+@server_option
+@proxy_option
+def status(kit: Path, as_json: bool, address: str | None, proxy: str | None) -> None:
+    """Ask the consortium's server."""
+    from silofit.analyst import Analyst, state_in_words
+    from silofit_server.report.summary import table_text
+
+    found = Analyst(kit, address, proxy).status()
+    if as_json:
+        click.echo(found.model_dump_json(indent=1))
+        return
+    click.echo(table_text(["site", "connected"], [[s.name, "yes" if s.connected else "no"] for s in found.sites], 2))
+    for each in found.studies:
+        about = f"{each.id}  {each.title}, version {each.version}, from {each.analyst} on {each.submitted[:10]}"
+        click.echo(printable(f"\n{about}\n  {state_in_words(each)}"))
+    if not found.studies:
+        click.echo("\nNo study has been submitted.")
+
+
+@click.command(short_help="Take back a study that you submitted.")
+@click.argument("study", metavar="ID")
+@_kit_option
+@server_option
+@proxy_option
+def withdraw(study: str, kit: Path, address: str | None, proxy: str | None) -> None:
+    """It stops if it is running. Submitting it again lets it go on."""
+    from silofit.analyst import Analyst
+
+    Analyst(kit, address, proxy).withdraw(study)
+    say(f"Study {study} is withdrawn.")
