@@ -5,6 +5,7 @@ COPY . /source
 ENV PIP_CONSTRAINT=/source/constraints.txt PIP_NO_CACHE_DIR=1 PIP_PYTHON=/opt/silofit/bin/python
 RUN python -m venv --without-pip /opt/silofit \
     && python -m pip install --requirement /source/docker/site-requirements.txt \
+        opendp adbc-driver-postgresql adbc-driver-sqlite \
     && python -m pip install --no-deps /source \
     && cd /opt/silofit/lib/python3*/site-packages \
     && rm -r pyarrow/include \
@@ -22,6 +23,8 @@ ENV PATH=/opt/silofit/bin:$PATH \
     OPENBLAS_NUM_THREADS=1 \
     FLWR_TELEMETRY_ENABLED=0 \
     FLWR_DISABLE_UPDATE_CHECK=1
+# A new volume takes the mode of this folder, so any user can keep a ledger or a queue there.
+RUN mkdir --mode 1777 /state
 USER 1000:1000
 WORKDIR /tmp
 CMD ["silofit", "--help"]

@@ -51,7 +51,7 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
     shutil.copy(kits.root / "server" / "ca.pem", emptied(volumes / "operator"))
     for home, table in zip(homes, tables, strict=True):
         name = kit_name(str(Source(table).stem))
-        kits.renew(name) if name in kits.sites() else kits.add(name)
+        kits.renew(name) if name in kits.members() else kits.add(name)
         shutil.copytree(kits.root / "sites" / name, emptied(home) / "kit")
         shutil.copy(home / "kit" / "supernode.pub", volumes / "operator" / f"{home.name}.pub")
         copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix.lower() == '.gz' else table.suffix}"

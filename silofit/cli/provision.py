@@ -22,9 +22,7 @@ def _names_option(name: str, text: str) -> Callable[[shared.Command], shared.Com
 )
 @click.option("--site", "sites", multiple=True, metavar="NAME", help="A site. Repeatable.")
 @click.option("--analyst", "analysts", multiple=True, metavar="NAME", help="Who may submit studies. Repeatable.")
-@click.option(
-    "--port", type=click.IntRange(1, 65535), help="The port that kits dial. Default: 7443."
-)
+@click.option("--port", type=click.IntRange(1, 65535), help="The port that kits dial. Default: 7443.")
 @click.option(
     "--days", type=click.IntRange(1, 3650), default=365, show_default=True, help="How long a certificate lasts."
 )
@@ -43,7 +41,7 @@ def provision(
     sign: tuple[Path, ...],
     **actions: tuple[str, ...],
 ) -> None:
-    """Write kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME, and their CA in DIR/ca. A rerun replaces nothing."""
+    """Write kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME, and their CA. A rerun replaces nothing."""
     from silofit.deploy.authority import host_name
     from silofit.deploy.provisioning import Provisioner, kit_name, request_signature
 

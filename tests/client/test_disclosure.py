@@ -508,7 +508,7 @@ def test_with_a_person_column_people_are_counted_and_not_rows(sites):
     assert "ward=hospice" in Wiring(tables, Policy()).fit(**job).coefficients
     with pytest.raises(InputError, match="'site1': refused, by min_level_rows = 3: column 'ward'"):
         Wiring(tables, Policy(person="patient")).fit(**job)
-    with pytest.raises(InputError, match="only as a cluster or an id"):
+    with pytest.raises(InputError, match="only be a cluster, a random group or an id"):
         Wiring(tables, Policy(person="patient")).fit(features="age", where='patient != "x"')
     assert Wiring(tables, Policy(person="patient")).fit(strategy="exact", features="age", cluster="patient").rows == 192
 

@@ -73,7 +73,7 @@ def test_a_small_site_keeps_only_its_own_column_of_a_table_and_its_own_fit_back(
 
 
 @pytest.mark.parametrize(
-    ("holders", "passes"), [([1] * 6, True), ([1, 40], False), ([1, 3, 3], True), ([1, 2, 2], False)]
+    ("holders", "passes"), [([1] * 6, True), ([1, 40], False), ([1, 3, 3], True), ([1, 2, 2], True), ([1, 2, 1], False)]
 )
 def test_a_rare_level_needs_enough_people_without_any_one_site(holders, passes):
     sites = dealt(pooled_clinics().assign(stage="early"), [100] * 6)

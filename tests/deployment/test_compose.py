@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import silofit
+from support.consortium import Consortium
 from support.processes import PATIENCE, wait_until
 from support.tables import ROOT, write_sites
 
@@ -25,6 +26,32 @@ def test_docker_compose_accepts_the_file(path):
     for site in ("site1", "site2", "site3"):
         assert [each["source"] for each in services[site]["volumes"]] == [site]
     assert [name for name, each in services.items() if each["user"] != "1000:1000"] == ["setup"]
+
+
+@pytest.mark.parametrize("name", ["server", "site"])
+def test_docker_compose_accepts_the_files_of_a_consortium(name):
+    if not shutil.which("docker-compose"):
+        pytest.skip("docker-compose is not on PATH")
+    command = ["docker-compose", "--file", DOCKER / f"compose.{name}.yaml", "config"]
+    service = yaml.safe_load(subprocess.run(command, capture_output=True, check=True).stdout)["services"][name]
+    assert [each["target"] for each in service["volumes"] if each["type"] == "volume"] == ["/state"]
+
+
+def test_the_commands_of_a_consortiums_files_serve_a_study_and_keep_the_ledger_on_the_volume(processes, files, cli):
+    consortium = Consortium(processes, files[:1])
+    environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    (state := processes.folder / "state").mkdir()
+    for name, kit in (("server", consortium.kits / "server"), ("site", consortium.kits / "sites" / "site0")):
+        words = yaml.safe_load((DOCKER / f"compose.{name}.yaml").read_text())["services"][name]["command"]
+        places = {"/kit": kit, "/state": state, "/state/studies": processes.out, "0.0.0.0:7443": processes.address}
+        places["${SILOFIT_TABLE:-table.csv}"] = files[0]
+        command = [str(places.get(word, word)).replace("$$", "$") for word in words]
+        processes.started.append(subprocess.Popen(command, env=environment))
+    submitted = consortium.submit("secure = 'off'\nformula = 'y ~ age'")
+    wait_until(lambda: list(state.glob("studies/*.json")), "the study to reach the site")
+    [study] = state.glob("studies/*.json")
+    assert cli("approve", study.stem, "--kit", kit, "--policy", state / "policy.toml", "--deny", "Too few")[0] == 0
+    assert "Too few" in submitted.ends_with(2) and {"audit.jsonl", "ledger.sqlite"} <= set(os.listdir(state))
 
 
 def up(processes, variables):

@@ -40,6 +40,8 @@ def test_fit_writes_its_files_prints_the_table_and_keeps_a_finished_model(cli, f
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "coefficients.csv",
         "flow.csv",
+        "flow.svg",
+        "silofit.R",
         "model.json",
         "history.jsonl",
         "report.html",

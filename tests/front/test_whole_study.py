@@ -210,7 +210,7 @@ def test_a_notebook_asks_one_thing_after_another_while_the_sites_stay(processes,
 @pytest.mark.thorough
 def test_the_demo_study_runs_under_a_careful_policy(cli, tmp_path):
     status, shown, _ = cli("demo", "--study", "--out", tmp_path)
-    assert status == 0 and "SD between sites" in shown and (tmp_path / "adjusted" / "forest-1.svg").exists()
+    assert status == 0 and "SD of intercepts" in shown and (tmp_path / "adjusted" / "forest-1.svg").exists()
 
 
 def test_a_site_that_returns_with_other_rows_between_two_analyses_stops_the_study(tmp_path):

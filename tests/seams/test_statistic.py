@@ -10,7 +10,7 @@ from scipy.stats import skew
 from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
-from silofit_common.design.outcome import NumericOutcome, TimeToEvent
+from silofit_common.design.outcome import NumericOutcome, TimeToEvent, YesOrNo
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
@@ -44,6 +44,13 @@ TIMED = PLAN.but(
     selection=PLAN.selection.but(outcome=TimeToEvent(name="status", stop="age"), derived=(("status", STATUS),))
 )
 CURVES = Plan.unscaled(TIMED.selection.but(grid=(40.0, 50.0, 60.0)), (), {})
+BY_WARD = PLAN.but(
+    selection=PLAN.selection.but(features=("age", "ward"), categorical=("ward",)),
+    levels={"ward": ("north", "south", "west")},
+)
+TREATED = PLAN.but(
+    selection=PLAN.selection.but(outcome=YesOrNo(name="arm"), by="arm", derived=(("arm", parse_condition("y > 15")),))
+)
 STATISTICS = {
     "query.hessian": LOSS,
     "query.follow_up": {"plan": TIMED},
@@ -63,6 +70,12 @@ STATISTICS = {
     "evaluate.likelihood": FAMILY | {"mean": 10.0},
     "evaluate.densities": {"gap": np.array([1.0, 0.1]), "smallest": 0.1},
     "evaluate.ranks": FAMILY | {"thresholds": (4.0, 5.0)},
+    "evaluate.rank_totals": FAMILY | {"thresholds": (4.0, 5.0), "functions": np.arange(12.0).reshape(2, 3, 2)},
+    "evaluate.predicted": FAMILY,
+    "evaluate.recalibrate": AT | {"loss": Squared(), "line": (0.0, 1.0)},
+    "evaluate.standardise": AT | {"link": "identity", "exposure": "age", "levels": ("0", "1")},
+    "evaluate.level_counts": {"plan": BY_WARD},
+    "query.by_treatment": {"plan": TREATED},
     "evaluate.slopes": LOSS,
     "evaluate.gradient": LOSS,
 }
@@ -79,6 +92,7 @@ OF_A_WHOLE_SITE = {
     "query.leave_one_site_out": HUBER_FIT
     | {"likelihood": SumOfLosses(loss=Squared()), "sites": ("b",), "points": np.ones((1, 2))},
     "query.tally": {"plan": DESCRIBED},
+    "query.weighted_tally": {"plan": DESCRIBED},
     "query.tally_below": {"plan": DESCRIBED, "thresholds": np.full((1, 1, 1), 55.0)},
     "query.chained": {"plan": IMPUTING, "recipe": RECIPE, "draws": np.ones((1, 1, Models(IMPUTING, RECIPE).draw_size))},
     "evaluate.own_slopes": AT,

@@ -90,7 +90,7 @@ def checkpoints(folder):
     silofit.fit(sites, "y", rounds=1)
     sys.modules["silofit_server.session.store"].CHECKPOINT_SECONDS = 0
     with contextlib.suppress(Killed):
-        Wiring(sites, meddle=dying_after(21)).fit(out=first, **job)
+        Wiring(sites, meddle=dying_after(25)).fit(out=first, **job)
     for seed in range(3 * TRIES):
         shutil.rmtree(out, ignore_errors=True)
         chance, path = (

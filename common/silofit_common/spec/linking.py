@@ -62,7 +62,7 @@ def options_to_validate(own: Mapping[str, Any], earlier: Mapping[str, Job], stor
     except InputError as error:
         about = f"'{name}' is no earlier analysis.{suggestion(name, earlier)} " if earlier else ""
         raise InputError(f"{about}{error}") from None
-    if source.describe or source.curves or source.validate or source.mode != "horizontal":
+    if source.describe or source.curves or source.validate or Job.of(source).analysis.joined:
         raise InputError(f"'{name}' is no regression of sites with the same columns, so it cannot be validated.")
     lent = [*_OF_A_MODEL, *(("where", "complete", "site_effects") if name in earlier else ())]
     taken = source.model_dump(include=set(lent), exclude_defaults=True) | {"formula": formula_of(source)}

@@ -94,7 +94,7 @@ class FitExactly(Regression[ExactRegression]):
     def closing_requests(self, fit: Fit) -> list[Request]:
         covariance = self.covariance
         model = self.analysis.model
-        counts: list[Request] = [LevelCounts(plan=fit.plan)]
+        counts: list[Request] = [LevelCounts(plan=fit.plan)] * bool(fit.plan.selection.categorical)
         if covariance is None:
             return counts
         requests = [*counts, *covariance.needs(fit), *self.solver.curvature_requests(fit)]
@@ -129,7 +129,8 @@ class FitExactly(Regression[ExactRegression]):
         add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note, separated)
         if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
-        model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
+        if fit.plan.levels:
+            model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
         add_site_by_site(self.analysis, session, fit, model)
 
 
@@ -151,7 +152,7 @@ class FitMixed(FitExactly):
         return with_random_effects(self.analysis, session, survey, super().fit(session, survey))
 
     def closing_requests(self, fit: Fit) -> list[Request]:
-        return [LevelCounts(plan=fit.plan)]
+        return [LevelCounts(plan=fit.plan)] if fit.plan.selection.categorical else []
 
     def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
         assert fit.basis

@@ -11,6 +11,7 @@ from silofit_common.errors import InputError, RunError, SilofitError
 from silofit_common.names import listing
 from silofit_common.spec.study import Study
 from silofit_common.statistics.screening import Propose
+from silofit_common.statistics.standing import AskForMark
 from silofit_server.consortium.approvals import PATIENCE, Approvals
 from silofit_server.consortium.delivery import delivery_for
 from silofit_server.consortium.desk import Desk
@@ -161,3 +162,4 @@ class Service:
                     )
                 if site not in faults or faults[site].kind not in ("lost", "late"):
                     self.queue.delivered(entry.id, site)
+                courier.exchange({site: AskForMark()})  # this ends the stream of a site that is leaving

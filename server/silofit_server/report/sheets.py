@@ -1,6 +1,7 @@
 """The files beside model.json: tables as CSV, and figures as SVG."""
 
 from collections.abc import Collection, Iterable
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.study import Study
 from silofit_server.federation.courier import Traffic
+from silofit_server.report.exhibit import Exhibit
 from silofit_server.report.exhibits import exhibits_of
 from silofit_server.report.flow_diagram import flow_diagram
 from silofit_server.report.methods import methods
@@ -37,12 +39,20 @@ def files_of(
 ) -> dict[str, bytes]:
     """By name."""
     exhibits = exhibits_of(result)
-    files = {name: data for each in exhibits for name, data in each.files().items()} | r_functions()
-    if isinstance(result, ModelFile):
-        return files | _model_files(result) | {"report.html": render(result, history, traffic, unused).encode()}
+    files = {name: data for each in exhibits for name, data in each.files().items()}
+    return files | r_functions() | _report(result, exhibits, history, traffic, unused)
+
+
+@singledispatch
+def _report(result: Result, exhibits: list[Exhibit], *of_the_run: Any) -> dict[str, bytes]:
     results = {"": result}
     parts = {"exhibits": exhibits, "paragraphs": methods(Study({}), results, ()), "flow": None, "failures": {}}
-    return files | {"report.html": results_page(results, True, title=result.kind.capitalize(), **parts)}
+    return {"report.html": results_page(results, True, title=result.kind.capitalize(), **parts)}
+
+
+@_report.register
+def _model_report(model: ModelFile, exhibits: list[Exhibit], *of_the_run: Any) -> dict[str, bytes]:
+    return _model_files(model) | {"report.html": render(model, *of_the_run).encode()}
 
 
 def _model_files(model: ModelFile) -> dict[str, bytes]:
