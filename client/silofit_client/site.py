@@ -30,6 +30,7 @@ from silofit_common.crypto.kit import Kit
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Cleaning, Selection
+from silofit_common.limits import MAX_LANES
 from silofit_common.statistics.imputation import Models
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.survey import Finish
@@ -37,6 +38,17 @@ from silofit_common.statistics.training import Fold
 
 PROCESS_BYTES = 220 * 10**6  # before any table
 BYTES_PER_CELL = 24
+
+
+@dataclass
+class _AtHand:
+    """What an analysis last asked about."""
+
+    selection: Selection | None = None
+    rows: Rows | None = None
+    design: Design | None = None
+    bounded: tuple[bytes, list[Block]] | None = None
+    chains: tuple[bytes, Chains] | None = None
 
 
 @dataclass(kw_only=True)
@@ -66,30 +78,40 @@ class Site:
     proposed: set[str] = field(default_factory=set, init=False)  # the submitted studies whose end it would leave at
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _told: set[str] = field(default_factory=set, init=False)
-    _rows: Rows | None = field(default=None, init=False)
-    _selection: Selection | None = field(default=None, init=False)
-    _design: Design | None = field(default=None, init=False)
-    _bounded: tuple[bytes, list[Block]] | None = field(default=None, init=False)
+    _lanes: dict[int, _AtHand] = field(default_factory=dict, init=False)
     _head: Table | None = field(default=None, init=False)
     _stamp: object = field(default=None, init=False)  # of the file, when it was read
     _checksum: int | None = field(default=None, init=False)  # of a large table, when it was first read through
-    _chains: tuple[bytes, Chains] | None = field(default=None, init=False)
+
+    @property
+    def _at_hand(self) -> _AtHand:
+        lane = self.memory.lane
+        return self._lanes.get(lane) or self._lanes.setdefault(lane, _AtHand())
+
+    def leave_lane(self) -> None:
+        if self.memory.lane:
+            self._lanes.pop(self.memory.lane, None)
+
+    @property
+    def has_room_for_lanes(self) -> bool:
+        return not self.source.has_more_cells_than(self.room // MAX_LANES)
 
     def forget(self) -> None:
         """Read the file anew for the next run."""
         self._stamp = self._checksum = None
         self._told = set()
-        self.finished = self._table = self._rows = self._design = self._chains = self._bounded = None
-        self._head = None
+        self.finished = self._table = self._head = None
+        self._lanes = {}
         vars(self).pop("is_large", None)
 
     def refresh(self) -> None:
         """A study sees the table as it is when the study starts."""
+        self._lanes = {lane: each for lane, each in self._lanes.items() if not lane}
         if self._stamp is None or self._stamp != self.source.stamp:
             self.forget()
 
     def rematch(self) -> None:
-        self._rows = self._design = None
+        self._lanes = {}
 
     @cached_property
     def room(self) -> int:
@@ -144,7 +166,8 @@ class Site:
             raise too_large_for(JOINED)
         if self._table is None or self._table[0] != id_column:
             told = self._table is not None
-            self._table = self._rows = self._design = None
+            self._table = None
+            self._lanes = {}
             self._stamp = self.source.stamp
             self._table = id_column, self.source.read([id_column] if id_column else [])
             for note in () if told else self._table[1].notes:
@@ -161,22 +184,26 @@ class Site:
             self.say(f"{opening} '{self.name}', {remark}")
 
     def rows(self, selection: Selection) -> Rows:
-        if self._rows is None or not (self._selection is selection or self._selection == selection):
-            self._rows = self._design = None
+        kept = self._at_hand
+        if kept.rows is None or not (kept.selection is selection or kept.selection == selection):
+            kept.rows = kept.design = kept.chains = None
             rows = self._select(selection)
             for remark in rows.remarks():
                 self.tell(remark)
-            self._rows = replace(rows, digest_key=self.digest_key)
-        self._selection = selection  # the next round brings this very object, which is quicker to recognise
-        return self._rows
+            kept = self._at_hand  # reading the table may have replaced it
+            kept.rows = replace(rows, digest_key=self.digest_key)
+        kept.selection = selection  # the next round brings this very object, which is quicker to recognise
+        return kept.rows
 
     def design(self, plan: Plan) -> Design:
         rows = self.rows(plan.selection)
-        if self._design is None or self._design.plan.wire != plan.wire:
+        kept = self._at_hand
+        if kept.design is None or kept.design.plan.wire != plan.wire:
             if imputed := plan.imputed:
                 rows = self.chains(imputed.analysis, imputed.recipe).completed_rows(imputed.draws, imputed.chain)
-            self._design = Design(rows, rows.train, plan, self.name, room=self.room if self.memory_limit else None)
-        return self._design
+            room = self.room // MAX_LANES if self.memory.lane else self.room if self.memory_limit else None
+            kept.design = Design(rows, rows.train, plan, self.name, room=room)
+        return kept.design
 
     def noisy_tables(self, cleaning: Cleaning) -> Iterator[Table]:
         tables = self.parts() if self.is_large else [self.table()]
@@ -198,20 +225,21 @@ class Site:
         raise FaultError("input", "with noise, its client must be told how to read its table", local)
 
     def bounded(self, plan: Plan) -> Iterable[Block]:
-        if self._bounded is None or self._bounded[0] != plan.wire:
+        if self._at_hand.bounded is None or self._at_hand.bounded[0] != plan.wire:
             tables = self.noisy_tables(plan.selection.cleaning)
             blocks = (block for table in tables for block in bounded_blocks(table, plan))
             if self.is_large:
                 return blocks
-            self._bounded = plan.wire, list(blocks)
-        return self._bounded[1]
+            self._at_hand.bounded = plan.wire, list(blocks)
+        return self._at_hand.bounded[1]
 
     def chains(self, analysis: Plan, recipe: Recipe) -> Chains:
         rows = self.rows(analysis.selection)
+        kept = self._at_hand
         mark = analysis.wire + recipe.model_dump_json().encode()
-        if self._chains is None or self._chains[0] != mark or self._chains[1].rows is not rows:
-            self._chains = mark, Chains(rows, Models(analysis, recipe), self.name)
-        return self._chains[1]
+        if kept.chains is None or kept.chains[0] != mark:
+            kept.chains = mark, Chains(rows, Models(analysis, recipe), self.name)
+        return kept.chains[1]
 
     def in_fold(self, plan: Plan, fold: Fold | None) -> Flags | None:
         """Which rows of the design count, or None for all."""

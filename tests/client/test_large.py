@@ -72,7 +72,7 @@ def test_a_table_that_is_read_in_parts_gives_the_same_model(job, small_parts, tm
     whole, model = (
         (wiring := wired(tmp_path, None, ending, memory, Policy.unrestricted())).fit(**job) for memory in (None, 1)
     )
-    assert len(wiring.sites["a"]._rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
+    assert len(wiring.sites["a"]._at_hand.rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
     for part in ("coefficients", "standard_errors", "glm", "metrics", "test_metrics"):
         ours, theirs = (
             {name: v for name, v in dict(getattr(each, part) or {}).items() if isinstance(v, float | int)}

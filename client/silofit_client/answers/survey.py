@@ -263,6 +263,7 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
 @answers(Finish, plumbing)
 def finish(site: Site, request: Finish) -> Answer:
     site.memory.erase("keys", "salt", "sum", "opened", "secret", "hashes", "matched", "teacher", "used", "screening")
+    site.leave_lane()
     agree.cache_clear()
     outcome = request
     name = request.analysis

@@ -24,7 +24,7 @@ from silofit_client.site import Site
 from silofit_common.console import Say, say
 from silofit_common.crypto.ring import NARROW, ring_of
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_MESSAGE_BYTES
+from silofit_common.limits import MAX_LANES, MAX_MESSAGE_BYTES
 from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group
 from silofit_common.statistics.request import Fault, FaultError, Request, clear_fields, refusal
@@ -63,6 +63,7 @@ class Gate:
             if asked.get("protocol") != [str(PROTOCOL).encode()]:
                 text = f"it speaks protocol {PROTOCOL} and the server another. Install one version on both"
                 raise FaultError("input", text)
+            self.site.memory.lane = asked.get("lane", [b"\0"])[0][0] % (MAX_LANES + 1)
             return kind.unpack(asked["request"]), asked
 
         return self.release(kind.route, unpacked)

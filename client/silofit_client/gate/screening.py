@@ -67,7 +67,9 @@ class Screening:
         if not self._site.stays:
             self._site.proposed.add(request.id)
         custodian = self._custodian()
-        return Answer(clear=custodian.decide(request) if custodian else Decision(state="approved"))
+        decision = custodian.decide(request) if custodian else Decision(state="approved")
+        is_of_use = decision.state == "approved" and len(request.analyses) > 1
+        return Answer(clear=decision.but(has_room=is_of_use and self._site.has_room_for_lanes))
 
     def mark(self, request: AskForMark) -> Answer:
         custodian = self._custodian()

@@ -32,6 +32,7 @@ class Decision(Packet):
     reason: Annotated[Text, _DECISION] = ""
     guards: Annotated[bool, LIMITS] = False
     min_group: Annotated[Count, LIMITS] = 0
+    has_room: Annotated[bool, Says("whether it has the memory for several analyses at once")] = False
 
     def in_the_log(self) -> dict[str, Any]:
         return {"study": self.study, "decision": self.state, "reason": self.reason}

@@ -1,7 +1,8 @@
 """Packets inside a Flower Message: one ConfigRecord whose values are lists of bytes.
 
-A request has the parts `protocol`, `request`, `run` and, under masking, `group`. An answer has `fault`, or any of
-`clear`, `digest` and `sums`. Under masking `masked` takes the place of `sums`, and `key` brings the next key share.
+A request has the parts `protocol`, `request`, `run`, `lane` if analyses share their round trips, and `group` under
+masking. An answer has `fault`, or any of `clear`, `digest` and `sums`.
+Under masking `masked` takes the place of `sums`, and `key` brings the next key share.
 """
 
 from flwr.app import Message

@@ -46,6 +46,10 @@ class Courier:
     def bytes_up(self) -> int:
         return sum(size for sent in self.traffic.values() for _, size in sent.values())
 
+    @property
+    def _about_the_run(self) -> Parts:
+        return {"run": [self.run]} | ({"lane": [bytes([self.grid.lane])]} if self.grid.lane else {})
+
     def present(self) -> dict[str, int]:
         """The node id of each site that can be reached now."""
         self._nodes = self.grid.connected()
@@ -60,7 +64,7 @@ class Courier:
         faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
         for site, request in requests.items():
             if id(request) not in packed:
-                packed[id(request)] = Message(content(request_parts(request) | {"run": [self.run]}), 0, request.route)
+                packed[id(request)] = Message(content(request_parts(request) | self._about_the_run), 0, request.route)
             if site in self._nodes:
                 sites[self._nodes[site]] = site
                 messages += flower.copies(packed[id(request)], [self._nodes[site]])

@@ -199,7 +199,8 @@ class Federation:
         masked.roster = list(request.roster)
         masked.secure = True
         masked.stage = Stage("the screening")
-        return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
+        with self.courier.grid.alone():  # a site's ledger must not change under a screening
+            return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
 
     def screen_late(self, requests: Sequence[Request], sites: Sequence[str]) -> None:
         """For what was not known at the start, such as a spline's knots."""

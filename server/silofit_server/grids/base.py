@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -19,6 +20,8 @@ class NamedGrid(Grid):
 
     poll_seconds = 0.02  # between two looks for a site that is away
     in_one_process = False
+    lane = 0  # from 1, if other analyses share its round trips
+    round_trips = 0
 
     def __init__(self) -> None:
         self._run = flower.begin_run()
@@ -30,6 +33,10 @@ class NamedGrid(Grid):
 
     def fix_roster(self, names: Collection[str]) -> None:
         """Refuse every other site from now on."""
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Meanwhile, no other analysis reaches the sites."""
+        return nullcontext()
 
     def set_run(self, run: flower.Run) -> None:
         self._run = run
@@ -49,3 +56,25 @@ class NamedGrid(Grid):
     def _address(self, message: Message) -> str:
         flower.address(message, message_id := str(next(self._serial)))
         return message_id
+
+
+class PartOfAGrid(NamedGrid):
+    """It passes everything on to the grid, but for what a subclass changes."""
+
+    def __init__(self, grid: NamedGrid) -> None:
+        self._grid = grid
+        self._run = grid.run
+        self.in_one_process = grid.in_one_process
+
+    def connected(self) -> dict[str, int]:
+        return self._grid.connected()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        self.round_trips += 1
+        return self._grid.send_and_receive(messages, timeout=timeout)

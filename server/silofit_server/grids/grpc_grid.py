@@ -26,12 +26,12 @@ DeskCall = Callable[[str, bytes], Iterable[bytes]]  # from the analyst's name an
 @dataclass
 class _Link:
     caller: Caller
-    outbox: queue.SimpleQueue[str | None] = field(default_factory=queue.SimpleQueue)
+    outbox: queue.SimpleQueue[list[str] | None] = field(default_factory=queue.SimpleQueue)
     refusal: RefusedError | None = None
 
 
 class GrpcGrid(NamedGrid):
-    """A context manager. A site answers one message at a time, so a late answer is never taken for a later one."""
+    """A context manager. A site answers its messages in order, so a late answer is never taken for a later one."""
 
     def __init__(
         self,
@@ -111,14 +111,17 @@ class GrpcGrid(NamedGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         ids = []
+        for_each_site: dict[int, list[str]] = {}
         with self._changed:
             for message in messages:
                 ids.append(message_id := self._address(message))
                 if link := self._links.get(message.metadata.dst_node_id):
                     self._waiting[message_id] = message, link
-                    link.outbox.put(message_id)
+                    for_each_site.setdefault(message.metadata.dst_node_id, []).append(message_id)
                 else:
                     self._replies[message_id] = Message(Error(LOST, "it is not connected"), reply_to=message)
+            for node, own in for_each_site.items():
+                self._links[node].outbox.put(own)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -126,6 +129,7 @@ class GrpcGrid(NamedGrid):
             return [self._replies.pop(each) for each in message_ids if each in self._replies]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        self.round_trips += 1
         ids = list(self.push_messages(messages))
         with self._changed:
             self._changed.wait_for(lambda: self._waiting.keys().isdisjoint(ids), timeout)
@@ -156,14 +160,13 @@ class GrpcGrid(NamedGrid):
         link = self._admit(context)
         try:
             context.send_initial_metadata(((transport.WELCOME, "1"),))
-            while (message_id := link.outbox.get()) is not None:
-                if (waiting := self._waiting.get(message_id)) is None:
-                    continue  # its round ended while the site was busy
-                yield flower.to_bytes(waiting[0])
-                if (data := next(answers, None)) is None:
-                    break
-                self._settle(message_id, self._parse(data, waiting[0]))
-        except grpc.RpcError:
+            while (ids := link.outbox.get()) is not None:
+                # A message's round may have ended while the site was busy.
+                sent = {each: waiting[0] for each in ids if (waiting := self._waiting.get(each))}
+                yield from map(flower.to_bytes, sent.values())
+                for message_id, message in sent.items():
+                    self._settle(message_id, self._parse(next(answers), message))
+        except (grpc.RpcError, StopIteration):
             pass  # the stream broke, or a message was over the limit
         finally:
             self._drop(link)

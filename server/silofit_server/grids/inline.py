@@ -37,4 +37,5 @@ class InlineGrid(NamedGrid):
         return [self._replies.pop(each) for each in message_ids if each in self._replies]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        self.round_trips += 1
         return self.pull_messages(self.push_messages(messages))

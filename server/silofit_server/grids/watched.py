@@ -7,31 +7,24 @@ from flwr.app import Message
 
 from silofit_common.errors import InputError
 from silofit_common.wire.flower import to_bytes
-from silofit_server.grids.base import NamedGrid
+from silofit_server.grids.base import NamedGrid, PartOfAGrid
 
 
-class WatchedGrid(NamedGrid):
+class WatchedGrid(PartOfAGrid):
     def __init__(
         self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None, roster: Collection[str]
     ) -> None:
         """If `picked` is given, only those sites train in a round, whomever the strategy addresses."""
-        self._grid = grid
+        super().__init__(grid)
         self._picked = picked
         self._roster = roster
         self.last_trained: list[str] = []
-        self._run = grid.run
         self.rounds = self.exchanges = self.bytes_down = self.bytes_up = 0
         self.participation = Counter[str]()
 
     def connected(self) -> dict[str, int]:
         """In order, so that a seeded draw among them repeats."""
         return {site: node for site, node in sorted(self._grid.connected().items()) if site in self._roster}
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self._grid.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(message_ids)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         messages = list(messages)

@@ -14,6 +14,7 @@ class Clearance:
     needs_every_site: bool = False
     digests: dict[str, dict[str, str]] = field(default_factory=dict)  # by analysis, and then by site
     notes: tuple[str, ...] = ()
+    has_room: bool = False  # every site has the memory for several analyses at once
 
     def in_words(self) -> str:
         lines = [f"The study passes at {counted(len(self.roster), 'site')}. No result was opened."]

@@ -28,6 +28,17 @@ class Lines(Progress):
             say(f"round {done}/{total}  loss {loss:.6g}")
 
 
+class Named(Progress):
+    """For one of several analyses that run side by side."""
+
+    def __init__(self, progress: Progress, name: str) -> None:
+        self._progress = progress
+        self._name = name
+
+    def say(self, message: str) -> None:
+        self._progress.say(f"{self._name}: {message}")
+
+
 class Bar(Progress):
     def __init__(self) -> None:
         from rich import progress

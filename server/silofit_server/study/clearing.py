@@ -74,7 +74,14 @@ class Clearing:
         }
         needs_every_site = verdict.relies_on_all or self.submitted is not None
         return Clearance(
-            tuple(federation.roster), all(guarded), any(guarded), allow_pairs, needs_every_site, digests, notes
+            roster=tuple(federation.roster),
+            guards=all(guarded),
+            any_guards=any(guarded),
+            allow_pairs=allow_pairs,
+            needs_every_site=needs_every_site,
+            digests=digests,
+            notes=notes,
+            has_room=all(decisions[site].has_room for site in federation.roster),
         )
 
     def _approval(self, federation: Federation, study: Study, continues: bool, may_skip: bool) -> dict[str, Decision]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.files import FINISHED_FILES, read_text, refuse_finished_model, write_atomically
+from silofit_common.limits import MAX_LANES
 from silofit_common.migrations.formats import STUDY_FORMAT, versioned
 from silofit_common.migrations.jobs import as_it_began
 from silofit_common.names import listing
@@ -24,10 +26,15 @@ from silofit_common.spec.linking import source_of
 from silofit_common.spec.strategies import is_own
 from silofit_common.spec.study import UNNAMED, Study, check_name
 from silofit_server.federation.federation import AbsenceError, ChangedError
+from silofit_server.grids.base import NamedGrid
+from silofit_server.grids.lanes import run_together
 from silofit_server.rounds.own import own_strategy
 from silofit_server.session.checkpoint import read_checkpoint
+from silofit_server.session.clearance import Clearance
 from silofit_server.session.lock import FolderLock
+from silofit_server.session.progress import Named
 from silofit_server.session.store import STUDY_FILE, Store, differences_between
+from silofit_server.study.order import turns_of
 from silofit_server.study.outcome import StudyOutcome
 from silofit_server.study.run import RESUME_PATIENCE
 from silofit_server.study.sites import ConnectedSites
@@ -128,6 +135,7 @@ class _State(BaseModel):
     begun: list[str] = []  # the analyses that this study has started, so that an older study's are not taken for them
     failures: dict[str, str] = {}
     digests: dict[str, dict[str, str]] = {}  # of each analysis's rows at each site, when the study was screened
+    exchanges: int = 0  # the round trips to the sites, which analyses may share
     models: dict[str, str] = {}  # a hash of each stored model that it validates
 
 
@@ -234,30 +242,50 @@ class StudyFolder(Folder):
         return all_told or not sites_may_wait
 
     def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
-        """An analysis that fails is recorded, and the next one runs. Only sites that stay away end the study."""
+        """An analysis that fails is recorded, and the others go on. Only sites that stay away or change end the study."""
+        before = connected.grid.round_trips
         self._gather(connected)
-        self._screen(connected)
+        lanes = MAX_LANES if self._screen(connected).has_room else 1
         self._take_over_finished_analyses(connected)
         outcome = StudyOutcome(self.study)
-        for place, (name, job) in enumerate(self.study.analyses.items(), 1):
-            connected.progress.say(f"Analysis {place} of {len(self.study.analyses)}: {name}")
-            try:
-                start = self.source_model(job, outcome.results) or start_of(job)
-                outcome.stores[name] = self.store(name)
-                outcome.results[name] = connected.analyse(name, outcome.stores[name], start, self.study.labels)
-            except AbsenceError:
-                raise
-            except ChangedError as error:
-                connected.end(error.status, str(error))
-                raise
-            except SilofitError as error:
-                if self._has_result(name):  # a report without it would lose it
-                    connected.end(error.status, error.for_sites or str(error))
-                    raise
-                outcome.failures[name] = error
-                connected.progress.say(f"Analysis '{name}' did not finish. {error}")
+        try:
+            for names in turns_of(self.study, lanes):
+                works = [partial(self._analyse, connected, start_of, outcome, name) for name in names]
+                run_together(connected.grid, works)
+        except AbsenceError:
+            raise
+        except SilofitError as error:
+            connected.end(error.status, error.for_sites or str(error))
+            raise
+        outcome.results = {name: outcome.results[name] for name in self.study.analyses if name in outcome.results}
+        outcome.failures = {name: outcome.failures[name] for name in self.study.analyses if name in outcome.failures}
+        self._state.exchanges += connected.grid.round_trips - before
         self._conclude(connected, outcome)
         return outcome
+
+    def _analyse(
+        self,
+        connected: ConnectedSites,
+        start_of: Callable[[Job], ModelFile | None],
+        outcome: StudyOutcome,
+        name: str,
+        grid: NamedGrid,
+    ) -> None:
+        names = list(self.study.analyses)
+        job = self.study.analyses[name]
+        connected.progress.say(f"Analysis {names.index(name) + 1} of {len(names)}: {name}")
+        sites = replace(connected, grid=grid, progress=Named(connected.progress, name)) if grid.lane else connected
+        try:
+            start = self.source_model(job, outcome.results) or start_of(job)
+            outcome.stores[name] = self.store(name)
+            outcome.results[name] = sites.analyse(name, outcome.stores[name], start, self.study.labels)
+        except (AbsenceError, ChangedError):
+            raise
+        except SilofitError as error:
+            if self._has_result(name):  # a report without it would lose it
+                raise
+            outcome.failures[name] = error
+            connected.progress.say(f"Analysis '{name}' did not finish. {error}")
 
     def _gather(self, connected: ConnectedSites) -> None:
         state = self._state
@@ -268,10 +296,11 @@ class StudyFolder(Folder):
         state.sites = connected.names
         state.finished = False
 
-    def _screen(self, connected: ConnectedSites) -> None:
+    def _screen(self, connected: ConnectedSites) -> Clearance:
         """A resumed study must find the rows that it began with."""
         state = self._state
-        digests = connected.clear(self.study).digests
+        clearance = connected.clear(self.study)
+        digests = clearance.digests
         changed = {
             site
             for name, earlier in state.digests.items()
@@ -283,6 +312,7 @@ class StudyFolder(Folder):
             connected.end(error.status, str(error))
             raise error
         state.digests |= digests
+        return clearance
 
     def _take_over_finished_analyses(self, connected: ConnectedSites) -> None:
         """An earlier version's result stands, if it is of the same options, the same sites and the same rows."""
