@@ -3,12 +3,23 @@ import importlib
 import os
 import platform
 
-SPEED = ["epoch", "rounds", "masking", "commands", "guards", "whole_study", "memory", "superlink"]
+SPEED = [
+    "epoch",
+    "rounds",
+    "masking",
+    "commands",
+    "models",
+    "guards",
+    "whole_study",
+    "slow_links",
+    "memory",
+    "superlink",
+]
 OTHERS = ["scale", "accuracy", "transfer", "study", "privacy", "imputation", "few_sites"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
-    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(SPEED + OTHERS)}; default: the first eight"
+    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(SPEED + OTHERS)}; default: the first ten"
 )
 names = parser.parse_args().names or SPEED
 if unknown := set(names) - {*SPEED, *OTHERS}:

@@ -67,6 +67,16 @@ def predicting(folder):
     report("predict with intervals, 10 columns to CSV", took["ours"], "pandas", took["pandas"], at_most=0.5)
 
 
+def ten_million(folder):
+    paths = [folder / f"large{number}.parquet" for number in range(4)]
+    for number, path in enumerate(paths):
+        table(2_500_000, 50, number).to_parquet(path)
+    took = race(folder, paths, ("--strategy", "exact"), {"polars": POLARS})
+    report("exact, 10,000,000 × 50 in 4 files", took["silofit"], "polars", took["polars"], at_most=1)
+    for path in paths:
+        path.unlink()
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -83,8 +93,9 @@ def main():
             table(250_000, 50, number).to_parquet(path)
         peers = {"polars": POLARS, "glum": STACK + GLUM.format("normal"), "scikit-learn": STACK + SKLEARN}
         took = race(folder, paths, ("--strategy", "exact"), peers)
-        for peer, most in (("polars", 2), ("glum", 1), ("scikit-learn", 1)):
+        for peer, most in (("polars", 1.5), ("glum", 1), ("scikit-learn", 1)):
             report("exact, 50 columns in 4 files", took["silofit"], peer, took[peer], at_most=most)
+        ten_million(folder)
         categories(folder)
         predicting(folder)
 

@@ -5,8 +5,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
+
 from benchmarks.federations import running
 from benchmarks.measure import SILOFIT, answering_all, table
+from benchmarks.models import followed
 from benchmarks.scale import peak_megabytes
 from support.processes import free_address
 
@@ -21,7 +24,39 @@ def watched(*words):
     return time.perf_counter() - start, peak
 
 
+STUDY = """
+[[analysis]]
+name = "table1"
+describe = ["x0", "x1", "x2", "x3", "x4", "ward"]
+by = "died"
+[[analysis]]
+name = "imputed"
+formula = "died ~ x0 + x1 + x2 + x3 + x4 + ward"
+family = "binomial"
+missing = "impute"
+imputations = 2
+[[analysis]]
+name = "cox"
+formula = "Surv(time, died) ~ x1 + x2 + x3 + x4 + ward"
+"""
+
+
+def ordinary_study():
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), followed(5_000_000, 5, 0)
+        wards = pd.Categorical.from_codes(rows.index % 3, ["east", "north", "west"])
+        rows.assign(x0=rows.x0.where(rows.index % 20 > 0), ward=wards).to_parquet(data := folder / "site.parquet")
+        (folder / "study.toml").write_text(STUDY)
+        job = "--config", folder / "study.toml", "--sites", 1, "--out", folder / "out", "--round-timeout", 3600
+        with running([[*SILOFIT, "server", "--listen", address := free_address(), "--insecure", *job]]):
+            seconds, peak = watched(
+                *SILOFIT, "client", data, "--server", address, *answering_all(folder), "--memory", "400MB"
+            )
+    print(f"  Table 1, an imputed model and a Cox model of 5,000,000 rows: {peak:.0f} MB (target 400), {seconds:.0f} s")
+
+
 def main():
+    ordinary_study()
     with tempfile.TemporaryDirectory() as name:
         folder, took = Path(name), []
         table(1_000_000, 50).to_parquet(first := folder / "part.parquet")

@@ -17,6 +17,7 @@ from silofit_client.rows.bounded import bounded_blocks
 from silofit_client.rows.cover import Cover
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
+from silofit_client.rows.large_imputing import LargeChains
 from silofit_client.rows.matrix import Design
 from silofit_client.rows.selected import Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
@@ -238,7 +239,8 @@ class Site:
         kept = self._at_hand
         mark = analysis.wire + recipe.model_dump_json().encode()
         if kept.chains is None or kept.chains[0] != mark:
-            kept.chains = mark, Chains(rows, Models(analysis, recipe), self.name)
+            kind = LargeChains if rows.large else Chains
+            kept.chains = mark, kind(rows, Models(analysis, recipe), self.name, rows.secret_label)
         return kept.chains[1]
 
     def in_fold(self, plan: Plan, fold: Fold | None) -> Flags | None:

@@ -18,7 +18,7 @@ from silofit.predict import streaming
 from silofit_client import site
 from silofit_client.answers import survey
 from silofit_client.gate.policy import Policy
-from silofit_client.rows import coded, large, spool
+from silofit_client.rows import by_time, coded, large, spool
 from silofit_client.tables import splitting
 from silofit_client.tables.database import Database
 from silofit_client.tables.options import ReadOptions
@@ -26,6 +26,7 @@ from silofit_client.tables.reading import Source
 from silofit_common.errors import InputError
 from silofit_common.results.flow import flow_table
 from support.clinic import clinics, fit_clinics, pooled_clinics
+from support.followed import cohort, treated_by_choice
 from support.postgres import postgresql
 from support.processes import without_approval
 from support.ward import save
@@ -39,6 +40,7 @@ def small_parts(monkeypatch):
     """With these, a few hundred rows make several batches, parts and blocks."""
     for module in (site, spool):
         monkeypatch.setattr(module, "PART_CELLS", 600)
+    monkeypatch.setattr(by_time, "SPAN_CELLS", 300)
     monkeypatch.setattr(large, "SAMPLE_CELLS", 800)
     monkeypatch.setattr(splitting, "CHUNK_CHARACTERS", 4000)
 
@@ -82,6 +84,65 @@ def test_a_table_that_is_read_in_parts_gives_the_same_model(job, small_parts, tm
     assert flow_table(model) == flow_table(whole) and model.residuals.counts == whole.residuals.counts
 
 
+def whole_and_in_parts(folder, table, **job):
+    results = []
+    for memory in (None, 1):
+        wiring = wired(folder, table, memory=memory)
+        results.append(wiring.fit(target=None, secure="on", **job))
+    assert len(wiring.sites["a"]._at_hand.rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
+    return results
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"formula": "Surv(time, died) ~ arm + age + stage", "by_site": True},
+        {"formula": "Surv(entry, time, died) ~ arm + age + offset(w / 9) + strata(stage)"},
+        {"formula": "Surv(pmin(time, 150), died & time < 150) ~ arm + age", "weights": "grade"},
+        {
+            "formula": "Surv(entry, time, died) ~ arm + age",
+            "family": "flexible",
+            "weights": "w",
+            "exposure": "arm",
+            "at": 99,
+        },
+        {"formula": "grade ~ arm + age", "family": "ordinal"},
+        {"formula": "arm ~ stage + age", "family": "binomial"},
+    ],
+    ids=str,
+)
+def test_survival_and_outcomes_in_levels_are_the_same_in_parts(job, small_parts, tmp_path):
+    whole, model = whole_and_in_parts(tmp_path, cohort(1600)[8:], **job)
+    assert model.coefficients == pytest.approx(whole.coefficients, rel=1e-9)
+    assert model.standard_errors == pytest.approx(whole.standard_errors, rel=1e-9)
+    for name, test in getattr(whole, "proportional_hazards", {}).items():
+        assert model.proportional_hazards[name].statistic == pytest.approx(test.statistic, rel=1e-7)
+        assert model.concordance == pytest.approx(whole.concordance, abs=0.05)
+
+
+@pytest.mark.parametrize("by", ["sex", "site"])
+def test_a_description_is_the_same_in_parts(by, small_parts, tmp_path):
+    table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index % 9 > 0))
+    whole, found = whole_and_in_parts(tmp_path, table, describe=["age", "bmi", "ward", "cost"], by=by)
+    assert [line[:4] for line in found.lines] == [line[:4] for line in whole.lines]
+    for ours, theirs in zip(found.lines, whole.lines, strict=True):
+        is_from_the_sample = ours.statistic in ("median", "q1", "q3") and by == "site" and ours.group != "all"
+        assert ours.value == pytest.approx(theirs.value, rel=0.1 if is_from_the_sample else 1e-9)
+
+
+@pytest.mark.parametrize("formula", ["cost ~ arm + log(bmi) + stage", "Surv(time, died) ~ bmi + stage"])
+def test_imputation_in_parts_agrees_and_repeats_to_the_bit(formula, small_parts, tmp_path):
+    table = treated_by_choice().assign(
+        bmi=lambda rows: rows.bmi.where(rows.index % 7 > 0), stage=lambda rows: rows.stage.where(rows.index % 9 > 0)
+    )
+    job = {"formula": formula, "missing": "impute", "imputations": 4}
+    whole, model = whole_and_in_parts(tmp_path, table, **job)
+    assert model.rows == len(table) and model.standard_errors == pytest.approx(whole.standard_errors, rel=0.25)
+    for name, value in whole.coefficients.items():
+        assert abs(model.coefficients[name] - value) < 0.6 * whole.standard_errors[name]
+    assert wired(tmp_path, table).fit(target=None, secure="on", **job).coefficients == model.coefficients
+
+
 @pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "fedsvrg"])
 def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strategy, small_parts, tmp_path):
     job = {"target": None, "formula": "cost ~ age + ward", "rounds": 25, "local_epochs": 2}
@@ -102,7 +163,7 @@ def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strateg
         ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few people apart"),
         ({"one": 2.0}, {"weights": "one"}, "all but a few"),
         ({"twice": 101.0, "age": 50.0}, {"formula": "cost ~ age + twice"}, "leverage"),
-        ({}, {"formula": None, "describe": ["age"]}, "needs the whole table in memory"),
+        ({}, {"cluster": "visits"}, "needs the whole table in memory"),
     ],
 )
 def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp_path):

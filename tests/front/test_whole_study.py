@@ -10,6 +10,7 @@ import pytest
 import silofit
 from silofit.deploy.custodian import OneStudy
 from silofit_client.gate.policy import Policy
+from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import read_study
@@ -18,6 +19,7 @@ from silofit_server.analyses import surveyed
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
 from support.clinic import clinics, pooled_clinics
+from support.followed import guarded, run_guarded, treated_by_choice
 from support.tables import write_sites
 from support.wiring import Killed, Wiring, dying_after, lost
 
@@ -122,6 +124,25 @@ def test_a_killed_study_resumes_in_the_analysis_that_it_was_in_and_reads_each_ta
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
 
 
+def test_analyses_share_their_round_trips_and_give_what_they_would_alone(tmp_path, monkeypatch):
+    terms = ["arm", "arm + age", "arm + stage", "age + bmi", "arm * sex", "stage", "sex + age", "bmi", "age", "sex"]
+    models = [
+        f'[[analysis]]\nname = "m{place}"\nformula = "relapsed ~ {each}"\nfamily = "binomial"\n'
+        for place, each in enumerate(terms)
+    ]
+    table = '[[analysis]]\nname = "table1"\ndescribe = ["age", "bmi", "stage"]\nby = "arm"\n'
+    wirings = [guarded(treated_by_choice()) for _ in range(3)]
+    monkeypatch.setattr(Site, "has_room_for_lanes", property(lambda site: site is not wirings[2].sites["b"]))
+    one, together, in_turn = (
+        run_guarded(wiring, read_study(written(tmp_path, text)), None)
+        for wiring, text in zip(wirings, (models[1], *[table + "".join(models)] * 2), strict=True)
+    )
+    trips = [each.grid.round_trips for each in wirings]
+    assert trips[1] <= 2 * one["m1"].exchanges and list(together) == ["table1", *(f"m{n}" for n in range(10))]
+    assert all(together[name].to_json() == in_turn[name].to_json() for name in together)
+    assert trips[2] > 5 * trips[1]
+
+
 def test_a_resumed_study_mixes_no_two_versions_of_the_data_and_no_fit_replaces_its_report(tmp_path):
     path = written(tmp_path, 'strategy = "exact"' + EXTRA)
     run_on(Wiring(clinics()), path, tmp_path / "out")
@@ -224,9 +245,7 @@ def test_a_site_that_returns_with_other_rows_between_two_analyses_stops_the_stud
     wiring = Wiring(clinics(), Policy(), meddle=returns)
     with pytest.raises(silofit.InputError, match="data of b has changed"):
         run_on(wiring, written(tmp_path, STUDY), tmp_path / "out")
-    assert (tmp_path / "out" / "table1" / "description.csv").exists() and not (
-        tmp_path / "out" / "crude" / "model.json"
-    ).exists()
+    assert [path.parent.name for path in (tmp_path / "out").glob("*/report.html")] == ["crude"]
 
 
 def test_an_amendment_loses_nothing_and_a_resume_makes_good_what_is_missing(tmp_path):

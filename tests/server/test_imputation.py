@@ -94,7 +94,7 @@ def test_masked_it_is_the_same_even_if_a_site_restarts_and_no_imputed_value_leav
     plain = Wiring(sites, Policy()).fit(**job)
 
     def forgetful(site, message, answer):
-        wiring.sites[site]._chains = None
+        wiring.sites[site]._at_hand.chains = None
         return answer(message)
 
     wiring = Wiring(sites, Policy(), meddle=forgetful)

@@ -1,7 +1,7 @@
 """Counts of values below thresholds."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,16 +22,36 @@ def count_below(
         return np.zeros(0, np.int64)
     if min_count == 1:
         return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
-    counts = np.zeros(len(thresholds), np.int64)
-    held = list[Floats]()
-    for piece in chain(pieces, [None]):
-        held += [] if piece is None else [piece]
-        if piece is None or sum(map(len, held)) > 2 * MOST_SORTED:  # what stays is never a short group
-            values = np.concatenate(held)
-            taken, held = (values, []) if piece is None else (values[:MOST_SORTED], [values[MOST_SORTED:]])
-            edges, means = grouped(taken, min_count, keep_ties)
-            counts += edges[np.searchsorted(means, thresholds)]
-    return counts
+    counter = CounterBelow(thresholds, min_count, keep_ties)
+    for piece in pieces:
+        counter.add(piece)
+    return counter.counts()
+
+
+@dataclass
+class CounterBelow:
+    """The work of `count_below`, for values that come in turns with others."""
+
+    thresholds: Sequence[float] | Floats
+    min_count: int
+    keep_ties: bool
+    most_held: int = MOST_SORTED
+    _counted: Ints | int = 0
+    _held: list[Floats] = field(default_factory=list)
+
+    def add(self, values: Floats) -> None:
+        if sum(map(len, self._held)) > 2 * self.most_held:  # what stays is never a short group
+            held = np.concatenate(self._held)
+            self._counted = self._counted + self._of(held[: -self.most_held])
+            self._held = [held[-self.most_held :].copy()]
+        self._held.append(values)
+
+    def counts(self) -> Ints:
+        return self._counted + self._of(np.concatenate(self._held))
+
+    def _of(self, values: Floats) -> Ints:
+        edges, means = grouped(values, self.min_count, self.keep_ties)
+        return np.asarray(edges[np.searchsorted(means, self.thresholds)])
 
 
 def grouped(values: Floats, min_count: int, keep_ties: bool = False) -> tuple[Ints, Floats]:

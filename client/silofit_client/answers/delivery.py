@@ -1,5 +1,7 @@
 """Taking the report of a submitted study."""
 
+import gc
+
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import plumbing
 from silofit_client.site import Site
@@ -26,4 +28,5 @@ def deliver(site: Site, request: Deliver) -> Answer:
         site.announce(f"Its report is {folder / 'report.html'}.")
     if request.study in site.proposed and not site.stays:
         site.finished = Finish(status=request.status, message=request.message)
+    gc.collect()
     return Answer()

@@ -1,14 +1,16 @@
 """Answers of a description. A cell that the site suppresses is sent as zero, with a mark."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below, grouped
+from silofit_client.answers.counting import CounterBelow, grouped
 from silofit_client.answers.footprint import for_description
 from silofit_client.answers.uses import ALL_ROWS, Use
 from silofit_client.rows.cells import RowCells
+from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
@@ -23,6 +25,8 @@ from silofit_common.statistics.description import (
     TallyBelow,
     WeightedTally,
 )
+
+MOST_HELD = 2**12  # values of each cell, between two parts of a large table
 
 
 def group_rows(rows: Rows, request: Describing) -> list[Ints]:
@@ -44,7 +48,21 @@ def _present(rows: Rows, name: str, chosen: Ints) -> Floats:
     return np.asarray(values[~np.isnan(values)])
 
 
-def _cells(site: Site, request: Describing, groups: list[Ints]) -> tuple[Floats, Flags]:
+def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
+    """By group: each variable's table, and under no name the sizes."""
+    groups = group_rows(rows, request)
+    tables = {"": np.array([[len(each)] for each in groups], np.float64)}
+    for name in request.variables:
+        if levels := request.levels(name):
+            places = _places(rows.columns[name], levels)
+            counts = np.array([np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups])
+            tables[name] = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
+        else:
+            tables[name] = np.array([[len(_present(rows, name, each))] for each in groups], np.float64)
+    return tables
+
+
+def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
     """The counts, and which of them are suppressed. Every site suppresses those that the screening found too small."""
     rows = site.rows(request.plan.selection)
     use = Use.of(rows.selection)
@@ -53,25 +71,20 @@ def _cells(site: Site, request: Describing, groups: list[Ints]) -> tuple[Floats,
     def suppressed(variable: str | None, level: str = "") -> Flags:
         return np.array([[site.cover.suppresses(*use.table_part(variable, group, level))] for group in names])
 
-    sizes = np.array([[len(each)] for each in groups], np.float64)
+    tables = fold(lambda part: _counts(part, request), rows.parts())
+    sizes = tables.pop("")
     small = _with_complements(sizes, suppressed(None), site.min_count, request.groups, ())
-    tables = []
     marks = []
-    for name in request.variables:
+    for name, table in tables.items():
         if levels := request.levels(name):
-            places = _places(rows.columns[name], levels)
-            counts = np.array([np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups])
-            table = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
             first = np.hstack([*(suppressed(name, level) for level in levels), small])
             marks.append(_with_complements(table, first, site.min_count, request.groups, levels))
         else:
-            table = np.array([[len(_present(rows, name, each))] for each in groups], np.float64)
-            hidden = np.full(table.shape, site.cover.suppresses(*use.table_part(name, None)) and len(groups) > 1)
+            hidden = np.full(table.shape, site.cover.suppresses(*use.table_part(name, None)) and len(sizes) > 1)
             hidden[-1] = site.cover.suppresses(*use.table_part(name, ALL_ROWS))
             marks.append(hidden | hidden[-1])
-        tables.append(table)
     hidden = np.hstack([*marks, small])
-    return np.where(hidden, 0.0, np.hstack([*tables, sizes])), hidden
+    return np.where(hidden, 0.0, np.hstack([*tables.values(), sizes])), hidden
 
 
 def _with_complements(
@@ -91,13 +104,13 @@ def _with_complements(
 
 
 def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, Floats]]]:
-    """The cells, their marks, and the values of each group and number that is not suppressed."""
-    rows = site.rows(request.plan.selection)
-    cells, hidden = _cells(site, request, groups := group_rows(rows, request))
+    """The cells, their marks, and part by part the values of each group and number that is not suppressed."""
+    cells, hidden = _cells(site, request)
     spans = request.spans
     values = (
         (group, number, _present(rows, name, chosen))
-        for group, chosen in enumerate(groups)
+        for rows in site.rows(request.plan.selection).parts()
+        for group, chosen in enumerate(group_rows(rows, request))
         for number, name in enumerate(request.numbers)
         if cells[group, spans[name].start]
     )
@@ -110,16 +123,19 @@ def tally(site: Site, request: Tally) -> Answer:
     moments = np.zeros((2, len(cells), len(request.numbers)))
     for group, number, values in shown:
         values = values - (0.0 if request.centres is None else request.centres[group, number])
-        moments[:, group, number] = values.sum(), values @ values
+        moments[:, group, number] += values.sum(), values @ values
     return Answer({"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.min_count > 1)]})
 
 
 @answers(WeightedTally, for_description)
 def weighted_tally(site: Site, request: WeightedTally) -> Answer:
-    rows = site.rows(request.plan.selection)
+    is_shown = _cells(site, request)[0] > 0
+    return Answer(fold(partial(_weighted, request, is_shown), site.rows(request.plan.selection).parts()))
+
+
+def _weighted(request: WeightedTally, is_shown: Flags, rows: Rows) -> dict[str, Floats]:
     groups = group_rows(rows, request)
     weights = np.ones(len(rows.places)) if rows.row_weights is None else rows.row_weights
-    is_shown = _cells(site, request, groups)[0] > 0
     totals = np.zeros((2, *is_shown.shape))
     moments = np.zeros((2, len(groups), len(request.numbers)))
     for group, chosen in enumerate(groups):
@@ -134,26 +150,32 @@ def weighted_tally(site: Site, request: WeightedTally) -> Answer:
             centre = 0.0 if request.centres is None else request.centres[group, number]
             values = np.nan_to_num(rows.columns[name].numbers[chosen] - centre)
             moments[:, group, number] = np.array([values, values**2]) @ own * is_shown[group, request.spans[name].start]
-    return Answer({"cells": totals[0] * is_shown, "squared_weights": totals[1] * is_shown, "moments": moments})
+    return {"cells": totals[0] * is_shown, "squared_weights": totals[1] * is_shown, "moments": moments}
 
 
 @answers(TallyBelow, for_description)
 def tally_below(site: Site, request: TallyBelow) -> Answer:
-    counts = np.zeros(request.thresholds.shape)
+    counters: dict[tuple[int, int], CounterBelow] = {}
     for group, number, values in _shown_values(site, request)[2]:
-        counts[group, number] = count_below([values], request.thresholds[group, number], site.min_count, keep_ties=True)
+        new = CounterBelow(request.thresholds[group, number], site.min_count, keep_ties=True, most_held=MOST_HELD)
+        counters.setdefault((group, number), new).add(values)
+    counts = np.zeros(request.thresholds.shape)
+    for cell, counter in counters.items():
+        counts[cell] = counter.counts()
     return Answer({"counts": counts})
 
 
 @answers(OwnTally, for_description)
 def own_tally(site: Site, request: OwnTally) -> Answer:
-    cells, hidden, shown = _shown_values(site, request)
+    """A large table's own quartiles are those of its sample."""
+    rows = site.rows(request.plan.selection)
+    cells, hidden = _cells(site, request)
     numbers = np.zeros((len(request.numbers), 2 + len(QUARTILES)))
-    for _, number, values in shown:
-        edges, means = grouped(values, site.min_count, keep_ties=True)
-        numbers[number] = (
-            values.mean(),
-            values.std(ddof=len(values) > 1),
-            *np.quantile(np.repeat(means, np.diff(edges)), QUARTILES),
-        )
+    for number, name in enumerate(request.numbers):
+        if count := cells[-1, request.spans[name].start]:
+            mean = sum(_present(part, name, part.train).sum() for part in rows.parts()) / count
+            squares = sum(((_present(part, name, part.train) - mean) ** 2).sum() for part in rows.parts())
+            edges, means = grouped(_present(rows, name, rows.train), site.min_count, keep_ties=True)
+            quartiles = np.quantile(np.repeat(means, np.diff(edges)), QUARTILES)
+            numbers[number] = mean, np.sqrt(squares / max(count - 1, 1)), *quartiles
     return Answer(clear=OwnFigures(cells=cells[-1], hidden=1.0 * hidden[-1], numbers=numbers))

@@ -112,7 +112,8 @@ def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
 @answers(Sandwich, _sandwich_footprint)
 def sandwich(site: Site, request: Sandwich) -> Answer:
     design = site.design(request.plan)
-    parts = (scores_of(request, block) for block in design.blocks())
+    is_by_row = request.loss.outcome.is_timed and not request.likelihood.compares_within_sites
+    parts = (scores_of(request, block) for block in (design.piece_by_piece() if is_by_row else design.blocks()))
     if request.clusters is None:
         return Answer(fold(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
     if request.clusters == "site":

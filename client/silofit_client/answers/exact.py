@@ -16,10 +16,11 @@ from silofit_client.answers.footprint import (
     over_the_rows,
     with_gradient,
 )
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import Design, fold
 from silofit_client.site import Site
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 from silofit_common.design.block import Block, gram_with
+from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.fitting import Expand, Gram, Trials
@@ -45,29 +46,31 @@ def gram(site: Site, request: Gram) -> Answer:
     rows = design.rows
     if rows.selection.held_out and len(rows.with_known_levels(request.plan.levels, rows.train)) < len(rows.train):
         raise FaultError("input", "a held-out row has a level that training lacks. Merge levels, or try another --seed")
+
+    def over(keep: Flags | None) -> Floats:
+        blocks = design.piece_by_piece() if design.is_timed and keep is None else design.blocks(keep, as_built=True)
+        return upper(gram_of(block if request.weighted else replace(block, row_weights=None) for block in blocks))
+
     folds = [Fold(folds=count, index=index, held_out=True) if count > 1 else None for index in range(count)]
     parts = [site.in_fold(request.plan, each) for each in folds]
-    sums = {
-        "rows": [len(design) if keep is None else keep.sum() for keep in parts],
-        "gram": [
-            upper(
-                gram_of(
-                    b if request.weighted else replace(b, row_weights=None) for b in design.blocks(keep, as_built=True)
-                )
-            )
-            for keep in parts
-        ],
-    }
-    return Answer(sums)
+    sizes = [len(design) if keep is None else keep.sum() for keep in parts]
+    return Answer({"rows": sizes, "gram": list(map(over, parts))})
 
 
 def total_expansion(expand: Callable[[Block], Expansion], blocks: Iterable[Block]) -> Expansion:
     return Expansion(**fold(lambda block: vars(expand(block)) | {"rows": len(block)}, blocks))
 
 
-def answer_with_expansion(expand: Callable[[Block], Expansion], blocks: Iterable[Block]) -> Answer:
+def expansion_at(
+    design: Design, likelihood: Likelihood, parameters: Floats, expected: bool = False, keep: Flags | None = None
+) -> Expansion:
+    expand = partial(likelihood.expand, parameters=parameters, expected=expected)
+    total = total_expansion(expand, design.blocks_for(likelihood, parameters, keep))
+    return replace(total, rows=len(design) if keep is None else int(keep.sum()))
+
+
+def answer_with(total: Expansion) -> Answer:
     """If a fitted value is impossible, the answer says only that."""
-    total = total_expansion(expand, blocks)
     sums: dict[str, Any] = {
         "rows": total.rows,
         "loss": total.value,
@@ -95,8 +98,8 @@ def _expand_footprint(site: Site, request: Expand) -> Footprint:
 
 @answers(Expand, _expand_footprint)
 def expand(site: Site, request: Expand) -> Answer:
-    blocks = site.design(request.plan).blocks(site.in_fold(request.plan, request.fold), as_built=True)
-    return answer_with_expansion(partial(request.likelihood.expand, parameters=request.parameters), blocks)
+    keep = site.in_fold(request.plan, request.fold)
+    return answer_with(expansion_at(site.design(request.plan), request.likelihood, request.parameters, keep=keep))
 
 
 @answers(Trials, with_gradient)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.exact import answer_with_expansion, total_expansion
+from silofit_client.answers.exact import answer_with, expansion_at, total_expansion
 from silofit_client.answers.footprint import (
     Footprint,
     at_a_fit,
@@ -60,13 +60,12 @@ def first_guess(site: Site, request: FirstGuess) -> Answer:
             hessian=gram_with(block.z, row_weights),
         )
 
-    return answer_with_expansion(expand, site.design(request.plan).blocks(as_built=True))
+    return answer_with(total_expansion(expand, site.design(request.plan).blocks(as_built=True)))
 
 
 @answers(Information, at_a_fit)
 def information(site: Site, request: Information) -> Answer:
-    expand = partial(request.likelihood.expand, parameters=request.parameters, expected=True)
-    total = total_expansion(expand, site.design(request.plan).blocks(as_built=True))
+    total = expansion_at(site.design(request.plan), request.likelihood, request.parameters, expected=True)
     return Answer({"information": upper(total.hessian)})
 
 

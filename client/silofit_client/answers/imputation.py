@@ -8,6 +8,8 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, Weighting, fit_weighting, over_the_rows
+from silofit_client.rows.imputing import Chains
+from silofit_client.rows.matrix import fold
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import gram_with
@@ -18,8 +20,7 @@ from silofit_common.statistics.imputation import Chained
 class _Chain:
     """One chain of a request, at its last draw."""
 
-    def __init__(self, site: Site, request: Chained, place: int) -> None:
-        chains = site.chains(request.plan, request.recipe)
+    def __init__(self, chains: Chains, request: Chained, place: int) -> None:
         draws = request.draws[place]
         self._models = request.models
         self._draw = request.models.draw(draws[-1])
@@ -82,7 +83,7 @@ class _Chain:
 
 
 def _weightings(site: Site, request: Chained) -> Iterator[Weighting]:
-    chain = lru_cache(maxsize=1)(partial(_Chain, site, request))
+    chain = lru_cache(maxsize=1)(lambda place: _Chain(site.chains(request.plan, request.recipe), request, place))
     models = request.models
     categories = [name for name, count in models.classes.items() for _ in range(count)]
 
@@ -105,7 +106,11 @@ def _footprint(site: Site, request: Chained) -> Footprint:
 
 @answers(Chained, _footprint)
 def chained(site: Site, request: Chained) -> Answer:
-    chains = [_Chain(site, request, place).sums() for place in range(len(request.draws))]
-    return Answer(
-        {name: np.reshape([each[name] for each in chains], kind.shape) for name, kind in request.sums().items()}
-    )
+    def sums_of(chains: Chains) -> dict[str, Any]:
+        own = [_Chain(chains, request, place).sums() for place in range(len(request.draws))]
+        return {name: np.reshape([each[name] for each in own], kind.shape) for name, kind in request.sums().items()}
+
+    sums = fold(sums_of, site.chains(request.plan, request.recipe).parts())
+    is_inside = sums["outside"] == 0  # else the sums of the other parts would show which rows are impossible
+    of_the_analysis = {name: (sums[name].T * is_inside).T for name in ("gradient", "hessian", "pearson")}
+    return Answer(sums | of_the_analysis | {"outside": 1 * ~is_inside})

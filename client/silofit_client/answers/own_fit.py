@@ -1,19 +1,17 @@
 """A site's own fit of the pooled model's terms, and its part in the fits that leave one site out."""
 
-from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import scores_of
-from silofit_client.answers.exact import gram_of, total_expansion
+from silofit_client.answers.exact import expansion_at, gram_of
 from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows
 from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
-from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.extra_parameters import profile_matrix, runs_off, with_identity
 from silofit_common.maths.newton import Expansion, Newton
@@ -24,10 +22,6 @@ from silofit_common.statistics.request import FaultError
 
 FEWEST_ROWS = 10
 FEWEST_PER_TERM = 3
-
-
-def _expansion(design: Design, likelihood: Likelihood, parameters: Floats, expected: bool = False) -> Expansion:
-    return total_expansion(partial(likelihood.expand, parameters=parameters, expected=expected), design.blocks())
 
 
 def _check_loss(loss: Loss) -> None:
@@ -42,7 +36,7 @@ def _own_parameters(design: Design, request: OwnEstimates, span: Floats) -> Floa
     fixed = request.parameters - span @ start
 
     def expand(point: Floats) -> Expansion | None:
-        found = _expansion(design, likelihood, fixed + span @ point)
+        found = expansion_at(design, likelihood, fixed + span @ point)
         if not np.isfinite(found.value):
             return None
         return Expansion(found.value, span.T @ found.gradient, span.T @ found.hessian @ span)
@@ -70,7 +64,7 @@ def _covariance(design: Design, request: OwnEstimates, parameters: Floats, span:
     rows = len(design)
     rank = span.shape[1]
     unit = loss.steepest if loss.quadratic else 1.0
-    information = _expansion(design, likelihood, parameters, expected=True).hessian / unit
+    information = expansion_at(design, likelihood, parameters, expected=True).hessian / unit
     profile = profile_matrix(information, width)
     values, vectors = np.linalg.eigh(span.T @ profile @ information @ profile.T @ span)
     root = span @ vectors / np.sqrt(values)
@@ -97,7 +91,7 @@ def own_estimates(site: Site, request: OwnEstimates) -> Answer:
     plan = request.plan
     design = site.design(plan)
     if request.likelihood.compares_within_sites:
-        told = _expansion(design, request.likelihood, request.parameters).hessian
+        told = expansion_at(design, request.likelihood, request.parameters).hessian
     else:
         told = gram_of(design.blocks())[:-1, :-1]
     values, vectors = np.linalg.eigh(told)
@@ -133,7 +127,7 @@ def leave_one_site_out(site: Site, request: LeaveOneSiteOut) -> Answer:
     hessians = np.zeros((len(request.sites), upper_size(request.count)))
     for place, (name, point) in enumerate(zip(request.sites, request.points, strict=True)):
         if name != site.name:
-            found = _expansion(design, request.likelihood, point)
+            found = expansion_at(design, request.likelihood, point)
             gradients[place] = found.gradient
             hessians[place] = upper(found.hessian)
     return Answer({"gradients": gradients, "hessians": hessians})

@@ -18,12 +18,11 @@ from silofit_client.answers.footprint import (
     over_the_rows,
     with_held_out_rows,
 )
-from silofit_client.answers.survival import ranked_pairs
+from silofit_client.answers.survival import pairs_within_strata
 from silofit_client.rows.matrix import fold, held_out_blocks
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
-from silofit_common.maths.grouping import members_of
 from silofit_common.maths.newton import Expansion
 from silofit_common.maths.ranking import auc_of, calibration_slope
 from silofit_common.statistics.performance import (
@@ -84,10 +83,10 @@ def rank_totals(site: Site, request: RankTotals) -> Answer:
 
 
 def _totals(site: Site, request: Predicted | OwnPerformance) -> Floats:
-    def of_times(block: Block) -> list[float]:
-        strata = members_of(block.at_risk.strata)
-        pairs = sum((ranked_pairs(block.take(rows), request.coefficients) for rows in strata), np.zeros(3))
-        return [len(block), block.y.sum(), *pairs]
+    if request.loss.outcome.is_timed:
+        design = site.design(request.plan)
+        events = sum(block.y.sum() for block in design.piece_by_piece())
+        return np.array([len(design), events, *pairs_within_strata(design, request.coefficients)])
 
     def of_values(block: Block) -> list[float]:
         predictions = request.loss.link.to_mean(block.eta(request.coefficients))
@@ -97,8 +96,7 @@ def _totals(site: Site, request: Predicted | OwnPerformance) -> Floats:
         centred = block.y - request.centre
         return [len(block), block.y.sum(), predictions.sum(), squares.sum(), fourth_powers, float(centred @ centred)]
 
-    of_block = of_times if request.loss.outcome.is_timed else of_values
-    return np.asarray(np.sum([of_block(block) for block in _blocks(site, request)], axis=0))
+    return np.asarray(np.sum([of_values(block) for block in _blocks(site, request)], axis=0))
 
 
 @answers(Predicted, _at_this_site(at_a_fit))

@@ -1,12 +1,15 @@
 """Answers about a time to event. Risk sets stay here: each answer is a total over all the events."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, over_the_rows
 from silofit_client.rows.cells import RowCells
+from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
@@ -18,21 +21,22 @@ from silofit_common.statistics.survival import CoxChecks, CurveRequest, FollowUp
 
 @answers(FollowUp, over_the_rows)
 def follow_up(site: Site, request: FollowUp) -> Answer:
-    block = site.design(request.plan).whole
-    times = block.at_risk
-    of_events = times.stop[block.y > 0]
-    sums = {
-        "events": len(of_events),
-        "person_time": times.lengths.sum(),
-        "of_ends": [times.stop.sum(), times.stop @ times.stop],
-        "of_events": [of_events.sum(), np.log(of_events[of_events > 0]).sum()],
-    }
-    return Answer(sums)
+    def sums_of(block: Block) -> dict[str, Any]:
+        times = block.at_risk
+        of_events = times.stop[block.y > 0]
+        return {
+            "events": len(of_events),
+            "person_time": times.lengths.sum(),
+            "of_ends": [times.stop.sum(), times.stop @ times.stop],
+            "of_events": [of_events.sum(), np.log(of_events[of_events > 0]).sum()],
+        }
+
+    return Answer(fold(sums_of, site.design(request.plan).piece_by_piece()))
 
 
 def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:
     def weights() -> Floats:
-        block = site.design(request.plan).whole
+        block = site.design(request.plan).sample
         return block.weigh(block.y * np.exp(-2 * request.rate * block.at_risk.stop))
 
     footprint = at_a_fit(site, request)
@@ -42,16 +46,24 @@ def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:
 
 @answers(CoxChecks, _checks_footprint)
 def cox_checks(site: Site, request: CoxChecks) -> Answer:
-    block = site.design(request.plan).whole
+    design = site.design(request.plan)
     gradient = np.zeros(request.count)
     hessians = np.zeros((2, request.count, request.count))
-    pairs = np.zeros(3)
-    for rows, stratum in strata_of(block, request.parameters):
-        factors = np.exp(-request.rate * stratum.event_times)
-        gradient += stratum.gradient(factors)
-        hessians += [stratum.hessian(factors), stratum.hessian(factors**2)]
-        pairs += ranked_pairs(block.take(rows), request.parameters)
+    for block in design.blocks_for(request.likelihood, request.parameters):
+        for _, stratum in strata_of(block, request.parameters):
+            factors = np.exp(-request.rate * stratum.event_times)
+            gradient += stratum.gradient(factors)
+            hessians += [stratum.hessian(factors), stratum.hessian(factors**2)]
+    pairs = pairs_within_strata(design, request.parameters)
     return Answer({"gradient": gradient, "hessians": list(map(upper, hessians)), "pairs": pairs})
+
+
+def pairs_within_strata(design: Design, coefficients: Floats) -> Floats:
+    """Those of a large table are estimated from its sample."""
+    block = design.sample
+    strata = (block.take(rows) for rows in members_of(block.at_risk.strata))
+    pairs = sum((ranked_pairs(each, coefficients) for each in strata if each.y.any()), np.zeros(3))
+    return np.asarray(pairs * (len(design) / max(len(block), 1)) ** 2)
 
 
 def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
@@ -88,12 +100,15 @@ def _count_below(values: Ints, lengths: Ints, limits: Ints) -> int:
     return total
 
 
-def group_of_each(site: Site, request: CurveRequest) -> Ints:
+def groups_in(rows: Rows, request: CurveRequest) -> Ints:
     """Each row's place among the request's groups."""
-    rows = site.rows(request.plan.selection)
     for name, levels in request.plan.levels.items():
         return RowCells(rows.columns, rows.train).places_among(name, levels)
     return np.zeros(len(rows.train), np.int64)
+
+
+def group_of_each(site: Site, request: CurveRequest) -> Ints:
+    return np.concatenate([groups_in(part, request) for part in site.rows(request.plan.selection).parts()])
 
 
 @answers(LogRank, over_the_rows)

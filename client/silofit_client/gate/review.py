@@ -97,14 +97,21 @@ class Review:
 
     def _dominated_cells(self, use: Use) -> Iterator[Name]:
         """A mean and an sd give one huge value back. Where nobody can hide it, a description suppresses them."""
-        [part] = self._parts.of([use])
-        used = part.used[use.key]
-        for name in set(use.selection.features) - set(use.selection.categorical):
-            numbers = used.rows.columns[name].numbers
-            for group, members in [*groups_in(used), (ALL_ROWS, used.mask)]:
-                values = numbers[members & ~np.isnan(numbers)]
-                if len(values) and (squares := (values - values.mean()) ** 2).max() > 2 / 3 * squares.sum():
-                    yield use.table_part(name, ALL_ROWS if group == ALL_ROWS else None)
+        found: dict[tuple[str, str], list[tuple[float, ...]]] = {}  # each part's count, mean, squares and extremes
+        for part in self._parts.of([use]):
+            used = part.used[use.key]
+            for name in set(use.selection.features) - set(use.selection.categorical):
+                numbers = used.rows.columns[name].numbers
+                for group, members in [*groups_in(used), (ALL_ROWS, used.mask)]:
+                    if len(values := numbers[members & ~np.isnan(numbers)]):
+                        figures = len(values), values.mean(), values.var() * len(values), values.min(), values.max()
+                        found.setdefault((name, group), []).append(figures)
+        for (name, group), of_parts in found.items():
+            counts, means, squares, lowest, highest = np.transpose(of_parts)
+            mean = counts @ means / counts.sum()
+            farthest = max(mean - lowest.min(), highest.max() - mean)
+            if lowest.min() < highest.max() and farthest**2 > 2 / 3 * (squares.sum() + counts @ (means - mean) ** 2):
+                yield use.table_part(name, ALL_ROWS if group == ALL_ROWS else None)
 
     def _check_own_means(self) -> None:
         """A site effect makes the site a level of the model, and that level has only this site's people."""

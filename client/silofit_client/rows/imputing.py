@@ -1,5 +1,6 @@
 """A site's chains of imputations. The draws are seeded from the rows, so the server cannot repeat them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,10 +22,10 @@ from silofit_common.statistics.imputation import Models
 FIRST_PASSES = 5  # a chain's numbers start at their means, which may be far from where they belong
 
 
-def starting_weights(rows: Rows) -> Floats:
+def starting_weights(rows: Rows, label: str | None = None) -> Floats:
     """For each row of the table: 0 if it lacks a feature, and otherwise a secret number near 1."""
     gaps = [rows.columns[name].is_missing for name in rows.selection.features]
-    weights = generator(rows.selection.seed, "start", rows.secret_label).uniform(0.5, 1.5, len(rows.inputs))
+    weights = generator(rows.selection.seed, "start", label or rows.secret_label).uniform(0.5, 1.5, len(rows.inputs))
     return np.where(np.logical_or.reduce(gaps), 0.0, weights)
 
 
@@ -37,14 +38,32 @@ class Completed(NamedTuple):
     rows: float
 
 
+class States:
+    """Each chain's last draws, with the values that they gave to the drawn features of the incomplete rows."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Floats, Floats]] = {}
+
+    def get(self, chain: int) -> tuple[Floats, Floats] | None:
+        return self._kept.get(chain)
+
+    def put(self, chain: int, draws: Floats, values: Floats) -> None:
+        self._kept[chain] = draws, values
+
+
 @dataclass
 class Chains:
-    """The chains of one analysis, each at the last draws that were asked for."""
+    """The chains of one analysis over rows that are in memory, each at the last draws that were asked for."""
 
     rows: Rows
     models: Models
     site: str
-    _states: dict[int, tuple[Floats, Filled]] = field(default_factory=dict)
+    label: str  # it seeds the draws
+    states: States = field(default_factory=States)
+
+    def parts(self) -> Iterator["Chains"]:
+        """Those whose sums add up to the site's."""
+        yield self
 
     @cached_property
     def _unfilled(self) -> tuple[Filled, Floats]:
@@ -60,13 +79,13 @@ class Chains:
         for name, levels in base.levels.items():
             places = cells.places_among(name, levels)
             values[name] = np.where(places > len(levels), 0.0, places)
-        whole = Design(rows, rows.train, self.models.analysis, self.site).whole
+        whole = Design(rows, rows.train, self.models.analysis, self.site, sampled=True).whole
         return Filled(recipe, values, replace(whole, z=whole.z[:, :0])), whole.z
 
     @cached_property
     def _incomplete(self) -> Ints:
         """Their places among the training rows."""
-        return np.flatnonzero(starting_weights(self.rows)[self.rows.train] == 0)
+        return np.flatnonzero(starting_weights(self.rows, self.label)[self.rows.train] == 0)
 
     def _gaps_of(self, feature: str) -> Ints:
         """Their places among the incomplete rows."""
@@ -74,22 +93,25 @@ class Chains:
 
     def _filled(self, draws: Floats, chain: int) -> Filled:
         """The incomplete rows after these cycles."""
-        done, filled = self._states.get(chain, (None, None))
-        if done is None or filled is None or not np.array_equal(done, draws[: len(done)]):
-            done, filled = draws[:0], self._unfilled[0].take(self._incomplete)
+        drawn = self.models.recipe.drawn
+        done, filled = draws[:0], self._unfilled[0].take(self._incomplete)
+        if (state := self.states.get(chain)) and np.array_equal(state[0], draws[: len(state[0])]):
+            done = state[0]
+            filled = replace(filled, values=filled.values | dict(zip(drawn, state[1], strict=True)))
         for cycle in range(len(done), len(draws)):
-            random = generator(self.rows.selection.seed, "impute", self.rows.secret_label, chain, cycle)
+            random = generator(self.rows.selection.seed, "impute", self.label, chain, cycle)
             redraw = Redraw(
                 self.models, self.models.draw(draws[cycle]), self.site, random, 1 if cycle else FIRST_PASSES
             )
             filled = self._with_baseline(filled, redraw.draw.parameters)
-            for feature in self.models.recipe.drawn:
+            for feature in drawn:
                 gaps = self._gaps_of(feature)
                 values = filled.values[feature].copy()
                 for piece in block_slices(len(gaps), self.models.analysis.width * CANDIDATES) if len(gaps) else ():
                     values[gaps[piece]] = redraw.values_of(feature, filled.take(gaps[piece]))
                 filled = filled.with_values(feature, values)
-        self._states[chain] = draws, filled
+        if len(draws) > len(done):
+            self.states.put(chain, draws, np.array([filled.values[name] for name in drawn]))
         return filled
 
     def _with_own(self, whole: Floats, own: Floats) -> Floats:
@@ -115,7 +137,7 @@ class Chains:
     def at_the_start(self) -> Completed:
         """The complete rows, by their secret weights."""
         unfilled, z = self._unfilled
-        weights = starting_weights(self.rows)[self.rows.train]
+        weights = starting_weights(self.rows, self.label)[self.rows.train]
         outcomes = unfilled.outcomes
         weighed = outcomes.weigh(weights)
         return Completed(

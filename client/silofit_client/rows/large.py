@@ -21,7 +21,6 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings
-from silofit_common.formula.tree import OF_LEVELS
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import key
 from silofit_common.statistics.request import FaultError
@@ -47,12 +46,9 @@ def head_of(tables: Iterator[Table]) -> Table | None:
 def needs_whole_table(selection: Selection, table: Table) -> str | None:
     """What in the job cannot be done in parts, if anything."""
     reasons = {
-        "a description": selection.describes,
-        "imputation": selection.imputes,
         JOINED: selection.id_column,
         "grouping the rows by a column": selection.cluster,
-        "a time to event": selection.outcome and selection.outcome.is_timed,
-        "an outcome in levels": any(tree.op in OF_LEVELS for tree in selection.trees.values()),
+        "more than four columns of strata": len(getattr(selection.outcome, "strata", ())) > 4,
         "--recode on a number": any(
             name in table and name not in map(key, selection.categorical) and table[name].kind == "number"
             for name in recodings(selection.cleaning.recode)
@@ -66,6 +62,7 @@ class Spooled(Large):
     spool: Spool
     like: Rows
     gaps: dict[str, int]
+    outcome_levels: list[str]
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -78,11 +75,12 @@ class Spooled(Large):
     def digest(self) -> bytes:
         return self.spool.digest()
 
+    def part(self, index: int) -> Rows:
+        return self.spool.part(index, self.like)
+
     def parts(self, random: np.random.Generator | None = None) -> Iterator[Rows]:
         count = len(self.spool.sizes)
-        return (
-            self.spool.part(int(index), self.like) for index in (random.permutation(count) if random else range(count))
-        )
+        return map(self.part, random.permutation(count).tolist() if random else range(count))
 
 
 class _Spellings:
@@ -110,10 +108,14 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     causes = {"missing": Counter[str](), "undefined": Counter[str]()}
     everybody = selection.but(test_fraction=0.0)
     spellings = _Spellings(selection)
+    outcome_levels: dict[str, None] = {}
     for table in tables:
         spellings.check(table)
         spool.add(rows := select_rows(table, everybody, site, whole=False))
         like = like or replace(rows, selection=selection)
+        outcome_levels |= dict.fromkeys(
+            rows.outcome_levels[: MAX_LEVELS + 1] if len(outcome_levels) <= MAX_LEVELS else ()
+        )
         totals.update(dropped=rows.dropped, excluded=rows.excluded)
         for kind, counts in causes.items():
             counts.update(getattr(rows, kind))
@@ -123,7 +125,7 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
     like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
-    large = Spooled(spool, like, Counter[str]())
+    large = Spooled(spool, like, Counter[str](), list(outcome_levels))
     return replace(_sample(large, max(min_count, 1)), large=large)
 
 
@@ -159,7 +161,7 @@ def _telling(rows: Rows, min_count: int) -> Ints:
         if name in rows.selection.categorical:
             codes.append(column.categories.codes + 1)
             continue
-        values = np.nan_to_num(column.numbers, nan=0.0) if rows.selection.missing == "mean" else column.numbers
+        values = np.nan_to_num(column.numbers, nan=0.0)
         low = values.min()
         high = values.max()
         numbers.append(values)

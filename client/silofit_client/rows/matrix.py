@@ -7,15 +7,18 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from silofit_client.rows.by_time import ByTime
 from silofit_client.rows.cells import CellsAsIf, RowCells
 from silofit_client.rows.coded import Coding
 from silofit_client.rows.selected import Rows, too_large_for
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
+from silofit_common.likelihoods.likelihood import Likelihood
 
 BLOCK_CELLS = 2**18
 MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
+COPIES = 2  # of a whole design, that the work on it makes
 FEWEST_UNCOPIED_CELLS = 2**21
 Piece = TypeVar("Piece")
 
@@ -40,6 +43,11 @@ class Design:
     @property
     def _in_parts(self) -> bool:
         return bool(self.rows.large) and not self.sampled
+
+    @property
+    def is_timed(self) -> bool:
+        outcome = self.plan.selection.outcome
+        return outcome is not None and outcome.is_timed
 
     def __len__(self) -> int:
         return self.rows.counts[0] if self._in_parts else len(self.chosen)
@@ -84,8 +92,7 @@ class Design:
         width = self.plan.width
         has_whole = self.is_whole
         hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
-        outcome = self.plan.selection.outcome
-        if outcome and outcome.is_timed:
+        if self.is_timed:
             blocks: Iterable[Block] = [self.whole]
         elif as_built and self._coding:  # codes take no more room than the rows do
             blocks = self._as_built(self._coding.dense.width, hold=not self._in_parts)
@@ -97,6 +104,25 @@ class Design:
             blocks = (self._build(*each) for each in self._pieces(width))
         for block in blocks:
             yield block if keep is None else block.take(keep[start : (start := start + len(block))])
+
+    def piece_by_piece(self) -> Iterator[Block]:
+        """For a sum over single rows of a time to event, whose `blocks` are otherwise the whole."""
+        return (self._build(*each) for each in self._pieces(self.plan.width)) if self._in_parts else iter([self.whole])
+
+    def blocks_for(self, likelihood: Likelihood, parameters: Floats, keep: Flags | None = None) -> Iterator[Block]:
+        """Those over which its value, its gradient and its Hessian add up."""
+        if not (self._in_parts and self.is_timed):
+            return self.blocks(keep, as_built=True)
+        return self._by_time.blocks(parameters) if likelihood.compares_within_sites else self.piece_by_piece()
+
+    @cached_property
+    def _by_time(self) -> ByTime:
+        return ByTime(self.piece_by_piece(), self.sample, len(self))
+
+    @property
+    def sample(self) -> Block:
+        """The whole, or the sample that stands for a large table."""
+        return (replace(self, sampled=True) if self._in_parts else self).whole
 
     def _as_built(self, width: int, hold: bool) -> Iterable[Block]:
         blocks = (self._build(*each, self._coding) for each in self._pieces(width))
@@ -119,7 +145,9 @@ class Design:
     def whole(self) -> Block:
         """For work that needs the rows in any order, as mini-batches do."""
         if self._in_parts:
-            raise too_large_for("this job")
+            if self.room is not None and COPIES * len(self) * (self.plan.width + 3) > self.room:
+                raise too_large_for("this part of the job")
+            return Block.stacked(list(self.piece_by_piece()))
         self._kept.clear()
         whole = self._with(self.rows, np.empty((len(self), self.plan.width)), self.chosen)
         for piece in block_slices(len(self), self.plan.intercepts + len(self.plan.terms)):

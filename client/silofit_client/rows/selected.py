@@ -35,6 +35,7 @@ class Large(ABC):
     """Rows that are not in memory."""
 
     gaps: dict[str, int]
+    outcome_levels: list[str]
 
     @property
     @abstractmethod
@@ -125,13 +126,21 @@ class Rows:
         selection = self.selection
         found = {name: tuple(self.level_counts(name, self.train)) for name in selection.categorical}
         if (tree := selection.trees.get(selection.target or "")) and tree.op in OF_LEVELS:
-            coded = coded_of(tree.args[0], self.inputs)
-            spellings = {level_key(coded.labels[c]): coded.labels[c] for c in np.unique(coded.codes[self.train])}
+            spellings = {level_key(each): each for each in self.outcome_levels}
             if tree.op == "event" and len(spellings) > 2:
                 cure = f'Name the event, as in I({selection.target} == "yes") ~ ..., or merge levels with --recode'
                 raise FaultError("input", f"the outcome '{selection.target}' has more than two levels. {cure}")
             found[str(selection.target)] = tuple(spellings.values())
         return found
+
+    @property
+    def outcome_levels(self) -> list[str]:
+        """Those that the training rows have, if the outcome has levels."""
+        tree = self.selection.trees.get(self.selection.target or "")
+        if self.large or not (tree and tree.op in OF_LEVELS):
+            return self.large.outcome_levels if self.large else []
+        coded = coded_of(tree.args[0], self.inputs)
+        return [coded.labels[code] for code in np.unique(coded.codes[self.train])]
 
     @cached_property
     def categories(self) -> dict[str, Column]:
@@ -155,7 +164,12 @@ class Rows:
         outcome = self.selection.outcome
         if outcome is None or not outcome.is_timed:
             return None
-        return outcome.times(RowCells(self.columns, rows), lambda name: self.columns[name].categories.codes[rows])
+
+        def codes_of(name: str) -> tuple[Ints, int]:
+            categories = self.columns[name].categories
+            return categories.codes[rows], len(categories.labels)
+
+        return outcome.times(RowCells(self.columns, rows), codes_of)
 
     def cells(self) -> Iterator[RowCells]:
         """The training rows, for work on one term at a time."""

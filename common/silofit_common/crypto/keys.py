@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from silofit_common.crypto.kit import Kit, common_name, is_current, role_of
-from silofit_common.statistics.masking import KeyShare
+from silofit_common.limits import MAX_LANES
+from silofit_common.statistics.masking import NEIGHBOURS, KeyShare
 
 SEED_BYTES = 16
 _ECDSA = ec.ECDSA(hashes.SHA256())
@@ -45,7 +46,7 @@ def key_share(public: bytes, run: bytes, kit: Kit | None) -> KeyShare:
     return share.but(signature=signature, certificate=kit.certificate.public_bytes(Encoding.DER))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NEIGHBOURS * MAX_LANES)
 def _signer(signed: bytes, signature: bytes, der: bytes, ca_pem: bytes) -> tuple[str, x509.Certificate]:
     certificate = x509.load_der_x509_certificate(der)
     certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca_pem))

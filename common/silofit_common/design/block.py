@@ -1,5 +1,6 @@
 """Some rows of a design, ready for arithmetic. It exists only at a site."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,16 @@ class Block:
             return Block(self.z, y)
         root = np.sqrt(self.row_weights)
         return Block(self.z * root[:, None], y * root)
+
+    @staticmethod
+    def stacked(blocks: Sequence["Block"]) -> "Block":
+        def joined(name: str, holders: Sequence[Any] = blocks) -> Any:
+            values = [getattr(each, name) for each in holders]
+            return None if values[0] is None else np.concatenate(values)
+
+        own_times = [each.times for each in blocks]
+        times = own_times[0] and Times(*(joined(name, own_times) for name in ("start", "stop", "strata")))
+        return Block(joined("z"), joined("y"), joined("row_weights"), joined("offset"), times)
 
     def take(self, rows: slice | Flags | Ints) -> "Block":
         row_weights = None if self.row_weights is None else self.row_weights[rows]

@@ -13,6 +13,8 @@ from silofit_common.design.terms import Cells
 from silofit_common.fields import Label
 from silofit_common.packet import Packet, sent_by_kind
 
+_MOST_STRATA = 2**41  # four columns of the most levels that a large table may have
+
 
 class Impossible(NamedTuple):
     """The rows in which a column has a value that this kind of outcome cannot have."""
@@ -43,8 +45,8 @@ class Outcome(Packet):
         """Those of its columns whose values go into sums."""
         return (self.name,)
 
-    def times(self, cells: Cells, codes_of: Callable[[str], Ints]) -> Times | None:
-        """`codes_of` gives a category's code in each of the rows."""
+    def times(self, cells: Cells, codes_of: Callable[[str], tuple[Ints, int]]) -> Times | None:
+        """`codes_of` gives a category's code in each of the rows, and how many codes it has."""
         return None
 
     def response(self, cells: Cells) -> Floats:
@@ -128,10 +130,12 @@ class TimeToEvent(Outcome):
     def values(self) -> tuple[str, ...]:
         return self.name, self.stop, *filter(None, [self.start])
 
-    def times(self, cells: Cells, codes_of: Callable[[str], Ints]) -> Times:
+    def times(self, cells: Cells, codes_of: Callable[[str], tuple[Ints, int]]) -> Times:
         strata = np.zeros(len(cells), np.int64)
-        for codes in map(codes_of, self.strata):
-            strata = np.unique(strata * (codes.max(initial=0) + 1) + codes, return_inverse=True)[1]
+        for codes, count in map(codes_of, self.strata):  # the parts of a large table must number a stratum alike
+            strata = strata * (count + 1) + codes
+            if strata.max(initial=0) > _MOST_STRATA:
+                strata = np.unique(strata, return_inverse=True)[1]
         return Times(cells.numbers(self.start) if self.start else None, cells.numbers(self.stop), strata)
 
     def impossible(self, cells: Cells) -> list[Impossible]:

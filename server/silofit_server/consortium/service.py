@@ -1,5 +1,6 @@
 """The standing server's one loop: ask for approvals, run the first study that is ready, and hand out reports."""
 
+import gc
 import traceback
 from collections import Counter
 from contextlib import closing
@@ -68,6 +69,7 @@ class Service:
         if ready:
             self._run(ready[0])
             self.approvals.forget(ready[0].id)
+            gc.collect()
 
     def _proposal(self, entry: Entry, study: Study) -> Propose:
         return proposal_of(study).but(id=entry.id, sites=tuple(entry.sites), version=entry.version)
@@ -163,3 +165,4 @@ class Service:
                 if site not in faults or faults[site].kind not in ("lost", "late"):
                     self.queue.delivered(entry.id, site)
                 courier.exchange({site: AskForMark()})  # this ends the stream of a site that is leaving
+                gc.collect()  # a Word document is a few objects in a cycle, and megabytes that Python does not see

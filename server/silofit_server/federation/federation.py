@@ -284,6 +284,8 @@ class Federation:
         kinds = {fault.kind for fault in failed.values()}
         if kinds == {"diverged"} and self.stage.trains:
             return DivergenceError(f"in {self.stage} the result from {listing(failed)} was not finite")
+        if kinds == {"changed"}:
+            return ChangedError(list(failed))
         if "input" in kinds:
             return InputError(describe(failed))
         return RunError(f"Too few sites could answer in {self.stage}. {describe(failed)}")

@@ -242,7 +242,7 @@ class StudyFolder(Folder):
         return all_told or not sites_may_wait
 
     def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
-        """An analysis that fails is recorded, and the others go on. Only sites that stay away or change end the study."""
+        """An analysis that fails is recorded, and the others go on. Only a site that is away or changed ends all."""
         before = connected.grid.round_trips
         self._gather(connected)
         lanes = MAX_LANES if self._screen(connected).has_room else 1
