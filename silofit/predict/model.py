@@ -19,7 +19,7 @@ from silofit_common.errors import InputError
 from silofit_common.results.chosen_values import design_at
 from silofit_common.results.loading import MODEL_KINDS, load_model
 from silofit_common.results.model import ModelFile
-from silofit_server.report.exhibits import exhibits_of
+from silofit_server.report.exhibits import findings_of
 from silofit_server.report.sentences import facts, headline
 from silofit_server.report.sheets import coefficient_rows
 from silofit_server.report.summary import summary_text
@@ -129,7 +129,7 @@ class Model:
 
     def tables(self) -> dict[str, Any]:
         """What it has of effects.csv, subgroups.csv, balance.csv and validation.csv, as data frames by those names."""
-        sheets = (item for each in exhibits_of(self.file) for item in each.sheets.items())
+        sheets = (item for each in findings_of(self.file) for item in each.sheets.items())
         return {Path(name).stem: data_frame(lines, columns=headings) for name, (headings, *lines) in sheets}
 
     def summary(self) -> str:

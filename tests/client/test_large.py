@@ -16,7 +16,6 @@ import silofit
 from silofit.compare.baselines import coefficient_error
 from silofit.predict import streaming
 from silofit_client import site
-from silofit_client.answers import survey
 from silofit_client.gate.policy import Policy
 from silofit_client.rows import by_time, coded, large, spool
 from silofit_client.tables import splitting
@@ -199,12 +198,27 @@ def test_categories_that_stay_as_codes_give_the_dense_fit(job, monkeypatch):
     job = {"target": "cost", "features": "age,home,ward", "categorical": "home", "strategy": "exact"} | job
     model, masked = (Wiring(clinics(table)).fit(**job, secure=each) for each in ("off", "on"))
     monkeypatch.setattr(coded, "FEWEST_LEVELS", 10**6)
-    monkeypatch.setattr(survey, "FEWEST_LEVELS", 10**6)
     assert (
         model.coefficients
         == masked.coefficients
         == pytest.approx(Wiring(clinics(table)).fit(**job).coefficients, rel=1e-9, abs=1e-11)
     )
+
+
+@pytest.mark.parametrize(
+    "job", [{"missing": "mean", "weights": "w"}, {"family": "gamma", "link": "log", "errors": "hc1"}]
+)
+def test_numbers_times_a_category_of_codes_give_the_dense_fit(job, monkeypatch):
+    table = pooled_clinics().assign(
+        bmi=lambda rows: rows.bmi.where(rows.index % 9 > 0), ward=lambda rows: rows.ward.where(rows.index % 7 > 0)
+    )
+    job = {"target": None, "formula": "abs(cost) ~ poly(age, 2) * ward + bmi * ward + bmi:age:sex"} | job
+    dense = Wiring(clinics(table)).fit(**job)
+    monkeypatch.setattr(coded, "FEWEST_LEVELS", 2)
+    model = (wiring := Wiring(clinics(table))).fit(**job)
+    assert wiring.sites["a"]._at_hand.design.has_codes
+    assert model.coefficients == pytest.approx(dense.coefficients, rel=1e-7, abs=1e-10)
+    assert model.standard_errors == pytest.approx(dense.standard_errors, rel=1e-7)
 
 
 def test_a_wide_model_is_stored_compactly_and_opens_whole(tmp_path):

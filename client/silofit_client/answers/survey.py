@@ -11,8 +11,7 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.counting import count_below
 from silofit_client.answers.footprint import Footprint, over_own_columns, over_the_rows, plumbing
 from silofit_client.answers.uses import Use
-from silofit_client.rows.cells import RowCells
-from silofit_client.rows.coded import FEWEST_LEVELS
+from silofit_client.rows.coded import Coding
 from silofit_client.rows.cover import Cover
 from silofit_client.rows.derived import unmatched_words
 from silofit_client.rows.matrix import fold
@@ -23,7 +22,7 @@ from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
-from silofit_common.design.terms import Cells, Level, Term
+from silofit_common.design.terms import Cells, Term
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings, split_pair
 from silofit_common.files import write_atomically
@@ -160,15 +159,26 @@ def verify(site: Site, request: Verify) -> Answer:
     return Answer(digest=site.rows(request.selection).digest, offer_key=request.secure)
 
 
-def _level_counts(plan: Plan, cells: RowCells) -> dict[Term, tuple[int, int]]:
-    """For a design of many levels: the rows that have each, and those in which its column is missing."""
-    found: dict[Term, tuple[int, int]] = {}
-    for column, levels in plan.levels.items() if sum(map(len, plan.levels.values())) > FEWEST_LEVELS else ():
-        counts = np.bincount(cells.places_among(column, levels), minlength=len(levels) + 2).tolist()
-        found |= {
-            Level(column=column, level=level): (count, counts[-1]) for level, count in zip(levels, counts, strict=False)
-        }
-    return found
+def _deviations(plan: Plan, rows: Rows, centres: Floats, with_squares: bool) -> Floats:
+    """For each term and then the target: the cells with a value, their total deviation, and that of its square."""
+    coding = Coding.of(plan)
+    dense = np.arange(len(plan.terms)) if coding is None else coding.places[plan.intercepts :] - plan.intercepts
+
+    def of_values(values: Floats, centre: float) -> tuple[float, float, float]:
+        deviations = values - centre if centre else values
+        if np.isnan(total := deviations.sum()):
+            total = (deviations := deviations[~np.isnan(deviations)]).sum()
+        return len(deviations), total, float(deviations @ deviations) if with_squares else 0.0
+
+    sums = np.zeros((3, len(centres)))
+    for cells in rows.cells():
+        for index in dense.tolist():
+            sums[:, index] += of_values(plan.terms[index].values(cells), centres[index])
+        for category in coding.categories if coding else ():
+            own = category.places - plan.intercepts
+            sums[:, own] += np.broadcast_arrays(*category.deviations(cells, centres[own]))
+        sums[:, -1] += of_values(_target(plan, cells), centres[-1])
+    return sums
 
 
 def _target(plan: Plan, cells: Cells) -> Floats:
@@ -179,21 +189,6 @@ def _target(plan: Plan, cells: Cells) -> Floats:
 @answers(Means, over_own_columns)
 def means(site: Site, request: Means) -> Answer:
     plan = request.plan
-
-    def count_and_total(values: Floats) -> tuple[float, float]:
-        if not np.isnan(total := values.sum()):
-            return len(values), total
-        return len(values := values[~np.isnan(values)]), values.sum()
-
-    def sums_of(cells: RowCells) -> dict[str, Any]:
-        levels = _level_counts(plan, cells)
-        each = [
-            (len(cells) - levels[t][1], levels[t][0]) if t in levels else count_and_total(t.values(cells))
-            for t in plan.terms
-        ]
-        return dict(
-            zip(("counts", "totals"), zip(*each, count_and_total(_target(plan, cells)), strict=True), strict=True)
-        )
 
     def weighted(part: Rows) -> dict[str, Any]:
         w, offsets = (
@@ -208,39 +203,17 @@ def means(site: Site, request: Means) -> Answer:
     if request.sums()["weighted"].shape[0]:
         found = fold(weighted, rows.parts())
         of_weights = [*found["totals"], *np.sign(found["fractions"])]
-    return Answer(fold(sums_of, rows.cells()) | {"weighted": of_weights})
+    counts, totals, _ = _deviations(plan, rows, np.zeros(len(plan.terms) + 1), with_squares=False)
+    return Answer({"counts": counts, "totals": totals, "weighted": of_weights})
 
 
 @answers(Spread, over_own_columns)
 def spread(site: Site, request: Spread) -> Answer:
     """A missing cell is filled with the mean, so it deviates by nothing."""
     plan = request.plan
-
-    def of_values(values: Floats, mean: float) -> tuple[float, float]:
-        if np.isnan(total := (deviations := values - mean).sum()):
-            total = (deviations := np.nan_to_num(deviations)).sum()
-        return total, float(deviations @ deviations)
-
-    def of_level(ones: int, zeros: int, mean: float) -> tuple[float, float]:
-        return ones * (1 - mean) - zeros * mean, ones * (1 - mean) ** 2 + zeros * mean**2
-
-    def sums_of(cells: RowCells) -> dict[str, Any]:
-        levels = _level_counts(plan, cells)
-        each = [
-            of_level(levels[t][0], len(cells) - sum(levels[t]), mean)
-            if t in levels
-            else of_values(t.values(cells), mean)
-            for t, mean in zip(plan.terms, plan.fill.tolist(), strict=True)
-        ]
-        return dict(
-            zip(
-                ("totals", "squares"),
-                zip(*each, of_values(_target(plan, cells), plan.target_centre), strict=True),
-                strict=True,
-            )
-        )
-
-    return Answer(fold(sums_of, site.rows(plan.selection).cells()))
+    centres = np.append(plan.fill, plan.target_centre)
+    _, totals, squares = _deviations(plan, site.rows(plan.selection), centres, with_squares=True)
+    return Answer({"totals": totals, "squares": squares})
 
 
 @answers(CountsBelow, over_own_columns)

@@ -1,6 +1,7 @@
 """A block of the design whose categories stay as codes. Its products are counts and grouped sums."""
 
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations_with_replacement, compress
 from typing import Any
 
@@ -9,16 +10,41 @@ import numpy as np
 from silofit_client.rows.cells import RowCells
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Plan
+from silofit_common.design.terms import Term
 
-FEWEST_LEVELS = 64  # with fewer indicator columns, the dense product is as quick
+FEWEST_LEVELS = 64  # with fewer columns that have a level, the dense product is as quick
 
 
 @dataclass(frozen=True)
 class Category:
+    """The terms that are each one level of a column, times the same numbers. Of these, a row has at most one."""
+
     column: str
+    numbers: tuple[Term, ...]
     places: Ints  # of its terms in the design
     levels: list[str]
-    values: Floats  # those terms' values: for each of their levels, for any other, and for a missing cell
+    values: Floats  # those terms' values at a product of 1: for each of their levels, for any other, and for a gap
+
+    def read(self, cells: RowCells) -> tuple[Ints, Floats | None]:
+        """Each row's line of `values`, and the product of its numbers."""
+        codes = cells.places_among(self.column, self.levels)
+        if not self.numbers:
+            return codes, None
+        product = reduce(np.multiply, (each.values(cells) for each in self.numbers))
+        gap = len(self.levels) + 1
+        codes = np.where(np.isnan(product), gap, codes)
+        return codes, np.where(codes == gap, 1.0, product)
+
+    def deviations(self, cells: RowCells, centres: Floats) -> tuple[int, Floats, Floats]:
+        """The rows without a gap. For each term, their total deviation from its centre, and the total of its square."""
+        codes, product = self.read(cells)
+        size = len(self.levels)
+        counts = np.bincount(codes, minlength=size + 2)
+        present = len(codes) - int(counts[-1])
+        zeros = present - counts[:size]
+        own = (1.0 if product is None else product) - np.append(centres, [0.0, 0.0])[codes]
+        totals, squares = (np.bincount(codes, each, size)[:size] for each in (own, own**2))
+        return present, totals - zeros * centres, squares + zeros * centres**2
 
 
 @dataclass(frozen=True)
@@ -26,27 +52,48 @@ class Coding:
     dense: Plan
     places: Ints  # of the dense plan's columns in the design
     categories: list[Category]
-    width: int
+    shift: Floats  # what centring takes from each column, if the column's `values` do not allow for it
+
+    @property
+    def width(self) -> int:
+        return len(self.shift)
 
     @classmethod
     def of(cls, plan: Plan) -> "Coding | None":
-        coded = np.array([term.is_plain and not term.number for term in plan.terms], bool)
-        if plan.rotation is not None or coded.sum() < FEWEST_LEVELS:
+        if plan.rotation is not None or len(plan.terms) < FEWEST_LEVELS:
             return None
+        alike: dict[tuple[str, tuple[Term, ...]], dict[str, int]] = {}
+        for index, term in enumerate(plan.terms):
+            levels = [(column, level) for column, level in term.reads if level is not None]
+            if len(levels) == 1:
+                [(column, level)] = levels
+                numbers = tuple(each for each in term.factors if each.reads[0][1] is None)
+                alike.setdefault((column, numbers), {}).setdefault(level, index)
+        is_dense = np.ones(len(plan.terms), bool)
+        shift = np.zeros(plan.width)
         categories = []
-        for column in plan.levels:
-            own = np.flatnonzero(coded & [term.reads[0][0] == column for term in plan.terms])
-            values = (np.vstack([np.eye(len(own) + 1, len(own)), plan.fill[own]]) - plan.centre[own]) / plan.scale[own]
-            categories.append(
-                Category(column, own + plan.intercepts, [str(plan.terms[i].reads[0][1]) for i in own], values)
-            )
-        vectors = {name: getattr(plan, name)[~coded] for name in ("fill", "centre", "scale")}
-        dense = plan.but(terms=tuple(compress(plan.terms, ~coded)), **vectors)
-        return cls(dense, np.flatnonzero(np.append(np.ones(plan.intercepts, bool), ~coded)), categories, plan.width)
+        for (column, numbers), by_level in alike.items():
+            own = np.array(list(by_level.values()))
+            is_dense[own] = False
+            values = np.vstack([np.eye(len(own) + 1, len(own)), plan.fill[own]])
+            if numbers:
+                shift[own + plan.intercepts] = plan.centre[own] / plan.scale[own]
+            values = (values - (0.0 if numbers else plan.centre[own])) / plan.scale[own]
+            categories.append(Category(column, numbers, own + plan.intercepts, list(by_level), values))
+        if (~is_dense).sum() < FEWEST_LEVELS:
+            return None
+        vectors = {name: getattr(plan, name)[is_dense] for name in ("fill", "centre", "scale")}
+        dense = plan.but(terms=tuple(compress(plan.terms, is_dense)), **vectors)
+        return cls(dense, np.flatnonzero(np.append(np.ones(plan.intercepts, bool), is_dense)), categories, shift)
 
     def matrix(self, cells: RowCells, site: str) -> "CodedMatrix":
-        codes = [cells.places_among(each.column, each.levels) for each in self.categories]
-        return CodedMatrix(self, self.dense.block(cells, site), codes)
+        return CodedMatrix(self, self.dense.block(cells, site), [each.read(cells) for each in self.categories])
+
+
+def _times(*factors: Floats | None) -> Any:
+    """None stands for ones."""
+    present = [each for each in factors if each is not None]
+    return reduce(np.multiply, present) if present else None
 
 
 @dataclass(frozen=True)
@@ -55,36 +102,45 @@ class CodedMatrix:
 
     coding: Coding
     dense: Floats
-    codes: list[Ints]
+    read: list[tuple[Ints, Floats | None]]  # for each category
 
     __array_ufunc__ = None  # so that NumPy leaves `v @ z` to this class
 
     def __getitem__(self, rows: Any) -> "CodedMatrix":
-        return CodedMatrix(self.coding, self.dense[rows], [each[rows] for each in self.codes])
+        read = [(codes[rows], None if product is None else product[rows]) for codes, product in self.read]
+        return CodedMatrix(self.coding, self.dense[rows], read)
 
     def __matmul__(self, coefficients: Floats) -> Floats:
-        total = self.dense @ coefficients[self.coding.places]
-        for category, codes in zip(self.coding.categories, self.codes, strict=True):
-            total += (category.values @ coefficients[category.places])[codes]
-        return total
+        total = self.dense @ coefficients[self.coding.places] - self.coding.shift @ coefficients
+        for category, (codes, product) in zip(self.coding.categories, self.read, strict=True):
+            total += _times((category.values @ coefficients[category.places])[codes], product)
+        return np.asarray(total)
 
     def __rmatmul__(self, values: Floats) -> Floats:
+        return np.asarray(self._unshifted_totals(values) - values.sum() * self.coding.shift)
+
+    def _unshifted_totals(self, values: Floats) -> Floats:
         total = np.zeros(self.coding.width)
         total[self.coding.places] = values @ self.dense
-        for category, codes in zip(self.coding.categories, self.codes, strict=True):
-            total[category.places] = np.bincount(codes, values, len(category.values)) @ category.values
+        for category, (codes, product) in zip(self.coding.categories, self.read, strict=True):
+            total[category.places] = np.bincount(codes, _times(values, product), len(category.values)) @ category.values
         return total
 
     def gram(self, row_weights: Floats | None) -> Floats:
         gram = np.zeros((self.coding.width,) * 2)
         weighted = self.dense.T if row_weights is None else self.dense.T * row_weights
         for place, column in zip(self.coding.places, weighted, strict=True):
-            gram[place] = gram[:, place] = column @ self
-        for (one, ours), (other, theirs) in combinations_with_replacement(
-            zip(self.coding.categories, self.codes, strict=True), 2
-        ):
+            gram[place] = gram[:, place] = self._unshifted_totals(column)
+        pairs = combinations_with_replacement(zip(self.coding.categories, self.read, strict=True), 2)
+        for (one, (ours, our_product)), (other, (theirs, their_product)) in pairs:
             size = len(one.values), len(other.values)
-            counts = np.bincount(ours * size[1] + theirs, row_weights, size[0] * size[1]).reshape(size)
-            gram[np.ix_(one.places, other.places)] = block = one.values.T @ counts @ other.values
+            weights = _times(row_weights, our_product, their_product)
+            totals = np.bincount(ours * size[1] + theirs, weights, size[0] * size[1]).reshape(size)
+            gram[np.ix_(one.places, other.places)] = block = one.values.T @ totals @ other.values
             gram[np.ix_(other.places, one.places)] = block.T
-        return gram
+        shift = self.coding.shift
+        if not shift.any():
+            return gram
+        weights = np.ones(len(self.dense)) if row_weights is None else row_weights
+        change = np.outer(self._unshifted_totals(weights) - weights.sum() * shift / 2, shift)
+        return np.asarray(gram - change - change.T)

@@ -17,7 +17,7 @@ from pydantic import (
 
 from silofit_common.arrays import Floats
 from silofit_common.design.selection import Levels, Selection
-from silofit_common.design.terms import Cells, SentTerm, Term
+from silofit_common.design.terms import Cells, SentTerm, Term, values_of
 from silofit_common.fields import Label
 from silofit_common.formula.tree import Expr
 from silofit_common.limits import MAX_TERMS
@@ -126,8 +126,8 @@ class Plan(Packet):
 
     def filled(self, cells: Cells) -> Iterator[Floats]:
         """Each term in the data's units, with its fill value where a cell is missing."""
-        for term, fill in zip(self.terms, self.fill, strict=True):
-            gaps = np.isnan(values := term.values(cells))
+        for values, fill in zip(values_of(self.terms, cells), self.fill, strict=True):
+            gaps = np.isnan(values)
             yield np.where(gaps, fill, values) if gaps.any() else values
 
     def block(self, cells: Cells, site: str = "") -> Floats:

@@ -1,7 +1,7 @@
 """The terms of a design. Each gives one column of it, in the data's own units, from the cells of some rows."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Annotated, ClassVar, Protocol, Self
 
@@ -191,3 +191,16 @@ class Interaction(Term):
 
     def renamed(self, name_of: Callable[[str], str]) -> Self:
         return self.but(parts=tuple(part.renamed(name_of) for part in self.parts))
+
+
+def values_of(terms: Iterable[Term], cells: Cells) -> Iterator[Floats]:
+    """Those of each term in turn. A factor that several interactions share is worked out once."""
+    known: dict[str, Floats] = {}
+    for term in terms:
+        if len(term.factors) == 1:
+            yield term.values(cells)
+            continue
+        for factor in term.factors:
+            if factor.name not in known:
+                known[factor.name] = factor.values(cells)
+        yield reduce(np.multiply, (known[factor.name] for factor in term.factors))

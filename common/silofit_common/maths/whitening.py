@@ -16,6 +16,8 @@ from silofit_common.errors import RunError
 GRAM_NOISE = 1e-13  # a pivot below this, relative to the terms that made it, is rounding error
 DATA_NOISE = 1e-14  # a combination this small, relative to its columns' own values, is zero
 WELL_CONDITIONED = 1e4
+WIDE = 64  # columns
+WELL_ENOUGH_IF_WIDE = 1e7  # eight digits then stay, and a second pass would take many times as long as the first
 MOST_PASSES = 8
 
 
@@ -64,12 +66,16 @@ def find_basis(
             aliased[column := columns[position]] = True
             following -= np.outer(null / null[column], following[column])
         following[aliased] = 0.0
-        if gram_of is None or (not nulls and amplification < WELL_CONDITIONED):
+        if gram_of is None or (not nulls and amplification < _most_amplification(width)):
             return Basis(rotation, gram, step, found, aliased)
         rotation = following
         columns = np.delete(columns, list(nulls))
         gram = gram_of(rotation)
     raise RunError("The columns are so nearly dependent that no stable fit was found. Drop some, or add --l2.")
+
+
+def _most_amplification(width: int) -> float:
+    return WELL_ENOUGH_IF_WIDE if width > WIDE else WELL_CONDITIONED
 
 
 def _orthonormalise(
@@ -78,11 +84,14 @@ def _orthonormalise(
     """The inverse Cholesky factor, column by column, skipping the columns that the earlier ones explain."""
     width = len(gram)
     diagonal = np.diag(gram)
-    if width > 64:  # the usual case at once, where the loop would be slow
+    if width > WIDE:  # the usual case at once, where the loop would be slow
         with suppress(np.linalg.LinAlgError):
             step = np.linalg.inv(np.linalg.cholesky(gram)).T
             amplification = float((diagonal @ step**2).max())
-            if amplification < WELL_CONDITIONED and (DATA_NOISE * (sizes @ np.abs(rotation @ step)) < 1).all():
+            if (
+                amplification < _most_amplification(width)
+                and (DATA_NOISE * (sizes @ np.abs(rotation @ step)) < 1).all()
+            ):
                 return step, {}, amplification
     step = np.zeros((width, width))
     kept = 0

@@ -1,20 +1,20 @@
 """A model's terms at chosen values, with every other feature at its mean or its reference level."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.days import iso_day
 from silofit_common.design.selection import OFFSET
+from silofit_common.design.terms import values_of
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.formula.values import Coded, coded_of, numbers_of
 from silofit_common.names import key, listing, spell, suggestion
 from silofit_common.results.model import ModelFile
 from silofit_common.results.stored_design import in_empty_cells, plan_of
-from silofit_common.results.terms import term_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class _Inputs:
 
     def coded(self, column: str) -> Coded:
         labels = [each if isinstance(each, str) else spell(each) for each in self.values[key(column)]]
-        return Coded(np.arange(self.rows), labels)
+        places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+        return Coded(np.array([places[label] for label in labels]), list(places))
 
     def among(self, column: str, values: Sequence[str]) -> Floats:
         return self.coded(column).among(values)
@@ -48,6 +49,7 @@ class _Inputs:
 class _Cells:
     model: ModelFile
     inputs: _Inputs
+    _coded: dict[str, Coded] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -71,11 +73,13 @@ class _Cells:
     def is_level(self, column: str, level: str) -> Floats:
         if (tree := self.tree(column)) is None:
             return np.full(len(self), float(level == self.model.reference_levels[column]))
-        coded = coded_of(tree, self.inputs)
-        known = self.model.levels[column]
-        if (coded.among(known) != 1).any():
-            raise InputError(f"'{column}' has only the levels {listing(known)}.")
-        if key(column) in map(key, self.model.options.keep_case):
+        if column not in self._coded:
+            self._coded[column] = coded_of(tree, self.inputs)
+            known = self.model.levels[column]
+            if (self._coded[column].among(known) != 1).any():
+                raise InputError(f"'{column}' has only the levels {listing(known)}.")
+        coded = self._coded[column]
+        if key(column) in map(key, self.model.job.get("keep_case", ())):
             return np.array([label == level for label in coded.labels], np.float64)[coded.codes]
         return coded.among([level])
 
@@ -87,8 +91,7 @@ def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> 
         raise InputError(f"The model has no column '{name}'.{suggestion(name, known)}")
     rows = max(map(len, values.values()), default=1)
     cells = _Cells(model, _Inputs({key(name): each for name, each in values.items()}, rows))
-    terms = plan_of(model).but(fill=np.zeros(len(model.terms))).block(cells)
-    for index, record in enumerate(model.terms.values()):  # `block` fills what is undefined
-        terms[np.isnan(term_of(record).values(cells)), index] = np.nan
-    terms[in_empty_cells(model, cells, plan_of(model).selection.features)] = np.nan
+    plan = plan_of(model)
+    terms = np.reshape(list(values_of(plan.terms, cells)), (len(plan.terms), rows)).T.copy()
+    terms[in_empty_cells(model, cells, plan.selection.features)] = np.nan
     return np.column_stack([terms, cells.numbers(OFFSET)]) if OFFSET in model.derived else terms

@@ -4,6 +4,7 @@ from functools import singledispatch
 
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
+from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ValidationResult
@@ -20,55 +21,64 @@ from silofit_server.report.validation import validation_exhibit
 
 def exhibits_of(result: Result, name: str = "") -> list[Exhibit]:
     """The main one is first. A caption ends with the analysis's name, if it has one."""
+    return [_main(result, f" ({name})" if name else ""), *findings_of(result, name)]
+
+
+def findings_of(result: Result, name: str = "") -> list[Exhibit]:
+    """All but the main one."""
     suffix = f" ({name})" if name else ""
-    found = _of_its_kind(result, suffix)
+    found = [each for model in results_of_kind(ModelFile, {name: result}).values() for each in _of_a_fit(model, suffix)]
     if result.balance:
         found.append(balance_exhibit(f"Balance under the propensity weights{suffix}", result, result.balance))
     return found
 
 
 @singledispatch
-def _of_its_kind(result: Result, suffix: str) -> list[Exhibit]:
+def _main(result: Result, suffix: str) -> Exhibit:
     """Each kind of result registers its own."""
     raise NotImplementedError
 
 
-@_of_its_kind.register
-def _of_a_description(description: Description, suffix: str) -> list[Exhibit]:
+@_main.register
+def _of_a_description(description: Description, suffix: str) -> Exhibit:
     by = f", by {label_of(description, description.options.by)}" if description.options.by else ""
     caption = f"Characteristics{by}{', weighted' * bool(description.balance)}{suffix}"
     lines = (
         [*line[:4], line.value and (int(line.value) if line.value.is_integer() else line.value)]
         for line in description.lines
     )
-    return [Exhibit(description_table(caption, description), sheets={"description.csv": [list(HEADINGS), *lines]})]
+    return Exhibit(description_table(caption, description), sheets={"description.csv": [list(HEADINGS), *lines]})
 
 
-@_of_its_kind.register
-def _of_curves(curves: Curves, suffix: str) -> list[Exhibit]:
+@_main.register
+def _of_curves(curves: Curves, suffix: str) -> Exhibit:
     by = f", by {label_of(curves, curves.by)}" if curves.by else ""
     what = "Cumulative incidence" if curves.are_competing else "Survival"
     table = curves_table(f"{what}{by}{', weighted' * bool(curves.balance)}{suffix}", curves)
     headings, lines = curves.table
-    return [Exhibit(table, {"curves.svg": curves_figure(curves)}, {"curves.csv": [headings, *lines]})]
+    return Exhibit(table, {"curves.svg": curves_figure(curves)}, {"curves.csv": [headings, *lines]})
 
 
-@_of_its_kind.register
-def _of_a_validation(result: ValidationResult, suffix: str) -> list[Exhibit]:
+@_main.register
+def _of_a_validation(result: ValidationResult, suffix: str) -> Exhibit:
     how = (
         "The model was fitted to these same rows, so the figures flatter it."
         if result.is_internal
         else "The model's coefficients were taken as given."
     )
     caption = f"Performance of the model '{result.options.validate}'{suffix}"
-    return [validation_exhibit(caption, result, result.performance, how)]
+    return validation_exhibit(caption, result, result.performance, how)
 
 
-@_of_its_kind.register
-def _of_a_model(model: ModelFile, suffix: str) -> list[Exhibit]:
+@_main.register
+def _of_a_model(model: ModelFile, suffix: str) -> Exhibit:
     kind = model_name(model).removeprefix("a ").removeprefix("an ")
     caption = f"{kind[0].upper()}{kind[1:]} of {outcome_in_words(model)}{', weighted' * bool(model.balance)}{suffix}"
-    found = [Exhibit(model_table(caption, model), figures_of(model))]
+    return Exhibit(model_table(caption, model), figures_of(model))
+
+
+def _of_a_fit(model: ModelFile, suffix: str) -> list[Exhibit]:
+    found = []
     if model.effects:
         found.append(effects_exhibit(f"Standardised {standardised_quantity(model)}s{suffix}", model, model.effects))
     if model.subgroups:

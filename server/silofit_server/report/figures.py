@@ -61,14 +61,15 @@ def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
 
 def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     xs = _values(model, along, POINTS)
+    groups = _values(model, by, 3) if by else [""]
+    try:
+        design = design_at(model, {along: xs * len(groups)} | ({by: [g for g in groups for _ in xs]} if by else {}))
+    except InputError:  # another feature mixes this column with one that has no usual value
+        return None
+    fitted = predict(model, design, None)
+    ends = (fitted, fitted) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence")
     lines = {}
-    for value in _values(model, by, 3) if by else [""]:
-        try:
-            design = design_at(model, {along: xs} | ({by: [value] * len(xs)} if by else {}))
-        except InputError:  # another feature mixes this column with one that has no usual value
-            return None
-        middle = predict(model, design, None)
-        low, high = (middle, middle) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence")
+    for value, middle, low, high in zip(groups, *np.reshape([fitted, *ends], (3, len(groups), -1)), strict=True):
         lines[f"{label_of(model, by or '')} = {value if isinstance(value, str) else number(value, 3)}"] = (
             low.tolist(),
             middle.tolist(),
@@ -92,9 +93,9 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
         if as_curve:
             figure.area([*zip(places, low_, strict=True), *zip(places[::-1], high_[::-1], strict=True)], colour)
             figure.line(zip(places, middle_, strict=True), colour)
-        for place, *ends, centre in () if as_curve else zip(places, low_, high_, middle_, strict=True):
+        for place, *own_ends, centre in () if as_curve else zip(places, low_, high_, middle_, strict=True):
             place += 0.1 * (index - (len(lines) - 1) / 2)
-            figure.line([(place, end) for end in ends], colour)
+            figure.line([(place, end) for end in own_ends], colour)
             figure.dot(place, centre, colour)
         if by:
             figure.text(

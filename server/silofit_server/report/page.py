@@ -1,7 +1,7 @@
 """report.html: one file with no script and nothing to fetch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -21,7 +21,7 @@ from silofit_server.report.charts import (
     residual_histogram,
 )
 from silofit_server.report.differences import differences
-from silofit_server.report.exhibits import exhibits_of
+from silofit_server.report.exhibits import findings_of
 from silofit_server.report.figures import figures_of
 from silofit_server.report.flow_diagram import flow_diagram
 from silofit_server.report.participation import Rounds
@@ -52,7 +52,13 @@ def template(name: str) -> Template:
     return _environment().get_template(name)
 
 
-def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic, unused: Collection[str] = ()) -> str:
+def render(
+    model: ModelFile,
+    history: Iterable[dict[str, Any]],
+    traffic: Traffic,
+    unused: Collection[str] = (),
+    figures: Mapping[str, str] | None = None,
+) -> str:
     rounds = Rounds.read(history, model.rounds)
     shown_elsewhere = set()
     for name, site in model.sites.items():
@@ -69,8 +75,8 @@ def render(model: ModelFile, history: Iterable[dict[str, Any]], traffic: Traffic
         site_errors=errors_by_site(model),
         residuals=residual_histogram(model.residuals) if model.residuals else None,
         differences=differences(model),
-        figures=figures_of(model),
-        findings=exhibits_of(model)[1:],
+        figures=figures_of(model) if figures is None else figures,
+        findings=findings_of(model),
         flow=flow_table(model),
         diagram=flow_diagram({"": model}),
         traffic=_traffic_tables(model, traffic) if traffic else [],

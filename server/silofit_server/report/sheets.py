@@ -52,7 +52,8 @@ def _report(result: Result, exhibits: list[Exhibit], *of_the_run: Any) -> dict[s
 
 @_report.register
 def _model_report(model: ModelFile, exhibits: list[Exhibit], *of_the_run: Any) -> dict[str, bytes]:
-    return _model_files(model) | {"report.html": render(model, *of_the_run).encode()}
+    history, traffic, unused = of_the_run
+    return _model_files(model) | {"report.html": render(model, history, traffic, unused, exhibits[0].figures).encode()}
 
 
 def _model_files(model: ModelFile) -> dict[str, bytes]:

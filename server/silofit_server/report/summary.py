@@ -14,7 +14,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.result import Result
 from silofit_server.report.exhibit import each_once
-from silofit_server.report.exhibits import exhibits_of
+from silofit_server.report.exhibits import exhibits_of, findings_of
 from silofit_server.report.model_tables import models_table
 from silofit_server.report.paper import PaperTable
 from silofit_server.report.sentences import facts, headline
@@ -43,7 +43,7 @@ def paper_text(table: PaperTable) -> str:
 def study_text(results: Mapping[str, Result]) -> str:
     """The models' own tables are given side by side."""
     models = results_of_kind(ModelFile, results)
-    found = (exhibits_of(each, name)[name in models :] for name, each in results.items())
+    found = ((findings_of if name in models else exhibits_of)(each, name) for name, each in results.items())
     tables = [each.table for each in each_once([exhibit for own in found for exhibit in own])]
     tables += models_table("The models side by side", models).in_parts(150) if models else []
     return "\n\n".join([*map(printable, shortfalls(results)), *map(paper_text, tables)])
@@ -71,7 +71,7 @@ def _model_text(model: ModelFile) -> str:
         table_text(coefficients.headings, coefficients.lines),
         "\n".join(facts(model)),
         *(table_text(table.headings, table.lines) for table in tables),
-        *(paper_text(each.table) for each in exhibits_of(model)[1:]),
+        *(paper_text(each.table) for each in findings_of(model)),
         model.masking_sentence(),
     ]
     return printable("\n\n".join(block for block in blocks if block))
