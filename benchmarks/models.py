@@ -59,7 +59,8 @@ def spline_by_factor(folder):
     }
     took = medians(works, 3)
     ours = json.loads((folder / "out" / "model.json").read_text())["coefficients"]
-    np.testing.assert_allclose(ours["x1"], float((folder / "glum.txt").read_text()), atol=1e-4)  # the knots differ a little
+    # The knots differ a little.
+    np.testing.assert_allclose(ours["x1"], float((folder / "glum.txt").read_text()), atol=1e-4)
     report(f"a spline by a factor, {len(ours)} terms on 600,000 rows", took["ours"], "glum", took["glum"], at_most=1)
 
 
