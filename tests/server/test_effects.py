@@ -176,6 +176,8 @@ def test_weighted_fits_tables_and_curves(estimand, tmp_path):
     *expected, survival = IN_R[estimand]
     assert found == pytest.approx(expected, rel=1e-6, abs=1e-8)
     assert results["curves"].curves[1].at(200).estimate == pytest.approx(survival, abs=0.005)
+    figures = results["odds"].glm
+    assert (figures.events, figures.aic, figures.auc) == (treated_by_choice().relapsed.sum(), None, None)
 
 
 def test_an_approval_binds_the_model_that_the_weights_come_from(tmp_path):

@@ -73,8 +73,11 @@ class Regression(Surveyed[Kind, ModelFile]):
         return self.evaluate(session, survey, self.fit(session, survey))
 
     def _ranks(self, fit: Fit, mean: float) -> Ranks | None:
-        """For the AUC. Beside random effects, the fixed part alone ranks nobody fairly."""
-        if not fit.loss.outcome.is_yes_or_no or self.analysis.model.formula.random:
+        """For the AUC. Beside random effects, the fixed part alone ranks nobody fairly.
+
+        Under propensity weights, the model is of an effect, and is not meant to predict these rows.
+        """
+        if not fit.loss.outcome.is_yes_or_no or self.analysis.model.formula.random or self.analysis.propensity:
             return None
         return Ranks(**fit.at_loss, thresholds=thresholds_about(mean))
 

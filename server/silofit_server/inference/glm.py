@@ -43,6 +43,10 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
         return record
     if plan.intercept and not plan.selection.has_offset:
         record.null_deviance = 2 * float(sums["null"])
+    if plan.selection.propensity_weights:
+        # Such weights make no likelihood, so there is no AIC. And a paper counts people's events, not their weights.
+        record.events = float(round(survey.target_mean * survey.rows, 6)) if loss.known_dispersion else None
+        return record
     if loss.known_dispersion:
         record.events = float(round(survey.outcome_mean * survey.rows * plan.mean_weight, 6))
     if rows > rank:
