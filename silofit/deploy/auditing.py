@@ -38,7 +38,9 @@ class _Analysis:
         self.refusals |= dict.fromkeys(each["text"] for each in entry.get("refusals", ()))
 
     def line(self, approvals: dict[str, StudyRecord]) -> str:
-        asked = self.job.get("formula") or self.job.get("describe") or self.job.get("target") or "a study"
+        asked = next(
+            (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), "a study"
+        )
         record = approvals.get(self.study)
         if record:
             approved = f"{record.state} as study {record.id}" + (f" on {record.decided[:10]}" if record.decided else "")
@@ -62,17 +64,26 @@ class _Analysis:
 
 
 def audit_lines(log: Path, studies: Studies) -> list[str]:
-    """An analysis ends with its farewell. One that was cut off ends where the next study is proposed."""
+    """An analysis ends with its farewell. One that was cut off ends where the next study is proposed.
+
+    Analyses that ran side by side each had a lane. The screening before them has none, and counts with the first.
+    """
     analyses: list[_Analysis] = []
-    has_ended = True
+    under_way: dict[int, _Analysis] = {}  # by lane
     for number, text in enumerate(read_text(log).splitlines(), 1):
         try:
             entry = json.loads(text)
-            is_new_study = "decision" in entry and bool(analyses) and bool(analyses[-1].job)
-            if has_ended or is_new_study:
-                analyses.append(_Analysis(entry["time"]))
-            analyses[-1].add(entry)
-            has_ended = entry["request"] == "query.finish"
+            lane = entry.get("lane", 0)
+            if "decision" in entry and any(each.job for each in under_way.values()):
+                under_way.clear()
+            if lane not in under_way and 0 in under_way:
+                under_way[lane] = under_way.pop(0)
+            if lane not in under_way:
+                under_way[lane] = _Analysis(entry["time"])
+                analyses.append(under_way[lane])
+            under_way[lane].add(entry)
+            if entry["request"] == "query.finish":
+                del under_way[lane]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{log}, line {number}: this is no line of an audit log.") from None
     approvals = {each.id: each for each in studies.all()}

@@ -11,6 +11,7 @@ from silofit_client.gate.groups import check_group_size, check_unmasked
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.review import MOST_DETAILS
 from silofit_client.gate.study_review import StudyReview
+from silofit_client.rows.cover import Name
 from silofit_client.rows.ids import distinct_ids
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
@@ -100,7 +101,7 @@ class Rehearsal:
     def verdicts(self, study: Study) -> dict[str, Verdict]:
         verdicts = {name: Verdict() for name in study.analyses}
         screened = []
-        selections: dict[str, Selection] = {}
+        selections: dict[str, list[Selection]] = {}  # an analysis's own, and its companions'
         for name, job in study.with_companions():
             if verdicts[name].refusals:
                 continue
@@ -108,7 +109,7 @@ class Rehearsal:
                 is_companion = name in selections
                 verdict = Verdict() if is_companion else verdicts[name]
                 selection, own = self._prepare(name, job, verdict)
-                selections.setdefault(name, selection)
+                selections.setdefault(name, []).append(selection)
                 screened += own
                 if is_companion:
                     verdicts[name].add_companion(job.analysis, verdict)
@@ -160,7 +161,9 @@ class Rehearsal:
         pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
         return selection, [Screened(name=name, requests=procedure.manifest(selection), pooled=pooled)]
 
-    def _screen(self, screened: list[Screened], verdicts: dict[str, Verdict], selections: dict[str, Selection]) -> None:
+    def _screen(
+        self, screened: list[Screened], verdicts: dict[str, Verdict], selections: dict[str, list[Selection]]
+    ) -> None:
         request = Screen(analyses=tuple(screened), roster=(self.gate.site.name, _OTHER_SITES))
         with self.gate.ledger.opened() as ledger:
             ledger.drop_unreleased()
@@ -176,12 +179,12 @@ class Rehearsal:
         if review is None:
             return
         self.details += review.details
-        for name, selection in selections.items():
-            use = Use.of(selection)
-            named = set(review.census[use.key].named_here()) if use.key in review.census else set()
+        for name, own in selections.items():
+            uses = [use for use in map(Use.of, own) if use.key in review.census]
+            named = [(use, set(review.census[use.key].named_here())) for use in uses]
             verdicts[name].levels = {
-                column: tuple(level for level in own if (use.name_of(column), use.level_name(column, level)) in named)
-                for column, own in verdicts[name].levels.items()
+                column: tuple(level for level in levels if _is_named(column, level, named))
+                for column, levels in verdicts[name].levels.items()
             }
 
     def _with_noise(self, noise: Noise, plan: Plan) -> list[str]:
@@ -255,3 +258,7 @@ class Rehearsal:
 
 def _refusal(text: str) -> str:
     return f"This site would refuse the job, by {text}."
+
+
+def _is_named(column: str, level: str, named: list[tuple[Use, set[Name]]]) -> bool:
+    return any((use.name_of(column), use.level_name(column, level)) in names for use, names in named)

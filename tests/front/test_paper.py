@@ -134,7 +134,7 @@ def test_any_text_compiles_and_long_and_wide_tables_fit_the_page(tmp_path):
     assert done.returncode == 0 and not re.search(rb"Overfull|too large", done.stdout), done.stdout[-2000:]
 
 
-def test_separate_clients_approve_and_run_a_paper_with_weights_and_validation(processes, tmp_path):
+def test_separate_clients_approve_and_run_a_paper_with_weights_and_validation(processes, cli, tmp_path):
     weighted = (
         '[[analysis]]\nname = "treatment"\nformula = "arm ~ age + stage"\nfamily = "binomial"\n'
         '[[analysis]]\nname = "cox"\nformula = "Surv(time, died) ~ arm"\npropensity = "treatment"\n'
@@ -148,6 +148,16 @@ def test_separate_clients_approve_and_run_a_paper_with_weights_and_validation(pr
     for process in (*[processes.client(path, "--study", study, kits=kits) for path in files], server, checked):
         process.ends_with(0)
     assert "Balance under the propensity weights" in server.said and "pooled ranks" in checked.said
+    assert "Levels of sex: f, m." in checked.said  # only the subgroups use it
+    audit = cli("audit", "--kit", kits / "sites" / "a")[1].splitlines()
+    assert sorted(line.split(" | ")[1] for line in audit) == [
+        "adjusted: relapsed ~ arm + stage + age",
+        "check: relapsed ~ arm + stage + age",
+        "cox: Surv(time, died) ~ arm + strata(site)",
+        "curves: Surv(time, died) ~ arm",
+        "table1: age",
+        "treatment: arm ~ age + stage",
+    ]
     alone = silofit.run_study(files, study)
     assert silofit.load(processes.out / "cox").coefficients == pytest.approx(alone["cox"].coefficients)
     assert silofit.load(processes.out / "adjusted").effects.means == pytest.approx(alone["adjusted"].effects.means)

@@ -98,17 +98,21 @@ class Gate:
             fault = self._fault_for(error)
             parts = {"fault": fault.pack()}
             if self.audit:
-                entry = subject(request, selection, group, None) if request else {}
+                entry = subject(request, selection, group, None) | self._place_in_the_study() if request else {}
                 with suppress(FaultError):  # a fault holds no data, and may be that the log cannot be written
                     record(self.audit, route, entry | {"kind": fault.kind, "sent": fault.text}, size_of(parts))
         return parts
 
     def _about(self, request: Request, parts: Parts) -> dict[str, object]:
         """For the audit log: the approved study behind an answer, and any verdict that the answer holds."""
-        about: dict[str, object] = {"study": self._study} if self._study else {}
+        about = self._place_in_the_study()
         if type(request) in OWN_REQUESTS and request.clear and "clear" in parts:
             about |= request.clear.unpack(parts["clear"]).in_the_log()
         return about
+
+    def _place_in_the_study(self) -> dict[str, object]:
+        known = {"study": self._study, "lane": self.site.memory.lane}
+        return {name: value for name, value in known.items() if value}
 
     def leaving(self, request: Request, shows_own: bool = True) -> Leaving:
         """What the answer to this request holds."""
