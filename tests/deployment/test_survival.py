@@ -160,7 +160,7 @@ def test_a_site_that_keeps_serving_stays_when_one_runs_roster_lacks_it_and_stops
     server.ends_with(0)
     processes.server("--site", "site1", "--target", "y", "--rounds", 1, "--overwrite").ends_with(0)
     left_off.terminate()
-    clean = re.search(r"SuccessExitStatus=(\d+)", (ROOT / "docs" / "deploy.md").read_text())
+    clean = re.search(r"SuccessExitStatus=(\d+)", (ROOT / "docs" / "consortium.md").read_text())
     assert "The run has finished" in left_off.ends_with(int(clean[1]))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 
@@ -63,6 +64,16 @@ def test_the_survival_page_runs(tmp_path):
     )
     assert pd.read_csv(tmp_path / "one-year.csv").prediction.between(0.3, 0.95).all()
     assert "Number at risk" in (tmp_path / "results" / "report.html").read_text()
+
+
+@pytest.mark.thorough
+def test_the_paper_page_runs_and_shows_what_it_prints(tmp_path):
+    run_page("paper.md", tmp_path)
+    summary = "".join(silofit.load(tmp_path / "results" / name).summary() for name in ("adjusted", "weighted"))
+    shown = [line for line in blocks("paper.md", "text").splitlines() if "run_silofit" not in line]
+    assert [line for line in shown if line not in summary] == []
+    if shutil.which("Rscript"):
+        subprocess.run(["Rscript", "-"], input=blocks("paper.md", "r"), text=True, cwd=tmp_path, check=True)
 
 
 def test_the_readmes_study_runs(tmp_path, cli):
