@@ -63,7 +63,7 @@ def test_a_site_can_be_added_renewed_and_revoked(cli, kits, spelled):
 def test_a_site_can_keep_its_key_and_send_a_signing_request(cli, kits, tmp_path):
     assert cli("provision", "--request", "c", "--out", tmp_path / "own")[0] == 0
     assert cli("provision", "--sign", tmp_path / "own" / "c.csr", "--out", kits)[0] == 0
-    assert sorted(path.name for path in (kits / "sites" / "c").iterdir()) == ["ca.pem", "cert.pem"]
+    assert sorted(path.name for path in (kits / "sites" / "c").iterdir()) == ["ca.pem", "cert.pem", "server.txt"]
     shutil.copytree(kits / "sites" / "c", tmp_path / "own", dirs_exist_ok=True)
     assert Kit.load(tmp_path / "own", "site").name == "c"
 

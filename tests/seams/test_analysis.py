@@ -79,7 +79,7 @@ def test_scoring_asks_just_what_it_declares(tmp_path):
     model, wiring = Wiring(recorded.parties()).fit(mode="vertical", **JOINED), Wiring(recorded.parties())
     wiring.sites["bank"].predictions = tmp_path / "scores.csv"
     run(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
-    plan = Scoring(model).outline(wiring.sites["bank"]._selection)
+    plan = Scoring(model).outline(wiring.sites["bank"]._at_hand.selection)
     assert {each.route for each in Scoring(model).asks(plan)} == wiring.routes() - PLUMBING
 
 

@@ -51,17 +51,11 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
     def sums_of(rows: Rows) -> dict[str, Any]:
         cells = RowCells(rows.columns, rows.train)
         counted = np.ones(len(cells)), rows.target(rows.train) * has_events
-        places = {name: cells.places_among(name, levels) for name, levels in request.plan.levels.items()}
-        return {
-            "level_counts": [
-                [
-                    count
-                    for name, levels in request.plan.levels.items()
-                    for count in np.bincount(places[name], each, len(levels))[: len(levels)]
-                ]
-                for each in counted
-            ]
-        }
+        pairs = [np.empty((0, 2))]
+        for name, levels in request.plan.levels.items():
+            places = cells.places_among(name, levels)
+            pairs.append(np.column_stack([np.bincount(places, each, len(levels))[: len(levels)] for each in counted]))
+        return {"level_counts": np.vstack(pairs)}
 
     return Answer(fold(sums_of, site.rows(request.plan.selection).parts()))
 

@@ -44,7 +44,7 @@ class LevelCounts(PlanRequest):
 
     def sums(self) -> dict[str, Sum]:
         levels = sum(map(len, self.plan.levels.values()))
-        return {"level_counts": Sum("counts of rows and of events at each level", (2, levels))}
+        return {"level_counts": Sum("counts of rows and of events at each level", (levels, 2))}
 
 
 class ByTreatment(PlanRequest):

@@ -16,12 +16,11 @@ from silofit_common.results.baseline import BaselineModel
 from silofit_common.results.estimates import Estimates
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.model import ModelFile
-from silofit_common.statistics.effects import LevelCounts
 from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
 from silofit_server.analyses.exact import FitExactly
-from silofit_server.analyses.level_counts import level_counts
+from silofit_server.analyses.level_counts import level_count_requests, level_counts
 from silofit_server.analyses.model_file import model_fields, record_exact_round
 from silofit_server.federation.federation import Stage
 from silofit_server.session.fit import Fit
@@ -44,7 +43,7 @@ class FitWithBaseline(FitExactly):
         return replace(self, analysis=replace(self.analysis, model=replace(self.analysis.model, likelihood=likelihood)))
 
     def fit_requests(self, outline: Fit) -> list[Request]:
-        own = [Expand(**outline.at_likelihood), LevelCounts(plan=outline.plan), *self.closing_requests(outline)]
+        own = [Expand(**outline.at_likelihood), *level_count_requests(outline.plan), *self.closing_requests(outline)]
         return [*own, *by_site_requests(self.analysis, outline)]
 
     def closing_requests(self, fit: Fit) -> list[Request]:
@@ -77,8 +76,8 @@ class FitWithBaseline(FitExactly):
         }
         model = self.model_of(session, survey, solution, fields)
         self._add_inference(session, survey, solution, model, to_centred)
-        if fit.plan.levels:
-            counts = session.federation.ask(LevelCounts(plan=fit.plan))["level_counts"]
+        for request in level_count_requests(fit.plan):
+            counts = session.federation.ask(request)["level_counts"]
             model.level_counts = level_counts(self.analysis.model, fit.plan, counts)
         add_site_by_site(self.analysis, session, fit, model)
         return model.with_centred_values(values)

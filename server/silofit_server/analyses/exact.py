@@ -12,12 +12,11 @@ from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import GlmRecord
 from silofit_common.spec.analyses import ExactRegression
-from silofit_common.statistics.effects import LevelCounts
 from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
 from silofit_server.analyses.effects import effects_of, standardise_request
-from silofit_server.analyses.level_counts import level_counts
+from silofit_server.analyses.level_counts import level_count_requests, level_counts
 from silofit_server.analyses.model_file import record_exact_round
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.shortfall import doubt_about_clusters
@@ -94,7 +93,7 @@ class FitExactly(Regression[ExactRegression]):
     def closing_requests(self, fit: Fit) -> list[Request]:
         covariance = self.covariance
         model = self.analysis.model
-        counts: list[Request] = [LevelCounts(plan=fit.plan)] * bool(fit.plan.selection.categorical)
+        counts = level_count_requests(fit.plan)
         if covariance is None:
             return counts
         requests = [*counts, *covariance.needs(fit), *self.solver.curvature_requests(fit)]
@@ -152,7 +151,7 @@ class FitMixed(FitExactly):
         return with_random_effects(self.analysis, session, survey, super().fit(session, survey))
 
     def closing_requests(self, fit: Fit) -> list[Request]:
-        return [LevelCounts(plan=fit.plan)] if fit.plan.selection.categorical else []
+        return level_count_requests(fit.plan)
 
     def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
         assert fit.basis

@@ -4,6 +4,12 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.limits import SMALLEST_CELL
 from silofit_common.spec.analyses import ModelSpec
+from silofit_common.statistics.effects import LevelCounts
+from silofit_common.statistics.request import Request
+
+
+def level_count_requests(plan: Plan) -> list[Request]:
+    return [LevelCounts(plan=plan)] if plan.selection.categorical else []
 
 
 def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict[str, tuple[int, int | None]]]:
@@ -11,7 +17,7 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
     outcome = plan.selection.outcome
     has_events = outcome is not None and outcome.has_events and not model.formula.trials
     found: dict[str, dict[str, tuple[int, int | None]]] = {}
-    pairs = iter(totals.T.tolist())
+    pairs = iter(totals.tolist())
     for column, levels in plan.levels.items():
         own = {level: next(pairs) for level in levels}
         cells = [each for rows, events in own.values() for each in (events, rows - events)]
