@@ -36,6 +36,11 @@ def calibrate(
     scored = _read(scores, id_column, [SCORE])
     known = _read(labels, id_column, outcome)
     score_of = dict(zip(_ids(scored, id_column), scored[SCORE].numbers.tolist(), strict=True))
+    if all(math.isnan(score_of.get(each, math.nan)) for each in _ids(known, id_column)):
+        raise InputError(
+            f"Nobody in {known.origin} has a score in {scored.origin}. Give the scores of people whose outcome is "
+            "known, and new ones with --apply."
+        )
     own = known.to_arrow().select([known[name].name for name in outcome])
     joined = own.append_column(SCORE, pa.array([score_of.get(each) for each in _ids(known, id_column)], pa.float64()))
     left = (model.options.formula or "").partition("~")[0] or f"`{model.target}` "

@@ -60,8 +60,17 @@ def _setting(fixed: dict[str, Any], chosen: dict[str, Any], varied: set[str]) ->
     plain = make_job(None, **fixed | {name: chosen[name] for name in chosen.keys() - {"stragglers", "aggregate"}})
     if plain.analysis.joined:
         raise InputError("compare is for horizontal runs.")
+    if plain.analysis.noise:
+        raise InputError("compare takes no --epsilon, since it follows the exact loss. Use `silofit fit` for each ε.")
     unused = set(plain.unused) - {"scaling"}
-    unused |= {"stragglers"} if own or "local_epochs" in unused else set()
+    if "local_epochs" in unused and not own:
+        unused.add("stragglers")
+    elif share and own:
+        raise InputError("--stragglers cannot slow a strategy of your own. Compare that one in a run without them.")
+    elif share and plain.options.local_epochs < 2:
+        raise InputError(
+            "A straggler finishes only some of its epochs, so --stragglers needs --local-epochs 2 or more."
+        )
     chosen = {name: value for name, value in chosen.items() if name not in unused}
     parts = {name: f"{LISTED[name]}{value}" for name, value in chosen.items() if name in varied - {"strategy"}}
     return Setting(

@@ -137,3 +137,16 @@ def test_compare_runs_each_setting_beside_the_pooled_fit_and_each_site_alone(cli
         fitted = oracles.least_squares(terms[rows], whole.y[rows])
         assert results.rmse[label] == pytest.approx(np.mean((fitted[0] + terms @ fitted[1:] - whole.y) ** 2) ** 0.5)
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("loss.png", "error.png"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--epsilon 1 --features age --bounds age=0:99 --bounds y=-99:99", "takes no --epsilon"),
+        ("--strategy flwr.serverapp.strategy:FedAvg --stragglers 0,0.5", "a strategy of your own"),
+        ("--local-epochs 1,5 --stragglers 0.5", "--local-epochs 2 or more"),
+    ],
+)
+def test_compare_refuses_what_it_cannot_compare_fairly(files, cli, tmp_path, options, words):
+    status, _, said = cli("compare", *files, "--target", "y", *options.split(), "--out", tmp_path / "compared")
+    assert status == 2 and words in said

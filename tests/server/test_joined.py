@@ -232,6 +232,8 @@ def test_the_label_holder_turns_the_scores_of_a_yes_or_no_target_into_probabilit
         "calibrate", tmp_path, tmp_path / "scores.csv", tmp_path / "bank.csv", "--out", tmp_path / "p.csv"
     )
     assert status == 0 and scores.prediction.min() < 0, said
+    scores.assign(id=scores.id.astype(str) + "x").to_csv(others := tmp_path / "others.csv", index=False)
+    assert "has a score in" in cli("calibrate", tmp_path, others, tmp_path / "bank.csv", "--out", tmp_path / "q.csv")[2]
     known = scores.prediction.notna()
     expected = sm.Logit(bank.y[known], sm.add_constant(scores.prediction[known])).fit(disp=0).predict()
     found = pd.read_csv(tmp_path / "p.csv").probability[::-1].to_numpy()

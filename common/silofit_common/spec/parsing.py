@@ -404,7 +404,8 @@ def _joined_model(reader: OptionReader) -> ModelSpec:
     if model.loss.is_a_likelihood or reader.options.weights:
         raise InputError(
             f"{mode} takes no --family, --link or --weights. Each gives every row a weight that only one party knows, "
-            "and sharing those would show its values to another."
+            "and sharing those would show its values to another. For a yes/no outcome, fit a formula such as "
+            'I(y == "yes") ~ x by least squares.'
         )
     if model.formula.random:
         raise InputError(RANDOM_EFFECTS_NEED)

@@ -58,12 +58,12 @@ def site_table(model: ModelFile) -> TextTable:
     headings = ["site", "rows", "dropped", "rounds", "RMSE", "MAE", "R²"]
     headings += ["held-out rows", "held-out RMSE", "held-out MAE", "held-out R²"]
     records = list(model.sites.items())
+    is_blurred = any(site.suppressed or site.least > 1 for site in model.sites.values())  # the flow table says how
     if not model.joined and len(records) > 1:
         sites = model.sites.values()
         everybody = SiteRecord(
             rows=model.rows,
             dropped=sum(site.dropped for site in sites),
-            suppressed=[count for site in sites for count in site.suppressed],
             rounds=model.rounds,
             metrics=model.metrics,
             test_metrics=model.test_metrics,
@@ -73,7 +73,7 @@ def site_table(model: ModelFile) -> TextTable:
         [
             name,
             f"{site.rows:,}",
-            "" if site.suppressed else f"{site.dropped:,}",
+            "" if is_blurred else f"{site.dropped:,}",
             f"{site.rounds:,}" if model.rounds > 1 else "",
             *_errors(site.metrics),
             f"{site.test_metrics.rows:,}" if site.test_metrics else "",

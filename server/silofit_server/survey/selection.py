@@ -102,7 +102,8 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
     if kind.is_yes_or_no and (in_words or key(name) in map(key, analysis.categorical)):
         tree = applied("event", tree)
     elif response.is_column:
-        cure = ' For a yes/no outcome, give --family binomial, or a formula such as I(y == "yes") ~ x.'
+        family = "" if analysis.joined else "--family binomial, or "
+        cure = f' For a yes/no outcome, give {family}a formula such as I(y == "yes") ~ x.'
         return selection.but(outcome=kind(name=_number(catalogue, name, "The target", cure)))
     return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, tree)))
 
