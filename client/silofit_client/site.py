@@ -3,7 +3,7 @@
 Answers work on this. The policy is not here but in the gate, which decides whether an answer is worked out at all.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +69,7 @@ class Site:
     say: Say = say
     announce: Say = say  # takes what the server's console shows too
     memory_limit: int | None = None  # in bytes. By default, half of what is free
+    on_end: Callable[[str], None] | None = None  # takes the id of a submitted study that has ended
     min_count: int = 1  # the fewest rows that a count may show. The gate sets it
     naming: Naming = field(default_factory=Naming)
 

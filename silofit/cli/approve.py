@@ -1,7 +1,7 @@
 """`silofit approve`"""
 
 import sys
-from datetime import UTC, date, datetime
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,13 +86,12 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     title = f"Approval sheet: {record.title}"
     click.echo(printable(sheet.as_text(title, sections) + "\n"))
 
-    now = datetime.now(UTC).isoformat(timespec="seconds")
     if options["deny"] is not None:
-        studies.decide(record.model_copy(update={"state": "denied", "reason": options["deny"], "decided": now}))
-        decision = f"Denied on {now[:10]}: {options['deny']}"
+        studies.decide(record := record.decided_now("denied", options["deny"]))
+        decision = f"Denied on {record.decided[:10]}: {options['deny']}"
     elif options["yes"] or (sys.stdin.isatty() and click.confirm("Approve this study?")):
-        studies.decide(record.model_copy(update={"state": "approved", "reason": "", "decided": now}))
-        decision = f"Approved on {now[:10]}."
+        studies.decide(record := record.decided_now("approved"))
+        decision = f"Approved on {record.decided[:10]}."
     elif record.is_in_force:
         decision = f"Approved on {record.decided[:10]}."
     else:

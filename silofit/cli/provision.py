@@ -41,7 +41,7 @@ def provision(
     sign: tuple[Path, ...],
     **actions: tuple[str, ...],
 ) -> None:
-    """Write kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME, and their CA. A rerun replaces nothing."""
+    """Write kits in DIR/server, DIR/sites/NAME and DIR/analysts/NAME, and their CA. A rerun replaces no key."""
     from silofit.deploy.authority import host_name
     from silofit.deploy.provisioning import Provisioner, kit_name, request_signature
 
@@ -69,4 +69,6 @@ def provision(
         step = getattr(provisioner, "ensure" if action == "sign" else action)
         say(step(name) if action in ("renew", "revoke") else step(name, is_analyst=True))
     provisioner.publish(hosts[0] if hosts else None, port)
+    if port:
+        say(f"The kits dial port {port}. A party that already has its kit needs the new server.txt from it.")
     return None

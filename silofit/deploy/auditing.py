@@ -1,14 +1,19 @@
-"""`silofit audit`: the audit log, a line for each analysis."""
+"""`silofit audit`: a line for each decision of the custodian, and for each analysis in the audit log."""
 
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from silofit.deploy.studies import Studies, StudyRecord
+from silofit.deploy.studies import PastDecision, Studies, StudyRecord
 from silofit_common.errors import InputError
 from silofit_common.files import read_text
 from silofit_common.names import counted
+from silofit_common.statistics.screening import Propose
+from silofit_common.statistics.standing import AskForMark, Deliver
+from silofit_common.statistics.survey import Finish
+
+_BETWEEN_ANALYSES = (AskForMark.route, Deliver.route, Propose.route)
 
 
 @dataclass
@@ -37,33 +42,37 @@ class _Analysis:
             self.refusals[entry["reason"]] = None
         self.refusals |= dict.fromkeys(each["text"] for each in entry.get("refusals", ()))
 
-    def line(self, approvals: dict[str, StudyRecord]) -> str:
+    @property
+    def is_empty(self) -> bool:
+        return not (self.job or self.masked or self.unmasked or self.clear or self.refusals)
+
+    def line(self, records: dict[str, StudyRecord]) -> str:
+        """A resumed analysis does not state its options again."""
+        unstated = "resumed" if self.masked or self.unmasked else "a study"
         asked = next(
-            (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), "a study"
+            (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), unstated
         )
-        record = approvals.get(self.study)
-        if record:
-            approved = f"{record.state} as study {record.id}" + (f" on {record.decided[:10]}" if record.decided else "")
-        else:
-            approved = f"study {self.study}, checked against --study" if self.study else "no approval was on record"
-        sent = [
-            counted(count, noun)
-            for count, noun in ((self.masked, "masked sum"), (self.unmasked, "unmasked sum"))
-            if count
-        ]
-        sent += [f"in the clear: {', '.join(self.clear)}"] if self.clear else []
+        counts = (self.masked, "masked sum"), (self.unmasked, "unmasked sum")
+        sent = [counted(count, noun) for count, noun in counts if count]
+        sent += [f"without a mask: {', '.join(self.clear)}"] if self.clear else []
         return " | ".join(
             [
-                self.time[:16].replace("T", " "),
                 f"{self.name}: {asked}" if self.name else asked,
-                approved,
+                self._approval(records.get(self.study)),
                 f"sent: {'; '.join(sent) or 'nothing'}",
                 f"refused: {'; '.join(self.refusals) or 'nothing'}",
             ]
         )
 
+    def _approval(self, record: StudyRecord | None) -> str:
+        """The one that was in force then, whatever has been decided since."""
+        before = [each for each in record.history if each.time <= self.time] if record else []
+        if before:
+            return f"{before[-1].state} as study {self.study} on {before[-1].time[:10]}"
+        return f"study {self.study}, checked against --study" if self.study else "no approval was on record"
 
-def audit_lines(log: Path, studies: Studies) -> list[str]:
+
+def _analyses_in(log: Path) -> list[_Analysis]:
     """An analysis ends with its farewell. One that was cut off ends where the next study is proposed.
 
     Analyses that ran side by side each had a lane. The screening before them has none, and counts with the first.
@@ -74,17 +83,35 @@ def audit_lines(log: Path, studies: Studies) -> list[str]:
         try:
             entry = json.loads(text)
             lane = entry.get("lane", 0)
-            if "decision" in entry and any(each.job for each in under_way.values()):
+            if entry["request"] in _BETWEEN_ANALYSES:
                 under_way.clear()
+                if entry.get("decision") == "refused" or entry["kind"] == "refused":
+                    analyses.append(_Analysis(entry["time"]))
+                    analyses[-1].add(entry)
+                continue
             if lane not in under_way and 0 in under_way:
                 under_way[lane] = under_way.pop(0)
             if lane not in under_way:
                 under_way[lane] = _Analysis(entry["time"])
                 analyses.append(under_way[lane])
             under_way[lane].add(entry)
-            if entry["request"] == "query.finish":
+            if entry["request"] == Finish.route:
                 del under_way[lane]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{log}, line {number}: this is no line of an audit log.") from None
-    approvals = {each.id: each for each in studies.all()}
-    return [each.line(approvals) for each in analyses if each.job or each.refusals]
+    return [each for each in analyses if not each.is_empty]
+
+
+def _decision_line(record: StudyRecord, decision: PastDecision) -> str:
+    title = f", '{record.title}'" if record.title else ""
+    until = f", until {decision.until}" if decision.until and decision.state == "approved" else ""
+    reason = f": {decision.reason}" if decision.reason else ""
+    return f"The account {decision.by} {decision.state} study {record.id}{title}{until}{reason}"
+
+
+def audit_lines(log: Path, studies: Studies) -> list[str]:
+    records = {each.id: each for each in studies.all()}
+    lines = [(each.time, _decision_line(record, each)) for record in records.values() for each in record.history]
+    lines += [(each.time, each.line(records)) for each in _analyses_in(log)]
+    lines.sort(key=lambda line: line[0])
+    return [f"{time[:16].replace('T', ' ')} UTC | {text}" for time, text in lines]

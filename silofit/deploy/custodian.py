@@ -172,4 +172,5 @@ def open_site(settings: SiteSettings) -> Gate:
     elif gate.policy.require_approval:
         option = f"--policy {settings.policy}" if settings.policy else f"--kit {settings.kit}"
         gate.custodian = RecordedApprovals(settings.home, gate.site, gate.policy, option)
+        gate.site.on_end = Studies(settings.home).drop_if_undecided if settings.home else None
     return gate

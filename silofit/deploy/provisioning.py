@@ -111,8 +111,10 @@ class Provisioner:
             raise InputError(f"'{twin}' already has a kit. Use --renew, or --revoke it first.")
 
     def add(self, name: str, is_analyst: bool = False) -> str:
+        """A revoked analyst comes back as an analyst."""
         self._check_free(name)
-        if is_analyst:
+        revoked = self.members(revoked_too=True).get(name)
+        if is_analyst := is_analyst or (revoked is not None and role_of(revoked) == "analyst"):
             folder = self._folder(name, is_analyst)
             self.authority.issue(folder, name, new_key(folder).public_key(), self.days, is_analyst=True)
             return f"Wrote {folder}. Hand it to that analyst alone."

@@ -45,6 +45,8 @@ def sentence_for(job: Job) -> str:
         formula = options.formula or formula_text(options.target, options.features)
         outcome, _, terms = (part.strip() for part in formula.partition("~"))
         kind = f"{options.family} " if "family" in options.model_fields_set else ""
+        if options.family == "binomial" and options.link in ("auto", "logit"):
+            kind = "logistic "
         what = f"A {kind}regression of {outcome} on {'all other columns' if terms == '.' else terms}"
         if options.validate:
             what = f"How well the model '{options.validate}' predicts {outcome} from {terms}"
@@ -69,7 +71,7 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
         f"Asked by: {record.analyst or 'not stated'}",
         *[f"Version {record.version}, for the sites {listing(record.sites, 200)}"] * record.is_submitted,
         f"Purpose: {record.purpose or 'not stated'}",
-        f"Valid until: {record.until or 'it is withdrawn, or the table changes'}",
+        f"Valid until {record.until or 'you withdraw it'}, or until the table changes",
         f"Fingerprint of the study: {record.id}",
         *filter(None, [record.reason]),
     ]
@@ -100,11 +102,22 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
             Section("Columns used", [listing(facts.columns, 200), *flagged]),
             Section("Level names that will leave", levels or ["None."]),
             Section("What the analyst sees for this site alone", facts.seen_alone or ["Nothing."]),
+            *_shown_to_other_sites(record),
             Section("The guards' verdict, on this site's rows", facts.verdict),
         ]
     if not policy.guards:
         sections.append(Section("Warning", ["The policy switches the guards off, so nothing protects anybody."]))
     return [*sections, Section("People and rows", [people])]
+
+
+def _shown_to_other_sites(record: StudyRecord) -> list[Section]:
+    def is_by_site(job: Job) -> bool:
+        options = job.options
+        return bool(options.by == "site" or options.by_site or options.validate or options.leave_site_out)
+
+    names = [name or "the job" for name, job in record.study.analyses.items() if is_by_site(job)]
+    line = f"This site's figures in {listing(names, 200)}, which the study asks for by site."
+    return [Section("What the other sites may see too, in the report", [line])] if names else []
 
 
 def _differences(earlier: StudyRecord, record: StudyRecord) -> list[str]:

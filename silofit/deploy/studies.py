@@ -4,12 +4,14 @@ Each is a file beside the policy.
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
-from datetime import date
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError
@@ -37,6 +39,14 @@ class Facts(BaseModel):
     verdict: list[str]
 
 
+class PastDecision(BaseModel):
+    time: str
+    state: Literal["approved", "denied"]
+    by: str  # the account that gave the command
+    reason: str = ""
+    until: date | None = None
+
+
 class StudyRecord(BaseModel):
     format: int = APPROVAL_FORMAT
     id: str
@@ -52,6 +62,7 @@ class StudyRecord(BaseModel):
     decided: str = ""
     until: date | None = None
     facts: Facts | None = None
+    history: tuple[PastDecision, ...] = ()  # every decision, the last included
 
     @classmethod
     def of(cls, study: Study) -> "StudyRecord":
@@ -72,7 +83,14 @@ class StudyRecord(BaseModel):
 
     def with_the_decision_of(self, other: "StudyRecord") -> "StudyRecord":
         decision = {name: getattr(other, name) for name in ("state", "reason", "decided", "until", "facts")}
-        return self.model_copy(update=decision)
+        return self.model_copy(update=decision | {"history": (*self.history, *other.history[-1:])})
+
+    def decided_now(self, state: Literal["approved", "denied"], reason: str = "") -> "StudyRecord":
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        account = os.environ.get("SUDO_USER") or psutil.Process().username()
+        decision = PastDecision(time=now, state=state, by=account, reason=reason, until=self.until)
+        changes = {"state": state, "reason": reason, "decided": now, "history": (*self.history, decision)}
+        return self.model_copy(update=changes)
 
     @property
     def is_in_force(self) -> bool:
@@ -107,6 +125,11 @@ class Studies:
     def save(self, record: StudyRecord) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(self.folder / f"{record.id}.json", record.model_dump_json(indent=1).encode())
+
+    def drop_if_undecided(self, study: str) -> None:
+        """It has ended at the server. If it is submitted again, it is filed again."""
+        if (record := self.get(study)) and not record.history:
+            (self.folder / f"{study}.json").unlink(missing_ok=True)
 
     def newest_first(self) -> list[str]:
         paths = sorted(self.folder.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)

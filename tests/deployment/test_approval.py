@@ -60,7 +60,8 @@ def test_a_study_waits_for_approval_runs_masked_and_shows_in_the_audit(processes
     assert "no disclosure guards" not in (processes.out / "report.html").read_text()
     assert stat.S_IMODE((a / "audit.jsonl").stat().st_mode) == 0o600
     lines = cli("audit", "--kit", a)[1].splitlines()
-    assert len(lines) == 2 and "crude: cost ~ age" in lines[1] and f"approved as study {study}" in lines[1]
+    assert len(lines) == 3 and f"approved study {study}, 'Costs <b>by</b> age', until 2999-01-01" in lines[0]
+    assert "crude: cost ~ age" in lines[2] and f"approved as study {study}" in lines[2]
 
     (tmp_path / "study.toml").write_text(STUDY + MORE)
     assert "Added: more" in cli("approve", tmp_path / "study.toml", "--kit", a, "--deny", "Not covered by consent")[1]
@@ -74,6 +75,9 @@ def test_a_study_waits_for_approval_runs_masked_and_shows_in_the_audit(processes
     tables["a"][20:].to_csv(files[0], index=False)
     said = processes.server(*serve, "--screen", "--wait", 12, kits=kits).ends_with(2)
     assert "waiting for a to approve" in said and "table has changed" in cli("approve", study, "--kit", a)[1]
+    cli("approve", study, "--kit", a, "--deny", "Changed my mind")
+    later = cli("audit", "--kit", a)[1].splitlines()
+    assert later[:3] == lines and "denied study" in later[-1]
 
 
 def test_the_screening_alone_opens_nothing_and_a_study_sees_the_file_as_it_is_when_it_starts(

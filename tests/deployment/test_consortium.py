@@ -53,6 +53,11 @@ def test_a_study_that_waits_holds_up_no_other_and_a_running_site_takes_up_each_d
     time.sleep(1.5)
     assert log() == before
 
+    third = consortium.send(study_of("Third", "y ~ ward"))
+    wait_until(lambda: third in cli("approve", "--kit", kit)[1], "the third study to arrive")
+    cli("withdraw", third, "--kit", consortium.analyst)
+    wait_until(lambda: third not in cli("approve", "--kit", kit)[1], "the withdrawn study to go")
+
     record = consortium.kits / "sites" / "site0" / "studies" / f"{first}.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"until": "2020-01-01"}))
     consortium.await_state(first, waiting_for=["site0", "site2"])
@@ -138,13 +143,17 @@ def test_wrong_parties_and_bad_submissions_are_refused_and_the_server_goes_on(co
         assert words in refusal(second, desk.SUBMIT, json.dumps({"format": 1, "study": text} | more).encode())
     assert "not a silofit submission" in refusal(second, desk.SUBMIT, b"\xff") and not (tmp_path / "ran").exists()
 
-    for number in range(MAX_QUEUE - 1):
-        consortium.send(study_of(f"Study {number}", "y ~ age"))
+    waiting = [consortium.send(study_of(f"Study {number}", "y ~ age")) for number in range(MAX_QUEUE - 1)]
     assert "queue is full" in cli("submit", good, "--kit", second, "--no-wait")[2]
     assert cli("withdraw", study, "--kit", consortium.analyst)[0] == 0
     assert cli("submit", good, "--kit", second, "--no-wait")[0] == 0
+    seconds = cli("submit", good, "--kit", second, "--no-wait")[1].strip()
     consortium.provision("--revoke", "second")
     assert "revoked" in cli("status", "--kit", second)[2]
+    assert "is revoked" in consortium.await_state(seconds, state="withdrawn")["message"]
+    consortium.provision("--revoke", "site2")
+    assert "site2 is revoked" in consortium.await_state(waiting[0], state="failed")["message"]
+    assert consortium.status(consortium.send(study_of("Study 0", "y ~ age")))["sites"] == ["site0", "site1"]
     assert "would admit this site as 'site0'" in cli("check", "--server", "--kit", site)[1]
     assert server.poll() is None and "Traceback" not in server.said
 

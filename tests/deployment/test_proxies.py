@@ -19,7 +19,14 @@ def test_a_proxys_refusals_are_named_and_its_password_is_never_shown(processes, 
     urls = f"ward:{PASSWORD}@{proxy}", proxy, f"ward:{PASSWORD}@x@{proxy}", f"ward:{PASSWORD}@{strict}"
     urls += f"ward:{PASSWORD}@{free_address()}", f"ward:{PASSWORD}/@{proxy}"
     said += ["".join(cli(*check, "--proxy", f"http://{url}")[1:]) for url in urls]
-    expected = "https_proxy is set", "cannot reach", "through the proxy", "Give them", "Check them", "forbids a tunnel"
+    expected = (
+        "https_proxy is set",
+        "cannot reach",
+        "through the proxy",
+        "Set SILOFIT_PROXY",
+        "Check them",
+        "forbids a tunnel",
+    )
     for text, words in zip(said, (*expected, "does not answer", "%2F"), strict=True):
         assert words in text and PASSWORD not in text
 

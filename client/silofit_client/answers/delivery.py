@@ -16,6 +16,8 @@ from silofit_common.statistics.survey import Finish
 @answers(Deliver, plumbing)
 def deliver(site: Site, request: Deliver) -> Answer:
     site.announce(f"Study {request.study} {f'has ended. {request.message}' if request.status else 'has finished.'}")
+    if site.on_end:
+        site.on_end(request.study)
     if site.reports and request.files:
         folder = site.reports / request.study
         try:

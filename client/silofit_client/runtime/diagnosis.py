@@ -75,7 +75,7 @@ def _tunnel(address: str, proxy: Proxy) -> socket.socket:
     if status is None:
         raise _UnreachableError(f"{about} does not answer as an HTTP proxy. Check its address and its port.")
     if status[1] in ("401", "407"):
-        cure = "Check them" if proxy.headers else f"Give them, as in --proxy http://USER:PASSWORD@{proxy}"
+        cure = "Check them" if proxy.headers else f"Set SILOFIT_PROXY=http://USER:PASSWORD@{proxy}"
         raise _UnreachableError(f"{about} wants a right user name and password (HTTP {status[1]}). {cure}.", True)
     if status[1].startswith("4"):
         cure = "Have that address allowed. Many proxies allow only port 443, on which the server can listen too."
@@ -141,5 +141,6 @@ def _shake_hands(connect: Callable[[], socket.socket], address: str, kit: Kit | 
                 f"The server at {address} does not use TLS. Give it a kit, or use --insecure on both sides.", True
             )
     return Diagnosis(
-        f"Something listens at {address}, but it does not complete the connection as a silofit server would."
+        f"Something listens at {address}, but it does not complete the connection as a silofit server would. "
+        "If that is nginx, the server behind it is down."
     )

@@ -46,7 +46,11 @@ class NewKey(Request):
 
 
 class Seeds(Packet):
-    seeds: Annotated[dict[Label, bytes], Field(max_length=NEIGHBOURS), Says("seeds of self-masks", from_data=False)]
+    seeds: Annotated[
+        dict[Label, bytes],
+        Field(max_length=NEIGHBOURS),
+        Says("random numbers that open a masked total", from_data=False),
+    ]
 
 
 class Unmask(Request):

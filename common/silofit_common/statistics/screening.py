@@ -23,7 +23,7 @@ POWER = 8  # the sum of this power of some shares shows about how large the larg
 
 _DECISION = Says("whether the study is approved", from_data=False)
 _VERDICT = Says("the site's verdict, and its reasons")
-_TAGS = Says("keyed names of small groups and of columns, which the server cannot read")
+_TAGS = Says("scrambled names of small groups and of columns, which the server cannot read")
 
 
 class Decision(Packet):

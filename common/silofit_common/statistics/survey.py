@@ -86,7 +86,7 @@ class Declaration(Packet):
     filled: Annotated[dict[Label, Count], ROW_COUNTS] = {}
     merged: Annotated[tuple[Label, ...], Says("the columns in which spellings were merged")] = ()
     unmatched_codes: Annotated[
-        tuple[Label, ...], Says("the job's codes and quoted values that match few or no cells")
+        tuple[Label, ...], Says("which of the job's own missing codes and filter words match few or no cells")
     ] = ()
     labels: Annotated[dict[Label, Label], Says("variable labels")] = {}
     excluded: Annotated[Count, ROW_COUNTS] = 0

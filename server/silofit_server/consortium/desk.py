@@ -12,6 +12,7 @@ from silofit_common.wire import desk
 from silofit_server.consortium.members import Members
 from silofit_server.consortium.queue import Queue
 from silofit_server.consortium.submissions import parse_submission
+from silofit_server.grids.admission import Caller
 from silofit_server.grids.grpc_grid import DeskCall
 
 CHUNK_BYTES = 2**20
@@ -31,7 +32,7 @@ class Desk:
             desk.FETCH: self.fetch,
         }
 
-    def submit(self, analyst: str, request: bytes) -> Iterator[bytes]:
+    def submit(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
         submission = parse_submission(request)
         known = {key(name): name for name in self._members().names()}
         if not known:
@@ -41,11 +42,14 @@ class Desk:
                 nearest = suggestion(name, known.values())
                 raise InputError(f"There is no site '{name}'.{nearest} The sites are {listing(known.values(), 50)}.")
         submission.sites = tuple(sorted({known[key(name)] for name in submission.sites}))
-        entry = self._queue.add(submission, analyst, list(known.values()))
-        self._say(f"{analyst} has submitted study {entry.id}, '{entry.title}', version {entry.version}.")
+        assert analyst.certificate
+        before = self._queue.entries()
+        entry = self._queue.add(submission, analyst.name, analyst.certificate.serial_number, list(known.values()))
+        if entry not in before:
+            self._say(f"{analyst.name} has submitted study {entry.id}, '{entry.title}', version {entry.version}.")
         yield from self.status(analyst, entry.id.encode())
 
-    def status(self, analyst: str, request: bytes) -> Iterator[bytes]:
+    def status(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
         """Of one study, or of all."""
         members = self._members()
         connected = members.connected()
@@ -53,16 +57,16 @@ class Desk:
         sites = [desk.SiteStatus(name=name, connected=name in connected) for name in members.names()]
         yield desk.Status(sites=sites, studies=[each.status() for each in entries]).model_dump_json().encode()
 
-    def withdraw(self, analyst: str, request: bytes) -> Iterator[bytes]:
-        entry = self._queue.entry(request.decode(errors="replace"), analyst)
+    def withdraw(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
+        entry = self._queue.entry(request.decode(errors="replace"), analyst.name)
         if entry.has_ended:
             raise InputError(f"Study {entry.id} has already ended.")
-        reason = f"{analyst} withdrew it."
+        reason = f"{analyst.name} withdrew it."
         self._queue.end(entry.id, state="withdrawn", message=reason, for_sites=reason)
         yield from self.status(analyst, request)
 
-    def fetch(self, analyst: str, request: bytes) -> Iterator[bytes]:
-        entry = self._queue.entry(request.decode(errors="replace"), analyst)
+    def fetch(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
+        entry = self._queue.entry(request.decode(errors="replace"), analyst.name)
         if not (entry.has_ended and entry.has_results):
             raise InputError(f"Study {entry.id} has no results yet.")
         folder = self._queue.folder / entry.id

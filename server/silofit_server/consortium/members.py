@@ -39,4 +39,4 @@ class Members:
         """Of those that are not revoked."""
         self.connected()
         known = (*_certificates_in(self._listed), *self._seen)
-        return sorted({common_name(each) for each in known if not self._grid.admission.is_revoked(each)})
+        return sorted({common_name(each) for each in known if not self._grid.admission.is_revoked(each.serial_number)})

@@ -30,6 +30,7 @@ class Entry(StudyStatus):
     format: int = SUBMISSION_FORMAT
     number: int  # in order of arrival
     fingerprint: str
+    certificate: int = 0  # the serial number of the one that it was submitted with
     for_sites: str = ""  # what they are told of a failure
     undelivered: list[str] = []  # the sites that have not heard of its end
 
@@ -63,13 +64,17 @@ class Queue:
     def study(self, entry: Entry) -> Study:
         return study_in(parse_submission(self._path(entry.id, ".submitted").read_bytes()), entry.analyst)
 
-    def add(self, submission: Submission, analyst: str, provisioned: Sequence[str]) -> Entry:
-        """The same study again is the same entry, with the roster that it had. One that went wrong is tried again."""
+    def add(self, submission: Submission, analyst: str, certificate: int, provisioned: Sequence[str]) -> Entry:
+        """The same study again is the same entry, with the roster that it had. One that went wrong is tried again.
+
+        If one of its sites has been revoked before it could finish, it is a new entry for the present sites.
+        """
         title = study_in(submission, analyst).title
         fingerprint = fingerprint_of(submission, analyst)
         sites = sorted(submission.sites or provisioned)
         with self._lock:
             same = [each for each in self.entries() if each.fingerprint == fingerprint]
+            same = [each for each in same if each.state == "finished" or set(each.sites) <= set(provisioned)]
             entry = next((each for each in reversed(same) if each.sites == sites or not submission.sites), None)
             if entry and (entry.state == "finished" or not entry.has_ended):
                 return entry
@@ -81,7 +86,7 @@ class Queue:
                 entry = self._new_entry(title, analyst, sites, fingerprint)
                 write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
             awaited = {"waiting_for": entry.sites, "reasons": dict.fromkeys(entry.sites, "it has not been asked yet")}
-            again = {"state": "waiting", "message": "", "for_sites": "", "undelivered": []}
+            again = {"state": "waiting", "message": "", "for_sites": "", "undelivered": [], "certificate": certificate}
             return self._save(entry.model_copy(update=awaited | again))
 
     def _new_entry(self, title: str, analyst: str, sites: list[str], fingerprint: str) -> Entry:

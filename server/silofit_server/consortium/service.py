@@ -35,6 +35,7 @@ MOST_INTERRUPTIONS = 50
 
 def keep_serving(listen: str, kit: Kit, folder: Path, keepalive: float, progress: Progress) -> None:
     """It never returns."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     with closing(FolderLock(folder)):
         queue = Queue(folder)
         desk = Desk(queue, lambda: members, progress.say)
@@ -59,8 +60,10 @@ class Service:
     approvals: Approvals
     progress: Progress
     _interruptions: Counter[str] = field(default_factory=Counter)
+    _connected: set[str] = field(default_factory=set)
 
     def take_a_turn(self) -> None:
+        self._log_who_came_and_went()
         self._deliver()
         open_entries = [each for each in self.queue.entries() if not each.has_ended]
         sites = {site for each in open_entries for site in each.sites}
@@ -71,10 +74,19 @@ class Service:
             self.approvals.forget(ready[0].id)
             gc.collect()
 
+    def _log_who_came_and_went(self) -> None:
+        connected = set(self.members.connected())
+        for site in sorted(connected ^ self._connected):
+            self.progress.say(f"Site '{site}' has {'connected' if site in connected else 'gone'}.")
+        self._connected = connected
+
     def _proposal(self, entry: Entry, study: Study) -> Propose:
         return proposal_of(study).but(id=entry.id, sites=tuple(entry.sites), version=entry.version)
 
     def _review(self, entry: Entry) -> Entry:
+        if self.grid.admission.is_revoked(entry.certificate):
+            reason = f"The kit of its analyst, {entry.analyst}, is revoked."
+            return self._end(entry, state="withdrawn", message=reason, for_sites=reason)
         if outdated := self.approvals.outdated(entry.id, entry.sites):
             try:
                 study = self.queue.study(entry)
@@ -89,7 +101,9 @@ class Service:
                 return self._end(entry, state="denied", message=message, for_sites="A site has denied it.")
         awaited = self.approvals.awaited(entry.id, entry.sites)
         if awaited and (revoked := awaited.keys() - self.members.names()):
-            awaited |= dict.fromkeys(revoked, "its kit is revoked")
+            reason = f"The kit of {listing(sorted(revoked))} is revoked."
+            message = f"{reason} Submit the study again, and the other sites will be asked to approve it without."
+            return self._end(entry, state="failed", message=message, for_sites=reason)
         if awaited and list(awaited) != entry.waiting_for:
             self.progress.say(f"Study {entry.id} waits for {listing(awaited, 50)}.")
         state = "waiting" if awaited else "queued"
@@ -130,7 +144,11 @@ class Service:
     def _attempt(self, entry: Entry) -> SilofitError | None:
         """Returns the failure of any of its analyses."""
         study = self.queue.study(entry)
-        grid = RosterGrid(self.grid, entry.sites, lambda: self.queue.entry(entry.id).state == "withdrawn")
+
+        def is_withdrawn() -> bool:
+            return self.queue.entry(entry.id).state == "withdrawn" or self.grid.admission.is_revoked(entry.certificate)
+
+        grid = RosterGrid(self.grid, entry.sites, is_withdrawn)
         sites = ConnectedSites(grid, len(entry.sites), tuple(entry.sites), ABSENCE_SECONDS, self.progress)
         sites.submitted = self._proposal(entry, study)
         with closing(open_folder(self.queue.folder / entry.id, study, resume=True)) as folder:

@@ -78,15 +78,13 @@ class Admission:
         self.check(caller)
         return caller
 
-    def is_revoked(self, certificate: x509.Certificate) -> bool:
-        return certificate.serial_number in self._revoked
+    def is_revoked(self, serial_number: int) -> bool:
+        return serial_number in self._revoked
 
     def check(self, caller: Caller) -> None:
         if caller.certificate is not None:
-            if self.is_revoked(caller.certificate):
-                raise RefusedError(
-                    caller.name, "its certificate is revoked. A new kit comes from `silofit provision --add`."
-                )
+            if self.is_revoked(caller.certificate.serial_number):
+                raise RefusedError(caller.name, "its certificate is revoked. Ask the coordinator for a new kit.")
             if not is_current(caller.certificate):
                 raise RefusedError(
                     caller.name, "its certificate has expired. Renew it with `silofit provision --renew`."

@@ -20,7 +20,7 @@ from silofit_common.wire import flower, transport
 from silofit_server.grids.admission import Admission, Caller, RefusedError
 from silofit_server.grids.base import LOST, MALFORMED, NamedGrid
 
-DeskCall = Callable[[str, bytes], Iterable[bytes]]  # from the analyst's name and the request to the answer's parts
+DeskCall = Callable[[Caller, bytes], Iterable[bytes]]  # from the analyst and the request to the answer's parts
 
 
 @dataclass
@@ -152,7 +152,7 @@ class GrpcGrid(NamedGrid):
         except RefusedError as refusal:
             self._refuse(context, refusal)
         try:
-            yield from call(caller.name, request)
+            yield from call(caller, request)
         except InputError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1500])
 
