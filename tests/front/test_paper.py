@@ -62,7 +62,8 @@ def test_every_table_names_its_sites_and_the_one_that_refused_and_the_methods_ar
     assert page.index("Table 1.") < page.index("Methods") and page.count("The run goes on without d") == 1
     for figure in (tmp_path / "out").rglob("*.svg"):
         assert ElementTree.parse(figure).getroot().tag.endswith("svg")
-    assert "Not included: d" in (tmp_path / "out" / "flow.svg").read_text()
+    flow = (tmp_path / "out" / "flow.svg").read_text()
+    assert "Not included: d" in flow and f"a ({results['adjusted'].sites['a'].rows}), b (" in flow
 
 
 def test_a_models_table_has_labels_reference_rows_counts_and_each_estimate_under_its_method():
@@ -106,6 +107,16 @@ def test_a_table_promises_only_what_its_model_has():
     table = model_table("", risks.file)
     assert table.headings[1].startswith("Risk ratio") and table.lines[-1][:2] == ["months", "not estimable"]
     assert "not estimable" in risks.summary()
+
+
+def test_an_imputation_says_that_a_whole_site_lacks_a_column_and_a_unit_does_not_break_a_list(tmp_path):
+    rows = treated_by_choice().assign(bmi=lambda each: each.bmi.where(each.site != "b"))
+    text = '[labels]\nage = "Age, years"\n[[analysis]]\nname = "m"\nformula = "cost ~ age + bmi"\nmissing = "impute"\n'
+    study_in(tmp_path, "imputations = 2\n" + text)
+    model = silofit.run_study(rows, tmp_path / "study.toml", site_column="site", out=tmp_path / "out")["m"]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert any("no row at 'b' has bmi" in note for note in model.notes)
+    assert "No row at b had bmi" in page and "on Age (years) and bmi" in page
 
 
 def test_a_log_axis_has_round_ticks():

@@ -52,7 +52,7 @@ def test_a_model_with_a_spline_a_factor_and_an_interaction_is_glms(tmp_path):
     same(predict(fit, transform(new, stage = tolower(stage))), predict(own, new))
     stopifnot(grepl("new level IV", tryCatch(predict(fit, transform(d, stage = "IV")), error = conditionMessage)))
     same(coef(summary(fit)), coef(summary(own))); print(summary(fit)); print(fit)
-    same(tidy(fit)$p.value, coef(summary(own))[, 4]); same(glance(fit)$AIC, AIC(own))
+    same(tidy(fit)$p.value, coef(summary(own))[, 4]); same(c(glance(fit)$AIC, AIC(fit)), rep(AIC(own), 2))
     """
     in_r(tmp_path, script, formula=SPLINED.replace("(bmi > 30)", "(bmi>30)"), family="binomial")
 
@@ -120,3 +120,11 @@ def test_a_study_runs_from_r_and_no_name_is_run_as_code(tmp_path):
     same(predict(results$fit, d), fitted(own)); same(results$fit$effects$estimate[3], coef(own)[2])
     """
     in_r(tmp_path, script, table=table, formula="cost ~ arm")
+
+
+def test_emmeans_holds_a_function_of_a_number_at_its_mean(tmp_path):
+    script = """
+    own <- lm(cost ~ arm + logged, transform(d, logged = log(bmi)))
+    same(summary(emmeans::emmeans(fit, ~ arm))$emmean, summary(emmeans::emmeans(own, ~ arm))$emmean)
+    """
+    in_r(tmp_path, script, ("emmeans",), formula="cost ~ arm + log(bmi)")

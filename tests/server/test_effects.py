@@ -9,6 +9,9 @@ import pytest
 
 import silofit
 from silofit_common.results.studies import read_study
+from silofit_common.statistics.effects import ByTreatment
+from silofit_common.statistics.fitting import Gram
+from silofit_common.statistics.request import Fault
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice
 from support.wiring import Killed, dying_after
 
@@ -199,6 +202,17 @@ def test_a_weighted_study_resumes_to_the_same_results(tmp_path):
         run_guarded(dying, study, tmp_path / "out")
     run_guarded(guarded(treated_by_choice()), study, tmp_path / "out", resume=True)
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
+
+
+def test_the_rows_of_a_balance_table_serve_no_other_sum(tmp_path):
+    (tmp_path / "study.toml").write_text(
+        f'{WEIGHTED}[[analysis]]\nname = "m"\n{ON_THE_WEIGHTS["mean"]}\npropensity = "treatment"'
+    )
+    run_guarded(wiring := guarded(treated_by_choice()), read_study(tmp_path / "study.toml"), tmp_path / "out")
+    asked = next(each.asked for each in wiring.log if each.route == ByTreatment.route)
+    gram = Gram(plan=ByTreatment.unpack(asked["request"]).plan)
+    answer = wiring.gates["a"].answer(Gram, {"protocol": asked["protocol"], "request": gram.pack()})
+    assert "serve nothing else" in Fault.unpack(answer["fault"]).text
 
 
 def test_weights_that_rest_on_one_person_are_refused(tmp_path):

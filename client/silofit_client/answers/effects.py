@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows
+from silofit_client.answers.footprint import Footprint, fit_weighting, for_balance, over_the_rows
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
@@ -60,7 +60,7 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
     return Answer(fold(sums_of, site.rows(request.plan.selection).parts()))
 
 
-@answers(ByTreatment, over_the_rows)
+@answers(ByTreatment, for_balance)
 def by_treatment(site: Site, request: ByTreatment) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         groups = np.array([1 - block.y, block.y])

@@ -91,6 +91,7 @@ class Footprint:
     scores_rows: bool = False
     unmaskable: bool = False  # no other party has these columns
     for_description: bool = False
+    for_balance: bool = False
 
     # Its place in a run
     is_plumbing: bool = False  # it uses nothing of the table
@@ -133,6 +134,10 @@ def over_own_columns(site: Site, request: PlanRequest) -> Footprint:
 
 def for_description(site: Site, request: PlanRequest) -> Footprint:
     return over_the_rows(site, request).but(for_description=True)
+
+
+def for_balance(site: Site, request: PlanRequest) -> Footprint:
+    return over_the_rows(site, request).but(for_balance=True)
 
 
 def with_noise(site: Site, request: Noisy) -> Footprint:

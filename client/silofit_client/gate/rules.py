@@ -208,9 +208,7 @@ class Rules:
         reasons = review.reasons_at_home(pooled_too=True)
         if review.relied_on:
             reasons.append(
-                Reason(
-                    text="ledger: other sites' people are hidden among this site's, so this must be screened with them"
-                )
+                Reason(text="ledger: other sites' people are hidden among this site's, so those sites must take part")
             )
         if review.kept_back:
             reasons.append(Reason(text="min_rows: this site is too small for figures of its own"))
@@ -234,8 +232,12 @@ class Rules:
             raise refusal("share_summaries = false", footprint.own_figures)
         for selection in filter(None, (footprint.reads, footprint.counted, *(use.selection for use in footprint.uses))):
             policy.check_selection(selection)
-        if footprint.summed and footprint.for_description != footprint.summed.selection.describes:
-            raise refusal("sums", "rows that were chosen for a description serve nothing else")
+        if footprint.summed:
+            summed = footprint.summed.selection
+            if footprint.for_description != summed.describes:
+                raise refusal("sums", "rows that were chosen for a description serve nothing else")
+            if footprint.for_balance != (summed.by is not None and not summed.describes):
+                raise refusal("sums", "rows that were chosen for a table of balance serve nothing else")
 
     def _check_headcounts(self, footprint: Footprint) -> None:
         if not self.policy.guards:

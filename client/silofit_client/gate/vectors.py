@@ -75,12 +75,15 @@ def _of_a_model(use: Use, used: UsedRows) -> list[Vector]:
         ]
     else:
         vectors = [constant, *_terms(use, used, constant)]
-    if use.selection.by and use.by_site != "means" and not use.curves:  # a table of balance has each treatment's sums
+    weighted = vectors  # the survey's sums have no weights, and the fit's have
+    if use.selection.by and use.by_site != "means" and not use.curves:
+        # A table of balance has each treatment's sums. There a weight multiplies one term, never a product of two.
         treated = _number(use, constant, use.selection.by, rows.columns[use.selection.by].numbers)
         vectors += [each.times(treated) for each in vectors if use.selection.by not in each.variables]
-    if rows.row_weights is not None:  # the survey's sums have no weights, and the fit's have
+        weighted = [constant, treated]
+    if rows.row_weights is not None:
         weights = _number(use, constant, str(use.selection.row_weights), rows.row_weights)
-        vectors += [each.times(weights) for each in vectors]
+        vectors += [each.times(weights) for each in weighted]
     if use.selection.imputes:  # an imputation starts from the complete rows, by weights that differ between analyses
         start = replace(constant, term=(f"(start of {Use.of(use.selection).key})",), factors=(starting_weights(rows),))
         vectors += [each.times(start) for each in vectors if GAP not in each.term]

@@ -34,6 +34,10 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     has_earlier = any(not any(entry.is_new for entry in slot.entries) for slot in involved)
     rows_differ = len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1
 
+    if ROW_WEIGHTS in variables and (
+        weights := next(filter(None, (each.selection.propensity_weights for each in new)), None)
+    ):
+        return _of_propensity_weights(weights.text, [name for name in variables if name != ROW_WEIGHTS])
     if rows_differ and any(use.selection.id_column for use in new):
         return (
             "leverage: so few rows lie outside the overlap, or are held out, that one would show. "
@@ -54,11 +58,6 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
         return (
             f"leverage: the one person whose {columns} would be filled in would show. Leave out the rows that lack it"
         )
-    if ROW_WEIGHTS in variables and any(use.selection.propensity_weights for use in new):
-        return (
-            "leverage: one person's propensity weight is so large that the weighted sums would show that person. Use "
-            'estimand = "overlap", whose weights are at most 1, or leave out those who hardly ever get one treatment'
-        )
     if any(use.curves for use in new):
         return f"leverage: a piece of the curve of {columns} rests on one person. Use fewer knots, or move them inward"
     if has_earlier:
@@ -76,4 +75,17 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     return (
         f"leverage: a combination of {columns} sets one person apart, so the sums would show that person. Leave one "
         "of them out, or merge levels"
+    )
+
+
+def _of_propensity_weights(estimand: str, variables: Sequence[str]) -> str:
+    if estimand != "overlap":
+        return (
+            "leverage: one person's propensity weight is so large that the weighted sums would show that person. Use "
+            'estimand = "overlap", whose weights are at most 1, or leave out those who hardly ever get one treatment'
+        )
+    columns = joined_by_and(f"'{name}'" for name in variables[:MOST_NAMED]) if variables else "the treatment"
+    return (
+        f"leverage: one person's propensity weight, together with {columns}, would show that person. Merge a level "
+        "in which few are treated, or leave that variable out"
     )

@@ -90,3 +90,4 @@ class BalanceTable(Record):
     rows: tuple[int, int]  # the untreated, and the treated
     effective_rows: tuple[float, float]
     differences: dict[str, tuple[float, float]]  # for each term, the standardised one before and after the weights
+    levels: dict[str, tuple[str, str]] = {}  # the column and the level of each term that is a category's

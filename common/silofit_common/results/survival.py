@@ -33,7 +33,7 @@ class HazardsModel(BaselineModel):
         _, event = self.derived[self.target].labels
         lines = [
             f"{self.events:,} events in a total time at risk of {number(self.person_time, 6)}. "
-            f"An event is the status {event}."
+            f"The status {event} counts as an event."
         ]
         return [Sentences(lines=lines), *super().sections]
 
@@ -64,7 +64,11 @@ class CoxModel(HazardsModel):
         return [*super().sections, Sentences(lines=ranking), ProportionalHazards(terms=self.proportional_hazards)]
 
     def paper_figures(self) -> dict[str, str]:
-        return super().paper_figures() | {"Concordance": number(self.concordance, 3)}
+        figures = super().paper_figures() | {"Concordance": number(self.concordance, 3)}
+        if self.proportional_hazards:
+            *_, of_all_terms = self.proportional_hazards.values()
+            figures["Test of proportional hazards, p"] = p_value(of_all_terms.p)
+        return figures
 
 
 class FlexibleModel(HazardsModel):

@@ -61,6 +61,7 @@ class CheckBalance(Procedure[BalanceTable]):
             rows=np.rint(rows[:, 0]).tolist(),
             effective_rows=(weights[:, 0] ** 2 / total["squared_weights"]).tolist(),
             differences=differences,
+            levels={term.name: (term.column, term.level) for term in plan.terms if isinstance(term, Level)},
         )
 
     def _plan(self, session: Session, selection: Selection) -> Plan:

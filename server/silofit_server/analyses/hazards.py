@@ -65,7 +65,8 @@ class FitCox(FitHazards):
         weighted_events = survey.outcome_mean * survey.rows * plan.mean_weight
         model.log_likelihood -= weighted_events * math.log(plan.mean_weight)
         right, wrong, alike = checks["pairs"].tolist()
-        model.concordance = (right + alike / 2) / (right + wrong + alike) if right + wrong + alike else None
+        if right + wrong + alike and not self.analysis.propensity:  # the pairs have no weights, so would be confounded
+            model.concordance = (right + alike / 2) / (right + wrong + alike)
         if not solution.unbounded:
             model.proportional_hazards = _tests_of_proportionality(survey, solution, checks.sums)
         return model

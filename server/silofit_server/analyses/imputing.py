@@ -6,6 +6,7 @@ import numpy as np
 
 from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
+from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import ExactRegression
 from silofit_common.statistics.fitting import Gram
@@ -47,6 +48,13 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         if recipe is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
             return each.with_effects(session, survey)
+
+        for site, declared in survey.declared.items():
+            if lacking := [name for name, cells in declared.filled.items() if cells >= declared.rows]:
+                session.note(
+                    f"Warning: no row at '{site}' has {listing(lacking)}. All its values there are imputed, as if the "
+                    "other sites' relations held there too."
+                )
 
         # Robust errors say that the family's variance may not hold, and only that of a yes or a no always does.
         dispersion = None

@@ -28,7 +28,7 @@ def curve_facts(result: Curves) -> list[str]:
     facts = [
         f"{counted(result.events, 'event')} in {counted(result.rows, 'row')}, over a total time at risk of "
         f"{number(result.person_time, 6)}.{follow_up}",
-        f"An event is the status {joined_by_and(result.causes)}.",
+        f"The status {joined_by_and(result.causes)} counts as an event.",
     ]
     for cause, test in result.log_rank.items():
         of_cause = f" for the hazard of {cause}" if result.are_competing else ""
@@ -51,7 +51,7 @@ def curves_table(caption: str, result: Curves) -> PaperTable:
         return SUPPRESSED if point is None else "{:.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in point[3:]))
 
     def median(curve: Curve) -> str:
-        middle, low, high = ("not reached" if each is None else number(each, 3) for each in curve.median)
+        middle, low, high = ("past the curve's end" if each is None else number(each, 3) for each in curve.median)
         return middle if curve.median[0] is None else f"{middle} ({low} to {high})"
 
     lines = [["At risk at the start", *(f"{each.points[0].at_risk:,}" for each in result.curves)]]
@@ -75,11 +75,11 @@ def curves_figure(result: Curves) -> str:
     highest = max((point.high for each in result.curves for point in each.points), default=1.0)
     what = "Cumulative incidence" if result.are_competing else "Survival"
     figure = Figure(
-        what + (f" by {label_of(result, result.by)}" if result.by else ""),
+        what + (f" by {label_of(result, result.by)}" if result.by else "") + (", weighted" if result.balance else ""),
         (0.0, end),
         (0.0, min(1.1 * highest, 1.0) or 1.0),
         height=340 + LINE * (len(groups) + 1),
-        left=max(CHARACTER * max(map(len, labels.values()), default=0) + 26, 72),
+        left=max(CHARACTER * max(map(len, labels.values()), default=0) + 40, 72),
         right=86 if result.are_competing else 22,
         below=LINE * (len(groups) + 1) + 6,
     )
@@ -101,7 +101,8 @@ def curves_figure(result: Curves) -> str:
             figure.text(x + 4, y + 4, shortened(curve.cause, 12), "start", f'fill="{colour}"')
     if len(result.log_rank) == 1:
         [test] = result.log_rank.values()
-        figure.text(WIDTH - figure.right - 6, figure.top + 14, f"Log-rank {_test_in_words(test).split(', ')[1]}", "end")
+        words = f"{'Weighted log' if result.balance else 'Log'}-rank {_test_in_words(test).split(', ')[1]}"
+        figure.text(WIDTH - figure.right - 6, figure.top + 14, words, "end")
     top = figure.height - figure.below + 10
     figure.text(4, top, "Number at risk", "start", 'font-weight="bold"')
     for place, (group, curve) in enumerate(groups.items(), 1):

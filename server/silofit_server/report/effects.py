@@ -101,9 +101,8 @@ def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
 
 def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhibit:
     def term_label(term: str) -> str:
-        column, _, level = term.rpartition("=")
-        is_level = column and not term.endswith(")")
-        return f"{label_of(result, column)} = {level}" if is_level else label_of(result, term)
+        column, level = balance.levels.get(term, (term, ""))
+        return label_of(result, column) + (f" = {level}" if level else "")
 
     differences = {term_label(term): pair for term, pair in balance.differences.items()}
     lines = [[label, *(f"{each:z.3f}" for each in pair)] for label, pair in differences.items()]

@@ -110,10 +110,9 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
 
 def calibration_figure(tenths: Sequence[tuple[float, float, int]]) -> str:
     ends = span([0.0, *(share for each in tenths for share in each[:2])])
-    figure = Figure("Calibration, by tenth of the rows", ends, ends)
+    figure = Figure("Calibration, smoothed", ends, ends)
     figure.across("predicted probability")
-    figure.up("observed share")
+    figure.up("observed share, smoothed")
     figure.line([(ends[0], ends[0]), (ends[1], ends[1])], COLOURS[-1], 1, dashed=True)
-    for fitted, observed, _ in tenths:
-        figure.dot(fitted, observed, COLOURS[0])
+    figure.line([(fitted, observed) for fitted, observed, _ in tenths], COLOURS[0])
     return str(figure)

@@ -1,5 +1,6 @@
 """The flow diagram: from the rows that the sites read to those that were analysed."""
 
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from silofit_common.results.model import ModelFile
 from silofit_server.report.paper import label_of, sites_in, who_is_not_in
 from silofit_server.report.svg import CHARACTER, COLOURS, Figure
 
+UNBROKEN = "\N{NO-BREAK SPACE}"  # until the text has been wrapped
 LINE, GAP = 16, 18  # pixels
 TRUNK, BRANCH = (4, 330), (210, 346)  # the left edge and the width of their boxes
 
@@ -24,7 +26,8 @@ class Flow(NamedTuple):
 
 def _flow_of(model: ModelFile) -> Flow:
     headings, lines = flow_table(model)
-    totals = dict(zip(headings[1:], lines[-1][1:], strict=True))
+    counts = (re.sub(r"\d+", lambda found: f"{int(found[0]):,}", each) for each in lines[-1][1:])
+    totals = dict(zip(headings[1:], counts, strict=True))
     names = {
         "excluded": f"Outside {model.options.where}",
         "dropped": "Incomplete",
@@ -38,7 +41,7 @@ def _flow_of(model: ModelFile) -> Flow:
             left_out.insert(place, f"  {cause} {label_of(model, column)}: {count}")
             place += 1
     read = totals["read"] if totals["read"] != HIDDEN else "not shown"
-    sites = ", ".join(f"{site}\N{NO-BREAK SPACE}{model.sites[site].rows:,}" for site in sites_in(model))
+    sites = ", ".join(f"{site}{UNBROKEN}({model.sites[site].rows:,})" for site in sites_in(model))
     return Flow(
         (f"Rows at {counted(len(model.sites), 'site')}: {read}", *filter(None, [who_is_not_in(model).strip()])),
         ("Left out", *left_out) if left_out else (),
@@ -80,8 +83,9 @@ def _box(figure: Figure, top: int, place: tuple[int, int], texts: tuple[str, ...
         f'<rect x="{left}" y="{top}" width="{width}" height="{height}" fill="none" stroke="{COLOURS[-1]}"/>'
     )
     for number, line in enumerate(lines):
+        words = line.replace(UNBROKEN, " ").strip()
         style = "" if number else 'font-weight="bold"'
-        figure.text(left + 8 + 12 * line.startswith(" "), top + 18 + LINE * number, line.strip(), "start", style)
+        figure.text(left + 8 + 12 * line.startswith(" "), top + 18 + LINE * number, words, "start", style)
     return top + height
 
 

@@ -1,10 +1,11 @@
 """The methods of a study, as a paper would state them. Every sentence comes from what the results record."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import singledispatch
 from importlib.metadata import version
 
+from silofit_common.fields import by_column
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and, key, level_order, spell
 from silofit_common.results.curves import Curves
@@ -12,8 +13,10 @@ from silofit_common.results.description import Description
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_common.results.survival import FlexibleModel
 from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
+from silofit_common.spec.job import Job
 from silofit_common.spec.study import Study
 from silofit_server.report.effects import POPULATIONS, standardised_quantity
 from silofit_server.report.model_tables import outcome_in_words, variable_label, variables_of
@@ -44,6 +47,11 @@ def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]
 
 def _aside(*names: str) -> str:
     return f" ({joined_by_and(names)})" if any(names) else ""
+
+
+def _listed(labels: Iterable[str]) -> str:
+    """A label such as "Age, years" would break a list with commas, so its unit goes into brackets."""
+    return joined_by_and(re.sub(r", ([^,()]+)$", r" (\1)", label) for label in labels)
 
 
 def _said_once(statements: Mapping[str, list[str]]) -> list[str]:
@@ -105,11 +113,16 @@ def _details(result: Result) -> Iterator[str]:
     """Statements that several analyses may share."""
     options = result.options
     if options.describe:
-        yield "Every figure of the description has noise" if result.privacy else "Small cells were suppressed"
+        yield "Every figure of the description has noise" if result.privacy else "Any small cell was suppressed"
+    if options.complete and not options.propensity:
+        needed = dict.fromkeys(name for each in Job.of(options).analysis.complete for name in each.columns)
+        yield f"Only rows with a value for {_listed(label_of(result, name) for name in needed)} were used"
     if options.where:
         yield f"Only rows with {options.where} were used"
-    if recoded := [*options.recode, *(f"{each} as missing" for each in options.na)]:
-        yield f"We read {joined_by_and(recoded)}"
+    for column, codes in by_column(options.na).items():
+        yield f"In {label_of(result, column)}, {joined_by_and(codes)} counted as missing"
+    if options.recode:
+        yield f"We recoded {joined_by_and(options.recode)}"
     if balance := result.balance:
         yield (
             f"Rows were weighted by the propensity score from the model '{options.propensity}', for the effect in "
@@ -135,6 +148,9 @@ def _missing_values(model: ModelFile) -> Iterator[str]:
             f"{counted(imputation.cycles, 'cycle')}, compatibly with the analysis as in Bartlett et al. 2015, and the "
             "fits were pooled by Rubin's rules"
         )
+        for site, record in model.sites.items():
+            if lacking := [label_of(model, name) for name, cells in record.filled.items() if cells >= record.rows]:
+                yield f"No row at {site} had {_listed(lacking)}, so all its values there were imputed"
     elif is_filled:
         yield "Missing values were filled with the pooled mean"
     if model.flow.get("dropped") or any(site.dropped or site.suppressed for site in model.sites.values()):
@@ -164,8 +180,8 @@ def _drawn(curves: Curves, aside: str) -> Iterator[str]:
     by = f" for each level of {label_of(curves, curves.by)}" if curves.by else ""
     test = f", and compared the groups by a {'weighted ' * bool(curves.balance)}log-rank test stratified by site"
     yield (
-        f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}, in steps of time with no or at least "
-        f"three events and censorings{test * bool(curves.log_rank)}{aside}."
+        f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}{test * bool(curves.log_rank)}{aside}. "
+        "Times were grouped, so that no step held only one or two events or censorings."
     )
 
 
@@ -194,8 +210,11 @@ def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
     how = f", with {joined_by_and(parts)}" if parts else ""
     if model.rounds > 1:
         how += f", by {model.rounds:,} rounds of {model.method}"
-    on = f" on {joined_by_and(terms)}" if terms else ""
+    on = f" on {_listed(terms)}" if terms else ""
     yield f"We fitted {model_name(model)} of {outcome_in_words(model)}{on}{how}{aside}."
+    if isinstance(model, FlexibleModel):
+        df = counted(len(model.baseline_knots) - 1, "degree")
+        yield f"Its hazards were proportional, and all sites shared a baseline that was a spline with {df} of freedom."
     if model.heterogeneity:
         yield (
             "Besides that fit of the pooled rows, each site fitted the model alone, and we combined those estimates "

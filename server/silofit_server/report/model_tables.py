@@ -22,6 +22,7 @@ from silofit_server.report.paper import (
 )
 
 REFERENCE = "reference"
+ESTIMANDS = {"ate": "ATE", "att": "ATT", "overlap": "overlap"}
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,9 @@ def _figures(model: ModelFile) -> dict[str, str]:
         figures["R²"] = f"{model.inference.r2:.3f}"
     if glm := model.glm:
         auc = "" if glm.auc is None else f"{glm.auc:.3f}"
-        figures |= {"Events": number(glm.events, 9), "AIC": number(glm.aic, 6), "AUC": auc}
+        figures["Events"] = number(glm.events, 9)
+        if not model.imputation:  # there they are of the first completed table alone
+            figures |= {"AIC": number(glm.aic, 6), "AUC": auc}
     if random := model.random_effects:
         slopes = (f"{name} {number(sd, 3)}" for name, sd in random.sd.items() if name != INTERCEPT)
         figures |= {
@@ -147,6 +150,7 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
     columns = []
     for model in models.values():
         above = {"Outcome": outcome_in_words(model), "Estimate": model.ratio or "coefficient"}
+        above["Propensity weights"] = ESTIMANDS[model.balance.estimand] if model.balance else ""
         rows = {"Rows": f"{'about ' if model.privacy else ''}{model.rows:,}", "Sites": f"{len(sites_in(model)):,}"}
         # Two models may have different reference levels, so a level's row is the same with or without a term.
         estimates = {replace(row, term=None) if row.level else row: text for row, text in _estimates(model).items()}
@@ -156,7 +160,7 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
     variables = list(dict.fromkeys(row.variable for row in found))
     found.sort(key=lambda row: (row.variable != INTERCEPT, variables.index(row.variable)))
     lines = [
-        *([name, *(each[name] for each in heads)] for name in heads[0]),
+        *([name, *(each[name] for each in heads)] for name in heads[0] if any(each[name] for each in heads)),
         *([row.label, *(each.get(row, "") for each in bodies)] for row in found),
         *([name, *(each.get(name, "") for each in feet)] for name in dict.fromkeys(n for each in feet for n in each)),
     ]

@@ -266,7 +266,9 @@ local({
     if (!file.exists(study <- file.path(path, "study.json"))) stop(path, " holds no finished result.", call. = FALSE)
     state <- jsonlite::read_json(study, simplifyVector = TRUE)
     names <- setdiff(state$begun, names(state$failures))
-    stats::setNames(lapply(file.path(path, names), read_silofit), names)
+    results <- stats::setNames(lapply(file.path(path, names), read_silofit), names)
+    results[names(state$failures)] <- list(NULL) # or `$` would take another analysis whose name starts alike
+    results
   }
 
   # With `files`, each is a site on this machine. With an analyst's `kit`, the study goes to the consortium's server.
@@ -348,7 +350,7 @@ local({
       } else {
         for (column in setdiff(columns_in(tree), names(columns))) {
           levels <- unlist(model$column_schema[[column]]$levels)
-          columns[[column]] <- if (length(levels)) factor(levels, levels) else NA_real_
+          columns[[column]] <- if (length(levels)) factor(levels, levels) else Inf # emmeans would drop NA
         }
       }
     }
@@ -365,6 +367,8 @@ local({
     model <- object$model
     known <- !is.na(object$coefficients)
     link <- if (model$kind == "ordinal") "logit" else if (has_baseline(model)) "log" else model$link %||% "identity"
+    # A number that is only inside a function has no known mean, so its term is held at the term's own mean.
+    grid[] <- lapply(grid, function(values) replace(values, values %in% Inf, NA))
     inverse <- if (has_baseline(model)) "ratio" else if (link %in% c("logit", "probit")) "prob" else "response"
     list(
       X = design_of(object, grid, usual = TRUE)[, known, drop = FALSE], bhat = unname(object$coefficients[known]),
@@ -376,6 +380,7 @@ local({
   methods <- list(
     vcov = function(object, ...) object$covariance,
     nobs = count_rows,
+    AIC = function(object, ...) object$model$glm$aic %||% stop("This model has no AIC.", call. = FALSE),
     df.residual = function(object, ...) object$df,
     predict = predict_silofit,
     confint = function(object, parm = names(object$coefficients), level = 0.95, ...) {
