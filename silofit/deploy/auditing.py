@@ -14,6 +14,7 @@ from silofit_common.statistics.standing import AskForMark, Deliver
 from silofit_common.statistics.survey import Finish
 
 _BETWEEN_ANALYSES = (AskForMark.route, Deliver.route, Propose.route)
+_FAREWELL = Finish.route
 
 
 @dataclass
@@ -95,7 +96,7 @@ def _analyses_in(log: Path) -> list[_Analysis]:
                 under_way[lane] = _Analysis(entry["time"])
                 analyses.append(under_way[lane])
             under_way[lane].add(entry)
-            if entry["request"] == Finish.route:
+            if entry["request"] == _FAREWELL:
                 del under_way[lane]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{log}, line {number}: this is no line of an audit log.") from None

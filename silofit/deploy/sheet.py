@@ -10,6 +10,7 @@ from silofit_common.names import joined_by_and, listing
 from silofit_common.spec.job import Job
 from silofit_common.spec.linking import formula_of
 from silofit_common.spec.meaning import meaning_of
+from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import Options
 
 _NEEDS_THE_TABLE = "Not known yet. Give --data with the site's table to see this."
@@ -44,10 +45,9 @@ def sentence_for(job: Job) -> str:
     else:
         formula = options.formula or formula_text(options.target, options.features)
         outcome, _, terms = (part.strip() for part in formula.partition("~"))
-        kind = f"{options.family} " if "family" in options.model_fields_set else ""
-        if options.family == "binomial" and options.link in ("auto", "logit"):
-            kind = "logistic "
-        what = f"A {kind}regression of {outcome} on {'all other columns' if terms == '.' else terms}"
+        loss = likelihood_of(options).row_loss()
+        kind = loss.title.removeprefix("a ") if loss.is_a_likelihood else "regression"
+        what = f"{kind[0].upper()}{kind[1:]} of {outcome} on {'all other columns' if terms == '.' else terms}"
         if options.validate:
             what = f"How well the model '{options.validate}' predicts {outcome} from {terms}"
     if options.propensity_model:

@@ -190,6 +190,10 @@ class ModelFile(Result):
         """The lines that only this kind of model has in a paper's table."""
         return {}
 
+    def methods(self) -> list[str]:
+        """The sentences that only this kind of model adds to a paper's methods."""
+        return []
+
     @property
     def held_by(self) -> dict[str, str]:
         """The party that has each term, if a prediction needs several."""

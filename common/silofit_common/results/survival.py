@@ -9,6 +9,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.selection import OFFSET
 from silofit_common.figures import number, p_value
 from silofit_common.maths.natural_spline import spline_basis
+from silofit_common.names import counted
 from silofit_common.results.baseline import BaselineModel
 from silofit_common.results.estimates import JointTest
 from silofit_common.results.record import Section, TextTable
@@ -77,6 +78,10 @@ class FlexibleModel(HazardsModel):
     kind: str = "flexible"
 
     baseline_knots: list[float]  # in the unit of the time
+
+    def methods(self) -> list[str]:
+        df = counted(len(self.baseline_knots) - 1, "degree")
+        return [f"Its hazards were proportional, and all sites shared a baseline: a spline with {df} of freedom."]
 
     @model_validator(mode="after")
     def _check_knots(self) -> Self:

@@ -13,7 +13,6 @@ from silofit_common.results.description import Description
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
-from silofit_common.results.survival import FlexibleModel
 from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
 from silofit_common.spec.job import Job
@@ -212,9 +211,7 @@ def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
         how += f", by {model.rounds:,} rounds of {model.method}"
     on = f" on {_listed(terms)}" if terms else ""
     yield f"We fitted {model_name(model)} of {outcome_in_words(model)}{on}{how}{aside}."
-    if isinstance(model, FlexibleModel):
-        df = counted(len(model.baseline_knots) - 1, "degree")
-        yield f"Its hazards were proportional, and all sites shared a baseline that was a spline with {df} of freedom."
+    yield from model.methods()
     if model.heterogeneity:
         yield (
             "Besides that fit of the pooled rows, each site fitted the model alone, and we combined those estimates "
