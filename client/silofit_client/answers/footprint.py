@@ -6,7 +6,7 @@ takes a pass over the rows is a callable, which the gate calls if its rules need
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -104,7 +104,7 @@ class Footprint:
     def but(self, **changes: Any) -> "Footprint":
         return replace(self, **changes)
 
-    @property
+    @cached_property
     def uses(self) -> list[Use]:
         """All the uses of rows that the answer cannot do without."""
         uses = uses_of(self.summed, self.folds, self.by_site) if self.summed else []

@@ -63,8 +63,8 @@ def record(path: Path, route: str, entry: dict[str, object], size: int) -> None:
     entry = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "request": route} | entry | {"bytes": size}
     line = (json.dumps(entry, ensure_ascii=False) + "\n").encode()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)
         with path.open("ab", buffering=0) as log:
             if (written := log.write(line)) < len(line):

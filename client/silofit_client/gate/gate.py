@@ -91,7 +91,7 @@ class Gate:
                 self._last_polled = parts
             if self.audit and is_news:
                 entry = subject(request, selection, group, rows) | answered(
-                    self.leaving(request, shows_own), "masked" in parts
+                    self._leaving(request, shows_own, rows is not None), "masked" in parts
                 )
                 record(self.audit, route, entry | self._about(request, parts), size_of(parts))
         except Exception as error:
@@ -114,11 +114,15 @@ class Gate:
         known = {"study": self._study, "lane": self.site.memory.lane}
         return {name: value for name, value in known.items() if value}
 
-    def leaving(self, request: Request, shows_own: bool = True) -> Leaving:
-        """What the answer to this request holds."""
+    def leaving(self, request: Request) -> Leaving:
+        """What the answer to this request would hold."""
+        sums_rows = bool(request.size and type(request) in FOOTPRINTS and self.rules.footprint_of(request).summed)
+        return self._leaving(request, True, sums_rows)
+
+    def _leaving(self, request: Request, shows_own: bool, sums_rows: bool) -> Leaving:
         shows_own = shows_own and self.policy.share_summaries
         clear = [says for says in clear_fields(request.clear).values() if shows_own or not says.summary]
-        if request.size and type(request) in FOOTPRINTS and self.rules.footprint_of(request).summed:
+        if sums_rows:
             clear.append(FINGERPRINT)
         return Leaving(request.summed, list(dict.fromkeys(clear)))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import chain
 from typing import Self
 
@@ -28,9 +27,14 @@ class Piecewise:
             raise ValueError("the pieces do not fit the breaks")
 
     def at(self, x: Floats) -> Floats:
-        origin, *powers = np.array(self.pieces).T[:, np.searchsorted(self.breaks, x, "right")]
-        x = (x - origin) / self.unit
-        return np.asarray(reduce(lambda total, each: total * x + each, powers))
+        piece = np.searchsorted(self.breaks, x, "right")
+        origins, highest, *lower = np.array(self.pieces).T
+        x = (x - origins.take(piece)) / self.unit
+        total = highest.take(piece)
+        for coefficients in lower:  # Horner's rule
+            total *= x
+            total += coefficients.take(piece)
+        return np.asarray(total)
 
     def packed(self) -> tuple[float, ...]:
         """As one list of numbers, for an expression."""
