@@ -133,13 +133,12 @@ class Plan(Packet):
     def block(self, cells: Cells, site: str = "") -> Floats:
         """The rows of the design for these cells. `site` chooses among the sites' own intercepts."""
         first = self.intercepts
-        block = np.empty((first + len(self.terms), len(cells)))
-        block[:first] = 0.0
+        block = np.zeros((first + len(self.terms), len(cells)))
         if first:
             block[self.sites.index(site) if self.sites else 0] = 1.0
-        for line, values, centre, scale in zip(block[first:], self.filled(cells), self.centre, self.scale, strict=True):
-            np.subtract(values, centre, out=line)
-            line /= scale  # while it is still in the cache
+        for index, values in enumerate(self.filled(cells)):
+            np.subtract(values, self.centre[index], out=block[first + index])
+        block[first:] /= self.scale[:, None]
         return block.T if self.rotation is None else block.T @ self.rotation
 
     def rotated(self, coefficients: Floats) -> Floats:
