@@ -14,7 +14,7 @@ from silofit_server.analyses.scoring import Scoring
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.study.run import run, scoring_setup
 from support import recorded
-from support.wiring import SCREENING, Wiring
+from support.wiring import SCREENING, Killed, Wiring, dying_after
 
 PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")} | SCREENING
 JOINED = {"id_column": "id"}
@@ -64,6 +64,32 @@ def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_p
         shown = Rehearsal(Site(name=name, source=Source(table)), policy).study(Study.of(wiring.store.job))[0]
         logged = {words for each in entries_of(tmp_path / name) for words in (*each["masked"], *each["clear"])}
         assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
+
+
+def assert_each_fingerprint_is_logged(wiring, name, route):
+    answers = [each for each in wiring.log if each.site == name and "digest" in each.answered]
+    sent = [(each.route, each.answered["digest"][0].decode()) for each in answers]
+    logged = [each for each in entries_of(wiring.gates[name].audit) if "fingerprint" in each]
+    assert route in dict(sent)
+    assert [(each["request"], each["fingerprint"]) for each in logged] == sent
+    assert all("a fingerprint of the data" in each["clear"] for each in logged)
+
+
+def test_the_audit_log_shows_the_fingerprint_that_a_resumed_run_asks_for(sites, tmp_path):
+    wiring = Wiring(sites, meddle=dying_after(40))
+    wiring.gates["site0"].audit = tmp_path / "audit"
+    with pytest.raises(Killed):
+        wiring.fit(rounds=20, out=tmp_path / "out")
+    wiring.meddle = None
+    wiring.fit(rounds=20, out=tmp_path / "out", resume=True)
+    assert_each_fingerprint_is_logged(wiring, "site0", "query.verify")
+
+
+def test_the_audit_log_shows_the_fingerprint_that_goes_with_a_masked_block(tmp_path):
+    wiring = Wiring(recorded.parties())
+    wiring.gates["bank"].audit = tmp_path / "audit"
+    wiring.fit(mode="vertical", **JOINED)
+    assert_each_fingerprint_is_logged(wiring, "bank", "query.cross")
 
 
 def test_the_hc1_matrix_the_own_slopes_and_clear_means_are_named(sites, tmp_path):

@@ -34,7 +34,7 @@ def subject(request: Request, selection: Selection | None, group: Group | None, 
         plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", *trees})
         entry["selection"] = plain | {name: each for name, each in trees.items() if each}
     if rows is not None:
-        entry |= {"rows": rows.counts[0], "held_out": rows.counts[1], "fingerprint": rows.digest}
+        entry |= {"rows": rows.counts[0], "held_out": rows.counts[1]}
     options = {name: _setting(value) for name, value in request if name != "selection"}
     entry["options"] = {name: value for name, value in options.items() if value is not None}
     return entry | ({"group": sorted(group.members)} if group else {})

@@ -91,7 +91,7 @@ class Gate:
                 self._last_polled = parts
             if self.audit and is_news:
                 entry = subject(request, selection, group, rows) | answered(
-                    self._leaving(request, shows_own, rows is not None), "masked" in parts
+                    self._leaving(request, shows_own, "digest" in parts), "masked" in parts
                 )
                 record(self.audit, route, entry | self._about(request, parts), size_of(parts))
         except Exception as error:
@@ -104,8 +104,10 @@ class Gate:
         return parts
 
     def _about(self, request: Request, parts: Parts) -> dict[str, object]:
-        """For the audit log: the approved study behind an answer, and any verdict that the answer holds."""
+        """For the audit log: the approved study behind an answer, and any fingerprint or verdict that it holds."""
         about = self._place_in_the_study()
+        if "digest" in parts:
+            about["fingerprint"] = parts["digest"][0].decode()
         if type(request) in OWN_REQUESTS and request.clear and "clear" in parts:
             about |= request.clear.unpack(parts["clear"]).in_the_log()
         return about
@@ -119,10 +121,10 @@ class Gate:
         sums_rows = bool(request.size and type(request) in FOOTPRINTS and self.rules.footprint_of(request).summed)
         return self._leaving(request, True, sums_rows)
 
-    def _leaving(self, request: Request, shows_own: bool, sums_rows: bool) -> Leaving:
+    def _leaving(self, request: Request, shows_own: bool, has_fingerprint: bool) -> Leaving:
         shows_own = shows_own and self.policy.share_summaries
         clear = [says for says in clear_fields(request.clear).values() if shows_own or not says.summary]
-        if sums_rows:
+        if has_fingerprint:
             clear.append(FINGERPRINT)
         return Leaving(request.summed, list(dict.fromkeys(clear)))
 
