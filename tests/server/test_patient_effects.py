@@ -62,5 +62,7 @@ def test_groups_of_one_row_get_a_message():
 
 
 def test_a_patient_whose_counts_dwarf_all_the_others_is_not_given_away():
-    with pytest.raises(silofit.InputError, match="one person stands out in 'fits'"):
-        fit(guarded(visits(), person="patient"), "fits ~ week + (1 | patient)", family="poisson", site_effects=True)
+    for _ in range(10):  # each screening blurs anew, and the reason must not follow the blur
+        wiring = guarded(visits(), person="patient")
+        with pytest.raises(silofit.InputError, match="one person stands out in 'fits'"):
+            fit(wiring, "fits ~ week + (1 | patient)", family="poisson", site_effects=True)

@@ -19,7 +19,7 @@ from silofit_client.gate.leverage import MOST_LEVERAGE, ROUNDING, leverage_of, m
 from silofit_client.gate.matrix import SideBySide
 from silofit_client.gate.wording import TINY_SITE, leverage_reason
 from silofit_client.rows.cover import tag_of
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 from silofit_common.crypto.keys import derive
 from silofit_common.maths.blurring import blur, inverse_root, random_rotation
 from silofit_common.statistics.screening import Matrix, Reason
@@ -104,15 +104,32 @@ class Share:
             if leverage_of(person.rows @ white) > (SURELY_SHOWN if bound is None else MOST_LEVERAGE):
                 yield person.place, self._reason(person.rows, white, agreed)
 
-    def _reason(self, rows: Floats, white: Floats, agreed: Matrix) -> Reason:
-        sizes = np.linalg.norm(self._matrix.root, axis=0)
+    def _sizes(self, root: Floats, agreed: Matrix) -> Floats:
+        """Each vector's norm in `root`, or the least that it has at the largest site."""
+        sizes = np.linalg.norm(root, axis=0)
         for tag, size in zip(agreed.vectors, agreed.sizes, strict=True):
             if slot := self._shared.get(tag):
                 sizes[slot.place] = max(sizes[slot.place], 2.0 ** (size - self._shift(tag)) / 4)
+        return np.asarray(sizes)
+
+    def _held_alone(self, rows: Floats, agreed: Matrix) -> Flags:
+        """The vectors that each set this person apart, by themselves or beside those seen for this site alone."""
+        held = np.square(rows).sum(axis=0) > MOST_LEVERAGE * self._sizes(self._matrix.root, agreed) ** 2
+        own_white, without_own = self._own_part
+        in_own = rows @ own_white
+        if self._own and leverage_of(in_own) <= MOST_LEVERAGE:
+            sizes = self._sizes(self._matrix.root @ without_own, agreed)
+            for place in {slot.place for slot in self._shared.values() if sizes[slot.place] > 0}:
+                in_rest = rows @ without_own[:, place] / sizes[place]
+                held[place] |= leverage_of(np.column_stack([in_own, in_rest])) > MOST_LEVERAGE
+        return np.asarray(held)
+
+    def _reason(self, rows: Floats, white: Floats, agreed: Matrix) -> Reason:
+        sizes = self._sizes(self._matrix.root, agreed)
         slots = list(self._matrix.slots.values())
         # The blur smears the mixture over other vectors. One that this person holds nearly alone is the plainer reason.
-        held_alone = np.square(rows).sum(axis=0) > MOST_LEVERAGE * sizes**2
-        shares = 1.0 * held_alone if held_alone.any() else mixture_of(rows, white, sizes)
+        held_alone = self._held_alone(rows, agreed)
+        shares = held_alone.astype(np.float64) if held_alone.any() else mixture_of(rows, white, sizes)
         reason = leverage_reason(slots, shares[[slot.place for slot in slots]])
         if held_alone.any() or np.linalg.matrix_rank(self._matrix.root) > len(self._matrix.standouts):
             return reason
