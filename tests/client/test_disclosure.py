@@ -115,6 +115,7 @@ def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospit
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".dta"])
 @pytest.mark.thorough
 def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_read(hospitals, tmp_path, ending):
+    hospitals.tables = {name: each.replace({"ward": {"west": "west wing"}}) for name, each in hospitals.tables.items()}
     table = hospitals.tables["site1"] = hospitals.tables["site1"].round(4).assign(exported=1.0)
     hospitals.run("refuse", features="age,dose,ward")
     again = table.sample(frac=1, random_state=0).iloc[:, ::-1].assign(exported=2.0, ward=lambda t: t.ward.str.upper())
@@ -126,7 +127,7 @@ def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_re
     stored = (tmp_path / "site1.refuse").read_bytes()
     values = table[["age", "dose", "y"]].to_numpy().ravel()
     forms = [form for value in values for form in (value.tobytes(), repr(float(value)).encode().ljust(6, b"0"))]
-    assert not any(form in stored for form in [*forms, b"west"])
+    assert not any(form in stored for form in [*forms, b"west wing"])
 
 
 def test_a_rare_value_that_one_job_counts_and_another_merges(hospitals):
@@ -287,10 +288,10 @@ def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sit
 
 
 def test_a_refusing_site_sends_no_sum_and_no_level_and_the_run_can_go_on(sites):
-    sites["site0"] = sites["site0"].assign(ward=[f"w{n % 30}" for n in range(120)])
+    sites["site0"] = sites["site0"].assign(ward=[f"side room {n % 30}" for n in range(120)])
     wiring = Wiring(sites, Policy())
     assert list(wiring.fit(strategy="exact", skip_refusing_sites=True).sites) == ["site1", "site2", "site3"]
-    assert not wiring.sent_sums("site0") and b"w29" not in wiring.received()
+    assert not wiring.sent_sums("site0") and b"side room" not in wiring.received()
 
 
 def test_mae_batches_of_nearly_the_whole_table(hospitals):

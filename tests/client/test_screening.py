@@ -133,12 +133,12 @@ def test_a_later_study_cannot_add_a_site_of_one_person(tmp_path, job):
 def test_one_verdict_has_every_reason_and_nothing_runs(tmp_path):
     sites = dealt(pooled_clinics(), [200] * 4)
     sites["h01"].loc[207, "cost"] = 1e6
-    sites["h02"].loc[407, "ward"] = "attic"
+    sites["h02"].loc[407, "ward"] = "attic room"
     wiring = Wiring(sites, Policy())
     with pytest.raises(InputError) as refused:
         run_study(wiring, tmp_path, [{"formula": each} for each in ("bmi ~ age", "cost ~ sex", "visits ~ ward")])
     assert "'h01', in 'a1': refused, by leverage" in str(refused.value) and "'h02', in 'a2'" in str(refused.value)
-    assert not wiring.sent_sums() and b"attic" not in wiring.received()
+    assert not wiring.sent_sums() and b"attic room" not in wiring.received()
 
 
 def test_a_description_is_suppressed_by_its_pooled_counts(tmp_path):

@@ -76,11 +76,11 @@ def test_a_constant_column_is_left_out_but_one_constant_within_sites_is_kept(sit
 
 
 def test_an_id_column_is_refused_by_name_before_its_values_leave():
-    table = pd.DataFrame({"patient": [f"id-{n}" for n in range(20_000)], "x": 1.0, "y": 2.0})
+    table = pd.DataFrame({"patient": [f"record number {n}" for n in range(20_000)], "x": 1.0, "y": 2.0})
     wiring = Wiring({"a": table})
     with pytest.raises(InputError, match=r"'a': column 'patient' has too many different values.*--id-column"):
         wiring.fit()
-    assert b"id-1" not in wiring.received()
+    assert b"record number" not in wiring.received()
     assert wiring.routes() == {"query.propose", "query.hello", "query.declare", "query.finish"}
 
 

@@ -136,5 +136,8 @@ class Wiring:
         return {each.route for each in self.log}
 
     def received(self):
-        """Every byte that the server got."""
+        """Every byte that the server got.
+
+        Keys and masks are random, so three or four letters turn up in them by chance. Search for a longer text.
+        """
         return b"".join(piece for each in self.log for pieces in each.answered.values() for piece in pieces)
