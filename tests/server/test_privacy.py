@@ -185,7 +185,7 @@ def test_training_with_noise_comes_near_the_exact_fit_for_any_loss(job, seeded):
     assert coefficient_error(model.coefficients, exact.coefficients, exact) < 0.1
 
 
-def test_a_description_is_near_the_pooled_one():
+def test_a_description_is_near_the_pooled_one(seeded):
     table = pd.concat((sites := normal_sites(0, 60_000)).values())
     found = silofit.describe(sites, by="group", epsilon=5, **PUBLIC).set_index(["group", "variable", "statistic"]).value
     wanted = table[table.group == "y"].a.describe()[["count", "mean", "std", "25%", "50%"]]
