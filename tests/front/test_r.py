@@ -122,6 +122,16 @@ def test_a_study_runs_from_r_and_no_name_is_run_as_code(tmp_path):
     in_r(tmp_path, script, table=table, formula="cost ~ arm")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="R sets LD_LIBRARY_PATH on Linux")
+@pytest.mark.parametrize("own", ["", "/opt/my python/lib:/opt/lib"])
+def test_the_command_gets_the_users_library_path_and_not_rs(tmp_path, monkeypatch, own):
+    monkeypatch.setenv("LD_LIBRARY_PATH", own)
+    (tmp_path / "command").write_text('#!/bin/sh\nprintf %s "$LD_LIBRARY_PATH" > path.txt\n')
+    (tmp_path / "command").chmod(0o755)
+    in_r(tmp_path, 'run_silofit("study.toml", "d.csv", "out", command = "./command")', formula="cost ~ arm")
+    assert (tmp_path / "path.txt").read_text() == own
+
+
 def test_emmeans_holds_a_function_of_a_number_at_its_mean(tmp_path):
     script = """
     own <- lm(cost ~ arm + logged, transform(d, logged = log(bmi)))

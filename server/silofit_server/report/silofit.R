@@ -271,11 +271,22 @@ local({
     results
   }
 
+  # R puts its own folders first in LD_LIBRARY_PATH, where Python would find another Python's libraries. This returns
+  # the setting without them, for system2.
+  users_library_path <- function() {
+    script <- file.path(paste0(R.home("etc"), Sys.getenv("R_ARCH")), "ldpaths")
+    if (!file.exists(script)) return(character())
+    added <- system(paste("unset LD_LIBRARY_PATH; .", shQuote(script), '; echo "$LD_LIBRARY_PATH"'), intern = TRUE)
+    folders <- setdiff(strsplit(Sys.getenv("LD_LIBRARY_PATH"), ":")[[1]], unlist(strsplit(added, ":")))
+    paste0("LD_LIBRARY_PATH=", shQuote(paste(folders, collapse = ":")))
+  }
+
   # With `files`, each is a site on this machine. With an analyst's `kit`, the study goes to the consortium's server.
   run_silofit <- function(study, files = NULL, out, kit = NULL, options = character(), command = "silofit") {
     if (is.null(files) == is.null(kit)) stop("Give either files or a kit.", call. = FALSE)
     arguments <- if (is.null(kit)) c("fit", path.expand(files), "--config") else c("submit", "--kit", path.expand(kit))
-    status <- system2(command, shQuote(c(arguments, path.expand(study), "--out", path.expand(out), options)))
+    arguments <- c(arguments, path.expand(study), "--out", path.expand(out), options)
+    status <- system2(command, shQuote(arguments), env = users_library_path())
     if (status != 0) stop("silofit ended with status ", status, ". Its message is above.", call. = FALSE)
     invisible(read_silofit(out))
   }
