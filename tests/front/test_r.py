@@ -1,41 +1,14 @@
 """silofit.R, in R itself. Each script ends with an error if a comparison fails."""
 
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import silofit
 from support.followed import cohort, treated_by_choice
+from support.r import NEEDS_R, in_r
 from support.tables import write_sites
 
-pytestmark = [pytest.mark.thorough, pytest.mark.skipif(not shutil.which("Rscript"), reason="R is not installed")]
-OPENING = """
-source("out/silofit.R"); fit <- read_silofit("out"); d <- read.csv("d.csv"); tight <- glm.control(1e-14, 100)
-same <- function(a, b, tolerance = 1e-6) {
-  if (!isTRUE(all.equal(a, b, tolerance = tolerance, check.attributes = FALSE))) { print(a); print(b); stop("differ") }
-}
-"""
-
-
-def in_r(folder, script, packages=(), table=None, **job):
-    table = treated_by_choice() if table is None else table
-    table.to_csv(folder / "d.csv", index=False)
-    model = silofit.fit(table, site_column="site", out=folder / "out", **job)
-    needs = "".join(f"if (!requireNamespace('{each}')) quit(status = 77)\n" for each in ("jsonlite", *packages))
-    (folder / "check.R").write_text(needs + OPENING + script)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        ["Rscript", "check.R"], cwd=folder, capture_output=True, text=True, env=os.environ | {"PATH": path}, check=False
-    )
-    if done.returncode == 77:
-        pytest.skip(f"R lacks jsonlite or one of {packages}")
-    assert done.returncode == 0, done.stdout + done.stderr
-    return model
-
+pytestmark = NEEDS_R
 
 SPLINED = "relapsed ~ ns(age, knots = c(55, 65), Boundary.knots = c(40, 80)) + stage * arm + log(bmi) + I(bmi > 30)"
 
@@ -48,7 +21,7 @@ def test_a_model_with_a_spline_a_factor_and_an_interaction_is_glms(tmp_path):
     same(confint(fit, level = 0.9), confint.default(own, level = 0.9))
     new <- transform(d, age = age * 1.3 - 15); new$bmi[1] <- NA
     same(predict(fit, new), predict(own, new))
-    same(predict(fit, new, type = "response", se.fit = TRUE), predict(own, new, type = "response", se.fit = TRUE)[1:2])
+    same(predict(fit, new, type = "response", se.fit = TRUE), predict(own, new, type = "response", se.fit = TRUE))
     same(predict(fit, transform(new, stage = tolower(stage))), predict(own, new))
     stopifnot(grepl("new level IV", tryCatch(predict(fit, transform(d, stage = "IV")), error = conditionMessage)))
     same(coef(summary(fit)), coef(summary(own))); print(summary(fit)); print(fit)
@@ -91,7 +64,7 @@ def test_cox_and_ordinal_models(tmp_path):
     script = """
     library(survival); own <- coxph(Surv(time, died) ~ arm + age + strata(site), d)
     same(coef(fit), coef(own)); same(vcov(fit), vcov(own))
-    same(diff(predict(fit, d)), diff(predict(own, d, reference = "zero")))
+    same(predict(fit, d, reference = "zero"), predict(own, d, reference = "zero"))
     """
     in_r(tmp_path, script, ("survival",), formula="Surv(time, died) ~ arm + age")
     script = 'same(predict(fit, d, "probs"), predict(MASS::polr(factor(grade) ~ arm + age, d), d, "probs"), 1e-4)'

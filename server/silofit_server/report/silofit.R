@@ -14,6 +14,16 @@ local({
   as_matrix <- function(rows) matrix(as.numeric(unlist(rows)), length(rows), byrow = TRUE)
   read_sheet <- function(path) utils::read.csv(path, check.names = FALSE, fileEncoding = "UTF-8-BOM")
 
+  refuse <- function(...) stop(..., call. = FALSE)
+
+  # A method must take `...`, which would swallow an argument that it does not know.
+  refuse_others <- function(...) {
+    if (!...length()) return(invisible())
+    given <- as.list(substitute(list(...)))[-1]
+    names <- names(given) %||% character(length(given))
+    refuse("A silofit model does not take ", toString(ifelse(nzchar(names), names, as.character(given))), " here.")
+  }
+
   # Cells ------------------------------------------------------------------------------------------------------------
 
   # The place of each cell among the levels. Letter case does not count unless two levels differ only in it.
@@ -36,7 +46,7 @@ local({
   # A column as the sites read it: with its value labels, the job's missing codes and its recodings.
   cells_of <- function(model, data, column) {
     place <- match(key(column), key(names(data)))
-    if (is.na(place)) stop("newdata has no column '", column, "'.", call. = FALSE)
+    if (is.na(place)) refuse("newdata has no column '", column, "'.")
     cells <- data[[place]]
     if (inherits(cells, "POSIXt")) return(as.numeric(as.POSIXct(format(cells), tz = "UTC")) / 86400)
     if (identical(model$column_schema[[column]]$type, "date")) return(as.numeric(as.Date(cells)))
@@ -91,7 +101,7 @@ local({
         args[[1]], numbers, labels, right = !startsWith(tree$text, "[)"), include.lowest = tree$text %in% c("[]", "[)]")
       )),
       {
-        operation <- operations[[tree$op]] %||% stop("This model needs a newer silofit.R.", call. = FALSE)
+        operation <- operations[[tree$op]] %||% refuse("This model needs a newer silofit.R.")
         args <- lapply(seq_along(args), function(each) numbers_of(args[[each]], tree$args[[each]], model))
         suppressWarnings(if (length(args) == 1) operation(args[[1]]) else Reduce(operation, args))
       }
@@ -115,7 +125,7 @@ local({
     codes <- codes_of(tree, model) %||% c(`TRUE` = 1, `FALSE` = 0)
     values <- ifelse(cells %in% names(codes), codes[cells], as_number(cells))
     if (any(is.na(values) & !is.na(cells) & nzchar(cells))) {
-      stop("'", tree$text, "' must hold numbers.", call. = FALSE)
+      refuse("'", tree$text, "' must hold numbers.")
     }
     unname(values)
   }
@@ -138,7 +148,7 @@ local({
       levels <- unlist(model$levels[[part$column]])
       places <- match_level(cells, levels)
       if (any(new <- is.na(places) & !is.na(cells) & nzchar(cells))) {
-        stop("'", part$column, "' has the new level ", cells[new][1], ".", call. = FALSE)
+        refuse("'", part$column, "' has the new level ", cells[new][1], ".")
       }
       values <- as.numeric(levels[places] == part$level)
       if (usual) values[is.na(values)] <- model$terms[[paste0(part$column, "=", part$level)]]$mean %||% 0
@@ -160,7 +170,8 @@ local({
   # The call that makes a factor of this column in the formula, if there is one. R names its levels by that call.
   factor_call <- function(part, column) {
     if (!is.call(part)) return(NULL)
-    if (deparse1(part[[1]]) %in% c("factor", "as.factor") && key(deparse1(part[[2]])) == key(column)) return(part)
+    makers <- c("factor", "as.factor", "relevel")
+    if (deparse1(part[[1]]) %in% makers && key(deparse1(part[[2]])) == key(column)) return(part)
     Find(Negate(is.null), lapply(as.list(part)[-1], factor_call, column))
   }
 
@@ -177,6 +188,16 @@ local({
 
   has_baseline <- function(model) model$kind %in% c("cox", "flexible", "ordinal")
   has_intercept <- function(model) !has_baseline(model) && !isTRUE(model$job$no_intercept)
+  has_offset <- function(model) !is.null(model$derived[["(offset)"]])
+  is_weighted <- function(model) !is.null(model$job$weights %||% model$job$propensity)
+  is_linear <- function(model) model$job$family == "gaussian" && (model$link %||% "identity") == "identity"
+
+  # Whether R's lm would give this fit.
+  is_lm <- function(model) {
+    is_linear(model) && model$job$loss == "mse" && !is.null(model$inference) &&
+      is.null(model$random_effects %||% model$imputation %||% model$privacy)
+  }
+
   term_means <- function(model) vapply(model$terms, function(record) record$mean, 0)
 
   # A column for each coefficient. A row without a site gets the sites' mean intercept.
@@ -195,7 +216,7 @@ local({
       shares <- matrix(rows / sum(rows), nrow(data), length(sites), byrow = TRUE)
       if ("site" %in% key(names(data))) {
         places <- match_level(cells_of(model, data, "site"), sites)
-        if (anyNA(places)) stop("The model's sites are ", toString(sites), ".", call. = FALSE)
+        if (anyNA(places)) refuse("The model's sites are ", toString(sites), ".")
         shares <- diag(length(sites))[places, , drop = FALSE]
       }
       design <- cbind(shares, design)
@@ -220,15 +241,37 @@ local({
     lower + t(lower) - diag(diag(lower))
   }
 
+  # Satterthwaite's degrees of freedom for one combination of the coefficients of a linear mixed model.
+  satterthwaite <- function(weights, covariance, changes) {
+    variance <- function(matrix) drop(weights %*% matrix %*% weights)
+    2 * variance(covariance)^2 / sum(vapply(changes, variance, 0)^2)
+  }
+
+  changes_of <- function(model, size) lapply(model$inference$freedom$changes, symmetric, size)
+
   # Of each coefficient's t test. They are infinite for a z test.
-  degrees_of_freedom <- function(model, own_names, folder) {
+  degrees_of_freedom <- function(model, own_names, covariance) {
     inference <- model$inference
     if (length(model$imputation$df)) return(vapply(own_names, function(name) model$imputation$df[[name]] %||% Inf, 0))
-    if (!is.null(inference$freedom) && file.exists(path <- file.path(folder, "coefficients.csv"))) {
-      return(utils::tail(read_sheet(path)$df, length(own_names)))
+    if (length(inference$freedom$most)) return(vapply(inference$freedom$most, `%||%`, 0, Inf))
+    if (length(changes <- changes_of(model, length(own_names)))) {
+      return(apply(diag(length(own_names)), 1, satterthwaite, replace(covariance, is.na(covariance), 0), changes))
     }
     if (!is.null(inference$clusters)) return(inference$clusters - 1)
     if (is.null(inference) || isTRUE(inference$normal)) Inf else model$df_resid
+  }
+
+  # As in polr, an ordinal model's thresholds follow its coefficients. The file's covariance has them first, and at the
+  # terms' means.
+  with_thresholds <- function(covariance, model) {
+    count <- length(model$thresholds)
+    size <- nrow(covariance)
+    moved <- rbind(
+      cbind(matrix(0, size, count), diag(size)), cbind(diag(count), outer(rep(1, count), term_means(model)))
+    )
+    whole <- moved %*% symmetric(model$inference$centred_covariance, size + count) %*% t(moved)
+    whole[seq_len(size), seq_len(size)] <- covariance
+    `dimnames<-`(whole, rep(list(c(rownames(covariance), names(model$thresholds))), 2))
   }
 
   read_model <- function(path) {
@@ -247,23 +290,25 @@ local({
       covariance[unsure, ] <- covariance[, unsure] <- NA
       estimates[unsure & estimates == 0] <- NA # it follows from the other terms
     }
-    df <- degrees_of_freedom(model, own_names, dirname(path))
+    df <- degrees_of_freedom(model, own_names, covariance)
+    if (model$kind == "ordinal") covariance <- with_thresholds(covariance, model)
     sheets <- file.path(dirname(path), paste0(c("effects", "subgroups", "balance", "validation"), ".csv"))
     sheets <- sheets[file.exists(sheets)]
     tables <- stats::setNames(lapply(sheets, read_sheet), sub("\\.csv$", "", basename(sheets)))
     call <- call("silofit", formula = model$job$formula %||% model$target)
     parts <- list(coefficients = estimates, covariance = covariance, df = unname(df), model = model, call = call)
+    parts$zeta <- unlist(model$thresholds)
     structure(c(parts, tables), class = "silofit")
   }
 
   read_silofit <- function(path) {
-    if (!file.exists(path)) stop("There is no ", path, ".", call. = FALSE)
+    if (!file.exists(path)) refuse("There is no ", path, ".")
     if (!dir.exists(path)) return(read_model(path))
     if (file.exists(model <- file.path(path, "model.json"))) return(read_model(model))
     for (sheet in file.path(path, c("description.csv", "curves.csv", "validation.csv"))) {
       if (file.exists(sheet)) return(read_sheet(sheet))
     }
-    if (!file.exists(study <- file.path(path, "study.json"))) stop(path, " holds no finished result.", call. = FALSE)
+    if (!file.exists(study <- file.path(path, "study.json"))) refuse(path, " holds no finished result.")
     state <- jsonlite::read_json(study, simplifyVector = TRUE)
     names <- setdiff(state$begun, names(state$failures))
     results <- stats::setNames(lapply(file.path(path, names), read_silofit), names)
@@ -283,55 +328,264 @@ local({
 
   # With `files`, each is a site on this machine. With an analyst's `kit`, the study goes to the consortium's server.
   run_silofit <- function(study, files = NULL, out, kit = NULL, options = character(), command = "silofit") {
-    if (is.null(files) == is.null(kit)) stop("Give either files or a kit.", call. = FALSE)
+    if (is.null(files) == is.null(kit)) refuse("Give either files or a kit.")
     arguments <- if (is.null(kit)) c("fit", path.expand(files), "--config") else c("submit", "--kit", path.expand(kit))
     arguments <- c(arguments, path.expand(study), "--out", path.expand(out), options)
     status <- system2(command, shQuote(arguments), env = users_library_path())
-    if (status != 0) stop("silofit ended with status ", status, ". Its message is above.", call. = FALSE)
+    if (status != 0) refuse("silofit ended with status ", status, ". Its message is above.")
     invisible(read_silofit(out))
   }
 
-  # Methods ----------------------------------------------------------------------------------------------------------
+  # Figures of a fit -------------------------------------------------------------------------------------------------
+
+  estimates_of <- function(object) c(object$coefficients, object$zeta)
 
   coefficient_table <- function(object, level = 0.95) {
-    estimate <- object$coefficients
+    estimate <- estimates_of(object)
+    df <- c(rep_len(object$df, length(object$coefficients)), rep(min(object$df), length(object$zeta)))
     error <- sqrt(diag(object$covariance))
-    reach <- stats::qt((1 + level) / 2, object$df) * error
+    reach <- stats::qt((1 + level) / 2, df) * error
     data.frame(
       term = names(estimate), estimate, std.error = error, statistic = estimate / error,
-      p.value = 2 * stats::pt(-abs(estimate / error), object$df), conf.low = estimate - reach,
+      p.value = 2 * stats::pt(-abs(estimate / error), df), conf.low = estimate - reach,
       conf.high = estimate + reach, row.names = NULL
     )
   }
 
-  count_rows <- function(object, ...) {
-    object$model$privacy$rows %||% object$model$overlap %||% sum(vapply(object$model$sites, function(site) site$rows, 0))
+  check_errors <- function(model) {
+    if (is.null(model$covariance)) refuse("This model has no standard errors: ", model$no_inference_reason, ".")
   }
 
-  predict_silofit <- function(object, newdata, type = "link", se.fit = FALSE, times = NULL, ...) {
-    if (missing(newdata)) stop("The rows stayed at the sites, so predict needs newdata.", call. = FALSE)
-    model <- object$model
-    types <- switch(model$kind,
-      cox = c("lp", "risk"), flexible = c("lp", "risk", "survival"), ordinal = c("probs", "class"), "response"
-    )
-    type <- match.arg(type, c("link", types))
-    design <- design_of(object, as.data.frame(newdata))
-    if (has_baseline(model)) design <- sweep(design, 2, term_means(model)) # against a person with the pooled means
-    known <- !is.na(object$coefficients)
-    design <- design[, known, drop = FALSE]
-    eta <- drop(design %*% object$coefficients[known]) + offset_of(model, as.data.frame(newdata))
-    if (type %in% c("survival", "probs", "class")) {
-      if (se.fit) stop("se.fit is for the types link, response, lp and risk.", call. = FALSE)
-      return(if (type == "survival") survival_of(model, eta, times) else levels_of(model, eta, type))
+  check_level <- function(level) {
+    if (length(level) != 1 || !(level > 0 && level < 1)) refuse("The level is between 0 and 1, such as 0.95.")
+  }
+
+  # R profiles the likelihood of a glm, a polr or a mixed model, and that takes the rows.
+  check_intervals <- function(model, level) {
+    check_errors(model)
+    check_level(level)
+    if (!is.null(model$glm %||% model$thresholds %||% model$random_effects)) {
+      message("These are Wald intervals, as in coefficients.csv. Profiling would need the rows.")
     }
+  }
+
+  covariance_of <- function(object, complete = TRUE, ...) {
+    refuse_others(...)
+    check_errors(object$model)
+    kept <- complete | !is.na(estimates_of(object))
+    object$covariance[kept, kept, drop = FALSE]
+  }
+
+  count_rows <- function(model) {
+    model$privacy$rows %||% model$overlap %||% sum(vapply(model$sites, function(site) site$rows, 0))
+  }
+
+  # `use.fallback` has nothing to choose, since the count is never guessed.
+  count_observations <- function(object, use.fallback = FALSE, ...) {
+    refuse_others(...)
+    model <- object$model
+    if (model$kind == "ordinal" && is_weighted(model)) {
+      refuse("polr counts the sum of the weights as its observations, and the result does not hold that sum.")
+    }
+    if (model$kind == "cox") model$events else count_rows(model)
+  }
+
+  # The coefficients and thresholds that were estimated, and a mixed model's variances and correlations.
+  count_parameters <- function(model) {
+    random <- model$random_effects
+    count_rows(model) - model$df_resid + choose(length(random$sd) + 1, 2) + length(random$residual_sd)
+  }
+
+  residual_df <- function(object, ...) {
+    refuse_others(...)
+    if (object$model$kind == "cox") return(NULL) # as for coxph
+    check_errors(object$model)
+    count_observations(object) - count_parameters(object$model)
+  }
+
+  log_likelihood <- function(object, ...) {
+    refuse_others(...)
+    model <- object$model
+    if (!is.null(model$imputation)) refuse("An imputed model pools several fits, so it has no one likelihood.")
+    df <- count_parameters(model)
+    if (has_baseline(model)) {
+      value <- model$log_likelihood
+    } else if (!is.null(model$glm$aic)) {
+      df <- df + (model$job$family %in% c("gaussian", "gamma", "negative-binomial")) # for the dispersion or theta
+      value <- df - model$glm$aic / 2
+    } else if (!is.null(model$random_effects)) {
+      value <- -model$random_effects$criterion / 2
+    } else if (is_lm(model)) {
+      if (is_weighted(model)) refuse("A weighted linear model's likelihood needs the weights of the rows.")
+      df <- df + 1
+      value <- -count_rows(model) / 2 * (log(2 * pi * deviance_of(object) / count_rows(model)) + 1)
+    } else {
+      refuse("This model has no log-likelihood. That takes an exact maximum likelihood fit, with no penalty or noise.")
+    }
+    structure(value, df = df, nobs = if_known(count_observations, object), class = "logLik")
+  }
+
+  deviance_of <- function(object, ...) {
+    refuse_others(...)
+    model <- object$model
+    if (!is.null(model$imputation)) refuse("An imputed model pools several fits, so it has no one deviance.")
+    if (is_lm(model)) return(model$inference$sigma^2 * model$df_resid)
+    if (model$kind == "ordinal") return(-2 * model$log_likelihood)
+    if (is.null(model$glm) || !is.null(model$random_effects)) refuse("The result holds no deviance for this model.")
+    model$glm$deviance
+  }
+
+  residual_sd <- function(object, ...) {
+    refuse_others(...)
+    if (is.null(random <- object$model$random_effects)) NextMethod() else random$residual_sd %||% 1
+  }
+
+  # The figure, or NULL if this model has none.
+  if_known <- function(figure, object) tryCatch(as.numeric(figure(object)), error = function(error) NULL)
+
+  figures_of <- function(object) {
+    model <- object$model
+    # lm's R squared is about 0 if there is no intercept, and counts an offset as explained. silofit's may do neither.
+    differs <- has_offset(model) || isTRUE(model$job$no_intercept) && isTRUE(model$inference$about_mean)
+    squares <- if (!differs) model$inference
+    glm <- if (is.null(model$imputation)) model$glm
+    figures <- list(
+      r.squared = squares$r2, adj.r.squared = squares$adjusted_r2,
+      sigma = if (is_linear(model)) if_known(stats::sigma, object), null.deviance = glm$null_deviance,
+      deviance = if_known(deviance_of, object), logLik = if_known(log_likelihood, object),
+      AIC = if_known(stats::AIC, object), BIC = if_known(stats::BIC, object), auc = if (!is_weighted(model)) glm$auc,
+      concordance = if (!is_weighted(model) && is.null(model$imputation)) model$concordance,
+      nevent = model$events %||% model$glm$events, df.residual = if_known(residual_df, object),
+      nobs = if (model$kind == "cox") count_rows(model) else if_known(count_observations, object),
+      sites = length(model$sites)
+    )
+    Filter(length, figures)
+  }
+
+  summarise <- function(object, ...) {
+    refuse_others(...)
+    test <- if (all(is.infinite(object$df))) "z" else "t"
+    estimates <- estimates_of(object)
+    table <- as.matrix(coefficient_table(object)[2:5])
+    headings <- c("Estimate", "Std. Error", paste(test, "value"), sprintf("Pr(>|%s|)", test))
+    dimnames(table) <- list(names(estimates), headings)
+    if (object$model$kind == "cox") {
+      table <- cbind(table[, 1], exp(table[, 1]), table[, -1, drop = FALSE])
+      colnames(table) <- c("coef", "exp(coef)", "se(coef)", test, headings[4])
+    } else {
+      table <- table[!is.na(estimates), , drop = FALSE]
+    }
+    structure(c(list(coefficients = table, fit = object), figures_of(object)), class = "summary.silofit")
+  }
+
+  # lmtest takes z tests for every glm, and the residual degrees of freedom for polr.
+  df_in_lmtest <- function(object) {
+    model <- object$model
+    if (!is.null(model$inference$clusters %||% model$imputation %||% model$random_effects)) return(object$df)
+    if (model$kind == "ordinal") residual_df(object) else if (is.null(model$glm)) object$df else Inf
+  }
+
+  # Predictions ------------------------------------------------------------------------------------------------------
+
+  # What the sites' random effects add to each row. As in lme4, `re.form` is NULL for all of them, or NA or ~0 for none.
+  random_part <- function(model, data, re.form) {
+    random <- model$random_effects
+    if (identical(re.form, NA) || identical(deparse1(re.form), "~0")) return(0)
+    if (!is.null(re.form)) refuse("re.form is NULL for the random effects, or NA for none.")
+    if (!is.null(random$group)) {
+      refuse("The effects of each ", random$group, " stayed at the sites. Give re.form = NA for a typical one.")
+    }
+    places <- if ("site" %in% key(names(data))) match_level(cells_of(model, data, "site"), names(random$sites)) else NA
+    if (anyNA(places)) {
+      refuse("The result holds the random effects of these sites: ", toString(names(random$sites)),
+             ". Name one in newdata's column site, or give re.form = NA for a typical site.")
+    }
+    Reduce(`+`, lapply(names(random$sd), function(name) {
+      effects <- unname(vapply(random$sites, `[[`, 0, name))[places]
+      if (name == "(intercept)") effects else effects * term_values(model$terms[[name]], model, data)
+    }))
+  }
+
+  # coxph centres its predictions on means that the result does not hold, unless it is told not to.
+  check_reference <- function(model, reference) {
+    if (has_offset(model)) {
+      refuse("coxph centres an offset on its mean, which the result does not hold. Work from coef() instead.")
+    }
+    if (!identical(reference, "zero")) {
+      refuse('coxph centres each row on the means of its stratum, which stayed at the sites. Give reference = "zero".')
+    }
+  }
+
+  # The ends of an interval, as in predict.lm.
+  with_interval <- function(object, fit, error, interval, level, weights) {
+    model <- object$model
+    check_level(level)
+    if (!is_linear(model) || !is.null(model$random_effects %||% model$imputation)) {
+      refuse("interval is for a linear model with no random effects or imputation. Give se.fit = TRUE instead.")
+    }
+    if (interval == "prediction") {
+      if (!is_lm(model) || model$inference$kind != "classical") {
+        refuse('A prediction interval needs least squares with classical errors. Give interval = "confidence" instead.')
+      }
+      if (is_weighted(model) && is.null(weights)) {
+        warning("Assuming constant prediction variance even though model fit is weighted", call. = FALSE)
+      }
+      if (!is.null(weights) && !(is.numeric(weights) && length(weights) %in% c(1, length(fit)))) {
+        refuse("weights is a number for each row of newdata.")
+      }
+      error <- sqrt(error^2 + model$inference$sigma^2 / (weights %||% 1))
+    }
+    reach <- stats::qt((1 + level) / 2, object$df) * error
+    cbind(fit, lwr = fit - reach, upr = fit + reach)
+  }
+
+  predict_silofit <- function(object, newdata = NULL, type = NULL, se.fit = FALSE, times = NULL,
+                              interval = c("none", "confidence", "prediction"), level = 0.95, weights = NULL,
+                              reference = NULL, re.form = NULL, ...) {
+    refuse_others(...)
+    if (is.null(newdata)) refuse("The rows stayed at the sites, so predict needs newdata.")
+    newdata <- as.data.frame(newdata)
+    model <- object$model
+    type <- match.arg(type, switch(model$kind,
+      cox = c("lp", "risk"), flexible = c("lp", "risk", "survival"), ordinal = c("class", "probs"),
+      c("link", "response")
+    ))
+    interval <- match.arg(interval)
+    is_mixed <- !is.null(model$random_effects)
+    if (!is.null(times) && type != "survival") refuse('times is for type = "survival" of a flexible model.')
+    if (!missing(level) && interval == "none") refuse("level is for an interval.")
+    if (!is.null(weights) && interval != "prediction") refuse('weights is for interval = "prediction".')
+    if (!is.null(reference) && model$kind != "cox") refuse("reference is for a Cox model.")
+    if (!is.null(re.form) && !is_mixed) refuse("re.form is for a model with random effects.")
+    if (se.fit && type %in% c("survival", "probs", "class")) refuse('There is no se.fit for type = "', type, '".')
+    if (se.fit && is_mixed && is.null(re.form)) refuse("se.fit is for the fixed effects alone. Give re.form = NA.")
+
+    design <- design_of(object, newdata)
+    if (model$kind == "cox") check_reference(model, reference)
+    if (length(model$baseline)) design <- sweep(design, 2, term_means(model)) # the baseline is at the pooled means
+    known <- which(!is.na(object$coefficients))
+    design <- design[, known, drop = FALSE]
+    eta <- drop(design %*% object$coefficients[known]) + offset_of(model, newdata)
+    if (is_mixed) eta <- eta + random_part(model, newdata, re.form)
     link <- stats::make.link(switch(type, response = model$link %||% "identity", risk = "log", "identity"))
-    if (!se.fit) return(link$linkinv(eta))
-    error <- sqrt(rowSums((design %*% object$covariance[known, known]) * design))
-    list(fit = link$linkinv(eta), se.fit = error * abs(link$mu.eta(eta)))
+    fit <- switch(type,
+      survival = survival_of(model, eta, times), class = , probs = levels_of(model, eta, type), link$linkinv(eta)
+    )
+    if (!se.fit && interval == "none") return(fit)
+
+    error <- sqrt(rowSums((design %*% covariance_of(object)[known, known]) * design))
+    if (interval != "none") fit <- with_interval(object, fit, error, interval, level, weights)
+    if (!se.fit) return(fit)
+    # For a risk, coxph multiplies the error by the square root of the risk.
+    slope <- if (model$kind == "cox" && type == "risk") sqrt(fit) else abs(link$mu.eta(eta))
+    Filter(length, list(
+      fit = fit, se.fit = error * slope, df = if (is_lm(model)) object$df,
+      residual.scale = if (!is_mixed && (is_lm(model) || !is.null(model$glm))) model$inference$sigma
+    ))
   }
 
   survival_of <- function(model, eta, times) {
-    if (is.null(times)) stop("Give the times for the survival.", call. = FALSE)
+    if (is.null(times)) refuse("Give the times for the survival.")
     baseline <- stats::splinefun(log(unlist(model$baseline_knots)), unlist(model$baseline), "natural")
     `colnames<-`(exp(-exp(outer(eta, baseline(log(times)), `+`))), times)
   }
@@ -340,8 +594,10 @@ local({
     levels <- unlist(model$derived[[model$target]]$labels)
     up_to <- stats::plogis(outer(-eta, unlist(model$baseline), `+`))
     chances <- `colnames<-`(cbind(up_to, 1) - cbind(0, up_to), levels)
-    if (type == "probs") chances else factor(levels[max.col(chances, "first")], levels)
+    if (type == "probs") drop(chances) else factor(levels[max.col(chances, "first")], levels)
   }
+
+  # emmeans ----------------------------------------------------------------------------------------------------------
 
   columns_in <- function(tree) if (tree$op == "column") tree$text else unlist(lapply(tree$args, columns_in))
 
@@ -383,61 +639,83 @@ local({
     inverse <- if (has_baseline(model)) "ratio" else if (link %in% c("logit", "probit")) "prob" else "response"
     list(
       X = design_of(object, grid, usual = TRUE)[, known, drop = FALSE], bhat = unname(object$coefficients[known]),
-      nbasis = matrix(NA), V = object$covariance[known, known, drop = FALSE], dffun = function(k, dfargs) dfargs$df,
+      nbasis = matrix(NA), V = object$covariance[which(known), which(known)], dffun = function(k, dfargs) dfargs$df,
       dfargs = list(df = min(object$df)), misc = if (link == "identity") list() else list(tran = link, inv.lbl = inverse)
     )
   }
 
+  # Methods ----------------------------------------------------------------------------------------------------------
+
+  needs_rows <- function(...) refuse("That needs the rows, which stayed at the sites.")
+
   methods <- list(
-    vcov = function(object, ...) object$covariance,
-    nobs = count_rows,
-    AIC = function(object, ...) object$model$glm$aic %||% stop("This model has no AIC.", call. = FALSE),
-    df.residual = function(object, ...) object$df,
+    vcov = covariance_of,
+    nobs = count_observations,
+    df.residual = residual_df,
+    logLik = log_likelihood,
+    deviance = deviance_of,
+    sigma = residual_sd,
     predict = predict_silofit,
+    summary = summarise,
+    residuals = needs_rows,
+    fitted = needs_rows,
+    weights = needs_rows,
+    model.frame = needs_rows,
+    anova = function(object, ...) {
+      refuse("anova needs the rows, which stayed at the sites. Compare two fits with lmtest::lrtest(small, large).")
+    },
+    BIC = function(object, ...) {
+      lapply(list(object, ...), stats::nobs) # or R would give NA for a model that has no count
+      NextMethod()
+    },
     confint = function(object, parm = names(object$coefficients), level = 0.95, ...) {
+      refuse_others(...)
+      check_intervals(object$model, level)
       ends <- as.matrix(coefficient_table(object, level)[c("conf.low", "conf.high")])
-      dimnames(ends) <- list(names(object$coefficients), paste(format(50 * (1 + c(-1, 1) * level), trim = TRUE), "%"))
+      percents <- format(50 * (1 + c(-1, 1) * level), trim = TRUE, scientific = FALSE, digits = 3)
+      dimnames(ends) <- list(names(estimates_of(object)), paste(percents, "%"))
       ends[parm, , drop = FALSE]
     },
-    print = function(x, ...) {
+    coeftest = function(x, vcov. = NULL, df = NULL, ...) {
+      lmtest::coeftest.default(x, vcov., df %||% df_in_lmtest(x), ...)
+    },
+    coefci = function(x, parm = NULL, level = 0.95, vcov. = NULL, df = NULL, ...) {
+      df <- df %||% df_in_lmtest(x)
+      if (length(df) > 1) refuse("Each coefficient has its own degrees of freedom. Use confint, or give df.")
+      lmtest::coefci.default(x, parm, level, vcov., df, ...)
+    },
+    print = function(x, digits = NULL, ...) {
+      refuse_others(...)
       cat("A silofit model of", x$call$formula, "\n\n")
-      print(x$coefficients, ...)
+      print(estimates_of(x), digits = digits)
       invisible(x)
     },
-    summary = function(object, ...) {
-      test <- if (all(is.infinite(object$df))) "z" else "t"
-      table <- as.matrix(coefficient_table(object)[2:5])
-      headings <- c("Estimate", "Std. Error", paste(test, "value"), sprintf("Pr(>|%s|)", test))
-      dimnames(table) <- list(names(object$coefficients), headings)
-      structure(list(coefficients = table, fit = object), class = "summary.silofit")
+    print.summary = function(x, ...) {
+      model <- x$fit$model
+      cat("A silofit model of", x$fit$call$formula, "\n\n")
+      stats::printCoefmat(x$coefficients, ...)
+      cat("\n", count_rows(model), " rows at ", toString(names(model$sites)), ".\n", sep = "")
+      writeLines(strwrap(unlist(model$notes)))
+      invisible(x)
     },
     tidy = function(x, conf.int = FALSE, conf.level = 0.95, exponentiate = FALSE, ...) {
+      refuse_others(...)
+      if (conf.int) check_intervals(x$model, conf.level)
+      if (!conf.int && !missing(conf.level)) refuse("conf.level is for conf.int = TRUE.")
       table <- coefficient_table(x, conf.level)
       scaled <- c("estimate", "conf.low", "conf.high")
       if (exponentiate) table[scaled] <- exp(table[scaled])
-      if (conf.int) table else table[1:5]
+      if (!conf.int) table <- table[1:5]
+      if (length(x$zeta)) table$coef.type <- rep(c("coefficient", "scale"), c(length(x$coefficients), length(x$zeta)))
+      table
     },
     glance = function(x, ...) {
-      model <- x$model
-      figures <- list(
-        r.squared = model$inference$r2, adj.r.squared = model$inference$adjusted_r2,
-        sigma = if (!is.null(model$inference$r2)) model$inference$sigma, null.deviance = model$glm$null_deviance,
-        deviance = model$glm$deviance, AIC = model$glm$aic, auc = model$glm$auc, logLik = model$log_likelihood,
-        concordance = model$concordance, nevent = model$events %||% model$glm$events, df.residual = model$df_resid,
-        nobs = count_rows(x), sites = length(model$sites)
-      )
-      as.data.frame(Filter(Negate(is.null), figures))
+      refuse_others(...)
+      as.data.frame(figures_of(x))
     },
     recover_data = stand_in_rows,
     emm_basis = grid_basis
   )
-  methods$print.summary <- function(x, ...) {
-    cat("A silofit model of", x$fit$call$formula, "\n\n")
-    stats::printCoefmat(x$coefficients, ...)
-    cat("\n", count_rows(x$fit), " rows at ", toString(names(x$fit$model$sites)), ".\n", sep = "")
-    writeLines(strwrap(unlist(x$fit$model$notes)))
-    invisible(x)
-  }
 
   shown <- c(stats::setNames(methods, paste0(names(methods), ".silofit")), read_silofit = read_silofit,
              run_silofit = run_silofit)
