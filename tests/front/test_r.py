@@ -105,9 +105,11 @@ def test_the_command_gets_the_users_library_path_and_not_rs(tmp_path, monkeypatc
     assert (tmp_path / "path.txt").read_text() == own
 
 
-def test_emmeans_holds_a_function_of_a_number_at_its_mean(tmp_path):
+def test_emmeans_holds_a_function_of_a_number_where_r_does(tmp_path):
     script = """
-    own <- lm(cost ~ arm + logged, transform(d, logged = log(bmi)))
-    same(summary(emmeans::emmeans(fit, ~ arm))$emmean, summary(emmeans::emmeans(own, ~ arm))$emmean)
+    own <- lm(cost ~ arm + log(bmi), d)
+    refused(emmeans::emmeans(fit, ~ arm), "Give at = list(bmi = ...)")
+    means <- emmeans::emmeans(fit, ~ arm, at = list(bmi = mean(d$bmi)))
+    same(summary(means)$emmean, summary(emmeans::emmeans(own, ~ arm))$emmean)
     """
     in_r(tmp_path, script, ("emmeans",), formula="cost ~ arm + log(bmi)")

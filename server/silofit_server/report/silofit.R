@@ -4,7 +4,8 @@
 #   fit <- read_silofit("results/adjusted")
 #   summary(fit); confint(fit); predict(fit, new_rows, type = "response")
 #
-# lmtest::coeftest, emmeans and broom's tidy and glance work too, if they are installed.
+# lmtest::coeftest, emmeans and broom's tidy and glance work too, if they are installed. A call gives the answer of R's
+# own fit to the pooled rows, or an error that says what is missing.
 # run_silofit() runs a study through the command line. Nothing in a result is ever evaluated as R code.
 
 local({
@@ -140,8 +141,7 @@ local({
 
   tree_of <- function(model, feature) model$derived[[feature]] %||% list(op = "column", text = feature)
 
-  # With `usual`, a feature that is missing stands at its pooled mean.
-  factor_values <- function(part, model, data, usual) {
+  factor_values <- function(part, model, data) {
     tree <- tree_of(model, part$column)
     cells <- value_of(tree, model, data)
     if (!is.null(part$level)) {
@@ -150,18 +150,15 @@ local({
       if (any(new <- is.na(places) & !is.na(cells) & nzchar(cells))) {
         refuse("'", part$column, "' has the new level ", cells[new][1], ".")
       }
-      values <- as.numeric(levels[places] == part$level)
-      if (usual) values[is.na(values)] <- model$terms[[paste0(part$column, "=", part$level)]]$mean %||% 0
-      return(values)
+      return(as.numeric(levels[places] == part$level))
     }
     x <- numbers_of(cells, tree, model)
-    if (usual) x[is.na(x)] <- (model$features[[part$column]] %||% model$terms[[part$column]])$mean
     x[!is.finite(x)] <- NA
     if (is.null(part$pieces)) x else piecewise(x, part$unit, as.numeric(unlist(part$breaks)), as_matrix(part$pieces))
   }
 
-  term_values <- function(record, model, data, usual = FALSE) {
-    Reduce(`*`, lapply(factors_of(record), factor_values, model, data, usual))
+  term_values <- function(record, model, data) {
+    Reduce(`*`, lapply(factors_of(record), factor_values, model, data))
   }
 
   # A call is parsed only to be spelled as R would spell it.
@@ -201,12 +198,12 @@ local({
   term_means <- function(model) vapply(model$terms, function(record) record$mean, 0)
 
   # A column for each coefficient. A row without a site gets the sites' mean intercept.
-  design_of <- function(object, data, usual = FALSE) {
+  design_of <- function(object, data) {
     model <- object$model
     columns <- lapply(model$terms, function(record) {
-      values <- term_values(record, model, data, usual)
+      values <- term_values(record, model, data)
       if (identical(model$job$missing, "mean")) values[is.na(values)] <- record$mean
-      for (empty in model$empty_cells) values[which(term_values(empty, model, data, usual) != 0)] <- NA
+      for (empty in model$empty_cells) values[which(term_values(empty, model, data) != 0)] <- NA
       values
     })
     design <- matrix(as.numeric(unlist(columns)), nrow(data))
@@ -599,49 +596,210 @@ local({
 
   # emmeans ----------------------------------------------------------------------------------------------------------
 
-  columns_in <- function(tree) if (tree$op == "column") tree$text else unlist(lapply(tree$args, columns_in))
+  # emmeans builds its grid from the rows. It gets stand-ins, which are right only about each column's levels or mean.
+  # So a call that would ask more of them is refused.
 
-  # emmeans builds its grid from rows. These stand in for them: every level, and each number at its pooled mean.
-  stand_in_rows <- function(object, data = NULL, ...) {
-    model <- object$model
-    features <- unique(unlist(lapply(model$terms, function(record) lapply(factors_of(record), `[[`, "column"))))
-    columns <- list()
-    for (feature in features) {
-      tree <- tree_of(model, feature)
-      if (tree$op == "factor") tree <- tree$args[[1]]
-      if (tree$op == "column") {
-        levels <- unlist(model$levels[[feature]])
-        record <- model$features[[feature]] %||% model$terms[[feature]]
-        is_zero_or_one <- !is.null(own <- model$terms[[feature]]) && abs(own$sd^2 - own$mean * (1 - own$mean)) < 1e-9
-        columns[[tree$text]] <- if (length(levels)) factor(levels, levels) else if (is_zero_or_one) 0:1 else record$mean
-      } else {
-        for (column in setdiff(columns_in(tree), names(columns))) {
-          levels <- unlist(model$column_schema[[column]]$levels)
-          columns[[column]] <- if (length(levels)) factor(levels, levels) else Inf # emmeans would drop NA
-        }
-      }
-    }
-    # Each level stands beside the first and the last of every other factor, so that none seems nested in another.
-    varied <- lapply(names(columns), function(name) lapply(list(utils::head, utils::tail), function(end) {
-      data.frame(replace(lapply(columns, end, 1), name, columns[name]), check.names = FALSE)
-    }))
-    rows <- data %||% do.call(rbind, unlist(varied, recursive = FALSE))
-    terms <- stats::terms(stats::reformulate(sprintf("`%s`", gsub("([`\\\\])", "\\\\\\1", names(columns)))))
-    structure(rows[names(columns)], call = object$call, terms = terms, predictors = names(columns), responses = character())
+  columns_in <- function(tree) if (tree$op == "column") tree$text else unlist(lapply(tree$args, columns_in))
+  features_in <- function(record) vapply(factors_of(record), `[[`, "", "column")
+
+  # The frame of the running call of emmeans' function of this name. emmeans does not pass its arguments to a model.
+  frame_of <- function(name) {
+    is_wanted <- function(depth) identical(sys.function(depth), getExportedValue("emmeans", name))
+    depth <- Find(is_wanted, seq_len(sys.nframe()), right = TRUE)
+    if (!is.null(depth)) sys.frame(depth)
   }
 
-  grid_basis <- function(object, trms, xlev, grid, ...) {
+  # An argument of that call, or NULL if it was not given.
+  asked <- function(argument, name = "ref_grid") {
+    frame <- frame_of(name)
+    if (is.null(frame)) return(NULL)
+    if (!exists(argument, frame, inherits = FALSE)) return(eval(quote(list(...)), frame)[[argument]])
+    if (!eval(call("missing", argument), frame)) frame[[argument]]
+  }
+
+  # The column's values at which an expression such as scale(x) or I(x / 10) has these, or NULL if it is not linear.
+  unscaled <- function(tree, values) {
+    if (tree$op == "column") return(values)
+    args <- tree$args
+    if (tree$op %in% c("+", "*") && args[[1]]$op == "number") args <- rev(args)
+    inverse <- switch(tree$op, `+` = `-`, `-` = `+`, `*` = `/`, `/` = `*`)
+    if (is.null(inverse) || length(args) != 2 || args[[2]]$op != "number") return(NULL)
+    unscaled(args[[1]], inverse(values, args[[2]]$numbers[[1]]))
+  }
+
+  # Stand-ins for the column of a numeric feature: its two values if they are such as 0 and 1, or else three that have
+  # its mean. They are NULL if the result does not say which.
+  stand_in_numbers <- function(model, feature) {
+    own <- model$terms[[feature]]
+    record <- own %||% model$features[[feature]]
+    if (is.null(own) && isTRUE(record$high - record$low == 1)) return(NULL)
+    sd <- own$sd %||% ((record$high - record$low) / 4)
+    values <- unscaled(tree_of(model, feature), record$mean + c(-1, 0, 1) * sd)
+    if (!length(values)) return(NULL)
+    share <- values[2] %% 1
+    has_two <- share > 0 && isTRUE(all.equal((values[3] - values[2])^2, share * (1 - share), tolerance = 1e-9))
+    if (has_two) floor(values[2]) + 0:1 else values[2] + 2.5 * (values - values[2])
+  }
+
+  # For each column of the grid: a factor of its levels, stand-ins for its numbers, or NULL if those are not known.
+  stand_in_columns <- function(model) {
+    as_factor <- function(levels) if (length(levels)) factor(unlist(levels), unlist(levels))
+    columns <- if (length(model$site_intercepts)) list(site = as_factor(names(model$site_intercepts))) else list()
+    cut_up <- character() # emmeans would average over every value of these
+    for (feature in unique(unlist(lapply(model$terms, features_in)))) {
+      tree <- tree_of(model, feature)
+      levels <- model$levels[[feature]]
+      if (tree$op == "relabel") levels <- (tree <- tree$args[[1]])$labels
+      if (tree$op == "factor") tree <- tree$args[[1]]
+      for (column in columns_in(tree)) {
+        values <- as_factor(if (tree$op == "column") levels else model$column_schema[[column]]$levels)
+        if (is.null(values) && is.null(levels)) values <- stand_in_numbers(model, feature)
+        if (!is.factor(values) && tree_of(model, feature)$op %in% c("cut", "factor")) cut_up <- c(cut_up, column)
+        columns[column] <- list(columns[[column]] %||% values)
+      }
+    }
+    replace(columns, cut_up, list(NULL))
+  }
+
+  no_counts <- paste(
+    "Those weights need the count of rows in each cell, which the result does not hold.",
+    "Give the weights as numbers, one for each combination of levels that is averaged over."
+  )
+
+  stand_in_rows <- function(columns) {
+    if (!is.null(asked("nesting"))) needs_rows()
+    if (!is.null(asked("counterfactuals"))) {
+      refuse("counterfactuals needs the rows, which stayed at the sites. Fit with --exposure, and read fit$effects.")
+    }
+    if (!is.na(pmatch(asked("wt.nuis") %||% "equal", c("proportional", "outer", "cells", "flat")))) refuse(no_counts)
+    is_mean <- identical(asked("cov.reduce") %||% mean, mean) && identical(frame_of("ref_grid")$cov.keep, "2")
+    at <- asked("at")
+    unknown <- names(Filter(function(values) is.null(values) || !(is_mean || is.factor(values)), columns))
+    if (length(wanted <- setdiff(unknown, names(at)))) {
+      refuse("emmeans would take ", toString(wanted), " from the rows, which stayed at the sites. Give at = list(",
+             toString(paste(wanted, "= ...")), ").")
+    }
+    for (name in names(Filter(is.null, columns))) { # emtrends takes its step from the range of these
+      columns[[name]] <- mean(as.numeric(at[[name]])) + c(-0.1, 0, 0.1) * max(abs(as.numeric(at[[name]])), 1e-3)
+    }
+    # With weights of 0, emmeans does not take a combination that is absent here for a sign of nesting.
+    rows <- lapply(columns, rep, length.out = 3 * max(lengths(columns)))
+    structure(data.frame(rows, `(weights)` = 0, check.names = FALSE), stand_in = TRUE)
+  }
+
+  # The user's own rows, from emmeans(data = ).
+  given_rows <- function(model, data, columns) {
+    rows <- lapply(stats::setNames(nm = names(columns)), function(name) {
+      cells <- data[[match(key(name), key(names(data)))]] %||% refuse("data has no column '", name, "'.")
+      if (is.factor(columns[[name]])) as.factor(cells) else cells
+    })
+    stats::na.omit(data.frame(rows, check.names = FALSE))
+  }
+
+  # From the terms, emmeans learns which columns interact. From the call, it learns how the outcome was transformed.
+  grid_rows <- function(object, data = NULL, ...) {
     model <- object$model
-    known <- !is.na(object$coefficients)
-    link <- if (model$kind == "ordinal") "logit" else if (has_baseline(model)) "log" else model$link %||% "identity"
-    # A number that is only inside a function has no known mean, so its term is held at the term's own mean.
-    grid[] <- lapply(grid, function(values) replace(values, values %in% Inf, NA))
-    inverse <- if (has_baseline(model)) "ratio" else if (link %in% c("logit", "probit")) "prob" else "response"
-    list(
-      X = design_of(object, grid, usual = TRUE)[, known, drop = FALSE], bhat = unname(object$coefficients[known]),
-      nbasis = matrix(NA), V = object$covariance[which(known), which(known)], dffun = function(k, dfargs) dfargs$df,
-      dfargs = list(df = min(object$df)), misc = if (link == "identity") list() else list(tran = link, inv.lbl = inverse)
+    columns <- stand_in_columns(model)
+    if (!length(columns)) refuse("This model has no terms, so its mean is its intercept.")
+    is_given <- !is.null(data) && is.null(attr(data, "stand_in")) # emtrends may hand the stand-ins back
+    rows <- if (is_given) given_rows(model, data, columns) else stand_in_rows(columns)
+    reads <- lapply(model$terms, function(record) {
+      unlist(lapply(features_in(record), function(feature) columns_in(tree_of(model, feature))))
+    })
+    labels <- vapply(c(as.list(names(columns)), reads), function(names) {
+      paste(sprintf("`%s`", gsub("([`\\\\])", "\\\\\\1", names)), collapse = ":")
+    }, "")
+    formula <- if (!has_baseline(model) && is.null(outcome_scale(model))) model$job$formula
+    structure(
+      rows, call = call("silofit", formula = formula), terms = stats::terms(stats::reformulate(labels)),
+      predictors = names(columns), responses = character(), misc = list(has_counts = is_given)
     )
+  }
+
+  # The way back from an outcome such as scale(y). emmeans cannot read the centre and the scale from the formula.
+  outcome_scale <- function(model) {
+    if (!startsWith(model$target, "scale(") || is.null(tree <- model$derived[[model$target]])) return(NULL)
+    ends <- unscaled(tree, 0:1) %||% refuse("emmeans cannot undo ", model$target, ".")
+    emmeans::make.tran("scale", y = 0, center = ends[1], scale = diff(ends))
+  }
+
+  check_grid <- function(object) {
+    model <- object$model
+    if (anyNA(object$coefficients)) {
+      refuse("Some terms follow from the others, and only the rows could say which means are estimable. Drop the ",
+             "term, or merge the levels, of ", toString(names(which(is.na(object$coefficients)))), ".")
+    }
+    if (!is.null(asked("submodel") %||% asked("submodel", "emmeans"))) needs_rows()
+    offset <- asked("offset") %||% if (is.null(asked("regrid"))) asked("offset", "emmeans")
+    if (has_offset(model) && is.null(offset)) {
+      refuse("emmeans would take the mean offset from the rows, which stayed at the sites. Give offset = 0 for a rate ",
+             "in one unit, or such as offset = log(365). With regrid, give it to ref_grid.")
+    }
+    has_own_df <- !is.null(model$imputation) || length(unlist(model$inference$freedom$most))
+    if (has_own_df && is.null(asked("df"))) {
+      refuse("The result holds the degrees of freedom of each coefficient, but not those of a mean. Give the fewest, ",
+             "df = ", signif(min(object$df), 4), ", or df = Inf for z tests.")
+    }
+  }
+
+  # As emmeans gives them for the same model in R.
+  scale_labels <- function(model) {
+    if (has_baseline(model)) return(list(tran = "log", inv.lbl = "response"))
+    if (!is.null(scale <- outcome_scale(model))) return(list(tran = scale, inv.lbl = "response"))
+    if ((model$link %||% "identity") == "identity") return(list())
+    list(tran = model$link, inv.lbl = switch(model$job$family, binomial = "prob", poisson = "rate", "response"))
+  }
+
+  # emmeans' own basis for polr, of a model whose one term is the whole design.
+  ordinal_basis <- function(object, design, ...) {
+    terms <- stats::terms(stats::reformulate("design", as.name(object$model$target)))
+    parts <- list(coefficients = object$coefficients, zeta = object$zeta, method = "logistic", terms = terms)
+    polr <- structure(parts, class = "polr")
+    emmeans::emm_basis(polr, stats::delete.response(terms), list(), data.frame(design = I(design)), ...)
+  }
+
+  grid_basis <- function(object, trms, xlev, grid, misc, vcov. = stats::vcov, mode = NULL, lmer.df = mode, ...) {
+    model <- object$model
+    check_grid(object)
+    design <- design_of(object, grid)
+    covariance <- as.matrix(if (is.function(vcov.)) vcov.(object) else vcov.)
+    basis <- if (model$kind == "ordinal") {
+      ordinal_basis(object, design, vcov. = covariance, mode = mode, ...)
+    } else {
+      list(X = design, bhat = unname(object$coefficients), nbasis = matrix(NA), V = covariance,
+           misc = scale_labels(model))
+    }
+    df_of <- function(weights) min(object$df)
+    if (length(changes <- changes_of(model, ncol(design)))) {
+      # emmeans' default is Kenward and Roger's method, and it too falls back on Satterthwaite's.
+      method <- tolower(lmer.df %||% sub("^[kK].*", "satterthwaite", emmeans::get_emm_option("lmer.df")))
+      method <- c("satterthwaite", "asymptotic")[pmatch(method, c("satterthwaite", "asymptotic"))]
+      if (is.na(method)) refuse('Kenward and Roger\'s method needs the rows. Give lmer.df = "satterthwaite".')
+      df_of <- function(weights) if (method == "asymptotic") Inf else satterthwaite(weights, object$covariance, changes)
+      basis$misc$initMesg <- paste("Degrees-of-freedom method:", method)
+    }
+    basis$dffun <- function(k, dfargs) dfargs$of(k)
+    basis$dfargs <- list(of = df_of)
+    if (!misc$has_counts) basis$misc <- without_counts(basis$misc)
+    basis
+  }
+
+  # The stand-ins' counts mean nothing, yet a later emmeans(grid, weights = ) would use them without asking the model.
+  # These hooks make them -Inf. A mean that is weighted by them is then NaN, and is refused when it is estimated.
+  without_counts <- function(misc) {
+    own_hook <- misc$postGridHook
+    misc$postGridHook <- function(grid, ...) {
+      grid@grid$.wgt. <- -Inf
+      if (is.null(own_hook)) grid else get(own_hook, asNamespace("emmeans"))(grid, ...)
+    }
+    misc$estHook <- function(grid, ...) {
+      rows <- grid@linfct
+      if (any(is.nan(rows))) refuse(no_counts)
+      estimates <- drop(rows %*% grid@bhat) + (grid@grid$.offset. %||% 0)
+      df <- ifelse(is.na(estimates), NA, apply(rows, 1, grid@dffun, grid@dfargs))
+      cbind(estimates, sqrt(rowSums(rows %*% grid@V * rows)), df)[grid@misc$display %||% TRUE, , drop = FALSE]
+    }
+    misc
   }
 
   # Methods ----------------------------------------------------------------------------------------------------------
@@ -713,7 +871,8 @@ local({
       refuse_others(...)
       as.data.frame(figures_of(x))
     },
-    recover_data = stand_in_rows,
+    # emmeans raises a message that is returned, and hides one that is raised.
+    recover_data = function(object, ...) tryCatch(grid_rows(object, ...), error = conditionMessage),
     emm_basis = grid_basis
   )
 
