@@ -153,7 +153,9 @@ def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
     """The lines of curves.csv. Its `attrs` have the rest."""
     headings, lines = result.table
     frame = data_frame(lines, columns=headings)
-    frame.attrs = result.model_dump(include={"notes", "log_rank", "median_follow_up", "events", "person_time"})
+    frame.attrs = result.model_dump(
+        include={"notes", "approximate", "causes", "log_rank", "median_follow_up", "events", "person_time"}
+    )
     frame.attrs["balance"] = result.balance
     frame.attrs["medians"] = {each.group: each.median for each in result.curves if each.cause is None}
     return frame

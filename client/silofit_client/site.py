@@ -71,6 +71,7 @@ class Site:
     memory_limit: int | None = None  # in bytes. By default, half of what is free
     on_end: Callable[[str], None] | None = None  # takes the id of a submitted study that has ended
     min_count: int = 1  # the fewest rows that a count may show. The gate sets it
+    person: str | None = None  # the column that tells whose row it is. The gate sets it
     naming: Naming = field(default_factory=Naming)
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.

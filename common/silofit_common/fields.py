@@ -10,12 +10,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from silofit_common.days import iso_day
 from silofit_common.errors import InputError
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS
-from silofit_common.names import as_number, key, plain_level, tidy
+from silofit_common.names import as_number, key, plain_level, spell, tidy
 
 _PROTECTED_OR_CHARACTER = re.compile(r"`[^`]*`|\((?:[^()]|\([^()]*\))*\)|.", re.DOTALL)
 
 
-def _unquoted(name: str) -> str:
+def unquoted(name: str) -> str:
     name = name.strip()
     return name[1:-1] if len(name) > 2 and name[0] == name[-1] == "`" else name
 
@@ -34,7 +34,7 @@ def _split_outside(text: str, mark: str) -> list[str]:
 def split_pair(text: str, mark: str = "=") -> tuple[str, str] | None:
     """The column before the first mark, and the rest."""
     column, *rest = _split_outside(text, mark)
-    return (_unquoted(column), mark.join(rest)) if rest else None
+    return (unquoted(column), mark.join(rest)) if rest else None
 
 
 def protected(column: str, mark: str = "=") -> str:
@@ -45,7 +45,7 @@ def protected(column: str, mark: str = "=") -> str:
 def split_names(value: object) -> object:
     if not isinstance(value, str):
         return value
-    return [tidy(_unquoted(name)) for name in _split_outside(value, ",") if name.strip()]
+    return [tidy(unquoted(name)) for name in _split_outside(value, ",") if name.strip()]
 
 
 def _as_pairs(value: object) -> object:
@@ -114,6 +114,24 @@ Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 
 
 Names = Annotated[tuple[Label, ...], BeforeValidator(split_names)]
+
+
+def _as_level(value: object) -> object:
+    """A job file may write a level as a number or as true."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    return spell(value) if isinstance(value, int | float) else value
+
+
+def _as_levels(value: object) -> object:
+    value = split_names(_as_level(value))
+    return list(map(_as_level, value)) if isinstance(value, list | tuple) else value
+
+
+LevelName = Annotated[Label, BeforeValidator(_as_level)]
+
+
+LevelNames = Annotated[tuple[Label, ...], BeforeValidator(_as_levels)]
 
 
 Pairs = Annotated[tuple[Label, ...], BeforeValidator(_as_pairs)]

@@ -18,7 +18,8 @@ def show_result(result: "Result", out: Path | None) -> None:
     click.echo(summary_text(result))
     if out:
         shown = Path(result.shown_file)
-        say(f"The {shown.stem} is {out / shown}, and the report is {out / 'report.html'}.")
+        verb = "are in" if shown.stem.endswith("s") else "is"
+        say(f"The {shown.stem} {verb} {out / shown}, and the report is {out / 'report.html'}.")
 
 
 def show_study(outcome: "StudyOutcome", out: Path) -> None:

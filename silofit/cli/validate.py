@@ -18,7 +18,7 @@ from silofit.cli.fit import fit_on_this_machine
 @shared.runtime_option
 @shared.local_policy_option
 @shared.overwrite_option
-@partial(shared.job_options, only={"where", "na", "recode", "secure"})
+@partial(shared.job_options, only={"where", "na", "recode", "event", "censored", "secure"})
 @shared.read_options
 def validate(model_path: Path, files: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Discrimination, calibration and errors, pooled and by site. Each file is a site."""

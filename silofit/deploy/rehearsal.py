@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from silofit_client.answers.survey import declared_columns
+from silofit_client.answers.survey import declare, declared_columns
 from silofit_client.answers.uses import Use
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.groups import check_group_size, check_unmasked
@@ -19,17 +19,21 @@ from silofit_common.console import stay_quiet
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
+from silofit_common.formula.status import event_of
+from silofit_common.formula.wording import condition_in_words
 from silofit_common.limits import MAX_SITES
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import counted, key, listing
-from silofit_common.spec.analyses import Analysis, Noise
+from silofit_common.spec.analyses import Analysis, Fitting, Noise
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.statistics.request import FaultError, Request
 from silofit_common.statistics.screening import Screen, Screened
+from silofit_common.statistics.survey import Declaration, Declare
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
 from silofit_server.survey.columns import Catalogue
+from silofit_server.survey.outcomes import with_outcome_levels
 
 _OTHER_SITES = "(the other sites)"
 
@@ -157,6 +161,7 @@ class Rehearsal:
             return selection, []
         self.gate.rules.foresee(procedure.manifest(selection), (), name)
         verdict.about_rows += self._rows_in_words(job, site.rows(selection))
+        verdict.about_rows += _event_in_words(analysis, site, selection)
         verdict.levels = site.rows(selection).levels
         pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
         return selection, [Screened(name=name, requests=procedure.manifest(selection), pooled=pooled)]
@@ -254,6 +259,21 @@ class Rehearsal:
         ]
         if not self.gate.policy.share_summaries:
             verdict.leaving.append("The site's own error and column means would stay here.")
+
+
+def _event_in_words(analysis: Analysis, site: Site, selection: Selection) -> list[str]:
+    """What a status would mean, if the other sites have the same levels."""
+    is_timed = selection.outcome is not None and selection.outcome.is_timed
+    if not (isinstance(analysis, Fitting) and is_timed and len(site.rows(selection).outcome_levels) > 1):
+        return []
+    declared = declare(site, Declare(selection=selection)).clear
+    assert isinstance(declared, Declaration)
+    try:
+        status = with_outcome_levels(analysis, selection, {site.name: declared}).trees[str(selection.target)]
+    except InputError as error:
+        return [f"By this site's levels, the run would stop. {error}"]
+    events = " or ".join(condition_in_words(event_of(status, cause)) for cause in status.labels[1:])
+    return [f"By this site's levels, the event is {events}."]
 
 
 def _refusal(text: str) -> str:

@@ -7,16 +7,19 @@ import numpy as np
 
 from silofit.predict import prediction
 from silofit.predict.model import Model
-from silofit_client.rows.selected import select_rows
+from silofit_client.rows.selected import Rows, select_rows
 from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
 from silofit_common.console import Say, stay_quiet
 from silofit_common.errors import InputError
+from silofit_common.formula.wording import condition_in_words
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.likelihoods.mse import Squared
 from silofit_common.maths.shrinkage import Candidate, blend, shrinkage_path
+from silofit_common.names import find_level, listing
 from silofit_common.results.fitted import intercept_for, linear_predictor, slopes_of
 from silofit_common.results.loading import load_model
+from silofit_common.results.model import ModelFile
 from silofit_common.results.other_models import AdaptedModel
 from silofit_common.results.sites import Metrics, SiteRecord, error_sums, metrics_from
 from silofit_common.results.stored_design import selection_of
@@ -24,6 +27,19 @@ from silofit_common.statistics.request import local_faults
 
 FEWEST_ROWS = 3
 MOST_STEPS = 50
+
+
+def _check_outcome(shared: ModelFile, own: Rows) -> None:
+    """A table with other words for its outcome would seem to have no events."""
+    column = own.inputs.table[shared.event.columns[0]] if shared.has_event else None
+    known = shared.column_schema.get(column.name) if column else None
+    if column and known and known.levels and not own.target(own.train).any():
+        levels = column.categories.labels
+        if not all(find_level(level, known.levels) for level in levels):
+            raise InputError(
+                f"The model's event is {condition_in_words(shared.event)}, and {own.inputs.table.origin} has "
+                f"{listing(levels, 4)}. Say what each means, with --recode."
+            )
 
 
 def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Say = stay_quiet) -> Model:
@@ -38,6 +54,7 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
     terms = prediction.terms_of(shared, table, say)
     with local_faults(table.origin):
         own = select_rows(table, selection_of(shared), "")
+    _check_outcome(shared, own)
     eta = linear_predictor(shared, terms, site)
     usable = own.train[~np.isnan(eta[own.train])]
     if (rows := len(usable)) < FEWEST_ROWS:

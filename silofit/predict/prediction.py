@@ -28,6 +28,7 @@ from silofit_common.errors import InputError
 from silofit_common.fields import by_column
 from silofit_common.formula.dates import is_date
 from silofit_common.formula.expressions import parse_condition
+from silofit_common.formula.wording import condition_in_words
 from silofit_common.names import as_number, counted, key, listing, spell
 from silofit_common.results.model import ModelFile
 from silofit_common.results.stored_design import in_empty_cells, plan_of
@@ -195,6 +196,11 @@ class Scorer:
             yield "--site has no effect: the model is the same at every site."
         if model.loss.outcome.is_timed and self.asked.at is None:
             yield f"Each prediction is a {model.fitted_value}. A flexible model gives survival with --at TIME."
+        elif model.loss.outcome.is_timed:
+            what = "mean time" if self.asked.restricted_mean else "chance of lasting"
+            yield f"Each prediction is the {what} without {condition_in_words(model.event)}, if nothing competes."
+        elif model.outcome_words or model.options.event:
+            yield f"Each prediction is the {model.fitted_value}."
 
     def scores(self, terms: Floats) -> list[Any]:
         return list(columns_of(self.model, terms, self.asked).values())

@@ -118,7 +118,9 @@ def test_a_cox_model(tmp_path, weights):
     same(coef(summary(fit)), coef(summary(own))); same(colnames(coef(summary(fit))), colnames(coef(summary(own))))
     risk <- function(model) predict(model, d, type = "risk", se.fit = TRUE, reference = "zero")
     same(risk(fit), risk(own))
-    refused(predict(fit, d), 'Give reference = "zero"')
+    refused(predict(fit, d, reference = "strata"), 'Give reference = "zero"')
+    stopifnot(grepl("pooled means", tryCatch(predict(fit, d), message = conditionMessage)))
+    zero <- predict(own, d, reference = "zero"); same(suppressMessages(predict(fit, d)), zero - mean(zero))
     """
     in_r(tmp_path, script, ("survival",), patients(), formula="Surv(time, died) ~ arm + age", weights=weights)
 

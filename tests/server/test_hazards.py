@@ -6,7 +6,13 @@ import pytest
 
 import silofit
 from silofit.predict.model import Model
-from support.followed import cohort, fit_guarded, guarded
+from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.smooth_survival import SmoothSurvival
+from silofit_common.statistics.fitting import Expand
+from silofit_common.statistics.request import Fault
+from silofit_common.statistics.survival import SurvivalTotals
+from silofit_common.wire.envelope import request_parts
+from support.followed import cohort, fit_guarded, guarded, in_periods
 from support.wiring import Killed, dying_after
 
 # m = coxph(FORMULA + strata(site), cohort, control = coxph.control(eps = 1e-11)); c(coef(m), sqrt(diag(vcov(m))))
@@ -45,16 +51,72 @@ def test_cox_regression_is_coxphs_with_the_small_hospital_in(formula, job, wante
     assert model.rows == 900 and model.secure and model.guarded and "+ strata(site)" in Model(model).summary()
 
 
-def test_its_concordance_likelihood_and_test_of_proportional_hazards_are_rs():
+def test_its_concordance_and_likelihood_are_rs():
     # m$concordance["concordance"]; m$loglik[2]
-    # cox.zph(m, transform = function(t) exp(-t * sum(cohort$died) / sum(cohort$time)))$table[, "chisq"]
     model = fit_guarded(cohort(), FORMULA)
-    found = [model.concordance, model.log_likelihood, *(each.statistic for each in model.proportional_hazards.values())]
-    np.testing.assert_allclose(
-        found, [0.641828314, -2415.69664, 1.82929004, 0.701894272, 0.351517186, 2.90917047], 1e-6
-    )
+    np.testing.assert_allclose([model.concordance, model.log_likelihood], [0.641828314, -2415.69664], 1e-6)
     assert (model.events, model.person_time) == (cohort().died.sum(), cohort().time.sum())
     assert fit_guarded(cohort(), COX[1][0]).concordance == pytest.approx(0.601575456)
+
+
+def test_the_test_of_proportional_hazards_is_near_cox_zphs_and_names_its_transform():
+    model = fit_guarded(cohort(), FORMULA)
+    found = [each.p for each in model.proportional_hazards.values()]
+    assert found == pytest.approx([0.219121858, 0.402475105, 0.821956726, 0.61859797], abs=0.02)  # cox.zph(m)$table
+    assert "Kaplan-Meier" in model.time_transform
+
+
+def test_without_masks_a_guarded_site_gives_no_totals_that_could_be_solved_for_its_times():
+    wiring = guarded(cohort().query("site < 'e'"))
+    model = wiring.fit(target=None, formula=FORMULA, secure="off")
+    assert "only roughly" in model.time_transform
+    curve = SmoothSurvival(scale=300, power=1, hazard=(0.0,) * 5)
+    request = SurvivalTotals(plan=wiring.store.checkpoint.survey.plan, curve=curve)
+    fault = wiring.gates["a"].answer(SurvivalTotals, request_parts(request))["fault"]
+    assert "unless it is masked" in Fault.unpack(fault).text
+
+
+def test_times_that_differ_by_rounding_error_are_tied_as_in_r():
+    table = cohort().assign(age_in=lambda rows: rows.age + rows.index % 10 / 10)
+    table = table.assign(age_out=table.age_in + np.ceil(table.time / 30) / 10)
+    model = fit_guarded(table, "Surv(age_out - age_in, died) ~ arm + age")
+    # With timefix = FALSE, coxph gives -0.434234603 for the arm
+    np.testing.assert_allclose(figures(model), [-0.435218446, 0.0312901459, 0.0873740495, 0.00452942647], rtol=1e-6)
+
+
+def test_strata_need_no_category_among_the_terms():
+    model = fit_guarded(cohort(), "Surv(time, died) ~ age + strata(stage)")
+    np.testing.assert_allclose(figures(model), [0.0306182683, 0.00463404031], rtol=1e-6)
+
+
+def test_a_stratum_can_be_a_subgroup():
+    model = fit_guarded(cohort(), "Surv(time, died) ~ age + arm + strata(stage)", exposure="arm", subgroups=["stage"])
+    # coxph(Surv(time, died) ~ age + I(arm == "new" & stage == "I") + ... + strata(stage) + strata(site), cohort)
+    wanted = [(-0.39956863, 0.16598341), (-0.679748983, 0.151473432), (-0.432224056, 0.147812057)]
+    np.testing.assert_allclose([(each.estimate, each.error) for each in model.subgroups[0].effects], wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("terms", ["arm * factor(period)", "arm * strata(period)", "arm + arm:strata(period)"])
+def test_an_effect_may_differ_by_period(terms):
+    wiring = guarded(in_periods(cohort()), person="id")
+    model = wiring.fit(target=None, formula=f"Surv(start, time, died) ~ age + {terms}", secure="on")
+    # coxph(Surv(start, time, died) ~ age + arm * factor(period) + strata(site), periods), less its two NAs
+    wanted = [(0.0308743882, 0.00452335498), (-0.416625972, 0.17133005), (-0.0213801749, 0.214522344)]
+    found = [(model.coefficients[name], error) for name, error in model.standard_errors.items() if error]
+    np.testing.assert_allclose(found, [*wanted, (-0.0430664202, 0.236255917)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("term", ["arm", "treated", "ward"])
+def test_a_term_that_nearly_follows_the_sites_stops_and_the_flexible_model_takes_it(term):
+    table = cohort().query("site < 'e'")
+    is_new = (table.site == "a") | table.index.isin(table.index[table.site == "b"][:4])
+    table = table.assign(
+        arm=np.where(is_new, "new", "control"), treated=1 * is_new, ward=np.where(is_new, "A", table.stage)
+    )
+    formula = f"Surv(time, died) ~ age + {term}"
+    with pytest.raises(silofit.InputError, match=r"compares people only within a site.*--family flexible"):
+        fit_guarded(table, formula)
+    assert all(fit_guarded(table, formula, family="flexible").standard_errors.values())
 
 
 @pytest.mark.parametrize(
@@ -186,11 +248,6 @@ def test_sums_by_event_time_would_give_patients_away_and_the_server_gets_no_such
 
 
 def test_coefficients_that_make_one_person_the_whole_risk_set_are_refused():
-    from silofit_common.likelihoods.cox import Cox
-    from silofit_common.statistics.fitting import Expand
-    from silofit_common.statistics.request import Fault
-    from silofit_common.wire.envelope import request_parts
-
     table = cohort().query("site == 'a'").assign(age=lambda rows: rows.age + rows.index / 1000)
     wiring = guarded(table.assign(time=np.where(table.age == table.age.max(), 1000, table.time)))
     wiring.fit(target=None, formula="Surv(time, died) ~ age")

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -94,3 +95,14 @@ def run_guarded(wiring, study, out, resume=False):
     if error := outcome.error():
         raise error
     return outcome.results
+
+
+def in_periods(table, cuts=(100, 300)):
+    """As R's survSplit: a row for each period that a patient reaches, with `id`, `start` and `period`."""
+    table = table.assign(id=np.arange(len(table)))
+    periods = []
+    for period, (start, end) in enumerate(pairwise((0, *cuts, np.inf)), 1):
+        rows = table[table.time > start]
+        ending = {"time": np.minimum(rows.time, end).astype(int), "died": rows.died * (rows.time <= end)}
+        periods.append(rows.assign(start=start, period=period, **ending))
+    return pd.concat(periods).sort_values(["id", "start"], ignore_index=True)

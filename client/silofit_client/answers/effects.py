@@ -8,12 +8,15 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, fit_weighting, for_balance, over_the_rows
+from silofit_client.answers.survival import people_to_count
 from silofit_client.rows.cells import RowCells
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.people import first_rows, has_starts
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
+from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.links import LINKS
 from silofit_common.statistics.effects import ByTreatment, LevelCounts, Standardise
 
@@ -23,9 +26,16 @@ def _slopes(request: Standardise, block: Block) -> Floats:
     return block.weigh(LINKS[request.link].slope(block.eta(request.coefficients)))
 
 
+def _of_people(site: Site, request: Standardise) -> Design:
+    """The design of each person's first row. The server does not ask if the table cannot tell which those are."""
+    design = site.design(request.plan)
+    people = people_to_count(site, design.rows) if has_starts(design.rows) else None
+    return design if people is None else replace(design, chosen=design.chosen[first_rows(design.rows, people)])
+
+
 def _standardise_footprint(site: Site, request: Standardise) -> Footprint:
     def weights(level: str) -> Floats:
-        blocks = replace(site.design(request.plan), sampled=True).as_if(request.exposure, level)
+        blocks = replace(_of_people(site, request), sampled=True).as_if(request.exposure, level)
         return np.concatenate([_slopes(request, block) for block in blocks])
 
     weightings = tuple(fit_weighting(partial(weights, level)) for level in request.levels)
@@ -36,11 +46,16 @@ def _standardise_footprint(site: Site, request: Standardise) -> Footprint:
 def standardise(site: Site, request: Standardise) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         means = LINKS[request.link].to_mean(block.eta(request.coefficients))
-        return {"means": block.weigh(means).sum(), "gradients": _slopes(request, block) @ block.z}
+        return {
+            "means": block.weigh(means).sum(),
+            "gradients": _slopes(request, block) @ block.z,
+            "weight": block.weigh(np.ones(len(block))).sum(),
+        }
 
-    design = site.design(request.plan)
+    design = _of_people(site, request)
     by_level = [fold(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
-    return Answer({name: [each[name] for each in by_level] for name in ("means", "gradients")})
+    sums = {name: [each[name] for each in by_level] for name in ("means", "gradients")}
+    return Answer(sums | {"weight": by_level[0]["weight"]})
 
 
 @answers(LevelCounts, over_the_rows)
@@ -57,7 +72,20 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
             pairs.append(np.column_stack([np.bincount(places, each, len(levels))[: len(levels)] for each in counted]))
         return {"level_counts": np.vstack(pairs)}
 
-    return Answer(fold(sums_of, site.rows(request.plan.selection).parts()))
+    rows = site.rows(request.plan.selection)
+    counts = fold(sums_of, rows.parts())["level_counts"]
+    if has_starts(rows):
+        counts = np.column_stack([counts, _people_by_level(rows, request.plan, people_to_count(site, rows))])
+    return Answer({"level_counts": counts})
+
+
+def _people_by_level(rows: Rows, plan: Plan, people: Ints | None) -> Floats:
+    """They are all 0 if the person of each row is not known."""
+    counts: list[int] = []
+    for name, levels in plan.levels.items():
+        places = RowCells(rows.columns, rows.train).places_among(name, levels)
+        counts += (0 if people is None else len(np.unique(people[places == place])) for place in range(len(levels)))
+    return np.array(counts, np.float64)
 
 
 @answers(ByTreatment, for_balance)

@@ -90,6 +90,8 @@ class Footprint:
     own_figures: str | None = None  # why it shows figures of this site alone
     scores_rows: bool = False
     unmaskable: bool = False  # no other party has these columns
+    needs_masks: bool = False  # under guards
+    for_curves: bool = False  # it may be asked of rows that were chosen for curves
     for_description: bool = False
     for_balance: bool = False
 
@@ -134,6 +136,10 @@ def over_own_columns(site: Site, request: PlanRequest) -> Footprint:
 
 def for_description(site: Site, request: PlanRequest) -> Footprint:
     return over_the_rows(site, request).but(for_description=True)
+
+
+def for_curves(site: Site, request: PlanRequest) -> Footprint:
+    return over_the_rows(site, request).but(for_curves=True)
 
 
 def for_balance(site: Site, request: PlanRequest) -> Footprint:

@@ -13,7 +13,7 @@ from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.extra_parameters import profile_matrix, runs_off, with_identity
+from silofit_common.maths.extra_parameters import profile_matrix, with_identity
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.triangles import upper, upper_size
 from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
@@ -51,7 +51,7 @@ def _own_parameters(design: Design, request: OwnEstimates, span: Floats) -> Floa
     ).minimise(start)
     if found is None:
         return None
-    if found.unbounded is not None and likelihood.split(runs_off(span @ found.unbounded))[0].any():
+    if found.unbounded and found.unbounded.runs_off(span[: request.plan.width]).any():
         return None
     return np.asarray(fixed + span @ found.point)
 
@@ -90,6 +90,13 @@ def own_estimates(site: Site, request: OwnEstimates) -> Answer:
     _check_loss(request.loss)
     plan = request.plan
     design = site.design(plan)
+    has_events = request.loss.outcome.has_events
+    if (
+        has_events
+        and len(design) >= FEWEST_ROWS
+        and not any(part.target(part.train).any() for part in design.rows.parts())
+    ):
+        return Answer(clear=OwnCoefficients(obstacle="no events"))
     if request.likelihood.compares_within_sites:
         told = expansion_at(design, request.likelihood, request.parameters).hessian
     else:

@@ -1,34 +1,79 @@
 """Answers about a time to event. Risk sets stay here: each answer is a total over all the events."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, over_the_rows
-from silofit_client.rows.cells import RowCells
+from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, for_curves, over_the_rows
+from silofit_client.answers.uses import Use
 from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.people import has_starts, person_of_each
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
-from silofit_common.likelihoods.cox import Cox, strata_of
+from silofit_common.likelihoods.cox import strata_of
 from silofit_common.maths.grouping import members_of
 from silofit_common.maths.triangles import upper
-from silofit_common.statistics.survival import CoxChecks, CurveRequest, FollowUp, LogRank
+from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 
 
-@answers(FollowUp, over_the_rows)
+@answers(FollowUp, for_curves)
 def follow_up(site: Site, request: FollowUp) -> Answer:
+    of_a_model = not request.plan.selection.is_for_curves
+
     def sums_of(block: Block) -> dict[str, Any]:
         times = block.at_risk
         of_events = times.stop[block.y > 0]
         return {
-            "events": len(of_events),
             "person_time": times.lengths.sum(),
             "of_ends": [times.stop.sum(), times.stop @ times.stop],
-            "of_events": [of_events.sum(), np.log(of_events[of_events > 0]).sum()],
+            "events": [len(of_events)] * of_a_model,
+            "of_events": [of_events.sum(), np.log(of_events[of_events > 0]).sum()] * of_a_model,
+        }
+
+    rows = site.rows(request.plan.selection)
+    people = [rows.counts[0], 0]
+    if has_starts(rows):
+        person = people_to_count(site, rows)
+        people = [0, 1] if person is None else [len(np.unique(person)), 0]
+    sums = fold(sums_of, site.design(request.plan).piece_by_piece())
+    return Answer(sums | {"people": people, "within_sites": _within_the_site(rows, request, site.min_count)})
+
+
+def people_to_count(site: Site, rows: Rows) -> Ints | None:
+    """The person of each row. None if the table does not tell, or if only one or two people have several rows."""
+    is_hidden = site.cover.suppresses(*Use.of(rows.selection).later_rows_name)
+    return None if is_hidden else person_of_each(rows, site.person)
+
+
+def _within_the_site(rows: Rows, request: FollowUp, min_count: int) -> Floats:
+    """For each indicator: its rows, and the smaller side. One that is a few people is given as `min_count`."""
+    sides = np.zeros((len(request.indicators), 2))
+    for cells in rows.cells():
+        for side, (column, level) in zip(sides, request.indicators, strict=True):
+            values = cells.numbers(column) if level is None else cells.is_level(column, level)
+            side += np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)
+    smaller = sides.min(axis=1)
+    return np.column_stack([sides[:, 0], np.where(smaller > 0, np.maximum(smaller, min_count), 0)])
+
+
+def _totals_footprint(site: Site, request: SurvivalTotals) -> Footprint:
+    return over_the_rows(site, request).but(needs_masks=request.curve.degree > 0)
+
+
+@answers(SurvivalTotals, _totals_footprint)
+def survival_totals(site: Site, request: SurvivalTotals) -> Answer:
+    curve = request.curve
+
+    def sums_of(block: Block) -> dict[str, Any]:
+        times = block.at_risk
+        starts = np.zeros(len(block)) if times.start is None else times.start
+        degree = 2 * curve.degree + 1
+        return {
+            "of_events": curve.totals(times.stop[block.y > 0], curve.degree),
+            "of_stops_less_starts": curve.totals(times.stop, degree) - curve.totals(starts, degree),
         }
 
     return Answer(fold(sums_of, site.design(request.plan).piece_by_piece()))
@@ -37,7 +82,7 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
 def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:
     def weights() -> Floats:
         block = site.design(request.plan).sample
-        return block.weigh(block.y * np.exp(-2 * request.rate * block.at_risk.stop))
+        return block.weigh(block.y * request.curve.at(block.at_risk.stop) ** 2)
 
     footprint = at_a_fit(site, request)
     early = Weighting("the early events", "The model needs more events", weights)
@@ -51,7 +96,7 @@ def cox_checks(site: Site, request: CoxChecks) -> Answer:
     hessians = np.zeros((2, request.count, request.count))
     for block in design.blocks_for(request.likelihood, request.parameters):
         for _, stratum in strata_of(block, request.parameters):
-            factors = np.exp(-request.rate * stratum.event_times)
+            factors = request.curve.at(stratum.event_times)
             gradient += stratum.gradient(factors)
             hessians += [stratum.hessian(factors), stratum.hessian(factors**2)]
     pairs = pairs_within_strata(design, request.parameters)
@@ -98,52 +143,3 @@ def _count_below(values: Ints, lengths: Ints, limits: Ints) -> int:
         blocks = (lengths[asks] >> bit) - 1
         total += int((np.searchsorted(keys, blocks * span + limits[asks]) - (blocks << bit)).sum())
     return total
-
-
-def groups_in(rows: Rows, request: CurveRequest) -> Ints:
-    """Each row's place among the request's groups."""
-    for name, levels in request.plan.levels.items():
-        return RowCells(rows.columns, rows.train).places_among(name, levels)
-    return np.zeros(len(rows.train), np.int64)
-
-
-def group_of_each(site: Site, request: CurveRequest) -> Ints:
-    return np.concatenate([groups_in(part, request) for part in site.rows(request.plan.selection).parts()])
-
-
-@answers(LogRank, over_the_rows)
-def log_rank(site: Site, request: LogRank) -> Answer:
-    block = site.design(request.plan).whole
-    groups = group_of_each(site, request)
-    excess, variance = (np.zeros(each.shape) for each in request.sums().values())
-    for rows in members_of(block.at_risk.strata):
-        for cause in range(len(request.causes)):
-            excess_of = _excess_events if block.row_weights is None else _weighted_excess_events
-            found = excess_of(block.take(rows), groups[rows], len(request.groups), cause + 1)
-            excess[cause] += found[0]
-            variance[cause] += found[1]
-    return Answer({"excess": excess, "variance": variance})
-
-
-def _excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
-    times = block.at_risk
-    is_event = block.y == cause
-    ticks, events = np.unique(times.stop[is_event], return_counts=True)
-
-    def not_before_each_tick(moments: Floats) -> Floats:
-        own = (np.sort(moments[groups == group]) for group in range(count))
-        return np.column_stack([len(each) - np.searchsorted(each, ticks) for each in own])
-
-    at_risk = not_before_each_tick(times.stop) - (0 if times.start is None else not_before_each_tick(times.start))
-    everybody = at_risk.sum(axis=1)
-    shares = at_risk / everybody[:, None]
-    spread = events * (everybody - events) / np.maximum(everybody - 1, 1)
-    observed = np.bincount(groups[is_event], minlength=count)[:count]
-    return observed - events @ shares, np.diag(spread @ shares) - shares.T * spread @ shares
-
-
-def _weighted_excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
-    """The robust score test of a Cox model of the groups, which allows for the weights."""
-    of_groups = replace(block, z=1.0 * (groups[:, None] == np.arange(count)), y=1.0 * (block.y == cause))
-    scores = Cox().scores(of_groups, np.zeros(count))
-    return -scores.sum(axis=0), scores.T @ scores

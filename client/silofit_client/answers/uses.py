@@ -29,7 +29,12 @@ class Use(Packet):
 
     @classmethod
     def of(cls, selection: Selection) -> Self:
-        """The constants of `scale` and the event's level come from pooled sums, and show nothing more."""
+        """The constants of `scale` and the event's level come from pooled sums, and show nothing more.
+
+        But the spans of a curve depend on which level means censored.
+        """
+        if selection.grid and selection.is_for_curves:
+            return cls(selection=selection)
         derived = tuple((name, without_constants(tree)) for name, tree in selection.derived)
         return cls(selection=selection if derived == selection.derived else selection.but(derived=derived))
 
@@ -78,10 +83,19 @@ class Use(Packet):
         }
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
-    def step_name(self, group: str, first: int, last: int, of_anybody: bool = False) -> tuple[str, ...]:
-        """The step of a group's curve between two edges of the grid."""
+    @property
+    def later_rows_name(self) -> tuple[str, ...]:
+        """The rows that go on with somebody's follow-up."""
+        return self.rows_name, "(later rows)"
+
+    def cell_name(self, group: str, kind: int, cell: int) -> tuple[str, ...]:
+        """The people of a group who pass out of its curve in one way, or into it, within one cell of the grid."""
         level = self.level_name(self.selection.features[0], group) if self.selection.features else ""
-        return "step", self._curves_name, level, f"{first} to {last}", "of anybody" if of_anybody else "of each kind"
+        return "cell", self._curves_name, level, str(kind), str(cell)
+
+    def cause_name(self, cause: int) -> tuple[str, ...]:
+        """The people of all the curves who have an event of this cause."""
+        return "cause", self._curves_name, str(cause)
 
     @cached_property
     def _curves_name(self) -> str:

@@ -66,7 +66,7 @@ class Tracing:
         for view in views:
             self._whole[view] += sketch(view, used.mask)
         for each in {each.name: each for each in sets}.values():
-            if views and not (each.is_whole or each.is_step) and (each.level or not each.only_counts):
+            if views and not (each.is_whole or each.is_tallied) and (each.level or not each.only_counts):
                 self._groups[tag_of(self._secret, each.name)] += sketch(views[0], each.members)
 
     def trace(self, policy: Policy) -> Trace:

@@ -27,7 +27,7 @@ from silofit_common.errors import InputError
 from silofit_common.limits import MAX_LANES, MAX_MESSAGE_BYTES
 from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group
-from silofit_common.statistics.request import Fault, FaultError, Request, clear_fields, refusal
+from silofit_common.statistics.request import Fault, FaultError, Request, Says, clear_fields, refusal
 from silofit_common.statistics.survey import FINGERPRINT
 from silofit_common.wire import PROTOCOL
 from silofit_common.wire.envelope import size_of
@@ -47,6 +47,7 @@ class Gate:
         if self.custodian is None and self.policy.require_approval:
             self.custodian = Custodian()
         self.site.min_count = self.policy.min_count
+        self.site.person = self.policy.person
         self.site.naming = self.policy.naming
         self.ledger = Ledger(self.policy.ledger, self.site.name, is_local=bool(self.account))
         self.rules = Rules(self.site, self.policy, self.ledger, lambda text: self.complain(text))
@@ -122,11 +123,15 @@ class Gate:
         return self._leaving(request, True, sums_rows)
 
     def _leaving(self, request: Request, shows_own: bool, has_fingerprint: bool) -> Leaving:
-        shows_own = shows_own and self.policy.share_summaries
-        clear = [says for says in clear_fields(request.clear).values() if shows_own or not says.summary]
+        clear = [says for says in clear_fields(request.clear).values() if self._may_leave(says, shows_own)]
         if has_fingerprint:
             clear.append(FINGERPRINT)
         return Leaving(request.summed, list(dict.fromkeys(clear)))
+
+    def _may_leave(self, field: Says, shows_own: bool) -> bool:
+        if field.unguarded:
+            return not self.policy.guards and self.policy.share_summaries
+        return not field.summary or (shows_own and self.policy.share_summaries)
 
     def _answer(
         self, request: Request, footprints: list[Footprint], group: Group | None, asked: Parts
@@ -212,6 +217,8 @@ class Gate:
             self._tell_unmasked("no other party has these columns")
         elif request.size:
             check_unmasked(self.policy)
+            if footprint.needs_masks and self.policy.min_count > 1:
+                raise refusal("masks", "this sum could show a small site's people, unless it is masked")
             self._tell_unmasked("the server gave no reason")
 
     def _tell_unmasked(self, reason: str) -> None:
@@ -225,8 +232,7 @@ class Gate:
             raise TypeError("the clear fields are not those that the request declares")
         fields = clear_fields(declared)
         changes = {name: getattr(self.policy, name) for name, says in fields.items() if says.from_policy}
-        if not (shows_own and self.policy.share_summaries):
-            changes |= {name: None for name, says in fields.items() if says.summary}
+        changes |= {name: None for name, says in fields.items() if not self._may_leave(says, shows_own)}
         return clear.but(**changes) if changes else clear
 
     def _fault_for(self, error: Exception) -> Fault:

@@ -90,9 +90,13 @@ class Review:
         small = [group.of.hides for group in census.groups.values() if group.is_small and group.of.hides]
         if entry.is_own and entry.known_use.selection.describes:
             small += self._dominated_cells(entry.known_use)
+        tallied = {name: group for name, group in census.groups.items() if group.wants_a_tally}
+        rare_levels = [name for name in census.declared_names() if (census.use.rows_name, *name) in tallied]
         return Cover(
             suppressed=frozenset(tag_of(b"", name) for name in small),
-            named=frozenset(tag_of(b"", name) for name in census.named_here()),
+            named=frozenset(tag_of(b"", name) for name in (*census.named_here(), *rare_levels)),
+            tallies={tag_of(b"", name).hex(): min(group.count, group.of.need) for name, group in tallied.items()},
+            need=self._policy.min_count,
         )
 
     def _dominated_cells(self, use: Use) -> Iterator[Name]:
@@ -148,11 +152,14 @@ class Review:
     def _everything(self) -> SideBySide:
         return SideBySide(self._parts, [*self.new, *self.earlier])
 
-    def small_groups(self) -> Iterator[tuple[LedgerEntry, CountedGroup]]:
-        """The groups that are too small at this site alone."""
+    def groups(self) -> Iterator[tuple[LedgerEntry, CountedGroup]]:
         for entry in self.new:
             census = self.census.get(entry.known_use.key)
-            yield from ((entry, group) for group in (census.groups.values() if census else ()) if group.is_small)
+            yield from ((entry, group) for group in (census.groups.values() if census else ()))
+
+    def small_groups(self) -> Iterator[tuple[LedgerEntry, CountedGroup]]:
+        """The groups that are too small at this site alone."""
+        return ((entry, group) for entry, group in self.groups() if group.is_small)
 
     def matrix(self, column: str) -> SideBySide:
         return SideBySide(self._parts, [*self.new, *self.earlier], column)

@@ -236,6 +236,8 @@ class Rules:
             summed = footprint.summed.selection
             if footprint.for_description != summed.describes:
                 raise refusal("sums", "rows that were chosen for a description serve nothing else")
+            if summed.is_for_curves and not footprint.for_curves:
+                raise refusal("sums", "rows that were chosen for curves serve nothing else")
             if footprint.for_balance != (summed.by is not None and not summed.describes):
                 raise refusal("sums", "rows that were chosen for a table of balance serve nothing else")
 

@@ -143,7 +143,7 @@ class Screening:
         reasons = [
             state.review.reason_for(entry, group)
             for name, (entry, group) in state.doubts().items()
-            if not group.of.hides
+            if not (group.of.hides or group.of.is_tallied)
             and self._doubt(name, group) not in covered
             and not self._is_rare_too(name, covered, state)
         ]
@@ -235,9 +235,8 @@ class Screening:
         return tag_of(secret, name)
 
     def _doubt(self, name: Name, group: CountedGroup) -> Doubt:
-        return Doubt(
-            group=self._tag(name), need=group.of.need, hides=self._tag(group.of.hides) if group.of.hides else b""
-        )
+        hides = self._tag(group.of.hides) if group.of.hides else b""
+        return Doubt(group=self._tag(name), need=max(group.of.need, 1), hides=hides, is_tallied=group.of.is_tallied)
 
     def _resumed(self) -> StudyReview:
         """On a SuperNode each message meets a new process, which must work the review out again."""

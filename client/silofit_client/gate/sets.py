@@ -1,27 +1,30 @@
 """The groups of people that a use of rows counts or sums over. The size rule judges these."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
-from silofit_client.answers.curves import cells_of
 from silofit_client.answers.uses import ALL_ROWS, Use
 from silofit_client.gate.parts import UsedRows
 from silofit_client.gate.policy import Policy
 from silofit_client.rows.cover import Name
+from silofit_client.rows.passages import passages_in
+from silofit_client.rows.people import first_rows, has_starts, person_of_each
 from silofit_client.tables.column import Column
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import OFFSET
 from silofit_common.limits import MAX_TERMS
+from silofit_common.maths.grouping import members_of
+from silofit_common.maths.spans import cells_of
 from silofit_common.names import joined_by_and
 from silofit_common.results.description import OTHER
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.request import FaultError
 
-MOST_IN_A_STEP = 200  # rows. No more are needed to tell that it has enough people
+MOST_IN_A_CELL = 200  # rows. No more are needed to tell that it has enough people
 FEW_VALUES = 20  # a number with more different values is no category in disguise
 
 
@@ -35,7 +38,8 @@ class PeopleSet:
     is_whole: bool = False  # it is all the rows of its use
     level: tuple[str, str] | None = None  # if it is a level: the category and the level's label
     only_counts: bool = False  # its size is of use to other sites, and is no concern here
-    is_step: bool = False  # of a curve. It tells no column's value, so its people need only be enough in all
+    is_tallied: bool = False  # it may be small. The sites learn how many people it has in all, up to its need
+    is_cell: bool = False  # of a curve. The sites join such cells into spans, so all must know of each
 
     @property
     def size(self) -> int:
@@ -51,7 +55,9 @@ def sets_of(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
         yield from _table_cells(use, used, policy)
     else:
         yield from _model_sets(use, used, policy)
-        yield from _curve_steps(use, used, policy) if use.selection.grid else ()
+        yield from _later_rows(use, used, policy)
+        if use.selection.is_for_curves and use.selection.grid:
+            yield from _curve_cells(use, used, policy)
 
 
 def levels_in(column: Column, mask: Flags) -> Iterator[tuple[str, Flags]]:
@@ -107,6 +113,7 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
     selection = rows.selection
     mask = used.mask
     rule = f"min_level_rows = {policy.min_level_rows}"
+    rare_status = selection.target if selection.is_for_curves else None  # its levels may be rare
 
     def small(what: str, members: Flags, *name: str) -> PeopleSet:
         return PeopleSet((use.rows_name, *name), members, policy.min_level_rows, f"{rule}: {what}")
@@ -124,7 +131,9 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
             what = f"{rule}: '{name}' has too few events, or too few people without one. Use a wider filter"
         for label, members in levels_in(column, mask):
             known_as = use.rows_name, use.name_of(name), use.level_name(name, label)
-            yield PeopleSet(known_as, members, policy.min_level_rows, what, level=(name, label))
+            yield PeopleSet(
+                known_as, members, policy.min_level_rows, what, level=(name, label), is_tallied=name == rare_status
+            )
     for names in selection.crossed:
         if len(categories := [name for name in names if name in selection.categorical]) > 1:
             crossing = joined_by_and(f"'{name}'" for name in categories)
@@ -174,7 +183,7 @@ def _model_sets(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]
         what = f"too few rows share a cluster of '{selection.cluster}'. Use --errors hc1"
         yield small(what, sharing, use.name_of(selection.cluster), "is shared")
         yield from _unusual_clusters(use, used, policy, sizes[rows.clusters + 1])
-    for name, test, values in rows.conditions():
+    for name, test, values in (each for each in rows.conditions() if each[0] != rare_status):
         what = f"a condition in '{name}' sets too few people apart. Choose a cut with more on each side"
         yield small(what, mask & (np.abs(values) > 0), tree_meaning(test), "holds")
         yield small(what, mask & (values == 0), tree_meaning(test), "fails")
@@ -193,37 +202,28 @@ def _unusual_clusters(use: Use, used: UsedRows, policy: Policy, sizes: Ints) -> 
         yield PeopleSet(known_as, members, policy.min_level_rows, reason, only_counts=not matters)
 
 
-def _curve_steps(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
-    """In every step that the grid could have: the people with each status, and those who enter late."""
+def _later_rows(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
+    """Counts of people and of rows differ by just the rows that go on with somebody's follow-up."""
     rows = used.rows
-    selection = rows.selection
-    grid = selection.grid
-    times = rows.times(np.arange(len(used.mask)))
-    if times is None:
-        return
-    status = str(selection.target)
-    kinds = {
-        use.level_name(status, label): (members, times.stop)
-        for label, members in levels_in(rows.categories[status], used.mask)
-    }
-    if times.start is not None:
-        kinds["(enters late)"] = used.mask & (times.start > 0), times.start
+    people = person_of_each(rows, policy.person) if has_starts(rows) and rows.inputs.whole else None
+    if people is not None:
+        later = rows.train[~first_rows(rows, people)]
+        yield PeopleSet(use.later_rows_name, later, policy.min_level_rows, hides=use.later_rows_name)
 
-    def steps(group: str, kind: str, members: Flags, moments: Floats, ends: Iterable[int]) -> Iterator[PeopleSet]:
-        cells = cells_of(grid, moments[members])
-        in_order = np.flatnonzero(members)[np.argsort(cells, kind="stable")]
-        before = np.searchsorted(np.sort(cells), range(len(grid) + 2)).tolist()
-        for last in ends:
-            for first in range(last):
-                if len(inside := in_order[before[first] : before[last]][:MOST_IN_A_STEP]):
-                    name = use.step_name(group, first, last, of_anybody=not kind)
-                    yield PeopleSet((*name, kind), inside, policy.min_level_rows, hides=name, is_step=True)
 
-    by = next((name for name in selection.features if name in rows.categories), None)
-    for group, in_group in levels_in(rows.columns[by], used.mask) if by else [("", used.mask)]:
-        yield from steps(group, "", in_group, times.stop, [len(grid) + 1])
-        for kind, (members, moments) in kinds.items():
-            yield from steps(group, kind, members & in_group, moments, range(1, len(grid) + 2))
+def _curve_cells(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
+    """Each kind of passage in each cell of the grid. And each cause's events, which the log-rank test sums."""
+    rows = used.rows
+    few = policy.min_level_rows
+    for each in passages_in(rows, rows.inputs.whole):
+        cells = cells_of(rows.selection.grid, each.times)
+        for own in members_of(cells):
+            name = use.cell_name(each.group, each.kind, int(cells[own[0]]))
+            yield PeopleSet(name, each.rows[own[:MOST_IN_A_CELL]], few, is_tallied=True, is_cell=True)
+    kinds = rows.target(rows.train)
+    for cause in np.unique(kinds[kinds > 0]):
+        name = use.cause_name(int(cause))
+        yield PeopleSet(name, rows.train[kinds == cause], few, hides=name)
 
 
 def _exceptions(values: Floats, mask: Flags, usual_from: int) -> Iterator[tuple[float, Flags | Ints, bool]]:

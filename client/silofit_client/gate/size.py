@@ -48,18 +48,29 @@ class CountedGroup:
 
     @property
     def is_small(self) -> bool:
-        return 0 < self.count < self.of.need and not self.of.only_counts
+        return 0 < self.count < self.of.need and not (self.of.only_counts or self.of.is_tallied)
+
+    @property
+    def wants_a_tally(self) -> bool:
+        return self.of.is_cell or (self.of.is_tallied and self.count < self.of.need)
+
+    def count_only_new(self, counted: set[int]) -> None:
+        """Count no more people than are needed, and none who is `counted` already. Add them to those."""
+        if len(self._people):
+            new = [person for person in self._people.tolist() if person not in counted][: self.of.need]
+            counted.update(new)
+            self.count = len(new)
 
     def share_of(self, need: int) -> tuple[float, float]:
         """What this site adds to a group that needs so many people, and the power of what it could take out again.
 
-        The group must stay large enough when any one site takes its own people out. But a curve's step need only be
-        large enough in all, and for a level's name it is enough that one site names it.
+        The group must stay large enough when any one site takes its own people out. But a tally is of all the
+        people, and for a level's name it is enough that one site names it.
         """
         if self.of.name[-1] == NAMED:
             return float(self.count >= self.of.need), 0.0
         share = min(self.count / need, 1.0)
-        return share, 0.0 if self.of.is_step else share**POWER
+        return share, 0.0 if self.of.is_tallied else share**POWER
 
 
 class Census:
@@ -102,6 +113,7 @@ class Census:
         A level's name leaves the site, so names of people and free text must not become levels. A model's level that is
         too rare to name here must be named by another site, or be declared in the formula.
         """
+        self._count_each_person_in_one_cell()
         for category, levels in self.levels().items():
             declared = self.declared[category]
             unknown = [each for each in levels if each.of.name[-1] not in declared]
@@ -123,6 +135,17 @@ class Census:
             need = max(policy.min_level_rows, policy.min_rows if may_be_names else 0)
             for each in levels:
                 self._add_naming(each, category, need if each in unknown else policy.min_level_rows, each in unknown)
+
+    def _count_each_person_in_one_cell(self) -> None:
+        """A span's people are the total of its cells', so somebody with several events must count only once."""
+        counted: dict[Name, set[int]] = defaultdict(set)
+        for name, group in self.groups.items():
+            if group.of.is_cell:
+                group.count_only_new(counted[name[:-1]])
+
+    def declared_names(self) -> list[Name]:
+        """The levels that the analysis spells out."""
+        return [(self.use.name_of(name), level) for name, levels in self.declared.items() for level in levels]
 
     def _add_naming(self, level: CountedGroup, category: str, need: int, must_be_named: bool) -> None:
         reason = (

@@ -76,10 +76,14 @@ class StudyReview:
         return groups
 
     def doubts(self) -> dict[Name, tuple[LedgerEntry, CountedGroup]]:
-        """The groups of pooled sums that are too small here. Of two with one name, the one that needs more counts."""
+        """The groups of pooled sums that are too small here, or that want a tally.
+
+        Of two with one name, the one that needs more counts.
+        """
         if self.review is None:
             return {}
-        small = sorted(self.review.small_groups(), key=lambda each: each[1].of.need)
+        asked = ((entry, group) for entry, group in self.review.groups() if group.is_small or group.wants_a_tally)
+        small = sorted(asked, key=lambda each: each[1].of.need)
         doubts = {group.of.name: (entry, group) for entry, group in small if not entry.is_own}
         return doubts | {name: each for name, each in self._kept_back().items() if each[1].is_small}
 
@@ -95,7 +99,7 @@ class StudyReview:
         shares: dict[Name, Callable[[int], tuple[float, float]]] = {}
         for census in self.review.census.values():
             for name, group in census.groups.items():
-                if census.use.rows_name not in shown or group.is_small or name[-1] == NAMED:
+                if census.use.rows_name not in shown or group.is_small or group.of.is_tallied or name[-1] == NAMED:
                     shares[name] = group.share_of
         return shares | {name: group.share_of for name, (_, group) in self._kept_back().items()}
 
@@ -105,16 +109,21 @@ class StudyReview:
         if self.review is None:
             return
         suppressed = frozenset(each.hides for each in counts.uncovered if each.hides)
-        covered = {each.group for each in counts.covered}
+        tallies: dict[str, int] = {}
+        for doubt, people in counts.tallies:
+            tallies[doubt.group.hex()] = max(people, tallies.get(doubt.group.hex(), 0))
+        need = max((doubt.need for doubt, _ in counts.tallies), default=1)  # that of the strictest site
+        covered = {each.group for each in counts.covered} | {doubt.group for doubt, _ in counts.tallies}
         covers = []
         for entry in self.review.new:
             census = self.review.census_of(entry)
-            use = census.use
-            declared = [(use.name_of(name), level) for name, levels in census.declared.items() for level in levels]
+            declared = census.declared_names()
             named = [
                 *census.named_here(),
-                *(each for each in declared if tag_of(secret, (use.rows_name, *each)) in covered),
+                *(each for each in declared if tag_of(secret, (census.use.rows_name, *each)) in covered),
             ]
             pooled = Cover(salt=secret, suppressed=suppressed, named=frozenset(tag_of(secret, name) for name in named))
+            if census.use.selection.grid:
+                pooled = pooled.but(tallies=tallies, need=need)
             covers.append(entry.cover if entry.is_own else pooled)
         self.review.with_covers(covers)

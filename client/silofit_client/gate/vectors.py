@@ -102,7 +102,9 @@ def _terms(use: Use, used: UsedRows, constant: Vector) -> Iterator[Vector]:
     rows = used.rows
     of_each: dict[str, list[Vector]] = {}
     for name, column in rows.columns.items():
-        if name in rows.categories:
+        if use.selection.is_for_curves and name == use.selection.target:  # nothing is summed by status, but in spans
+            of_each[name] = []
+        elif name in rows.categories:
             of_each[name] = [
                 replace(
                     constant,

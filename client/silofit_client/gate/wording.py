@@ -32,7 +32,8 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     variables = list(dict.fromkeys(name for slot in involved for name in slot.variables))
     columns = joined_by_and(f"'{name}'" for name in variables[:MOST_NAMED]) if variables else "these sums"
     has_earlier = any(not any(entry.is_new for entry in slot.entries) for slot in involved)
-    rows_differ = len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1
+    sizes = {entry.trace.size for slot in involved for entry in slot.entries if entry.trace}
+    rows_differ = len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1 and len(sizes) != 1
 
     if ROW_WEIGHTS in variables and (
         weights := next(filter(None, (each.selection.propensity_weights for each in new)), None)
@@ -51,15 +52,18 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     if rows_differ:
         return (
             "leverage: the rows of these analyses differ by so few people that comparing them would show one. Set "
-            "same_rows = true, and use one filter for the whole study. If one model imputes a column, let no other "
-            "drop the rows that lack it"
+            "same_rows = true, and use one filter for the whole study, which also leaves out any row where a term is "
+            "undefined, as log(0) is. If one model imputes a column, let no other drop the rows that lack it"
         )
     if all(slot.is_gap for slot in involved):
         return (
             f"leverage: the one person whose {columns} would be filled in would show. Leave out the rows that lack it"
         )
     if any(use.curves for use in new):
-        return f"leverage: a piece of the curve of {columns} rests on one person. Use fewer knots, or move them inward"
+        return (
+            f"leverage: a piece of the curve of {columns} rests on one person. Use fewer knots, or move them inward. "
+            "For a polynomial, use a lower degree"
+        )
     if has_earlier:
         return (
             f"ledger: beside an earlier analysis, {columns} would show one person. Keep the earlier coding, weights "

@@ -18,6 +18,12 @@ class Cover(Packet):
     salt: bytes = b""
     suppressed: frozenset[bytes] = frozenset()  # the tags of the parts of a table that are too small
     named: frozenset[bytes] | None = None  # the tags of the levels that this site may name
+    # For curves: the people in each cell that has a row, up to the `need` of a span. By the cell's tag, in hex
+    tallies: dict[str, int] | None = None
+    need: int = 1
+
+    def tally(self, *name: str) -> int | None:
+        return (self.tallies or {}).get(tag_of(self.salt, name).hex())
 
     def suppresses(self, *name: str) -> bool:
         return bool(self.suppressed) and tag_of(self.salt, name) in self.suppressed

@@ -19,6 +19,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
 from silofit_common.design.selection import OFFSET, Selection
 from silofit_common.formula.propensity import at_site
+from silofit_common.formula.status import PLAIN_LEVELS
 from silofit_common.formula.tree import OF_LEVELS, Expr, applied, constant
 from silofit_common.formula.values import coded_of, numbers_of
 from silofit_common.names import level_key, listing
@@ -154,7 +155,8 @@ class Rows:
     def declared_levels(self, name: str) -> Sequence[str]:
         """The levels of a category that the analysis itself spells out. Naming them shows nothing of the data."""
         tree = self.selection.trees.get(name)
-        return _spelled_levels(tree) if tree else ()
+        is_status_of_curves = self.selection.is_for_curves and name == self.selection.target
+        return (*PLAIN_LEVELS * is_status_of_curves, *(_spelled_levels(tree) if tree else ()))
 
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome

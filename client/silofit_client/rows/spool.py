@@ -20,11 +20,13 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.formula.values import Coded
 from silofit_common.limits import MAX_LEVELS
+from silofit_common.maths.ties import to_digits
 from silofit_common.names import key
 from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
 
 PART_CELLS = 2**19
+TIME_DIGITS = 10
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Spool:
         values = {"(place)": rows.places, ROW_WEIGHTS: rows.row_weights, OFFSET: rows.offsets}
         for name, column in rows.columns.items():
             values[name] = column.numbers
+            if name in _times_of(self.selection):  # so times that differ by rounding error are tied across the parts
+                values[name] = to_digits(column.numbers, TIME_DIGITS)
             if name in self.selection.categorical:
                 known = self.labels.setdefault(name, {})
                 codes = [known.setdefault(label, len(known)) for label in column.categories.labels]
@@ -123,6 +127,11 @@ class Spool:
             large=None,
             raw=values,
         )
+
+
+def _times_of(selection: Selection) -> tuple[str, ...]:
+    outcome = selection.outcome
+    return outcome.values[1:] if outcome and outcome.is_timed else ()
 
 
 def coded_column(like: Column, categories: Categories) -> Column:

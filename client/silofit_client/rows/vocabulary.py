@@ -11,6 +11,7 @@ from silofit_client.tables.cures import is_padded_twice
 from silofit_client.tables.table import Table
 from silofit_common.design.schema import ColumnKind, Vocabulary
 from silofit_common.design.selection import Selection
+from silofit_common.formula.status import UNSEEN
 from silofit_common.formula.tree import OF_LEVELS, column_named
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS
 from silofit_common.names import find_level, level_key, plain_level, spell, tidy
@@ -78,5 +79,8 @@ def stored_orders(
         while tree.op in ("factor", *OF_LEVELS):
             tree = tree.args[0]
         if tree.op == "column" and (stored := cleaned[tree.text].order):
-            orders[name] = tuple(dict.fromkeys(filter(None, (find_level(level, named) for level in stored))))
+            first, *others = (find_level(level, named) for level in stored)
+            # The first level of a status means censored, so the second must not be taken for it.
+            is_status = name == selection.target and selection.outcome is not None and selection.outcome.is_timed
+            orders[name] = tuple(dict.fromkeys(filter(None, [first or UNSEEN * is_status, *others])))
     return orders

@@ -11,6 +11,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
 from silofit_common.design.terms import Cells
 from silofit_common.fields import Label
+from silofit_common.maths.ties import TOLERANCE, with_ties_joined
 from silofit_common.packet import Packet, sent_by_kind
 
 _MOST_STRATA = 2**41  # four columns of the most levels that a large table may have
@@ -32,6 +33,7 @@ class Outcome(Packet):
     is_count: ClassVar[bool] = False
     is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
     is_timed: ClassVar[bool] = False  # its rows are compared with each other, so a site takes them in one block
+    is_for_curves: ClassVar[bool] = False
 
     name: Label  # a column of the table, or a derived one
 
@@ -136,7 +138,10 @@ class TimeToEvent(Outcome):
             strata = strata * (count + 1) + codes
             if strata.max(initial=0) > _MOST_STRATA:
                 strata = np.unique(strata, return_inverse=True)[1]
-        return Times(cells.numbers(self.start) if self.start else None, cells.numbers(self.stop), strata)
+        if self.start is None:
+            return Times(None, with_ties_joined(cells.numbers(self.stop)), strata)
+        start, stop = np.split(with_ties_joined(np.append(cells.numbers(self.start), cells.numbers(self.stop))), 2)
+        return Times(start, stop, strata)
 
     def impossible(self, cells: Cells) -> list[Impossible]:
         cure = "Mend it, or leave such rows out with --where"
@@ -145,7 +150,9 @@ class TimeToEvent(Outcome):
         if self.start:
             start = cells.numbers(self.start)
             found.append(Impossible(self.start, start < 0, "a negative time", cure))
-            found.append(Impossible(self.stop, stop <= start, "a stop that is not after its start", cure))
+            found.append(
+                Impossible(self.stop, stop <= start * (1 + TOLERANCE), "a stop that is not after its start", cure)
+            )
         return found
 
 
@@ -160,9 +167,25 @@ class PositiveTimeToEvent(TimeToEvent):
         return [*super().impossible(cells), Impossible(self.stop, at_once, "an event at time 0", cure)]
 
 
+class TimeForCurves(TimeToEvent):
+    """No sum is given for the people of one status, but in groups that are large enough. So a status may be rare."""
+
+    kind = "time for curves"
+    is_for_curves = True
+
+
 OUTCOMES: dict[str, type[Outcome]] = {
     kind.kind: kind
-    for kind in (NumericOutcome, YesOrNo, Amount, EventCount, OrderedLevel, TimeToEvent, PositiveTimeToEvent)
+    for kind in (
+        NumericOutcome,
+        YesOrNo,
+        Amount,
+        EventCount,
+        OrderedLevel,
+        TimeToEvent,
+        PositiveTimeToEvent,
+        TimeForCurves,
+    )
 }
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]
 

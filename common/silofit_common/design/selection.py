@@ -80,7 +80,7 @@ class Selection(Packet):
     describes: bool = False
     by: Label | None = None  # the feature that makes the groups. In a table of balance, the outcome does
 
-    # For survival curves, which are counted in steps between some of these times. The feature, if any, makes the groups
+    # For survival curves, whose people are grouped between some of these times. The feature, if any, makes the curves
     grid: tuple[float, ...] = Field(default=(), max_length=MAX_CURVE_TIMES)
 
     public: Public | None = None  # in an analysis with noise
@@ -89,6 +89,10 @@ class Selection(Packet):
     def target(self) -> str | None:
         """The outcome's name."""
         return self.outcome.name if self.outcome else None
+
+    @property
+    def is_for_curves(self) -> bool:
+        return self.outcome is not None and self.outcome.is_for_curves
 
     @cached_property
     def trees(self) -> dict[str, Expr]:

@@ -75,6 +75,7 @@ class _Expander:
         self.offsets: list[Expr] = []
         self.bars: list[Node] = []
         self.strata: list[Variable] = []
+        self.crossed_strata: set[Crossing] = set()
         self.has_site_strata = False
 
     def respelled(self, tree: Expr) -> Expr:
@@ -86,7 +87,7 @@ class _Expander:
         return self.seen.setdefault(found, found)
 
     def expand(self, node: Node, on_top: bool = False) -> _Sum:
-        """Offsets, strata and random effects stand only `on_top`, where they are simply added."""
+        """Offsets and random effects stand only `on_top`, where they are simply added."""
         if node.kind == "group":
             if node.args[0].kind != "chain" or node.args[0].value not in ("|", "||"):
                 return self.expand(node.args[0], on_top)
@@ -96,21 +97,27 @@ class _Expander:
             if self.offsets[-1].kind == "text":
                 raise node.error("an offset is a number.")
         elif node.calls("strata"):
-            self._add_strata(node)
+            strata = self._add_strata(node)
+            if strata and not on_top:  # in an interaction, each stratum has a coefficient of its own
+                self.crossed_strata.add(strata)
+                return _Sum({strata: None})
         else:
             return self._terms(node, on_top)
         if not on_top:
             raise node.error("this can only be added to a formula, with +.")
         return _Sum()
 
-    def _add_strata(self, node: Node) -> None:
+    def _add_strata(self, node: Node) -> Crossing:
+        own = []
         for found in map(variable_of, node.args):
             if found.shape or found.scale:
                 raise node.error("strata() takes categories.")
             if found.is_column and key(found.feature) == "site":
                 self.has_site_strata = True
             else:
-                self.strata.append(self.variable(replace(found, is_factor=True)))
+                own.append(self.variable(replace(found, is_factor=True)))
+        self.strata += own
+        return frozenset(own)
 
     def _terms(self, node: Node, on_top: bool) -> _Sum:
         if (value := literal(node)) in (0, 1, -1):
@@ -139,6 +146,8 @@ class _Expander:
             for _ in range(whole_number(node, 1, MAX_ORDER) - 1):
                 terms = self._cross(left.terms, terms, node)
             return _Sum(terms, left.intercept)
+        if mark == "-" and node.calls("strata"):
+            raise node.error("this can only be added to a formula, with +.")
         right = self.expand(node, on_top and mark == "+")
         intercept = left.intercept if right.intercept is None else right.intercept != (mark == "-")
         if mark == "-":
@@ -163,7 +172,8 @@ class _Expander:
 
     def ordered(self, total: _Sum) -> tuple[tuple[Variable, ...], ...]:
         place = {each: index for index, each in enumerate(self.seen)}
-        return tuple(tuple(sorted(term, key=place.__getitem__)) for term in sorted(total.terms, key=len))
+        terms = [term for term in total.terms if term not in self.crossed_strata]
+        return tuple(tuple(sorted(term, key=place.__getitem__)) for term in sorted(terms, key=len))
 
 
 def _counted_outcome(node: Node) -> tuple[Variable, Expr]:

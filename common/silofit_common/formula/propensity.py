@@ -40,9 +40,9 @@ def keeps_to_its_terms(weights: Expr) -> bool:
             return {""}
         if tree.op == "piecewise":
             return {f"{place}{CURVED}" for place in products(tree.args[0])}
-        if tree.op in ("is", "factor") or (
+        if tree.op in ("is", "factor", "negative") or (
             tree.op in ("-", "/") and tree.args[1].op == "number"
-        ):  # a level, or scale()
+        ):  # a level, a change of sign, or scale()
             return products(tree.args[0])
         if tree.op == "+":
             return {label for each in tree.args for label in products(each)}

@@ -47,7 +47,10 @@ class Variable:
     @property
     def order(self) -> tuple[str, ...]:
         """Of its levels, where that is not the sorted order."""
-        return self.tree.labels if self.tree.op in ("cut", "factor", "relabel") else ()
+        tree = self.tree
+        while tree.op == "factor" and not tree.labels:  # as in R, factor() keeps the order that it is given
+            tree = tree.args[0]
+        return tree.labels if tree.op in ("cut", "factor", "relabel") else ()
 
 
 def variable_named(column: str) -> Variable:

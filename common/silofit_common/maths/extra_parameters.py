@@ -18,8 +18,3 @@ def profile_matrix(information: Floats, width: int) -> Floats:
     """
     explained = information[:width, width:] @ np.linalg.pinv(information[width:, width:], 1e-8, hermitian=True)
     return np.hstack([np.eye(width), -explained])
-
-
-def runs_off(direction: Floats) -> Floats:
-    """Of a direction in which a likelihood rises for ever, the parts that are more than rounding."""
-    return np.where(np.abs(direction) > 1e-3 * np.abs(direction).max(), direction, 0.0)

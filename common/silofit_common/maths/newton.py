@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.quadratic import solve_quadratic
 
@@ -16,6 +16,7 @@ MOST_HALVINGS = 30
 # Below the second, nothing is left to gain.
 SMALL_GAIN = 1e-6
 NO_GAIN = 1e-11
+FLATTENED = 1e-4  # of the curvature at the start. Less is left only where the fit has run off
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,32 @@ class Expansion:
 
 
 @dataclass(frozen=True)
+class Unbounded:
+    """Where a function falls for ever, as under separation. The columns of the two matrices are directions."""
+
+    flat: Floats  # those in which its curvature has all but gone
+    others: Floats
+
+    @classmethod
+    def between(cls, first: Floats, last: Floats) -> "Unbounded":
+        """From the Hessians at the start of the search and at its end."""
+        sizes, axes = np.linalg.eigh(first)
+        known = np.abs(sizes) > 1e-15 * np.abs(sizes).max()
+        white = axes[:, known] / np.sqrt(np.abs(sizes[known]))
+        shares, directions = np.linalg.eigh(white.T @ last @ white)
+        is_flat = np.abs(shares) <= max(FLATTENED, np.abs(shares).min())
+        return cls(white @ directions[:, is_flat], white @ directions[:, ~is_flat])
+
+    def runs_off(self, rows: Floats) -> Flags:
+        """For each of these mixtures of the parameters, whether it has no finite value."""
+        along, across = (np.linalg.norm(rows @ each, axis=1) for each in (self.flat, self.others))
+        return np.asarray(along > 1e-3 * across)
+
+
+@dataclass(frozen=True)
 class Minimum:
     point: Floats
-    # If the function falls for ever, as under separation: the direction in which it does.
-    unbounded: Floats | None = None
+    unbounded: Unbounded | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +78,7 @@ class Newton:
         return None
 
     def _descend(self, point: Floats, here: Expansion) -> Minimum | None:
+        first = here
         last_length = 0.0
         last_step: tuple[Floats, Floats] | None = None
         for _ in range(MOST_STEPS):
@@ -63,6 +87,8 @@ class Newton:
             gain = -(float(here.gradient @ step) + self._penalty_at(point + step) - self._penalty_at(point)) * here.rows
             if not at_saddle and (found := self._ending(point, step, length, last_length, gain)):
                 return found
+            if not at_saddle and self._is_running_off(length, last_length, gain):
+                return Minimum(point + step, Unbounded.between(first.hessian, here.hessian))
             if not self.convex:
                 step = step * min(1.0, _trusted_length(point) / np.abs(step).max())
             elif last_step and self.exact_hessian and not self.penalty:
@@ -87,6 +113,11 @@ class Newton:
             return self._penalised_step(point, here.gradient, directions * sizes @ directions.T), False
         known = sizes > 1e-15 * sizes.max()
         step = -directions[:, known] @ (here.gradient @ directions[:, known] / sizes[known])
+        # Where the function falls in a straight line, it has no minimum until the model ends.
+        slopes = here.gradient @ directions[:, ~known]
+        step -= directions[:, ~known] @ (
+            self.unit * np.sign(slopes) * (np.abs(slopes) > 1e-6 * self.unit * sizes.max())
+        )
         at_saddle = not self.convex and curvatures[0] < -1e-6 * sizes.max()
         if at_saddle:  # the gradient may be zero here, as it is at a variance of zero
             push = math.copysign(0.1 * max(np.abs(point).max(), 0.1), here.gradient @ directions[:, 0])
@@ -105,14 +136,14 @@ class Newton:
             error_left = 10 * length
         if error_left <= self.tolerance:
             return Minimum(point + step)
-        if not self.log_likelihood:
-            return None
-        if self.may_be_unbounded:
-            running_off = gain < SMALL_GAIN and length > last_length / 2 > 0 and not (self.penalty and self.convex)
-            return Minimum(point + step, unbounded=step) if running_off else None
-        if gain < NO_GAIN:  # a long step is then along a ridge, where every point is as good
-            return Minimum(point + step if length < 1e-3 else point)
+        if self.log_likelihood and not self.may_be_unbounded and gain < NO_GAIN:
+            return Minimum(point + step if length < 1e-3 else point)  # a long step is along a ridge, and gains nothing
         return None
+
+    def _is_running_off(self, length: float, last_length: float, gain: float) -> bool:
+        """Whether the steps stay long, though next to nothing is left to gain."""
+        may_run_off = self.log_likelihood and self.may_be_unbounded and not (self.penalty and self.convex)
+        return may_run_off and gain < SMALL_GAIN and length > last_length / 2 > 0
 
     def _halve_until_no_worse(self, point: Floats, here: Expansion, step: Floats) -> tuple[Floats, Expansion] | None:
         objective = self._objective(point, here)

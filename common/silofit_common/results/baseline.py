@@ -10,9 +10,11 @@ from silofit_common.results.model import ModelFile
 
 
 class BaselineModel(ModelFile):
-    """`intercept` only centres the terms, so that a fitted value is a ratio to a person with the pooled means."""
+    """`intercept` only centres the terms, so that a fitted value is a ratio to a row with the pooled means."""
 
-    baseline: list[float] = []  # for that person. `centred_covariance` is of these, and then of the coefficients
+    gives_only_ratios = True
+
+    baseline: list[float] = []  # for that row. `centred_covariance` is of these, and then of the coefficients
     log_likelihood: float
 
     @property
@@ -25,7 +27,7 @@ class BaselineModel(ModelFile):
 
     @property
     def fitted_value(self) -> str:
-        return f"{self.loss.ratio} to the average person"
+        return f"{self.loss.ratio} to a row with every term at its pooled mean"
 
     def centred_rows(self, terms: Floats, intercepts: Sequence[float]) -> Floats:
         return np.hstack([np.zeros((len(terms), len(self.baseline))), terms - self.term_means])

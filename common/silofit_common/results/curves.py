@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from silofit_common.formula.tree import Expr
 from silofit_common.migrations.formats import CURVES_FORMAT
 from silofit_common.results.estimates import JointTest
 from silofit_common.results.record import Record
@@ -15,15 +16,17 @@ class Point(NamedTuple):
     at_risk: int  # still followed after this time
     events: int  # since the point before
     estimate: float
-    low: float
-    high: float
+    low: float | None  # as in R, survival that has reached 0 has no interval
+    high: float | None
 
 
 class Curve(Record):
     group: str
     cause: str | None = None  # with several causes, the curve is this one's cumulative incidence
     points: list[Point]
+    n_risk: list[int | None]  # for each point, R's number at risk, which counts those who leave just then. If exact
     median: tuple[float | None, float | None, float | None] = (None, None, None)  # with its interval
+    withheld: str | None = None  # why it ends before the follow-up does
 
     def at(self, time: float) -> Point | None:
         return next((each for each in self.points if abs(each.time - time) <= 1e-9 * time), None)
@@ -38,14 +41,18 @@ class Curves(Result):
 
     time: str  # its column or expression
     by: str | None = None
+    status: Expr  # how it is worked out, with its levels
     censoring: str  # the level of the status that means it
     causes: list[str]
+    other_endings: list[str] = []  # the levels that count as censored, though nothing states that they mean it
     curves: list[Curve]
+    approximate: str | None = None  # why the curves are, unless they are exact
     ticks: list[float]  # the round times at which a figure gives the numbers at risk
-    events: int
+    events: int  # of the curves that are not withheld
     person_time: float
     median_follow_up: float | None = None  # by the reverse Kaplan-Meier method
     log_rank: dict[str, JointTest] = {}  # for each cause, stratified by site
+    why_no_log_rank: str | None = None
 
     @property
     def are_competing(self) -> bool:
@@ -54,6 +61,9 @@ class Curves(Result):
     @property
     def table(self) -> tuple[list[str], list[list[Any]]]:
         """The headings and the lines of curves.csv."""
-        headings = [*HEADINGS, *["cause"] * self.are_competing]
-        lines = ([curve.group, *point, curve.cause] for curve in self.curves for point in curve.points)
-        return headings, [line[: len(headings)] for line in lines]
+        lines = [
+            [curve.group, *point, *[curve.cause] * self.are_competing, n_risk]
+            for curve in self.curves
+            for point, n_risk in zip(curve.points, curve.n_risk, strict=True)
+        ]
+        return [*HEADINGS, *["cause"] * self.are_competing, "n.risk"], lines

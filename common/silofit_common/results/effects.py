@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from silofit_common.figures import exp
+from silofit_common.formula.tree import Expr
 from silofit_common.results.estimates import Coefficient, Estimates, JointTest
 from silofit_common.results.record import Record
 
 DIFFERENCE, RATIO = "difference", "ratio"
+Scale = Literal["plain", "log", "logit"]
 
 
 class Effects(Record):
@@ -26,20 +29,30 @@ class Effects(Record):
         values = np.array(list(self.means.values()))
         return Estimates(list(self.means), values, np.array(self.covariance), self.df or math.inf)
 
-    def of_levels(self) -> list[Coefficient]:
-        return [self._line(level, np.eye(len(self.means))[place], mean) for place, (level, mean) in self._listed()]
+    def of_levels(self, scale: Scale = "plain") -> list[Coefficient]:
+        """Each interval is worked out on the `scale`, so that it holds only possible values."""
+        lines = [self._line(level, np.eye(len(self.means))[place], mean) for place, (level, mean) in self._listed()]
+        return [_on_the_scale(line, scale) for line in lines]
 
-    def contrasts(self) -> dict[tuple[str, str], Coefficient]:
-        """By kind and level: each against the reference. A ratio's interval and test are those of its logarithm."""
+    def contrasts(self, log_base: float | None = None) -> dict[tuple[str, str], Coefficient]:
+        """By kind and level: each against the reference. A ratio's interval and test are those of its logarithm.
+
+        With `log_base`, the means are of logarithms to that base, and a ratio is that of the geometric means.
+        """
         (_, (_, first)), *others = self._listed()
         each = np.eye(len(self.means))
         found = {}
         for place, (level, mean) in others:
             suffix = f" {level}" if len(others) > 1 else ""
             found[DIFFERENCE, level] = self._line(DIFFERENCE + suffix, each[place] - each[0], mean - first)
-            if first > 0 and mean > 0:
+            if log_base:
+                unit = math.log(log_base)
+                logs = self._line(RATIO + suffix, unit * (each[place] - each[0]), unit * (mean - first))
+            elif first > 0 and mean > 0:
                 logs = self._line(RATIO + suffix, each[place] / mean - each[0] / first, math.log(mean / first))
-                found[RATIO, level] = replace(as_ratio(logs), error=mean / first * (logs.error or 0.0))
+            else:
+                continue
+            found[RATIO, level] = replace(as_ratio(logs), error=exp(logs.estimate) * (logs.error or 0.0))
         return found
 
     def _listed(self) -> list[tuple[int, tuple[str, float]]]:
@@ -48,6 +61,18 @@ class Effects(Record):
     def _line(self, name: str, gradient: np.ndarray, value: float) -> Coefficient:
         error = math.sqrt(abs(gradient @ np.array(self.covariance) @ gradient))
         return Coefficient.of(name, value, error, self.df or math.inf)
+
+
+def _on_the_scale(line: Coefficient, scale: Scale) -> Coefficient:
+    mean = line.estimate
+    if scale == "plain" or line.high is None or not 0 < mean < (1 if scale == "logit" else math.inf):
+        return line
+    if scale == "log":
+        factor = exp((line.high - mean) / mean)
+        return replace(line, low=mean / factor, high=mean * factor)
+    factor = exp((line.high - mean) / (mean * (1 - mean)))
+    odds_against = (1 - mean) / mean
+    return replace(line, low=1 / (1 + odds_against * factor), high=1 / (1 + odds_against / factor))
 
 
 def as_ratio(line: Coefficient) -> Coefficient:
@@ -62,6 +87,7 @@ class SubgroupEffect(Record):
     level: str
     exposure: str  # the term, such as arm=new
     rows: int | None
+    people: int | None = None  # if somebody has several rows
     events: int | None
     estimate: float | None  # None if the subgroup lacks a level of the exposure, or has no events at one
     error: float | None
@@ -86,6 +112,7 @@ class Subgroups(Record):
 
 class BalanceTable(Record):
     treatment: str
+    treated: Expr | None = None  # the condition that the treated meet
     estimand: str
     rows: tuple[int, int]  # the untreated, and the treated
     effective_rows: tuple[float, float]

@@ -14,13 +14,17 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import TermRecord, term_of
 
 
-def fitted_weights(unfitted: Expr, model: ModelFile) -> Expr:
-    """Propensity weights, with the treatment and the log odds of their fitted model."""
+def fitted_weights(unfitted: Expr, model: ModelFile, is_reversed: bool = False) -> Expr:
+    """Propensity weights, with the log odds of their fitted model. If `is_reversed`, its event is not the treatment."""
     intercepts = model.site_intercepts
     by_site = intercepts and Expr(op="by_site", labels=tuple(intercepts), numbers=tuple(intercepts.values()))
     log_odds = linear_predictor_expression(model.model_copy(update={"empty_cells": {}}), by_site or None)
-    treatment = model.derived.get(model.target, unfitted.args[0])
-    return unfitted.but(args=(treatment, *unfitted.args[1:-1], log_odds))
+    treatment = unfitted.args[0]
+    if treatment.op == "event":
+        treatment = model.derived[model.target]
+    return unfitted.but(
+        args=(treatment, *unfitted.args[1:-1], applied("negative", log_odds) if is_reversed else log_odds)
+    )
 
 
 def linear_predictor_expression(model: ModelFile, intercept: Expr | None = None) -> Expr:

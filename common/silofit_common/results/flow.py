@@ -26,7 +26,7 @@ def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:
     if site.withdrawn or (site.suppressed and step in (*site.suppressed, "read", "dropped")):
         return HIDDEN
     count = counts.get(step, 0)
-    if step == "read" and site.least > 1:
+    if site.least > 1 and (step == "read" or (step == "dropped" and count)):
         return f"about {count}"
     return f"<{site.least}" if count < site.least and site.least > 1 else str(count)
 

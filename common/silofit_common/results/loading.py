@@ -15,7 +15,7 @@ from silofit_common.migrations.formats import (
     VALIDATION_FORMAT,
     versioned,
 )
-from silofit_common.migrations.results import current_description, current_model
+from silofit_common.migrations.results import current_curves, current_description, current_model, current_validation
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.model import ModelFile
@@ -56,10 +56,14 @@ def load_result(folder: Path) -> Result:
     """The result of the finished run in this folder."""
     if (curves := folder / Curves.file_name).exists():
         stored = versioned(read_text(curves), str(curves), "set of curves", CURVES_FORMAT)
+        try:
+            stored = current_curves(stored)
+        except (LookupError, TypeError):
+            raise InputError(f"{curves} is not a whole silofit set of curves.") from None
         return _of_its_kind(stored, {"curves": Curves}, str(curves), "set of curves")
     if (validation := folder / ValidationResult.file_name).exists():
         stored = versioned(read_text(validation), str(validation), "validation", VALIDATION_FORMAT)
-        return _of_its_kind(stored, {"validation": ValidationResult}, str(validation), "validation")
+        return _of_its_kind(current_validation(stored), {"validation": ValidationResult}, str(validation), "validation")
     description = folder / Description.file_name
     return load_description(description) if description.exists() else load_model(folder / ModelFile.file_name)
 

@@ -13,7 +13,9 @@ from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.design.schema import ColumnSchema
 from silofit_common.design.selection import OFFSET, Cleaning
 from silofit_common.errors import InputError
+from silofit_common.formula.status import event_of
 from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.wording import condition_in_words
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.migrations.formats import MODEL_FORMAT
 from silofit_common.names import counted
@@ -46,6 +48,7 @@ class ModelFile(Result):
     file_name = shown_file = "model.json"
     always_written = (*Result.always_written, "coefficients", "standard_errors", "terms", "levels", "reference_levels")
     joined: ClassVar[bool] = False  # its parties held different columns, and were joined by id
+    gives_only_ratios: ClassVar[bool] = False  # its fitted values compare a row with another
     needs_every_party: ClassVar[bool] = False  # a prediction needs columns from several parties
 
     format: int = MODEL_FORMAT
@@ -83,6 +86,8 @@ class ModelFile(Result):
     target_mean: float = 0.0
     target_sd: float = 0.0
     id_column: str | None = None
+    outcome_words: list[str] = []  # of a yes/no outcome in words: the other level, and the event
+    event_is_stated: bool = True  # false if only the alphabet chose between them
 
     flow: dict[str, int] = {}  # the pooled counts of rows that were left out, where sites keep small ones back
 
@@ -101,6 +106,7 @@ class ModelFile(Result):
     performance: Performance | None = None  # at each site, of the fit without it
     # For a paper
     level_counts: dict[str, dict[str, tuple[int, int | None]]] = {}  # each category's rows and events, by level
+    level_people: dict[str, dict[str, int]] = {}  # and its people, if somebody has several rows
     effects: Effects | None = None
     subgroups: list[Subgroups] = []
 
@@ -134,6 +140,18 @@ class ModelFile(Result):
         return strategy_title(self.options.strategy)
 
     @property
+    def event(self) -> Expr:
+        """The condition that the events meet, if the outcome is yes or no, or a time to event."""
+        return event_of(self.derived.get(self.target) or column_named(self.target))
+
+    @property
+    def has_event(self) -> bool:
+        """Whether each row has the event or not. A count or a share of trials is no such outcome."""
+        outcome = self.loss.outcome
+        is_zero_or_one = self.privacy is not None or is_binary(self.target_mean, self.target_sd)
+        return outcome.is_timed or (outcome.is_yes_or_no and is_zero_or_one)
+
+    @property
     def predicted_link(self) -> str:
         """The link by which `intercept` and the coefficients give a row's fitted value."""
         return self.link
@@ -141,7 +159,7 @@ class ModelFile(Result):
     @property
     def fitted_value(self) -> str:
         """What that value is, in words."""
-        return f"probability of {self.target}" if self.loss.outcome.is_yes_or_no else f"fitted {self.target}"
+        return f"probability of {condition_in_words(self.event)}" if self.has_event else f"fitted {self.target}"
 
     def centred_rows(self, terms: Floats, intercepts: Sequence[float]) -> Floats:
         """The rows that go with `centred_covariance`. `intercepts` says how much each of those counts."""
@@ -182,6 +200,16 @@ class ModelFile(Result):
         )
         return "risk ratio" if self.loss.ratio and is_risk else self.loss.ratio
 
+    @property
+    def terms_without_reference(self) -> list[str]:
+        """In a model of ratios with no intercept, the terms that take its place. Each is a rate or the odds."""
+        if self.has_intercept or not self.ratio:
+            return []
+        for column, reference in self.reference_levels.items():
+            if f"{column}={reference}" in self.terms:
+                return [name for name, term in self.terms.items() if term.column == column and not term.built]
+        return []
+
     def can_estimate(self, term: str) -> bool:
         """Not if the term follows from the others, or has no finite coefficient."""
         return not self.standard_errors or self.standard_errors.get(term, 0.0) is not None
@@ -189,6 +217,10 @@ class ModelFile(Result):
     def paper_figures(self) -> dict[str, str]:
         """The lines that only this kind of model has in a paper's table."""
         return {}
+
+    def explanations(self) -> list[str]:
+        """The sentences that only this kind of model has under a paper's table."""
+        return []
 
     def methods(self) -> list[str]:
         """The sentences that only this kind of model adds to a paper's methods."""

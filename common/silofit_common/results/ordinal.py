@@ -63,6 +63,9 @@ class OrdinalModel(BaselineModel):
     def paper_figures(self) -> dict[str, str]:
         return {"Order": " < ".join(self.outcome_levels)}
 
+    def explanations(self) -> list[str]:
+        return ["An odds ratio over 1 points to a later level of the outcome."]
+
     def probabilities(self, eta: Floats) -> Floats:
         """A column for each level. `eta` is the linear predictor, with the model's centring `intercept`."""
         up_to = LOGIT.to_mean(np.array(self.baseline) - eta[:, None])

@@ -29,6 +29,7 @@ class Result(Record):
     secure: bool
     secure_reason: str | None = None
     guarded: bool | None = None  # whether every site applied its guards, if that is known
+    people: int | None = None  # of a time to event, if the sites can tell whose each row is
     exchanges: int = 0
     privacy: Privacy | None = None
     refused: list[str] = []  # the sites that were asked and are not in it, since their policy refused

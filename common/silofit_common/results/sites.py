@@ -61,7 +61,12 @@ class SiteRecord(Record):
         if not causes and not self.dropped:
             return None
         total = counted(self.rows + self.held_out + self.dropped, "row")
-        amount = "rows" if self.suppressed else f"{self.dropped:,} of {total}"
+        amount = f"{self.dropped:,} of {total}"
+        if self.least > 1:
+            amount = f"about {self.dropped:,} of about {total}"
+            causes = "; ".join([*parts, f"a cause with under {self.least} rows is not counted"])
+        if self.suppressed:
+            amount = "rows"
         return f"Site '{site}' drops {amount} ({causes})."
 
 

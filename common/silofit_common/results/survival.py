@@ -15,6 +15,8 @@ from silofit_common.results.estimates import JointTest
 from silofit_common.results.record import Section, TextTable
 
 ALL_TERMS = "(all)"
+SMOOTH_CURVE = "a smooth estimate of the pooled Kaplan-Meier curve"
+ROUGH_CURVE = "a smooth function that only roughly follows the pooled Kaplan-Meier curve"
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(60)
 
 
@@ -28,28 +30,29 @@ class Sentences(Section):
 class HazardsModel(BaselineModel):
     events: int
     person_time: float  # in the unit of the time
+    other_endings: list[str] = []  # the levels that count as censored, though nothing states that they mean it
 
     @property
     def sections(self) -> list[Section]:
-        _, event = self.derived[self.target].labels
-        lines = [
-            f"{self.events:,} events in a total time at risk of {number(self.person_time, 6)}. "
-            f"The status {event} counts as an event."
-        ]
-        return [Sentences(lines=lines), *super().sections]
+        line = f"{self.events:,} events in a total time at risk of {number(self.person_time, 6)}."
+        return [Sentences(lines=[line]), *super().sections]
 
     def paper_figures(self) -> dict[str, str]:
-        return {"Events": f"{self.events:,}", "Time at risk": number(self.person_time, 6)}
+        return {"Events": f"{self.events:,}", "Total time at risk": number(self.person_time, 6)}
 
 
 class ProportionalHazards(Section):
     terms: dict[str, JointTest]
+    time_transform: str
 
     def tables(self) -> list[TextTable]:
         lines = [
             [term, number(each.statistic, 4), f"{each.df[0]}", p_value(each.p)] for term, each in self.terms.items()
         ]
-        caption = "The test of proportional hazards. A small p says that a hazard ratio changes over time:"
+        caption = (
+            f"The test of proportional hazards, with time transformed by {self.time_transform}. A small p says that a "
+            "hazard ratio changes over time:"
+        )
         return [TextTable(["changes over time", "χ²", "df", "p"], lines, caption)] if lines else []
 
 
@@ -58,11 +61,28 @@ class CoxModel(HazardsModel):
 
     concordance: float | None = None  # Harrell's C, over the pairs within a site and a stratum
     proportional_hazards: dict[str, JointTest] = {}  # for each term, and for all
+    time_transform: str  # of those tests
 
     @property
     def sections(self) -> list[Section]:
         ranking = [] if self.concordance is None else [f"Concordance within sites {self.concordance:.3f}."]
-        return [*super().sections, Sentences(lines=ranking), ProportionalHazards(terms=self.proportional_hazards)]
+        tests = ProportionalHazards(terms=self.proportional_hazards, time_transform=self.time_transform)
+        return [*super().sections, Sentences(lines=ranking), tests]
+
+    def explanations(self) -> list[str]:
+        lines = ["Each site has its own baseline hazard, so people are compared only within a site."]
+        if self.concordance is not None:
+            lines.append("The concordance is Harrell's, over such pairs.")
+        if self.proportional_hazards:
+            lines.append(
+                f"The test of proportional hazards is Grambsch and Therneau's, of all the terms, with time transformed "
+                f"by {self.time_transform}."
+            )
+        return lines
+
+    def methods(self) -> list[str]:
+        tested = f" We tested proportional hazards with time transformed by {self.time_transform}."
+        return [f"Ties were handled by Efron's method.{tested * bool(self.proportional_hazards)}"]
 
     def paper_figures(self) -> dict[str, str]:
         figures = super().paper_figures() | {"Concordance": number(self.concordance, 3)}
@@ -78,6 +98,9 @@ class FlexibleModel(HazardsModel):
     kind: str = "flexible"
 
     baseline_knots: list[float]  # in the unit of the time
+
+    def explanations(self) -> list[str]:
+        return ["All the sites share one baseline hazard, which is a spline in log time (Royston and Parmar)."]
 
     def methods(self) -> list[str]:
         df = counted(len(self.baseline_knots) - 1, "degree")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from silofit_common.formula.tree import Expr
 from silofit_common.migrations.formats import VALIDATION_FORMAT
 from silofit_common.results.record import Record
 from silofit_common.results.result import Result
@@ -34,5 +35,6 @@ class ValidationResult(Result):
     format: int = VALIDATION_FORMAT
     kind: str = "validation"
     target: str
+    event: Expr | None = None  # the condition that the events meet
     is_internal: bool  # the model was fitted in this study, with the same filter
     performance: Performance

@@ -40,6 +40,7 @@ class Propensity:
 
     source: "ExactRegression"
     estimand: str
+    treated: str | None = None  # by default, the event of the source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +151,8 @@ class ModelSpec:
     finds_scale: bool = False  # the loss has a scale, such as Huber's δ, that is to follow the residuals
     intercept: bool = True
     references: tuple[str, ...] = ()  # COLUMN=LEVEL
+    event: str | None = None  # a level of the status, or of a yes/no outcome
+    censored: tuple[str, ...] | None = None  # levels of the status
     row_weights: Expr | None = None
     missing: Literal["drop", "mean", "impute"] = "drop"
     test_fraction: float = 0.0
@@ -221,6 +224,7 @@ class ExactRegression(Fitting):
 
     title = "An exact fit"
     errors: str | None = None  # the kind of its standard errors
+    checks_dispersion: bool = False  # classical errors give way to robust ones, if those are much larger
     by_site: bool = False
     imputations: int | None = None
     exposure: Variable | None = None
@@ -246,6 +250,8 @@ class Balance(Fitting):
     """How the treated differ from the others, with and without the propensity weights. Its outcome is the treatment."""
 
     title = "A table of balance"
+
+    rows_of: tuple[Formula, ...] = ()  # it has the rows of its analysis, in which these have a value
 
 
 @dataclass(frozen=True, kw_only=True)

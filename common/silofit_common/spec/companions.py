@@ -1,7 +1,7 @@
 """The further analyses that one analysis brings with it. Each is approved and screened with it, and runs after it."""
 
 from dataclasses import fields, replace
-from typing import Any, cast
+from typing import cast
 
 from silofit_common.formula.variables import Variable
 from silofit_common.spec.analyses import Analysis, Balance, ExactRegression, ModelSpec
@@ -23,13 +23,11 @@ def balance_of(analysis: Analysis) -> Balance:
         formula=replace(formula, terms=tuple(alone)),
         likelihood=source.model.likelihood,
         references=source.model.references,
+        event=source.model.event,
     )
     of_every_kind = {each.name: getattr(analysis, each.name) for each in fields(Analysis)}
-    own: dict[str, Any] = {
-        "categorical": source.categorical,
-        "complete": (*analysis.complete, *analysis.needs_of_a_row),
-    }
-    return Balance(model=model, **of_every_kind | own)
+    of_every_kind["categorical"] = source.categorical
+    return Balance(model=model, rows_of=analysis.needs_of_a_row, **of_every_kind)
 
 
 def subgroup_models(analysis: Analysis) -> dict[Variable, ExactRegression]:

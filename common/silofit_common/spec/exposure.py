@@ -9,6 +9,7 @@ from silofit_common.formula.variables import Variable
 from silofit_common.names import key, suggestion
 from silofit_common.spec.analyses import ModelSpec
 from silofit_common.spec.meaning import tree_meaning
+from silofit_common.spec.models import check_terms_are_known_at_entry
 from silofit_common.spec.reading import OptionReader
 
 
@@ -21,6 +22,7 @@ def read_exposure(reader: OptionReader, model: ModelSpec) -> dict[str, Any]:
         raise InputError("--exposure needs standard errors, so it cannot go with a penalty or the MAE loss.")
     exposure = _exposure_in(model, name)
     subgroups = tuple(_subgroup(model, exposure, text) for text in reader.take("subgroups"))
+    check_terms_are_known_at_entry(model.formula, subgroups)
     obstacle = _why_no_standardising(model, reader.options.at)
     if obstacle and (not subgroups or reader.options.at):
         raise InputError(obstacle)

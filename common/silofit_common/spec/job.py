@@ -48,9 +48,8 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
     given |= {name: value for name, value in options.items() if value is not None}
     if "analysis" in given:
         raise InputError(f"{config} is a study, and this takes one job.")
-    for name in given:
-        if name not in Options.model_fields:
-            raise InputError(f"A job has no option '{name}'.{suggestion(name, WRITTEN)}")
+    if unknown := [name for name in given if name not in Options.model_fields]:
+        raise InputError(" ".join(f"A job has no option '{name}'.{suggestion(name, WRITTEN)}" for name in unknown))
     if not given.keys() & {"target", "formula", "describe", "curves"}:
         raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
@@ -118,7 +117,10 @@ def _check_values(options: Options) -> None:
 
 def _what_is_wrong(error: ValidationError, given: dict[str, Any]) -> str:
     problems = [each for each in error.errors() if each["type"] != "missing"] or error.errors()
-    name = str(problems[0]["loc"][0])
-    messages = (each["msg"] for each in problems if each["loc"][0] == name)
-    wanted = (text.removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0] for text in messages)
-    return f"{flag(name)} cannot be {given.get(name)!r}: it {', or '.join(dict.fromkeys(wanted))}."
+    wanted: dict[str, dict[str, None]] = {}
+    for problem in problems:
+        text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+        wanted.setdefault(str(problem["loc"][0]), {})[text] = None
+    return " ".join(
+        f"{flag(name)} cannot be {given.get(name)!r}: it {', or '.join(texts)}." for name, texts in wanted.items()
+    )

@@ -16,6 +16,7 @@ from silofit_common.spec.options import Options
 StoredOptions = Callable[[str], Options]  # of the model in a file
 _OF_CELLS = ("na", "recode", "keep_case", "codes")
 _OF_A_MODEL = ("family", "link", "loss", "categorical", "reference")
+_OF_A_STATUS = {"event", "censored"}
 
 
 def formula_of(options: Options) -> str:
@@ -64,7 +65,8 @@ def options_to_validate(own: Mapping[str, Any], earlier: Mapping[str, Job], stor
         raise InputError(f"{about}{error}") from None
     if source.describe or source.curves or source.validate or Job.of(source).analysis.joined:
         raise InputError(f"'{name}' is no regression of sites with the same columns, so it cannot be validated.")
-    lent = [*_OF_A_MODEL, *(("where", "complete", "site_effects") if name in earlier else ())]
+    lent = [*_OF_A_MODEL, *(() if own.keys() & _OF_A_STATUS else _OF_A_STATUS)]
+    lent += ["where", "complete", "site_effects"] if name in earlier else []
     taken = source.model_dump(include=set(lent), exclude_defaults=True) | {"formula": formula_of(source)}
     cells = make_job(None, describe=["(any)"], **{each: own.get(each) for each in _OF_CELLS}).options
     taken |= {"missing": "mean" if source.missing == "mean" else "drop"} | dict(own)

@@ -45,7 +45,10 @@ def formula_meaning(formula: Formula | None) -> object:
 
 # Any two columns will do, to tell what a formula does with its dot.
 STAND_INS_FOR_A_DOT = ("(one column)", "(another)")
-_CHANGE_NOTHING_AT_A_SITE = ("round_timeout", "backend")
+# The last follows from `errors`, and only adds a sum that --errors hc1 would ask for.
+_NOT_IN_THE_MEANING = ("round_timeout", "backend", "checks_dispersion")
+# A stored approval is filed under its digest, which these must leave as it is for a study that does not use them.
+_ONLY_IF_GIVEN = ("event", "censored", "treated")
 
 
 def meaning_of(analysis: Analysis) -> str:
@@ -69,7 +72,8 @@ def _meaning(value: Any) -> Any:
         case Packet():
             return type(value).__name__, _meaning(dict(value))
         case dict():
-            return {name: _meaning(each) for name, each in value.items() if name not in _CHANGE_NOTHING_AT_A_SITE}
+            absent = [name for name in _ONLY_IF_GIVEN if value.get(name) is None]
+            return {name: _meaning(each) for name, each in value.items() if name not in (*_NOT_IN_THE_MEANING, *absent)}
         case tuple():
             return sorted({json.dumps(_meaning(each), sort_keys=True) for each in value})
         case str():

@@ -1,9 +1,13 @@
 """From the options that say what to fit to a formula and a likelihood. Their names are looked up here."""
 
+from collections.abc import Sequence
+
 from silofit_common.design.selection import Public
 from silofit_common.errors import InputError
 from silofit_common.fields import dated_ranges, declared_levels, ranges
 from silofit_common.formula.formula import Formula, formula_text, parse_formula
+from silofit_common.formula.tree import Expr
+from silofit_common.formula.variables import Variable
 from silofit_common.likelihoods import LIKELIHOODS, LOSSES, families, plain_losses
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
 from silofit_common.likelihoods.loss import Loss
@@ -50,11 +54,14 @@ def read_model(reader: OptionReader) -> ModelSpec:
     _check_outcome(reader.options, formula, loss)
     if formula.has_site_strata or formula.strata:
         _check_strata(formula, likelihood)
+    check_terms_are_known_at_entry(formula, formula.variables)
     return ModelSpec(
         formula=formula,
         likelihood=likelihood,
         finds_scale=loss.scale is not None and reader.options.delta == "auto",
         references=reader.take("reference"),
+        event=reader.take("event") if formula.times or (loss.outcome.is_yes_or_no and not formula.trials) else None,
+        censored=reader.take("censored") if formula.times else None,
     )
 
 
@@ -101,6 +108,37 @@ def _check_strata(formula: Formula, likelihood: Likelihood) -> None:
     for term in formula.terms:
         if len(term) == 1 and term[0].tree in strata:
             raise InputError(f"'{term[0].name}' makes the strata, so it cannot also be a term.")
+
+
+def check_terms_are_known_at_entry(formula: Formula, variables: Sequence[Variable]) -> None:
+    """Refuse a variable that tells when or how follow-up ended. A hazard model would read the outcome from it."""
+    if not formula.times:
+        return
+    *start, stop = (each.tree for each in formula.times)
+    at_entry = {key(column) for tree in start for column in tree.columns}
+    [status] = formula.response.tree.args
+    trees = {each.name: each.tree for each in (*variables, *formula.strata)}
+    if formula.offset:
+        trees["The offset"] = formula.offset
+    for name, tree in trees.items():
+        columns = set(map(key, tree.columns))
+        if _tells_the_end(stop, columns, at_entry) or columns >= set(map(key, status.columns)):
+            raise InputError(
+                f"{name} tells when or how follow-up ended, which is the outcome itself. For an effect that changes "
+                "over time, give each person a row for each period, and write Surv(start, stop, status) ~ "
+                "arm * factor(period)."
+            )
+
+
+def _tells_the_end(stop: Expr, columns: set[str], at_entry: set[str]) -> bool:
+    """Whether these columns give the end of follow-up. A date of entry that is subtracted from it does not."""
+    if stop.op == "column":
+        return key(stop.text) in columns - at_entry
+    parts = [each for each in stop.args if set(map(key, each.columns)) - at_entry]
+    if stop.op == "-":
+        return _tells_the_end(stop.args[0], columns, at_entry)
+    needs = all if stop.op in ("+", "*", "/") else any
+    return bool(parts) and needs(_tells_the_end(each, columns, at_entry) for each in parts)
 
 
 def check_random_effects(model: ModelSpec) -> None:

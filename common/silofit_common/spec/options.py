@@ -6,7 +6,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from silofit_common.fields import Bounds, DeclaredLevels, IdMatching, Label, Names, Pairs, Recodings, Texts, split_names
+from silofit_common.fields import (
+    Bounds,
+    DeclaredLevels,
+    IdMatching,
+    Label,
+    LevelName,
+    LevelNames,
+    Names,
+    Pairs,
+    Recodings,
+    Texts,
+    split_names,
+)
 from silofit_common.likelihoods import families, plain_losses
 from silofit_common.limits import MAX_BASELINE_DF, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
 from silofit_common.spec.strategies import EXACT, STRATEGIES
@@ -40,13 +52,19 @@ class Options(BaseModel):
     formula: str | None = _option(None, "TEXT", "R's syntax, in place of --target and --features: cost ~ age * sex.")
     where: str | None = _option(None, "CONDITION", "Use only the rows that meet this, such as age > 18.")
     weights: Label | None = _option(None, "COLUMN", "Each row's weight, as in R's lm and glm.", min_length=1)
-    complete: Texts = _option((), "FORMULA", "Leave out rows that lack a value for this other model too.")
+    complete: Texts = _option((), "FORMULA", "Leave out rows with a missing value that this other model needs too.")
     describe: Names | None = _option(None, "A,B", "Describe these columns, instead of fitting a model.", min_length=1)
     by: Label | None = _option(
         None, "site|COLUMN", "Describe each site, or each level of this column, side by side.", min_length=1
     )
     curves: str | None = _option(None, "TEXT", "Survival curves in place of a model: Surv(time, status) ~ arm.")
     times: Numbers = _option((), "A,B", "Times at which --curves gives the survival, such as 365,730.", max_length=20)
+    event: LevelName | None = _option(
+        None, "LEVEL", "The level of a status, or of a yes/no outcome, that is the event.", min_length=1
+    )
+    censored: LevelNames | None = _option(
+        None, "A,B", 'The levels of a status that mean censored. "" says that there are none.', max_length=40
+    )
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: its first.")
     na: Pairs = _option((), "COLUMN=VALUE", "A code that means missing in that column, such as chol=0.")
@@ -159,6 +177,7 @@ class Options(BaseModel):
         None,
         "Whom the propensity weights stand for: everybody, the treated, or those who might have had either.",
     )
+    treated: LevelName | None = _option(None, "LEVEL", "The treated level, under propensity weights.", min_length=1)
     propensity_model: str | None = None  # the options of that analysis, as JSON
     validate: str | None = _option(  # type: ignore[assignment]
         None, "NAME|FILE", "Measure how well a model.json, or an earlier analysis, predicts these rows.", min_length=1
@@ -201,7 +220,7 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-OF_PROPENSITY = ("propensity", "estimand", "propensity_model")
+OF_PROPENSITY = ("propensity", "estimand", "treated", "propensity_model")
 # The options that a description reads.
 DESCRIBING = (
     "describe", "by", "where", "complete", "categorical", "na", "recode", "keep_case", "codes", "id_column", "secure",
@@ -209,8 +228,9 @@ DESCRIBING = (
 )  # fmt: skip
 # Those that survival curves read.
 OF_CURVES = (
-    "curves", "times", "where", "complete", "categorical", "reference", "na", "recode", "keep_case", "codes",
-    "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon", *OF_PROPENSITY,
+    "curves", "times", "event", "censored", "where", "complete", "categorical", "reference", "na", "recode",
+    "keep_case", "codes", "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon",
+    *OF_PROPENSITY,
 )  # fmt: skip
 # Those that a validation reads, beside those that it takes from its model.
 OF_VALIDATION = (

@@ -29,6 +29,7 @@ from silofit_common.spec.models import (
     RANDOM_EFFECTS_NEED,
     check_formula_is_public,
     check_random_effects,
+    check_terms_are_known_at_entry,
     likelihood_of,
     read_model,
     read_noise,
@@ -139,7 +140,9 @@ def _curves(reader: OptionReader) -> SurvivalCurves:
         raise InputError(
             "--curves takes Surv(time, status) ~ 1, or one category after the ~, such as arm or I(age > 65)."
         )
-    model = ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"))
+    check_terms_are_known_at_entry(formula, groups)
+    status = reader.take_all("event", "censored")
+    model = ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"), **status)
     if reader.options.propensity and len(formula.times) > 1:
         raise InputError("Curves with late entry cannot go with propensity weights. A Cox model can.")
     times = tuple(sorted(set(reader.take("times"))))
@@ -151,7 +154,7 @@ def _propensity(reader: OptionReader) -> Propensity | None:
     name = reader.take("propensity")
     if name is None:
         return None
-    estimand, text = reader.take_all("estimand", "propensity_model").values()
+    estimand, treated, text = reader.take_all("estimand", "treated", "propensity_model").values()
     if text is None:
         return None
     try:
@@ -171,7 +174,7 @@ def _propensity(reader: OptionReader) -> Propensity | None:
         )
     if formula.has_dot:
         raise InputError(f"The propensity model '{name}' must name its terms, with no dot.")
-    return Propensity(source=source, estimand=estimand)
+    return Propensity(source=source, estimand=estimand, treated=treated)
 
 
 def _validation(reader: OptionReader) -> Validation:
@@ -276,12 +279,19 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
     analysis = ExactRegression(
         model=model,
         errors=errors,
+        checks_dispersion=reader.options.errors == "auto" and _may_be_overdispersed(model),
         by_site=by_site,
         imputations=imputations,
         **read_exposure(reader, model),
         **_of_horizontal_kinds(reader),
     )
     return _with_propensity(reader, _leaving_sites_out(reader, analysis))
+
+
+def _may_be_overdispersed(model: ModelSpec) -> bool:
+    """Whether the outcome is a count whose variance the family fixes, with no parameter or random effect to spare."""
+    is_count = model.loss.outcome.is_count or model.formula.trials is not None
+    return is_count and not (model.likelihood.extra or model.formula.random or model.penalised)
 
 
 def _leaving_sites_out(reader: OptionReader, analysis: ExactRegression) -> ExactRegression:

@@ -22,6 +22,9 @@ _NEEDS = {
     "subgroups": "--subgroups needs --exposure, the term whose effect they are about.",
     "propensity": f"--propensity needs {_EXACT}.",
     "estimand": "--estimand is for --propensity.",
+    "treated": "--treated is for --propensity.",
+    "event": "--event is for a Surv() outcome, or for --family binomial.",
+    "censored": "--censored is for a Surv() outcome.",
     "leave_site_out": f"--leave-site-out needs {_EXACT}.",
     "times": "--times is for --curves.",
     "source": "--source needs --mode transfer.",
@@ -75,10 +78,13 @@ class OptionReader:
         return [name for name in Options.model_fields if name not in self._taken]
 
     def refuse_the_rest(self, title: str) -> None:
-        for name in self.unused:
-            if name not in self._without_effect and self.is_given(name):
-                message = _NEEDS.get(name, f"{title} takes no {flag(name)}.")
-                raise InputError(message.format(value=getattr(self.options, name)))
+        given = [name for name in self.unused if name not in self._without_effect and self.is_given(name)]
+        messages = (
+            _NEEDS.get(name, f"{title} takes no {flag(name)}.").format(value=getattr(self.options, name))
+            for name in given
+        )
+        if given:
+            raise InputError(" ".join(dict.fromkeys(messages)))
 
     def notes(self) -> list[str]:
         """A sentence for each reason why options that the user wrote have no effect."""

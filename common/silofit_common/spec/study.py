@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from silofit_common.console import say
 from silofit_common.errors import InputError
+from silofit_common.fields import unquoted
 from silofit_common.files import read_toml
 from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.limits import MAX_ANALYSES
@@ -27,6 +28,7 @@ from silofit_common.spec.options import DESCRIBING, OF_CURVES, OF_VALIDATION, WR
 
 UNNAMED = ""
 ABOUT_A_STUDY = ("title", "purpose", "analyst")
+_KEYS = (*WRITTEN, "same_rows", "labels", *ABOUT_A_STUDY)
 _NAME = re.compile(r"\w[\w .-]{0,59}(?<![ .])")
 _TAKEN = re.compile(r"(report|tables|study)\.\w+|con|prn|aux|nul|(com|lpt)\d")  # our own files, and Windows' devices
 
@@ -81,10 +83,31 @@ def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, 
     stored = dict(keys)
     options = {name: value for name, value in options.items() if value is not None}
     labels = stored.pop("labels", {})
+    if "analysis" in stored:
+        study = _study_of_analyses(stored, origin, stored_model, options)
+    else:
+        study = Study.of(linked_job({}, stored | options, {}, stored_model))
+    return replace(study, labels=_checked_labels(labels, study, origin))
+
+
+def _checked_labels(labels: Any, study: Study, origin: str) -> dict[str, str]:
+    """In TOML, every key below [labels] is a label, even one that was meant for the whole study."""
+    analyses = (job.analysis for job in study.analyses.values())
+    in_use = set(map(key, [*study.analyses, *(column for each in analyses for column in each.named_columns)]))
+    for name in labels if isinstance(labels, dict) else ():
+        if name.lower().replace("-", "_") in _KEYS and key(name) not in in_use:
+            raise InputError(
+                f"{origin}: {name} stands below [labels], so it would be a label and have no effect. Move that line "
+                f'above [labels]. If it is the label of a column, write its key as "`{name}`".'
+            )
     if not isinstance(labels, dict) or not all(isinstance(each, str) and len(each) <= 300 for each in labels.values()):
         raise InputError(f'{origin}: labels is a table of short texts, as in labels = {{ age = "Age, years" }}.')
-    if "analysis" not in stored:
-        return replace(Study.of(linked_job({}, stored | options, {}, stored_model)), labels=labels)
+    return {unquoted(name): label for name, label in labels.items()}
+
+
+def _study_of_analyses(
+    stored: dict[str, Any], origin: str, stored_model: StoredOptions, options: Mapping[str, Any]
+) -> Study:
     listed = _listed_analyses(stored.pop("analysis"), origin)
     about = {name: stored.pop(name) for name in ABOUT_A_STUDY if name in stored}
     same_rows = stored.pop("same_rows", False)
@@ -92,21 +115,28 @@ def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, 
         same_rows, bool
     ):
         raise InputError(f"{origin}: title, purpose and analyst are short texts, and same_rows is true or false.")
-    defaults = stored | options
-    for name in defaults:
-        if name not in WRITTEN:
-            nearest = suggestion(name, [*WRITTEN, "same_rows", "labels", *ABOUT_A_STUDY])
-            raise InputError(f"{origin}: a study has no key '{name}'.{nearest}")
+    defaults = stored | dict(options)
+    problems = [
+        f"{origin}: a study has no key '{name}'.{suggestion(name, _KEYS)}" for name in defaults if name not in WRITTEN
+    ]
+    defaults = {name: value for name, value in defaults.items() if name in WRITTEN}
     jobs: dict[str, Job] = {}
+    failed: set[str] = set()
     for name, own in listed.items():
+        if {str(own.get("propensity")), str(own.get("validate"))} & failed:
+            failed.add(name)
+            continue
         try:
-            jobs[name] = linked_job(defaults, own, jobs, stored_model, in_a_study=True)
+            jobs[name] = linked_job(_meanings_for(name, listed, defaults), own, jobs, stored_model, in_a_study=True)
+            if jobs[name].analysis.joined:
+                raise InputError("a study's analyses are horizontal. Run this one by itself.")
         except InputError as error:
-            raise InputError(f"{origin}, analysis '{name}': {error}") from None
-        if jobs[name].analysis.joined:
-            raise InputError(f"{origin}, analysis '{name}': a study's analyses are horizontal. Run this one by itself.")
+            failed.add(name)
+            problems.append(f"{origin}, analysis '{name}': {error}")
+    if problems:
+        raise InputError("\n".join(problems))
     _check_options_apply(options, listed, origin)
-    study = Study(jobs, same_rows=same_rows, labels=labels, **about)
+    study = Study(jobs, same_rows=same_rows, **about)
     noise = next(iter(jobs.values())).analysis.noise
     if noise and same_rows:
         raise InputError(f"{origin}: same_rows cannot go with epsilon.")
@@ -159,6 +189,30 @@ def _defaults_for(own: Mapping[str, Any]) -> set[str]:
     if "formula" in own:
         return applying - {"target", "features"}
     return applying - {"formula"} if "target" in own else applying
+
+
+def _meanings_for(name: str, listed: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The study's defaults for one analysis, without an event or a treatment that is about other analyses.
+
+    The event is that of the statuses. In a study with none, it is that of the yes/no outcomes, other than a treatment.
+    """
+    given = {**defaults, **listed[name]}
+    not_its_own = set() if given.get("propensity") else {"treated", "estimand"}
+    if defaults.keys() & {"event", "censored"} and not _has_status_with_levels(given):
+        is_yes_or_no = given.get("family") == "binomial" and all(
+            own.get("propensity") != name for own in listed.values()
+        )
+        some_have_a_status = any(_has_status_with_levels({**defaults, **own}) for own in listed.values())
+        not_its_own |= {"censored"} if is_yes_or_no and not some_have_a_status else {"event", "censored"}
+    return {option: value for option, value in defaults.items() if option not in not_its_own}
+
+
+def _has_status_with_levels(given: Mapping[str, Any]) -> bool:
+    try:
+        formula = parse_formula(str(given.get("curves") or given.get("formula")))
+    except InputError:  # it has no formula, or one whose own analysis says what is wrong
+        return False
+    return bool(formula.times) and formula.response.tree.args[0].kind != "truth"
 
 
 def linked_job(

@@ -95,7 +95,7 @@ class OwnCoefficients(Packet):
 
     estimates: Annotated[Array | None, _OWN_FIT] = None
     errors: Annotated[Array | None, _OWN_FIT] = None
-    obstacle: Annotated[Literal["small", "unsettled"] | None, _OWN_FIT] = None
+    obstacle: Annotated[Literal["small", "no events", "unsettled"] | None, _OWN_FIT] = None
 
 
 class OwnEstimates(LikelihoodRequest):

@@ -12,7 +12,7 @@ from silofit_common.statistics.request import ModelRequest, PlanRequest, Sum
 
 
 class Standardise(ModelRequest):
-    """Each row's fitted mean if it had each level of the exposure, whichever it has."""
+    """Each row's fitted mean if it had each level of the exposure. Only a person's first row counts."""
 
     route = "evaluate.standardise"
     link: Label
@@ -25,7 +25,11 @@ class Standardise(ModelRequest):
 
     def sums(self) -> dict[str, Sum]:
         says = "the total fitted outcome if everybody had each level of the exposure, and its gradient"
-        return {"means": Sum(says, (len(self.levels),)), "gradients": Sum(says, (len(self.levels), self.plan.width))}
+        return {
+            "means": Sum(says, (len(self.levels),)),
+            "gradients": Sum(says, (len(self.levels), self.plan.width)),
+            "weight": Sum(says),
+        }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,6 +48,8 @@ class LevelCounts(PlanRequest):
 
     def sums(self) -> dict[str, Sum]:
         levels = sum(map(len, self.plan.levels.values()))
+        if getattr(self.plan.selection.outcome, "start", None):
+            return {"level_counts": Sum("counts of rows, of events and of people at each level", (levels, 3))}
         return {"level_counts": Sum("counts of rows and of events at each level", (levels, 2))}
 
 

@@ -35,6 +35,7 @@ class Says:
 
     text: str
     summary: bool = False  # it is one of the site's own figures, and is None unless the policy shares those
+    unguarded: bool = False  # it can show single people, and is None unless the policy has no guards
     from_data: bool = True  # false for keys and the like
     from_policy: bool = False  # the gate fills in the policy's rule of the same name
 

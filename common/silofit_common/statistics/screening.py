@@ -115,6 +115,7 @@ class Doubt(Packet):
     group: Tag
     need: int = Field(ge=1)  # the people that it must hold
     hides: Tag = b""  # the part of a table to suppress if it is too small. Without one, the study is refused
+    is_tallied: bool = False  # or neither: the sites are told how many people it has, up to the need
 
 
 class Doubts(Packet):
@@ -154,6 +155,7 @@ class JudgeCounts(Request):
 
     covered: tuple[Doubt, ...]
     uncovered: tuple[Doubt, ...]
+    tallies: tuple[tuple[Doubt, Count], ...] = ()
 
 
 class Matrix(Packet):

@@ -1,3 +1,3 @@
 """How requests and answers travel: in Flower messages, over gRPC. Nothing on the wire is pickled or evaluated."""
 
-PROTOCOL = 3
+PROTOCOL = 4

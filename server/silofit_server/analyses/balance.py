@@ -10,12 +10,15 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
+from silofit_common.formula.status import is_level
+from silofit_common.formula.tree import Expr
 from silofit_common.results.effects import BalanceTable
+from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import Balance
 from silofit_common.statistics.effects import ByTreatment
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.procedure import Procedure
-from silofit_server.analyses.surveyed import declare, opening_requests
+from silofit_server.analyses.surveyed import declare, opening_requests, treats_the_other_level
 from silofit_server.federation.federation import Stage
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
@@ -39,7 +42,9 @@ class CheckBalance(Procedure[BalanceTable]):
         selection, _, _ = declare(session, self)
         session.federation.stage = Stage("the balance")
         plan = self._plan(session, selection)
-        total = session.federation.ask(ByTreatment(plan=plan))
+        is_reversed = treats_the_other_level(session)
+        sums = session.federation.ask(ByTreatment(plan=plan)).sums
+        total = {name: each[::-1] if is_reversed else each for name, each in sums.items()}
         rows, weights = total["totals"][:, :1], total["weighted_totals"][:, :1]
         if rows.min() < 2:
             raise InputError("These rows have no treated people, or no others, so there is nothing to weigh.")
@@ -57,12 +62,20 @@ class CheckBalance(Procedure[BalanceTable]):
                 differences[term.name] = tuple(before_and_after)
         return BalanceTable(
             treatment=session.earlier_model.target,
+            treated=self._treated(session.earlier_model),
             estimand=self.analysis.propensity.estimand,
             rows=np.rint(rows[:, 0]).tolist(),
             effective_rows=(weights[:, 0] ** 2 / total["squared_weights"]).tolist(),
             differences=differences,
             levels={term.name: (term.column, term.level) for term in plan.terms if isinstance(term, Level)},
         )
+
+    def _treated(self, model: ModelFile) -> Expr:
+        """The condition that the treated meet."""
+        assert self.analysis.propensity
+        if (level := self.analysis.propensity.treated) is None:
+            return model.event
+        return is_level(self.analysis.model.formula.response.tree, level)
 
     def _plan(self, session: Session, selection: Selection) -> Plan:
         """Every level of a category has a line, but for the reference of one with two."""

@@ -16,11 +16,12 @@ from silofit_common.results.baseline import BaselineModel
 from silofit_common.results.estimates import Estimates
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.model import ModelFile
+from silofit_common.statistics.effects import LevelCounts
 from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
 from silofit_server.analyses.exact import FitExactly
-from silofit_server.analyses.level_counts import level_count_requests, level_counts
+from silofit_server.analyses.level_counts import level_count_requests, level_counts, level_people
 from silofit_server.analyses.model_file import model_fields, record_exact_round
 from silofit_server.federation.federation import Stage
 from silofit_server.session.fit import Fit
@@ -76,9 +77,16 @@ class FitWithBaseline(FitExactly):
         }
         model = self.model_of(session, survey, solution, fields)
         self._add_inference(session, survey, solution, model, to_centred)
-        for request in level_count_requests(fit.plan):
-            counts = session.federation.ask(request)["level_counts"]
+        if fit.plan.levels:
+            counts = session.federation.ask(LevelCounts(plan=fit.plan))["level_counts"]
             model.level_counts = level_counts(self.analysis.model, fit.plan, counts)
+            if model.people not in (None, survey.rows):
+                model.level_people = level_people(fit.plan, counts)
+        if solution.flat:
+            session.note(
+                f"{listing(solution.flat, 30)} is the same for all who are at risk together, so it is part of the "
+                "baseline hazard. Its coefficient is set to 0."
+            )
         add_site_by_site(self.analysis, session, fit, model)
         return model.with_centred_values(values)
 
@@ -112,7 +120,7 @@ class FitWithBaseline(FitExactly):
         )
         names = list(model.coefficients)
         first = len(centred) - len(names)
-        unsure = frozenset([*solution.aliased, *solution.unbounded])
+        unsure = frozenset([*solution.aliased, *solution.flat, *solution.unbounded])
         values = np.array(list(model.coefficients.values()))
         estimates = Estimates(names, values, centred[first:, first:], model.test_df, unsure)
         model.covariance = CovarianceMatrix(terms=names, matrix=estimates.covariance.tolist())

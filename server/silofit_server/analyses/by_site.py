@@ -23,6 +23,7 @@ MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
 FitWithout = tuple[Floats, dict[str, float]]  # its coefficients, and in the data's units those that it can tell
 _OBSTACLES = {
     "small": "it has too few rows for a fit of its own",
+    "no events": "it has no events",
     "unsettled": "its own fit has no finite answer, as under separation",
     None: "it keeps its own figures back, by its policy or so that a small site stays hidden",
 }

@@ -1,46 +1,55 @@
 """Survival curves by group, or cumulative incidence under competing risks, with a log-rank test."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.outcome import TimeForCurves
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
-from silofit_common.maths.curve_steps import step_edges
-from silofit_common.names import listing, spell
 from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
 from silofit_common.results.estimates import JointTest
 from silofit_common.spec.analyses import SurvivalCurves
+from silofit_common.statistics.curves import CENSORING, ENTRY, CurveRequest, ExactPassages, GroupedPassages, LogRank
 from silofit_common.statistics.request import Request, Sums
-from silofit_common.statistics.survival import CurveSteps, FollowUp, LogRank
+from silofit_common.statistics.survey import Declaration
+from silofit_common.statistics.survival import FollowUp
+from silofit_server.analyses.follow_up import nearly_by_site, people_in
+from silofit_server.analyses.passages import (
+    MOST_TICKS,
+    GroupPassages,
+    exact_passages,
+    grouped_passages,
+    grouped_request,
+    multiples,
+    tick_for,
+)
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests
-from silofit_server.federation.federation import Stage
-from silofit_server.inference.kaplan_meier import (
-    Step,
-    cumulative_incidence,
-    survival_curve,
-    time_of_half,
-    under_weights,
-)
+from silofit_server.federation.federation import Federation, Stage
+from silofit_server.inference.kaplan_meier import LifeTable, time_of_half
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
 from silofit_server.survey.outcomes import with_outcome_levels
 from silofit_server.survey.selection import select_model
+from silofit_server.survey.status import other_endings
 from silofit_server.survey.survey import site_record
 
-MOST_TICKS = 8
-CELLS_PER_TICK = 10
-MANY_LEFT = 1 / 3  # of those at risk
-MOST_DOUBT = 0.004  # a curve ends before the unknown order within its steps could move it by more than this sd
+
+@dataclass(frozen=True)
+class _Found:
+    plan: Plan  # on which the sites gave these
+    groups: list[GroupPassages]
+    tick: float
+    approximate: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,173 +61,182 @@ class DrawCurves(Procedure[Curves]):
         model = self.analysis.model
         terms = tuple((replace(each, is_factor=True),) for each in model.formula.variables)
         grouped = replace(model, formula=replace(model.formula, terms=terms))
-        return select_model(replace(self.analysis, model=grouped), catalogue, note)
+        selection = select_model(replace(self.analysis, model=grouped), catalogue, note)
+        return selection.but(outcome=TimeForCurves(**dict(selection.outcome or {})))
 
     def asks(self, plan: Plan) -> list[Request]:
+        passages = [ExactPassages(plan=plan), GroupedPassages(plan=plan)]
         tests = [LogRank(plan=plan)] if plan.selection.features else []
-        return [*opening_requests(self.analysis, plan), FollowUp(plan=plan), CurveSteps(plan=plan), *tests]
+        return [*opening_requests(self.analysis, plan), FollowUp(plan=plan), *passages, *tests]
+
+    def check_levels(self, selection: Selection, declared: Mapping[str, Declaration]) -> None:
+        self._plan(selection, declared)
+
+    def _plan(self, selection: Selection, declared: Mapping[str, Declaration]) -> Plan:
+        selection = with_outcome_levels(self.analysis, selection, declared)
+        levels = {
+            name: shared_levels(self.analysis, name, declared, variable.order)
+            for name, variable in zip(selection.features, self.analysis.model.formula.variables, strict=True)
+        }
+        if max(map(len, [selection.trees[str(selection.target)].labels[1:], *levels.values()])) > MAX_CURVES:
+            raise InputError(f"--curves draws at most {MAX_CURVES} groups and causes. Merge levels, or use cut().")
+        return Plan.unscaled(selection, (), levels)
 
     def run(self, session: Session) -> Curves:
         federation = session.federation
-        formula = self.analysis.model.formula
         selection, declared, _ = declare(session, self)
-        selection = with_outcome_levels(self.analysis, selection, declared)
-        censoring, *causes = selection.trees[str(selection.target)].labels
-        levels = {
-            name: shared_levels(self.analysis, name, declared, variable.order)
-            for name, variable in zip(selection.features, formula.variables, strict=True)
-        }
-        if max(map(len, [causes, *levels.values()])) > MAX_CURVES:
-            raise InputError(f"--curves draws at most {MAX_CURVES} groups and causes. Merge levels, or use cut().")
+        plan = self._plan(selection, declared)
+        status = plan.selection.trees[str(selection.target)]
+        rows = sum(each.rows for each in declared.values())
         federation.stage = Stage("the curves")
-        plan = Plan.unscaled(selection, (), levels)
-        follow_up = federation.ask(FollowUp(plan=plan))
-        ticks, grid = _grid(follow_up["of_ends"] / sum(each.rows for each in declared.values()), self.analysis.times)
-        preferred = tuple(tuple(grid.index(time) + 1 for time in times) for times in (self.analysis.times, ticks))
-        request = CurveSteps(plan=plan.but(selection=selection.but(grid=grid)), preferred=preferred)
-        if federation.secure:  # the sites first find out together which steps would be too small
-            federation.screen_late([request], federation.roster)
-        counted = _Counted(request, federation.ask(request).sums)
-        curves = [each for place in range(len(request.groups)) for each in counted.curves(place, session.note)]
-        _note_missing_times(curves, self.analysis.times, session.note)
-        everybody = [] if len(formula.times) > 1 else counted.steps()  # a row with a start is only part of a follow-up
-        reverse = survival_curve([step.reversed() for step in everybody]) if everybody else []
-        tests = federation.ask(LogRank(plan=plan)).sums if len(request.groups) > 1 else None
+        follow_up = federation.ask(FollowUp(plan=plan)).sums
+        found = self._passages(federation, plan, follow_up["of_ends"] / rows, declared)
+        request = CurveRequest(plan=found.plan)
+        lines = np.vstack([each.lines for each in found.groups])
+        everybody = LifeTable.of(lines, request.kinds)
+        ticks = _ticks(found.tick, everybody.times.max(initial=0.0))
+        curves = [
+            curve
+            for group, passages in zip(request.groups, found.groups, strict=True)
+            for curve in _curves_of(group or ALL, passages, request, (*self.analysis.times, *ticks))
+        ]
+        for reason in dict.fromkeys(
+            f"A curve of '{each.group}' is withheld: {each.withheld}." for each in curves if each.withheld
+        ):
+            session.note(reason)
+        is_by_site = any(nearly_by_site(FollowUp(plan=plan), follow_up, rows))
+        tests, why_no_test = _log_rank(federation, found.plan, is_by_site)
         return Curves(
-            time=formula.times[-1].name,
-            by=next(iter(levels), None),
-            censoring=censoring,
-            causes=causes,
+            time=self.analysis.model.formula.times[-1].name,
+            by=next(iter(plan.levels), None),
+            status=status,
+            censoring=status.labels[0],
+            causes=list(request.causes),
+            other_endings=other_endings(self.analysis, plan.selection, declared),
             curves=curves,
+            approximate=found.approximate,
             ticks=[0.0, *ticks],
-            events=round(float(follow_up["events"])),
+            people=people_in(follow_up),
+            events=round(everybody.events.sum()),
             person_time=float(follow_up["person_time"]),
-            median_follow_up=time_of_half([each.time for each in reverse], [each.estimate for each in reverse]),
-            log_rank=_log_rank_tests(causes, tests) if tests else {},
+            median_follow_up=_median_follow_up(everybody),
+            log_rank=tests,
+            why_no_log_rank=why_no_test,
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
             sites={site: site_record(each) for site, each in declared.items()},
             **session.facts,
         )
 
+    def _passages(
+        self, federation: Federation, plan: Plan, moments: Floats, declared: Mapping[str, Declaration]
+    ) -> _Found:
+        """`moments` are the means of the follow-up times and of their squares."""
+        mean, square = moments.tolist()
+        if not mean:
+            raise InputError("Every time is 0, so nobody was followed.")
+        fewest = max(each.min_count for each in declared.values())
+        if fewest == 1 and (groups := exact_passages(federation, plan, self.analysis.times)):
+            return _Found(plan, groups, tick_for(max(each.lines[:, 1].max(initial=0.0) for each in groups)))
+        sd = math.sqrt(max(square - mean**2, 0.0))
+        tick = tick_for(mean + 3 * sd)
+        marks = tuple(dict.fromkeys([*self.analysis.times, *multiples(tick, 2 * MOST_TICKS)]))
+        request = grouped_request(plan, mean, sd, marks)
+        if federation.secure:  # the sites first find out together how many people each cell has
+            federation.screen_late([request], federation.roster)
+        reason = "times that differ by under 2.5% were grouped, and taken at their mean"
+        if fewest > 1:
+            reason = (
+                f"so that no single person's time left a site, events and censorings were each put in groups of at "
+                f"least {fewest} people, and taken at the group's mean time. A curve can be off by a few people's steps"
+            )
+        return _Found(request.plan, grouped_passages(request, federation.ask(request).sums, marks), tick, reason)
 
-def _grid(moments: Floats, asked: tuple[float, ...]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The ticks of the axis, and all the times that a step may end at. They reach three sds past the mean time."""
-    mean, square = moments.tolist()
-    end = mean + 3 * math.sqrt(max(square - mean**2, 0.0))
-    if not end:
-        raise InputError("Every time is 0, so nobody was followed.")
-    unit = 10.0 ** math.floor(math.log10(end / MOST_TICKS))
-    tick = next(each * unit for each in (1, 2, 2.5, 5, 10) if each * unit * MOST_TICKS >= end)
-    cells = range(1, CELLS_PER_TICK * math.ceil(end / tick) + 1)
-    times = [float(f"{place * tick / CELLS_PER_TICK:.6g}") for place in cells]
-    return tuple(times[CELLS_PER_TICK - 1 :: CELLS_PER_TICK]), tuple(sorted({*times, *asked}))
+
+def _ticks(tick: float, end: float) -> list[float]:
+    """Up to the end, and only every second or third if they would be too many."""
+    tick *= max(math.ceil(math.floor(end / tick) / MOST_TICKS), 1)
+    return multiples(tick, math.floor(end / tick + 1e-9))
 
 
-@dataclass(frozen=True)
-class _Counted:
-    request: CurveSteps
-    sums: Sums
-
-    def steps(self, groups: slice = slice(None)) -> list[Step]:
-        """Of these groups together. Sites without guards join no cells, so that is done here too."""
-        grid = (0.0, *self.request.plan.selection.grid)
-        start = float(self.sums["at_the_start"][groups].sum())
-        is_joined = self.sums["joined"][groups].sum(axis=0) > 0
-        counts, times = (
-            np.cumsum(np.pad(self.sums[name][groups].sum(axis=0), ((0, 0), (1, 0))), axis=1)
-            for name in ("counts", "times")
+def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks: tuple[float, ...]) -> list[Curve]:
+    """One for each cause. Each has a point at 0, at each time when somebody leaves, and at each mark up to its end."""
+    end = passages.lines[:, 1].max(initial=0.0)
+    at_the_marks = [[CENSORING, mark, 0, 0, 0] for mark in (0.0, *marks) if mark <= end]
+    table = LifeTable.of(np.vstack([passages.lines, *at_the_marks]), request.kinds)
+    is_shown = table.counts[:ENTRY].any(axis=0) | (np.isin(table.times, marks) & (table.times > 0))
+    at_the_start = round(table.at_risk[0])
+    staying = np.maximum(np.append(table.at_risk[1:], 0), 0).round().astype(int)
+    n_risk = [
+        _exact_at_risk(passages, *each) for each in zip(table.times[is_shown], table.at_risk[is_shown], strict=True)
+    ]
+    are_competing = len(request.causes) > 1
+    curves = []
+    for number, cause in enumerate(request.causes, 1):
+        start = 0.0 if are_competing else 1.0
+        curve = Curve(
+            group=group,
+            cause=cause if are_competing else None,
+            points=[Point(0.0, at_the_start, 0, start, start, start)],
+            n_risk=[at_the_start],
+            withheld=_why_withheld(passages, table, number),
         )
-        at_risk = start - counts[:-1].sum(axis=0) + counts[-1]
-
-        def is_too_small(first: int, last: int) -> bool:
-            if last == len(grid):
-                return bool(0 < at_risk[first] < SMALLEST_CELL)
-            inside = counts[:, last] - counts[:, first]
-            return bool(is_joined[last - 1] or ((inside > 0) & (inside < SMALLEST_CELL)).any())
-
-        edges = step_edges(len(grid) - 1, self.request.preferred, is_too_small)
-        wanted = {edge for each in self.request.preferred for edge in each}
-        moves = [last for first, last in pairwise(edges) if (counts[:, last] != counts[:, first]).any()]
-        kept = sorted({0, *moves, *(edge for edge in edges if edge in wanted and at_risk[edge])})
-        earlier = dict(zip(edges[1:], edges, strict=False))  # nothing happens between the kept edge before and this
-        return [
-            Step(
-                grid[earlier[last]],
-                grid[last],
-                at_risk[first],
-                *(each[:, last] - each[:, first] for each in (counts, times)),
-            )
-            for first, last in pairwise(kept)
-        ]
-
-    def curves(self, place: int, note: Say) -> list[Curve]:
-        group = self.request.groups[place] or ALL
-        causes = self.request.causes
-        steps = _while_sure(self.steps(slice(place, place + 1)))
-        if not steps:
-            note(
-                f"There is no curve for '{group}': its events and censorings are too few for steps of {SMALLEST_CELL} "
-                "people. Small sites add up only under masks."
-            )
-            return []
-        if steps[-1].left > MANY_LEFT * max(step.at_risk for step in steps):
-            note(
-                f"The curve of '{group}' ends at {spell(steps[-1].end)}, with {steps[-1].left:,.0f} still at risk. "
-                "After that, its events or its censorings are too few for short steps."
-            )
-        if len(causes) > 1:
-            return [
-                Curve(group=group, cause=cause, points=self._points(place, steps, number))
-                for number, cause in enumerate(causes, 1)
-            ]
-        points = self._points(place, steps, None)
-        times, _, _, estimates, lows, highs = map(list, zip(*points, strict=True))
-        median = time_of_half(times, estimates), time_of_half(times, lows), time_of_half(times, highs)
-        return [Curve(group=group, points=points, median=median)]
-
-    def _points(self, place: int, steps: list[Step], cause: int | None) -> list[Point]:
-        """Under propensity weights, the numbers at risk and of events are still those of people."""
-        points = survival_curve(steps) if cause is None else cumulative_incidence(steps, cause)
-        if not len(self.sums["weights"]):
-            return points
-        edges = [0, *(self.request.plan.selection.grid.index(step.end) + 1 for step in steps)]
-        so_far = np.cumsum(np.pad(self.sums["weights"][:, place], ((0, 0), (0, 0), (1, 0))), axis=2)[:, :, edges]
-        weights, squares, times = np.diff(so_far).transpose(0, 2, 1)
-        at_the_start, its_squares = self.sums["weight_at_the_start"][:, place]
-        weighted = [
-            Step(step.start, step.end, at_the_start - weights[:n].sum(), weights[n], times[n], round(step.events))
-            for n, step in enumerate(steps)
-        ]
-        of_those_left = np.eye(1, squares.shape[1]) * max(its_squares - squares.sum(), 0.0)
-        return under_weights(points, weighted, np.vstack([squares, of_those_left]), cause)
+        curves.append(curve)
+        if curve.withheld:
+            continue
+        figures = table.incidence(number) if are_competing else table.survival()
+        columns = table.times, staying, table.counts[number].round().astype(int), *figures
+        lines = zip(*(each[is_shown].tolist() for each in columns), strict=True)
+        curve.points += [Point._make(None if math.isnan(each) else each for each in line) for line in lines]
+        curve.n_risk += n_risk
+        if not are_competing:
+            middle, low, high = (time_of_half(table.times, each) for each in figures)
+            curve.median = middle, low, high
+    return curves
 
 
-def _while_sure(steps: list[Step]) -> list[Step]:
-    chance = 1.0
-    sd = 0.0
-    for count, step in enumerate(steps):
-        through = step.survival()[0]
-        sd = math.hypot(sd * through, chance * step.doubt)
-        chance *= through
-        if sd > MOST_DOUBT:
-            return steps[:count]
-    return steps
+def _exact_at_risk(passages: GroupPassages, time: float, at_risk: float) -> int | None:
+    if passages.exact_at is None:
+        return round(at_risk)
+    return round(at_risk) if time in passages.exact_at and not 0 < at_risk < SMALLEST_CELL else None
 
 
-def _note_missing_times(curves: list[Curve], times: tuple[float, ...], note: Say) -> None:
-    lacking = (f"{spell(time)} for '{each.group}'" for each in curves for time in times if each.at(time) is None)
-    if found := list(dict.fromkeys(lacking)):
-        note(f"There is no estimate at {listing(found)}: the curve ends earlier, or a step there would be too small.")
+def _why_withheld(passages: GroupPassages, table: LifeTable, cause: int) -> str | None:
+    if cause in passages.withheld:
+        return "it has too few events to show. Small sites add up only under masks"
+    enters_later = np.cumsum(table.counts[ENTRY][::-1])[::-1] > 0
+    runs_dry = enters_later & (table.events > 0) & (table.at_risk - table.events < SMALLEST_CELL)
+    if passages.exact_at is not None and runs_dry.any():
+        return "so few are at risk early on that it would depend on how they are grouped. Start it at a later time"
+    return None
 
 
-def _log_rank_tests(causes: list[str], sums: Sums) -> dict[str, JointTest]:
+def _median_follow_up(everybody: LifeTable) -> float | None:
+    """By the reverse Kaplan-Meier method. With late entry, a time of leaving is no length of follow-up."""
+    if everybody.counts[ENTRY].any() or not len(everybody.times):
+        return None
+    return time_of_half(everybody.times, everybody.reversed().survival()[0])
+
+
+def _log_rank(federation: Federation, plan: Plan, is_by_site: bool) -> tuple[dict[str, JointTest], str | None]:
+    """The test for each cause, and why any is missing."""
+    request = LogRank(plan=plan)
+    if len(request.groups) < 2:
+        return {}, None
+    if is_by_site:
+        return {}, "it compares groups within sites, and nearly everybody at a site is in the same group"
+    sums = federation.ask(request).sums
+    tests = {cause: _test_of(sums, place) for place, cause in enumerate(request.causes) if not sums["withheld"][place]}
+    known = {cause: test for cause, test in tests.items() if test}
+    return known, "there are too few events to compare" if len(known) < len(request.causes) else None
+
+
+def _test_of(sums: Sums, cause: int) -> JointTest | None:
     """A group that shares no site with another adds no degree of freedom."""
     from scipy.special import chdtrc
 
-    tests = {}
-    for cause, excess, variance in zip(causes, sums["excess"], sums["variance"], strict=True):
-        values, vectors = np.linalg.eigh(variance)
-        if df := int(np.count_nonzero(known := values > 1e-9 * max(values[-1], 1.0))):
-            statistic = float((excess @ vectors[:, known]) ** 2 @ (1 / values[known]))
-            tests[cause] = JointTest(statistic=statistic, df=[df], p=float(chdtrc(df, statistic)))
-    return tests
+    values, vectors = np.linalg.eigh(sums["variance"][cause])
+    known = values > 1e-9 * max(values[-1], 1.0)
+    if not (df := int(np.count_nonzero(known))):
+        return None
+    statistic = float((sums["excess"][cause] @ vectors[:, known]) ** 2 @ (1 / values[known]))
+    return JointTest(statistic=statistic, df=[df], p=float(chdtrc(df, statistic)))

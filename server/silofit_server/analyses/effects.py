@@ -65,10 +65,10 @@ def effects_of(analysis: ExactRegression, session: Session, survey: Survey, mode
     to_coefficients = model.centred_coefficients(analysis.at)
     coefficients: Floats = to_coefficients @ (model.centred_values if plan.intercept else model.estimates.values)
     total = session.federation.ask(standardise_request(analysis, plan, levels).but(coefficients=coefficients))
-    gradients = total["gradients"] @ to_coefficients / survey.rows
+    gradients = total["gradients"] @ to_coefficients / total["weight"]
     return Effects(
         exposure=feature,
-        means=dict(zip(levels, (total["means"] / survey.rows).tolist(), strict=True)),
+        means=dict(zip(levels, (total["means"] / total["weight"]).tolist(), strict=True)),
         covariance=(gradients @ np.array(model.inference.centred_covariance) @ gradients.T).tolist(),
         df=None if math.isinf(model.test_df) else model.test_df,
         at=analysis.at,

@@ -18,12 +18,12 @@ from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
 from silofit_server.analyses.effects import effects_of, standardise_request
 from silofit_server.analyses.level_counts import level_count_requests, level_counts
 from silofit_server.analyses.model_file import record_exact_round
+from silofit_server.analyses.overdispersion import allow_for_overdispersion
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.shortfall import doubt_about_clusters
 from silofit_server.federation.federation import Stage
 from silofit_server.inference.bread import extra_errors, for_the_coefficients, rebased
 from silofit_server.inference.covariance import COVARIANCES, Covariance, Evidence
-from silofit_server.inference.glm import separated_terms
 from silofit_server.inference.linear import add_inference
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
@@ -49,12 +49,16 @@ class FitExactly(Regression[ExactRegression]):
     def has_robust_errors(self) -> bool:
         return bool(self.covariance and self.covariance.robust)
 
+    @property
+    def allows_for_overdispersion(self) -> bool:
+        return self.has_robust_errors or self.analysis.checks_dispersion
+
     def _with_errors(self, errors: str) -> Self:
-        return replace(self, analysis=replace(self.analysis, errors=errors))
+        return replace(self, analysis=replace(self.analysis, errors=errors, checks_dispersion=False))
 
     def asks(self, plan: Plan) -> list[Request]:
-        """Until the weights are surveyed, automatic errors may be of either kind. Robust ones ask for more."""
-        if self.analysis.errors == "auto":
+        """Until the weights and the fit are known, automatic errors may be of either kind. Robust ones ask for more."""
+        if self.analysis.errors == "auto" or self.analysis.checks_dispersion:
             return self._with_errors("hc1").asks(plan)
         effects = [standardise_request(self.analysis, plan)] if self.analysis.standardises else []
         return [*super().asks(plan), *effects]
@@ -77,7 +81,12 @@ class FitExactly(Regression[ExactRegression]):
             session.note(
                 "The weights have fractions, so they are taken as sampling weights, and the errors are robust."
             )
-        return self._with_errors("hc1" if survey.has_sampling_weights else "classical")
+            return self._with_errors("hc1")
+        return replace(self, analysis=replace(self.analysis, errors="classical"))
+
+    def with_errors_of(self, model: ModelFile) -> Self:
+        """For the later fits of an imputation, which must have the same kind of errors as the first."""
+        return self._with_errors(model.inference.kind) if self.analysis.checks_dispersion and model.inference else self
 
     def fit_requests(self, outline: Fit) -> list[Request]:
         return [*self.solver.asks(self.analysis.model, outline.plan), *by_site_requests(self.analysis, outline)]
@@ -117,7 +126,7 @@ class FitExactly(Regression[ExactRegression]):
 
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         record_exact_round(session, self.analysis.model, survey, fit, float(sums["loss"]) / survey.rows)
-        separated = separated_terms(fit)
+        separated = list(fit.separated)
         if separated and model.glm:
             _name_separation(model, model.glm, separated, session.note)
         if fit.extra_is_unbounded:
@@ -126,11 +135,13 @@ class FitExactly(Regression[ExactRegression]):
         sums = for_the_coefficients(fit, sums)
         evidence = self.evidence(survey, fit, sums)
         add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note, separated)
+        if self.analysis.checks_dispersion and self.analysis.errors == "classical":
+            allow_for_overdispersion(session, survey, fit, model, evidence, separated)
         if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
         if fit.plan.levels:
             model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
-        add_site_by_site(self.analysis, session, fit, model)
+        add_site_by_site(self.with_errors_of(model).analysis, session, fit, model)
 
 
 class FitMixed(FitExactly):

@@ -7,18 +7,24 @@ from typing import Any, Self, cast
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.design.outcome import is_binary
+from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.flexible import Flexible
+from silofit_common.likelihoods.smooth_survival import MOST_DEGREE, SmoothSurvival
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
 from silofit_common.results.estimates import Estimates, JointTest
-from silofit_common.results.survival import ALL_TERMS, CoxModel, FlexibleModel
+from silofit_common.results.survival import ALL_TERMS, ROUGH_CURVE, SMOOTH_CURVE, CoxModel, FlexibleModel
+from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request, Sums
-from silofit_common.statistics.survival import CoxChecks, FollowUp
+from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 from silofit_server.analyses.baseline import FitWithBaseline
+from silofit_server.analyses.follow_up import nearly_by_site, people_in
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.solvers.baseline import Solution
+from silofit_server.survey.status import other_endings
 from silofit_server.survey.survey import Survey
 
 EVENTS_PER_DF = 5
@@ -28,40 +34,65 @@ OUTER_SHARE = 0.02  # of the events, beyond each boundary knot
 @dataclass(frozen=True)
 class FitHazards(FitWithBaseline):
     follow_up: Sums = field(default_factory=dict)
+    other_endings: list[str] = field(default_factory=list)
 
     def fit_requests(self, outline: Fit) -> list[Request]:
         return [FollowUp(plan=outline.plan), *super().fit_requests(outline)]
 
     def settled(self, session: Session, survey: Survey) -> Self:
-        status = survey.plan.selection.trees[str(survey.plan.selection.target)]
-        if len(status.labels) > 2:
-            raise InputError(
-                f"The status has the levels {listing(status.labels)}. Name the event, as in "
-                f'{status.args[0]} == "{status.labels[-1]}". The other causes then count as censoring.',
-                for_sites="The status has more than two levels.",
-            )
-        follow_up = session.federation.ask(FollowUp(plan=survey.plan)).sums
+        follow_up = session.federation.ask(_follow_up_request(survey)).sums
         if not follow_up["person_time"]:
             raise InputError("Every time is 0, so nobody was followed.")
-        return replace(super().settled(session, survey), follow_up=follow_up)
+        if self.analysis.standardises and people_in(follow_up) is None:
+            raise InputError(
+                "A risk is averaged over people, and a row that starts when another stops may or may not be the same "
+                "person's. Give --cluster COLUMN, with the column that tells whose row it is."
+            )
+        others = other_endings(self.analysis, survey.plan.selection, survey.declared)
+        return replace(super().settled(session, survey), follow_up=follow_up, other_endings=others)
 
     @property
     def totals(self) -> dict[str, Any]:
-        return {"events": round(float(self.follow_up["events"])), "person_time": float(self.follow_up["person_time"])}
+        return {
+            "events": round(self.follow_up["events"][0]),
+            "person_time": float(self.follow_up["person_time"]),
+            "people": people_in(self.follow_up),
+            "other_endings": self.other_endings,
+        }
 
 
+def _follow_up_request(survey: Survey) -> FollowUp:
+    plan = survey.plan
+    moments = zip(plan.terms, plan.fill.tolist(), survey.sd.tolist(), strict=True)
+    numbers = tuple(term.number for term, mean, sd in moments if term.number and is_binary(mean, sd))
+    return FollowUp(plan=plan, zero_or_one=numbers)
+
+
+@dataclass(frozen=True)
 class FitCox(FitHazards):
+    curve: SmoothSurvival = field(default_factory=lambda: SmoothSurvival(scale=1.0, power=1.0, hazard=(1.0,)))
+
     def fit_requests(self, outline: Fit) -> list[Request]:
-        return [*super().fit_requests(outline), CoxChecks(**outline.at_likelihood, rate=1.0)]
+        own = [Varies(plan=outline.plan), SurvivalTotals(plan=outline.plan, curve=self.curve)]
+        return [*super().fit_requests(outline), *own, CoxChecks(**outline.at_likelihood, curve=self.curve)]
+
+    def settled(self, session: Session, survey: Survey) -> Self:
+        surveyed = super().settled(session, survey)
+        by_site = list(nearly_by_site(_follow_up_request(survey), surveyed.follow_up, survey.rows))
+        if by_site:
+            raise _describes_the_sites(by_site[-1:], "is the same for all or nearly all the people at each site")
+        return replace(surveyed, curve=_smooth_survival(session, survey, surveyed.follow_up))
 
     def baseline_rows(self) -> Floats:
         """Each site's baseline stays with it."""
         return np.zeros((0, 1))
 
     def model_of(self, session: Session, survey: Survey, solution: Solution, fields: dict[str, Any]) -> CoxModel:
-        model = CoxModel(**fields, **self.totals)
         plan = solution.fit.plan
-        checks = session.federation.ask(CoxChecks(**solution.fit.at_likelihood, rate=model.events / model.person_time))
+        if solution.flat:
+            _check_flat_terms(session, plan, solution.flat)
+        model = CoxModel(**fields, **self.totals, time_transform=SMOOTH_CURVE if self.curve.degree else ROUGH_CURVE)
+        checks = session.federation.ask(CoxChecks(**solution.fit.at_likelihood, curve=self.curve))
         weighted_events = survey.outcome_mean * survey.rows * plan.mean_weight
         model.log_likelihood -= weighted_events * math.log(plan.mean_weight)
         right, wrong, alike = checks["pairs"].tolist()
@@ -72,13 +103,53 @@ class FitCox(FitHazards):
         return model
 
 
+def _describes_the_sites(names: list[str], finding: str) -> InputError:
+    return InputError(
+        f"{listing(names)} {finding}, and a Cox model compares people only within a site. To compare people at "
+        "different sites, give --family flexible, which has one baseline for all, and no strata().",
+        for_sites="A term of the Cox model hardly varies within the sites.",
+    )
+
+
+def _check_flat_terms(session: Session, plan: Plan, flat: list[str]) -> None:
+    """Refuse those that describe the sites. Any other, such as the period of follow-up, is part of the baseline."""
+    varies = session.federation.ask(Varies(plan=plan))["varies"].tolist()
+    of_sites = {name for name, found in zip(plan.selection.features, varies, strict=True) if not found}
+    terms = [term for term in plan.terms if term.name in flat]
+    if by_site := [term.name for term in terms if all(column in of_sites for column, _ in term.reads)]:
+        raise _describes_the_sites(by_site, "is the same for everybody at each site")
+
+
+def _smooth_survival(session: Session, survey: Survey, follow_up: Sums) -> SmoothSurvival:
+    """Without masks, a guarded site gives only the totals for a curve of degree 0."""
+    events = round(follow_up["events"][0])
+    is_guarded = any(each.min_count > 1 for each in survey.declared.values())
+    most = MOST_DEGREE if session.federation.secure or not is_guarded else 0
+    degree = min(max(events // EVENTS_PER_DF - 1, 0), most)
+    mean, shape = _gamma_of_events(follow_up)
+    curve = SmoothSurvival(scale=mean or 1.0, power=(shape or 1.0) ** 0.6, hazard=(0.0,) * (degree + 1))
+    totals = session.federation.ask(SurvivalTotals(plan=survey.plan, curve=curve))
+    return curve.fitted(totals["of_events"], totals["of_stops_less_starts"])
+
+
+def _gamma_of_events(follow_up: Sums) -> tuple[float, float | None]:
+    """The mean and the shape of a gamma distribution that is fitted to the event times. Equal times have no shape."""
+    mean, mean_log = (follow_up["of_events"] / follow_up["events"]).tolist()
+    gap = math.log(mean) - mean_log if mean else 0.0
+    if gap < 1e-9:
+        return mean, None
+    return mean, (3 - gap + math.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)  # Minka's approximation
+
+
 def _tests_of_proportionality(survey: Survey, solution: Solution, sums: Sums) -> dict[str, JointTest]:
     """Score tests of each term times a function of time (Grambsch and Therneau 1994), as in R's cox.zph."""
     once, twice = map(symmetric, sums["hessians"])
     plan = solution.fit.plan
     variance = (twice - once @ solution.inverse @ once) / plan.mean_weight
     names = plan.coefficient_names
-    scores = Estimates(names, sums["gradient"], variance, math.inf, frozenset([names[0], *solution.aliased]))
+    scores = Estimates(
+        names, sums["gradient"], variance, math.inf, frozenset([names[0], *solution.aliased, *solution.flat])
+    )
     label_of = {name: label for label, group in survey.groups.items() for name in group}
     terms: dict[str, list[str]] = {}
     for name in names[1:]:
@@ -112,10 +183,8 @@ def _knots(follow_up: Sums, df: int) -> tuple[float, ...]:
     """Quantiles of a gamma distribution that is fitted to the event times. A true quantile would be somebody's time."""
     from scipy.special import gammaincinv
 
-    mean, mean_log = follow_up["of_events"] / follow_up["events"]
-    gap = math.log(mean) - mean_log
-    if gap < 1e-9:
+    mean, shape = _gamma_of_events(follow_up)
+    if shape is None:
         raise InputError("All the events are at one time, so there is no hazard over time. Use --family binomial.")
-    shape = (3 - gap + math.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)  # Minka's approximation
     shares = np.clip(np.linspace(0, 1, df + 1), OUTER_SHARE, 1 - OUTER_SHARE)
     return tuple(np.log(gammaincinv(shape, shares) * mean / shape).tolist())

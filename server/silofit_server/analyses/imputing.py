@@ -69,4 +69,5 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         for imputed in chains:
             completed = survey.but(plan=survey.plan.but(imputed=imputed))
             models.append(each.with_effects(silent if imputed.chain else session, completed))
+            each = each.with_errors_of(models[0])
         return pooled_model(models, CYCLES)

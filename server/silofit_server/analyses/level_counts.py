@@ -17,7 +17,7 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
     outcome = plan.selection.outcome
     has_events = outcome is not None and outcome.has_events and not model.formula.trials
     found: dict[str, dict[str, tuple[int, int | None]]] = {}
-    pairs = iter(totals.tolist())
+    pairs = iter(totals[:, :2].tolist())
     for column, levels in plan.levels.items():
         own = {level: next(pairs) for level in levels}
         cells = [each for rows, events in own.values() for each in (events, rows - events)]
@@ -26,3 +26,9 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
             level: (round(rows), round(events) if is_shown else None) for level, (rows, events) in own.items()
         }
     return found
+
+
+def level_people(plan: Plan, totals: Floats) -> dict[str, dict[str, int]]:
+    """Somebody whose level changes counts at each."""
+    people = iter(totals[:, 2].tolist())
+    return {column: {level: round(next(people)) for level in levels} for column, levels in plan.levels.items()}

@@ -4,9 +4,10 @@ from typing import Any
 
 from silofit_common.names import level_order
 from silofit_common.results.terms import record_of
-from silofit_common.spec.analyses import ModelSpec
+from silofit_common.spec.analyses import Fitting, ModelSpec
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
+from silofit_server.survey.outcomes import yes_or_no_levels
 from silofit_server.survey.schema import schema_of
 from silofit_server.survey.survey import Survey, site_record
 
@@ -20,7 +21,12 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
     shares = [survey.share([site]) for site in plan.sites] or [1.0] * plan.intercepts
     declared = sorted(survey.declared.items(), key=lambda item: level_order(item[0]))
     moments = zip(plan.terms, plan.fill.tolist(), survey.sd.tolist(), strict=True)
+    analysis = session.job.analysis
+    assert isinstance(analysis, Fitting)
+    words, is_stated = yes_or_no_levels(analysis, plan.selection, survey.declared)
     return session.facts | {
+        "outcome_words": words,
+        "event_is_stated": is_stated,
         "target": plan.selection.target,
         "link": fit.loss.link.name,
         "intercept": float(intercepts @ shares),

@@ -1,12 +1,14 @@
 """How the server carries out an analysis."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Generic, TypeVar
 
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.statistics.request import Request
+from silofit_common.statistics.survey import Declaration
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 
@@ -32,6 +34,9 @@ class Procedure(ABC, Generic[Output]):
 
         A site judges these before it sends any sum, and `silofit check` lists what their answers hold.
         """
+
+    def check_levels(self, selection: Selection, declared: Mapping[str, Declaration]) -> None:
+        """Raise InputError if it cannot run with the levels that the sites have declared. No sum is needed for that."""
 
     @abstractmethod
     def run(self, session: Session) -> Output: ...

@@ -48,7 +48,7 @@ class Regression(Surveyed[Kind, ModelFile]):
         """Add to the model what only this way of fitting can say."""
 
     @property
-    def has_robust_errors(self) -> bool:
+    def allows_for_overdispersion(self) -> bool:
         return False
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
@@ -122,7 +122,7 @@ class Regression(Surveyed[Kind, ModelFile]):
         if warning := outlying_sites(model.sites):
             session.note(warning)
         if family := fit.loss.family:
-            model.glm = glm_record(survey, fit, family, total.sums, session.note, self.has_robust_errors)
+            model.glm = glm_record(survey, fit, family, total.sums, session.note, self.allows_for_overdispersion)
             self._add_ranking(session, survey, fit, model.glm, total)
         self.conclude(session, survey, fit, model, total.sums)
         return model

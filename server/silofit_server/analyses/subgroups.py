@@ -1,6 +1,7 @@
 """The exposure's effect in each subgroup, from the model in which the two interact."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
     reference, *others = exposure_levels(model, exposure)
     estimates = model.estimates
     own_terms = model.terms_of(exposure)
-    empty = [dict(term_of(record).reads) for record in model.empty_cells.values()]
+    empty = _empty_cells(model, exposure, variable)
 
     def row(of_exposure: str, level: str) -> np.ndarray:
         """The exposure's terms, for somebody with these two levels."""
@@ -35,22 +36,29 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
         return np.array([value(name) if name in own_terms else 0.0 for name in estimates.names])
 
     effects = []
-    is_unsure = np.isin(estimates.names, list(estimates.unsure))
-    # A cell without rows makes another term follow from the rest, and then no coefficient means what it should.
-    has_aliased_term = any(model.coefficients[name] == 0 for name in own_terms if name in estimates.unsure)
+    errors = np.sqrt(np.abs(np.diag(estimates.covariance)))
+    is_aliased = np.isin(estimates.names, list(estimates.unsure)) & (estimates.values == 0)
+    is_separated = np.isin(estimates.names, list(estimates.unsure)) & ~is_aliased
+    # An empty cell makes a term follow from the rest, and leaves the other cells' contrasts as they are.
+    has_unexplained_alias = is_aliased[np.isin(estimates.names, own_terms)].any() and not empty
+    every_term = replace(estimates, unsure=frozenset())
     for other in others:
         for level in levels:
             contrast = row(other, level) - row(reference, level)
-            is_empty = any(each.get(variable) == level and exposure in each for each in empty)
-            is_known = not (has_aliased_term or is_empty or contrast[is_unsure].any())
-            found = estimates.combined(contrast[None])
+            found = every_term.combined(contrast[None])
             [error], [df] = found.errors.values(), found.each_df.values()
+            # Terms with no finite estimate can cancel. And a robust error is 0 where each cell has one row.
+            is_finite = (error or 0.0) < 0.01 * errors[is_separated & (contrast != 0)].min(initial=np.inf)
+            has_spread = (error or 0.0) > 1e-6 * errors[~is_separated & (contrast != 0)].max(initial=0.0)
+            has_rows = empty.isdisjoint({(other, level), (reference, level)})
+            is_known = has_rows and is_finite and has_spread and not has_unexplained_alias
             rows, events = model.level_counts.get(variable, {}).get(level, (None, None))
             effects.append(
                 SubgroupEffect(
                     level=level,
                     exposure=f"{exposure}={other}" if exposure in model.levels else exposure,
                     rows=rows,
+                    people=model.level_people.get(variable, {}).get(level),
                     events=events,
                     estimate=float(found.values[0]) if is_known else None,
                     error=error if is_known else None,
@@ -61,3 +69,22 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
     is_testable = estimates.unsure.isdisjoint(interaction)
     test = estimates.only(interaction).test() if is_testable else None
     return Subgroups(variable=variable, effects=effects, interaction=test)
+
+
+def _empty_cells(model: ModelFile, exposure: str, variable: str) -> set[tuple[str, str]]:
+    """The pairs of a level of the exposure and one of the variable that no row has.
+
+    A term's mean is the share of the rows in its cell. The cells of the reference levels follow from the margins.
+    """
+    exposures = exposure_levels(model, exposure)
+    shares = {frozenset(term_of(record).reads): record.mean for record in model.terms.values()}
+    counts = model.level_counts[variable]
+    table = np.zeros((len(exposures), len(counts)))
+    reference = list(counts).index(model.reference_levels[variable])
+    for line, level in zip(table[1:], exposures[1:], strict=True):
+        read = exposure, level if exposure in model.levels else None
+        line[:] = [model.rows * shares.get(frozenset([read, (variable, each)]), 0.0) for each in counts]
+        if frozenset([read]) in shares:
+            line[reference] = model.rows * shares[frozenset([read])] - line.sum()
+    table[0] = [rows for rows, _ in counts.values()] - table.sum(axis=0)
+    return {(exposures[line], list(counts)[place]) for line, place in np.argwhere(np.abs(table) < 1e-6).tolist()}

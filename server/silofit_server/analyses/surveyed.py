@@ -1,6 +1,7 @@
 """Analyses of sites that have the same columns. They begin with a survey, which the checkpoint keeps."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -21,9 +22,11 @@ from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.flow import with_pooled_flow
+from silofit_server.survey.outcomes import check_named_levels
 from silofit_server.survey.schema import check_schema
 from silofit_server.survey.selection import select_model
 from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
+from silofit_server.survey.treatment import is_reversed
 
 Kind = TypeVar("Kind", bound=Fitting)
 
@@ -43,6 +46,9 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
 
     def outline(self, selection: Selection) -> Plan:
         return super().outline(selection).but(sites=("each site",) if self.analysis.model.site_effects else ())
+
+    def check_levels(self, selection: Selection, declared: Mapping[str, Declaration]) -> None:
+        check_named_levels(self.analysis, selection, declared)
 
     def asks(self, plan: Plan) -> list[Request]:
         return [
@@ -103,7 +109,8 @@ def declare(
     catalogue.check_named(analysis)
     selection = procedure.select(catalogue, session.note)
     if unfitted := selection.propensity_weights:
-        selection = selection.with_tree(ROW_WEIGHTS, fitted_weights(unfitted, session.earlier_model))
+        weights = fitted_weights(unfitted, session.earlier_model, treats_the_other_level(session))
+        selection = selection.with_tree(ROW_WEIGHTS, weights)
         if federation.secure:  # the sites judge the weights, now that they are known
             federation.screen_late(procedure.manifest(selection), federation.roster)
     declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
@@ -121,6 +128,8 @@ def declare(
     if not keeps_roster:
         federation.roster = with_rows
     check_schema(analysis, selection, declared)
+    if with_rows:
+        procedure.check_levels(selection, declared)
     flow: dict[str, int] = {}
     if with_flow and with_rows and federation.secure and any(each.min_count > 1 for each in declared.values()):
         request = FlowTotals(plan=Plan.unscaled(selection, (), {}))
@@ -130,6 +139,14 @@ def declare(
     report_rows(declared, session.note, selection.imputes)
     report_disagreements(analysis, selection, declared, session.note)
     return selection, declared, flow
+
+
+def treats_the_other_level(session: Session) -> bool:
+    """Whether the treated are those without the event of the propensity model."""
+    propensity = session.job.analysis.propensity
+    assert propensity
+    model = session.earlier_model
+    return is_reversed(propensity, model.outcome_words, model.event_is_stated)
 
 
 def rejoin(session: Session, survey: Survey) -> None:

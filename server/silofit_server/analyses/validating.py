@@ -1,5 +1,6 @@
 """A fitted model's performance on the sites' rows. Nothing is fitted but the calibration line."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,10 @@ from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.formula.tree import OF_LEVELS
-from silofit_common.names import find_level, key, level_key, listing
+from silofit_common.formula.status import NO_AND_YES, event_of
+from silofit_common.formula.tree import Expr, column_named
+from silofit_common.formula.wording import condition_in_words
+from silofit_common.names import find_level, key, listing
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ValidationResult
@@ -24,8 +27,9 @@ from silofit_server.federation.federation import Stage
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
-from silofit_server.survey.outcomes import with_outcome_levels
+from silofit_server.survey.outcomes import with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.selection import select_model
+from silofit_server.survey.status import levels_of_the_column
 from silofit_server.survey.survey import site_record
 
 
@@ -39,6 +43,9 @@ class Validate(Procedure[ValidationResult]):
     def outline(self, selection: Selection) -> Plan:
         return super().outline(selection).but(sites=("each site",) if self.analysis.model.site_effects else ())
 
+    def check_levels(self, selection: Selection, declared: Mapping[str, Declaration]) -> None:
+        with_outcome_levels(self.analysis, selection, declared)
+
     def asks(self, plan: Plan) -> list[Request]:
         scored = {"plan": plan, "coefficients": np.zeros(plan.width), "loss": self.analysis.model.loss}
         return [*opening_requests(self.analysis, plan), *performance_requests(scored)]
@@ -46,6 +53,7 @@ class Validate(Procedure[ValidationResult]):
     def run(self, session: Session) -> ValidationResult:
         model = session.earlier_model
         selection, declared, _ = declare(session, self)
+        selection = with_outcome_levels(self.analysis, selection, declared)
         self._check_levels(model, selection, declared)
         session.federation.stage = Stage("the validation")
         scored = self._scored(model, selection, [site for site, each in declared.items() if each.rows])
@@ -54,6 +62,9 @@ class Validate(Procedure[ValidationResult]):
         sites = {site: site_record(each) for site, each in declared.items()}
         return ValidationResult(
             target=model.target,
+            event=event_of(selection.trees.get(str(selection.target)) or column_named(model.target))
+            if model.has_event
+            else None,
             is_internal={site: each.rows for site, each in sites.items()}
             == {site: each.rows for site, each in model.sites.items()},
             performance=performance_of(session, scored, model.target_mean, session.federation.roster),
@@ -75,17 +86,30 @@ class Validate(Procedure[ValidationResult]):
                     f"The model does not know the level {listing(new)} of '{column}'. Leave those rows out with where, "
                     "or merge the level into another with recode."
                 )
-        outcome = model.derived.get(model.target)
-        if outcome and outcome.op in OF_LEVELS:
-            here = with_outcome_levels(self.analysis, selection, declared).trees.get(str(selection.target))
-            if here is None or list(map(level_key, here.labels)) != list(map(level_key, outcome.labels)):
-                raise InputError(f"'{model.target}' has other levels here than the model was fitted to. Use recode.")
+        self._check_outcome(model, selection, declared)
+
+    def _check_outcome(self, model: ModelFile, selection: Selection, declared: dict[str, Declaration]) -> None:
+        """The event here must be the model's, unless --event or --censored says what it is."""
+        name = str(selection.target)
+        here = selection.trees.get(name) or column_named(name)
+        options = model.options
+        is_restated = (self.analysis.model.event, self.analysis.model.censored) != (options.event, options.censored)
+        if not model.has_event or is_restated:
+            return
+        words, is_stated = yes_or_no_levels(self.analysis, selection, declared)
+        if not _is_the_same_event(model, event_of(here), levels_of_the_column(here, declared), is_stated):
+            levels = listing(levels_of_the_column(here, declared) or words) or "other levels"
+            raise InputError(
+                f"The model's event is {condition_in_words(model.event)}, and here its outcome has {levels}. "
+                'Say which level is the event, as in --event "LEVEL", or use --recode.',
+                for_sites=f"The outcome '{model.target}' has other levels here than the model was fitted to.",
+            )
 
     def _scored(self, model: ModelFile, selection: Selection, sites: list[str]) -> dict[str, Any]:
         """The model's own terms, in the data's units. Its columns are spelled as these sites spell them."""
         spellings = {key(name): name for name in (*selection.features, *selection.trees)}
-        for name, tree in model.derived.items():  # with the constants of scale(), and the level that is the event
-            if key(name) in spellings:
+        for name, tree in model.derived.items():  # with the constants of scale()
+            if key(name) in spellings and not (name == model.target and model.has_event):
                 selection = selection.with_tree(spellings[key(name)], tree)
         terms = tuple(term_of(record).renamed(lambda name: spellings[key(name)]) for record in model.terms.values())
         levels = {spellings[key(column)]: tuple(each) for column, each in model.levels.items()}
@@ -95,3 +119,19 @@ class Validate(Procedure[ValidationResult]):
         plan = Plan.unscaled(selection, terms, levels).but(fill=model.term_means, sites=tuple(own))
         coefficients = np.array([*(own.values() or [model.intercept]), *model.coefficients.values()])
         return {"plan": plan, "coefficients": coefficients, "loss": model.loss}
+
+
+def _is_the_same_event(model: ModelFile, event: Expr, levels: list[str], is_stated: bool) -> bool:
+    """`levels` are the common ones of the outcome's column here, and `is_stated` is whether they say what the event is.
+
+    If the model's event is a word, it must be that word here. If it is a 1, a TRUE or a yes, any stated event will do.
+    """
+    if event.op != "is" or model.event.op != "is":
+        return True
+    ours, theirs = key(event.labels[0]), key(model.event.labels[0])
+    if ours == theirs:  # which it always is where a condition names the level, even one that these files do not use
+        known = model.column_schema.get(model.event.columns[0])
+        return not (levels and known and known.levels) or bool(
+            find_level(theirs, levels) or model.options.recode or all(find_level(each, known.levels) for each in levels)
+        )
+    return is_stated and (theirs == "2" or theirs in (yes for _, yes in NO_AND_YES))

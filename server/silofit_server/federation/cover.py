@@ -79,10 +79,12 @@ def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, 
     shares = sites.ask(CountDoubted(doubts=doubts))["shares"] if doubts else np.zeros((0, 2))
     needs = np.array([each.need for each in doubts])
     most_at_one_site = np.minimum(np.floor(needs * np.abs(shares[:, 1]) ** (1 / POWER) + 1e-6), needs)
-    enough = (np.rint(needs * shares[:, 0]) - most_at_one_site >= needs).tolist()
+    people = np.rint(needs * shares[:, 0]).astype(int)
+    found = list(zip(doubts, people.tolist(), (people - most_at_one_site >= needs).tolist(), strict=True))
     counts = JudgeCounts(
-        covered=tuple(each for each, ok in zip(doubts, enough, strict=True) if ok),
-        uncovered=tuple(each for each, ok in zip(doubts, enough, strict=True) if not ok),
+        covered=tuple(doubt for doubt, _, is_enough in found if is_enough and not doubt.is_tallied),
+        uncovered=tuple(doubt for doubt, _, is_enough in found if not is_enough and not doubt.is_tallied),
+        tallies=tuple((doubt, min(count, doubt.need)) for doubt, count, _ in found if doubt.is_tallied),
     )
     findings: dict[str, Findings] = sites.ask(counts).clear
     reasons = _reasons(findings)

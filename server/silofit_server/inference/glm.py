@@ -1,10 +1,11 @@
-"""What is said of a generalised linear model: its deviance, AIC and dispersion, and any separation."""
+"""What is said of a generalised linear model: its deviance, AIC and dispersion."""
 
 import math
 
 import numpy as np
 
 from silofit_common.console import Say
+from silofit_common.design.outcome import is_binary
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.loss import Family, Loss
 from silofit_common.maths.triangles import upper_size
@@ -36,9 +37,11 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
     weight = rows * plan.mean_weight
     rank = fit.basis.rank if fit.basis else plan.width
     record = GlmRecord(deviance=2 * float(sums["loss"]) * plan.mean_weight)
+    weights = plan.selection.trees.get(plan.selection.row_weights or "")
+    has_aic = not (weights and weights.op == "*")  # the sums cannot tell a row's trials from its weight
     if fit.random:
         fit.random.criterion = record.deviance = fit.random.criterion - 2 * float(sums["saturated"])
-        record.aic = record.deviance + 2 * (rank + upper_size(len(fit.random.sd)))
+        record.aic = record.deviance + 2 * (rank + upper_size(len(fit.random.sd))) if has_aic else None
         record.events = float(round(survey.outcome_mean * weight, 6))
         return record
     if plan.intercept and not plan.selection.has_offset:
@@ -51,11 +54,13 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
         record.events = float(round(survey.outcome_mean * survey.rows * plan.mean_weight, 6))
     if rows > rank:
         record.dispersion = float(sums["pearson"]) / (rows - rank)
-    counts = loss.outcome.is_count or bool(sums["impure"] and plan.selection.row_weights)
+    # An outcome of 0 or 1 cannot be overdispersed. Over unequal times at risk, Pearson's figure only makes it seem so.
+    counts = loss.outcome.is_count and not is_binary(survey.target_mean, survey.target_sd)
+    counts = counts or bool(sums["impure"] and plan.selection.row_weights)
     if sums["impure"] and not (loss.outcome.is_yes_or_no and plan.selection.row_weights):
         advice = "" if robust else " Consider --errors hc1."
         note(f"Warning: the outcome is not a whole number in every row, so there is no AIC.{advice}")
-    elif fit.basis and record.deviance > 0:
+    elif has_aic and fit.basis and record.deviance > 0:
         likelihood = loss.log_likelihood(record.deviance, float(sums["saturated"]), rows, weight)
         estimated = rank + len(fit.extra) + (0 if loss.known_dispersion else 1)
         record.aic = 2 * (estimated - likelihood)
@@ -69,14 +74,3 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
             "so classical standard errors are too small. --errors hc1 allows for it."
         )
     return record
-
-
-def separated_terms(fit: Fit) -> list[str]:
-    """Those whose coefficients have no finite estimate, the intercept included."""
-    if fit.separation is None:
-        return []
-    plan = fit.plan
-    move = fit.plan.unrotated(fit.separation).copy()
-    move[: plan.intercepts] -= move[plan.intercepts :] @ (plan.centre / plan.scale)
-    least = 1e-3 * np.abs(move).max()
-    return [name for name, each in zip(plan.coefficient_names, move.tolist(), strict=True) if abs(each) > least]

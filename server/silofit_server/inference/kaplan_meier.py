@@ -1,159 +1,131 @@
-"""Kaplan-Meier curves and cumulative incidence, from counts in steps of time.
+"""Kaplan-Meier curves and cumulative incidence, as R's survfit works them out."""
 
-Within a step, only the mean time of each kind of person is known. That tells roughly how many of the events came
-before a typical censoring or late entry, and the product-limit estimate is taken along such a path.
-"""
-
-import math
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.results.curves import Point
+from silofit_common.statistics.curves import CENSORING, ENTRY
 
 Z = 1.959963984540054
-MOST_PIECES = 200
+AT_A_HALF = 1.5e-8
 
 
 @dataclass(frozen=True)
-class Step:
-    """Its kinds are the censorings, each cause's events, and the late entries."""
+class LifeTable:
+    """Who passed at each of some rising times. At one time, the events come before the censorings and the entries."""
 
-    start: float
-    end: float
-    at_risk: float  # at its start
-    counts: Floats
-    times: Floats  # the total of each kind's
-    event_rows: int | None = None  # if the counts are totals of weights
+    times: Floats
+    counts: Floats  # by kind and time
+    weights: Floats  # the totals of those people's
+    squares: Floats  # and of their squared weights
 
-    @property
-    def events(self) -> float:
-        return float(self.counts[1:-1].sum())
-
-    @property
-    def left(self) -> float:
-        """At risk after its end."""
-        return float(self.at_risk - self.counts[:-1].sum() + self.counts[-1])
-
-    def reversed(self) -> "Step":
-        """With the censorings as the events, for the median follow-up."""
-
-        def swapped(values: Floats) -> Floats:
-            return np.array([values[1:-1].sum(), values[0], values[-1]])
-
-        return Step(self.start, self.end, self.at_risk, swapped(self.counts), swapped(self.times))
-
-    def _place(self, kinds: slice) -> float:
-        """The mean time of these kinds, from 0 at the start to 1 at the end."""
-        count = self.counts[kinds].sum()
-        mean = self.times[kinds].sum() / count if count else self.start
-        return float(np.clip((mean - self.start) / (self.end - self.start), 1e-6, 1.0))
-
-    def share_of_events_before(self, kinds: slice) -> float:
-        """If each kind's times follow a power law with its mean. At a tie, events come first."""
-        own = self._place(kinds)
-        of_events = min(self._place(slice(1, -1)), 1 - 1e-6)
-        return own * (1 - of_events) / (own * (1 - of_events) + of_events * (1 - own))
-
-    def survival(self, before_censoring: float | None = None) -> tuple[float, float]:
-        """The chance of lasting through the step, and Greenwood's variance of its logarithm."""
-        if not (pieces := min(round(self.events) if self.event_rows is None else self.event_rows, MOST_PIECES)):
-            return 1.0, 0.0
-        size = self.events / pieces
-        progress = (np.arange(pieces) + 0.5) / pieces
-
-        def so_far(share_before: float) -> Floats:
-            return progress ** (share_before / (1 - share_before)) if share_before < 1 else 0 * progress
-
-        if before_censoring is None:
-            before_censoring = self.share_of_events_before(slice(0, 1))
-        at_risk = self.at_risk - size * np.arange(pieces) - self.counts[0] * so_far(before_censoring)
-        at_risk = np.maximum(at_risk + self.counts[-1] * so_far(self.share_of_events_before(slice(-1, None))), size)
-        if (at_risk == size).any():
-            return 0.0, 0.0
-        return float(np.prod(1 - size / at_risk)), float(np.sum(size / (at_risk * (at_risk - size))))
+    @classmethod
+    def of(cls, lines: Floats, kinds: int) -> "LifeTable":
+        """Each line has a kind, a time, a count, and the totals of the weights and of their squares."""
+        times, places = np.unique(lines[:, 1], return_inverse=True)
+        totals = np.zeros((kinds, len(times), 3))
+        np.add.at(totals, (lines[:, 0].astype(int), places), lines[:, 2:])
+        # Somebody who is censored just as another enters leaves the same number at risk.
+        cancels = np.minimum(totals[CENSORING], totals[ENTRY])
+        totals[[CENSORING, ENTRY]] -= cancels
+        return cls(times, *totals.transpose(2, 0, 1))
 
     @property
-    def doubt(self) -> float:
-        """The sd of `survival` over the orders in which its events and censorings may have come."""
-        if not (self.events and self.counts[0]):
-            return 0.0
-        share = self.share_of_events_before(slice(0, 1))
-        sd = math.sqrt(share * (1 - share) * (1 / self.events + 1 / self.counts[0])) / 4
-        return (self.survival(min(share + sd, 1.0))[0] - self.survival(max(share - sd, 0.0))[0]) / 2
+    def events(self) -> Floats:
+        return np.asarray(self.counts[1:-1].sum(axis=0))
+
+    @cached_property
+    def at_risk(self) -> Floats:
+        """The people at risk at each time, those who leave just then included."""
+        return _at_risk(self.counts)
+
+    def reversed(self) -> "LifeTable":
+        """With the censorings as the events, for the median follow-up. It has no weights."""
+        counts = np.array([self.events, self.counts[CENSORING], self.counts[ENTRY]])
+        return LifeTable(self.times, counts, counts, counts)
+
+    def survival(self) -> tuple[Floats, Floats, Floats]:
+        """The estimates and their 95% limits, which are NaN where the curve has reached 0."""
+        _, variance = self._incidence(self.weights[1:-1].sum(axis=0), self.squares[1:-1].sum(axis=0))
+        return _with_limits(self._survival, variance, np.nan)
+
+    def incidence(self, cause: int) -> tuple[Floats, Floats, Floats]:
+        """Aalen and Johansen's estimates, and their 95% limits."""
+        return _with_limits(*self._incidence(self.weights[cause], self.squares[cause]), 0.0)
+
+    @cached_property
+    def _weight_at_risk(self) -> Floats:
+        return np.asarray(np.maximum(_at_risk(self.weights), self.weights[1:-1].sum(axis=0)))
+
+    @cached_property
+    def _hazard(self) -> Floats:
+        return _divided(self.weights[1:-1].sum(axis=0), self._weight_at_risk)
+
+    @cached_property
+    def _survival(self) -> Floats:
+        return np.asarray(np.cumprod(np.where(self._hazard > 1 - 1e-12, 0.0, 1 - self._hazard)))
+
+    def _incidence(self, weights: Floats, squares: Floats) -> tuple[Floats, Floats]:
+        """Of the events that have these totals, with its variance by the infinitesimal jackknife.
+
+        A person's influence on the estimate F at a time is a + F·b, where a and b add up over the times at which the
+        person was at risk. Each time adds one of three pairs: for those who stay, have this event, or have another.
+        """
+        at_risk = self._weight_at_risk
+        before = np.append(1.0, self._survival[:-1])
+        hazard = _divided(weights, at_risk)
+        incidence = np.cumsum(before * hazard)
+        per_survivor = _divided(np.sign(self._survival), at_risk * (1 - self._hazard))
+
+        def added(has_this: int, has_any: int) -> Floats:
+            b = -(has_any - self._hazard) * per_survivor
+            return np.array([(has_this - hazard) * _divided(before, at_risk) - incidence * b, b])
+
+        stays, this, other = added(0, 0), added(1, 1), added(0, 1)
+        of_others = self.squares[1:-1].sum(axis=0) - squares
+        staying = _at_risk(self.squares) - squares - of_others
+        if self.counts[ENTRY].any():  # who entered when is not known, so the times are taken as independent
+            products = np.cumsum(_products(stays, staying) + _products(this, squares) + _products(other, of_others), 1)
+        else:
+            so_far = np.cumsum(stays, axis=1)
+            leaving = _products(so_far - stays + this, squares) + _products(so_far - stays + other, of_others)
+            leaving += _products(so_far, self.squares[CENSORING])
+            products = np.cumsum(leaving, axis=1) + _products(so_far, staying - self.squares[CENSORING])
+        return incidence, np.abs(products[0] + 2 * incidence * products[1] + incidence**2 * products[2])
 
 
-def survival_curve(steps: list[Step]) -> list[Point]:
-    """With an interval on the log scale, as in R's survfit."""
-    points = [Point(0.0, round(steps[0].at_risk), 0, 1.0, 1.0, 1.0)]
-    variance = 0.0
-    for step in steps:
-        chance, more = step.survival()
-        variance += more
-        estimate = points[-1].estimate * chance
-        factor = math.exp(Z * math.sqrt(variance))
-        points.append(
-            Point(
-                step.end, round(step.left), round(step.events), estimate, estimate / factor, min(estimate * factor, 1.0)
-            )
-        )
-    return points
+def _at_risk(by_kind: Floats) -> Floats:
+    leaving = by_kind[:ENTRY].sum(axis=0) - by_kind[ENTRY]
+    return np.asarray(np.cumsum(leaving[::-1])[::-1])
 
 
-def cumulative_incidence(steps: list[Step], cause: int) -> list[Point]:
-    """Aalen and Johansen's estimate, with the delta method's variance."""
-    points = [Point(0.0, round(steps[0].at_risk), 0, 0.0, 0.0, 0.0)]
-    state = np.array([1.0, 0.0])  # free of every event, and has had this one
-    covariance = np.zeros((2, 2))
-    for step in steps:
-        chance, log_variance = step.survival()
-        share = step.counts[cause] / step.events if step.events else 0.0
-        change = np.array([[chance, 0.0], [share * (1 - chance), 1.0]])
-        along = state[0] * chance * np.array([1.0, -share])
-        covariance = change @ covariance @ change.T + log_variance * np.outer(along, along)
-        covariance[1, 1] += (state[0] * (1 - chance)) ** 2 * share * (1 - share) / max(step.events, 1.0)
-        state = change @ state
-        estimate = float(state[1])
-        factor = math.exp(Z * math.sqrt(abs(covariance[1, 1])) / estimate) if estimate else 1.0
-        events = round(step.counts[cause])
-        points.append(
-            Point(step.end, round(step.left), events, estimate, estimate / factor, min(estimate * factor, 1.0))
-        )
-    return points
+def _products(pair: Floats, squared_weights: Floats) -> Floats:
+    a, b = pair
+    return np.asarray(np.array([a * a, a * b, b * b]) * squared_weights)
 
 
-def time_of_half(times: list[float], chances: list[float]) -> float | None:
-    """Where a falling curve reaches one half, on the line between two points."""
-    for (early, high), (late, low) in pairwise(zip(times, chances, strict=True)):
-        if low <= 0.5 < high:
-            return early + (late - early) * (high - 0.5) / (high - low)
-    return None
+def _divided(top: Floats, bottom: Floats) -> Floats:
+    """It is 0 where the bottom is."""
+    return np.asarray(np.divide(top, bottom, out=np.zeros(len(bottom)), where=bottom > 0))
 
 
-def under_weights(points: list[Point], steps: list[Step], squared_weights: Floats, cause: int | None) -> list[Point]:
-    """The points with the estimates of weighted steps: the survival, or a cause's cumulative incidence.
+def _with_limits(estimates: Floats, variances: Floats, at_zero: float) -> tuple[Floats, Floats, Floats]:
+    """The interval is on the log scale."""
+    factors = np.exp(Z * _divided(np.sqrt(variances), estimates))
+    limits = (np.where(estimates > 0, each, at_zero) for each in (estimates / factors, estimates * factors))
+    low, high = limits
+    return estimates, low, np.minimum(high, 1.0)
 
-    The variance is the infinitesimal jackknife's, as in R's survfit. A person's influence is taken to be that of all
-    who leave in the same step in the same way. `squared_weights` has a row for each step, and one for those who remain.
-    """
 
-    def estimates(changed: list[Step]) -> Floats:
-        found = survival_curve(changed) if cause is None else cumulative_incidence(changed, cause)
-        return np.array([each.estimate for each in found])
-
-    fitted = estimates(steps)
-    variance = np.zeros(len(fitted))
-    nudge = 1e-6 * steps[0].at_risk
-    for last, kind in zip(*np.nonzero(squared_weights), strict=True):
-        changed = [replace(step, at_risk=step.at_risk + nudge * (place <= last)) for place, step in enumerate(steps)]
-        if last < len(steps):
-            more = 1 + nudge * (np.arange(len(steps[last].counts)) == kind) / steps[last].counts[kind]
-            changed[last] = replace(changed[last], counts=steps[last].counts * more, times=steps[last].times * more)
-        variance += squared_weights[last, kind] * ((estimates(changed) - fitted) / nudge) ** 2
-    factors = np.exp(Z * np.sqrt(variance) / np.maximum(fitted, 1e-300) * (fitted > 0))
-    return [
-        point._replace(estimate=estimate, low=estimate / factor, high=min(estimate * factor, 1.0))
-        for point, estimate, factor in zip(points, fitted.tolist(), factors.tolist(), strict=True)
-    ]
+def time_of_half(times: Floats, chances: Floats) -> float | None:
+    """The first time at which a curve is at or under one half. If it rests at just a half, the middle of that rest."""
+    reached = np.flatnonzero(chances < 0.5 + AT_A_HALF)
+    if not len(reached):
+        return None
+    first = reached[0]
+    lower = np.flatnonzero(chances < chances[first])
+    if chances[first] > 0.5 - AT_A_HALF and len(lower):
+        return float(times[first] + times[lower[0]]) / 2
+    return float(times[first])

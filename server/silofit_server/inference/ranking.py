@@ -17,7 +17,8 @@ from silofit_common.maths.ranking import auc_of, mid_ranks
 from silofit_common.statistics.performance import MOST_FUNCTIONS, Ranks, RankTotals
 from silofit_server.federation.totals import Ask
 
-GRID = np.sinh(np.linspace(-3.3, 3.3, 800))  # log odds about the mean's: fine near it, and coarse far out
+# Log odds about the mean's. A bin is 1.5% of its distance from that, so a weak model's rows are ranked as finely.
+GRID = 0.02 * np.sinh(np.linspace(-7.2, 7.2, 998))
 BEYOND_ALL = 1e300
 PEOPLE_PER_FUNCTION = 3  # with the rarer outcome. More totals than that could be solved for their ranks
 RIDGE = 0.02  # holds the curve to the predictions where the totals say nothing

@@ -1,27 +1,44 @@
 """An exposure's standardised effect, its effect in subgroups, and the balance that propensity weights give."""
 
+import math
 from typing import Any
 
 from silofit_common.design.outcome import is_binary
 from silofit_common.design.selection import OFFSET
-from silofit_common.figures import number, p_value
+from silofit_common.figures import exp, number, p_value
+from silofit_common.formula.formula import parse_formula
+from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.names import spell
 from silofit_common.results.effects import RATIO, BalanceTable, Effects, as_ratio
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_common.spec.linking import formula_of
 from silofit_server.report.exhibit import Exhibit
 from silofit_server.report.forest import ROW, ForestRow, forest_of
-from silofit_server.report.model_tables import estimate_heading, estimate_text, outcome_in_words
-from silofit_server.report.paper import INDENT, PaperTable, capitalised, fixed, label_of, who_is_in, with_interval
+from silofit_server.report.model_tables import (
+    adjustment_sentence,
+    count_heading,
+    estimate_heading,
+    estimate_text,
+    outcome_in_words,
+    outcome_sentence,
+    time_label,
+)
+from silofit_server.report.paper import (
+    INDENT,
+    PaperTable,
+    capitalised,
+    fixed,
+    in_words,
+    label_of,
+    who_is_in,
+    with_interval,
+)
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, shortened, span
 
 ESTIMATE_HEADINGS = ["estimate", "std.error", "conf.low", "conf.high"]
-POPULATIONS = {
-    "ate": "everybody (ATE)",
-    "att": "the treated (ATT)",
-    "overlap": "those who could have had either treatment (overlap weights)",
-}
+_LOG_BASES = {"log": math.e, "log2": 2.0, "log10": 10.0, "log1p": math.e}
 
 
 def _figures(line: Coefficient | None) -> list[float | None]:
@@ -31,37 +48,93 @@ def _figures(line: Coefficient | None) -> list[float | None]:
 def standardised_quantity(model: ModelFile) -> str:
     outcome = model.loss.outcome
     is_zero_or_one = is_binary(model.target_mean, model.target_sd) and OFFSET not in model.derived
-    return "risk" if outcome.is_yes_or_no or outcome.is_timed or is_zero_or_one else "mean"
+    if outcome.is_yes_or_no or outcome.is_timed or is_zero_or_one:
+        return "risk"
+    return "geometric mean" if _logarithm_in(model) else "mean"
+
+
+def what_is_standardised(model: ModelFile) -> str:
+    if model.has_event:
+        return in_words(model, model.event)
+    logarithm = _logarithm_in(model)
+    return in_words(model, logarithm[0]) if logarithm else outcome_in_words(model)
+
+
+def _logarithm_in(model: ModelFile) -> tuple[Expr, float] | None:
+    """If the outcome is a logarithm: what it is the logarithm of, and its base."""
+    tree = model.derived.get(model.target)
+    if tree is None:
+        return None
+    if tree.op == "/" and all(each.op == "log" for each in tree.args) and tree.args[1].args[0].op == "number":
+        return tree.args[0].args[0], tree.args[1].args[0].numbers[0]
+    if tree.op not in _LOG_BASES:
+        return None
+    return applied("+", constant(1.0), *tree.args) if tree.op == "log1p" else tree.args[0], _LOG_BASES[tree.op]
+
+
+def _has_ratios(model: ModelFile) -> bool:
+    """Not if the outcome was centred, or mixes a logarithm with more. Its 0 would then be arbitrary."""
+    tree = model.derived.get(model.target)
+    if tree is None or model.has_event or _logarithm_in(model):
+        return True
+    is_centred = parse_formula(formula_of(model.options)).response.scale is not None
+    return not (is_centred or any(each.op in _LOG_BASES for each in tree.walk()))
 
 
 def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit:
+    """Of an outcome that is a logarithm, effects.csv has the means and the difference of the logarithms."""
     quantity = standardised_quantity(model)
     unit, of_a_level, of_a_difference = (100, ", %", ", percentage points") if quantity == "risk" else (1, "", "")
     exposure = label_of(model, effects.exposure)
     reference = next(iter(effects.means))
-    levels = effects.of_levels()
-    contrasts = effects.contrasts()
-    widest = max((each.high or 0) - (each.low or 0) for each in levels) * unit
+    _, base = _logarithm_in(model) or (None, None)
+    levels = effects.of_levels("logit" if quantity == "risk" else "log" if model.link == "log" else "plain")
+    contrasts = {each: line for each, line in effects.contrasts(base).items() if each[0] != RATIO or _has_ratios(model)}
+    shown_levels = [_as_power(each, base) for each in levels] if base else levels
+    widest = max((each.high or 0) - (each.low or 0) for each in shown_levels) * unit
 
     def shown(line: Coefficient) -> str:
         return "{} ({} to {})".format(
             *fixed([unit * (each or 0) for each in (line.estimate, line.low, line.high)], widest, 3)
         )
 
-    lines = [[f"{capitalised(quantity)} if {exposure} = {each.term}{of_a_level}", shown(each), ""] for each in levels]
+    name = capitalised(quantity)
+    lines = [[f"{name} if {exposure} = {each.term}{of_a_level}", shown(each), ""] for each in shown_levels]
     for (kind, level), line in contrasts.items():
-        text = with_interval(line, is_ratio=True) if kind == RATIO else shown(line)
-        label = f"{capitalised(quantity)} {kind}, {level} against {reference}{of_a_difference * (kind != RATIO)}"
-        lines.append([label, text, p_value(line.p)])
-    when = f" by time {spell(effects.at)}" if effects.at else ""
-    outcome = outcome_in_words(model).removeprefix("time to ")
-    footnote = (
-        f"{who_is_in(model)} Each {quantity} is of {outcome}{when}. It is the model's prediction with "
-        f"everybody given that level of {exposure}, averaged over the pooled rows."
-    )
+        if kind == RATIO:
+            lines.append([f"{name} ratio, {level} against {reference}", with_interval(line, True), p_value(line.p)])
+        elif not base:
+            lines.append([f"{name} {kind}, {level} against {reference}{of_a_difference}", shown(line), p_value(line.p)])
     sheet: list[list[Any]] = [[line.term, *_figures(line)] for line in (*levels, *contrasts.values())]
-    table = PaperTable(caption, ["", "Estimate (95% CI)", "p"], lines, footnote)
+    table = PaperTable(caption, ["", "Estimate (95% CI)", "p"], lines, _effects_footnote(model, effects))
     return Exhibit(table, sheets={"effects.csv": [["contrast", *ESTIMATE_HEADINGS], *sheet]})
+
+
+def _as_power(line: Coefficient, base: float) -> Coefficient:
+    estimate, low, high = (exp((each or 0.0) * math.log(base)) for each in (line.estimate, line.low, line.high))
+    return Coefficient(line.term, estimate, low=low, high=high)
+
+
+def _effects_footnote(model: ModelFile, effects: Effects) -> str:
+    when = f" by {time_label(model)} = {spell(effects.at)}" if effects.at else ""
+    over = "the pooled rows"
+    if model.people is not None:
+        over = (
+            "all the people"
+            if model.people == model.rows
+            else "all the people, each with the values of their first row"
+        )
+    notes = [
+        who_is_in(model),
+        f"Each {standardised_quantity(model)} is of {what_is_standardised(model)}{when}. It is the model's prediction "
+        f"with everybody given that level of {label_of(model, effects.exposure)}, averaged over {over}.",
+        adjustment_sentence(model, effects.exposure),
+    ]
+    if OFFSET in model.derived:
+        notes.append(f"Each row keeps its own offset, {model.derived[OFFSET]}.")
+    if effects.at:
+        notes.append("Follow-up that ended in any other way is censored, so it is the risk with no competing event.")
+    return " ".join(notes)
 
 
 def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
@@ -76,7 +149,7 @@ def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
         for each in group.effects:
             name = INDENT + each.level + (f", {each.exposure}" if len(exposures) > 1 else "")
             text = estimate_text(model, each.line)
-            lines.append([name, number(each.rows, 9), number(each.events, 9), text, ""])
+            lines.append([name, number(each.people or each.rows, 9), number(each.events, 9), text, ""])
             drawn.append(ForestRow(name, text, each.line))
             ratio = each.line and as_ratio(each.line)
             ratios = [ratio.estimate, ratio.low, ratio.high] if ratio else [None] * 3
@@ -89,12 +162,15 @@ def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
     exposure = label_of(model, column) + (f" = {level}" if level and len(exposures) == 1 else "")
     against = f" against {model.reference_levels[column]}" if column in model.reference_levels else ""
     footnote = (
-        f"{who_is_in(model)} Each estimate is for {exposure}{against}, from the model with its interaction with that "
-        "variable added."
+        f"{who_is_in(model)} {outcome_sentence(model)} Each estimate is for {exposure}{against or ' = 1 against 0'} "
+        f"within that subgroup, from the model with their interaction added. {adjustment_sentence(model, column)} "
+        f"{' '.join(model.explanations()[:1])}".strip()
     )
     headings = ["variable", "level", "term", "n", "events", *ESTIMATE_HEADINGS, "p.value", "p.interaction"]
     headings += ["ratio", "ratio.low", "ratio.high"] * bool(model.ratio)
-    table = PaperTable(caption, ["", "N", "Events", estimate_heading(model), "p for interaction"], lines, footnote)
+    table = PaperTable(
+        caption, ["", count_heading(model), "Events", estimate_heading(model), "p for interaction"], lines, footnote
+    )
     figure = forest_of(f"{exposure}{against}, by subgroup", drawn, model.ratio or "coefficient", 0.0, bool(model.ratio))
     return Exhibit(table.without_empty_columns(), {"subgroups.svg": figure}, {"subgroups.csv": [headings, *sheet]})
 
@@ -109,9 +185,9 @@ def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhi
     for group, rows, effective in zip(("untreated", "treated"), balance.rows, balance.effective_rows, strict=True):
         lines.append([f"Effective sample size, {group}", f"{rows:,}", f"{effective:,.1f}"])
     footnote = (
-        f"{who_is_in(result)} The weights are from the model of {label_of(result, balance.treatment)}, for the "
-        f"effect in {POPULATIONS[balance.estimand]}. A standardised difference is the treated's mean less the "
-        "others', over the two groups' pooled SD before weighting."
+        f"{who_is_in(result)} The weights are from the model of {label_of(result, balance.treatment)}. A "
+        "standardised difference is the treated's mean less the others', over the two groups' pooled SD before "
+        "weighting."
     )
     table = PaperTable(caption, ["Standardised difference", "Before weighting", "After weighting"], lines, footnote)
     sheet: list[list[Any]] = [["term", "smd_before", "smd_after"]]

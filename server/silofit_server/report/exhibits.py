@@ -8,12 +8,18 @@ from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ValidationResult
-from silofit_server.report.curves import curves_figure, curves_table
-from silofit_server.report.effects import balance_exhibit, effects_exhibit, standardised_quantity, subgroups_exhibit
+from silofit_server.report.curves import curves_figure, curves_table, curves_title
+from silofit_server.report.effects import (
+    balance_exhibit,
+    effects_exhibit,
+    standardised_quantity,
+    subgroups_exhibit,
+    what_is_standardised,
+)
 from silofit_server.report.exhibit import Exhibit
 from silofit_server.report.figures import figures_of
-from silofit_server.report.model_tables import model_table, outcome_in_words
-from silofit_server.report.paper import label_of
+from silofit_server.report.model_tables import model_table, outcome_in_words, outcome_sentence
+from silofit_server.report.paper import in_words, label_of
 from silofit_server.report.sentences import model_name
 from silofit_server.report.table_one import description_table
 from silofit_server.report.validation import validation_exhibit
@@ -52,9 +58,7 @@ def _of_a_description(description: Description, suffix: str) -> Exhibit:
 
 @_main.register
 def _of_curves(curves: Curves, suffix: str) -> Exhibit:
-    by = f", by {label_of(curves, curves.by)}" if curves.by else ""
-    what = "Cumulative incidence" if curves.are_competing else "Survival"
-    table = curves_table(f"{what}{by}{', weighted' * bool(curves.balance)}{suffix}", curves)
+    table = curves_table(f"{curves_title(curves)}{suffix}", curves)
     headings, lines = curves.table
     return Exhibit(table, {"curves.svg": curves_figure(curves)}, {"curves.csv": [headings, *lines]})
 
@@ -66,6 +70,8 @@ def _of_a_validation(result: ValidationResult, suffix: str) -> Exhibit:
         if result.is_internal
         else "The model's coefficients were taken as given."
     )
+    if result.event:
+        how += f" The event is {in_words(result, result.event)}."
     caption = f"Performance of the model '{result.options.validate}'{suffix}"
     return validation_exhibit(caption, result, result.performance, how)
 
@@ -80,10 +86,12 @@ def _of_a_model(model: ModelFile, suffix: str) -> Exhibit:
 def _of_a_fit(model: ModelFile, suffix: str) -> list[Exhibit]:
     found = []
     if model.effects:
-        found.append(effects_exhibit(f"Standardised {standardised_quantity(model)}s{suffix}", model, model.effects))
+        caption = f"Standardised {standardised_quantity(model)}s of {what_is_standardised(model)}{suffix}"
+        found.append(effects_exhibit(caption, model, model.effects))
     if model.subgroups:
-        found.append(subgroups_exhibit(f"Subgroups{suffix}", model))
+        found.append(subgroups_exhibit(f"Subgroups, for {outcome_in_words(model)}{suffix}", model))
     if model.performance:
         how = "Each site's rows are predicted by the model that was fitted without that site."
+        how += f" {outcome_sentence(model)}"
         found.append(validation_exhibit(f"Performance at a site left out{suffix}", model, model.performance, how))
     return found

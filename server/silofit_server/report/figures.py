@@ -1,11 +1,14 @@
 """A model's figures: curves and interactions with their bands, forest plots, and a calibration plot."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from silofit_common.arrays import Floats
 from silofit_common.design.plan import INTERCEPT
+from silofit_common.design.selection import OFFSET
 from silofit_common.errors import InputError
 from silofit_common.figures import number
 from silofit_common.results.chosen_values import design_at
@@ -59,15 +62,42 @@ def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
     )
 
 
+def _reference_of(model: ModelFile, along: str, by: str | None) -> dict[str, Any]:
+    """For a model that gives only ratios: where its figure is 1. A number is at its mean, rounded."""
+    if not model.gives_only_ratios:
+        return {}
+
+    def usual(feature: str) -> float | str:
+        if feature in model.levels:
+            return model.reference_levels[feature]
+        ends = model.features[feature]
+        if (ends.low, ends.high) == (0, 1):
+            return 0.0
+        return round(ends.mean, 1 - math.floor(math.log10(ends.high - ends.low or 1.0)))
+
+    return {feature: usual(feature) for feature in filter(None, (along, by))}
+
+
+def _origin(model: ModelFile) -> Floats:
+    """The row of the design whose ratio is 1."""
+    return np.append(model.term_means, [0.0] * (OFFSET in model.derived))
+
+
+def _with_limits(model: ModelFile, design: Floats) -> tuple[Floats, Floats, Floats]:
+    fitted = predict(model, design, None)
+    return fitted, *((fitted, fitted) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence"))
+
+
 def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     xs = _values(model, along, POINTS)
     groups = _values(model, by, 3) if by else [""]
     try:
         design = design_at(model, {along: xs * len(groups)} | ({by: [g for g in groups for _ in xs]} if by else {}))
+        at = _reference_of(model, along, by)
+        reference = design_at(model, {name: [value] for name, value in at.items()}) if at else None
     except InputError:  # another feature mixes this column with one that has no usual value
         return None
-    fitted = predict(model, design, None)
-    ends = (fitted, fitted) if why_no_intervals(model) else interval(model, design, 0.95, None, "confidence")
+    fitted, *ends = _with_limits(model, design if reference is None else design - reference + _origin(model))
     lines = {}
     for value, middle, low, high in zip(groups, *np.reshape([fitted, *ends], (3, len(groups), -1)), strict=True):
         lines[f"{label_of(model, by or '')} = {value if isinstance(value, str) else number(value, 3)}"] = (
@@ -82,13 +112,24 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
         span(places, 0.0) if as_curve else (-0.5, len(xs) - 0.5),
         span(value for each in lines.values() for part in each for value in part),
         right=min(CHARACTER * max(map(len, lines)) + 30, 190) if by else 16,
+        top=48,
     )
+    named = (
+        f"{label_of(model, name)} = {each if isinstance(each, str) else number(each)}" for name, each in at.items()
+    )
+    remark = (
+        f"Against {', '.join(named)}" if at else "With other numbers at their means, and categories at their references"
+    )
+    remark += "" if why_no_intervals(model) else ". 95% limits"
+    figure.text(4, 33, shortened(f"{remark}.", 100), "start", f'font-size="11" fill="{COLOURS[-1]}"')
+    if at:
+        figure.line([(figure.x[0], 1.0), (figure.x[1], 1.0)], COLOURS[-1], 1, dashed=True)
     room = int(380 / CHARACTER / len(xs)) + 1
     figure.across(
         label_of(model, along),
         None if as_curve else {p: shortened(x if isinstance(x, str) else number(x), room) for p, x in enumerate(xs)},
     )
-    figure.up(model.fitted_value)
+    figure.up(str(model.ratio) if at else model.fitted_value)
     for index, ((label, (low_, middle_, high_)), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
         if as_curve:
             figure.area([*zip(places, low_, strict=True), *zip(places[::-1], high_[::-1], strict=True)], colour)

@@ -17,10 +17,11 @@ from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import Study
-from silofit_server.report.effects import POPULATIONS, standardised_quantity
-from silofit_server.report.model_tables import outcome_in_words, variable_label, variables_of
-from silofit_server.report.paper import label_of, sites_in
-from silofit_server.report.sentences import ERROR_NAMES, ingredients, model_name
+from silofit_server.report.curves import events_in_words
+from silofit_server.report.effects import standardised_quantity
+from silofit_server.report.model_tables import errors_in_words, outcome_in_words, variable_label, variables_of
+from silofit_server.report.paper import POPULATIONS, in_words, label_of, sites_in
+from silofit_server.report.sentences import ingredients, model_name
 
 _MEASURES = {
     "auc": "the area under the ROC curve (AUC, with DeLong's interval)",
@@ -37,7 +38,9 @@ def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]
     """Two paragraphs: how the data were handled, and what was done with them."""
     analyses = [sentence for name, each in results.items() for sentence in _what_was_done(each, _aside(name))]
     if study.same_rows:
-        analyses.append("The analyses of complete rows all used the rows that were complete for every such model.")
+        analyses.append(
+            "The analyses of complete rows all left out any row with a missing value that one of the models needed."
+        )
     analyses += _said_once({name: list(_details(each)) for name, each in results.items()})
     if failed:
         analyses.append(f"{joined_by_and(map(repr, failed))} did not finish.")
@@ -68,6 +71,8 @@ def _setting(study: Study, results: Mapping[str, Result]) -> Iterator[str]:
         f"We analysed data from {counted(len(sites), 'site')} ({joined_by_and(sites)}) with silofit "
         f"{version('silofit')}. No row left its site: each sent sums over its rows to a coordinating server."
     )
+    if exact := [name for name, each in results_of_kind(Curves, results).items() if not each.approximate]:
+        yield f"For the curves{_aside(*exact)}, each also sent its times of events and censorings."
     refusals = {
         name: [f"The policy at {site} refused, and its rows were not used" for site in each.refused]
         for name, each in results.items()
@@ -123,20 +128,16 @@ def _details(result: Result) -> Iterator[str]:
     if options.recode:
         yield f"We recoded {joined_by_and(options.recode)}"
     if balance := result.balance:
+        treated = f", taking those with {in_words(result, balance.treated)} as treated" if balance.treated else ""
         yield (
             f"Rows were weighted by the propensity score from the model '{options.propensity}', for the effect in "
-            f"{POPULATIONS[balance.estimand]}. We judged balance by standardised differences, and took the weights as "
-            "known"
+            f"{POPULATIONS[balance.estimand]}{treated}. We judged balance by standardised differences, and "
+            "took the weights as known"
         )
     for model in results_of_kind(ModelFile, {"": result}).values():
         yield from _missing_values(model)
-        if inference := model.inference:
-            kind = ERROR_NAMES.get(inference.kind, inference.kind)
-            name = {"classical": "model-based", "hc1": "robust, of type HC1"}.get(inference.kind, kind)
-            clusters = f" by {options.cluster}" if inference.clusters else ""
-            if inference.freedom and inference.freedom.changes:
-                clusters += ", with Satterthwaite's degrees of freedom"
-            yield f"Standard errors are {name}{clusters}"
+        if model.inference:
+            yield f"Standard errors are {errors_in_words(model, model.inference)}"
 
 
 def _missing_values(model: ModelFile) -> Iterator[str]:
@@ -175,13 +176,15 @@ def _described(description: Description, aside: str) -> Iterator[str]:
 
 @_what_was_done.register
 def _drawn(curves: Curves, aside: str) -> Iterator[str]:
-    what = "cumulative incidence by the Aalen-Johansen" if curves.are_competing else "survival by the Kaplan-Meier"
+    events = joined_by_and(events_in_words(curves))
+    what = f"survival, with {events} as the event, by the Kaplan-Meier"
+    if curves.are_competing:
+        what = f"the cumulative incidence of {events}, as competing events, by the Aalen-Johansen"
     by = f" for each level of {label_of(curves, curves.by)}" if curves.by else ""
     test = f", and compared the groups by a {'weighted ' * bool(curves.balance)}log-rank test stratified by site"
-    yield (
-        f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}{test * bool(curves.log_rank)}{aside}. "
-        "Times were grouped, so that no step held only one or two events or censorings."
-    )
+    yield f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}{test * bool(curves.log_rank)}{aside}."
+    if curves.approximate:
+        yield f"These curves are approximate: {curves.approximate}."
 
 
 @_what_was_done.register
@@ -221,7 +224,8 @@ def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
         when = f" at time {spell(effects.at)}" if effects.at else ""
         yield (
             f"From it we standardised the {standardised_quantity(model)}{when} at each level of "
-            f"{label_of(model, effects.exposure)} to the pooled rows, with delta-method intervals."
+            f"{label_of(model, effects.exposure)} to all the {'rows' if model.people is None else 'people'}, "
+            "with delta-method intervals."
         )
     if model.subgroups:
         variables = joined_by_and(label_of(model, each.variable) for each in model.subgroups)

@@ -4,22 +4,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from silofit_common.design.plan import INTERCEPT
+from silofit_common.design.selection import OFFSET
 from silofit_common.design.terms import Term
 from silofit_common.figures import number, p_value
+from silofit_common.formula.formula import parse_formula
+from silofit_common.names import counted
 from silofit_common.results.effects import as_ratio
 from silofit_common.results.estimates import Coefficient
+from silofit_common.results.inference import Inference
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import term_of
+from silofit_common.spec.linking import formula_of
 from silofit_server.report.paper import (
     INDENT,
     NOT_ESTIMABLE,
     PaperTable,
     capitalised,
+    censoring_sentence,
+    counts_rows,
+    in_words,
     label_of,
     sites_in,
     who_is_in,
     with_interval,
 )
+from silofit_server.report.sentences import ERROR_NAMES
 
 REFERENCE = "reference"
 ESTIMANDS = {"ate": "ATE", "att": "ATT", "overlap": "overlap"}
@@ -89,26 +98,46 @@ def _estimates(model: ModelFile) -> dict[Row, str]:
     return cells
 
 
+def estimate_name(model: ModelFile) -> str:
+    """What the table's estimates are. With no intercept, those of a category are rates or odds themselves."""
+    if not model.ratio:
+        return "coefficient"
+    if not (own := model.terms_without_reference):
+        return model.ratio
+    itself = model.ratio.removesuffix(" ratio")
+    return itself if len(own) == len(model.terms) else f"{itself} or {model.ratio}"
+
+
+def count_heading(model: ModelFile) -> str:
+    return "Rows" if counts_rows(model) else "N"
+
+
 def estimate_heading(model: ModelFile) -> str:
-    return capitalised(model.ratio or "coefficient") + (" (95% CI)" if model.standard_errors else "")
+    return capitalised(estimate_name(model)) + (" (95% CI)" if model.standard_errors else "")
 
 
 def model_table(caption: str, model: ModelFile) -> PaperTable:
-    p_values = {line.term: line.p for line in model.coefficient_lines()}
+    untested = set(model.terms_without_reference)  # nobody asks whether a rate is 1
+    p_values = {line.term: line.p for line in model.coefficient_lines() if line.term not in untested}
+    tests = {name: test for name, test in model.tests.items() if untested.isdisjoint(model.groups.get(name, ()))}
     lines = []
     for row, estimate in _estimates(model).items():
         category = row.variable if row.term is None else model.terms[row.term].column if row.level else ""
-        counts = model.level_counts.get(category, {}).get(row.level or "", (None, None))
-        test = model.tests.get(row.variable) if row.is_heading else None
+        rows, events = model.level_counts.get(category, {}).get(row.level or "", (None, None))
+        counts = model.level_people.get(category, {}).get(row.level or "", rows), events
+        test = tests.get(row.variable) if row.is_heading else None
         p = p_value(test.p if test else p_values.get(row.term or ""))
         across_sites = model.heterogeneity.get(row.term or "")
         meta = [estimate_text(model, across_sites.line("")), f"{across_sites.i2:.0%}"] if across_sites else ["", ""]
         lines.append([row.label, *(number(each, 9) for each in counts), estimate, p, *meta])
     pooled = estimate_heading(model) + (", pooled rows" if model.heterogeneity else "")
-    headings = ["", "N", "Events", pooled, "p", "Meta-analysis of the sites' own fits", "I²"]
+    headings = ["", count_heading(model), "Events", pooled, "p", "Meta-analysis of the sites' own fits", "I²"]
     figures = "; ".join(f"{name} {value}" for name, value in _figures(model).items())
-    notes = [who_is_in(model), f"Outcome: {outcome_in_words(model)}.", f"{figures}." if figures else ""]
-    if model.tests:
+    notes = [who_is_in(model), outcome_sentence(model), *_comparisons(model), *model.explanations()]
+    notes.append(f"{figures}." if figures else "")
+    if model.inference and model.inference.kind != "classical":
+        notes.append(f"Standard errors are {errors_in_words(model, model.inference)}.")
+    if tests:
         notes.append("The p beside a variable's name tests all its rows together.")
     if not model.standard_errors:
         notes.append(f"There are no intervals: {model.no_inference_reason}.")
@@ -118,11 +147,65 @@ def model_table(caption: str, model: ModelFile) -> PaperTable:
 
 
 def outcome_in_words(model: ModelFile) -> str:
-    outcome = model.derived.get(model.target)
+    """Such as "time to status = died". A label that is given for the whole outcome stands as it is."""
     label = label_of(model, model.target)
-    if outcome and model.loss.outcome.is_timed and label == model.target:
-        return f"time to {label_of(model, outcome.columns[0])}"
-    return f"{label} = {outcome.labels[0]}" if outcome and outcome.op == "event" and outcome.labels else label
+    if model.loss.outcome.is_timed:
+        return f"time to {in_words(model, model.event)}" if label == model.target else label
+    has_levels = model.target in model.derived and (model.options.event or model.derived[model.target].op == "event")
+    return in_words(model, model.event) if has_levels else label
+
+
+def time_label(model: ModelFile) -> str:
+    return label_of(model, parse_formula(formula_of(model.options)).times[-1].name)
+
+
+def outcome_sentence(model: ModelFile) -> str:
+    if not model.has_event:
+        return f"Outcome: {outcome_in_words(model)}."
+    event = f"The event is {in_words(model, model.event)}"
+    if model.loss.outcome.is_timed:
+        return f"{event}, and time is {time_label(model)}. {censoring_sentence(getattr(model, 'other_endings', ()))}"
+    return f"{event}, against {model.outcome_words[0]}." if model.outcome_words else f"{event}."
+
+
+def adjustment_sentence(model: ModelFile, exposure: str) -> str:
+    features = dict.fromkeys(column for record in model.terms.values() for column, _ in term_of(record).reads)
+    others = [label_of(model, each) for each in features if each != exposure]
+    return f"The model adjusts for {'; '.join(others)}." if others else "The model has no other term."
+
+
+def _comparisons(model: ModelFile) -> Iterator[str]:
+    """Sentences on what each estimate is compared with."""
+    if own := model.terms_without_reference:
+        per = f" for each unit of the offset's exposure, {model.derived[OFFSET]}" if OFFSET in model.derived else ""
+        others = ", with the other terms at 0" * (len(own) < len(model.terms))
+        category = label_of(model, model.terms[own[0]].column)
+        itself = str(model.ratio).removesuffix(" ratio")
+        yield f"With no intercept, each level of {category} has its own {itself}{per}{others}."
+    if len(own) == len(model.terms):
+        return
+    given = ", given the other terms" * (len(variables_of(model)) > 1)
+    comparisons = ["compares a level with its reference"] * bool(model.levels)
+    comparisons += ["is for one more unit of a number"] * any(term.level is None for term in model.terms.values())
+    yield f"Each {model.ratio or 'coefficient'} {', or '.join(comparisons)}{given}."
+    terms = [term_of(record) for record in model.terms.values()]
+    if any(len(term.factors) > 1 for term in terms):
+        yield (
+            "A term that is in an interaction (×) is given where its partner is 0 or at its reference, and the "
+            f"interaction is the {'factor' if model.ratio else 'amount'} by which that changes."
+        )
+    if any(factor.curve_of for term in terms for factor in term.factors):
+        yield "The rows of a curve are its coefficients, and mean nothing one by one."
+
+
+def errors_in_words(model: ModelFile, inference: Inference) -> str:
+    kind = ERROR_NAMES.get(inference.kind, inference.kind)
+    name = {"classical": "model-based", "hc1": "robust, of type HC1"}.get(inference.kind, kind)
+    clusters = f" by {model.options.cluster}" if inference.clusters else ""
+    freedom = ", with Satterthwaite's degrees of freedom" * bool(inference.freedom and inference.freedom.changes)
+    if inference.clusters:
+        freedom = f", with t tests on {counted(inference.clusters - 1, 'degree')} of freedom"
+    return f"{name}{clusters}{freedom}"
 
 
 def _figures(model: ModelFile) -> dict[str, str]:
@@ -149,9 +232,10 @@ def _figures(model: ModelFile) -> dict[str, str]:
 def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
     columns = []
     for model in models.values():
-        above = {"Outcome": outcome_in_words(model), "Estimate": model.ratio or "coefficient"}
+        above = {"Outcome": outcome_in_words(model), "Estimate": estimate_name(model)}
         above["Propensity weights"] = ESTIMANDS[model.balance.estimand] if model.balance else ""
-        rows = {"Rows": f"{'about ' if model.privacy else ''}{model.rows:,}", "Sites": f"{len(sites_in(model)):,}"}
+        rows = {"People": f"{model.people:,}"} if model.people not in (None, model.rows) else {}
+        rows |= {"Rows": f"{'about ' if model.privacy else ''}{model.rows:,}", "Sites": f"{len(sites_in(model)):,}"}
         # Two models may have different reference levels, so a level's row is the same with or without a term.
         estimates = {replace(row, term=None) if row.level else row: text for row, text in _estimates(model).items()}
         columns.append((above, estimates, rows | _figures(model)))
@@ -173,8 +257,13 @@ def _side_by_side_footnote(models: Mapping[str, ModelFile]) -> str:
         notes.append("In brackets are 95% confidence intervals.")
     if any(model.heterogeneity for model in models.values()):
         notes.append("These are the fits of the pooled rows, not the meta-analyses.")
+    notes.append(
+        "An estimate compares a level with its reference, or is for one more unit of a number, given the other terms "
+        "in its column."
+    )
     alike: dict[str, list[str]] = {}
     for name, model in models.items():
-        alike.setdefault(who_is_in(model), []).append(name)
-    notes += [f"In {', '.join(names)}: {who}" if len(alike) > 1 else who for who, names in alike.items()]
+        for sentence in (who_is_in(model), *model.explanations()[:1]):
+            alike.setdefault(sentence, []).append(name)
+    notes += [f"In {', '.join(names)}: {each}" if len(names) < len(models) else each for each, names in alike.items()]
     return " ".join(notes)

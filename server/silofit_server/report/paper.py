@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from silofit_common.formula.formula import parse_formula
+from silofit_common.formula.tree import Expr
+from silofit_common.formula.wording import condition_in_words
 from silofit_common.names import counted, joined_by_and, key, level_order
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.result import Result
+from silofit_common.spec.linking import formula_of
 
 SUPPRESSED = "–"
 NOT_ESTIMABLE = "not estimable"
 INDENT = "  "
+POPULATIONS = {
+    "ate": "everybody (ATE)",
+    "att": "the treated (ATT)",
+    "overlap": "those who could have had either treatment (overlap weights)",
+}
 
 
 @dataclass(frozen=True)
@@ -100,11 +109,58 @@ def sites_in(result: Result) -> list[str]:
 
 
 def who_is_in(result: Result) -> str:
-    """Its rows and its sites, and why any other site is not among them."""
+    """Its people or rows, its sites, and who was left out."""
     sites = sites_in(result)
-    number = f"N is about {result.rows:,}" if result.privacy else f"N = {result.rows:,}"
     condition = f" with {result.options.where}" if result.options.where else ""
-    return f"{number}{condition}, from {counted(len(sites), 'site')}: {joined_by_and(sites)}.{who_is_not_in(result)}"
+    return (
+        f"{_how_many(result)}{condition}, from {counted(len(sites), 'site')}: {joined_by_and(sites)}."
+        f"{who_is_not_in(result)}{_who_is_incomplete(result)}{_whom_the_weights_stand_for(result)}"
+    )
+
+
+def _how_many(result: Result) -> str:
+    if result.privacy:
+        return f"N is about {result.rows:,}"
+    if result.people not in (None, result.rows):
+        return f"N = {result.people:,} people, in {result.rows:,} rows"
+    return f"N = {result.rows:,}{' rows' * counts_rows(result)}"
+
+
+def counts_rows(result: Result) -> bool:
+    """Whether a person may have several rows, and the result cannot count people."""
+    options = result.options
+    formula = parse_formula(formula_of(options)) if not options.describe else None
+    groups = [options.cluster or "site", formula.group or "site"] if formula else []
+    is_grouped = any(key(each) != "site" for each in groups)
+    return result.people is None and formula is not None and (is_grouped or len(formula.times) > 1)
+
+
+def _who_is_incomplete(result: Result) -> str:
+    sites = result.sites.values()
+    dropped = sum(site.dropped for site in sites)
+    if pooled := getattr(result, "flow", {}).get("dropped"):
+        return f" Left out for a missing or undefined value: {counted(pooled, 'row')}."
+    if not dropped or any(site.unmatched for site in sites):
+        return ""
+    about = "about " * any(site.least > 1 for site in sites)
+    return f" Left out for a missing or undefined value: {about}{counted(dropped, 'row')}."
+
+
+def _whom_the_weights_stand_for(result: Result) -> str:
+    if not (balance := result.balance):
+        return ""
+    treated = f" The treated are those with {in_words(result, balance.treated)}." if balance.treated else ""
+    return f" Propensity weights make the groups stand for {POPULATIONS[balance.estimand]}.{treated}"
+
+
+def in_words(result: Result, condition: Expr) -> str:
+    return condition_in_words(condition, lambda column: label_of(result, column))
+
+
+def censoring_sentence(other_endings: Sequence[str]) -> str:
+    if not other_endings:
+        return "Follow-up that ended in any other way is censored."
+    return f"Follow-up that ended in any other way is censored, {joined_by_and(other_endings)} included."
 
 
 def who_is_not_in(result: Result) -> str:

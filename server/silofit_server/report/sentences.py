@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from silofit_common.design.plan import INTERCEPT
 from silofit_common.figures import number
-from silofit_common.names import counted
+from silofit_common.formula.wording import condition_in_words
+from silofit_common.names import counted, listing
 from silofit_common.results.inference import Inference
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sites import Metrics
@@ -87,8 +89,11 @@ def _coding_facts(model: ModelFile) -> Iterator[str]:
     yield from filter(None, (site.fills(name, bool(model.imputation)) for name, site in model.sites.items()))
     if references := reference_levels(model):
         yield f"Reference levels: {', '.join(references)}."
-    if (outcome := model.derived.get(model.target)) and outcome.op == "event":
-        yield f"The event is {model.target}={outcome.labels[0]}."
+    if model.has_event:
+        yield f"The event is {condition_in_words(model.event)}."
+    if model.ratio and (own := [INTERCEPT] if model.has_intercept else model.terms_without_reference):
+        itself = model.ratio.removesuffix(" ratio")
+        yield f"For {listing(own, 3)}, the figure is no ratio. It is the {itself} itself, with every other term at 0."
     for name, (low, *inner, high) in model.knots.items():
         knots = f"knots at {', '.join(number(each, 8) for each in inner)}, and " if inner else ""
         yield f"{name} has {knots}boundary knots at {number(low, 8)} and {number(high, 8)}."

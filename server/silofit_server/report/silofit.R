@@ -503,14 +503,20 @@ local({
     }))
   }
 
-  # coxph centres its predictions on means that the result does not hold, unless it is told not to.
-  check_reference <- function(model, reference) {
+  # The rows of a Cox model's design, less what they are compared with. coxph's own default is the means of each
+  # stratum, which stayed at the sites.
+  against_reference <- function(model, design, reference) {
+    if (is.null(reference)) {
+      message("Each row is compared with the pooled means, as by `silofit predict`. coxph would take its stratum's.")
+      return(sweep(design, 2, term_means(model)))
+    }
+    if (!identical(reference, "zero")) {
+      refuse('That reference is a mean of the rows, which stayed at the sites. Give reference = "zero".')
+    }
     if (has_offset(model)) {
       refuse("coxph centres an offset on its mean, which the result does not hold. Work from coef() instead.")
     }
-    if (!identical(reference, "zero")) {
-      refuse('coxph centres each row on the means of its stratum, which stayed at the sites. Give reference = "zero".')
-    }
+    design
   }
 
   # The ends of an interval, as in predict.lm.
@@ -558,7 +564,7 @@ local({
     if (se.fit && is_mixed && is.null(re.form)) refuse("se.fit is for the fixed effects alone. Give re.form = NA.")
 
     design <- design_of(object, newdata)
-    if (model$kind == "cox") check_reference(model, reference)
+    if (model$kind == "cox") design <- against_reference(model, design, reference)
     if (length(model$baseline)) design <- sweep(design, 2, term_means(model)) # the baseline is at the pooled means
     known <- which(!is.na(object$coefficients))
     design <- design[, known, drop = FALSE]

@@ -7,6 +7,7 @@ from silofit_common.results.freedom import spelled_df
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import TextTable
 from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_server.report.model_tables import estimate_name
 from silofit_server.report.paper import NOT_ESTIMABLE
 
 _WIDEST_T = 1e5
@@ -18,7 +19,7 @@ def coefficient_table(model: ModelFile) -> TextTable:
     shown = exp if ratio else float
     columns = {"term": [line.term for line in lines], "coefficient": [number(line.estimate, 6) for line in lines]}
     if ratio:
-        columns[ratio] = [
+        columns[estimate_name(model)] = [
             number(exp(line.estimate), 4) if model.can_estimate(line.term) else NOT_ESTIMABLE for line in lines
         ]
     if model.inference:

@@ -45,6 +45,8 @@ def validation_exhibit(caption: str, result: Result, performance: Performance, h
     notes = [who_is_in(result), how]
     if any(line.low is not None for line in performance.lines):
         notes.append("In brackets are 95% confidence intervals.")
+    if "concordance" in statistics:
+        notes.append("The concordance is Harrell's, over the pairs of people at one site.")
     if performance.kept_back:
         notes.append(f"There is no row for {joined_by_and(performance.kept_back)}, whose own figures are kept back.")
     if any(SUPPRESSED in line for line in lines):

@@ -1,5 +1,6 @@
 """What a solver or a training loop hands back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -29,7 +30,7 @@ class Fit:
     # Of an exact fit
     basis: Basis | None = None  # if it has no penalty
     validation: CrossValidation | None = None
-    separation: Floats | None = None  # the direction of the coefficients in which the likelihood rises for ever
+    separated: Sequence[str] = ()  # the coefficients that have no finite estimate, the intercept included
     extra_is_unbounded: bool = False
     freedom: Freedom | None = None  # of a mixed model, in the data's units
     quantile_slopes: Floats | None = None  # the change in the coefficients for each unit of a quantile's share

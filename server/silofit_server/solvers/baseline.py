@@ -7,7 +7,6 @@ import numpy as np
 
 from silofit_common.arrays import Flags, Floats
 from silofit_common.errors import InputError, RunError
-from silofit_common.maths.extra_parameters import runs_off
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.whitening import find_basis
 from silofit_common.names import listing
@@ -29,6 +28,7 @@ class Solution:
     information: Floats
     free: Flags  # the parameters that were estimated
     aliased: list[str]
+    flat: list[str]  # the terms that are the same for everybody who is compared
     unbounded: list[str]
 
     @cached_property
@@ -56,6 +56,7 @@ def maximise(model: ModelSpec, ask: Ask, survey: Survey) -> Solution:
         raise failure
     free = np.ones(len(start), bool)
     free[: plan.width] = _estimable(model, first.hessian[: plan.width, : plan.width], names.tolist())
+    is_flat = np.diag(first.hessian)[1 : plan.width] < FLAT
 
     def whole(point: Floats, others: Floats = start) -> Floats:
         parameters = others.copy()
@@ -71,7 +72,9 @@ def maximise(model: ModelSpec, ask: Ask, survey: Survey) -> Solution:
     if minimum is None or (last := at(whole(minimum.point).tobytes())) is None:
         raise failure
     coefficients, extra = likelihood.split(whole(minimum.point))
-    runs_away = np.zeros(len(start)) if minimum.unbounded is None else runs_off(whole(minimum.unbounded, 0 * start))
+    runs_off = (
+        minimum.unbounded.runs_off(np.eye(len(start))[:, free]) if minimum.unbounded else np.zeros(len(start), bool)
+    )
     fit = Fit(
         plan=plan,
         coefficients=coefficients,
@@ -86,8 +89,9 @@ def maximise(model: ModelSpec, ask: Ask, survey: Survey) -> Solution:
         value=last.value * last.rows,
         information=last.hessian * last.rows,
         free=free,
-        aliased=names[1:][~free[1 : plan.width]].tolist(),
-        unbounded=names[1:][runs_away[1 : plan.width] != 0].tolist(),
+        aliased=names[1:][~free[1 : plan.width] & ~is_flat].tolist(),
+        flat=names[1:][is_flat].tolist(),
+        unbounded=names[1:][runs_off[1 : plan.width]].tolist(),
     )
 
 
@@ -96,11 +100,16 @@ def _estimable(model: ModelSpec, curvature: Floats, names: list[str]) -> Flags:
     first = int(model.likelihood.compares_within_sites)  # then the intercept cancels
     if first and len(names) == 1:
         raise InputError("A Cox model needs a term. For the survival of everybody, use --curves.")
-    sizes = np.diag(curvature)[first:]
-    if flat := [name for name, size in zip(names[first:], sizes, strict=True) if size < FLAT]:
+    varies = np.diag(curvature) >= FLAT
+    varies[:first] = False
+    if not varies.any():
         raise InputError(
-            f"{listing(flat)} is the same for everybody within each site or stratum, and a Cox model compares "
-            "people only there. For a term that describes the sites, give --family flexible, with no strata()."
+            f"{listing(names[first:])} is the same for all who are at risk together, and a Cox model compares people "
+            "only within a site and a stratum. For a term that describes the sites, give --family flexible, with no "
+            "strata()."
         )
-    correlations = np.pad(curvature[first:, first:] / np.sqrt(np.outer(sizes, sizes)), (0, 1))
-    return np.append(np.zeros(first, bool), ~find_basis(correlations, np.ones(len(sizes)), None, FLAT).aliased)
+    sizes = np.diag(curvature)[varies]
+    correlations = np.pad(curvature[np.ix_(varies, varies)] / np.sqrt(np.outer(sizes, sizes)), (0, 1))
+    estimable = varies.copy()
+    estimable[varies] = ~find_basis(correlations, np.ones(len(sizes)), None, FLAT).aliased
+    return estimable

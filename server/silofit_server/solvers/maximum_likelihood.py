@@ -8,7 +8,6 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
-from silofit_common.maths.extra_parameters import runs_off
 from silofit_common.maths.newton import MOST_HALVINGS, Expansion, Minimum, Newton
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
@@ -94,11 +93,12 @@ class MaximumLikelihood(Iterative):
     def finished(self, fit: Fit) -> Fit:
         split = fit.likelihood.split
         fit = replace(fit, extra=split(self._minimum.point)[1])
-        if self._minimum.unbounded is None:
+        if (unbounded := self._minimum.unbounded) is None:
             return fit
-        of_coefficients, of_extra = split(runs_off(self._minimum.unbounded))
-        separation = split(self._minimum.unbounded)[0] if of_coefficients.any() else None
-        return replace(fit, separation=separation, extra_is_unbounded=bool(of_extra.any()))
+        of_coefficients, of_extra = np.split(np.eye(len(self._minimum.point)), [self.plan.width])
+        runs_off = unbounded.runs_off(self.plan.to_data_units() @ of_coefficients)
+        separated = [name for name, found in zip(self.plan.coefficient_names, runs_off, strict=True) if found]
+        return replace(fit, separated=separated, extra_is_unbounded=bool(unbounded.runs_off(of_extra).any()))
 
 
 def mean_expansion(total: Total) -> Expansion:

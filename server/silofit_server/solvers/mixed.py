@@ -30,7 +30,6 @@ from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
 from silofit_server.inference.bread import rebased
 from silofit_server.inference.freedom import by_the_number_of_sites, satterthwaite
-from silofit_server.inference.glm import separated_terms
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.shapes import features_of, formula_of
@@ -59,9 +58,9 @@ def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
 
 def with_random_effects(analysis: Fitting, session: Session, survey: Survey, plain: Fit) -> Fit:
     """`plain` is the fit without them, from which the search starts."""
-    if plain.separation is not None:
+    if plain.separated:
         raise InputError(
-            f"Separation in {listing(separated_terms(plain))} leaves no finite fit. Merge levels, or drop the term."
+            f"Separation in {listing(plain.separated)} leaves no finite fit. Merge levels, or drop the term."
         )
     session.federation.stage = Stage("the random effects")
     ask = session.federation.ask

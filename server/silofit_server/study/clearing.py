@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.selection import Cleaning
+from silofit_common.design.selection import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.names import listing
 from silofit_common.spec.study import Study
@@ -18,6 +18,7 @@ from silofit_server.federation.federation import Federation, RefusalError, Stage
 from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
 from silofit_server.grids.base import NamedGrid
 from silofit_server.session.clearance import Clearance
+from silofit_server.study.errors import all_at_once, errors_of_levels
 from silofit_server.survey.columns import Catalogue
 
 APPROVAL_POLL_SECONDS = 1.0
@@ -32,6 +33,13 @@ def proposal_of(study: Study) -> Propose:
     return Propose(title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options)
 
 
+@dataclass
+class _Prepared:
+    screened: list[Screened] = field(default_factory=list)
+    selections: dict[str, Selection] = field(default_factory=dict)  # by analysis, without its companions'
+    errors: dict[str, InputError] = field(default_factory=dict)  # of the analyses that do not fit the sites' columns
+
+
 @dataclass(frozen=True)
 class Clearing:
     grid: NamedGrid
@@ -42,7 +50,7 @@ class Clearing:
     submitted: Propose | None = None  # a standing server waits for a site that is away, and never goes on without it
 
     def clear(self, study: Study, continues: bool = False) -> Clearance:
-        """Raises InputError with every reason, if a site refuses any analysis."""
+        """Raises InputError with every reason, if a site refuses any analysis, or one cannot run."""
         analyses = [job.analysis for job in study.analyses.values()]
         federation = Federation(Courier(self.grid, max(each.round_timeout for each in analyses)), self.wait, self.say)
         federation.roster = list(self.roster)
@@ -54,15 +62,25 @@ class Clearing:
         # Only a fingerprint can tell that a site has come back with other rows, between two analyses.
         is_screened = any(guarded) or self.sites_may_restart
         is_screened &= not all(each.joined or each.noise for each in analyses)
+        is_checked = len(analyses) > 1  # a single analysis finds its own errors before its first sum
         allow_pairs = all(each.min_group <= SMALLEST_GROUP for each in decisions.values())
         verdict = Verdict({}, {}, False)
-        while is_screened:
+        prepared = _Prepared()
+        while is_screened or is_checked:
             federation.stage = Stage("the screening")
             try:
-                verdict = federation.screen(self._screen(federation, study, any(guarded), allow_pairs))
+                prepared = self._prepare(federation, study, any(guarded), allow_pairs)
+                if is_screened:
+                    verdict = federation.screen(
+                        Screen(analyses=tuple(prepared.screened), roster=tuple(federation.roster))
+                    )
                 reasons = verdict.reasons
+                if is_checked and not reasons:
+                    prepared.errors |= errors_of_levels(federation, study, prepared.selections)
             except RefusalError as error:
                 reasons = {site: (Reason(text=fault.text),) for site, fault in error.faults.items()}
+            if is_checked and prepared.errors and not (reasons and may_skip):
+                raise all_at_once(study, prepared.errors, VerdictError(reasons) if reasons else None)
             if not reasons:
                 break
             notes += self._go_on_without(federation, reasons, may_skip)
@@ -116,14 +134,11 @@ class Clearing:
         federation.roster = remaining
         return (f"{VerdictError(reasons)} The run goes on without {listing(reasons)}.",)
 
-    def _screen(self, federation: Federation, study: Study, guards: bool, allow_pairs: bool) -> Screen:
-        """An analysis that does not fit the sites' columns is left out here.
-
-        It fails in its turn, with its own message.
-        """
+    def _prepare(self, federation: Federation, study: Study, guards: bool, allow_pairs: bool) -> _Prepared:
+        """Work out each analysis's rows and requests from the sites' columns."""
         count = len(federation.roster)
         catalogues: dict[Cleaning, Catalogue] = {}
-        screened = []
+        prepared = _Prepared()
         for name, job in study.with_companions():
             analysis = job.analysis
             if (
@@ -137,15 +152,19 @@ class Clearing:
                     catalogues[analysis.cleaning] = Catalogue(federation.ask(hello_for(job, why_unmasked)).clear)
                 catalogue = catalogues[analysis.cleaning]
                 catalogue.check_named(analysis)
-                manifest = procedure.manifest(procedure.select(catalogue, stay_quiet))
+                selection = procedure.select(catalogue, stay_quiet)
+                manifest = procedure.manifest(selection)
             except RefusalError:
                 raise
-            except InputError:
+            except InputError as error:
+                prepared.errors.setdefault(name, error)
                 continue
-            screened.append(
+            if name not in prepared.errors:
+                prepared.selections.setdefault(name, selection)
+            prepared.screened.append(
                 Screened(name=name, requests=manifest, pooled=not why_unmasked and analysis.picked(count) == count)
             )
-        return Screen(analyses=tuple(screened), roster=tuple(federation.roster))
+        return prepared
 
 
 def _refusals(decisions: Mapping[str, Decision]) -> dict[str, Sequence[Reason]]:

@@ -27,12 +27,12 @@ def shared_levels(
             f"Column '{column}' has {len(spellings):,} levels, and the limit is {MAX_LEVELS}. Leave it out."
         )
     found = sorted(map(commonest, spellings.values()), key=level_order)
-    wanted = _as_labels(order, column, declared) or _merged(stored_orders(column, declared))
+    wanted = as_labels(order, column, declared) or _merged(stored_orders(column, declared))
     first = dict.fromkeys(filter(None, (find_level(level, found, cased) for level in wanted)))
     return (*first, *(level for level in found if level not in first))
 
 
-def _as_labels(levels: Sequence[str], column: str, declared: Mapping[str, Declaration]) -> list[str]:
+def as_labels(levels: Sequence[str], column: str, declared: Mapping[str, Declaration]) -> list[str]:
     """A formula may list a labelled column's levels by their codes."""
     vocabularies = (each.vocabularies[column] for each in declared.values() if column in each.vocabularies)
     labels = {code: label for each in vocabularies if each.kind == "labelled" for label, code in each.codes.items()}

@@ -4,37 +4,77 @@ from collections.abc import Mapping, Sequence
 
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
-from silofit_common.fields import protected
-from silofit_common.formula.tree import OF_LEVELS
-from silofit_common.formula.variables import Variable
+from silofit_common.formula.tree import OF_LEVELS, Expr
 from silofit_common.limits import MAX_ORDERED_LEVELS
 from silofit_common.names import as_number, key, level_key, listing
-from silofit_common.spec.analyses import Fitting
+from silofit_common.spec.analyses import ExactRegression, Fitting
 from silofit_common.statistics.survey import Declaration
+from silofit_server.survey.disagreements import unmatched_everywhere
 from silofit_server.survey.levels import reference_level, shared_levels, stored_orders
+from silofit_server.survey.shapes import features_of, formula_of
+from silofit_server.survey.status import censoring_and_causes, level_stated_as_no, levels_of_the_column, other_endings
 
 Declared = Mapping[str, Declaration]
-
-NOBODY = "(nobody is censored)"
-# Sorted, "died" comes before "survived". So these are taken for censoring wherever they stand.
-_NO_EVENT = (
-    "0", "false", "no", "none", "no event", "censored", "censor", "alive", "living", "survived", "survivor", "active",
-    "event-free", "event free",
-)  # fmt: skip
 
 
 def with_outcome_levels(analysis: Fitting, selection: Selection, declared: Declared) -> Selection:
     name = selection.target or ""
     tree = selection.trees.get(name)
     if tree is None or tree.op not in OF_LEVELS or selection.outcome is None:
+        _check_named_event(analysis, tree, declared)
         return selection
     if selection.outcome.is_timed:
-        labels = _censoring_and_causes(analysis, name, declared)
+        labels = censoring_and_causes(analysis, selection, declared)
     elif selection.outcome.is_ordered:
         labels = _in_order(analysis, name, declared)
     else:
         labels = _event(analysis, name, declared)
     return selection.with_tree(name, tree.but(labels=labels))
+
+
+def check_named_levels(analysis: Fitting, selection: Selection, declared: Declared) -> None:
+    """Raise InputError now for what would stop the analysis later: its outcome's levels, or a reference level."""
+    with_outcome_levels(analysis, selection, declared)
+    for variable, column in features_of(formula_of(analysis, selection), selection).items():
+        if column in selection.categorical:
+            reference_level(analysis, column, shared_levels(analysis, column, declared, variable.order), variable)
+    if (
+        isinstance(analysis, ExactRegression)
+        and analysis.at
+        and (others := other_endings(analysis, selection, declared))
+    ):
+        raise InputError(
+            f"A risk from this model would count {listing(others)} as censored, and so be too high if nobody can have "
+            "the event after that. For the risk beside competing causes, use --curves. If they do only end the "
+            f'follow-up, say so with --censored "{",".join(others)}".',
+            for_sites="A risk needs the levels that mean censored.",
+        )
+
+
+def _check_named_event(analysis: Fitting, tree: Expr | None, declared: Declared) -> None:
+    """Refuse an --event that is none of the outcome's levels, where the sites can name them all."""
+    event = analysis.model.event
+    if event is None or tree is None or any(each.min_count > 1 for each in declared.values()):
+        return
+    if f'{tree.args[0]} == "{event}"' in unmatched_everywhere(declared):
+        levels = listing(levels_of_the_column(tree, declared))
+        raise InputError(
+            f"--event names '{event}', and {tree.args[0]} has the levels {levels}.",
+            for_sites="--event names a level that no row has.",
+        )
+
+
+def yes_or_no_levels(analysis: Fitting, selection: Selection, declared: Declared) -> tuple[list[str], bool]:
+    """Of a settled outcome in two words: the other level and the event, and whether anything states which is which."""
+    name = str(selection.target)
+    tree = selection.trees.get(name)
+    if tree is None or tree.op != "event":
+        return [], True
+    response = analysis.model.formula.response
+    found = shared_levels(analysis, name, declared, response.order)
+    [other] = (level for level in found if level not in tree.labels)
+    stated = reference_level(analysis, name, found, response) or level_stated_as_no(name, response, found, declared)
+    return [other, *tree.labels], key(stated or "") == key(other)
 
 
 def _event(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
@@ -57,42 +97,11 @@ def _other_than_the_event(name: str, found: Sequence[str]) -> str:
     others = [level for level in found if key(level) not in (key(name), "yes", "true")]
     if len(others) != 1:
         raise InputError(
-            f"The sites store the two levels of the outcome '{name}' in opposite orders. Say which is not the event, "
-            f"as in --reference {protected(name)}={found[0]}.",
+            f"The sites store the two levels of the outcome '{name}' in opposite orders. Say which is the event, "
+            f'with --event "{found[0]}" or --event "{found[1]}".',
             for_sites=f"The sites store the two levels of the outcome '{name}' in opposite orders.",
         )
     return others[0]
-
-
-def _censoring_and_causes(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
-    """As in R, the first level means censored, and numbers are 0 and 1, or 1 and 2."""
-    [status] = analysis.model.formula.response.tree.args
-    variable = Variable(str(status), str(status), status)
-    found = shared_levels(analysis, name, declared, variable.order)
-    _check_one_coding(str(status), {site: set(each.levels.get(name, ())) for site, each in declared.items()})
-    censored = reference_level(analysis, next(iter(status.columns)), found, variable) if status.op == "column" else None
-    if censored is None and not variable.order:
-        censored = next((level for level in found if key(level) in _NO_EVENT), None)
-    if censored is None:
-        censored = found[0] if len(found) > 1 else NOBODY
-    causes = tuple(level for level in found if level != censored)
-    if not causes:
-        raise InputError(
-            f"There are no events: {status} is '{censored}' in every row. Check the status and the filter.",
-            for_sites="There are no events.",
-        )
-    return censored, *causes
-
-
-def _check_one_coding(status: str, levels: Mapping[str, set[str]]) -> None:
-    from_0 = [site for site, own in levels.items() if own == {"0", "1"}]
-    from_1 = [site for site, own in levels.items() if own == {"1", "2"}]
-    if from_0 and from_1 and not any({"0", "2"} <= own for own in levels.values()):
-        raise InputError(
-            f"The status {status} is 0 or 1 at {listing(from_0)}, and 1 or 2 at {listing(from_1)}. Give the clients "
-            f"of the second kind --recode {status}:1=0 --recode {status}:2=1.",
-            for_sites=f"The sites code the status {status} differently.",
-        )
 
 
 def _in_order(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:

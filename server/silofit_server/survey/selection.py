@@ -9,11 +9,12 @@ from silofit_common.errors import InputError
 from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.formula.formula import Formula
 from silofit_common.formula.propensity import as_it_is, unfitted_weights
-from silofit_common.formula.tree import Expr, applied, column_named
+from silofit_common.formula.status import is_level, with_censoring
+from silofit_common.formula.tree import FUNCTIONS, Expr, applied, column_named, constant
 from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.names import key, listing
-from silofit_common.spec.analyses import Analysis, Describe, Fitting
+from silofit_common.spec.analyses import Analysis, Balance, Describe, Fitting, SurvivalCurves
 from silofit_common.spec.meaning import tree_meaning
 from silofit_server.survey.columns import Catalogue, shared_columns
 from silofit_server.survey.shapes import features_of
@@ -93,7 +94,10 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
     tree = response.tree.respelled(catalogue.everywhere)
     name = tree.text if response.is_column else response.name
     if kind.is_timed:
-        return _with_time_to_event(analysis, catalogue, selection.but(derived=(*selection.derived, (name, tree))))
+        status = applied("place", _status_as_stated(analysis, tree.args[0]))
+        return _with_time_to_event(analysis, catalogue, selection.with_tree(name, status))
+    if analysis.model.event is not None:
+        return selection.with_tree(name, is_level(tree, analysis.model.event)).but(outcome=kind(name=name))
     if kind.is_ordered:
         return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, applied("place", tree))))
     is_column = tree.op == "column"
@@ -106,6 +110,15 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
         cure = f' For a yes/no outcome, give {family}a formula such as I(y == "yes") ~ x.'
         return selection.but(outcome=kind(name=_number(catalogue, name, "The target", cure)))
     return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, tree)))
+
+
+def _status_as_stated(analysis: Fitting, status: Expr) -> Expr:
+    """With --event or a condition, the other levels count as censored. Only curves keep some as competing causes."""
+    model = analysis.model
+    is_one_event = status.kind == "truth" or (model.event is not None and not isinstance(analysis, SurvivalCurves))
+    if model.censored is not None and not is_one_event:
+        return with_censoring(status, model.censored)
+    return status if model.event is None else is_level(status, model.event)
 
 
 def _with_time_to_event(analysis: Fitting, catalogue: Catalogue, selection: Selection) -> Selection:
@@ -159,7 +172,10 @@ def _with_propensity_weights(analysis: Analysis, catalogue: Catalogue, selection
     trees = {each: tree_of(name) for each, name in features_of(source.model.formula, theirs).items()}
     variables = sorted(set(trees.values()), key=lambda tree: tree_meaning(as_it_is(tree)))
     terms = [[(trees[each], each.shape is not None) for each in term] for term in source.model.formula.terms]
-    weights = unfitted_weights(analysis.propensity.estimand, tree_of(str(theirs.target)), variables, terms)
+    treatment = tree_of(str(theirs.target))
+    if (treated := analysis.propensity.treated) is not None:
+        treatment = is_level(source.model.formula.response.tree.respelled(catalogue.everywhere), treated)
+    weights = unfitted_weights(analysis.propensity.estimand, treatment, variables, terms)
     return selection.with_tree(ROW_WEIGHTS, weights).but(row_weights=ROW_WEIGHTS)
 
 
@@ -199,20 +215,47 @@ def _with_features(analysis: Fitting, catalogue: Catalogue, selection: Selection
 
 
 def _needed(analysis: Analysis, catalogue: Catalogue) -> tuple[tuple[str, Expr], ...]:
-    """What the models in --complete need of a row."""
+    """What other models need of a row.
+
+    Those in --complete share only their missing cells. A row in which one of their expressions is undefined, as log(0)
+    is, may be outside that model's filter, and says nothing against this analysis.
+    """
     trees: dict[str, Expr] = {}
     for formula in analysis.complete:
-        if formula.has_dot:
-            outcome = [column for each in formula.outcome_variables for column in each.tree.columns]
-            reserved = set(map(key, [analysis.id_column or "", *outcome]))
-            formula = formula.with_dot(shared_columns(analysis, catalogue, reserved, stay_quiet))
-        for each in (*formula.outcome_variables, *formula.variables):
-            trees[each.feature if each.is_column else each.name] = each.tree
-        if formula.offset:
-            trees[f"offset({formula.offset})"[:MAX_LABEL_CHARS]] = formula.offset
+        for name, tree in _expressions_of(analysis, catalogue, formula).items():
+            trees |= _missing_cells_of(name, tree)
+    for formula in analysis.rows_of if isinstance(analysis, Balance) else ():
+        trees |= _expressions_of(analysis, catalogue, formula)
     if len(trees) > MAX_TERMS:
         raise InputError(f"The models in --complete have over {MAX_TERMS:,} variables.")
     return tuple((name, tree.respelled(catalogue.everywhere)) for name, tree in trees.items())
+
+
+def _expressions_of(analysis: Analysis, catalogue: Catalogue, formula: Formula) -> dict[str, Expr]:
+    if formula.has_dot:
+        outcome = [column for each in formula.outcome_variables for column in each.tree.columns]
+        reserved = set(map(key, [analysis.id_column or "", *outcome]))
+        formula = formula.with_dot(shared_columns(analysis, catalogue, reserved, stay_quiet))
+    variables = (*formula.outcome_variables, *formula.variables)
+    trees = {each.feature if each.is_column else each.name: each.tree for each in variables}
+    return trees | ({f"offset({formula.offset})"[:MAX_LABEL_CHARS]: formula.offset} if formula.offset else {})
+
+
+def _missing_cells_of(name: str, tree: Expr) -> dict[str, Expr]:
+    """Trees that lack a value just where a missing cell leaves this one without."""
+    if not any(_can_be_undefined(each) for each in tree.walk()):
+        return {name: tree}
+    columns = {column: column_named(column) for column in tree.columns}
+    if not any(each.op in ("is.na", "ifelse", "%in%", "&", "|") for each in tree.walk()):
+        return columns
+    gaps = [applied("is.na", each) for each in columns.values()]
+    lacks = applied("&", applied("is.na", tree), applied("|", *gaps) if len(gaps) > 1 else gaps[0])
+    return {name: applied("ifelse", lacks, Expr(op="NA"), constant(0.0))}
+
+
+def _can_be_undefined(part: Expr) -> bool:
+    """Whether the operation can leave a row without a value, though its operands have one."""
+    return part.op in (*FUNCTIONS, "/", "^", "cut", "NA") or (part.op == "factor" and bool(part.labels))
 
 
 def parts_of_filter(analysis: Analysis) -> tuple[Expr, ...]:

@@ -15,6 +15,7 @@ from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_TERMS
 from silofit_common.names import key
 from silofit_common.spec.analyses import Fitting
+from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.survey import Declaration
 from silofit_server.survey.curves import power_columns
 from silofit_server.survey.levels import reference_level, shared_levels
@@ -72,7 +73,8 @@ def plan_terms(
     groups: dict[str, list[Term]] = {}
     crossings = formula.terms
     factors = {each for each in names if names[each] in selection.categorical}
-    for crossing, wholes in zip(crossings, _in_full(crossings, factors, not has_constant), strict=True):
+    in_full = _in_full(crossings, factors, set(formula.strata), not has_constant)
+    for crossing, wholes in zip(crossings, in_full, strict=True):
         parts = [columns_of(each, each in wholes) for each in crossing]
         check_terms([], sum(map(len, groups.values())) + math.prod(map(len, parts)))
         label = ":".join(each.name if each.shape else names[each] for each in crossing)
@@ -86,12 +88,21 @@ def plan_terms(
 
 
 def _in_full(
-    crossings: Sequence[tuple[Variable, ...]], factors: set[Variable], no_intercept: bool
+    crossings: Sequence[tuple[Variable, ...]], factors: set[Variable], strata: set[Variable], no_intercept: bool
 ) -> Iterator[set[Variable]]:
-    """The factors of each term that keep their reference level, by R's rule: those whose margin no earlier term has."""
+    """The factors of each term that keep their reference level, by R's rule: those whose margin no earlier term has.
+
+    The strata count as an earlier term, since each has a baseline of its own.
+    """
+    of_strata = {tree_meaning(each.tree) for each in strata}
     for index, crossing in enumerate(crossings):
         rests = {each: set(crossing) - {each} for each in crossing if each in factors}
-        wholes = {each for each, rest in rests.items() if rest and not any(rest <= set(t) for t in crossings[:index])}
+        wholes = {
+            each
+            for each, rest in rests.items()
+            if not all(other in factors and tree_meaning(other.tree) in of_strata for other in rest)
+            and not any(rest <= set(earlier) for earlier in crossings[:index])
+        }
         if no_intercept and rests:
             wholes = wholes | {next(iter(rests))}
             no_intercept = False

@@ -1,0 +1,44 @@
+"""Which rows of a time to event are a person's first. Follow-up may be split into a row for each period."""
+
+import numpy as np
+
+from silofit_client.rows.selected import Rows
+from silofit_client.rows.usable import present
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.design.outcome import TimeToEvent
+
+
+def has_starts(rows: Rows) -> bool:
+    outcome = rows.selection.outcome
+    return isinstance(outcome, TimeToEvent) and outcome.start is not None
+
+
+def person_of_each(rows: Rows, person_column: str | None) -> Ints | None:
+    """A number for the person of each training row, or None if the table does not tell.
+
+    The policy's person tells. So does the cluster, unless two of one cluster's rows overlap in time. With neither, each
+    row is a person, unless it starts when another stops: that may be a late entry, or the same person going on.
+    """
+    if rows.large:
+        return None
+    times = rows.times(rows.train)
+    if times is None or times.start is None or not times.start.any():
+        return np.arange(len(rows.train))
+    if person_column:
+        return np.asarray(present(rows.inputs.table, person_column).categories.codes[rows.train])
+    if rows.selection.cluster:
+        clusters = rows.clusters[rows.train]
+        order = np.lexsort((times.start, clusters))
+        if not ((np.diff(clusters[order]) == 0) & (times.start[order][1:] < times.stop[order][:-1])).any():
+            return np.asarray(clusters)
+    return None if np.isin(times.start[times.start > 0], times.stop).any() else np.arange(len(rows.train))
+
+
+def first_rows(rows: Rows, people: Ints) -> Flags:
+    """For each training row, whether it is its person's earliest."""
+    times = rows.times(rows.train)
+    starts: Floats = np.zeros(len(people)) if times is None or times.start is None else times.start
+    order = np.lexsort((starts, people))
+    is_first = np.zeros(len(people), bool)
+    is_first[order[np.unique(people[order], return_index=True)[1]]] = True
+    return is_first

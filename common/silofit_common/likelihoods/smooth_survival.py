@@ -1,0 +1,45 @@
+"""A smooth stand-in for the pooled Kaplan-Meier curve, from a few totals over all the rows.
+
+Time is first bent onto a clock that runs from −1 to 1, on which the events lie fairly evenly. The hazard is then the
+polynomial on that clock that comes nearest to the Nelson-Aalen estimate. No total concerns a span of time.
+"""
+
+import numpy as np
+from numpy.polynomial import legendre
+from pydantic import Field
+
+from silofit_common.arrays import Floats
+from silofit_common.packet import Packet
+
+MOST_DEGREE = 10
+CLOCK_STEPS = 32  # a time is rounded to one of these on each side of 0, so that the totals cannot give it back
+
+
+class SmoothSurvival(Packet):
+    scale: float = Field(gt=0)
+    power: float = Field(gt=0)
+    hazard: tuple[float, ...] = Field(min_length=1, max_length=MOST_DEGREE + 1)  # of Legendre's polynomials
+
+    @property
+    def degree(self) -> int:
+        return len(self.hazard) - 1
+
+    def _clock(self, times: Floats) -> Floats:
+        return np.asarray(1 - 2 * np.exp(-((times / self.scale) ** self.power)))
+
+    def totals(self, times: Floats, degree: int) -> Floats:
+        """Of each polynomial up to this degree, at these times."""
+        rounded = np.round(self._clock(times) * CLOCK_STEPS) / CLOCK_STEPS
+        values, counts = np.unique(rounded, return_counts=True)
+        return np.asarray(counts @ legendre.legvander(values, degree))
+
+    def fitted(self, of_events: Floats, of_stops_less_starts: Floats) -> "SmoothSurvival":
+        """From the totals over the events up to the degree, and over all the rows up to twice that and one more."""
+        each = np.eye(self.degree + 1)
+        integrals = [[legendre.legint(legendre.legmul(one, other)) for one in each] for other in each]
+        exposure = [[entry @ of_stops_less_starts[: len(entry)] for entry in line] for line in integrals]
+        return self.but(hazard=tuple(np.linalg.lstsq(np.array(exposure), of_events, rcond=1e-10)[0].tolist()))
+
+    def at(self, times: Floats) -> Floats:
+        cumulative = legendre.legval(self._clock(times), legendre.legint(self.hazard, lbnd=-1))
+        return np.asarray(np.exp(-np.maximum(cumulative, 0.0)))
