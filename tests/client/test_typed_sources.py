@@ -113,3 +113,20 @@ def test_one_impossible_date_in_a_stata_file_is_named_and_matters_only_if_the_co
     assert silofit.fit([path], formula="y ~ 1", strategy="exact").rows == 40
     with pytest.raises(silofit.InputError, match=r"(?s)(?=.*'seen')(?=.*row 40)(?=.*99999999)"):
         silofit.fit([path], formula="y ~ year(seen)", strategy="exact")
+
+
+def test_the_names_of_subfolders_are_read_as_the_cells_of_a_csv_file_are(tmp_path):
+    for name in ("0389", "389", "__HIVE_DEFAULT_PARTITION__"):
+        (folder := tmp_path / f"icd={name}/ward=A%2FB/year=2020").mkdir(parents=True)
+        pyarrow.parquet.write_table(pa.table({"cost": [1.5]}), folder / "part.parquet")
+    table = Source(tmp_path).read()
+    assert table["icd"].twice_spelled == ["0389", "389"]
+    assert table["icd"].is_missing.tolist() == [False, False, True]
+    assert levels(table["ward"]) == ["A/B"] * 3
+    assert table["year"].numbers.tolist() == [2020] * 3
+
+
+def test_subfolders_that_spell_a_number_in_two_ways_give_two_levels(tmp_path):
+    table = admissions()[["age", "cost"]].assign(icd=lambda rows: np.resize(["0389", "389", "410"], len(rows)))
+    table.to_parquet(tmp_path / "stays", partition_cols=["icd"])
+    assert silofit.fit(tmp_path / "stays", formula="cost ~ age + icd").levels["icd"] == ["0389", "389", "410"]

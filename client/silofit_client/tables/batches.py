@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,15 +15,14 @@ from silofit_client.tables.typed import IsVerbatim, as_factor, check_parquet, ma
 from silofit_common.errors import InputError
 
 _NOTE_ENDINGS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", ".db", ".ini")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of older versions
 
 
-def parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
+def parquet_files(path: Path) -> dict[Path, dict[str, str | None]]:
     """Each file, with the columns that its subfolders give it: year=2020 gives its rows that year."""
     if not path.is_dir():
         return {path: {}}
-    import pyarrow.dataset as ds  # it loads pandas, which a site with one file is spared
-
     if any((path / name).exists() for name in _LOGS):
         raise InputError(
             f"{path} is a Delta or Hudi table, whose files also hold deleted rows. Write it as plain Parquet."
@@ -35,8 +35,13 @@ def parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
         raise InputError(f"{path} is a folder, not a table, and it holds no Parquet file.")
     if others:
         raise InputError(f"{others[0]} is among Parquet files. End its name in .parquet if it is one, or else move it.")
-    folder = ds.dataset(files, partitioning="hive", partition_base_dir=str(path))
-    return {Path(each.path): ds.get_partition_keys(each.partition_expression) for each in folder.get_fragments()}
+    return {file: _cells_named_by(file.parent.relative_to(path)) for file in files}
+
+
+def _cells_named_by(subfolders: Path) -> dict[str, str | None]:
+    """They stay text, like the cells of a CSV file, so that icd=0389 is not icd=389."""
+    pairs = (name.split("=", 1) for name in subfolders.parts if "=" in name)
+    return {unquote(column): None if cell == _NO_VALUE else unquote(cell) for column, cell in pairs}
 
 
 def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
