@@ -1,6 +1,7 @@
 """Messages on standard error."""
 
 import sys
+import unicodedata
 from collections.abc import Callable
 
 Say = Callable[[str], None]
@@ -8,7 +9,7 @@ Say = Callable[[str], None]
 
 def printable(text: str) -> str:
     """The text without control characters, which could drive a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+    return "".join(c if c.isprintable() or c == "\n" or unicodedata.category(c) == "Zs" else "?" for c in text)
 
 
 def say(message: str) -> None:

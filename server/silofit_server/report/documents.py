@@ -1,6 +1,7 @@
 """Tables as Word and LaTeX documents. Whatever a cell holds stays text."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from silofit_server.report.paper import INDENT, PaperTable
 
 LATEX_LETTERS, LATEX_LINES = 100, 22  # of small type on a page, if each line of a table takes two
 PORTRAIT_LETTERS, LANDSCAPE_LETTERS = 125, 170
+# The soft hyphen, and the marks that part or join letters or give their direction.
+_INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
 _GREEK = "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
 _SYMBOLS = {
     **{
@@ -48,18 +51,28 @@ _LATEX = {
     "]": "{]}",
     "*": "{*}",
     "-": "-{}",
-    "\n": " ",
+    **dict.fromkeys("\n\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u3000", " "),
+    **dict.fromkeys("\u00a0\u2007", "~"),
+    **dict.fromkeys("\u2006\u2008\u2009\u200a\u202f\u205f", r"\,"),
+    **dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff", ""),
+    "\u00ad": r"\-",
     "–": "--",
     "²": r"\textsuperscript{2}",
     **{mark: f"${name}$" for mark, name in _SYMBOLS.items()},
 }
 
 
+def _legible(text: str) -> str:
+    """Return the text with its spaces and invisible marks, and with a question mark for each control character."""
+    spaced = re.sub("[\t\r\v\f\x85\u2028\u2029]", " ", text)
+    return "".join(mark if mark in _INVISIBLE else printable(mark) for mark in spaced)
+
+
 def _latex(text: str) -> str:
     def spelled(mark: str) -> str:
         return _LATEX.get(mark, mark if mark.isascii() else rf"\silofitchar{{{mark}}}")
 
-    return r"\quad " * text.startswith(INDENT) + "".join(map(spelled, printable(text.strip())))
+    return r"\quad " * text.startswith(INDENT) + "".join(map(spelled, _legible(text.strip())))
 
 
 def latex(tables: Sequence[PaperTable]) -> bytes:
@@ -110,12 +123,12 @@ def word(title: str, methods: Sequence[str], tables: Sequence[PaperTable]) -> by
         room = LANDSCAPE_LETTERS
     small = document.styles.add_style("Cell", WD_STYLE_TYPE.PARAGRAPH)
     small.font.size, small.paragraph_format.space_after = Pt(8), 0
-    document.add_heading(printable(title), 1)
+    document.add_heading(_legible(title), 1)
     for text in methods:
-        document.add_paragraph(printable(text))
+        document.add_paragraph(_legible(text))
     numbered = (replace(each, caption=f"Table {number}. {each.caption}") for number, each in enumerate(tables, 1))
     for table in (part for each in numbered for part in each.in_parts(room)):
-        document.add_paragraph(printable(table.caption), "Caption").paragraph_format.keep_with_next = True
+        document.add_paragraph(_legible(table.caption), "Caption").paragraph_format.keep_with_next = True
         made = document.add_table(0, len(table.headings), "Light List")
         made.autofit = False
         for column, width in zip(made.columns, table.widths(room), strict=True):
@@ -123,10 +136,10 @@ def word(title: str, methods: Sequence[str], tables: Sequence[PaperTable]) -> by
         for index, line in enumerate((table.headings, *table.lines)):
             for place, (cell, text) in enumerate(zip(made.add_row().cells, line, strict=True)):
                 paragraph = cell.paragraphs[0]
-                paragraph.add_run(printable(text)).bold = not index
+                paragraph.add_run(_legible(text)).bold = not index
                 paragraph._p.style = "Cell"  # by its id, since looking a name up takes longer than all the rest
                 paragraph.paragraph_format.keep_with_next = index < 30
                 paragraph.alignment = WD_ALIGN_PARAGRAPH.RIGHT if place else None
-        document.add_paragraph().add_run(printable(table.footnote)).font.size = Pt(8)
+        document.add_paragraph().add_run(_legible(table.footnote)).font.size = Pt(8)
     document.save(stream := io.BytesIO())
     return stream.getvalue()
