@@ -63,6 +63,16 @@ def test_quoted_line_breaks_and_stray_quotes_survive_the_cut_into_chunks(tmp_pat
     assert table["b"].numbers.tolist() == [1, 2] * 600 and table["a"].categories.labels == ['5" tall', 'two "lines"']
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=ascii)
+@pytest.mark.parametrize("size", range(1, 30, 4))
+def test_a_chunk_may_end_anywhere_in_a_quoted_cell(tmp_path, monkeypatch, size, line_end):
+    monkeypatch.setattr(splitting, "CHUNK_CHARACTERS", size)
+    cells = ["plain", "a; b", f"one{line_end}{line_end}two", f'say "a"{line_end}"b" too', "last"] * 3
+    rows = ('{};"{}"'.format(row, cell.replace('"', '""')) for row, cell in enumerate(cells))
+    (path := tmp_path / "t.csv").write_bytes(line_end.join(["row;note", *rows]).encode())
+    assert Source(path).read()["note"].words.to_pylist() == cells
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("marker", ["-999", "-999.0"])
 @pytest.mark.thorough

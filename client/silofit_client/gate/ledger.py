@@ -124,7 +124,7 @@ class Ledger:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self.path.exists():
             self.path.touch(0o600)
-        with closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as database:
+        with closing(sqlite3.connect(self.path, timeout=LOCK_SECONDS, isolation_level=None)) as database:
             database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
             yield database
 

@@ -1,9 +1,10 @@
 """Splitting a text file into cells. Arrow does it, a chunk of whole rows at a time."""
 
+import csv
 import io
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -50,20 +51,32 @@ def chunks_of(layout: Layout, notes: list[str]) -> Iterator[Chunk]:
 
 def _whole_rows(layout: Layout) -> Iterator[tuple[str, bool]]:
     """Pieces of the text that end with a row, unless the flag says that a quote is still open at the end."""
-    closed = re.compile(rf'(?:[^"]++|(?<=[^{re.escape(layout.separator)}\r\n])"|"(?:[^"]++|"")*+")*+')
     with io.TextIOWrapper(open_bytes(layout.path), layout.encoding, newline="") as text:
         for _ in range(layout.lines_above):
             text.readline()
         while chunk := text.read(CHUNK_CHARACTERS) + text.readline(2 * MAX_CELL_BYTES):
-            start = 0
-            while '"' in chunk and (found := closed.match(chunk, start)) and (start := found.end()) < len(chunk):
-                if len(chunk) - start > MAX_CELL_BYTES or not (
-                    more := text.read(2**12) + text.readline(MAX_CELL_BYTES)
-                ):
-                    yield chunk, False
-                    return
-                chunk += more
-            yield chunk, True
+            yield _to_the_end_of_its_row(chunk, text, layout.separator) if '"' in chunk else (chunk, True)
+
+
+def _to_the_end_of_its_row(chunk: str, rest: IO[str], separator: str) -> tuple[str, bool]:
+    """Return the chunk with the further lines of a quoted cell that it ends in, and whether that cell is closed."""
+    lines = io.StringIO(chunk, newline="").readlines()
+    is_closed = True
+
+    def lines_on_demand() -> Iterator[str]:
+        nonlocal is_closed
+        yield from lines
+        room = MAX_CELL_BYTES
+        while line := rest.readline(room):
+            room -= len(line)
+            lines.append(line)
+            yield line
+        is_closed = False
+
+    rows = csv.reader(lines_on_demand(), delimiter=separator)
+    while rows.line_num < len(lines):
+        next(rows)
+    return "".join(lines), is_closed
 
 
 def _split(layout: Layout, text: str) -> tuple[list[Any], list[Any]]:
