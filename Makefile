@@ -4,7 +4,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench clean
+.PHONY: demo test test-quick test-pythons lint bench clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/silofit demo --out out/demo --overwrite
@@ -14,6 +14,10 @@ test: .venv/installed
 
 test-quick: .venv/installed
 	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "not thorough"
+
+# The quick tests on the oldest and the newest Python. It needs micromamba.
+test-pythons:
+	.ci/pythons
 
 lint: .venv/installed
 	.venv/bin/ruff check .
