@@ -15,6 +15,7 @@ from silofit.predict.columns import Asked, columns_of
 from silofit.predict.schema import as_the_model_sees_it
 from silofit_client.rows.cells import RowCells, unknown_levels
 from silofit_client.rows.derived import TableInputs, column_of, meeting
+from silofit_client.rows.doubtful import refuse_doubtful_cells
 from silofit_client.rows.ids import comparable_ids, distinct_ids
 from silofit_client.rows.usable import present
 from silofit_client.tables.column import flags
@@ -210,6 +211,7 @@ class Scorer:
         with local_faults(table.origin):
             if condition and all(present(table, column).kind != "empty" for column in condition.columns):
                 is_date(condition, lambda column: table[column].kind == "date")
+            refuse_doubtful_cells(table, plan_of(self.model).selection.but(where=condition))
             return meeting(TableInputs(table), condition)
 
 

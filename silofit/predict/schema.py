@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from silofit_client.rows.derived import category_of
+from silofit_client.rows.doubtful import refuse_doubtful_cells
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import Table
@@ -16,6 +17,8 @@ from silofit_common.formula.values import Coded
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import as_number, find_level, key, listing
 from silofit_common.results.model import ModelFile
+from silofit_common.results.stored_design import plan_of
+from silofit_common.statistics.request import local_faults
 
 
 def as_the_model_sees_it(model: ModelFile, source: Source, table: Table) -> Table:
@@ -23,6 +26,8 @@ def as_the_model_sees_it(model: ModelFile, source: Source, table: Table) -> Tabl
     schema = model.column_schema
     table = table.changed({name: _in_the_coding(table[name], schema.get(name)) for name in read})
     table = source.clean(table, model.cleaning)
+    with local_faults(table.origin):
+        refuse_doubtful_cells(table, plan_of(model).selection)
     in_expressions = {column for tree in model.derived.values() for column in tree.columns}
     for name in read:
         if name in schema and table[name].kind != "empty":

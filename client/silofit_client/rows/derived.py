@@ -53,7 +53,7 @@ class TableInputs:
         return Coded(found.categories.codes, found.categories.labels)
 
     def among(self, column: str, values: Sequence[str]) -> Floats:
-        found = usable_column(self.table, column, categorical=present(self.table, column).kind != "mixed")
+        found = usable_column(self.table, column, categorical=True)
         if found.kind == "date" and any(iso_day(value) is not None for value in values):
             self.days(column)  # a date in doubt would quietly match nothing
         holds = np.zeros(len(self), bool)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from silofit_client.rows.doubtful import FirstParts
 from silofit_client.rows.selected import Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
 from silofit_client.tables.spellings import PADDED, spelled_twice
@@ -108,9 +109,11 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     causes = {"missing": Counter[str](), "undefined": Counter[str]()}
     everybody = selection.but(test_fraction=0.0)
     spellings = _Spellings(selection)
+    first_parts = FirstParts(selection)
     outcome_levels: dict[str, None] = {}
     for table in tables:
         spellings.check(table)
+        first_parts.check(table)
         spool.add(rows := select_rows(table, everybody, site, whole=False))
         like = like or replace(rows, selection=selection)
         outcome_levels |= dict.fromkeys(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from silofit_client.rows.cells import RowCells, in_blocks, unknown_levels
 from silofit_client.rows.derived import TableInputs, category_of, column_of, lacks_value, meeting
+from silofit_client.rows.doubtful import refuse_doubtful_cells
 from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_column
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
@@ -255,6 +256,7 @@ def select_rows(
     whole: bool = True,
 ) -> Rows:
     """The table has been cleaned for this selection."""
+    refuse_doubtful_cells(table, selection)
     inputs = TableInputs(table, whole)
     outcome_columns = selection.outcome.columns if selection.outcome else ()
     names = [*selection.features, *outcome_columns]

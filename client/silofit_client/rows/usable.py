@@ -1,10 +1,13 @@
 """Whether a column can be used. What is wrong with it is told in full here, and without values elsewhere."""
 
+import shlex
+
 import numpy as np
 
 from silofit_client.tables.column import DOT, LONG, Column, flags
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats
+from silofit_common.fields import protected
 from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS, MAX_LEVELS, SMALLEST_MAGNITUDE
 from silofit_common.statistics.request import FaultError
@@ -45,11 +48,19 @@ def usable_column(table: Table, name: str, categorical: bool) -> Column:
 def usable_days(table: Table, name: str) -> Floats:
     column = present(table, name)
     if (unread := np.isnan(column.days) & ~column.is_missing).any():
-        if cure := column.calendar.doubt(column.cell(int(unread.argmax()))):
+        if cure := column.calendar.doubt(cell := column.cell(int(unread.argmax()))):
             raise cell_fault(table, column, unread, "a date that can be read in two ways", cure)
-        cure = "Mend it, or declare it missing with --na. If the days and months are swapped, give --date-order"
+        cure = f"Mend it, or {as_missing(column, cell[:80])}. If the days and months are swapped, give --date-order"
         raise cell_fault(table, column, unread, "a value that is no date", cure)
     return column.days
+
+
+def as_missing(column: Column, cell: str) -> str:
+    """Return the options that make such cells missing. `predict` takes only the second."""
+    pair = shlex.quote(f"{protected(column.name)}={cell}")
+    return (
+        f"declare it missing with --na {pair} in the job, or in every column with --missing-marker {shlex.quote(cell)}"
+    )
 
 
 def present(table: Table, name: str) -> Column:

@@ -60,7 +60,7 @@ def interpret(
                 column = replace(column, remarks=remarks)
             if each.numbers is not None:
                 column = replace(column, numbers=np.where(np.isnan(each.numbers), column.numbers, each.numbers))
-        column = replace(column, dot_is_level="." in options.not_missing, **each.traits)
+        column = replace(column, not_missing=options.not_missing, **each.traits)
         columns.append(_with_markers(column, texts.pop(index, None), options))
     return columns
 

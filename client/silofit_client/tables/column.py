@@ -54,7 +54,7 @@ class Column:
     typed_category: bool = False
     single: bool = False  # stored as float32, so a level is spelled with that precision
     cased: bool = False  # letter case tells its levels apart
-    dot_is_level: bool = False
+    not_missing: tuple[str, ...] = ()  # what the user says is a value, though it looks like a marker
     factor: Fraction = Fraction(1)  # for its unit, not yet applied
     digits: Any = None  # Arrow strings for the whole numbers that are too long for a float, and otherwise null
     mark: str | None = None  # the decimal mark that its texts were read with, if that made a difference
@@ -67,6 +67,10 @@ class Column:
     spellings: frozenset[str] | None = None
     spelled: Any = None  # each number as it is spelled, where two spellings share a number. Arrow strings
     as_spelled: bool = False  # a number is a level as it is spelled, which `digits` then holds
+
+    @property
+    def dot_is_level(self) -> bool:
+        return "." in self.not_missing
 
     @cached_property
     def is_word(self) -> Flags:
@@ -175,7 +179,7 @@ class Column:
         if (number := as_number(value)) is None:
             return np.zeros(len(self.numbers), bool)
         if self.digits is not None and (self.as_spelled or abs(number) >= LONG):
-            is_stored = ~flags(self.digits.is_valid()) & (abs(number) < LONG)
+            is_stored = ~flags(self.digits.is_valid()) & (abs(number) < LONG or not value.strip().isdecimal())
             return np.asarray(flags(pc.equal(self.digits, value.strip())) | (is_stored & (self.numbers == number)))
         # The second is how a float32 column holds it.
         forms = [number, float(np.float32(number))] if abs(number) < 1e38 else [number]

@@ -84,7 +84,8 @@ class Source:
         if isinstance(self.data, Table):  # its markers and marks are dealt with, and its factors are still to apply
             factors = tuple(f"{c.name}={c.factor}" for c in self.data.columns.values() if c.factor != 1)
             table = self.data.to_arrow()
-            options = ReadOptions(decimal=".", not_missing=(*MISSING_MARKERS[1:], "."), multiply=factors)
+            stated = {each for column in self.data.columns.values() for each in column.not_missing}
+            options = ReadOptions(decimal=".", not_missing=(*MISSING_MARKERS[1:], ".", *stated), multiply=factors)
         else:
             table = as_arrow(self.data, self.label)
             options = self.options

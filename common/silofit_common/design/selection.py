@@ -12,7 +12,7 @@ from silofit_common.fields import IdMatching, Label, Recodings
 from silofit_common.formula.propensity import are_propensity_weights
 from silofit_common.formula.roles import Reading, Role, readings
 from silofit_common.formula.tree import Expr, column_named
-from silofit_common.limits import MAX_CURVE_TIMES, MAX_LEVELS, MAX_TERMS
+from silofit_common.limits import MAX_COLUMNS, MAX_CURVE_TIMES, MAX_LEVELS, MAX_TERMS
 from silofit_common.packet import Packet
 
 # The names of the derived columns that are no features.
@@ -20,6 +20,8 @@ OFFSET = "(offset)"
 ROW_WEIGHTS = "(weights)"
 
 Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
+# What a column of an expression holds, where one site's cells may not show it. It only decides what is refused.
+ColumnType = Literal["date", "number", "levels"]
 
 
 class Cleaning(Packet):
@@ -63,6 +65,7 @@ class Selection(Packet):
     clusters_have_effects: bool = False  # random ones, so a sum weighs each cluster by its number of rows
 
     cleaning: Cleaning = Cleaning()
+    types: tuple[tuple[Label, ColumnType], ...] = Field(default=(), max_length=MAX_COLUMNS)
     where: Expr | None = None
     needed: tuple[tuple[Label, Expr], ...] = Field(default=(), max_length=MAX_TERMS)  # a row has a value for these too
     missing: Literal["drop", "mean"] = "drop"

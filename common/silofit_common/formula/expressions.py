@@ -6,8 +6,18 @@ from pydantic import ValidationError
 
 from silofit_common.days import iso_day
 from silofit_common.formula.syntax import COMPARISONS, Node, check_length, parse
-from silofit_common.formula.tree import FUNCTIONS, INFINITY, MAX_NODES, OF_A_DATE, Expr, applied, column_named, constant
-from silofit_common.names import listing, spell, suggestion, tidy
+from silofit_common.formula.tree import (
+    FUNCTIONS,
+    INFINITY,
+    MAX_NODES,
+    OF_A_DATE,
+    QUOTED,
+    Expr,
+    applied,
+    column_named,
+    constant,
+)
+from silofit_common.names import as_number, listing, spell, suggestion, tidy
 
 _CONSTANTS = {"TRUE": 1.0, "FALSE": 0.0, "Inf": INFINITY}
 FACTORS = ("factor", "C", "as.factor", "ordered")
@@ -110,7 +120,9 @@ def _chain(node: Node) -> Expr:
     if node.value in ("~", ":") or (node.value in (*COMPARISONS, "%in%") and len(node.args) > 2):
         raise node.args[1].error(f"'{node.value}' cannot stand before this. Join comparisons with & or |.")
     if node.value == "%in%":
-        return Expr(op="%in%", args=(tree_of(node.args[0]),), labels=labels_in(node.args[1]))
+        return Expr(
+            op="%in%", args=(tree_of(node.args[0]),), labels=labels_in(node.args[1]), text=_quoting(node.args[1])
+        )
     if node.value in ("==", "!="):
         return _equal(*node.args) if node.value == "==" else applied("!", _equal(*node.args))
     if node.value in COMPARISONS:
@@ -146,7 +158,11 @@ def _equal(left: Node, right: Node) -> Expr:
     # A file may spell TRUE as a word or as 1.
     spelled = (right.bare.value,) * (right.bare.kind == "name" and value in (0, 1))
     spelled += {"TRUE": ("1",), "FALSE": ("0",)}.get(str(value).upper(), ())
-    return Expr(op="is", args=(tree_of(left),), labels=(*labels_in(right), *spelled))
+    return Expr(op="is", args=(tree_of(left),), labels=(*labels_in(right), *spelled), text=_quoting(right))
+
+
+def _quoting(node: Node) -> str:
+    return QUOTED if any(isinstance(each, str) and as_number(each) is not None for each in literals(node)) else ""
 
 
 def _call(node: Node) -> Expr:

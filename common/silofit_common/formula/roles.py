@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from silofit_common.formula.tree import OF_LEVELS, Expr
+from silofit_common.formula.tree import OF_LEVELS, QUOTED, Expr
 from silofit_common.names import as_number
 
 # Of a column that is read for its "gaps", only the missing cells matter.
@@ -14,6 +14,7 @@ class Reading(NamedTuple):
     column: str
     role: Role
     values: tuple[str, ...] = ()  # that it is compared with
+    is_quoted: bool = False  # a number among those is in quotes, so the column holds codes
 
     @property
     def words(self) -> list[str]:
@@ -31,7 +32,8 @@ def readings(tree: Expr, role: Role = "number", values: tuple[str, ...] = ()) ->
     if tree.op == "column":
         yield Reading(tree.text, role, values)
     elif tree.op in ("is", "%in%"):
-        yield from readings(tree.args[0], "compared", tree.labels)
+        for each in readings(tree.args[0], "compared", tree.labels):
+            yield each._replace(is_quoted=True) if tree.text == QUOTED and tree.args[0].op == "column" else each
     elif tree.op == "is.na":
         yield from readings(tree.args[0], "gaps")
     elif tree.op in ("factor", "relabel", *OF_LEVELS):

@@ -50,6 +50,7 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "place": (1, 1, "number"),  # of the level among its labels, from 0. Until they are agreed, among the site's own
 }
 OF_LEVELS = ("event", "place")  # these turn the levels of an outcome into numbers
+QUOTED = "quoted"  # the text of `is` and `%in%` if they look for a number in quotes, as in stage == "2"
 _TAKES_TEXT = ("is", "%in%", "is.na", "factor", "relabel", "propensity", *OF_LEVELS)
 _CLOSED = ("(]", "[]", "[)", "[)]")  # which ends of its intervals `cut` includes; the longer forms close the last gap
 

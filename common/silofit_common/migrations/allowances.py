@@ -79,7 +79,7 @@ def _tree(tree: Expr | None) -> str:
         return ""
     parts = [_tree(each) for each in tree.args]
     labels = [tidy(plain_level(each)) for each in tree.labels]
-    text = key(tree.text) if tree.op == "column" else tree.text
+    text = key(tree.text) if tree.op == "column" else "" if tree.op in ("is", "%in%") else tree.text
     if tree.op in ("+", "*", "&", "|", "is", "%in%"):
         parts = sorted(parts)
         labels = sorted(labels)

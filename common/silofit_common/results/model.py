@@ -11,7 +11,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.design.schema import ColumnSchema
-from silofit_common.design.selection import OFFSET, Cleaning
+from silofit_common.design.selection import OFFSET, Cleaning, ColumnType
 from silofit_common.errors import InputError
 from silofit_common.formula.status import event_of
 from silofit_common.formula.tree import Expr, column_named
@@ -75,6 +75,7 @@ class ModelFile(Result):
 
     # How rows become terms
     column_schema: dict[str, ColumnSchema] = {}
+    column_types: dict[str, ColumnType] = {}
     terms: dict[str, TermRecord]
     levels: dict[str, list[str]] = {}
     reference_levels: dict[str, str] = {}

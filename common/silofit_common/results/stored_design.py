@@ -25,6 +25,7 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         categorical=tuple(levels),
         derived=tuple((name, tree) for name, tree in model.derived.items() if name in (*columns, OFFSET)),
         cleaning=model.cleaning,
+        types=tuple(model.column_types.items()),
         match_ids=options.match_ids,
         missing="mean" if options.missing == "mean" else "drop",
     )

@@ -29,8 +29,9 @@ def read_study(config: Path | None, **options: Any) -> study.Study:
 def options_of(model: ModelFile) -> Options:
     """With the columns that a dot stood for, and the categories and codes that the model was fitted with."""
     options = model.options
+    compared = [name for name, kind in model.column_types.items() if kind == "levels"]
     changes: dict[str, Any] = {
-        "categorical": tuple(name for name in model.levels if name not in model.derived),
+        "categorical": tuple(dict.fromkeys(name for name in (*model.levels, *compared) if name not in model.derived)),
         "codes": model.cleaning.codes,
     }
     if options.formula is None:

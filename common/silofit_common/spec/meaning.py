@@ -21,7 +21,7 @@ def tree_meaning(tree: Expr | None) -> str:
         return ""
     parts = [tree_meaning(each) for each in tree.args]
     labels = [level_key(each, cased=True) for each in tree.labels]
-    text = key(tree.text) if tree.op == "column" else tree.text
+    text = key(tree.text) if tree.op == "column" else "" if tree.op in ("is", "%in%") else tree.text
     if tree.op in ("+", "*", "&", "|", "is", "%in%"):
         parts = sorted(parts)
         labels = sorted(labels)

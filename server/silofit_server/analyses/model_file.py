@@ -47,6 +47,7 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
         "levels": {column: list(levels) for column, levels in plan.levels.items()},
         "labels": {name: label for each in survey.declared.values() for name, label in each.labels.items()},
         "column_schema": schema_of(plan.selection, survey.declared),
+        "column_types": dict(plan.selection.types),
         "reference_levels": survey.references,
         "derived": plan.selection.trees,
         "features": survey.features,

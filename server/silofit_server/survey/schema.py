@@ -36,8 +36,10 @@ def check_schema(analysis: Analysis, selection: Selection, declared: Mapping[str
         if _goes_by_code(selection, reading, sites):
             _check_codings(reading.column, sites)
         has_numbers = any(each.kind == "number" for each in sites.values())
-        if reading.words and (has_numbers or key(reading.column) not in listed):
-            _check_compared_words(selection, reading, sites)
+        are_levels = (reading.column, "levels") in selection.types
+        has_words = reading.words or any(each.kind == "text" for each in sites.values())
+        if has_words and (has_numbers or not are_levels):
+            _check_compared_words(selection, reading, sites, are_levels)
     for column in selection.categorical:
         if column not in selection.trees and key(column) not in listed and _is_in_words(columns.get(column, {})):
             _check_shared_levels(analysis, column, declared)
@@ -99,8 +101,11 @@ def _check_codings(column: str, sites: Vocabularies) -> None:
         )
 
 
-def _check_compared_words(selection: Selection, reading: Reading, sites: Vocabularies) -> None:
-    """A site that lacks the word, and has a level of its own, may just spell it otherwise."""
+def _check_compared_words(selection: Selection, reading: Reading, sites: Vocabularies, are_levels: bool) -> None:
+    """A site that lacks the word, and has a level of its own, may just spell it otherwise.
+
+    Where words and numbers are known to be levels, only a site that shares none of them is in doubt.
+    """
     changes = {key(old): new for old, new in recodings(selection.cleaning.recode).get(key(reading.column), {}).items()}
     missing = set(map(key, by_column(selection.cleaning.na).get(key(reading.column), ())))
     levels = {}
@@ -110,11 +115,12 @@ def _check_compared_words(selection: Selection, reading: Reading, sites: Vocabul
         renamed = (changes.get(key(level), changes.get(code_of.get(key(level), ""), level)) for level in kept)
         levels[site] = {key(level): level for level in renamed if level}
     holders = Counter(level for each in levels.values() for level in each)
-    for word in (word for word in reading.words if holders[key(word)]):
+    for word in (word for word in (reading.values if are_levels else reading.words) if holders[key(word)]):
         for site, own in levels.items():
             strange = [level for known_as, level in own.items() if holders[known_as] == 1]
-            if key(word) not in own and strange and len(own) > 1:
-                raise _other_words(reading.column, site, f"'{word}' is rare or absent at {site}, which has", strange)
+            if key(word) not in own and len(strange) >= (len(own) if are_levels else 1) and len(own) > 1:
+                finding = f"'{word}' is rare or absent at {site}, which has"
+                raise _other_words(reading.column, site, finding, strange, "--codes" if are_levels else "--categorical")
 
 
 def _check_shared_levels(analysis: Analysis, column: str, declared: Mapping[str, Declaration]) -> None:
@@ -131,10 +137,12 @@ def _check_shared_levels(analysis: Analysis, column: str, declared: Mapping[str,
             raise _other_words(column, site, f"No other site shares a level with {site}, which has", own)
 
 
-def _other_words(column: str, site: str, finding: str, levels: Sequence[str]) -> InputError:
+def _other_words(
+    column: str, site: str, finding: str, levels: Sequence[str], option: str = "--categorical"
+) -> InputError:
     trouble = f"Column '{column}' may be coded in another way at {site}."
     return InputError(
         f"{trouble} {finding} {listing(levels, 4)}. If so, give --recode {protected(column, ':')}:OLD=NEW to the job "
-        f"or to that site's client. If the sites do have levels of their own, list the column under --categorical.",
+        f"or to that site's client. If the sites do have levels of their own, list the column under {option}.",
         for_sites=trouble,
     )
