@@ -19,6 +19,7 @@ from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
 from silofit_client.rows.large_imputing import LargeChains
 from silofit_client.rows.matrix import Design
+from silofit_client.rows.people import Identity
 from silofit_client.rows.selected import Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
 from silofit_client.rows.vocabulary import Naming
@@ -71,7 +72,7 @@ class Site:
     memory_limit: int | None = None  # in bytes. By default, half of what is free
     on_end: Callable[[str], None] | None = None  # takes the id of a submitted study that has ended
     min_count: int = 1  # the fewest rows that a count may show. The gate sets it
-    person: str | None = None  # the column that tells whose row it is. The gate sets it
+    identity: Identity = field(default_factory=Identity)  # the gate sets it
     naming: Naming = field(default_factory=Naming)
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.

@@ -228,7 +228,7 @@ def test_a_wide_model_is_stored_compactly_and_opens_whole(tmp_path):
     )
     model = silofit.fit(table, formula="y ~ x + factor(shop)", strategy="exact", out=tmp_path)
     loaded, oracle = silofit.load(tmp_path), smf.ols("y ~ x + C(shop)", table).fit()
-    assert (tmp_path / "model.json").stat().st_size < 12 * 301**2 + 10**5 and loaded.format == 3
+    assert (tmp_path / "model.json").stat().st_size < 12 * 301**2 + 10**5 and loaded.format == 4
     np.testing.assert_allclose(loaded.covariance.matrix, model.covariance.matrix, rtol=1e-9, atol=1e-18)
     assert loaded.standard_errors["x"] == pytest.approx(oracle.bse.x, rel=1e-10)
 

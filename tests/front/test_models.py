@@ -20,7 +20,7 @@ FORMULA = "visits ~ age * sex + ward + offset(log(years))"
 
 @pytest.fixture(scope="module")
 def model():
-    return fit_clinics(FORMULA, family="poisson")
+    return fit_clinics(FORMULA, family="poisson", errors="classical")
 
 
 @pytest.fixture(scope="module")

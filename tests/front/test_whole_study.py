@@ -177,11 +177,12 @@ def test_one_key_gives_every_model_the_same_rows_and_check_foresees_the_ledger(c
 def test_a_failed_analysis_loses_no_other_and_users_text_stays_text(cli, tmp_path):
     odd = r"=a&b_{c}%\input<i>"
     files = write_sites(tmp_path, clinics(pooled_clinics().replace({"sex": {"m": odd}, "ward": {"west": odd}})))
-    study = STUDY.replace('["age"]', '["agee"]').replace('["age", "sex"]', '["age", "ward"]')
+    cannot_be_fitted = '["age"]\nwhere = "age > 400"'
+    study = STUDY.replace('["age"]', cannot_be_fitted).replace('["age", "sex"]', '["age", "ward"]')
     status, shown, said = cli(
         "fit", *files, "--config", written(tmp_path, study), "--out", out := tmp_path / "out", "--runtime", "inline"
     )
-    assert status == 2 and "Did you mean 'age'" in said and "odds ratio" in shown
+    assert status == 2 and "No rows are left" in said and "odds ratio" in shown
     cells = {
         cell.text.strip()
         for table in docx.Document(out / "tables.docx").tables

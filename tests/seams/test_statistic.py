@@ -10,7 +10,7 @@ from scipy.stats import skew
 from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
-from silofit_common.design.outcome import NumericOutcome, TimeToEvent, YesOrNo
+from silofit_common.design.outcome import NumericOutcome, TimeForCurves, TimeToEvent, YesOrNo
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
@@ -21,6 +21,7 @@ from silofit_common.likelihoods.gaussian import LogGaussian
 from silofit_common.likelihoods.huber import Huber
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.likelihoods.mse import Squared
+from silofit_common.likelihoods.smooth_survival import SmoothSurvival
 from silofit_common.statistics.imputation import Models, as_sent
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
@@ -43,7 +44,9 @@ STATUS = applied("place", parse_condition("y > 15"))
 TIMED = PLAN.but(
     selection=PLAN.selection.but(outcome=TimeToEvent(name="status", stop="age"), derived=(("status", STATUS),))
 )
-CURVES = Plan.unscaled(TIMED.selection.but(grid=(40.0, 50.0, 60.0)), (), {})
+FOR_CURVES = TIMED.selection.but(outcome=TimeForCurves(name="status", stop="age"), features=())
+CURVES = Plan.unscaled(FOR_CURVES.but(grid=(40.0, 50.0, 60.0)), (), {})
+SMOOTH = SmoothSurvival(scale=50.0, power=1.0, hazard=(1.0,))
 BY_WARD = PLAN.but(
     selection=PLAN.selection.but(features=("age", "ward"), categorical=("ward",)),
     levels={"ward": ("north", "south", "west")},
@@ -53,7 +56,7 @@ TREATED = PLAN.but(
 )
 STATISTICS = {
     "query.hessian": LOSS,
-    "query.follow_up": {"plan": TIMED},
+    "query.survival_totals": {"plan": TIMED, "curve": SMOOTH},
     "query.means": {},
     "query.spread": {},
     "query.flow": {"plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50")))},
@@ -81,8 +84,9 @@ STATISTICS = {
 }
 # These are summed over the sites, but each site works its part out from all its rows at once.
 OF_A_WHOLE_SITE = {
-    "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "rate": 0.01},
-    "query.curve_steps": {"plan": CURVES},
+    "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "curve": SMOOTH},
+    "query.follow_up": {"plan": TIMED},
+    "query.grouped_passages": {"plan": CURVES},
     "query.log_rank": {"plan": CURVES},
     "query.curvature": {"batch_size": 0},
     "evaluate.own_fit": AT,

@@ -152,7 +152,7 @@ def test_with_four_sites_the_interval_of_a_varying_slope_holds_its_level(method)
 @pytest.mark.parametrize(("sites", "formula", "family", "wanted"), META)
 def test_the_meta_analysis_is_metafors_and_each_site_is_left_out(sites, formula, family, wanted, tmp_path):
     table = first_schools(sites)
-    found = fit(table, formula, family=family, by_site=True, out=tmp_path).heterogeneity["x"]
+    found = fit(table, formula, family=family, errors="classical", by_site=True, out=tmp_path).heterogeneity["x"]
     figures = [
         found.estimate,
         found.se,

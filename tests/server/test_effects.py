@@ -117,6 +117,7 @@ ON_THE_WEIGHTS = {
 def weighted_study(folder, estimand="ate", source=WEIGHTED):
     tables = (
         f'[[analysis]]\nname = "{name}"\n{keys}\npropensity = "treatment"\nestimand = "{estimand}"\n'
+        + 'treated = "new"\n' * (estimand == "att")
         for name, keys in ON_THE_WEIGHTS.items()
     )
     (folder / "study.toml").write_text(source + "".join(tables))

@@ -164,7 +164,7 @@ def test_coefficients_and_errors_are_rs(formula, values, errors):
 def test_terms_are_named_as_typed_and_each_of_several_columns_gets_a_joint_test():
     model = fit_clinics("log(cost) ~ log(AGE) + factor(educ) + bmi:sex + ns(years, 2) + ward")
     assert list(model.coefficients)[:6] == ["log(AGE)", "educ=2", "educ=3", "educ=4", "ns(years, 2)1", "ns(years, 2)2"]
-    assert list(model.tests) == ["educ", "ns(years, 2)", "ward", "bmi:sex"] and model.format == 3
+    assert list(model.tests) == ["educ", "ns(years, 2)", "ward", "bmi:sex"] and model.format == 4
     plain = fit_clinics("log(cost) ~ age + ward")
     row = sm.stats.anova_lm(smf.ols("np.log(cost) ~ age + ward", pooled_clinics()).fit(), typ=2).loc["ward"]
     assert dict(plain.tests["ward"]) == {

@@ -150,7 +150,7 @@ def test_every_kind_of_linear_error_is_rs(job, wanted):
 @pytest.mark.parametrize(("formula", "job", "wanted"), GLMS, ids=[str(each[1]) for each in GLMS])
 def test_a_glm_is_rs_in_few_exchanges(formula, job, wanted):
     wiring = Wiring(clinics(), Policy(min_rows=5))
-    model = wiring.fit(target=None, formula=formula, strategy="exact", secure="on", **job)
+    model = wiring.fit(target=None, formula=formula, strategy="exact", secure="on", errors="classical", **job)
     np.testing.assert_allclose([*np.ravel(estimates(model)), model.glm.deviance, model.glm.aic], wanted, rtol=1e-6)
     routes = [each.route for each in wiring.log if each.site == "a"]
     if job["link"] != "identity" and job["family"] != "gaussian":
@@ -163,7 +163,7 @@ def test_a_logistic_fit_has_odds_ratios_events_an_auc_and_a_calibration():
     oracle = smf.logit("died ~ age + sex", pooled_clinics()).fit(disp=False)
     low, high = np.exp(oracle.conf_int().loc["age"])
     assert re.search(rf"age .* {np.exp(oracle.params.age):.4g} +{low:.4g} +{high:.4g} ", model.summary())
-    assert "odds ratio" in model.summary() and "The event is died=yes." in model.summary()
+    assert "odds ratio" in model.summary() and "The event is died = yes." in model.summary()
     assert model.glm.events == died.sum() and model.glm.null_deviance == pytest.approx(-2 * oracle.llnull)
     assert model.glm.auc == pytest.approx(roc_auc_score(died, oracle.predict()), abs=1e-3)
     fitted, observed, rows = np.array(model.glm.calibration).T

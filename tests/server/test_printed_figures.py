@@ -105,6 +105,8 @@ def test_rows_that_may_or_may_not_be_one_persons_are_called_rows_and_give_no_ris
     assert exhibits_of(fit(in_periods(cohort()), formula))[0].table.headings[1] == "Rows"
     with pytest.raises(silofit.InputError, match="Give --cluster COLUMN"):
         fit(in_periods(cohort()), formula, **RISK)
+    stated = guarded(in_periods(cohort()), one_row_each=True).fit(target=None, formula=formula, secure="on", **RISK)
+    assert stated.people == stated.rows
 
 
 def test_a_risk_that_would_censor_a_competing_cause_is_refused():

@@ -27,9 +27,9 @@ def _slopes(request: Standardise, block: Block) -> Floats:
 
 
 def _of_people(site: Site, request: Standardise) -> Design:
-    """The design of each person's first row. The server does not ask if the table cannot tell which those are."""
+    """The design of each person's first row. If the table cannot tell which those are, that of every row."""
     design = site.design(request.plan)
-    people = people_to_count(site, design.rows) if has_starts(design.rows) else None
+    people = people_to_count(site, design.rows) if has_starts(design.rows) and not design.rows.large else None
     return design if people is None else replace(design, chosen=design.chosen[first_rows(design.rows, people)])
 
 
@@ -75,16 +75,18 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
     rows = site.rows(request.plan.selection)
     counts = fold(sums_of, rows.parts())["level_counts"]
     if has_starts(rows):
-        counts = np.column_stack([counts, _people_by_level(rows, request.plan, people_to_count(site, rows))])
+        people = None if rows.large else people_to_count(site, rows)
+        counts = np.column_stack(
+            [counts, counts[:, 0] if people is None else _people_by_level(rows, request.plan, people)]
+        )
     return Answer({"level_counts": counts})
 
 
-def _people_by_level(rows: Rows, plan: Plan, people: Ints | None) -> Floats:
-    """They are all 0 if the person of each row is not known."""
+def _people_by_level(rows: Rows, plan: Plan, people: Ints) -> Floats:
     counts: list[int] = []
     for name, levels in plan.levels.items():
         places = RowCells(rows.columns, rows.train).places_among(name, levels)
-        counts += (0 if people is None else len(np.unique(people[places == place])) for place in range(len(levels)))
+        counts += (len(np.unique(people[places == place])) for place in range(len(levels)))
     return np.array(counts, np.float64)
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
+from silofit_client.answers.evaluation import varies
 from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, for_curves, over_the_rows
 from silofit_client.answers.uses import Use
 from silofit_client.rows.matrix import Design, fold
-from silofit_client.rows.people import has_starts, person_of_each
+from silofit_client.rows.people import has_starts, person_of_each, seems_split
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
@@ -16,6 +17,7 @@ from silofit_common.design.block import Block
 from silofit_common.likelihoods.cox import strata_of
 from silofit_common.maths.grouping import members_of
 from silofit_common.maths.triangles import upper
+from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 
 
@@ -34,18 +36,19 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
         }
 
     rows = site.rows(request.plan.selection)
-    people = [rows.counts[0], 0]
+    people = [rows.counts[0], 0, 0]
     if has_starts(rows):
         person = people_to_count(site, rows)
-        people = [0, 1] if person is None else [len(np.unique(person)), 0]
+        people = [0, 1, seems_split(rows)] if person is None else [len(np.unique(person)), 0, 0]
     sums = fold(sums_of, site.design(request.plan).piece_by_piece())
-    return Answer(sums | {"people": people, "within_sites": _within_the_site(rows, request, site.min_count)})
+    sums |= {"people": people, "within_sites": _within_the_site(rows, request, site.min_count)}
+    return Answer(sums | varies(site, Varies(plan=request.plan)).sums)
 
 
 def people_to_count(site: Site, rows: Rows) -> Ints | None:
     """The person of each row. None if the table does not tell, or if only one or two people have several rows."""
     is_hidden = site.cover.suppresses(*Use.of(rows.selection).later_rows_name)
-    return None if is_hidden else person_of_each(rows, site.person)
+    return None if is_hidden else person_of_each(rows, site.identity)
 
 
 def _within_the_site(rows: Rows, request: FollowUp, min_count: int) -> Floats:

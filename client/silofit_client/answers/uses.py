@@ -44,7 +44,8 @@ class Use(Packet):
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
+        """The ledger files it under this. The columns' types change no row and no sum, so they are left out."""
+        return hashlib.sha256(self.model_dump_json(exclude={"selection": {"types"}}).encode()).hexdigest()[:32]
 
     @cached_property
     def summed(self) -> list[str]:

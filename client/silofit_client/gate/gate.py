@@ -47,7 +47,7 @@ class Gate:
         if self.custodian is None and self.policy.require_approval:
             self.custodian = Custodian()
         self.site.min_count = self.policy.min_count
-        self.site.person = self.policy.person
+        self.site.identity = self.policy.identity
         self.site.naming = self.policy.naming
         self.ledger = Ledger(self.policy.ledger, self.site.name, is_local=bool(self.account))
         self.rules = Rules(self.site, self.policy, self.ledger, lambda text: self.complain(text))

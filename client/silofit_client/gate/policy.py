@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from silofit_client.rows.people import Identity
 from silofit_client.rows.vocabulary import Naming
 from silofit_client.tables.table import Table
 from silofit_common.console import say
@@ -28,6 +29,7 @@ class Policy(BaseModel):
     disclosure: Literal["refuse", "ignore"] = "refuse"
     require_approval: bool = True
     person: str | None = None  # the column that tells whose row it is, if a person can have several
+    one_row_each: bool = False  # it says that nobody can
     ledger: Path | None = None
     min_rows: int = Field(default=10, ge=0)
     min_level_rows: int = Field(default=3, ge=0)
@@ -55,6 +57,10 @@ class Policy(BaseModel):
     def min_count(self) -> int:
         """The fewest rows that a count may show."""
         return max(self.min_level_rows, 1) if self.guards else 1
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.person, self.one_row_each and not self.person)
 
     @property
     def naming(self) -> Naming:

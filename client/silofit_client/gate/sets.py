@@ -205,7 +205,7 @@ def _unusual_clusters(use: Use, used: UsedRows, policy: Policy, sizes: Ints) -> 
 def _later_rows(use: Use, used: UsedRows, policy: Policy) -> Iterator[PeopleSet]:
     """Counts of people and of rows differ by just the rows that go on with somebody's follow-up."""
     rows = used.rows
-    people = person_of_each(rows, policy.person) if has_starts(rows) and rows.inputs.whole else None
+    people = person_of_each(rows, policy.identity) if has_starts(rows) and rows.inputs.whole else None
     if people is not None:
         later = rows.train[~first_rows(rows, people)]
         yield PeopleSet(use.later_rows_name, later, policy.min_level_rows, hides=use.later_rows_name)

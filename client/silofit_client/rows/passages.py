@@ -38,19 +38,19 @@ def passages_in(rows: Rows, is_whole: bool) -> Iterator[Passages]:
         entering = members[start[members] > 0]
         by_kind[ENTRY] = entering
         if is_whole and len(entering):
-            by_kind[CENSORING] = censored[_is_unmatched(times.stop[censored], start[entering])]
-            by_kind[ENTRY] = entering[_is_unmatched(start[entering], times.stop[censored])]
+            by_kind[CENSORING] = censored[is_unmatched(times.stop[censored], start[entering])]
+            by_kind[ENTRY] = entering[is_unmatched(start[entering], times.stop[censored])]
         for kind, own in by_kind.items():
             if len(own):
                 yield Passages(group, kind, rows.train[own], (start if kind == ENTRY else times.stop)[own])
 
 
-def _is_unmatched(times: Floats, others: Floats) -> Flags:
-    """Each of the `others` matches one equal time."""
+def is_unmatched(times: Floats, others: Floats) -> Flags:
+    """For each time, whether it is left over once each of the `others` has matched one equal time."""
     order = np.argsort(times, kind="stable")
     ranked = times[order]
     others = np.sort(others)
     among_equals = np.arange(len(times)) - np.searchsorted(ranked, ranked)
-    is_unmatched = np.zeros(len(times), bool)
-    is_unmatched[order] = among_equals >= np.searchsorted(others, ranked, "right") - np.searchsorted(others, ranked)
-    return is_unmatched
+    found = np.zeros(len(times), bool)
+    found[order] = among_equals >= np.searchsorted(others, ranked, "right") - np.searchsorted(others, ranked)
+    return found

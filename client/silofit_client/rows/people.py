@@ -1,11 +1,23 @@
 """Which rows of a time to event are a person's first. Follow-up may be split into a row for each period."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from silofit_client.rows.passages import is_unmatched
 from silofit_client.rows.selected import Rows
 from silofit_client.rows.usable import present
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.outcome import TimeToEvent
+
+FEWEST_SIGNS = 3
+
+
+class Identity(NamedTuple):
+    """What a site's policy says of who is who."""
+
+    column: str | None = None
+    one_row_each: bool = False
 
 
 def has_starts(rows: Rows) -> bool:
@@ -13,25 +25,38 @@ def has_starts(rows: Rows) -> bool:
     return isinstance(outcome, TimeToEvent) and outcome.start is not None
 
 
-def person_of_each(rows: Rows, person_column: str | None) -> Ints | None:
+def person_of_each(rows: Rows, identity: Identity) -> Ints | None:
     """A number for the person of each training row, or None if the table does not tell.
 
-    The policy's person tells. So does the cluster, unless two of one cluster's rows overlap in time. With neither, each
+    The policy tells. So does the cluster, unless two of one cluster's rows overlap in time. With neither, each
     row is a person, unless it starts when another stops: that may be a late entry, or the same person going on.
     """
+    if identity.one_row_each:
+        return np.arange(rows.counts[0])
     if rows.large:
         return None
     times = rows.times(rows.train)
     if times is None or times.start is None or not times.start.any():
         return np.arange(len(rows.train))
-    if person_column:
-        return np.asarray(present(rows.inputs.table, person_column).categories.codes[rows.train])
+    if identity.column:
+        return np.asarray(present(rows.inputs.table, identity.column).categories.codes[rows.train])
     if rows.selection.cluster:
         clusters = rows.clusters[rows.train]
         order = np.lexsort((times.start, clusters))
         if not ((np.diff(clusters[order]) == 0) & (times.start[order][1:] < times.stop[order][:-1])).any():
             return np.asarray(clusters)
     return None if np.isin(times.start[times.start > 0], times.stop).any() else np.arange(len(rows.train))
+
+
+def seems_split(rows: Rows) -> bool:
+    """Whether most of the rows that start late do so just when another is censored, as in follow-up that is split."""
+    starts, stops = [], []
+    for part in rows.parts():
+        if (times := part.times(part.train)) and times.start is not None:
+            starts.append(times.start[times.start > 0])
+            stops.append(times.stop[part.target(part.train) == 0])
+    is_late_entry = is_unmatched(np.concatenate(starts), np.concatenate(stops))
+    return int(np.count_nonzero(~is_late_entry)) >= max(FEWEST_SIGNS, len(is_late_entry) / 2)
 
 
 def first_rows(rows: Rows, people: Ints) -> Flags:

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from silofit_common.fields import Label
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
 from silofit_common.maths.triangles import upper_size
+from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.fitting import LikelihoodRequest
 from silofit_common.statistics.request import PlanRequest, Sum
 
@@ -31,7 +32,10 @@ class FollowUp(PlanRequest):
             "of_ends": Sum("the totals of the follow-up times and of their squares", (2,)),
             "events": Sum("a count of events", (1 * of_a_model,)),
             "of_events": Sum("the totals of the event times and of their logarithms", (2 * of_a_model,)),
-            "people": Sum("a count of people, and whether the table tells whose each row is", (2,)),
+            "people": Sum(
+                "a count of people, or else that the table does not tell them, and whether it seems split", (3,)
+            ),
+            **Varies(plan=self.plan).sums(),
             "within_sites": Sum(
                 "for each level: its rows, and the rows that have it or lack it, whichever are fewer at the site",
                 (len(self.indicators), 2),

@@ -65,7 +65,7 @@ class DrawCurves(Procedure[Curves]):
         return selection.but(outcome=TimeForCurves(**dict(selection.outcome or {})))
 
     def asks(self, plan: Plan) -> list[Request]:
-        passages = [ExactPassages(plan=plan), GroupedPassages(plan=plan)]
+        passages = [ExactPassages(plan=plan), GroupedPassages(plan=plan, marks=(1,))]
         tests = [LogRank(plan=plan)] if plan.selection.features else []
         return [*opening_requests(self.analysis, plan), FollowUp(plan=plan), *passages, *tests]
 

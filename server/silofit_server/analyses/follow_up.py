@@ -12,8 +12,13 @@ FEW_ROWS = 50  # and fewer rows than this
 
 def people_in(sums: Sums) -> int | None:
     """None if some site cannot tell whose each row is."""
-    people, is_unknown = sums["people"].tolist()
+    people, is_unknown, _ = sums["people"].tolist()
     return None if is_unknown else round(people)
+
+
+def is_split_among_unknown_people(sums: Sums) -> bool:
+    """Whether some site's follow-up seems to be split into rows, with nothing to tell whose each row is."""
+    return bool(sums["people"][2])
 
 
 def nearly_by_site(request: FollowUp, sums: Sums, rows: int) -> Iterator[str]:

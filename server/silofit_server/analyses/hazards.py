@@ -16,11 +16,10 @@ from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
 from silofit_common.results.estimates import Estimates, JointTest
 from silofit_common.results.survival import ALL_TERMS, ROUGH_CURVE, SMOOTH_CURVE, CoxModel, FlexibleModel
-from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 from silofit_server.analyses.baseline import FitWithBaseline
-from silofit_server.analyses.follow_up import nearly_by_site, people_in
+from silofit_server.analyses.follow_up import is_split_among_unknown_people, nearly_by_site, people_in
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.solvers.baseline import Solution
@@ -43,10 +42,11 @@ class FitHazards(FitWithBaseline):
         follow_up = session.federation.ask(_follow_up_request(survey)).sums
         if not follow_up["person_time"]:
             raise InputError("Every time is 0, so nobody was followed.")
-        if self.analysis.standardises and people_in(follow_up) is None:
+        if self.analysis.standardises and is_split_among_unknown_people(follow_up):
             raise InputError(
-                "A risk is averaged over people, and a row that starts when another stops may or may not be the same "
-                "person's. Give --cluster COLUMN, with the column that tells whose row it is."
+                "A risk is averaged over people, and many rows start just when another stops, as if they were the same "
+                "person's. Give --cluster COLUMN, with the column that tells whose row it is. If nobody has several, "
+                "add one_row_each = true to each site's policy."
             )
         others = other_endings(self.analysis, survey.plan.selection, survey.declared)
         return replace(super().settled(session, survey), follow_up=follow_up, other_endings=others)
@@ -73,8 +73,8 @@ class FitCox(FitHazards):
     curve: SmoothSurvival = field(default_factory=lambda: SmoothSurvival(scale=1.0, power=1.0, hazard=(1.0,)))
 
     def fit_requests(self, outline: Fit) -> list[Request]:
-        own = [Varies(plan=outline.plan), SurvivalTotals(plan=outline.plan, curve=self.curve)]
-        return [*super().fit_requests(outline), *own, CoxChecks(**outline.at_likelihood, curve=self.curve)]
+        totals = SurvivalTotals(plan=outline.plan, curve=self.curve)
+        return [*super().fit_requests(outline), totals, CoxChecks(**outline.at_likelihood, curve=self.curve)]
 
     def settled(self, session: Session, survey: Survey) -> Self:
         surveyed = super().settled(session, survey)
@@ -89,8 +89,7 @@ class FitCox(FitHazards):
 
     def model_of(self, session: Session, survey: Survey, solution: Solution, fields: dict[str, Any]) -> CoxModel:
         plan = solution.fit.plan
-        if solution.flat:
-            _check_flat_terms(session, plan, solution.flat)
+        _check_flat_terms(plan, solution.flat, self.follow_up["varies"].tolist())
         model = CoxModel(**fields, **self.totals, time_transform=SMOOTH_CURVE if self.curve.degree else ROUGH_CURVE)
         checks = session.federation.ask(CoxChecks(**solution.fit.at_likelihood, curve=self.curve))
         weighted_events = survey.outcome_mean * survey.rows * plan.mean_weight
@@ -111,9 +110,8 @@ def _describes_the_sites(names: list[str], finding: str) -> InputError:
     )
 
 
-def _check_flat_terms(session: Session, plan: Plan, flat: list[str]) -> None:
+def _check_flat_terms(plan: Plan, flat: list[str], varies: list[float]) -> None:
     """Refuse those that describe the sites. Any other, such as the period of follow-up, is part of the baseline."""
-    varies = session.federation.ask(Varies(plan=plan))["varies"].tolist()
     of_sites = {name for name, found in zip(plan.selection.features, varies, strict=True) if not found}
     terms = [term for term in plan.terms if term.name in flat]
     if by_site := [term.name for term in terms if all(column in of_sites for column, _ in term.reads)]:

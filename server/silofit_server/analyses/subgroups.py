@@ -66,7 +66,7 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
                 )
             )
     interaction = model.terms_of(exposure, variable)
-    is_testable = estimates.unsure.isdisjoint(interaction)
+    is_testable = not (has_unexplained_alias or is_separated[np.isin(estimates.names, interaction)].any())
     test = estimates.only(interaction).test() if is_testable else None
     return Subgroups(variable=variable, effects=effects, interaction=test)
 
