@@ -4,16 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import statsmodels.formula.api as smf
 
 from silofit_client.gate.policy import Policy
 from silofit_common.design.block import Block, Times
-from silofit_common.design.selection import ROW_WEIGHTS
 from silofit_common.errors import InputError
 from silofit_common.likelihoods import LIKELIHOODS
 from silofit_common.likelihoods.poisson import Poisson
-from silofit_common.results.expression import fitted_expression
-from silofit_server.analyses.surveyed import Surveyed
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.wiring import Wiring
 
@@ -58,20 +54,6 @@ def test_an_outcome_refuses_a_value_that_it_cannot_have(family, value, words):
     table = pooled_clinics().assign(y=lambda rows: np.where(rows.index < 40, value, 0.5 + rows.died / 2))
     with pytest.raises(InputError, match=words):
         fit_clinics("y ~ age", table, family=family)
-
-
-def test_a_fitted_model_can_weigh_the_rows_of_another(monkeypatch):
-    first = fit_clinics("died ~ ns(age, 2) * sex + ward", family="binomial")
-    select = Surveyed.select
-
-    def weighted(*given):
-        selection = select(*given)
-        derived = (*selection.derived, (ROW_WEIGHTS, fitted_expression(first.file)))
-        return selection.but(derived=derived, row_weights=ROW_WEIGHTS)
-
-    monkeypatch.setattr(Surveyed, "select", weighted)
-    oracle = smf.wls("cost ~ bmi", pooled_clinics(), weights=first.predict(pooled_clinics())).fit()
-    assert fit_clinics("cost ~ bmi").coefficients["bmi"] == pytest.approx(oracle.params["bmi"], rel=1e-9)
 
 
 @pytest.mark.parametrize("job", [{}, {"no_intercept": True}, {"family": "poisson"}])

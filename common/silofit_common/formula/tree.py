@@ -30,8 +30,7 @@ _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {
     "text": (0, 0, "text"),
     "NA": (0, 0, "column"),
     **dict.fromkeys((*FUNCTIONS, "negative"), (1, 1, "number")),
-    # Users cannot write these two. They come from a fitted model: its probit link, and its splines and polynomials.
-    **dict.fromkeys(("pnorm", "piecewise"), (1, 1, "number")),
+    "piecewise": (1, 1, "number"),  # users cannot write this. It is a fitted model's spline or polynomial
     "propensity": (2, MAX_NODES, "number"),  # nor these two, which `propensity.py` explains
     "by_site": (0, 0, "number"),
     "date": (0, 0, "number"),  # in days, as all dates are. `dates.py` checks what is done with them

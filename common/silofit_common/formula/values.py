@@ -11,7 +11,6 @@ from silofit_common.arrays import Floats, Ints
 from silofit_common.days import iso_day
 from silofit_common.formula.tree import FUNCTIONS, OF_A_DATE, Expr
 from silofit_common.limits import MAX_LEVELS
-from silofit_common.maths.normal import normal_cdf
 from silofit_common.maths.piecewise import Piecewise
 from silofit_common.names import as_number, find_level, level_key, spell
 
@@ -58,7 +57,6 @@ def _months_since_1970(days: Floats) -> Floats:
 
 _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*FUNCTIONS, "negative")},
-    "pnorm": normal_cdf,
     "as.numeric": np.positive,
     "as.Date": np.floor,
     "year": _years_of,

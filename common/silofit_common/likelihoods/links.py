@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.maths.normal import normal_cdf, normal_density
 
 Function = Callable[[Any], Any]
@@ -25,22 +23,16 @@ class Link:
     to_mean: Function
     slope: Function  # dμ/dη
     bend: Function  # the derivative of that slope, over the slope itself
-    mean_expression: Callable[[Expr], Expr]  # `to_mean`, for a tree
 
 
-def _reciprocal(tree: Expr) -> Expr:
-    return applied("/", constant(1.0), tree)
-
-
-IDENTITY = Link("identity", lambda mean: mean, lambda eta: eta, np.ones_like, np.zeros_like, lambda eta: eta)
-LOG = Link("log", np.log, np.exp, np.exp, np.ones_like, partial(applied, "exp"))
+IDENTITY = Link("identity", lambda mean: mean, lambda eta: eta, np.ones_like, np.zeros_like)
+LOG = Link("log", np.log, np.exp, np.exp, np.ones_like)
 LOGIT = Link(
     "logit",
     to_eta=lambda mean: np.log(mean / (1 - mean)),
     to_mean=_logistic,
     slope=lambda eta: _logistic(eta) * _logistic(-eta),
     bend=lambda eta: -np.tanh(eta / 2),
-    mean_expression=lambda eta: _reciprocal(applied("+", constant(1.0), applied("exp", applied("negative", eta)))),
 )
 PROBIT = Link(
     "probit",
@@ -48,7 +40,6 @@ PROBIT = Link(
     to_mean=normal_cdf,
     slope=normal_density,
     bend=np.negative,
-    mean_expression=partial(applied, "pnorm"),
 )
 INVERSE = Link(
     "inverse",
@@ -56,7 +47,6 @@ INVERSE = Link(
     to_mean=lambda eta: 1 / eta,
     slope=lambda eta: -1 / eta**2,
     bend=lambda eta: -2 / eta,
-    mean_expression=_reciprocal,
 )
 # From the logarithm of a cumulative hazard to the risk of an event.
 LOG_HAZARD = Link(
@@ -65,6 +55,5 @@ LOG_HAZARD = Link(
     to_mean=lambda eta: -np.expm1(-np.exp(eta)),
     slope=lambda eta: np.exp(eta - np.exp(eta)),
     bend=lambda eta: 1 - np.exp(eta),
-    mean_expression=lambda eta: applied("-", constant(1.0), applied("exp", applied("negative", applied("exp", eta)))),
 )
 LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, INVERSE, LOG_HAZARD)}

@@ -9,7 +9,6 @@ from silofit_common.design.selection import OFFSET
 from silofit_common.design.terms import Read
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import Expr, applied, column_named, constant
-from silofit_common.results.fitted import link_of
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import TermRecord, term_of
 
@@ -47,11 +46,6 @@ def linear_predictor_expression(model: ModelFile, intercept: Expr | None = None)
         return applied("+", *parts) if len(parts) > 1 else parts[0]
     except ValidationError:
         raise InputError(f"The model of {model.target} has too many terms for another analysis to use.") from None
-
-
-def fitted_expression(model: ModelFile) -> Expr:
-    """The fitted mean of the outcome, such as a probability."""
-    return link_of(model).mean_expression(linear_predictor_expression(model))
 
 
 def _lacks_a_cell(term: Expr) -> Expr:

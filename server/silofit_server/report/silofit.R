@@ -77,7 +77,7 @@ local({
   date_part <- function(part) function(days) as.numeric(format(as.Date(floor(days), origin = "1970-01-01"), part))
   operations <- list(
     log = log, log2 = log2, log10 = log10, log1p = log1p, exp = exp, sqrt = sqrt, abs = abs, floor = floor,
-    negative = `-`, pnorm = stats::pnorm, as.numeric = identity, as.Date = floor, year = date_part("%Y"),
+    negative = `-`, as.numeric = identity, as.Date = floor, year = date_part("%Y"),
     month = date_part("%m"), `!` = `!`, `+` = `+`, `-` = `-`, `*` = `*`, `/` = `/`, `^` = `^`, pmin = pmin,
     pmax = pmax, `<` = `<`, `<=` = `<=`, `>` = `>`, `>=` = `>=`, `==` = `==`, `&` = `&`, `|` = `|`
   )
