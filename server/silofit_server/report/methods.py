@@ -118,6 +118,9 @@ def _details(result: Result) -> Iterator[str]:
     options = result.options
     if options.describe:
         yield "Every figure of the description has noise" if result.privacy else "Any small cell was suppressed"
+    for curves in results_of_kind(Curves, {"": result}).values():
+        if curves.approximate:
+            yield f"The curves are approximate: {curves.approximate}"
     if options.complete and not options.propensity:
         needed = dict.fromkeys(name for each in Job.of(options).analysis.complete for name in each.columns)
         yield f"Only rows with a value for {_listed(label_of(result, name) for name in needed)} were used"
@@ -183,8 +186,6 @@ def _drawn(curves: Curves, aside: str) -> Iterator[str]:
     by = f" for each level of {label_of(curves, curves.by)}" if curves.by else ""
     test = f", and compared the groups by a {'weighted ' * bool(curves.balance)}log-rank test stratified by site"
     yield f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}{test * bool(curves.log_rank)}{aside}."
-    if curves.approximate:
-        yield f"These curves are approximate: {curves.approximate}."
 
 
 @_what_was_done.register
