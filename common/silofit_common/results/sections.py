@@ -38,10 +38,7 @@ class RandomEffects(Section):
         if self.icc is not None:
             parts.append(f"ICC {self.icc:.3f}")
         what = f"Random effects of {self.groups:,} groups by {self.group}" if self.group else "Random site effects"
-        lines = [f"{what}: {', '.join(parts)}.", "Errors by site are those of the fixed part alone."]
-        if self.residual_sd is None:
-            lines.append("The standard errors are approximate, to about 1%, as the curvature behind them is.")
-        return lines
+        return [f"{what}: {', '.join(parts)}.", "Errors by site are those of the fixed part alone."]
 
     def tables(self) -> list[TextTable]:
         lines = [[site, *(number(value, 4) for value in own.values())] for site, own in self.sites.items()]

@@ -31,7 +31,9 @@ def curves_title(result: Curves) -> str:
     events = events_in_words(result)
     what = f"Survival (event: {events[0]})"
     if result.are_competing:
-        what = f"Cumulative incidence of {label_of(result, result.status.columns[0])} = {' or '.join(result.causes)}"
+        what = (
+            f"Cumulative incidence of {label_of(result, result.status.columns[0])} = {' and of '.join(result.causes)}"
+        )
     by = f", by {label_of(result, result.by)}" if result.by else ""
     return f"{what}{by}{', weighted' * bool(result.balance)}"
 
@@ -53,14 +55,15 @@ def _facts(result: Curves) -> Iterator[str]:
         yield f"The event is {events[0]}, and survival is the Kaplan-Meier estimate of the share who have not had it."
     yield censoring_sentence(result.other_endings)
     if result.other_endings:
-        yield "If nobody can have the event after that, its risk is lower than 100% less the survival."
+        yield "If such an ending rules the event out, 100% less the survival overstates the event's risk."
     shown = " in the curves that are shown" * any(len(each.points) == 1 for each in result.curves)
     yield (
         f"Time is {label_of(result, result.time)}. There are {counted(result.events, 'event')}{shown}, and the total "
         f"time at risk is {number(result.person_time, 6)}."
     )
     if result.median_follow_up:
-        yield f"The median follow-up is {_time_in_words(result, result.median_follow_up)}, by reverse Kaplan-Meier."
+        median = _time_in_words(result, result.median_follow_up)
+        yield f"The median follow-up is {median}, by reverse Kaplan-Meier, which censors the events."
     for cause, test in result.log_rank.items():
         of_cause = f" for the hazard of {cause}" if result.are_competing else ""
         name = "Weighted log-rank test with a robust variance" if result.balance else "Log-rank test"

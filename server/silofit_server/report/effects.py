@@ -21,6 +21,7 @@ from silofit_server.report.model_tables import (
     count_heading,
     estimate_heading,
     estimate_text,
+    levels_of_the_event,
     outcome_in_words,
     outcome_sentence,
     time_label,
@@ -117,6 +118,7 @@ def _as_power(line: Coefficient, base: float) -> Coefficient:
 
 def _effects_footnote(model: ModelFile, effects: Effects) -> str:
     when = f" by {time_label(model)} = {spell(effects.at)}" if effects.at else ""
+    levels = levels_of_the_event(model) if model.has_event else ""
     over = "the pooled rows"
     if model.people is not None:
         over = (
@@ -126,18 +128,18 @@ def _effects_footnote(model: ModelFile, effects: Effects) -> str:
         )
     notes = [
         who_is_in(model),
-        f"Each {standardised_quantity(model)} is of {what_is_standardised(model)}{when}. It is the model's prediction "
-        f"with everybody given that level of {label_of(model, effects.exposure)}, averaged over {over}.",
+        f"Each {standardised_quantity(model)} is of {what_is_standardised(model)}{levels}{when}.",
+        f"It is the model's prediction with everybody given that level of {label_of(model, effects.exposure)}, averaged over {over}.",
         adjustment_sentence(model, effects.exposure),
     ]
     if OFFSET in model.derived:
         notes.append(f"Each row keeps its own offset, {model.derived[OFFSET]}.")
     if effects.at:
-        notes.append("Follow-up that ended in any other way is censored, so it is the risk with no competing event.")
+        notes.append("Follow-up that ended in any other way is censored. Nothing is taken to compete with the event.")
     return " ".join(notes)
 
 
-def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
+def subgroups_exhibit(suffix: str, model: ModelFile) -> Exhibit:
     """subgroups.csv has the estimates on the scale of the coefficients, and the ratios beside them."""
     exposures = list(dict.fromkeys(each.exposure for group in model.subgroups for each in group.effects))
     lines, drawn, sheet = [], [], []
@@ -166,6 +168,7 @@ def subgroups_exhibit(caption: str, model: ModelFile) -> Exhibit:
         f"within that subgroup, from the model with their interaction added. {adjustment_sentence(model, column)} "
         f"{' '.join(model.explanations()[:1])}".strip()
     )
+    caption = f"{capitalised(outcome_in_words(model))}: {exposure}{against}, in subgroups{suffix}"
     headings = ["variable", "level", "term", "n", "events", *ESTIMATE_HEADINGS, "p.value", "p.interaction"]
     headings += ["ratio", "ratio.low", "ratio.high"] * bool(model.ratio)
     table = PaperTable(
@@ -185,9 +188,8 @@ def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhi
     for group, rows, effective in zip(("untreated", "treated"), balance.rows, balance.effective_rows, strict=True):
         lines.append([f"Effective sample size, {group}", f"{rows:,}", f"{effective:,.1f}"])
     footnote = (
-        f"{who_is_in(result)} The weights are from the model of {label_of(result, balance.treatment)}. A "
-        "standardised difference is the treated's mean less the others', over the two groups' pooled SD before "
-        "weighting."
+        f"{who_is_in(result)} A standardised difference is the treated's mean less the others', over the two groups' "
+        "pooled SD before weighting."
     )
     table = PaperTable(caption, ["Standardised difference", "Before weighting", "After weighting"], lines, footnote)
     sheet: list[list[Any]] = [["term", "smd_before", "smd_after"]]

@@ -89,7 +89,7 @@ def _of_a_fit(model: ModelFile, suffix: str) -> list[Exhibit]:
         caption = f"Standardised {standardised_quantity(model)}s of {what_is_standardised(model)}{suffix}"
         found.append(effects_exhibit(caption, model, model.effects))
     if model.subgroups:
-        found.append(subgroups_exhibit(f"Subgroups, for {outcome_in_words(model)}{suffix}", model))
+        found.append(subgroups_exhibit(suffix, model))
     if model.performance:
         how = "Each site's rows are predicted by the model that was fitted without that site."
         how += f" {outcome_sentence(model)}"

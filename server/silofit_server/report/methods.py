@@ -203,6 +203,8 @@ def _measures(performance: Performance) -> str:
 def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
     terms = [_in_words(model, variable, names[0]) for variable, names in variables_of(model).items()]
     parts = [each for each in ingredients(model)[1:] if not each.startswith("propensity")]
+    if model.balance:
+        parts.append("propensity weights")
     if random := model.random_effects:
         method = "the Laplace approximation" if model.glm else "REML"
         parts.append(f"random effects for each {random.group or 'site'}, by {method}")

@@ -8,7 +8,7 @@ from silofit_common.design.selection import OFFSET
 from silofit_common.design.terms import Term
 from silofit_common.figures import number, p_value
 from silofit_common.formula.formula import parse_formula
-from silofit_common.names import counted
+from silofit_common.names import counted, find_level, joined_by_and
 from silofit_common.results.effects import as_ratio
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.inference import Inference
@@ -135,6 +135,8 @@ def model_table(caption: str, model: ModelFile) -> PaperTable:
     figures = "; ".join(f"{name} {value}" for name, value in _figures(model).items())
     notes = [who_is_in(model), outcome_sentence(model), *_comparisons(model), *model.explanations()]
     notes.append(f"{figures}." if figures else "")
+    if model.balance:
+        notes.append("Counts and times are without the weights.")
     if model.inference and model.inference.kind != "classical":
         notes.append(f"Standard errors are {errors_in_words(model, model.inference)}.")
     if tests:
@@ -159,10 +161,20 @@ def time_label(model: ModelFile) -> str:
     return label_of(model, parse_formula(formula_of(model.options)).times[-1].name)
 
 
+def levels_of_the_event(model: ModelFile) -> str:
+    """For an event such as status != "censored", an aside with the levels that it takes in."""
+    excluded = model.event.args[0] if model.event.op == "!" else None
+    if excluded is None or excluded.op not in ("is", "%in%") or excluded.args[0].text not in model.column_schema:
+        return ""
+    levels = model.column_schema[excluded.args[0].text].levels
+    others = [level for level in levels if not find_level(level, excluded.labels)]
+    return f" (which takes in {joined_by_and(others)})" if others else ""
+
+
 def outcome_sentence(model: ModelFile) -> str:
     if not model.has_event:
         return f"Outcome: {outcome_in_words(model)}."
-    event = f"The event is {in_words(model, model.event)}"
+    event = f"The event is {in_words(model, model.event)}{levels_of_the_event(model)}"
     if model.loss.outcome.is_timed:
         return f"{event}, and time is {time_label(model)}. {censoring_sentence(getattr(model, 'other_endings', ()))}"
     return f"{event}, against {model.outcome_words[0]}." if model.outcome_words else f"{event}."
@@ -170,7 +182,8 @@ def outcome_sentence(model: ModelFile) -> str:
 
 def adjustment_sentence(model: ModelFile, exposure: str) -> str:
     features = dict.fromkeys(column for record in model.terms.values() for column, _ in term_of(record).reads)
-    others = [label_of(model, each) for each in features if each != exposure]
+    curved = {each.curve_of for record in model.terms.values() for each in term_of(record).factors}
+    others = [label_of(model, each) + " (as a curve)" * (each in curved) for each in features if each != exposure]
     return f"The model adjusts for {'; '.join(others)}." if others else "The model has no other term."
 
 
@@ -186,7 +199,9 @@ def _comparisons(model: ModelFile) -> Iterator[str]:
         return
     given = ", given the other terms" * (len(variables_of(model)) > 1)
     comparisons = ["compares a level with its reference"] * bool(model.levels)
-    comparisons += ["is for one more unit of a number"] * any(term.level is None for term in model.terms.values())
+    comparisons += ["is for one more unit of a number as it is written"] * any(
+        term.level is None for term in model.terms.values()
+    )
     yield f"Each {model.ratio or 'coefficient'} {', or '.join(comparisons)}{given}."
     terms = [term_of(record) for record in model.terms.values()]
     if any(len(term.factors) > 1 for term in terms):
@@ -263,7 +278,7 @@ def _side_by_side_footnote(models: Mapping[str, ModelFile]) -> str:
     )
     alike: dict[str, list[str]] = {}
     for name, model in models.items():
-        for sentence in (who_is_in(model), *model.explanations()[:1]):
+        for sentence in (who_is_in(model), outcome_sentence(model), *model.explanations()[:1]):
             alike.setdefault(sentence, []).append(name)
     notes += [f"In {', '.join(names)}: {each}" if len(names) < len(models) else each for each, names in alike.items()]
     return " ".join(notes)

@@ -150,7 +150,8 @@ def _whom_the_weights_stand_for(result: Result) -> str:
     if not (balance := result.balance):
         return ""
     treated = f" The treated are those with {in_words(result, balance.treated)}." if balance.treated else ""
-    return f" Propensity weights make the groups stand for {POPULATIONS[balance.estimand]}.{treated}"
+    source = f"the model '{result.options.propensity}' of {label_of(result, balance.treatment)}"
+    return f" Propensity weights from {source} make the groups stand for {POPULATIONS[balance.estimand]}.{treated}"
 
 
 def in_words(result: Result, condition: Expr) -> str:
