@@ -4,7 +4,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-pythons lint bench clean
+.PHONY: demo test test-quick test-pythons fuzz lint bench clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/silofit demo --out out/demo --overwrite
@@ -18,6 +18,12 @@ test-quick: .venv/installed
 # The quick tests on the oldest and the newest Python. It needs micromamba.
 test-pythons:
 	.ci/pythons
+
+# Draws tables and studies from the seeds SEED, SEED + 1 and so on, and compares their results with R's.
+DRAWS ?= 200
+SEED ?= 0
+fuzz: .venv/installed
+	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests .venv/bin/python -m generated.fuzz --draws $(DRAWS) --seed $(SEED)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,0 +1,133 @@
+"""Lists the figures that a result prints. Each has a name: its kind, and then what it is a figure of."""
+
+import re
+from collections.abc import Iterator
+
+from silofit_common.results.curves import Curves
+from silofit_common.results.estimates import Coefficient, JointTest
+from silofit_common.results.model import ModelFile
+from silofit_common.results.result import Result
+
+Name = tuple[str, ...]
+Figures = dict[Name, float | None]
+Listed = Iterator[tuple[Name, float | None]]
+
+
+def figures_of(result: Result) -> Figures:
+    listed = curve_figures(result) if isinstance(result, Curves) else model_figures(result)
+    return {plain_name(name): value for name, value in [*listed, *balance_figures(result)]}
+
+
+def plain_name(name) -> Name:
+    """Return a name that R's spelling and ours share, such as ("estimate", "armnew:stage2")."""
+    kind, *parts = name
+    bare = (re.sub(r"factor\((\w+)\)", r"\1", re.sub(r"[ =]", "", part.lower())) for part in parts)
+    return kind, *(":".join(sorted(part.split(":"))) for part in bare)
+
+
+def model_figures(model: ModelFile) -> Listed:
+    yield ("rows",), model.rows
+    for line in model.coefficient_lines():
+        yield from line_figures(line, "coefficient", line.term)
+    for term, test in model.tests.items():
+        yield from wald_figures(test, "joint", term)
+    for variable, levels in model.level_counts.items():
+        for level, (rows, events) in levels.items():
+            yield ("people", variable, level), rows
+            yield ("events", variable, level), events
+    for section in (fit_figures, baseline_figures, random_figures, effect_figures, subgroup_figures):
+        yield from section(model)
+
+
+def line_figures(line: Coefficient, *name: str) -> Listed:
+    for kind in ("estimate", "error", "low", "high", "p"):
+        yield (kind, *name), getattr(line, kind)
+
+
+def wald_figures(test: JointTest | None, *name: str) -> Listed:
+    if test:
+        yield ("statistic", *name), test.statistic
+        yield ("df", *name), test.df[0]
+        yield ("p", *name), test.p
+
+
+def fit_figures(model: ModelFile) -> Listed:
+    for kind in ("deviance", "null_deviance", "aic", "dispersion", "auc"):
+        yield (kind,), getattr(model.glm, kind, None)
+    for kind in ("sigma", "r2", "adjusted_r2"):
+        yield (kind,), getattr(model.inference, kind, None)
+    yield ("statistic", "overall"), model.inference and model.inference.overall and model.inference.overall.f
+    yield ("delta",), model.delta
+    for name, value in model.extra_parameters.items():
+        yield ("estimate", name), value
+        yield ("error", name), model.extra_errors[name]
+
+
+def baseline_figures(model: ModelFile) -> Listed:
+    for kind in ("log_likelihood", "events", "person_time", "concordance"):
+        yield (kind,), getattr(model, kind, None)
+    for term, test in getattr(model, "proportional_hazards", {}).items():
+        yield ("proportional_hazards", term), test.statistic
+    for place, name in enumerate(getattr(model, "thresholds", {}), 1):
+        yield ("estimate", "threshold", str(place)), model.thresholds[name]
+        yield ("error", "threshold", str(place)), model.threshold_errors.get(name)
+    for place, knot in enumerate(getattr(model, "baseline_knots", []), 1):
+        yield ("time", "knot", str(place)), knot
+
+
+def random_figures(model: ModelFile) -> Listed:
+    if random := model.random_effects:
+        yield ("criterion",), random.criterion
+        yield ("groups",), random.groups
+        yield ("sd", "residual"), random.residual_sd
+        for term, sd in random.sd.items():
+            yield ("sd", term), sd
+
+
+def effect_figures(model: ModelFile) -> Listed:
+    if model.effects:
+        for level, line in zip(model.effects.means, model.effects.of_levels(), strict=True):
+            yield from line_figures(line, "mean", level)
+        for (kind, level), line in model.effects.contrasts().items():
+            yield from line_figures(line, kind, level)
+
+
+def subgroup_figures(model: ModelFile) -> Listed:
+    for subgroups in model.subgroups:
+        yield from wald_figures(subgroups.interaction, "interaction", subgroups.variable)
+        for effect in subgroups.effects:
+            name = "subgroup", subgroups.variable, effect.level
+            yield ("people", *name), effect.rows
+            yield ("events", *name), effect.events
+            yield ("estimate", *name, effect.exposure), effect.estimate
+            yield ("error", *name, effect.exposure), effect.error
+
+
+def balance_figures(result: Result) -> Listed:
+    if balance := result.balance:
+        for group, size in zip(("untreated", "treated"), balance.effective_rows, strict=True):
+            yield ("effective_size", group), size
+        for term, (before, after) in balance.differences.items():
+            yield ("imbalance", term, "before"), before
+            yield ("imbalance", term, "after"), after
+
+
+def curve_figures(result: Curves) -> Listed:
+    yield ("rows",), result.rows
+    yield ("events",), result.events
+    yield ("person_time",), result.person_time
+    yield ("time", "follow-up"), result.median_follow_up
+    for cause, test in result.log_rank.items():
+        yield from wald_figures(test, "log-rank", cause if result.are_competing else "event")
+    for curve in result.curves:
+        name = curve.group, curve.cause or "event"
+        for part, time in zip(("median", "median's low", "median's high"), curve.median, strict=True):
+            yield ("time", *name, part), time
+        asked = {f"at {place}": curve.at(time) for place, time in enumerate(result.options.times or (), 1)}
+        points = {f"point {place}": point for place, point in enumerate(curve.points, 1)}
+        for place, point in (points | asked).items():
+            if point:
+                yield ("time", *name, place), point.time
+                yield ("at_risk", *name, place), point.at_risk
+                for part in ("estimate", "low", "high"):
+                    yield ("share", *name, place, part), getattr(point, part)

@@ -1,0 +1,34 @@
+"""The models that are drawn. They come from the product's registries, so a new one is drawn once it is registered."""
+
+from silofit_common.likelihoods import LIKELIHOODS, LOSSES
+
+CURVES = "curves"
+TIMED = ("cox", "flexible", CURVES)
+WITH_A_BASELINE = ("cox", "flexible", "ordinal")
+WITH_RANDOM_EFFECTS = ("mse", "binomial-logit", "poisson-log")
+
+
+def registered_models() -> list[str]:
+    """Return the name of every loss and likelihood. The likelihood "loss" only adds up one of the losses."""
+    return [name for name in dict.fromkeys([*LOSSES, *LIKELIHOODS]) if name != "loss"]
+
+
+def model_of(seed: int) -> str:
+    """Return the seed's model. Seeds take the models in turn, and those with the most options come up more often."""
+    turns = [*registered_models(), *WITH_RANDOM_EFFECTS * 2, *["cox-log", CURVES] * 3, "flexible-log"]
+    return turns[seed % len(turns)]
+
+
+def family_of(model: str) -> str:
+    """Return the family of a name such as "gamma-log", or the name itself if it has no link."""
+    return model.rpartition("-")[0] or model
+
+
+def link_of(model: str) -> str:
+    return model.rpartition("-")[2] if "-" in model else "identity"
+
+
+def options_that_choose(model: str) -> dict[str, str]:
+    if model == CURVES:
+        return {}
+    return {"family": family_of(model), "link": link_of(model)} if "-" in model else {"loss": model}

@@ -1,0 +1,131 @@
+# The models that R's packages fit. Each fit gives `coef` and its classical `vcov`, with the design's columns first.
+
+TIGHT <- glm.control(epsilon = 1e-14, maxit = 300)
+
+fit_from <- function(model, design, ...) {
+  columns <- colnames(design$x)
+  vcov <- as.matrix(vcov(model))
+  coef <- if (inherits(model, "merMod")) lme4::fixef(model) else c(coef(model), if (inherits(model, "polr")) model$zeta)
+  names(coef)[seq_along(columns)] <- columns
+  list(model = model, coef = coef, vcov = structure(vcov, dimnames = list(names(coef), names(coef))), ...)
+}
+
+residual_df <- function(design) nrow(design$x) - ncol(design$x)
+
+fit_linear <- function(study, design) {
+  model <- with(design, lm(y ~ 0 + x, weights = w, offset = offset))
+  fit_from(model, design, df = residual_df(design), figures = c(sigma = sigma(model)))
+}
+
+fit_glm <- function(study, design) {
+  family <- get(sub("gamma", "Gamma", study$family))(link = study$link)
+  model <- converged_glm(design, family)
+  is_scaled <- study$family %in% c("gaussian", "gamma")
+  figures <- c(deviance = deviance(model), aic = if (all(design$w == round(design$w))) AIC(model))
+  fit_from(model, design, df = if (is_scaled) residual_df(design) else Inf, family = family, figures = figures)
+}
+
+# Fit by glm from a constant mean. Its test of convergence is on the deviance, so it is restarted until it stays put.
+converged_glm <- function(design, family) {
+  y <- design$y
+  mean <- if (is.matrix(y)) sum(y[, 1]) / sum(y) else mean(if (is.factor(y)) y == "yes" else y)
+  start <- qr.coef(qr(design$x, tol = 1e-12), family$linkfun(mean) - design$offset)
+  if (is.logical(y) || inherits(y, "AsIs")) y <- as.numeric(y)
+  for (attempt in 1:30) {
+    model <- glm(y ~ 0 + design$x, family, weights = design$w, offset = design$offset, start = start, control = TIGHT)
+    errors <- sqrt(diag(vcov(model)))
+    has_settled <- all(abs(coef(model) - start) < 1e-9 * errors)
+    start <- coef(model)
+    if (has_settled || !model$converged) break
+  }
+  is_bounded <- paste(family$family, family$link) %in% c("binomial log", "poisson identity")
+  edge <- if (family$family == "binomial") max(fitted(model)) > 1 - 1e-4 else min(fitted(model)) < 1e-4
+  fact("at the boundary", is_bounded && edge)
+  if (is_bounded && edge) stop("the fit lies at the boundary")
+  if (!model$converged) stop("glm did not converge")
+  model
+}
+
+# Fit as MASS::glm.nb does, by turns of glm and of the best theta, but to a tighter tolerance.
+fit_negative_binomial <- function(study, design) {
+  poisson <- converged_glm(design, poisson())
+  if (sum(design$w * ((design$y - fitted(poisson))^2 - design$y)) <= 0) {
+    return(fit_from(poisson, design, df = Inf, family = poisson()))
+  }
+  model <- with(design, MASS::glm.nb(y ~ 0 + x + offset(offset), weights = w, control = glm.control(1e-12, 100)))
+  theta <- model$theta
+  error <- attr(MASS::theta.ml(design$y, fitted(model), weights = design$w, limit = 100, eps = 1e-10), "SE")
+  model <- converged_glm(design, MASS::negative.binomial(theta))
+  class(model) <- c("negbin", class(model))
+  model[c("theta", "SE.theta", "twologlik")] <- list(theta, error, -model$aic + 2 * model$rank)
+  figures <- c(deviance = deviance(model), "estimate\ttheta" = theta, "error\ttheta" = error)
+  fit_from(model, design, df = Inf, family = poisson(), figures = figures)
+}
+
+fit_cox <- function(study, design) {
+  control <- coxph.control(eps = 1e-12, toler.chol = 1e-13, iter.max = 60)
+  model <- with(design, coxph(
+    y ~ x + offset(offset) + strata(stratum), weights = w, robust = FALSE, control = control, x = TRUE, model = TRUE
+  ))
+  fact("a term is constant within strata", anyNA(coef(model)))
+  figures <- c(log_likelihood = model$loglik[2], follow_up(design$y))
+  if (is.null(study$propensity)) {
+    risk <- model$linear.predictors
+    figures["concordance"] <- with(design, concordance(y ~ risk + strata(stratum), reverse = TRUE))$concordance
+  }
+  scores <- function() cbind(residuals(model, "score", weighted = TRUE))
+  fit_from(model, design, df = Inf, figures = figures, scores = scores)
+}
+
+follow_up <- function(y) {
+  c(events = sum(y[, "status"] > 0), person_time = sum(if (ncol(y) == 3) y[, "stop"] - y[, "start"] else y[, "time"]))
+}
+
+# Absolute error may have many minima. If the stored estimates are one of them, they are the right ones.
+fit_absolute <- function(study, design) {
+  y <- design$y - design$offset
+  coef <- setNames(coef(quantreg::rq(y ~ 0 + design$x, weights = design$w)), colnames(design$x))
+  stored <- unlist(study$stored$estimates)[plain_names(names(coef))]
+  loss <- function(coef) sum(design$w * abs(y - design$x %*% coef))
+  if (length(stored) && isTRUE(loss(stored) <= loss(coef) * (1 + 1e-6))) coef[] <- stored
+  list(coef = coef)
+}
+
+plain_names <- function(names) {
+  bare <- gsub("factor\\((\\w+)\\)", "\\1", gsub("[ =]", "", tolower(names)))
+  vapply(strsplit(bare, ":"), function(parts) paste(sort(parts, method = "radix"), collapse = ":"), "")
+}
+
+fit_mixed <- function(study, design) {
+  rows <- design$rows
+  rows$group <- if (study$random[2] == "site") rows$site else factor(rows$person)
+  basis <- unit_basis(design$x)
+  rows[c("x", "y", "w", "o")] <- list(design$x %*% basis, unclass(design$y), design$w, design$offset)
+  if (is.factor(design$y)) rows$y <- design$y
+  formula <- as.formula(sprintf("y ~ 0 + x + offset(o) + (%s | group)", study$random[1]))
+  settings <- list(optimizer = "bobyqa", optCtrl = list(rhoend = 1e-9), check.nobs.vs.nRE = "ignore")
+  model <- if (study$model == "mse") {
+    lme4::lmer(formula, rows, weights = w, control = do.call(lme4::lmerControl, settings))
+  } else {
+    control <- do.call(lme4::glmerControl, c(settings, tolPwrss = 1e-10))
+    lme4::glmer(formula, rows, study$family, weights = w, control = control)
+  }
+  sds <- attr(lme4::VarCorr(model)$group, "stddev")
+  figures <- c(criterion = -2 * c(logLik(model)), setNames(sds, paste0("sd\t", names(sds))))
+  if (study$model == "mse") {
+    figures["sd\tresidual"] <- sigma(model)
+    figures["criterion"] <- figures["criterion"] - 2 * sum(log(abs(diag(basis))))  # REML's depends on the units
+  }
+  if (study$random[2] != "site") figures["groups"] <- nlevels(rows$group)
+  fit <- fit_from(model, design, df = NA, figures = figures, is_singular = lme4::isSingular(model, 1e-3))
+  in_own_units(fit, basis)
+}
+
+# Return the matrix that makes the columns of x orthogonal and of unit size, as general optimisers need them.
+unit_basis <- function(x) backsolve(qr.R(qr(x, tol = 1e-12)), diag(ncol(x))) * sqrt(nrow(x))
+
+in_own_units <- function(fit, basis) {
+  fit$coef[] <- basis %*% fit$coef
+  fit$vcov[] <- basis %*% fit$vcov %*% t(basis)
+  fit
+}

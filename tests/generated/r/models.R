@@ -1,0 +1,63 @@
+# Fits a drawn model and reports its figures.
+
+# Every model that the product registers needs a line here.
+FITS <- list(
+  "mse" = fit_linear,
+  "huber" = fit_huber,
+  "mae" = fit_absolute,
+  "quantile" = fit_quantile,
+  "gaussian-log" = fit_glm,
+  "gaussian-inverse" = fit_glm,
+  "binomial-logit" = fit_glm,
+  "binomial-probit" = fit_glm,
+  "binomial-log" = fit_glm,
+  "poisson-log" = fit_glm,
+  "poisson-identity" = fit_glm,
+  "negative-binomial-log" = fit_negative_binomial,
+  "gamma-inverse" = fit_glm,
+  "gamma-log" = fit_glm,
+  "gamma-identity" = fit_glm,
+  "ordinal-logit" = fit_ordinal,
+  "cox-log" = fit_cox,
+  "flexible-log" = fit_flexible
+)
+
+fit_model <- function(study, design) {
+  fit <- if (is.null(study$random)) FITS[[study$model]] else fit_mixed
+  with_errors(study, design, fit(study, design))
+}
+
+report_model <- function(study, table) {
+  design <- design_of(study, table)
+  figure(nrow(design$rows), "rows")
+  fit <- fit_model(study, design)
+  if (isTRUE(fit$is_singular)) return(figure(fit$figures["criterion"], "criterion"))
+  if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
+  figure(fit$figures, names(fit$figures))
+  report_coefficients(design, fit)
+  if (is.null(fit$vcov)) return()
+  report_joint_tests(design, fit)
+  if (study$family == "ordinal") report_thresholds(design, fit)
+  if (!is.null(study$options$exposure) && gives_means(study)) report_means(study, design, fit)
+  for (variable in study$options$subgroups) report_subgroups(study, table, variable)
+}
+
+report_coefficients <- function(design, fit) {
+  columns <- setdiff(colnames(design$x), fit$separated)
+  errors <- if (is.null(fit$vcov)) rep(NA, length(columns)) else errors_of(fit, picking(fit, columns))
+  report_lines(fit$coef[columns], errors, fit$df %||% NA, "coefficient", columns)
+  lacking <- setdiff(colnames(design$all_columns), columns)
+  figure(rep(NA, length(lacking)), "error", "coefficient", lacking)
+}
+
+report_joint_tests <- function(design, fit) {
+  term <- attr(design$all_columns, "term")
+  term <- term[names(term) %in% colnames(design$x)]
+  for (label in unique(term[duplicated(term)])) report_wald(fit, names(term)[term == label], "joint", label)
+}
+
+report_thresholds <- function(design, fit) {
+  if (length(fit$separated)) return()
+  places <- seq_along(fit$coef)[-seq_len(ncol(design$x))]
+  report_lines(fit$coef[places], sqrt(diag(fit$vcov))[places], NA, "threshold", seq_along(places))
+}

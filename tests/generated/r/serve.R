@@ -1,0 +1,34 @@
+# Answers each line of JSON on standard input, which is a drawn table and study, with a line of the right figures.
+
+suppressMessages({
+  library(splines)
+  library(survival)
+})
+options(warn = -1)
+for (script in c("reply", "rows", "fits", "likelihoods", "errors", "models", "effects", "curves")) {
+  source(paste0(script, ".R"))
+}
+
+send <- function(value) {
+  cat(jsonlite::toJSON(value, auto_unbox = TRUE, digits = I(17), na = "null", null = "null"), "\n", sep = "")
+  flush(stdout())
+}
+
+answer <- function(study) {
+  start_reply()
+  study$terms <- unlist(study$terms)
+  study$strata <- unlist(study$strata)
+  failure <- tryCatch(
+    {
+      table <- with_propensity_weights(study, read_table(study))
+      if (study$model == "curves") report_curves(study, table) else report_model(study, table)
+      NULL
+    },
+    error = conditionMessage
+  )
+  list(figures = as.list(reply$figures), ranges = as.list(reply$ranges), facts = I(reply$facts), failure = failure)
+}
+
+send(names(FITS))
+input <- file("stdin", "r")
+while (length(line <- readLines(input, 1))) send(suppressMessages(answer(jsonlite::fromJSON(line))))

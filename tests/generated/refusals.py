@@ -1,0 +1,91 @@
+"""The refusals that are right. Each has a check that its reason is true of the draw, as far as that can be told.
+
+A check takes the draw, and the facts that R found about it.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from generated.models import WITH_A_BASELINE
+from generated.studies import Draw
+
+Facts = frozenset[str]
+HEADING = "The sites refuse this, so nothing has run"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    pattern: str  # of a line of the message
+    is_true: Callable[[Draw, Facts], object]
+
+
+def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
+    """Whether the docs rule out two of the draw's options together."""
+    options, errors = draw.options, draw.options.get("errors")
+    is_weighted, wants_means = "propensity" in options, "exposure" in options and "subgroups" not in options
+    clashes = (
+        errors in ("hc1", "hc3") and draw.model in ("huber", "mae", "quantile"),
+        errors == "hc3" and draw.family in WITH_A_BASELINE,
+        "cluster" in options and draw.model in ("huber", "mae"),
+        draw.random and (errors or "cluster" in options or options.get("weights") == "sampled"),
+        draw.random and "exposure" in options and draw.model != "mse",
+        is_weighted and (draw.model in ("huber", "mae", "quantile") or "cbind" in draw.outcome),
+        is_weighted and (errors == "classical" or (draw.model == "curves" and "start" in draw.outcome)),
+        wants_means and draw.family in ("cox", "ordinal", "quantile"),
+        "exposure" in options and (draw.model == "mae" or (draw.model == "huber" and "weights" in options)),
+        any(column in term for column in draw.strata for term in draw.terms),
+    )
+    return any(clashes)
+
+
+def needs_more_memory(draw: Draw, facts: Facts) -> bool:
+    by_column = draw.options.get("cluster", "site") != "site" or (draw.random and draw.random[1] != "site")
+    is_robust = {"errors", "cluster", "propensity", "weights"} & draw.options.keys()
+    needs_columns = draw.model == "curves" or (draw.family == "cox" and is_robust)
+    always = draw.random and draw.model != "mse"
+    return bool(draw.stored_as and (always or (draw.limits_memory and (by_column or needs_columns))))
+
+
+def has_analyses_of_other_rows(draw: Draw, facts: Facts) -> bool:
+    has_several = draw.other_analyses or "subgroups" in draw.options
+    return bool(draw.guarded and has_several and (draw.table.isna().any(axis=None) or "log(dose)" in draw.terms))
+
+
+def guarded_with(*wanted: str) -> Callable[[Draw, Facts], bool]:
+    return lambda draw, facts: draw.guarded and bool(facts & set(wanted))
+
+
+REFUSALS = (
+    Refusal(
+        "options that clash",
+        r"cannot go with|needs? (--strategy exact|robust errors|standard errors|the mse loss)|does not predict"
+        r"|gives no absolute risks|cannot average over the random|makes the strata",
+        has_options_that_clash,
+    ),
+    Refusal("too large for memory", r"needs the whole table in memory", needs_more_memory),
+    Refusal("random effects of one site", r"need at least two sites", lambda draw, facts: "one site" in facts),
+    Refusal(
+        "a Cox term is constant within sites",
+        r"compares people only (within a site|there)",
+        lambda draw, facts: "a term is constant within strata" in facts,
+    ),
+    Refusal("guards: MAE", r"by allow_full_batch_mae", lambda draw, facts: draw.guarded and draw.model == "mae"),
+    Refusal("guards: a rare level", r"has a rare level|by level names", guarded_with("a rare level")),
+    Refusal("guards: a rare cell", r"has a cell with too few people", guarded_with("a rare cell")),
+    Refusal("guards: a small site", r"by min_rows(_per_term)? =", guarded_with("a small site")),
+    Refusal("guards: analyses of nearly the same rows", r"rows of these analyses differ", has_analyses_of_other_rows),
+    # The screening blurs leverage at random, so R cannot say whom it will find.
+    Refusal("guards: leverage", r"by leverage: (?!the rows of)", lambda draw, facts: draw.guarded),
+)
+
+
+def reason_for(line: str, draw: Draw, facts: Facts) -> str | None:
+    """Return the listed reason that this line of a message gives, if it is true of the draw."""
+    return next((each.reason for each in REFUSALS if re.search(each.pattern, line) and each.is_true(draw, facts)), None)
+
+
+def lines_of(message: str) -> list[str]:
+    """Return the lines of a refusal that give its reasons."""
+    return [line.strip() for line in message.splitlines() if not line.startswith(HEADING)]

@@ -1,0 +1,86 @@
+"""Judges a draw: against R, and against itself after a change that must not matter."""
+
+import traceback
+from dataclasses import dataclass, replace
+
+from generated.changes import Changed, is_blurred_by_guards
+from generated.comparing import differences_after_a_change, differences_from_r
+from generated.figures import figures_of
+from generated.oracle import Oracle
+from generated.refusals import Facts, lines_of, reason_for
+from generated.running import result_or_refusal
+from generated.studies import Draw
+from silofit_common.errors import SilofitError
+from silofit_common.results.result import Result
+
+AGREED, REFUSED, UNCHECKED, WRONG, TRACEBACK = "agreed", "refused", "unchecked", "wrong", "traceback"
+MOST_LINES = 8
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str  # UNCHECKED is for a result where R itself has no fit
+    draw: Draw
+    detail: str = ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.kind in (WRONG, TRACEBACK)
+
+    def __str__(self) -> str:
+        return f"Seed {self.draw.seed}: {self.kind}. {self.draw}\n{self.detail}"
+
+
+def outcome_of(draw: Draw) -> Result | Exception:
+    """Return the draw's result, its refusal, or the exception that a user would see as a traceback."""
+    try:
+        return result_or_refusal(draw)
+    except Exception as error:
+        return error
+
+
+def against_r(draw: Draw, outcome: Result | Exception, oracle: Oracle) -> Verdict:
+    if isinstance(outcome, SilofitError):
+        return of_refusal(draw, str(outcome), oracle.answer(draw, None).facts)
+    if isinstance(outcome, Exception):
+        return of_traceback(draw, outcome)
+    answer = oracle.answer(draw, outcome)
+    verdict = of_differences(draw, differences_from_r(draw, figures_of(outcome), answer))
+    return Verdict(UNCHECKED, draw, answer.failure) if answer.failure and not verdict.is_failure else verdict
+
+
+def after_a_change(draw: Draw, outcome: Result | Exception, changed: Changed) -> Verdict:
+    """Compare the outcomes before and after. The guards may refuse either, since they depend on who is where."""
+    if draw.guarded and is_blurred_by_guards(draw):
+        draw, changed = replace(draw, guarded=False), replace(changed, draw=replace(changed.draw, guarded=False))
+        outcome = outcome_of(draw)
+    if isinstance(outcome, SilofitError):
+        return Verdict(REFUSED, draw, "before the change")
+    if isinstance(outcome, Exception):
+        return of_traceback(draw, outcome)
+    after = outcome_of(changed.draw)
+    if isinstance(after, SilofitError):
+        is_by_guards = draw.guarded and all("refused, by " in line for line in lines_of(str(after)))
+        return Verdict(REFUSED, draw, "by the guards") if is_by_guards else Verdict(WRONG, changed.draw, str(after))
+    if isinstance(after, Exception):
+        return of_traceback(changed.draw, after)
+    return of_differences(
+        draw, differences_after_a_change(draw, figures_of(after), changed.expect(figures_of(outcome)))
+    )
+
+
+def of_refusal(draw: Draw, message: str, facts: Facts) -> Verdict:
+    reasons = {line: reason_for(line, draw, facts) for line in lines_of(message)}
+    if wrong := [line for line, reason in reasons.items() if not reason]:
+        return Verdict(WRONG, draw, f"This refusal is not listed, or not true: {wrong[0]}\nR found: {sorted(facts)}")
+    return Verdict(REFUSED, draw, next(iter(reasons.values())))
+
+
+def of_traceback(draw: Draw, error: Exception) -> Verdict:
+    return Verdict(TRACEBACK, draw, "".join(traceback.format_exception(error, limit=-4)))
+
+
+def of_differences(draw: Draw, lines: list[str]) -> Verdict:
+    if not lines:
+        return Verdict(AGREED, draw)
+    return Verdict(WRONG, draw, "\n".join([f"{len(lines)} figures differ.", *sorted(lines)[:MOST_LINES]]))
