@@ -6,48 +6,54 @@ from generated.figures import Figures, Name
 from generated.oracle import Answer
 from generated.studies import Draw
 
-# An estimate or a limit may differ by this share of its standard error, and any other figure by this share of itself.
+# A figure may differ by this share of its size. The docs state the figures for exact, ordinal and mixed models.
 EXACT = 1e-6
-OF_FAMILY = {"ordinal": 1e-4, "huber": 1e-4, "quantile": 1e-3, "mae": 1e-4}
 RANDOM_EFFECTS = 1e-3
-SEPARATED = 1e-3  # the two fits stop at different points on their way to infinity
-OF_KIND = {"auc": 2e-3}  # it comes from binned ranks, and two such may each be 1e-3 off
-IN_STANDARD_ERRORS = ("estimate", "low", "high")
-IN_UNITS_OF_ONE = ("p", "share", "statistic", "proportional_hazards", "imbalance", "r2", "adjusted_r2", "sd", "auc")
+OF_FAMILY = {"ordinal": 1e-4, "huber": 1e-4, "mae": 1e-4, "quantile": 1e-3}
+QUANTILE_ERRORS = 1e-2  # they rest on two further quantiles, which are fitted only roughly
+SEPARATED = 1e-3  # two fits stop at different points on their way to infinity
+AUC = 2e-3  # it comes from binned ranks, and two such may each be 1e-3 off
+
+OF_ERRORS = ("error", "low", "high", "p", "statistic")
+NEAR_ONE = ("p", "statistic", "share", "auc", "r2", "adjusted_r2", "imbalance", "proportional_hazards")
 
 
-def tolerance_of(draw: Draw, is_separated: bool) -> float:
-    return max(OF_FAMILY.get(draw.family, EXACT), RANDOM_EFFECTS * bool(draw.random), SEPARATED * is_separated)
+def tolerance_of(draw: Draw, kind: str, is_separated: bool) -> float:
+    return max(
+        OF_FAMILY.get(draw.family, EXACT),
+        RANDOM_EFFECTS if draw.random else 0.0,
+        QUANTILE_ERRORS if draw.model == "quantile" and kind in OF_ERRORS else 0.0,
+        SEPARATED if is_separated else 0.0,
+        AUC if kind == "auc" else 0.0,
+    )
 
 
 def size_of(name: Name, figures: Figures) -> float:
-    """Return the size of which the tolerance is a share."""
+    """Return the size of a figure. One that happens to be near zero takes the size of its kind."""
     kind, *rest = name
     size = abs(figures[name])
-    if kind in IN_STANDARD_ERRORS:
-        return max(size, figures.get(("error", *rest)) or 0.0)
-    if kind in IN_UNITS_OF_ONE:
-        return max(size, 1.0) * (4 if kind in ("p", "statistic") else 1)  # these hold squares of estimates and errors
-    return size
+    if kind in ("estimate", "low", "high"):
+        return max(size, (figures.get(("error", *rest)) or 0.0) * (1 if kind == "estimate" else 3))
+    if kind == "sd":
+        return max(size, figures.get(("sd", "residual")) or 1.0)
+    if kind in ("p", "statistic"):
+        return 4 * max(size, 1.0)  # they hold the squares of an estimate and of its error
+    return max(size, 1.0) if kind in NEAR_ONE else size
 
 
-def differences(got: Figures, right: Figures, tolerance: float) -> list[str]:
+def differences(draw: Draw, got: Figures, right: Figures, is_separated: bool) -> list[str]:
     """Return a line for each of the right figures that is missing or differs."""
-    return [
-        f"{' / '.join(name)}: got {got.get(name)}, right {value}"
-        for name, value in right.items()
-        if not agrees(got.get(name), name, right, tolerance)
-    ]
 
+    def agrees(name: Name) -> bool:
+        if got.get(name) is None or right[name] is None:
+            return got.get(name) is right[name]
+        return abs(got[name] - right[name]) <= tolerance_of(draw, name[0], is_separated) * size_of(name, right)
 
-def agrees(value: float | None, name: Name, right: Figures, tolerance: float) -> bool:
-    if value is None or right[name] is None:
-        return value is right[name]
-    return abs(value - right[name]) <= max(tolerance, OF_KIND.get(name[0], 0.0)) * size_of(name, right) + 1e-12
+    return [f"{' / '.join(name)}: got {got.get(name)}, right {right[name]}" for name in right if not agrees(name)]
 
 
 def outside_ranges(got: Figures, ranges: dict[Name, tuple[float, float]]) -> list[str]:
-    """Return a line for each approximate figure that is out of its range. A range with no end allows no figure."""
+    """Return a line for each approximate figure that is out of its range. A missing figure counts as infinite."""
     return [
         f"{' / '.join(name)}: got {got.get(name)}, right from {low} to {high}"
         for name, (low, high) in ranges.items()
@@ -56,14 +62,25 @@ def outside_ranges(got: Figures, ranges: dict[Name, tuple[float, float]]) -> lis
 
 
 def differences_from_r(draw: Draw, got: Figures, answer: Answer) -> list[str]:
-    tolerance = tolerance_of(draw, "separated" in answer.facts)
-    return differences(got, answer.figures, tolerance) + outside_ranges(got, answer.ranges)
+    right = {name: value for name, value in answer.figures.items() if not is_withheld(name, got, answer.figures)}
+    return differences(draw, got, right, "separated" in answer.facts) + outside_ranges(got, answer.ranges)
+
+
+def is_withheld(name: Name, got: Figures, right: Figures) -> bool:
+    """Whether this is a level's count of events that is left out since some level has few events, or few without."""
+    if name[0] != "events" or len(name) == 1 or got.get(name) is not None:
+        return False
+    levels = [other for other in right if other[:-1] == name[:-1]]
+    return any(0 < count < 3 for each in levels for count in (right[each], right["people", *each[1:]] - right[each]))
 
 
 def differences_after_a_change(draw: Draw, got: Figures, before: Figures) -> list[str]:
-    """A term without a standard error has no estimate to compare, and nor has a sample of the rows a concordance."""
-    unsure = {name[1:] for name, value in before.items() if name[0] == "error" and value is None}
-    right = {name: value for name, value in before.items() if name[0] != "estimate" or name[1:] not in unsure}
+    """Compare with the figures before a change, but for those that are arbitrary or come from a sample of the rows."""
+    errors = {name[1:]: value for name, value in before.items() if name[0] == "error"}
+    # Where other estimates have errors, one that lacks it and is not zero is on its way to infinity.
+    unbounded = {("estimate", *name) for name, error in errors.items() if error is None and any(errors.values())}
+    unbounded = {name for name in unbounded if before[name]}
+    right = {name: value for name, value in before.items() if name not in unbounded}
     if draw.stored_as:
         right.pop(("concordance",), None)
-    return differences(got, right, tolerance_of(draw, is_separated=bool(unsure)))
+    return differences(draw, got, right, is_separated=bool(unbounded))

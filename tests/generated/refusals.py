@@ -53,6 +53,11 @@ def has_analyses_of_other_rows(draw: Draw, facts: Facts) -> bool:
     return bool(draw.guarded and has_several and (draw.table.isna().any(axis=None) or "log(dose)" in draw.terms))
 
 
+def found(*wanted: str) -> Callable[[Draw, Facts], bool]:
+    """Return the check that R found one of these facts."""
+    return lambda draw, facts: bool(facts & set(wanted))
+
+
 def guarded_with(*wanted: str) -> Callable[[Draw, Facts], bool]:
     return lambda draw, facts: draw.guarded and bool(facts & set(wanted))
 
@@ -65,16 +70,23 @@ REFUSALS = (
         has_options_that_clash,
     ),
     Refusal("too large for memory", r"needs the whole table in memory", needs_more_memory),
-    Refusal("random effects of one site", r"need at least two sites", lambda draw, facts: "one site" in facts),
+    Refusal("only one site", r"need at least two sites|All rows are in one cluster", found("one site")),
+    Refusal("sites have different levels", r"may be coded in another way", found("sites have different levels")),
     Refusal(
         "a Cox term is constant within sites",
         r"compares people only (within a site|there)",
-        lambda draw, facts: "a term is constant within strata" in facts,
+        found("a term is constant within strata"),
     ),
     Refusal("guards: MAE", r"by allow_full_batch_mae", lambda draw, facts: draw.guarded and draw.model == "mae"),
-    Refusal("guards: a rare level", r"has a rare level|by level names", guarded_with("a rare level")),
+    Refusal("guards: a rare level", r"has a rare level", guarded_with("a rare level")),
+    Refusal("guards: a level may be a name", r"by level names", guarded_with("a level is scarce everywhere")),
     Refusal("guards: a rare cell", r"has a cell with too few people", guarded_with("a rare cell")),
-    Refusal("guards: a small site", r"by min_rows(_per_term)? =", guarded_with("a small site")),
+    Refusal(
+        "guards: a small site",
+        r"by min_rows(_per_term)? = \d+: too few|an effect or a cluster of its own",
+        guarded_with("a small site"),
+    ),
+    Refusal("guards: separation", r"weights rest on too few", guarded_with("separated", "at the boundary")),
     Refusal("guards: analyses of nearly the same rows", r"rows of these analyses differ", has_analyses_of_other_rows),
     # The screening blurs leverage at random, so R cannot say whom it will find.
     Refusal("guards: leverage", r"by leverage: (?!the rows of)", lambda draw, facts: draw.guarded),

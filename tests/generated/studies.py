@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from generated.chance import Chance
+from generated.mishaps import with_a_mishap
 from generated.models import (
     CURVES,
     TIMED,
@@ -102,7 +103,7 @@ def draw_study(seed: int) -> Draw:
     chance, model = Chance(seed), model_of(seed)
     repeated = chance.happens(0.35 if model in WITH_RANDOM_EFFECTS else 0.2)
     stored_as = chance.one_of(".csv", ".parquet") if chance.happens(0.2) else None
-    table = draw_table(chance, model, repeated)
+    table = with_a_mishap(Chance(seed, 2), draw_table(chance, model, repeated))
     draw = Draw(seed, model, table, repeated, chance.happens(0.4), stored_as, chance.happens(0.3))
     if model == CURVES:
         steps = [with_survival_outcome, with_curve_groups, with_filter, with_propensity]

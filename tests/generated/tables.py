@@ -11,6 +11,7 @@ SITES = ("east", "north", "south", "valley", "west")
 RARE_WARD = "urology"
 PAIN_LEVELS = ("none", "mild", "severe", "worst")
 PERIOD_ENDS = (40.0, 120.0)
+NEAR = 1e-7  # times that differ by less are the same but for rounding
 # Each pair spells a censoring and an event. Only the last needs the study to say which is which.
 STATUS_SPELLINGS = ((0, 1), (0, 1), (1, 2), (False, True), ("no", "yes"), ("alive", "dead"), ("stayed", "discharged"))
 
@@ -168,23 +169,26 @@ def with_gaps(chance: Chance, table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def without_events(table: pd.DataFrame, rows: pd.Series) -> pd.DataFrame:
+    """Return the table with no event in these rows. An outcome that is an amount has no events."""
+    if "status" in table:
+        status = table.status.mask(rows, spelling_of_censored(table.status))
+        return table.assign(status=status, cause=table.cause.mask(rows, "censored"))
+    if "hits" in table:
+        table = table.assign(hits=table.hits.mask(rows, 0), misses=table.misses.mask(rows, table.trials))
+    return table.assign(y=table.y.mask(rows, 0)) if table.y.min() == 0 else table
+
+
 def split_at(table: pd.DataFrame, ends) -> pd.DataFrame:
     """Return a row for each period in which a person is followed. Only the last row can have the event."""
-    censored = next(pair[0] for pair in STATUS_SPELLINGS if spells(pair, table.status))
     periods = []
     for period, (low, high) in enumerate(zip([-np.inf, *ends], [*ends, np.inf], strict=True), 1):
-        rows = table[(table.start < high - 1e-7) & (table.stop > low + 1e-7)]
-        goes_on = rows.stop > high + 1e-7
-        changes = {
-            "start": rows.start.clip(lower=low),
-            "stop": rows.stop.mask(goes_on, high),
-            "status": rows.status.mask(goes_on, censored),
-            "cause": rows.cause.mask(goes_on, "censored"),
-            "period": rows.get("period", period),
-        }
-        periods.append(rows.assign(**changes))
+        goes_on = table.stop > high + NEAR
+        rows = without_events(table, goes_on).assign(period=table.get("period", period))
+        rows = rows.assign(start=rows.start.clip(lower=low), stop=rows.stop.mask(goes_on, high))
+        periods.append(rows[(table.start < high - NEAR) & (table.stop > low + NEAR)])
     return pd.concat(periods).sort_index(kind="stable").reset_index(drop=True)
 
 
-def spells(pair: tuple, status: pd.Series) -> bool:
-    return set(map(str, status)) <= set(map(str, pair))
+def spelling_of_censored(status: pd.Series):
+    return next(pair[0] for pair in STATUS_SPELLINGS if set(map(str, status)) <= set(map(str, pair)))

@@ -9,6 +9,7 @@ report_curves <- function(study, table) {
   rows <- usable_rows(formula, table, study$strata)
   frame <- model.frame(formula, rows)
   note_small_groups(study, rows, frame)
+  report_effective_sizes(study, rows)
   rows$y <- aeqSurv(model.response(frame))
   rows$group <- factor(if (ncol(frame) > 1) frame[[2]] else rep("all", nrow(rows)))
   causes <- attr(rows$y, "states") %||% "event"
@@ -26,14 +27,15 @@ report_group <- function(study, rows, group, causes) {
   last <- max(rows$y[, ncol(rows$y) - 1])
   points <- study$stored$times[[group]]
   times <- c(points, asked[asked <= last])
-  places <- c(sprintf("point %d", seq_along(points)), sprintf("at %d", which(asked <= last)))
+  asked_places <- sprintf("at %d", which(asked <= last))
+  places <- c(sprintf("point %d", seq_along(points)), asked_places)
   for (cause in seq_along(causes)) {
     curve <- curve_of(fit, if (is_competing) cause + 1)
     if (study$guarded) {
       report_near(curve, times, group, causes[cause], places)
     } else {
       report_exactly(curve, times, group, causes[cause], places)
-      figure(vapply(asked[asked <= last], at_risk, 0, rows$y), "at_risk", group, causes[cause], tail(places, sum(asked <= last)))
+      figure(vapply(asked[asked <= last], at_risk, 0, rows$y), "at_risk", group, causes[cause], asked_places)
     }
   }
   if (!is_competing) report_median(study, fit, group)

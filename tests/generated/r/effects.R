@@ -1,6 +1,8 @@
 # What a model says of its exposure: standardised means, and the effect in each subgroup.
 
-gives_means <- function(study) !study$family %in% c("cox", "ordinal", "quantile")
+gives_means <- function(study) {
+  if (is.null(study$random)) !study$family %in% c("cox", "ordinal", "quantile") else study$model == "mse"
+}
 
 exposure_levels <- function(study, design) {
   values <- design$frame[[study$options$exposure]]
@@ -11,7 +13,8 @@ exposure_levels <- function(study, design) {
 columns_if <- function(study, design, level) {
   frame <- design$frame
   values <- frame[[study$options$exposure]]
-  frame[[study$options$exposure]] <- if (is.logical(values)) factor(level, c(FALSE, TRUE)) else replace(values, TRUE, level)
+  if (is.logical(values)) values <- factor(values, c(FALSE, TRUE))
+  frame[[study$options$exposure]] <- replace(values, TRUE, level)
   columns_of(study, design, frame)
 }
 
@@ -82,6 +85,7 @@ report_subgroups <- function(study, table, variable) {
   crossed <- names(term)[term %in% paste(c(exposure, variable), c(variable, exposure), sep = ":")]
   report_wald(fit, intersect(crossed, colnames(design$x)), "interaction", variable)
   groups <- design$frame[[variable]]
+  report_counts(study, design, groups, "subgroup", variable)
   levels <- exposure_levels(study, design)
   for (level in levels[-1]) {
     contrasts <- columns_if(study, design, level) - columns_if(study, design, levels[1])

@@ -41,9 +41,8 @@ converged_glm <- function(design, family) {
   is_bounded <- paste(family$family, family$link) %in% c("binomial log", "poisson identity")
   edge <- if (family$family == "binomial") max(fitted(model)) > 1 - 1e-4 else min(fitted(model)) < 1e-4
   fact("at the boundary", is_bounded && edge)
-  if (is_bounded && edge) stop("the fit lies at the boundary")
-  if (!model$converged) stop("glm did not converge")
-  model
+  if (model$converged && !(is_bounded && edge)) return(model)
+  stop(errorCondition("glm found no inner maximum", class = "unfinished", deviance = deviance(model)))
 }
 
 # Fit as MASS::glm.nb does, by turns of glm and of the best theta, but to a tighter tolerance.
@@ -75,10 +74,6 @@ fit_cox <- function(study, design) {
   }
   scores <- function() cbind(residuals(model, "score", weighted = TRUE))
   fit_from(model, design, df = Inf, figures = figures, scores = scores)
-}
-
-follow_up <- function(y) {
-  c(events = sum(y[, "status"] > 0), person_time = sum(if (ncol(y) == 3) y[, "stop"] - y[, "start"] else y[, "time"]))
 }
 
 # Absolute error may have many minima. If the stored estimates are one of them, they are the right ones.

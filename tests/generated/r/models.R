@@ -30,17 +30,24 @@ fit_model <- function(study, design) {
 report_model <- function(study, table) {
   design <- design_of(study, table)
   figure(nrow(design$rows), "rows")
-  fit <- fit_model(study, design)
+  report_effective_sizes(study, design$rows)
+  fit <- withCallingHandlers(fit_model(study, design), unfinished = report_highest_deviance)
   if (isTRUE(fit$is_singular)) return(figure(fit$figures["criterion"], "criterion"))
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
   figure(fit$figures, names(fit$figures))
   report_coefficients(design, fit)
+  report_level_counts(study, design)
+  report_auc(study, design, fit)
+  report_r2(study, design)
   if (is.null(fit$vcov)) return()
   report_joint_tests(design, fit)
   if (study$family == "ordinal") report_thresholds(design, fit)
   if (!is.null(study$options$exposure) && gives_means(study)) report_means(study, design, fit)
   for (variable in study$options$subgroups) report_subgroups(study, table, variable)
 }
+
+# Where glm stops short of the best fit, the product's fit must still be as good as glm's.
+report_highest_deviance <- function(unfinished) figure_between(0, unfinished$deviance * (1 + 1e-4), "deviance")
 
 report_coefficients <- function(design, fit) {
   columns <- setdiff(colnames(design$x), fit$separated)

@@ -8,6 +8,7 @@ read_table <- function(study) {
   if (!is.null(table$cause)) table$cause <- relevel(table$cause, "censored")
   if (!is.null(study$options$reference)) table$ward <- relevel(table$ward, "surgical")
   table$weight <- if (is.null(study$options$weights)) 1 else table[[study$options$weights]]
+  table <- table[table$weight > 0, ]
   table$person <- if (study$repeated) paste(table$site, table$patient) else seq_len(nrow(table))
   if (is.null(study$options$where)) return(table)
   table[which(eval(str2lang(study$options$where), table)), ]
@@ -44,7 +45,7 @@ design_of <- function(study, table) {
   design <- list(rows = rows, frame = frame, y = model.response(frame), w = rows$weight)
   design$offset <- model.offset(frame) %||% numeric(nrow(rows))
   design$stratum <- interaction(rows[c("site", study$strata)], drop = TRUE)
-  design$cluster <- if (!is.null(study$options$cluster)) interaction(rows[c("site", study$options$cluster)], drop = TRUE)
+  if (!is.null(study$options$cluster)) design$cluster <- droplevels(interaction(rows[c("site", study$options$cluster)]))
   design$all_columns <- columns_of(study, design, frame)
   design$x <- design$all_columns[, independent_columns(study, design), drop = FALSE]
   design
@@ -54,18 +55,27 @@ design_of <- function(study, table) {
 # if they stay hidden when any one of those takes its own rows out.
 note_small_groups <- function(study, rows, frame) {
   fact("one site", nlevels(rows$site) == 1)
-  fact("a small site", min(tapply(rows$person, rows$site, function(each) length(unique(each)))) < 10)
+  people_by <- function(...) tapply(rows$person, list(...), function(each) length(unique(each)), default = 0)
+  fact("a small site", min(people_by(rows$site)) < max(10, 3 * ncol(model.matrix(terms(frame), frame))))
   columns <- c(frame[-1], rows[c(study$strata, intersect(study$options$subgroups, names(rows)))])
   categories <- Filter(function(each) !is.matrix(each) && length(unique(each)) <= 5, columns)
   pairs <- if (length(categories) > 1) combn(categories, 2, interaction, simplify = FALSE)
-  is_rare <- function(groups) is_too_few(tapply(rows$person, list(groups, rows$site), function(each) length(unique(each))))
-  fact("a rare level", any(vapply(categories, is_rare, NA)))
-  fact("a rare cell", any(vapply(pairs, is_rare, NA)))
+  holds_of_any <- function(groupings, test) any(vapply(groupings, function(each) test(people_by(each, rows$site)), NA))
+  is_small <- if (identical(study$random[2], "site")) function(counts) any(counts %in% 1:2) else is_too_few
+  fact("a rare level", holds_of_any(categories, is_small))
+  fact("a rare cell", holds_of_any(pairs, is_small))
+  fact("a level is scarce everywhere", holds_of_any(categories, function(counts) any(apply(counts, 1, max) %in% 1:9)))
+  fact("sites have different levels", holds_of_any(Filter(is.factor, categories), has_levels_of_their_own))
+}
+
+# Whether two levels are each scarce at a site that has the other, as when two sites spell one level in two ways.
+has_levels_of_their_own <- function(counts) {
+  has_only <- (counts >= 3) %*% t(counts < 10) > 0
+  any(has_only & t(has_only) & !diag(nrow(counts)))
 }
 
 # Whether a group, which is a row of counts by site, has 1 or 2 people at a site that the other sites cannot hide.
 is_too_few <- function(counts) {
-  counts[is.na(counts)] <- 0
   any(apply(counts, 1, function(each) any(each %in% 1:2) && (length(each) < 3 || sum(each) - max(each) < 3)))
 }
 
@@ -91,6 +101,7 @@ independent_columns <- function(study, design) {
   before <- if (is.null(baseline)) 0 else ncol(baseline)
   found <- qr(cbind(baseline, design$all_columns), tol = 1e-9)
   kept <- found$pivot[seq_len(found$rank)] - before
-  fact("a term is constant within strata", study$family == "cox" && sum(kept > 0) < qr(cbind(1, design$all_columns))$rank - 1)
+  rank_without_strata <- qr(cbind(1, design$all_columns), tol = 1e-9)$rank - 1
+  fact("a term is constant within strata", study$family == "cox" && sum(kept > 0) < rank_without_strata)
   kept[kept > 0]
 }

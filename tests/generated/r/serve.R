@@ -5,7 +5,7 @@ suppressMessages({
   library(survival)
 })
 options(warn = -1)
-for (script in c("reply", "rows", "fits", "likelihoods", "errors", "models", "effects", "curves")) {
+for (script in c("reply", "rows", "fits", "likelihoods", "errors", "summaries", "models", "effects", "curves")) {
   source(paste0(script, ".R"))
 }
 
