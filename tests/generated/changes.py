@@ -110,7 +110,7 @@ def rescale_the_outcome(chance: Chance, draw: Draw) -> Changed | None:
         return None
     factor = chance.one_of(1e-5, 2.54, 1e7)
     delta = {"delta": draw.options["delta"] * factor} if "delta" in draw.options else {}
-    kinds = (*IN_THE_DATAS_UNITS, "delta", "sd", *(["sigma"] if draw.family != "gamma" else []))
+    kinds = (*IN_THE_DATAS_UNITS, "delta", "sd", "rmse", "mae", *(["sigma"] if draw.family != "gamma" else []))
 
     def expect(figures: Figures) -> Figures:
         found = scaled(figures, factor, lambda name: name[0] in kinds and "ratio" not in name)

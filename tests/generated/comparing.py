@@ -81,6 +81,9 @@ def differences_after_a_change(draw: Draw, got: Figures, before: Figures) -> lis
     unbounded = {("estimate", *name) for name, error in errors.items() if error is None and any(errors.values())}
     unbounded = {name for name in unbounded if before[name]}
     right = {name: value for name, value in before.items() if name not in unbounded}
+    if draw.model == "mae":  # it may have many minima, which share only their loss
+        kinds = ("rows", "people") if "weights" in draw.options else ("rows", "people", "mae")
+        right = {name: value for name, value in before.items() if name[0] in kinds}
     if draw.stored_as:
         right.pop(("concordance",), None)
     return differences(draw, got, right, is_separated=bool(unbounded))

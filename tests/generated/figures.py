@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 
 from silofit_common.results.curves import Curves
-from silofit_common.results.estimates import Coefficient, JointTest
+from silofit_common.results.estimates import JointTest
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
+from silofit_server.report.effects import effects_exhibit
 
+HEADINGS = {"estimate": "estimate", "error": "std.error", "low": "conf.low", "high": "conf.high"}
 Name = tuple[str, ...]
 Figures = dict[Name, float | None]
 Listed = Iterator[tuple[Name, float | None]]
@@ -28,20 +30,16 @@ def plain_name(name) -> Name:
 def model_figures(model: ModelFile) -> Listed:
     yield ("rows",), model.rows
     for line in model.coefficient_lines():
-        yield from line_figures(line, "coefficient", line.term)
+        for kind in (*HEADINGS, "p"):
+            yield (kind, "coefficient", line.term), getattr(line, kind)
     for term, test in model.tests.items():
         yield from wald_figures(test, "joint", term)
     for variable, levels in model.level_counts.items():
         for level, (rows, events) in levels.items():
-            yield ("people", variable, level), rows
+            yield ("people", variable, level), model.level_people.get(variable, {}).get(level, rows)
             yield ("events", variable, level), events
     for section in (fit_figures, baseline_figures, random_figures, effect_figures, subgroup_figures):
         yield from section(model)
-
-
-def line_figures(line: Coefficient, *name: str) -> Listed:
-    for kind in ("estimate", "error", "low", "high", "p"):
-        yield (kind, *name), getattr(line, kind)
 
 
 def wald_figures(test: JointTest | None, *name: str) -> Listed:
@@ -54,6 +52,8 @@ def wald_figures(test: JointTest | None, *name: str) -> Listed:
 def fit_figures(model: ModelFile) -> Listed:
     for kind in ("deviance", "null_deviance", "aic", "dispersion", "auc"):
         yield (kind,), getattr(model.glm, kind, None)
+    for kind in ("rmse", "mae"):
+        yield (kind,), getattr(model.metrics, kind, None)
     for kind in ("sigma", "r2", "adjusted_r2"):
         yield (kind,), getattr(model.inference, kind, None)
     yield ("statistic", "overall"), model.inference and model.inference.overall and model.inference.overall.f
@@ -68,6 +68,7 @@ def baseline_figures(model: ModelFile) -> Listed:
         yield (kind,), getattr(model, kind, None)
     for term, test in getattr(model, "proportional_hazards", {}).items():
         yield ("proportional_hazards", term), test.statistic
+        yield ("proportional_hazards", "(all)"), test.statistic  # the last is of all the terms, even if there is one
     for place, name in enumerate(getattr(model, "thresholds", {}), 1):
         yield ("estimate", "threshold", str(place)), model.thresholds[name]
         yield ("error", "threshold", str(place)), model.threshold_errors.get(name)
@@ -85,11 +86,16 @@ def random_figures(model: ModelFile) -> Listed:
 
 
 def effect_figures(model: ModelFile) -> Listed:
-    if model.effects:
-        for level, line in zip(model.effects.means, model.effects.of_levels(), strict=True):
-            yield from line_figures(line, "mean", level)
-        for (kind, level), line in model.effects.contrasts().items():
-            yield from line_figures(line, kind, level)
+    """List the lines of effects.csv: the mean at each level, and then each difference and ratio."""
+    if not model.effects:
+        return
+    levels = list(model.effects.means)
+    headings, *lines = effects_exhibit("", model, model.effects).sheets["effects.csv"]
+    for place, line in enumerate(lines):
+        contrast, _, level = line[0].partition(" ")
+        name = ("mean", levels[place]) if place < len(levels) else (contrast, level or levels[1])
+        for kind, heading in HEADINGS.items():
+            yield (kind, *name), line[headings.index(heading)]
 
 
 def subgroup_figures(model: ModelFile) -> Listed:
@@ -97,7 +103,7 @@ def subgroup_figures(model: ModelFile) -> Listed:
         yield from wald_figures(subgroups.interaction, "interaction", subgroups.variable)
         for effect in subgroups.effects:
             name = "subgroup", subgroups.variable, effect.level
-            yield ("people", *name), effect.rows
+            yield ("people", *name), effect.people or effect.rows
             yield ("events", *name), effect.events
             yield ("estimate", *name, effect.exposure), effect.estimate
             yield ("error", *name, effect.exposure), effect.error
@@ -125,9 +131,10 @@ def curve_figures(result: Curves) -> Listed:
             yield ("time", *name, part), time
         asked = {f"at {place}": curve.at(time) for place, time in enumerate(result.options.times or (), 1)}
         points = {f"point {place}": point for place, point in enumerate(curve.points, 1)}
+        at_risk = {point.time: count for point, count in zip(curve.points, curve.n_risk, strict=True)}
         for place, point in (points | asked).items():
             if point:
                 yield ("time", *name, place), point.time
-                yield ("at_risk", *name, place), point.at_risk
+                yield ("at_risk", *name, place), at_risk[point.time]
                 for part in ("estimate", "low", "high"):
                     yield ("share", *name, place, part), getattr(point, part)

@@ -22,7 +22,8 @@ class Answer:
     figures: Figures  # None is for a figure that must not be given, such as the error of a separated term
     ranges: dict[Name, tuple[float, float]]  # for figures that the docs call approximate
     facts: frozenset[str]  # what R found true of the draw, such as "separated"
-    failure: str | None  # why R has no fit
+    no_fit: str | None  # why R has no fit to compare with
+    error: str | None  # of the R scripts
 
 
 def why_r_cannot_run() -> str | None:
@@ -47,7 +48,8 @@ class Oracle:
             figures={plain_name(name.split("\t")): value for name, value in dict(reply["figures"]).items()},
             ranges={plain_name(name.split("\t")): ends_of(*ends) for name, ends in dict(reply["ranges"]).items()},
             facts=frozenset(reply["facts"]),
-            failure=reply["failure"],
+            no_fit=reply.get("no_fit"),
+            error=reply.get("error"),
         )
 
     def close(self) -> None:

@@ -48,9 +48,24 @@ def needs_more_memory(draw: Draw, facts: Facts) -> bool:
     return bool(draw.stored_as and (always or (draw.limits_memory and (by_column or needs_columns))))
 
 
+def has_a_competing_cause(draw: Draw, facts: Facts) -> bool:
+    return "at" in draw.options and "relapse" in draw.outcome and "censored" not in draw.options
+
+
+def may_have_split_follow_up(draw: Draw, facts: Facts) -> bool:
+    if "at" not in draw.options or "start" not in draw.outcome or draw.options.get("cluster") == "patient":
+        return False
+    return any(set(rows.start) & set(rows.stop) for _, rows in draw.table.groupby("site"))
+
+
 def has_analyses_of_other_rows(draw: Draw, facts: Facts) -> bool:
     has_several = draw.other_analyses or "subgroups" in draw.options
     return bool(draw.guarded and has_several and (draw.table.isna().any(axis=None) or "log(dose)" in draw.terms))
+
+
+def rests_on_few_people(draw: Draw, facts: Facts) -> bool:
+    has_effect_of_a_small_site = draw.random and "a small site" in facts
+    return bool(draw.guarded and (facts & {"separated", "at the boundary"} or has_effect_of_a_small_site))
 
 
 def found(*wanted: str) -> Callable[[Draw, Facts], bool]:
@@ -70,13 +85,21 @@ REFUSALS = (
         has_options_that_clash,
     ),
     Refusal("too large for memory", r"needs the whole table in memory", needs_more_memory),
-    Refusal("only one site", r"need at least two sites|All rows are in one cluster", found("one site")),
+    Refusal(
+        "only one site", r"need at least two sites|All rows are in one cluster|only one cluster", found("one site")
+    ),
     Refusal("sites have different levels", r"may be coded in another way", found("sites have different levels")),
     Refusal(
         "a Cox term is constant within sites",
         r"compares people only (within a site|there)",
         found("a term is constant within strata"),
     ),
+    Refusal("the fit is at the boundary", r"has no solution: its fitted", found("at the boundary")),
+    Refusal(
+        "separation", r"Separation in .* leaves no finite fit", lambda draw, facts: draw.random and "separated" in facts
+    ),
+    Refusal("a risk beside a competing cause", r"would count death as censored", has_a_competing_cause),
+    Refusal("a risk of people who are not known", r"A risk is averaged over people", may_have_split_follow_up),
     Refusal("guards: MAE", r"by allow_full_batch_mae", lambda draw, facts: draw.guarded and draw.model == "mae"),
     Refusal("guards: a rare level", r"has a rare level", guarded_with("a rare level")),
     Refusal("guards: a level may be a name", r"by level names", guarded_with("a level is scarce everywhere")),
@@ -86,7 +109,8 @@ REFUSALS = (
         r"by min_rows(_per_term)? = \d+: too few|an effect or a cluster of its own",
         guarded_with("a small site"),
     ),
-    Refusal("guards: separation", r"weights rest on too few", guarded_with("separated", "at the boundary")),
+    Refusal("guards: few events", r"has too few events, or too few people without", guarded_with("few events")),
+    Refusal("guards: the fit rests on few people", r"weights rest on too few", rests_on_few_people),
     Refusal("guards: analyses of nearly the same rows", r"rows of these analyses differ", has_analyses_of_other_rows),
     # The screening blurs leverage at random, so R cannot say whom it will find.
     Refusal("guards: leverage", r"by leverage: (?!the rows of)", lambda draw, facts: draw.guarded),

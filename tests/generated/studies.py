@@ -109,7 +109,7 @@ def draw_study(seed: int) -> Draw:
         steps = [with_survival_outcome, with_curve_groups, with_filter, with_propensity]
     else:
         steps = [with_outcome, with_terms, with_filter, with_model_options, with_site_terms, with_propensity]
-        steps += [with_weights, with_errors, with_exposure]
+        steps += [with_weights, with_errors, with_exposure, with_deaths_censored]
     for step in steps:
         draw = step(chance, draw)
     return draw
@@ -255,3 +255,10 @@ def with_exposure(chance: Chance, draw: Draw) -> Draw:
         variables = [each for each in ("sex", "ward", "I(pressure > 130)") if each != exposure]
         return draw.with_options(subgroups=chance.some_of(variables, chance.one_of(1, 1, 2)))
     return draw
+
+
+def with_deaths_censored(chance: Chance, draw: Draw) -> Draw:
+    """Mostly say that a death only ends the follow-up, as a risk of relapse needs."""
+    is_needed = "at" in draw.options and "relapse" in draw.outcome
+    censored = chance.one_of(["death"], ["censored", "death"], ["censored", "death"])
+    return draw.with_options(censored=censored) if is_needed and chance.happens(0.8) else draw

@@ -2,6 +2,7 @@
 
 import traceback
 from dataclasses import dataclass, replace
+from functools import wraps
 
 from generated.changes import Changed, is_blurred_by_guards
 from generated.comparing import differences_after_a_change, differences_from_r
@@ -39,16 +40,33 @@ def outcome_of(draw: Draw) -> Result | Exception:
         return error
 
 
+def going_on_after_a_traceback(judge):
+    """Turn an exception into a verdict, so that one draw does not end a long run."""
+
+    @wraps(judge)
+    def judged(draw: Draw, *arguments) -> Verdict:
+        try:
+            return judge(draw, *arguments)
+        except Exception as error:
+            return of_traceback(draw, error)
+
+    return judged
+
+
+@going_on_after_a_traceback
 def against_r(draw: Draw, outcome: Result | Exception, oracle: Oracle) -> Verdict:
     if isinstance(outcome, SilofitError):
         return of_refusal(draw, str(outcome), oracle.answer(draw, None).facts)
     if isinstance(outcome, Exception):
         return of_traceback(draw, outcome)
     answer = oracle.answer(draw, outcome)
+    if answer.error:
+        return Verdict(WRONG, draw, f"The product gave a result, and R an error: {answer.error}")
     verdict = of_differences(draw, differences_from_r(draw, figures_of(outcome), answer))
-    return Verdict(UNCHECKED, draw, answer.failure) if answer.failure and not verdict.is_failure else verdict
+    return Verdict(UNCHECKED, draw, answer.no_fit) if answer.no_fit and not verdict.is_failure else verdict
 
 
+@going_on_after_a_traceback
 def after_a_change(draw: Draw, outcome: Result | Exception, changed: Changed) -> Verdict:
     """Compare the outcomes before and after. The guards may refuse either, since they depend on who is where."""
     if draw.guarded and is_blurred_by_guards(draw):

@@ -1,6 +1,6 @@
 # Survival curves and cumulative incidence. Without guards they are survfit's, and under guards they are near them.
 
-# Under guards, a curve may be off by this much, or by so many of its own steps.
+# Under guards, a median may be off by this much of the curve or by so many of its steps, and a point by both together.
 CURVE_SLACK <- 0.02
 CURVE_STEPS <- 4
 
@@ -16,7 +16,7 @@ report_curves <- function(study, table) {
   figure(c(nrow(rows), follow_up(rows$y)), c("rows", "events", "person_time"))
   for (group in levels(rows$group)) report_group(study, rows[rows$group == group, ], group, causes)
   if (nlevels(rows$group) == 1 || !is.null(study$propensity)) return()
-  for (cause in seq_along(causes)) report_log_rank(study, rows, cause, causes[cause])
+  figure(vapply(seq_along(causes), log_rank, 0, study = study, rows = rows), "statistic", "log-rank", causes)
 }
 
 report_group <- function(study, rows, group, causes) {
@@ -67,8 +67,8 @@ report_near <- function(curve, times, group, cause, places) {
   is_point <- startsWith(places, "point")
   steps <- curve[!duplicated(curve[, 2]), , drop = FALSE]
   near <- function(shift) steps[pmin(pmax(rows_at(steps, times[is_point]) + shift, 1), nrow(steps)), 2]
-  low <- pmin(near(0) - CURVE_SLACK, near(-CURVE_STEPS), near(CURVE_STEPS))
-  high <- pmax(near(0) + CURVE_SLACK, near(-CURVE_STEPS), near(CURVE_STEPS))
+  low <- pmin(near(-CURVE_STEPS), near(CURVE_STEPS)) - CURVE_SLACK
+  high <- pmax(near(-CURVE_STEPS), near(CURVE_STEPS)) + CURVE_SLACK
   figure_between(low, high, "share", group, cause, places[is_point], "estimate")
 }
 
@@ -84,13 +84,14 @@ report_median <- function(study, fit, group) {
   figure_between(times[earliest], times[latest], "time", group, "event", "median")
 }
 
-# survdiff takes no late entry. The score test of a Cox model with exact ties is the same test, but far slower.
-report_log_rank <- function(study, rows, cause, name) {
+# survdiff takes no late entry, so for that the test is worked out from its definition.
+log_rank <- function(study, rows, cause) {
   y <- rows$y
   stop <- y[, ncol(y) - 1]
-  start <- if (ncol(y) == 3) y[, "start"] else stop - Inf
   event <- y[, "status"] == cause
   stratum <- interaction(rows[c("site", study$strata)])
+  if (ncol(y) == 2) return(survdiff(Surv(stop, event) ~ rows$group + strata(stratum))$chisq)
+  start <- y[, "start"]
   groups <- indicators(rows$group)
   excess <- variance <- 0
   for (row in which(event)[!duplicated(cbind(stratum, stop)[event, , drop = FALSE])]) {
@@ -101,7 +102,5 @@ report_log_rank <- function(study, rows, cause, name) {
     spread <- sum(ending) * (sum(followed) - sum(ending)) / max(sum(followed) - 1, 1)
     variance <- variance + spread * (diag(shares) - outer(shares, shares))
   }
-  chi <- drop(excess %*% MASS::ginv(variance) %*% excess)
-  if (ncol(y) == 2) chi <- survdiff(Surv(stop, event) ~ rows$group + strata(stratum))$chisq
-  figure(chi, "statistic", "log-rank", name)
+  drop(excess %*% MASS::ginv(variance) %*% excess)
 }

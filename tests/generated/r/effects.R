@@ -53,15 +53,16 @@ report_means <- function(study, design, fit) {
   contrast_of <- function(gradients) errors_of(fit, gradients[, -1, drop = FALSE] - gradients[, 1])
   if (study$outcome == "log(y)") return(report_ratios(means[-1] - means[1], contrast_of(gradients), fit$df, levels[-1]))
   report_levels(study, means, errors_of(fit, gradients), fit$df, levels)
-  report_lines(means[-1] - means[1], contrast_of(gradients), fit$df, "difference", levels[-1])
+  report_lines(means[-1] - means[1], contrast_of(gradients), fit$df, "difference", levels[-1], with_p = FALSE)
   if (all(means > 0)) report_ratios(log(means[-1] / means[1]), contrast_of(t(t(gradients) / means)), fit$df, levels[-1])
 }
 
-# A risk's interval is worked out on the logit scale.
+# A risk's interval is worked out on the logit scale, and that of any other mean with a log link on the log scale.
 report_levels <- function(study, means, errors, df, levels) {
   report_lines(means, errors, NA, "mean", levels)
   if (is.na(df)) return()
-  link <- make.link(if (study$family %in% c("binomial", "flexible")) "logit" else "identity")
+  is_risk <- study$family %in% c("binomial", "flexible")
+  link <- make.link(if (is_risk) "logit" else if (study$link == "log") "log" else "identity")
   reach <- qt(0.975, df) * errors / link$mu.eta(link$linkfun(means))
   figure(link$linkinv(link$linkfun(means) - reach), "low", "mean", levels)
   figure(link$linkinv(link$linkfun(means) + reach), "high", "mean", levels)

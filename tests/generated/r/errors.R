@@ -58,5 +58,5 @@ separated_columns <- function(study, design, fit) {
   if (!study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "flexible", "ordinal")) return(NULL)
   columns <- colnames(design$x)
   usual <- diag(inverse(crossprod(cbind(design$x, if (length(fit$coef) > length(columns)) 1))))[seq_along(columns)]
-  columns[diag(fit$vcov)[columns] > 1e6 * usual | is.na(fit$coef[columns])]
+  columns[which(diag(fit$vcov)[columns] > 1e6 * usual | is.na(fit$coef[columns]))]
 }

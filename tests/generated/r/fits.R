@@ -42,7 +42,7 @@ converged_glm <- function(design, family) {
   edge <- if (family$family == "binomial") max(fitted(model)) > 1 - 1e-4 else min(fitted(model)) < 1e-4
   fact("at the boundary", is_bounded && edge)
   if (model$converged && !(is_bounded && edge)) return(model)
-  stop(errorCondition("glm found no inner maximum", class = "unfinished", deviance = deviance(model)))
+  no_fit("glm found no inner maximum", deviance = deviance(model))
 }
 
 # Fit as MASS::glm.nb does, by turns of glm and of the best theta, but to a tighter tolerance.
@@ -102,7 +102,7 @@ fit_mixed <- function(study, design) {
   model <- if (study$model == "mse") {
     lme4::lmer(formula, rows, weights = w, control = do.call(lme4::lmerControl, settings))
   } else {
-    control <- do.call(lme4::glmerControl, c(settings, tolPwrss = 1e-10))
+    control <- do.call(lme4::glmerControl, c(settings, tolPwrss = 1e-10))  # the default leaves estimates 1e-3 off
     lme4::glmer(formula, rows, study$family, weights = w, control = control)
   }
   sds <- attr(lme4::VarCorr(model)$group, "stddev")
@@ -113,6 +113,8 @@ fit_mixed <- function(study, design) {
   }
   if (study$random[2] != "site") figures["groups"] <- nlevels(rows$group)
   fit <- fit_from(model, design, df = NA, figures = figures, is_singular = lme4::isSingular(model, 1e-3))
+  # glmer's Hessian is by finite differences, and is now and then far off.
+  if (any(abs(log(diag(fit$vcov) / diag(as.matrix(vcov(model, use.hessian = FALSE))))) > 0.5)) fit$vcov[] <- NaN
   in_own_units(fit, basis)
 }
 

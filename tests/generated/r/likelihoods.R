@@ -17,7 +17,7 @@ minimise <- function(at, coef) {
     here <- there
     if (decrease < 1e-13) return(c(here, list(coef = coef)))
   }
-  stop("Newton's method did not converge")
+  no_fit("Newton's method did not converge")
 }
 
 inverse <- function(matrix) {
@@ -49,7 +49,7 @@ fit_huber <- function(study, design) {
   psi <- function(u) pmax(-delta, pmin(delta, u))
   found <- fit_of_residuals(design, function(u) psi(u) * (u - psi(u) / 2), psi, function(u) (abs(u) < delta) + 1e-9)
   is_inner <- abs(found$u) < delta
-  if (qr(design$x[is_inner, ], tol = 1e-9)$rank < ncol(design$x)) stop("Huber's loss has many minima")
+  if (qr(design$x[is_inner, ], tol = 1e-9)$rank < ncol(design$x)) no_fit("Huber's loss has many minima")
   if (is.null(study$options$delta) && all(design$w == 1)) {
     near_the_median <- quantile(abs(found$u), if (study$guarded) c(0.45, 0.55) else c(0.49, 0.51), type = 1)
     figure_between(near_the_median[1] * 1.345 / 0.6745 * 0.999, near_the_median[2] * 1.345 / 0.6745 * 1.001, "delta")

@@ -31,7 +31,7 @@ report_model <- function(study, table) {
   design <- design_of(study, table)
   figure(nrow(design$rows), "rows")
   report_effective_sizes(study, design$rows)
-  fit <- withCallingHandlers(fit_model(study, design), unfinished = report_highest_deviance)
+  fit <- withCallingHandlers(fit_model(study, design), no_fit = report_highest_deviance)
   if (isTRUE(fit$is_singular)) return(figure(fit$figures["criterion"], "criterion"))
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
   figure(fit$figures, names(fit$figures))
@@ -39,6 +39,7 @@ report_model <- function(study, table) {
   report_level_counts(study, design)
   report_auc(study, design, fit)
   report_r2(study, design)
+  if (study$family == "cox" && !length(fit$separated)) report_proportional_hazards(fit)
   if (is.null(fit$vcov)) return()
   report_joint_tests(design, fit)
   if (study$family == "ordinal") report_thresholds(design, fit)
@@ -47,7 +48,9 @@ report_model <- function(study, table) {
 }
 
 # Where glm stops short of the best fit, the product's fit must still be as good as glm's.
-report_highest_deviance <- function(unfinished) figure_between(0, unfinished$deviance * (1 + 1e-4), "deviance")
+report_highest_deviance <- function(stopped) {
+  if (!is.null(stopped$deviance)) figure_between(0, stopped$deviance * (1 + 1e-4), "deviance")
+}
 
 report_coefficients <- function(design, fit) {
   columns <- setdiff(colnames(design$x), fit$separated)

@@ -25,14 +25,17 @@ fact <- function(name, holds = TRUE) {
   if (isTRUE(holds)) reply$facts <- union(reply$facts, name)
 }
 
+# Stop because R has no fit to compare with. Any other error is a fault in these scripts, and fails the draw.
+no_fit <- function(reason, ...) stop(errorCondition(reason, class = "no_fit", ...))
+
 # Record estimates with their errors, limits and p. With `df` NA, only the first two are known.
-report_lines <- function(estimate, error, df, ...) {
+report_lines <- function(estimate, error, df, ..., with_p = TRUE) {
   figure(estimate, "estimate", ...)
   figure(error, "error", ...)
   if (is.na(df)) return()
   figure(estimate - qt(0.975, df) * error, "low", ...)
   figure(estimate + qt(0.975, df) * error, "high", ...)
-  figure(2 * pt(-abs(estimate / error), df), "p", ...)
+  if (with_p) figure(2 * pt(-abs(estimate / error), df), "p", ...)
 }
 
 # Record Wald's test that these coefficients are zero: χ² if `df` is infinite, and otherwise F.

@@ -7,7 +7,7 @@ read_table <- function(study) {
   if (is.factor(table$status)) table$status <- table$status %in% EVENT_WORDS
   if (!is.null(table$cause)) table$cause <- relevel(table$cause, "censored")
   if (!is.null(study$options$reference)) table$ward <- relevel(table$ward, "surgical")
-  table$weight <- if (is.null(study$options$weights)) 1 else table[[study$options$weights]]
+  table$weight <- if (is.null(study$options$weights)) 1 else as.numeric(table[[study$options$weights]])
   table <- table[table$weight > 0, ]
   table$person <- if (study$repeated) paste(table$site, table$patient) else seq_len(nrow(table))
   if (is.null(study$options$where)) return(table)
@@ -42,6 +42,7 @@ design_of <- function(study, table) {
   rows <- usable_rows(formula, table, c(study$strata, study$options$cluster))
   frame <- model.frame(formula, rows, drop.unused.levels = TRUE)
   note_small_groups(study, rows, frame)
+  if (any(vapply(frame[-1], nlevels, 0) == 1)) no_fit("a category has one level")
   design <- list(rows = rows, frame = frame, y = model.response(frame), w = rows$weight)
   design$offset <- model.offset(frame) %||% numeric(nrow(rows))
   design$stratum <- interaction(rows[c("site", study$strata)], drop = TRUE)
@@ -56,7 +57,8 @@ design_of <- function(study, table) {
 note_small_groups <- function(study, rows, frame) {
   fact("one site", nlevels(rows$site) == 1)
   people_by <- function(...) tapply(rows$person, list(...), function(each) length(unique(each)), default = 0)
-  fact("a small site", min(people_by(rows$site)) < max(10, 3 * ncol(model.matrix(terms(frame), frame))))
+  width <- tryCatch(ncol(model.matrix(terms(frame), frame)), error = function(one_level) 0)
+  fact("a small site", min(people_by(rows$site)) < max(10, 3 * width))
   columns <- c(frame[-1], rows[c(study$strata, intersect(study$options$subgroups, names(rows)))])
   categories <- Filter(function(each) !is.matrix(each) && length(unique(each)) <= 5, columns)
   pairs <- if (length(categories) > 1) combn(categories, 2, interaction, simplify = FALSE)
@@ -64,6 +66,8 @@ note_small_groups <- function(study, rows, frame) {
   is_small <- if (identical(study$random[2], "site")) function(counts) any(counts %in% 1:2) else is_too_few
   fact("a rare level", holds_of_any(categories, is_small))
   fact("a rare cell", holds_of_any(pairs, is_small))
+  events <- events_of(study, model.response(frame))
+  fact("few events", !is.null(events) && is_small(people_by(events, rows$site)))
   fact("a level is scarce everywhere", holds_of_any(categories, function(counts) any(apply(counts, 1, max) %in% 1:9)))
   fact("sites have different levels", holds_of_any(Filter(is.factor, categories), has_levels_of_their_own))
 }

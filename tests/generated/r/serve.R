@@ -24,9 +24,10 @@ answer <- function(study) {
       if (study$model == "curves") report_curves(study, table) else report_model(study, table)
       NULL
     },
-    error = conditionMessage
+    no_fit = function(stopped) list(no_fit = conditionMessage(stopped)),
+    error = function(error) list(error = conditionMessage(error))
   )
-  list(figures = as.list(reply$figures), ranges = as.list(reply$ranges), facts = I(reply$facts), failure = failure)
+  c(list(figures = as.list(reply$figures), ranges = as.list(reply$ranges), facts = I(reply$facts)), failure)
 }
 
 send(names(FITS))
