@@ -34,6 +34,8 @@ def size_of(name: Name, figures: Figures) -> float:
     size = abs(figures[name])
     if kind in ("estimate", "low", "high"):
         return max(size, (figures.get(("error", *rest)) or 0.0) * (1 if kind == "estimate" else 3))
+    if kind == "criterion":
+        return 20.0  # only its differences mean anything
     if kind == "sd":
         return max(size, figures.get(("sd", "residual")) or 1.0)
     if kind in ("p", "statistic"):

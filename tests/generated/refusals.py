@@ -101,7 +101,7 @@ REFUSALS = (
     Refusal("a risk beside a competing cause", r"would count death as censored", has_a_competing_cause),
     Refusal("a risk of people who are not known", r"A risk is averaged over people", may_have_split_follow_up),
     Refusal("guards: MAE", r"by allow_full_batch_mae", lambda draw, facts: draw.guarded and draw.model == "mae"),
-    Refusal("guards: a rare level", r"has a rare level", guarded_with("a rare level")),
+    Refusal("guards: a rare level", r"has a rare level|has one value for all but a few", guarded_with("a rare level")),
     Refusal("guards: a level may be a name", r"by level names", guarded_with("a level is scarce everywhere")),
     Refusal("guards: a rare cell", r"has a cell with too few people", guarded_with("a rare cell")),
     Refusal(

@@ -81,7 +81,7 @@ report_subgroups <- function(study, table, variable) {
   study$terms <- c(study$terms, variable, paste0(exposure, ":", variable))
   design <- design_of(study, table)
   fit <- fit_model(study, design)
-  if (isTRUE(fit$is_singular)) return()
+  if (isTRUE(fit$is_flat)) return()
   term <- attr(design$all_columns, "term")
   crossed <- names(term)[term %in% paste(c(exposure, variable), c(variable, exposure), sep = ":")]
   report_wald(fit, intersect(crossed, colnames(design$x)), "interaction", variable)

@@ -91,38 +91,5 @@ plain_names <- function(names) {
   vapply(strsplit(bare, ":"), function(parts) paste(sort(parts, method = "radix"), collapse = ":"), "")
 }
 
-fit_mixed <- function(study, design) {
-  rows <- design$rows
-  rows$group <- if (study$random[2] == "site") rows$site else factor(rows$person)
-  basis <- unit_basis(design$x)
-  rows[c("x", "y", "w", "o")] <- list(design$x %*% basis, unclass(design$y), design$w, design$offset)
-  if (is.factor(design$y)) rows$y <- design$y
-  formula <- as.formula(sprintf("y ~ 0 + x + offset(o) + (%s | group)", study$random[1]))
-  settings <- list(optimizer = "bobyqa", optCtrl = list(rhoend = 1e-9), check.nobs.vs.nRE = "ignore")
-  model <- if (study$model == "mse") {
-    lme4::lmer(formula, rows, weights = w, control = do.call(lme4::lmerControl, settings))
-  } else {
-    control <- do.call(lme4::glmerControl, c(settings, tolPwrss = 1e-10))  # the default leaves estimates 1e-3 off
-    lme4::glmer(formula, rows, study$family, weights = w, control = control)
-  }
-  sds <- attr(lme4::VarCorr(model)$group, "stddev")
-  figures <- c(criterion = -2 * c(logLik(model)), setNames(sds, paste0("sd\t", names(sds))))
-  if (study$model == "mse") {
-    figures["sd\tresidual"] <- sigma(model)
-    figures["criterion"] <- figures["criterion"] - 2 * sum(log(abs(diag(basis))))  # REML's depends on the units
-  }
-  if (study$random[2] != "site") figures["groups"] <- nlevels(rows$group)
-  fit <- fit_from(model, design, df = NA, figures = figures, is_singular = lme4::isSingular(model, 1e-3))
-  # glmer's Hessian is by finite differences, and is now and then far off.
-  if (any(abs(log(diag(fit$vcov) / diag(as.matrix(vcov(model, use.hessian = FALSE))))) > 0.5)) fit$vcov[] <- NaN
-  in_own_units(fit, basis)
-}
-
 # Return the matrix that makes the columns of x orthogonal and of unit size, as general optimisers need them.
 unit_basis <- function(x) backsolve(qr.R(qr(x, tol = 1e-12)), diag(ncol(x))) * sqrt(nrow(x))
-
-in_own_units <- function(fit, basis) {
-  fit$coef[] <- basis %*% fit$coef
-  fit$vcov[] <- basis %*% fit$vcov %*% t(basis)
-  fit
-}

@@ -32,7 +32,7 @@ report_model <- function(study, table) {
   figure(nrow(design$rows), "rows")
   report_effective_sizes(study, design$rows)
   fit <- withCallingHandlers(fit_model(study, design), no_fit = report_highest_deviance)
-  if (isTRUE(fit$is_singular)) return(figure(fit$figures["criterion"], "criterion"))
+  if (isTRUE(fit$is_flat)) return(figure(fit$figures["criterion"], "criterion"))
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
   figure(fit$figures, names(fit$figures))
   report_coefficients(design, fit)

@@ -5,9 +5,8 @@ suppressMessages({
   library(survival)
 })
 options(warn = -1)
-for (script in c("reply", "rows", "fits", "likelihoods", "errors", "summaries", "models", "effects", "curves")) {
-  source(paste0(script, ".R"))
-}
+scripts <- c("reply", "rows", "fits", "mixed", "likelihoods", "errors", "summaries", "models", "effects", "curves")
+for (script in scripts) source(paste0(script, ".R"))
 
 send <- function(value) {
   cat(jsonlite::toJSON(value, auto_unbox = TRUE, digits = I(17), na = "null", null = "null"), "\n", sep = "")
