@@ -92,6 +92,5 @@ def choices_in(result: Result) -> dict:
         "scale": result.delta,
         "knots": getattr(result, "baseline_knots", None),
         "singular": result.random_effects and result.random_effects.singular,
-        "errors": result.inference and result.inference.kind,
         "estimates": {plain_name(("", term))[1]: value for term, value in result.values.items()},
     }

@@ -10,13 +10,14 @@ kind_of_errors <- function(study, design, fit) {
   if (!is.null(study$propensity)) return("hc1")
   counts_people <- study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "flexible", "ordinal")
   if (counts_people && !is_whole(design$w)) return("hc1")
-  if (study$family == "poisson" && is_overdispersed(study, fit)) "hc1" else "classical"
+  has_counts <- study$family == "poisson" || startsWith(study$outcome, "cbind")
+  if (has_counts && is_overdispersed(fit)) "hc1" else "classical"
 }
 
-# Whether the robust errors are over a fifth larger. If only some of them are, the result may go either way.
-is_overdispersed <- function(study, fit) {
-  is_larger <- diag(sandwich::vcovHC(fit$model, "HC1")) > 1.2^2 * diag(fit$vcov)
-  if (all(is_larger) || !any(is_larger)) all(is_larger) else !identical(study$stored$errors, "classical")
+# Whether the dispersion is over 1, and some robust error is over a fifth larger than the classical one.
+is_overdispersed <- function(fit) {
+  dispersion <- sum(residuals(fit$model, "pearson")^2) / df.residual(fit$model)
+  dispersion > 1 && any(diag(sandwich::vcovHC(fit$model, "HC1")) > 1.2^2 * diag(fit$vcov))
 }
 
 with_errors <- function(study, design, fit) {
