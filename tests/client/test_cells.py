@@ -127,7 +127,7 @@ def test_spellings_that_merge_are_said_and_case_can_be_kept(runtime, capfd):
     model = fit([table[::2], table[1::2]], keep_case="ward", runtime=runtime)
     assert_fits_as(model, table)
     np.testing.assert_allclose(model.predict(table), fit(clean()).predict(clean()))
-    assert model.format == 3
+    assert model.format == 4
 
 
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".parquet"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 
 import silofit
 from silofit.cli import status_of
@@ -255,7 +256,12 @@ def test_a_standing_server_restarts_on_its_stored_queue(processes):
 
     consortium.start_sites()
     assert consortium.settled(IDS["running"])["state"] == "finished"
-    assert_estimates(consortium.results("running")["visits"], read(CONSORTIUM / "uninterrupted.json")["visits"])
+    visits = consortium.results("running")["visits"]
+    assert_estimates(visits, {"estimate": read(CONSORTIUM / "uninterrupted.json")["visits"]["estimate"]})
+    # The counts are overdispersed, so the errors are robust, where the stored run's were classical.
+    rows = pd.concat(map(pd.read_csv, MEMBERS.values()))
+    oracle = smf.poisson("visits ~ sex", rows).fit(disp=False, cov_type="HC0")
+    assert list(visits.table()["std.error"]) == pytest.approx(list(oracle.bse * (oracle.nobs / oracle.df_resid) ** 0.5))
 
     wait_until(lambda: consortium.statuses()[IDS["waiting"]]["waiting_for"] == ["west"], "only west to be awaited")
     assert status_of(["approve", IDS["waiting"], "--kit", str(consortium.home("west")), "--yes"]) == 0

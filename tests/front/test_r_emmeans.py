@@ -55,7 +55,7 @@ def test_an_offset_must_be_given(tmp_path):
     same(rates, predict(emmeans(own, ~ arm, offset = log(365)), type = "response"))
     same(predict(emtrends(fit, ~ 1, "age", offset = 0)), coef(own)[["age"]])
     """
-    with_emmeans(tmp_path, script, formula=formula, family="poisson")
+    with_emmeans(tmp_path, script, formula=formula, family="poisson", errors="classical")
 
 
 def test_weights_that_need_the_counts_of_cells_are_refused(tmp_path):

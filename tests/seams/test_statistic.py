@@ -44,8 +44,10 @@ STATUS = applied("place", parse_condition("y > 15"))
 TIMED = PLAN.but(
     selection=PLAN.selection.but(outcome=TimeToEvent(name="status", stop="age"), derived=(("status", STATUS),))
 )
-FOR_CURVES = TIMED.selection.but(outcome=TimeForCurves(name="status", stop="age"), features=())
-CURVES = Plan.unscaled(FOR_CURVES.but(grid=(40.0, 50.0, 60.0)), (), {})
+FOR_CURVES = TIMED.selection.but(
+    outcome=TimeForCurves(name="status", stop="age"), features=("ward",), categorical=("ward",)
+)
+CURVES = Plan.unscaled(FOR_CURVES.but(grid=(40.0, 50.0, 60.0)), (), {"ward": ("north", "east", "west")})
 SMOOTH = SmoothSurvival(scale=50.0, power=1.0, hazard=(1.0,))
 BY_WARD = PLAN.but(
     selection=PLAN.selection.but(features=("age", "ward"), categorical=("ward",)),

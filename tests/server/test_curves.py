@@ -1,11 +1,14 @@
 """Survival curves against survfit and statsmodels: exact without guards, and grouped under the default policy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 import silofit
+from silofit_client.gate.policy import Policy
 from silofit_common.results.loading import load_result
 from silofit_common.statistics.curves import ExactPassages
 from silofit_server.analyses import curves as drawing
@@ -213,13 +216,13 @@ def test_a_guarded_site_keeps_its_times_even_if_the_server_asks_for_them():
 
 
 def test_somebody_with_many_events_does_not_make_a_group_of_three(opened):
-    """Three people have all the events, so those can only be given together."""
+    """Four people have all the events, so those can only be given together."""
     table = cohort().query("site < 'e'").assign(id=lambda rows: rows.index, start=0, died=0)
-    again = [{"site": site, "id": -1, "start": n, "time": n + 1, "died": 1} for site in "abc" for n in range(40)]
+    again = [{"site": site, "id": -1, "start": n, "time": n + 1, "died": 1} for site in "abcd" for n in range(40)]
     table = pd.concat([table, pd.DataFrame(again)])[["site", "id", "start", "time", "died"]]
     guarded(table, person="id").fit(target=None, curves="Surv(start, time, died) ~ 1", secure="on")
     events = opened[0]["counts"][0, 1]
-    assert events[events > 0].tolist() == [120]
+    assert events[events > 0].tolist() == [160]
 
 
 @pytest.mark.parametrize("censored", [1, 3])
@@ -232,6 +235,22 @@ def test_a_cohort_in_which_hardly_anybody_is_censored_has_a_curve(censored, leve
     assert (curve.points[0].at_risk, curve.points[-1].at_risk) == (len(table), 0)
     assert sum(each.events for each in curve.points) == len(table) - censored
     assert opened[0]["times"][0, 0].any() == (censored == 3)  # one censoring has no time of its own
+
+
+def test_a_lone_censoring_is_not_the_remainder_of_the_total_follow_up(opened):
+    table = cohort().query("site < 'd'").assign(died=1, time=lambda rows: np.minimum(rows.time, 150))
+    table.loc[table.index[0], ["time", "died"]] = 47, 0
+    result = fit_guarded(table, curves="Surv(time, died) ~ 1")
+    assert result.person_time - opened[0]["times"].sum() == pytest.approx(0, abs=0.1)
+
+
+def test_one_stricter_site_makes_the_groups_larger_at_all_the_sites(opened):
+    table = cohort().query("site < 'd'").groupby("site").head(50)
+    wiring = replace(guarded(table), policies={"a": Policy(min_level_rows=10)})
+    [curve] = wiring.fit(target=None, curves="Surv(time, died) ~ 1", secure="on", times=[365]).curves
+    counts = opened[0]["counts"]
+    assert counts[counts > 0].min() >= 10
+    assert curve.at(365).estimate == pytest.approx(true_survival(table, 365), abs=0.05)
 
 
 def test_an_arm_with_two_deaths_is_withheld_in_other_words_than_a_median_that_is_not_reached(opened):

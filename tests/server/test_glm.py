@@ -150,7 +150,7 @@ def test_every_kind_of_linear_error_is_rs(job, wanted):
 @pytest.mark.parametrize(("formula", "job", "wanted"), GLMS, ids=[str(each[1]) for each in GLMS])
 def test_a_glm_is_rs_in_few_exchanges(formula, job, wanted):
     wiring = Wiring(clinics(), Policy(min_rows=5))
-    model = wiring.fit(target=None, formula=formula, strategy="exact", secure="on", errors="classical", **job)
+    model = wiring.fit(target=None, formula=formula, strategy="exact", secure="on", **{"errors": "classical"} | job)
     np.testing.assert_allclose([*np.ravel(estimates(model)), model.glm.deviance, model.glm.aic], wanted, rtol=1e-6)
     routes = [each.route for each in wiring.log if each.site == "a"]
     if job["link"] != "identity" and job["family"] != "gaussian":

@@ -293,3 +293,18 @@ def test_a_level_without_events_is_named_and_the_other_terms_keep_their_errors()
     assert (
         model.standard_errors["lucky"] is None and model.standard_errors["age"] > 0 and "separation" in str(model.notes)
     )
+
+
+@pytest.mark.parametrize("codes", [(0, 1), (1, 2), (0, 50)], ids=str)
+def test_a_number_that_nearly_follows_the_sites_is_refused_in_any_coding(codes):
+    is_treated = (cohort().site < "c").to_numpy().copy()
+    is_treated[cohort().reset_index().groupby("site").head(3).index[:6]] ^= True
+    table = cohort().assign(dose=np.where(is_treated, *codes))
+    with pytest.raises(silofit.InputError, match="dose is the same for all or nearly all"):
+        silofit.fit(table, site_column="site", formula="Surv(time, died) ~ age + dose")
+
+
+def test_two_rows_of_one_person_at_one_time_are_not_counted_as_two_people():
+    table = pd.concat([cohort().assign(id=np.arange(len(cohort())))] * 2)
+    assert guarded(table, person="id").fit(target=None, formula="Surv(time, died) ~ arm", secure="on").people is None
+    assert silofit.fit(table, site_column="site", formula="Surv(time, died) ~ arm", cluster="id").people is None

@@ -355,3 +355,33 @@ def test_all_that_does_not_fit_the_tables_is_told_before_any_sum(tmp_path):
         run_guarded(wiring, study_in(tmp_path, text), tmp_path / "out")
     assert [name for name in analyses if f"Analysis '{name}'" in str(error.value)] == ["causes", "column", "level"]
     assert not wiring.sent_sums()
+
+
+def test_censored_can_name_the_rows_that_meet_a_condition():
+    model = fit(cohort(), formula="Surv(time, died == 0) ~ age + arm + stage", censored="TRUE")
+    assert model.coefficients["arm=new"] == pytest.approx(ARM, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "status",
+    [
+        'status == "relapse"',
+        'ifelse(status == "relapse", 1, 0)',
+        '1 * (status == "relapse")',
+        'status == "relapse" & time <= 9999',
+    ],
+)
+def test_a_risk_beside_a_competing_cause_stops_however_the_status_is_written_and_the_cure_works(status):
+    table = with_status(["censored", "death"], "relapse")
+    job = {"family": "flexible", "exposure": "arm", "at": 365}
+    with pytest.raises(silofit.InputError, match='say so with --censored "death"'):
+        fit(table, formula=f"Surv(time, {status}) ~ arm", **job)
+    model = fit(table, formula='Surv(time, status == "relapse") ~ arm', censored="death", **job)
+    assert model.coefficients == pytest.approx(fit(table, formula="Surv(time, died) ~ arm", **job).coefficients)
+
+
+def test_a_word_does_not_stand_for_a_models_1(stored):
+    model, auc = stored
+    with pytest.raises(silofit.InputError, match="Say which level is the event"):
+        auc_of(model, in_words("dead", "alive"))
+    assert auc_of(model, in_words("dead", "alive"), event="alive") == pytest.approx(auc)

@@ -77,7 +77,7 @@ MODELS = {
         "glm(cbind(hits, trials - hits) ~ age + arm, binomial, d, control = tight)",
     ),
     "weighted poisson": (
-        {"formula": "stays ~ age + arm", "family": "poisson", "weights": "trials"},
+        {"formula": "stays ~ age + arm", "family": "poisson", "weights": "trials", "errors": "classical"},
         "glm(stays ~ age + arm, poisson, d, trials, control = tight)",
     ),
     "gamma": ({"formula": "cost ~ age + arm", "family": "gamma"}, "glm(cost ~ age + arm, Gamma, d, control = tight)"),

@@ -67,9 +67,10 @@ def grouped_passages(site: Site, request: GroupedPassages) -> Answer:
     """A cause with too few events in a group counts as censoring there, and gets no curve.
 
     Censorings or late entries that are too few are counted in the spans of the first kind that has enough.
+    The times of those censorings join its totals. Left out, they would be the remainder of the total follow-up.
     """
     sums = {name: np.zeros(each.shape) for name, each in request.sums().items()}
-    need = site.cover.need
+    need = max(site.cover.need, request.fewest)
     for place, by_cell in enumerate(_by_cell(site, request)):
         people, is_used = _people_by_cell(site, request, request.groups[place], by_cell[:, :, COUNT])
         for cause in range(1, request.kinds - 1):
@@ -92,10 +93,11 @@ def grouped_passages(site: Site, request: GroupedPassages) -> Answer:
             last_cells = np.array(edges[1:]) - 1
             sums["uncut"][place] = np.maximum(sums["uncut"][place], ~np.isin(request.marks, edges))
             if not has_enough[kind]:
-                sums["timeless"][place, int(kind != CENSORING), last_cells] = totals[:, COUNT]
+                sums["timeless"][place, lead if kind == CENSORING else ENTRY, last_cells] = totals[:, COUNT]
+                sums["times"][place, lead, last_cells] += totals[:, TIME] if kind == CENSORING else 0
                 continue
             sums["counts"][place, kind, last_cells] = totals[:, COUNT]
-            sums["times"][place, kind, last_cells] = totals[:, TIME]
+            sums["times"][place, kind, last_cells] += totals[:, TIME]
             for table, column in zip(sums["weights"], (WEIGHT, SQUARE), strict=False):
                 table[place, kind, last_cells] = totals[:, column]
     return Answer(dict(sums))

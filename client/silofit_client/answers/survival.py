@@ -9,7 +9,7 @@ from silofit_client.answers.evaluation import varies
 from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, for_curves, over_the_rows
 from silofit_client.answers.uses import Use
 from silofit_client.rows.matrix import Design, fold
-from silofit_client.rows.people import has_starts, person_of_each, seems_split
+from silofit_client.rows.people import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
@@ -40,7 +40,12 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
     if has_starts(rows):
         person = people_to_count(site, rows)
         people = [0, 1, seems_split(rows)] if person is None else [len(np.unique(person)), 0, 0]
+    if people[0] == rows.counts[0] and may_repeat_people(rows, site.identity):
+        people = [0, 1, 0]
     sums = fold(sums_of, site.design(request.plan).piece_by_piece())
+    sums["spread_within"] = np.reshape(
+        [_spread_within(rows, name, site.min_count) for name in request.numbers], (-1, 2)
+    )
     sums |= {"people": people, "within_sites": _within_the_site(rows, request, site.min_count)}
     return Answer(sums | varies(site, Varies(plan=request.plan)).sums)
 
@@ -56,10 +61,26 @@ def _within_the_site(rows: Rows, request: FollowUp, min_count: int) -> Floats:
     sides = np.zeros((len(request.indicators), 2))
     for cells in rows.cells():
         for side, (column, level) in zip(sides, request.indicators, strict=True):
-            values = cells.numbers(column) if level is None else cells.is_level(column, level)
-            side += np.count_nonzero(np.abs(values) > 0), np.count_nonzero(values == 0)
+            values = cells.is_level(column, level)
+            side += np.count_nonzero(values == 1), np.count_nonzero(values == 0)
     smaller = sides.min(axis=1)
     return np.column_stack([sides[:, 0], np.where(smaller > 0, np.maximum(smaller, min_count), 0)])
+
+
+def _spread_within(rows: Rows, name: str, min_count: int) -> tuple[float, int]:
+    """The sum of squares about the site's mean, and how many rows differ from its usual value, or at least `min_count`.
+
+    The usual value is the median of the table's first part.
+    """
+    usual, totals = None, np.zeros(4)
+    for cells in rows.cells():
+        values = cells.numbers(name)
+        if len(values := values[~np.isnan(values)]):
+            usual = np.median(values) if usual is None else usual
+            values = values - usual
+            totals += np.array([len(values), values.sum(), values @ values, np.count_nonzero(values)])
+    count, total, squares, differing = totals.tolist()
+    return (squares - total**2 / count, max(round(differing), min_count)) if differing else (0.0, 0)
 
 
 def _totals_footprint(site: Site, request: SurvivalTotals) -> Footprint:

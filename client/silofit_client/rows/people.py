@@ -48,6 +48,16 @@ def person_of_each(rows: Rows, identity: Identity) -> Ints | None:
     return None if np.isin(times.start[times.start > 0], times.stop).any() else np.arange(len(rows.train))
 
 
+def may_repeat_people(rows: Rows, identity: Identity) -> bool:
+    """Whether rows share the policy's person, or else a cluster, as a person's two eyes do."""
+    if identity.one_row_each or not (identity.column or rows.selection.cluster):
+        return False
+    if rows.large:
+        return True
+    codes = present(rows.inputs.table, identity.column).categories.codes if identity.column else rows.clusters
+    return len(np.unique(codes[rows.train])) < len(rows.train)
+
+
 def seems_split(rows: Rows) -> bool:
     """Whether most of the rows that start late do so just when another is censored, as in follow-up that is split."""
     starts, stops = [], []

@@ -64,6 +64,7 @@ class GroupedPassages(CurveRequest):
     route = "query.grouped_passages"
 
     marks: tuple[Count, ...] = Field(default=(), max_length=2 * MOST_MARKS)  # the edges of the grid to cut at first
+    fewest: Count = 1  # people in a span. It is the strictest site's need, so that all the sites cut alike
 
     def sums(self) -> dict[str, Sum]:
         groups = len(self.groups)
@@ -75,8 +76,7 @@ class GroupedPassages(CurveRequest):
             "times": Sum("the total of their rounded times", shape),
             "weights": Sum("totals of their rounded weights and of their squares", weighted),
             "timeless": Sum(
-                "where a group has only a few censorings or late entries, the spans of events that they lie in",
-                (groups, 2, cells),
+                "where a group has only a few censorings or late entries, the spans of events that they lie in", shape
             ),
             "uncut": Sum("whether a span runs past each time of the table", (groups, len(self.marks))),
             "withheld": Sum("whether a group has too few events for a curve", (groups, len(self.causes))),

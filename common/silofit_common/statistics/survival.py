@@ -17,13 +17,12 @@ class FollowUp(PlanRequest):
 
     route = "query.follow_up"
 
-    zero_or_one: tuple[Label, ...] = ()  # the features that are numbers with just these two values
+    numbers: tuple[Label, ...] = ()  # the features whose spread within the sites is wanted
 
     @property
-    def indicators(self) -> list[tuple[str, str | None]]:
-        """Each level of each category, and each of those numbers."""
-        levels = [(column, level) for column, own in self.plan.levels.items() for level in own]
-        return [*levels, *((name, None) for name in self.zero_or_one)]
+    def indicators(self) -> list[tuple[str, str]]:
+        """Each level of each category."""
+        return [(column, level) for column, own in self.plan.levels.items() for level in own]
 
     def sums(self) -> dict[str, Sum]:
         of_a_model = not self.plan.selection.is_for_curves
@@ -40,12 +39,16 @@ class FollowUp(PlanRequest):
                 "for each level: its rows, and the rows that have it or lack it, whichever are fewer at the site",
                 (len(self.indicators), 2),
             ),
+            "spread_within": Sum(
+                "for each number: its sum of squares about the site's mean, and the rows that are not at its median",
+                (len(self.numbers), 2),
+            ),
         }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         selection = self.plan.selection
-        if not set(self.zero_or_one) <= set(selection.features) - set(selection.categorical):
+        if not set(self.numbers) <= set(selection.features) - set(selection.categorical):
             raise ValueError("a number is not among the features")
         return self
 

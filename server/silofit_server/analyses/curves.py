@@ -140,7 +140,7 @@ class DrawCurves(Procedure[Curves]):
         sd = math.sqrt(max(square - mean**2, 0.0))
         tick = tick_for(mean + 3 * sd)
         marks = tuple(dict.fromkeys([*self.analysis.times, *multiples(tick, 2 * MOST_TICKS)]))
-        request = grouped_request(plan, mean, sd, marks)
+        request = grouped_request(plan, mean, sd, marks, fewest)
         if federation.secure:  # the sites first find out together how many people each cell has
             federation.screen_late([request], federation.roster)
         reason = "times that differ by under 2.5% were grouped, and taken at their mean"

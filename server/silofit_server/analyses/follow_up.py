@@ -1,6 +1,6 @@
 """What the totals of follow-up say: how many people there are, and what can be compared within sites."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from silofit_common.statistics.request import Sums
 from silofit_common.statistics.survival import FollowUp
@@ -25,4 +25,11 @@ def nearly_by_site(request: FollowUp, sums: Sums, rows: int) -> Iterator[str]:
     """The levels that nearly everybody at a site either has or lacks, though many have them and many do not."""
     for (column, level), (having, within) in zip(request.indicators, sums["within_sites"].tolist(), strict=True):
         if within < min(SMALL_SHARE * min(having, rows - having), FEW_ROWS):
-            yield column if level is None else f"{column}={level}"
+            yield f"{column}={level}"
+
+
+def numbers_nearly_by_site(request: FollowUp, sums: Sums, pooled_squares: Mapping[str, float]) -> Iterator[str]:
+    """The numbers that few rows tell apart within a site, though the sites differ much."""
+    for name, (squares, differing) in zip(request.numbers, sums["spread_within"].tolist(), strict=True):
+        if squares < SMALL_SHARE * pooled_squares[name] and differing < FEW_ROWS:
+            yield name

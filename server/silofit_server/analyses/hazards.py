@@ -7,7 +7,6 @@ from typing import Any, Self, cast
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.flexible import Flexible
@@ -19,7 +18,12 @@ from silofit_common.results.survival import ALL_TERMS, ROUGH_CURVE, SMOOTH_CURVE
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 from silofit_server.analyses.baseline import FitWithBaseline
-from silofit_server.analyses.follow_up import is_split_among_unknown_people, nearly_by_site, people_in
+from silofit_server.analyses.follow_up import (
+    is_split_among_unknown_people,
+    nearly_by_site,
+    numbers_nearly_by_site,
+    people_in,
+)
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.solvers.baseline import Solution
@@ -62,10 +66,13 @@ class FitHazards(FitWithBaseline):
 
 
 def _follow_up_request(survey: Survey) -> FollowUp:
-    plan = survey.plan
-    moments = zip(plan.terms, plan.fill.tolist(), survey.sd.tolist(), strict=True)
-    numbers = tuple(term.number for term, mean, sd in moments if term.number and is_binary(mean, sd))
-    return FollowUp(plan=plan, zero_or_one=numbers)
+    return FollowUp(plan=survey.plan, numbers=tuple(_pooled_squares(survey)))
+
+
+def _pooled_squares(survey: Survey) -> dict[str, float]:
+    """The sum of squares about the pooled mean, for each term that is a plain number."""
+    spreads = zip(survey.plan.terms, survey.sd.tolist(), strict=True)
+    return {term.number: survey.rows * sd**2 for term, sd in spreads if term.number}
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,11 @@ class FitCox(FitHazards):
 
     def settled(self, session: Session, survey: Survey) -> Self:
         surveyed = super().settled(session, survey)
-        by_site = list(nearly_by_site(_follow_up_request(survey), surveyed.follow_up, survey.rows))
+        request = _follow_up_request(survey)
+        by_site = [
+            *nearly_by_site(request, surveyed.follow_up, survey.rows),
+            *numbers_nearly_by_site(request, surveyed.follow_up, _pooled_squares(survey)),
+        ]
         if by_site:
             raise _describes_the_sites(by_site[-1:], "is the same for all or nearly all the people at each site")
         return replace(surveyed, curve=_smooth_survival(session, survey, surveyed.follow_up))

@@ -52,7 +52,7 @@ def exact_passages(federation: Federation, plan: Plan, marks: tuple[float, ...])
     return [GroupPassages(lines[lines[:, 0] == place, 1:]) for place in range(len(request.groups))]
 
 
-def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...]) -> GroupedPassages:
+def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...], fewest: int) -> GroupedPassages:
     """`mean` and `sd` are those of the follow-up times.
 
     A cut just before a mark makes its number at risk exact, and a cut at the mark its survival nearly so.
@@ -66,7 +66,9 @@ def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...]
     cuts = [*(each * JUST_BEFORE for each in marks), *marks]
     grid = tuple(sorted(times | set(cuts)))
     return GroupedPassages(
-        plan=plan.but(selection=plan.selection.but(grid=grid)), marks=tuple(grid.index(each) + 1 for each in cuts)
+        plan=plan.but(selection=plan.selection.but(grid=grid)),
+        marks=tuple(grid.index(each) + 1 for each in cuts),
+        fewest=fewest,
     )
 
 
@@ -78,9 +80,11 @@ def grouped_passages(request: GroupedPassages, sums: Sums, marks: tuple[float, .
         weights, squares = sums["weights"][:, place] if len(sums["weights"]) else (counts, counts)
         kinds, cells = np.nonzero(counts)
         lines = np.column_stack([kinds, *(each[kinds, cells] for each in (times, counts, weights, squares))])
-        lines[:, 1] = to_digits(lines[:, 1] / lines[:, 2], 9)
+        timeless = sums["timeless"][place]
+        censored_among = np.where(kinds == request.kinds - 1, 0, timeless[kinds, cells])
+        lines[:, 1] = to_digits(lines[:, 1] / (lines[:, 2] + censored_among), 9)
         _join_censorings_and_entries(lines, request)
-        lines = np.vstack([lines, *_timeless_lines(lines, cells, sums["timeless"][place], request.kinds)])
+        lines = np.vstack([lines, *_timeless_lines(lines, cells, timeless, request.kinds)])
         exact_at = {mark for mark, is_uncut in zip(marks, sums["uncut"][place], strict=False) if not is_uncut}
         found.append(GroupPassages(lines, (np.flatnonzero(sums["withheld"][place]) + 1).tolist(), exact_at))
     return found
@@ -98,10 +102,11 @@ def _join_censorings_and_entries(lines: Floats, request: GroupedPassages) -> Non
 def _timeless_lines(lines: Floats, cells: Ints, timeless: Floats, kinds: int) -> list[Floats]:
     """A few censorings follow the others who leave in their span, with their mean weight. A few entries go before."""
     found = []
-    for is_entry, cell in zip(*np.nonzero(timeless), strict=True):
-        others = lines[(cells == cell) & (lines[:, 0] < kinds - 1)]
+    for among, cell in zip(*np.nonzero(timeless), strict=True):
+        is_entry = among == kinds - 1
+        others = lines[(cells == cell) & (lines[:, 0] < kinds - 1 if is_entry else lines[:, 0] == among)]
         _, time, count, weights, squares = others[others[:, 2].argmax()]
-        share = timeless[is_entry, cell] / count
+        share = timeless[among, cell] / count
         kind, time = (ENTRY, time * JUST_BEFORE) if is_entry else (CENSORING, time)
-        found.append(np.array([kind, time, timeless[is_entry, cell], share * weights, share * squares]))
+        found.append(np.array([kind, time, timeless[among, cell], share * weights, share * squares]))
     return found

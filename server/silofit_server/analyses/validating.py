@@ -124,7 +124,8 @@ class Validate(Procedure[ValidationResult]):
 def _is_the_same_event(model: ModelFile, event: Expr, levels: list[str], is_stated: bool) -> bool:
     """`levels` are the common ones of the outcome's column here, and `is_stated` is whether they say what the event is.
 
-    If the model's event is a word, it must be that word here. If it is a 1, a TRUE or a yes, any stated event will do.
+    If the model's event is a word, it must be that word here. A 1, a 2, a TRUE and a yes stand for each other.
+    A word such as "dead" does not stand for them, since the model's 1 may have meant survival.
     """
     if event.op != "is" or model.event.op != "is":
         return True
@@ -134,4 +135,4 @@ def _is_the_same_event(model: ModelFile, event: Expr, levels: list[str], is_stat
         return not (levels and known and known.levels) or bool(
             find_level(theirs, levels) or model.options.recode or all(find_level(each, known.levels) for each in levels)
         )
-    return is_stated and (theirs == "2" or theirs in (yes for _, yes in NO_AND_YES))
+    return is_stated and {ours, theirs} <= {"2", *(yes for _, yes in NO_AND_YES)}

@@ -129,7 +129,8 @@ def _effects_footnote(model: ModelFile, effects: Effects) -> str:
     notes = [
         who_is_in(model),
         f"Each {standardised_quantity(model)} is of {what_is_standardised(model)}{levels}{when}.",
-        f"It is the model's prediction with everybody given that level of {label_of(model, effects.exposure)}, averaged over {over}.",
+        f"It is the model's prediction with everybody given that level of {label_of(model, effects.exposure)}, "
+        f"averaged over {over}.",
         adjustment_sentence(model, effects.exposure),
     ]
     if OFFSET in model.derived:

@@ -132,7 +132,7 @@ def counts_rows(result: Result) -> bool:
     formula = parse_formula(formula_of(options)) if not options.describe else None
     groups = [options.cluster or "site", formula.group or "site"] if formula else []
     is_grouped = any(key(each) != "site" for each in groups)
-    return result.people is None and formula is not None and (is_grouped or len(formula.times) > 1)
+    return result.people is None and formula is not None and (is_grouped or bool(formula.times))
 
 
 def _who_is_incomplete(result: Result) -> str:

@@ -43,10 +43,12 @@ def check_named_levels(analysis: Fitting, selection: Selection, declared: Declar
         and analysis.at
         and (others := other_endings(analysis, selection, declared))
     ):
+        [status] = selection.trees[str(selection.target)].args
+        first = "" if status.kind == "truth" else 'write the status as a condition, such as cause == "relapse", and '
         raise InputError(
             f"A risk from this model would count {listing(others)} as censored, and so be too high if nobody can have "
             "the event after that. For the risk beside competing causes, use --curves. If they do only end the "
-            f'follow-up, say so with --censored "{",".join(others)}".',
+            f'follow-up, {first}say so with --censored "{",".join(others)}".',
             for_sites="A risk needs the levels that mean censored.",
         )
 

@@ -115,6 +115,8 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
 def _status_as_stated(analysis: Fitting, status: Expr) -> Expr:
     """With --event or a condition, the other levels count as censored. Only curves keep some as competing causes."""
     model = analysis.model
+    if status.kind == "truth" and model.event is None and "true" in map(key, model.censored or ()):
+        return is_level(status, "FALSE")
     is_one_event = status.kind == "truth" or (model.event is not None and not isinstance(analysis, SurvivalCurves))
     if model.censored is not None and not is_one_event:
         return with_censoring(status, model.censored)

@@ -3,7 +3,7 @@
 docs/survival.md has the rule. The alphabet never states anything.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
@@ -173,9 +173,27 @@ def other_endings(analysis: Fitting, selection: Selection, declared: Declared) -
     They may be competing causes, after which the event can no longer happen.
     """
     [status] = selection.trees[str(selection.target)].args
-    if status.op not in ("is", "%in%"):
-        return []
-    others = [level for level in levels_of_the_column(status, declared) if not find_level(level, status.labels)]
-    if analysis.model.censored is not None:
-        return [level for level in others if not find_level(level, analysis.model.censored)]
-    return [level for level in others if key(level) not in (*NO_EVENT_WORDS, "0")] if len(others) > 1 else []
+    censored = analysis.model.censored or ()
+    found = []
+    for test in _tests_for_the_event(status):
+        others = [level for level in levels_of_the_column(test, declared) if not find_level(level, test.labels)]
+        if len(others) > 1:
+            found += [level for level in others if not (_means_no_event(level) or find_level(level, censored))]
+    return list(dict.fromkeys(found))
+
+
+def _tests_for_the_event(status: Expr) -> Iterator[Expr]:
+    """The tests for levels that a row must pass to be an event, as in ifelse(cause == 1 & days <= 600, 1, 0)."""
+    if status.op in ("is", "%in%"):
+        if not any(map(_means_no_event, status.labels)):
+            yield status
+    elif status.op == "ifelse":
+        condition, if_so, otherwise = status.args
+        yield from _tests_for_the_event(otherwise if if_so.text == CENSORED else condition)
+    elif status.op in ("&", "*", "as.numeric"):
+        for each in status.args:
+            yield from _tests_for_the_event(each)
+
+
+def _means_no_event(level: str) -> bool:
+    return key(level) in (*NO_EVENT_WORDS, "0")

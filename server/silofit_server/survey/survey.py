@@ -198,7 +198,7 @@ def survey_terms(
         empty_cells=empty_cells,
         weighted_mean=weighted_target / weight if len(weighted) else None,
         mean_offset=offsets / weight,
-        has_sampling_weights=bool(split_weights and not split_outcomes),
+        has_sampling_weights=bool(split_weights and (analysis.model.formula.trials or not split_outcomes)),
     )
 
 
