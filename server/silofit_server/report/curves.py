@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from silofit_common.figures import number, p_value
+from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.status import event_of
 from silofit_common.limits import SMALLEST_CELL
 from silofit_common.names import counted, joined_by_and, spell
 from silofit_common.results.curves import Curve, Curves
 from silofit_common.results.estimates import JointTest
+from silofit_common.spec.linking import formula_of
 from silofit_server.report.paper import SUPPRESSED, PaperTable, censoring_sentence, in_words, label_of, who_is_in
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, Point, shortened
 
@@ -76,6 +78,8 @@ def _facts(result: Curves) -> Iterator[str]:
         yield "The curves are weighted. Counts are of people."
     if result.approximate:
         yield f"A figure with {ABOUT} is approximate: {result.approximate}."
+    if result.are_competing and len(parse_formula(formula_of(result.options)).times) > 1:
+        yield "With late entry, the intervals are the delta method's, and differ a little from the jackknife's."
     for reason in dict.fromkeys(each.withheld for each in result.curves if each.withheld):
         yield f"A curve is {WITHHELD} where {reason}."
 
