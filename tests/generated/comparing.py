@@ -18,13 +18,14 @@ OF_ERRORS = ("error", "low", "high", "p", "statistic")
 NEAR_ONE = ("p", "statistic", "share", "auc", "r2", "adjusted_r2", "imbalance", "proportional_hazards")
 
 
-def tolerance_of(draw: Draw, kind: str, is_separated: bool) -> float:
+def tolerance_of(draw: Draw, kind: str, is_separated: bool, rows: float) -> float:
     return max(
         OF_FAMILY.get(draw.family, EXACT),
         RANDOM_EFFECTS if draw.random else 0.0,
         QUANTILE_ERRORS if draw.model == "quantile" and kind in OF_ERRORS else 0.0,
         SEPARATED if is_separated else 0.0,
         AUC if kind == "auc" else 0.0,
+        2 / rows if kind == "auc" and draw.guarded else 0.0,  # a guarded site ranks its people in threes
     )
 
 
@@ -49,7 +50,8 @@ def differences(draw: Draw, got: Figures, right: Figures, is_separated: bool) ->
     def agrees(name: Name) -> bool:
         if got.get(name) is None or right[name] is None:
             return got.get(name) is right[name]
-        return abs(got[name] - right[name]) <= tolerance_of(draw, name[0], is_separated) * size_of(name, right)
+        tolerance = tolerance_of(draw, name[0], is_separated, got["rows",])
+        return abs(got[name] - right[name]) <= tolerance * size_of(name, right)
 
     return [f"{' / '.join(name)}: got {got.get(name)}, right {right[name]}" for name in right if not agrees(name)]
 

@@ -11,7 +11,7 @@ from generated.models import WITH_A_BASELINE
 from generated.studies import Draw
 
 Facts = frozenset[str]
-HEADING = "The sites refuse this, so nothing has run"
+HEADINGS = ("The sites refuse this, so nothing has run", "The study cannot run as it is, so nothing has run")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
         draw.random and "exposure" in options and draw.model != "mse",
         is_weighted and (draw.model in ("huber", "mae", "quantile") or "cbind" in draw.outcome),
         is_weighted and (errors == "classical" or (draw.model == "curves" and "start" in draw.outcome)),
-        wants_means and draw.family in ("cox", "ordinal", "quantile"),
+        wants_means and draw.family in ("cox", "ordinal", "quantile", "huber"),
         "exposure" in options and (draw.model == "mae" or (draw.model == "huber" and "weights" in options)),
         any(column in term for column in draw.strata for term in draw.terms),
     )
@@ -124,4 +124,4 @@ def reason_for(line: str, draw: Draw, facts: Facts) -> str | None:
 
 def lines_of(message: str) -> list[str]:
     """Return the lines of a refusal that give its reasons."""
-    return [line.strip() for line in message.splitlines() if not line.startswith(HEADING)]
+    return [line.strip() for line in message.splitlines() if not line.startswith(HEADINGS)]

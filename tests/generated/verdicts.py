@@ -13,6 +13,7 @@ from generated.running import result_or_refusal
 from generated.studies import Draw
 from silofit_common.errors import SilofitError
 from silofit_common.results.result import Result
+from silofit_server.report.paper import counts_rows
 
 AGREED, REFUSED, UNCHECKED, WRONG, TRACEBACK = "agreed", "refused", "unchecked", "wrong", "traceback"
 MOST_LINES = 8
@@ -78,13 +79,18 @@ def after_a_change(draw: Draw, outcome: Result | Exception, changed: Changed) ->
         return of_traceback(draw, outcome)
     after = outcome_of(changed.draw)
     if isinstance(after, SilofitError):
+        if changed.draw.stored_as and "A site that reads its table in parts cannot tell people apart" in str(after):
+            return Verdict(REFUSED, draw, "people who are split over the parts of a table")
         is_by_guards = draw.guarded and all("refused, by " in line for line in lines_of(str(after)))
         return Verdict(REFUSED, draw, "by the guards") if is_by_guards else Verdict(WRONG, changed.draw, str(after))
     if isinstance(after, Exception):
         return of_traceback(changed.draw, after)
-    return of_differences(
-        draw, differences_after_a_change(draw, figures_of(after), changed.expect(figures_of(outcome)))
-    )
+    expected = changed.expect(figures_of(outcome))
+    if counts_rows(after) and after.rows != outcome.rows:  # its tables then say "Rows" in place of N
+        expected = {
+            name: value for name, value in expected.items() if name[0] != "people" and (name[0] != "events" or value)
+        }
+    return of_differences(draw, differences_after_a_change(draw, figures_of(after), expected))
 
 
 def of_refusal(draw: Draw, message: str, facts: Facts) -> Verdict:

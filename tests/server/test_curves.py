@@ -283,3 +283,12 @@ def test_numbers_make_groups():
 def test_what_cannot_be_drawn_is_refused_by_name(job, words):
     with pytest.raises(silofit.InputError, match=words):
         silofit.fit(cohort(), site_column="site", **job)
+
+
+def test_a_guarded_curve_does_not_fall_to_0_where_the_last_person_is_censored():
+    """The censorings' last group has its mean time before that of the last deaths."""
+    table = pd.DataFrame({"time": [*range(1, 58), 300, 310, 320, 330], "site": np.resize([*"abc"], 61)})
+    table["died"] = 1 * ~table.time.isin([*range(5, 58, 5), 330])
+    [curve] = fit_guarded(table, curves="Surv(time, died) ~ 1").curves
+    last = curve.points[-1]
+    assert 0 < last.estimate == pytest.approx(true_survival(table, last.time), abs=0.03)

@@ -35,9 +35,8 @@ def _words(involved: Sequence[Slot], new: Sequence[Use]) -> str:
     sizes = {entry.trace.size for slot in involved for entry in slot.entries if entry.trace}
     rows_differ = len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1 and len(sizes) != 1
 
-    if ROW_WEIGHTS in variables and (
-        weights := next(filter(None, (each.selection.propensity_weights for each in new)), None)
-    ):
+    weights = next(filter(None, (each.selection.propensity_weights for each in new)), None)
+    if weights and (ROW_WEIGHTS in variables or (has_earlier and not rows_differ)):  # the earlier one made the weights
         return _of_propensity_weights(weights.text, [name for name in variables if name != ROW_WEIGHTS])
     if rows_differ and any(use.selection.id_column for use in new):
         return (

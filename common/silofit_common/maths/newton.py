@@ -68,6 +68,7 @@ class Newton:
     convex: bool = True
     log_likelihood: bool = False  # the function is minus a log-likelihood, so a gain has a known scale
     may_be_unbounded: bool = False
+    first_step: float = math.inf  # the longest that it may be, in units
 
     def minimise(self, *starts: Floats) -> Minimum | None:
         """Search from the first start that the model can have. Returns None if no minimum is found."""
@@ -93,6 +94,8 @@ class Newton:
                 step = step * min(1.0, _trusted_length(point) / np.abs(step).max())
             elif last_step and self.exact_hessian and not self.penalty:
                 step = step * _stretch(step, here.hessian, *last_step)
+            if last_step is None and (longest := np.abs(step).max() / self.unit) > self.first_step:
+                step = step * self.first_step / longest
             taken = self._halve_until_no_worse(point, here, step)
             if taken is None:
                 return Minimum(point) if self.log_likelihood and gain < SMALL_GAIN else None

@@ -170,6 +170,7 @@ def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks
         _exact_at_risk(passages, *each) for each in zip(table.times[is_shown], table.at_risk[is_shown], strict=True)
     ]
     are_competing = len(request.causes) > 1
+    estimator = table if passages.exact_at is None else table.halfway_through_the_last_events()
     curves = []
     for number, cause in enumerate(request.causes, 1):
         start = 0.0 if are_competing else 1.0
@@ -183,7 +184,7 @@ def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks
         curves.append(curve)
         if curve.withheld:
             continue
-        figures = table.incidence(number) if are_competing else table.survival()
+        figures = estimator.incidence(number) if are_competing else estimator.survival()
         columns = table.times, staying, table.counts[number].round().astype(int), *figures
         lines = zip(*(each[is_shown].tolist() for each in columns), strict=True)
         curve.points += [Point._make(None if math.isnan(each) else each for each in line) for line in lines]

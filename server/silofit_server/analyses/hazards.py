@@ -50,7 +50,8 @@ class FitHazards(FitWithBaseline):
             raise InputError(
                 "A risk is averaged over people, and many rows start just when another stops, as if they were the same "
                 "person's. Give --cluster COLUMN, with the column that tells whose row it is. If nobody has several, "
-                "add one_row_each = true to each site's policy."
+                "add one_row_each = true to each site's policy. A site that reads its table in parts cannot tell "
+                "people apart, and needs a larger --memory."
             )
         others = other_endings(self.analysis, survey.plan.selection, survey.declared)
         return replace(super().settled(session, survey), follow_up=follow_up, other_endings=others)

@@ -46,6 +46,17 @@ class LifeTable:
         counts = np.array([self.events, self.counts[CENSORING], self.counts[ENTRY]])
         return LifeTable(self.times, counts, counts, counts)
 
+    def halfway_through_the_last_events(self) -> "LifeTable":
+        """For people who are grouped in time. If the last group to leave has only events, half of them count.
+
+        That is about how many have left by its mean time. All would take the curve to 0, which it may never reach.
+        """
+        totals = np.array([self.counts, self.weights, self.squares])
+        if len(self.times) and not self.counts[CENSORING, -1]:
+            totals[:, 1:-1, -1] /= 2
+            totals[:, CENSORING, -1] = totals[:, 1:-1, -1].sum(axis=1)
+        return LifeTable(self.times, *totals)
+
     def survival(self) -> tuple[Floats, Floats, Floats]:
         """The estimates and their 95% limits, which are NaN where the curve has reached 0."""
         _, variance = self._incidence(self.weights[1:-1].sum(axis=0), self.squares[1:-1].sum(axis=0))

@@ -67,7 +67,8 @@ def maximise(model: ModelSpec, ask: Ask, survey: Survey) -> Solution:
         found = at(whole(point).tobytes())
         return found and Expansion(found.value, found.gradient[free], found.hessian[np.ix_(free, free)], found.rows)
 
-    newton = Newton(expand=expand, convex=likelihood.convex, log_likelihood=True, may_be_unbounded=True)
+    # A first step that overshoots puts all the weight on a few people, and the guards refuse to answer there.
+    newton = Newton(expand=expand, convex=likelihood.convex, log_likelihood=True, may_be_unbounded=True, first_step=0.7)
     minimum = newton.minimise(start[free])
     if minimum is None or (last := at(whole(minimum.point).tobytes())) is None:
         raise failure

@@ -34,7 +34,7 @@ report_group <- function(study, rows, group, causes) {
   for (cause in seq_along(causes)) {
     curve <- curve_of(fit, if (is_competing) cause + 1)
     if (study$guarded) {
-      report_near(with_the_last_people(curve, fit, is_competing), times, group, causes[cause], places)
+      report_near(curve, times, group, causes[cause], places)
     } else {
       report_exactly(curve, times, group, causes[cause], places, is_competing && ncol(rows$y) == 3)
       figure(vapply(asked[asked <= last], at_risk, 0, rows$y), "at_risk", group, causes[cause], asked_places)
@@ -63,14 +63,6 @@ report_exactly <- function(curve, times, group, cause, places, has_other_bands) 
   limit <- if (has_other_bands) function(at, ...) figure_between(at - BAND_SLACK, at + BAND_SLACK, ...) else figure
   limit(found[has_limits, 2], "share", group, cause, places[has_limits], "low")
   limit(found[has_limits, 3], "share", group, cause, places[has_limits], "high")
-}
-
-# The few who are censored after the last event count as one more step, since a guarded curve's last group may take it.
-with_the_last_people <- function(curve, fit, is_competing) {
-  last_event <- max(which(rowSums(as.matrix(fit$n.event)) > 0), 1)
-  if (sum(as.matrix(fit$n.censor)[last_event:length(fit$time), ]) > CURVE_STEPS) return(curve)
-  end <- if (is_competing) tail(curve[, 2], 1) + tail(fit$pstate[, 1], 1) else 0
-  rbind(curve, c(Inf, end, NA, NA))
 }
 
 # A guarded curve ends at its last group, so only its own points are checked.

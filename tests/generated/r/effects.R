@@ -1,7 +1,7 @@
 # What a model says of its exposure: standardised means, and the effect in each subgroup.
 
 gives_means <- function(study) {
-  if (is.null(study$random)) !study$family %in% c("cox", "ordinal", "quantile") else study$model == "mse"
+  if (is.null(study$random)) !study$family %in% c("cox", "ordinal", "quantile", "huber") else study$model == "mse"
 }
 
 exposure_levels <- function(study, design) {

@@ -21,7 +21,8 @@ fit_glm <- function(study, design) {
   family <- get(sub("gamma", "Gamma", study$family))(link = study$link)
   model <- converged_glm(design, family)
   is_scaled <- study$family %in% c("gaussian", "gamma")
-  figures <- c(deviance = deviance(model), aic = if (all(design$w == round(design$w))) AIC(model))
+  has_aic <- all(design$w == round(design$w)) && !(grepl("cbind", study$outcome) && !is.null(study$options$weights))
+  figures <- c(deviance = deviance(model), aic = if (has_aic) AIC(model))
   fit_from(model, design, df = if (is_scaled) residual_df(design) else Inf, family = family, figures = figures)
 }
 

@@ -34,13 +34,14 @@ report_model <- function(study, table) {
   fit <- withCallingHandlers(fit_model(study, design), no_fit = report_highest_deviance)
   if (isTRUE(fit$is_flat)) return(figure(fit$figures["criterion"], "criterion"))
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
+  if (is.null(fit$vcov)) fit$figures <- fit$figures[names(fit$figures) != "sigma"]  # it comes with the errors
   figure(fit$figures, names(fit$figures))
   report_coefficients(design, fit)
   report_level_counts(study, design)
   report_auc(study, design, fit)
-  report_r2(study, design)
   if (study$family == "cox" && !length(fit$separated)) report_proportional_hazards(fit)
   if (is.null(fit$vcov)) return()
+  report_r2(study, design)
   report_joint_tests(design, fit)
   if (study$family == "ordinal") report_thresholds(design, fit)
   if (!is.null(study$options$exposure) && gives_means(study)) report_means(study, design, fit)
