@@ -25,7 +25,8 @@ from silofit_common.results.studies import read_study
 from silofit_common.seeds import generator
 from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.strategies import strategy_title
-from silofit_server.report.summary import study_text, summary_text, table_text
+from silofit_common.text_table import TextTable
+from silofit_server.report.summary import study_text, summary_text
 from silofit_server.session.progress import Progress, on_standard_error
 
 PENGUINS = Path(__file__).parent / "data" / "penguins.csv"
@@ -116,7 +117,7 @@ def _horizontal(out: Path) -> str:
     )
     return (
         f"Body mass in grams: three federated fits, the fit to the pooled rows, and each island alone.\n\n"
-        f"{table_text(['term', *fits], lines)}\n\n"
+        f"{TextTable(['term', *fits], lines).as_text()}\n\n"
         "FedAvg and FedProx come close to the pooled coefficients. Exact gives the very same, with standard errors."
     )
 

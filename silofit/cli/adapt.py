@@ -22,12 +22,12 @@ def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: 
     """Fit FILE while shrinking toward MODEL, as far as cross-validation advises. Nothing leaves this machine."""
     from silofit.predict import adaptation
     from silofit_client.tables.reading import Source
-    from silofit_server.report.page import render
+    from silofit_server.report.page import Page, Run
 
     if not overwrite:
         refuse_finished_model(out)
     model = adaptation.adapt(model_path, Source(file, shared.reading_from(options)), site, say)
-    write_atomically(out / "report.html", render(model.file, [], {}).encode())
+    write_atomically(out / "report.html", Page.of(model.file, Run()).html())
     model.save(out / "model.json")
     click.echo(model.summary())
     say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")

@@ -63,13 +63,14 @@ def _show(path: Path, out: Path) -> None:
 def status(kit: Path, as_json: bool, address: str | None, proxy: str | None) -> None:
     """Ask the consortium's server."""
     from silofit.analyst import Analyst, state_in_words
-    from silofit_server.report.summary import table_text
+    from silofit_common.text_table import TextTable
 
     found = Analyst(kit, address, proxy).status()
     if as_json:
         click.echo(found.model_dump_json(indent=1))
         return
-    click.echo(table_text(["site", "connected"], [[s.name, "yes" if s.connected else "no"] for s in found.sites], 2))
+    lines = [[site.name, "yes" if site.connected else "no"] for site in found.sites]
+    click.echo(TextTable(["site", "connected"], lines).as_text(left=2))
     for each in found.studies:
         about = f"{each.id}  {each.title}, version {each.version}, from {each.analyst} on {each.submitted[:10]}"
         click.echo(printable(f"\n{about}\n  {state_in_words(each)}"))

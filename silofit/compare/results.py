@@ -9,7 +9,7 @@ from silofit.compare.comparison import Cost, Trial
 from silofit.compare.figures import SMALLEST_SHOWN, Groups, write_figures
 from silofit_common.figures import number
 from silofit_common.files import csv_bytes, write_atomically
-from silofit_server.report.summary import table_text
+from silofit_common.text_table import TextTable
 
 CSV_NAME = "results.csv"
 OPTIONS = ("strategy", "loss", "fraction", "local_epochs", "batch_size", "mu", "lr", "rounds", "l1", "l2")
@@ -80,14 +80,12 @@ def _table(groups: Groups) -> str:
         "kB up": (lambda r: r.cost.bytes_up // 100 if r.cost else None, 3, 0.1, ""),
         "kB down": (lambda r: r.cost.bytes_down // 100 if r.cost else None, 3, 0.1, ""),
     }
-    headings = ["setting", *columns, "remark"]
     lines = []
     for label, runs in groups.items():
         failed = sum(run.errors is None for run in runs)
         remark = "" if not failed else f"{failed} of {len(runs)} diverged" if runs[0].kind == "federated" else "no fit"
         lines.append([label, *(_spread(runs, *each) for each in columns.values()), remark])
-    used = [index for index in range(len(headings)) if any(line[index] for line in lines)]
-    table = table_text([headings[i] for i in used], [[line[i] for i in used] for line in lines])
+    table = TextTable(["setting", *columns, "remark"], lines).without_empty_columns().as_text()
     return (
         f"{table}\n\nMean ± sd over the seeds. Every model is judged on all the sites' rows. Up is toward the server."
     )

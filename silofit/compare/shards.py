@@ -17,7 +17,7 @@ from silofit_common.figures import number
 from silofit_common.files import csv_bytes, write_atomically
 from silofit_common.names import listing
 from silofit_common.statistics.request import local_faults
-from silofit_server.report.summary import table_text
+from silofit_common.text_table import TextTable
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def write_shards(shards: Shards, out: Path) -> str:
         )
     if shards.truth is not None:
         write_atomically(out / "truth.json", json.dumps(shards.truth, indent=1).encode())
-    return table_text(["file", "rows", f"mean of {shards.target}", "sd"], lines)
+    return TextTable(["file", "rows", f"mean of {shards.target}", "sd"], lines).as_text()
 
 
 def write_table(path: Path, columns: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from silofit_common.figures import number
 from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import counted, listing
 from silofit_common.statistics.request import FaultError
-from silofit_server.report.summary import table_text
+from silofit_common.text_table import TextTable
 
 
 def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None = None, extremes: bool = False) -> str:
@@ -45,7 +45,7 @@ def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None =
             *table.notes,
             *policy.doubts(table),
             "",
-            table_text(["column", "read as", "missing", "values", "remarks"], lines, left=5),
+            TextTable(["column", "read as", "missing", "values", "remarks"], lines).as_text(left=5),
         ]
     )
 

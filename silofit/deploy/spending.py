@@ -7,8 +7,8 @@ from silofit_client.gate.ledger import Ledger
 from silofit_client.gate.policy import Policy
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted
+from silofit_common.text_table import TextTable
 from silofit_server.private.accuracy import forecast
-from silofit_server.report.summary import table_text
 
 
 def spending_text(policy: Policy) -> str:
@@ -23,7 +23,8 @@ def spending_text(policy: Policy) -> str:
         [own[0].time, account, own[0].purpose, f"{len(own):,}", f"{epsilon_of(sum(e.cost for e in own), delta):.3g}"]
         for (account, _), own in runs.items()
     ]
-    blocks = [table_text(["began", "site of a local run", "job", "answers", "ε alone"], lines, left=3)] if lines else []
+    table = TextTable(["began", "site of a local run", "job", "answers", "ε alone"], lines)
+    blocks = [table.as_text(left=3)] if lines else []
     for account in dict.fromkeys(each.account for each in entries) or [""]:
         spent = Budget(Ledger(None), policy, account).spent(entries)
         text = (

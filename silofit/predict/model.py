@@ -21,9 +21,8 @@ from silofit_common.results.loading import MODEL_KINDS, load_model
 from silofit_common.results.model import ModelFile
 from silofit_server.report.exhibits import findings_of
 from silofit_server.report.sentences import facts, headline
-from silofit_server.report.sheets import coefficient_rows
 from silofit_server.report.summary import summary_text
-from silofit_server.report.tables import coefficient_table
+from silofit_server.report.tables import coefficient_rows, coefficient_table
 
 _KEYS_OF_ANY_KIND = {name for kind in MODEL_KINDS.values() for name in kind.model_fields}
 
@@ -154,12 +153,7 @@ class Model:
         return f"<silofit.Model: {headline(self.file)}>"
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        headings, lines, _ = coefficient_table(self.file)
-        body = row(headings, "th") + "".join(row(line, "td") for line in lines)
         below = "<br>".join(escape(fact) for fact in (*facts(self.file), *self.file.notes))
-        table = f"<table><caption>{escape(headline(self.file))}</caption>{body}</table>"
+        table = f"<p>{escape(headline(self.file))}</p>{coefficient_table(self.file).as_html()}"
         # The classes keep a notebook from reading a name such as $x^$ as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{below}</p></div>'

@@ -477,7 +477,7 @@ def test_a_missing_code_does_not_show_that_a_person_is_there(hospitals):
     for number in (1017, 999):
         wiring = Wiring(hospitals.tables, Policy())
         model = wiring.fit(strategy="exact", features="age,mrn", na=f"mrn={number}")
-        table = [line[2:-1] for line in flow_table(model)[1]]
+        table = [line[2:-1] for line in flow_table(model).lines]
         said.append(([note.replace(str(number), "") for note in model.notes], table, model.sites["site1"].dropped))
     assert said[0] == said[1]
 

@@ -12,7 +12,8 @@ import statsmodels.formula.api as smf
 import silofit
 from silofit.cli import status_of
 from silofit_common.results.loading import load_result
-from silofit_server.report.page import render
+from silofit_server.report.files import analysis_files
+from silofit_server.report.page import Run
 from support.processes import wait_until
 from support.tables import ROOT
 
@@ -108,7 +109,7 @@ def test_a_stored_model_gives_its_summary_and_the_tables_that_it_gave(path):
 @pytest.mark.parametrize("name", ["vertical", "transfer", "adapted"])
 def test_a_stored_model_that_no_study_can_hold_gives_a_report(name):
     model = silofit.load(THIRD / "single" / name)
-    page = render(model.file, [], {})
+    page = analysis_files(model.file, Run())["report.html"].decode()
     for term in model.coefficients:
         assert term in page
 

@@ -6,12 +6,12 @@ import docx
 import pytest
 
 from silofit_common.console import printable
+from silofit_common.text_table import TextTable
 from silofit_server.report.documents import latex, word
-from silofit_server.report.paper import PaperTable
 
 
 def table_with(label):
-    return [PaperTable(label, ["", label], [[label, "1"]], label)]
+    return [TextTable(["", label], [[label, "1"]], label, label)]
 
 
 def texts_in_word(label):

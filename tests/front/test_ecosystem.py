@@ -56,7 +56,8 @@ def test_a_saved_model_loads_whole_and_shows_as_a_table(sites, tmp_path):
     model = silofit.fit({name: t.rename(columns={"age": "<b>"}) for name, t in sites.items()}, "y", strategy="exact")
     model.save(tmp_path / "m.json")
     assert silofit.load(tmp_path / "m.json").model_dump() == model.model_dump()
-    assert "<td>&lt;b&gt;</td>" in model._repr_html_() and "std error" in model._repr_html_()
+    assert '<th scope="row">&lt;b&gt;</th>' in model._repr_html_()
+    assert "std error" in model._repr_html_()
 
 
 @pytest.mark.thorough

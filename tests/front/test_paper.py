@@ -13,9 +13,10 @@ import silofit
 from silofit_client.gate.policy import Policy
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.studies import read_study
+from silofit_common.text_table import TextTable
 from silofit_server.report.documents import latex, word
 from silofit_server.report.model_tables import model_table, models_table
-from silofit_server.report.paper import PaperTable, with_interval
+from silofit_server.report.paper import with_interval
 from silofit_server.report.svg import log_marks
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice
 from support.tables import write_sites
@@ -125,8 +126,8 @@ def test_a_log_axis_has_round_ticks():
 
 
 AWKWARD = [
-    PaperTable("ε ≥ α, δ", ["", "Größe « Łódź »"], [["возраст 年齢 😀", "χ² ≈ 1 µg"]] * 150, "τ × β₁"),
-    PaperTable("Wide", ["", *(f"site {each}" for each in range(66))], [["age", *["54.0 [46.7, 60.0]"] * 66]]),
+    TextTable(["", "Größe « Łódź »"], [["возраст 年齢 😀", "χ² ≈ 1 µg"]] * 150, "ε ≥ α, δ", "τ × β₁"),
+    TextTable(["", *(f"site {each}" for each in range(66))], [["age", *["54.0 [46.7, 60.0]"] * 66]], "Wide"),
 ]
 
 

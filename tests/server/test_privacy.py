@@ -29,7 +29,8 @@ from silofit_common.statistics.survey import Declare
 from silofit_common.wire.envelope import request_parts
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.private.accuracy import forecast
-from silofit_server.report.sheets import files_of
+from silofit_server.report.files import analysis_files
+from silofit_server.report.page import Run
 from silofit_server.report.summary import summary_text
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.run import convene, open_session
@@ -204,7 +205,7 @@ def test_an_sd_that_the_noise_swamps_is_left_out_with_a_warning(seeded):
 def test_a_description_whose_noisy_total_is_zero_is_still_written(monkeypatch):
     monkeypatch.setattr(private, "sampler", lambda: lambda values, sensitivity, sd: np.zeros_like(values))
     found = Wiring(normal_sites(0, 300)).fit(target=None, describe=["a", "group"], epsilon=1, **PUBLIC)
-    assert found.lines[0].value == 0 and "description.csv" in files_of(found, (), {}, ())
+    assert found.lines[0].value == 0 and "description.csv" in analysis_files(found, Run())
 
 
 def test_a_site_with_a_budget_refuses_no_noise_serves_one_job_and_after_a_restart_no_second(processes, cli, tmp_path):

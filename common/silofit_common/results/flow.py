@@ -2,14 +2,15 @@
 
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sites import SiteRecord
+from silofit_common.text_table import TextTable
 
 HIDDEN = "suppressed"
 
 
-def flow_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
+def flow_table(model: ModelFile) -> TextTable:
     """A row may have several causes. A site shows a small count only as small, and zero is no exception."""
     if model.privacy:
-        return ["site", "used, with noise"], [["(all)", str(model.privacy.rows)]]
+        return TextTable(["site", "used, with noise"], [["(all)", str(model.privacy.rows)]])
     counts = {name: _counts(site) for name, site in model.sites.items()}
     named = dict.fromkeys([*(step for each in counts.values() for step in each), *model.flow])
     steps = sorted(named, key=lambda step: _ORDER.index(step.split()[0]))
@@ -17,7 +18,7 @@ def flow_table(model: ModelFile) -> tuple[list[str], list[list[str]]]:
     if len(lines) > 1 and not model.joined:
         totals = _totals(model, list(counts.values()))
         lines.append(["(all)", *(totals.get(step, totals["other"]) for step in steps)])
-    return ["site", *steps], lines
+    return TextTable(["site", *steps], lines)
 
 
 def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:

@@ -10,7 +10,8 @@ from silofit_common.arrays import Floats
 from silofit_common.figures import number
 from silofit_common.likelihoods.links import LOGIT
 from silofit_common.results.baseline import BaselineModel
-from silofit_common.results.record import Section, TextTable
+from silofit_common.results.record import Section
+from silofit_common.text_table import TextTable
 
 
 class Thresholds(Section):

@@ -1,20 +1,14 @@
 """What every part of a stored result is."""
 
-from typing import NamedTuple
-
 from pydantic import BaseModel, ConfigDict
+
+from silofit_common.text_table import TextTable
 
 
 class Record(BaseModel):
     """A key that this release does not know is refused. Dropping it could change what a model predicts."""
 
     model_config = ConfigDict(allow_inf_nan=False, extra="forbid", defer_build=True)
-
-
-class TextTable(NamedTuple):
-    headings: list[str]
-    lines: list[list[str]]
-    caption: str = ""
 
 
 class Section(Record):

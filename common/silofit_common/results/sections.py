@@ -7,7 +7,8 @@ from silofit_common.figures import number, p_value
 from silofit_common.names import counted
 from silofit_common.results.estimates import Coefficient, JointTest
 from silofit_common.results.freedom import spelled_df
-from silofit_common.results.record import Record, Section, TextTable
+from silofit_common.results.record import Record, Section
+from silofit_common.text_table import TextTable
 
 
 class RandomEffects(Section):

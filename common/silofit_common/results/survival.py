@@ -12,7 +12,8 @@ from silofit_common.maths.natural_spline import spline_basis
 from silofit_common.names import counted
 from silofit_common.results.baseline import BaselineModel
 from silofit_common.results.estimates import JointTest
-from silofit_common.results.record import Section, TextTable
+from silofit_common.results.record import Section
+from silofit_common.text_table import TextTable
 
 ALL_TERMS = "(all)"
 SMOOTH_CURVE = "a smooth estimate of the pooled Kaplan-Meier curve"

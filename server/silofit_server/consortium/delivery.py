@@ -8,7 +8,7 @@ from silofit_common.results.loading import finished_results
 from silofit_common.spec.study import Study
 from silofit_common.statistics.standing import Deliver
 from silofit_server.consortium.queue import Entry
-from silofit_server.report.study_page import files_for_a_site
+from silofit_server.report.files import files_for_a_site
 from silofit_server.study.farewell import LARGEST_FAREWELL
 
 

@@ -11,7 +11,8 @@ from silofit_common.names import counted, joined_by_and, spell
 from silofit_common.results.curves import Curve, Curves
 from silofit_common.results.estimates import JointTest
 from silofit_common.spec.linking import formula_of
-from silofit_server.report.paper import SUPPRESSED, PaperTable, censoring_sentence, in_words, label_of, who_is_in
+from silofit_common.text_table import TextTable
+from silofit_server.report.paper import SUPPRESSED, censoring_sentence, in_words, label_of, who_is_in
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, Point, shortened
 
 LINE = 17  # pixels
@@ -84,7 +85,7 @@ def _facts(result: Curves) -> Iterator[str]:
         yield f"A curve is {WITHHELD} where {reason}."
 
 
-def curves_table(caption: str, result: Curves) -> PaperTable:
+def curves_table(caption: str, result: Curves) -> TextTable:
     times = result.options.times or result.ticks[1:]
     times = [time for time in times if result.options.times or any(each.at(time) for each in result.curves)]
     what = "Cumulative incidence" if result.are_competing else "Survival"
@@ -123,7 +124,7 @@ def curves_table(caption: str, result: Curves) -> PaperTable:
     if any(SUPPRESSED in line for line in lines):
         few = ", or too few people are left to show" * bool(result.approximate)
         notes.append(f"{SUPPRESSED} is past the end of follow-up{few}.")
-    return PaperTable(caption, ["", *headings], lines, " ".join(notes))
+    return TextTable(["", *headings], lines, caption, " ".join(notes))
 
 
 def curves_figure(result: Curves) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from silofit_common.console import printable
-from silofit_server.report.paper import INDENT, PaperTable
+from silofit_common.text_table import TextTable
+from silofit_server.report.paper import INDENT
 
 LATEX_LETTERS, LATEX_LINES = 100, 22  # of small type on a page, if each line of a table takes two
 PORTRAIT_LETTERS, LANDSCAPE_LETTERS = 125, 170
@@ -75,7 +76,7 @@ def _latex(text: str) -> str:
     return r"\quad " * text.startswith(INDENT) + "".join(map(spelled, _legible(text.strip())))
 
 
-def latex(tables: Sequence[PaperTable]) -> bytes:
+def latex(tables: Sequence[TextTable]) -> bytes:
     """For \\input. A table that would not fit a page is cut into parts."""
     parts = [_PREAMBLE]
     for table in tables:
@@ -87,7 +88,7 @@ def latex(tables: Sequence[PaperTable]) -> bytes:
     return "\n".join(parts).encode()
 
 
-def _latex_table(table: PaperTable, goes_on: bool) -> str:
+def _latex_table(table: TextTable, goes_on: bool) -> str:
     heading, *lines = (
         r"\raggedright " + r" & \raggedleft ".join(map(_latex, line)) + r" \tabularnewline"
         for line in (table.headings, *table.lines)
@@ -106,7 +107,7 @@ def _latex_table(table: PaperTable, goes_on: bool) -> str:
     return "\n".join(parts)
 
 
-def word(title: str, methods: Sequence[str], tables: Sequence[PaperTable]) -> bytes:
+def word(title: str, methods: Sequence[str], tables: Sequence[TextTable]) -> bytes:
     from docx import Document
     from docx.enum.section import WD_ORIENT
     from docx.enum.style import WD_STYLE_TYPE

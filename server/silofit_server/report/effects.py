@@ -14,7 +14,7 @@ from silofit_common.results.estimates import Coefficient
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.linking import formula_of
-from silofit_server.report.exhibit import Exhibit
+from silofit_common.text_table import TextTable
 from silofit_server.report.forest import ROW, ForestRow, forest_of
 from silofit_server.report.model_tables import (
     adjustment_sentence,
@@ -28,7 +28,7 @@ from silofit_server.report.model_tables import (
 )
 from silofit_server.report.paper import (
     INDENT,
-    PaperTable,
+    Exhibit,
     capitalised,
     fixed,
     in_words,
@@ -107,7 +107,7 @@ def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit
         elif not base:
             lines.append([f"{name} {kind}, {level} against {reference}{of_a_difference}", shown(line), p_value(line.p)])
     sheet: list[list[Any]] = [[line.term, *_figures(line)] for line in (*levels, *contrasts.values())]
-    table = PaperTable(caption, ["", "Estimate (95% CI)", "p"], lines, _effects_footnote(model, effects))
+    table = TextTable(["", "Estimate (95% CI)", "p"], lines, caption, _effects_footnote(model, effects))
     return Exhibit(table, sheets={"effects.csv": [["contrast", *ESTIMATE_HEADINGS], *sheet]})
 
 
@@ -172,8 +172,8 @@ def subgroups_exhibit(suffix: str, model: ModelFile) -> Exhibit:
     caption = f"{capitalised(outcome_in_words(model))}: {exposure}{against}, in subgroups{suffix}"
     headings = ["variable", "level", "term", "n", "events", *ESTIMATE_HEADINGS, "p.value", "p.interaction"]
     headings += ["ratio", "ratio.low", "ratio.high"] * bool(model.ratio)
-    table = PaperTable(
-        caption, ["", count_heading(model), "Events", estimate_heading(model), "p for interaction"], lines, footnote
+    table = TextTable(
+        ["", count_heading(model), "Events", estimate_heading(model), "p for interaction"], lines, caption, footnote
     )
     figure = forest_of(f"{exposure}{against}, by subgroup", drawn, model.ratio or "coefficient", 0.0, bool(model.ratio))
     return Exhibit(table.without_empty_columns(), {"subgroups.svg": figure}, {"subgroups.csv": [headings, *sheet]})
@@ -192,7 +192,7 @@ def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhi
         f"{who_is_in(result)} A standardised difference is the treated's mean less the others', over the two groups' "
         "pooled SD before weighting."
     )
-    table = PaperTable(caption, ["Standardised difference", "Before weighting", "After weighting"], lines, footnote)
+    table = TextTable(["Standardised difference", "Before weighting", "After weighting"], lines, caption, footnote)
     sheet: list[list[Any]] = [["term", "smd_before", "smd_after"]]
     sheet += [[term, *pair] for term, pair in balance.differences.items()]
     return Exhibit(table, {"balance.svg": _love_plot(differences)} if differences else {}, {"balance.csv": sheet})

@@ -1,5 +1,6 @@
 """What each kind of result shows in a paper."""
 
+from collections.abc import Iterable
 from functools import singledispatch
 
 from silofit_common.results.curves import Curves
@@ -16,22 +17,21 @@ from silofit_server.report.effects import (
     subgroups_exhibit,
     what_is_standardised,
 )
-from silofit_server.report.exhibit import Exhibit
 from silofit_server.report.figures import figures_of
 from silofit_server.report.model_tables import model_table, outcome_in_words, outcome_sentence
-from silofit_server.report.paper import in_words, label_of
+from silofit_server.report.paper import Exhibit, in_words, label_of
 from silofit_server.report.sentences import model_name
 from silofit_server.report.table_one import description_table
 from silofit_server.report.validation import validation_exhibit
 
 
 def exhibits_of(result: Result, name: str = "") -> list[Exhibit]:
-    """The main one is first. A caption ends with the analysis's name, if it has one."""
+    """Return the result's exhibits, the main one first. A caption ends with the analysis's name, if it has one."""
     return [_main(result, f" ({name})" if name else ""), *findings_of(result, name)]
 
 
 def findings_of(result: Result, name: str = "") -> list[Exhibit]:
-    """All but the main one."""
+    """Return the result's exhibits without the main one."""
     suffix = f" ({name})" if name else ""
     found = [each for model in results_of_kind(ModelFile, {name: result}).values() for each in _of_a_fit(model, suffix)]
     if result.balance:
@@ -39,9 +39,18 @@ def findings_of(result: Result, name: str = "") -> list[Exhibit]:
     return found
 
 
+def each_once(exhibits: Iterable[Exhibit]) -> list[Exhibit]:
+    """Drop the repeats: analyses with the same weights and rows have the same table of balance."""
+    first: dict[str, Exhibit] = {}
+    for each in exhibits:
+        is_balance = "balance.csv" in each.sheets
+        first.setdefault(repr((each.table.lines, each.table.footnote)) if is_balance else each.table.caption, each)
+    return list(first.values())
+
+
 @singledispatch
 def _main(result: Result, suffix: str) -> Exhibit:
-    """Each kind of result registers its own."""
+    """Return the main exhibit. Each kind of result registers its own."""
     raise NotImplementedError
 
 

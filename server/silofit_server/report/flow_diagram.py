@@ -25,9 +25,9 @@ class Flow(NamedTuple):
 
 
 def _flow_of(model: ModelFile) -> Flow:
-    headings, lines = flow_table(model)
-    counts = (re.sub(r"\d+", lambda found: f"{int(found[0]):,}", each) for each in lines[-1][1:])
-    totals = dict(zip(headings[1:], counts, strict=True))
+    table = flow_table(model)
+    counts = (re.sub(r"\d+", lambda found: f"{int(found[0]):,}", each) for each in table.lines[-1][1:])
+    totals = dict(zip(table.headings[1:], counts, strict=True))
     names = {
         "excluded": f"Outside {model.options.where}",
         "dropped": "Incomplete",

@@ -15,10 +15,10 @@ from silofit_common.results.inference import Inference
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import term_of
 from silofit_common.spec.linking import formula_of
+from silofit_common.text_table import TextTable
 from silofit_server.report.paper import (
     INDENT,
     NOT_ESTIMABLE,
-    PaperTable,
     capitalised,
     censoring_sentence,
     counts_rows,
@@ -116,7 +116,7 @@ def estimate_heading(model: ModelFile) -> str:
     return capitalised(estimate_name(model)) + (" (95% CI)" if model.standard_errors else "")
 
 
-def model_table(caption: str, model: ModelFile) -> PaperTable:
+def model_table(caption: str, model: ModelFile) -> TextTable:
     untested = set(model.terms_without_reference)  # nobody asks whether a rate is 1
     p_values = {line.term: line.p for line in model.coefficient_lines() if line.term not in untested}
     tests = {name: test for name, test in model.tests.items() if untested.isdisjoint(model.groups.get(name, ()))}
@@ -145,7 +145,7 @@ def model_table(caption: str, model: ModelFile) -> PaperTable:
         notes.append(f"There are no intervals: {model.no_inference_reason}.")
     if model.options.formula:
         notes.append(f"Formula: {model.options.formula}")
-    return PaperTable(caption, headings, lines, " ".join(filter(None, notes))).without_empty_columns()
+    return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
 
 
 def outcome_in_words(model: ModelFile) -> str:
@@ -244,7 +244,7 @@ def _figures(model: ModelFile) -> dict[str, str]:
     return {name: text for name, text in (figures | model.paper_figures()).items() if text}
 
 
-def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
+def models_table(caption: str, models: Mapping[str, ModelFile]) -> TextTable:
     columns = []
     for model in models.values():
         above = {"Outcome": outcome_in_words(model), "Estimate": estimate_name(model)}
@@ -263,7 +263,7 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> PaperTable:
         *([row.label, *(each.get(row, "") for each in bodies)] for row in found),
         *([name, *(each.get(name, "") for each in feet)] for name in dict.fromkeys(n for each in feet for n in each)),
     ]
-    return PaperTable(caption, ["", *models], lines, _side_by_side_footnote(models))
+    return TextTable(["", *models], lines, caption, _side_by_side_footnote(models))
 
 
 def _side_by_side_footnote(models: Mapping[str, ModelFile]) -> str:

@@ -1,9 +1,9 @@
-"""What every table for a paper has: its form, its figures, and a sentence on who is in it."""
+"""What every exhibit of a paper has: its form, its numbers and labels, and a sentence on who is in it."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass, field
+from typing import Any
 
 from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.tree import Expr
@@ -12,6 +12,7 @@ from silofit_common.names import counted, joined_by_and, key, level_order
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.result import Result
 from silofit_common.spec.linking import formula_of
+from silofit_common.text_table import TextTable
 
 SUPPRESSED = "–"
 NOT_ESTIMABLE = "not estimable"
@@ -24,43 +25,12 @@ POPULATIONS = {
 
 
 @dataclass(frozen=True)
-class PaperTable:
-    caption: str
-    headings: list[str]
-    lines: list[list[str]]
-    footnote: str = ""
+class Exhibit:
+    """One finding as a reader meets it: a table for the paper, its figures, and its lines as a CSV file."""
 
-    def in_parts(self, most_characters: int, most_lines: int = 10**9) -> list["PaperTable"]:
-        """A table that is wider or longer than this goes on in further ones, which repeat its headings."""
-        first, *widths = self.widths(most_characters)
-        parts: list[list[int]] = [[]]
-        for place, width in enumerate(widths, 1):
-            if parts[-1] and first + width + sum(widths[each - 1] for each in parts[-1]) > most_characters:
-                parts.append([])
-            parts[-1].append(place)
-        pieces = list(product(parts, range(0, max(len(self.lines), 1), most_lines)))
-        return [
-            replace(
-                self,
-                caption=self.caption + (f", part {number} of {len(pieces)}" if len(pieces) > 1 else ""),
-                headings=[self.headings[place] for place in (0, *places)],
-                lines=[[line[place] for place in (0, *places)] for line in self.lines[start : start + most_lines]],
-                footnote=self.footnote if number == len(pieces) else "",
-            )
-            for number, (places, start) in enumerate(pieces, 1)
-        ]
-
-    def widths(self, room: int) -> list[int]:
-        """Of the columns, in characters with their margins. Where room is short, an interval takes a second line."""
-        cells = zip(self.headings, *self.lines, strict=True)
-        first, *others = [max(map(len, [*below, *heading.split(), "1,000"])) + 3 for heading, *below in cells]
-        roomy = [min(first, 52), *(min(each, 30) for each in others)]
-        return roomy if sum(roomy) <= room else [min(first, 30), *(min(each, 18) for each in others)]
-
-    def without_empty_columns(self) -> "PaperTable":
-        used = [place for place in range(len(self.headings)) if any(line[place] for line in self.lines) or not place]
-        lines = [[line[place] for place in used] for line in self.lines]
-        return replace(self, headings=[self.headings[place] for place in used], lines=lines)
+    table: TextTable
+    figures: dict[str, str] = field(default_factory=dict)  # SVG text, by file name
+    sheets: dict[str, list[list[Any]]] = field(default_factory=dict)  # lines with their headings, by file name
 
 
 def _decimals(size: float, digits: int) -> int:

@@ -25,9 +25,9 @@ def shortfall(model: ModelFile) -> str | None:
 
 
 def shortfalls(results: Mapping[str, Result]) -> list[str]:
-    """Of a study's analyses."""
+    """Return the warning of each analysis that has one, under its name."""
     found = {name: shortfall(model) for name, model in results_of_kind(ModelFile, results).items()}
-    return [f"Analysis '{name}'. {text}" for name, text in found.items() if text]
+    return [f"Analysis '{name}'. {text}" if name else text for name, text in found.items() if text]
 
 
 def _is_worse_than_the_mean(model: ModelFile) -> bool:

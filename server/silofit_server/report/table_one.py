@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from silofit_common.names import joined_by_and, key
 from silofit_common.results.description import ALL, ROWS_VARIABLE, Description
-from silofit_server.report.paper import SUPPRESSED, PaperTable, fixed, label_of, sites_in, who_is_in
+from silofit_common.text_table import TextTable
+from silofit_server.report.paper import SUPPRESSED, fixed, label_of, sites_in, who_is_in
 
 
-def description_table(caption: str, description: Description) -> PaperTable:
+def description_table(caption: str, description: Description) -> TextTable:
     values = {line[:4]: line.value for line in description.lines}
     groups = list(dict.fromkeys(line.group for line in description.lines))
     compared = any(line.statistic == "smd" for line in description.lines)
@@ -57,4 +58,4 @@ def description_table(caption: str, description: Description) -> PaperTable:
     if compared:
         notes.append("SMD is the absolute standardised difference, averaged over the pairs of groups.")
         headings.append("SMD")
-    return PaperTable(caption, headings, lines, " ".join(notes))
+    return TextTable(headings, lines, caption, " ".join(notes))

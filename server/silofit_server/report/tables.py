@@ -1,12 +1,13 @@
-"""A model's coefficients and its sites, as tables of text."""
+"""A model's coefficients and its sites in full, as the terminal and its own page show them."""
 
 import math
+from typing import Any
 
 from silofit_common.figures import exp, number, p_value
 from silofit_common.results.freedom import spelled_df
 from silofit_common.results.model import ModelFile
-from silofit_common.results.record import TextTable
 from silofit_common.results.sites import Metrics, SiteRecord
+from silofit_common.text_table import TextTable
 from silofit_server.report.model_tables import estimate_name
 from silofit_server.report.paper import NOT_ESTIMABLE
 
@@ -42,6 +43,15 @@ def coefficient_table(model: ModelFile) -> TextTable:
     return TextTable(list(columns), [list(line) for line in zip(*columns.values(), strict=True)])
 
 
+def coefficient_rows(model: ModelFile) -> list[list[Any]]:
+    """Return coefficients.csv, with the headings of R's broom package, and `df` where each term has its own."""
+    headings = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
+    if model.inference and model.inference.freedom:
+        headings.append("df")
+    lines = ([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high, r.df] for r in model.coefficient_lines())
+    return [headings, *(line[: len(headings)] for line in lines)]
+
+
 def _statistic(value: float | None) -> str:
     if value is None:
         return ""
@@ -53,7 +63,6 @@ def section_tables(model: ModelFile) -> list[TextTable]:
 
 
 def site_table(model: ModelFile) -> TextTable:
-    """Without the columns that are empty."""
     if model.privacy:
         return TextTable(["site", "rounds"], [[name, f"{site.rounds:,}"] for name, site in model.sites.items()])
     headings = ["site", "rows", "dropped", "rounds", "RMSE", "MAE", "R²"]
@@ -82,8 +91,7 @@ def site_table(model: ModelFile) -> TextTable:
         ]
         for name, site in records
     ]
-    used = [place for place in range(len(headings)) if any(line[place] for line in lines)]
-    return TextTable([headings[place] for place in used], [[line[place] for place in used] for line in lines])
+    return TextTable(headings, lines).without_empty_columns()
 
 
 def _errors(metrics: Metrics | None) -> list[str]:

@@ -4,10 +4,10 @@ from silofit_common.names import joined_by_and
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ALL_SITES, HEADINGS, Line, Performance
-from silofit_server.report.exhibit import Exhibit
+from silofit_common.text_table import TextTable
 from silofit_server.report.figures import calibration_figure
 from silofit_server.report.forest import ForestRow, forest_of
-from silofit_server.report.paper import SUPPRESSED, PaperTable, fixed, who_is_in
+from silofit_server.report.paper import SUPPRESSED, Exhibit, fixed, who_is_in
 
 STATISTICS = {
     "n": "N",
@@ -61,7 +61,7 @@ def validation_exhibit(caption: str, result: Result, performance: Performance, h
         figures["validation.svg"] = forest_of(f"{STATISTICS[shown]} by site", rows, STATISTICS[shown], None)
     if performance.calibration:
         figures["validation-calibration.svg"] = calibration_figure(performance.calibration)
-    table = PaperTable(caption, ["", *(STATISTICS[name] for name in statistics)], lines, " ".join(notes))
+    table = TextTable(["", *(STATISTICS[name] for name in statistics)], lines, caption, " ".join(notes))
     sheet = (
         [*line[:2], int(line.estimate) if line.estimate.is_integer() else line.estimate, *line[3:]]
         for line in performance.lines

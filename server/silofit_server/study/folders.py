@@ -364,7 +364,7 @@ class StudyFolder(Folder):
     def _write_report(self, outcome: StudyOutcome, only_missing: bool = False) -> None:
         if self.path is None:
             return
-        from silofit_server.report.study_page import study_files
+        from silofit_server.report.files import study_files
 
         for name, data in study_files(self.study, outcome.results, outcome.failures).items():
             if not (only_missing and (self.path / name).exists()):

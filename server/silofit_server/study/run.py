@@ -135,9 +135,10 @@ def _fit(session: Session) -> Result:
     store.checkpoint.bytes_down = courier.bytes_down
 
     def files() -> dict[str, bytes]:
-        from silofit_server.report.sheets import files_of  # a run without a folder need not load the templates
+        from silofit_server.report.files import analysis_files  # a run without a folder need not load the templates
+        from silofit_server.report.page import Run
 
-        return files_of(result, store.history(), courier.traffic, session.job.unused)
+        return analysis_files(result, Run(store.history(), courier.traffic, session.job.unused))
 
     store.finish(result, files)
     return result
