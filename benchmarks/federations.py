@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from benchmarks.measure import SILOFIT, Clock, answering_all, table
@@ -11,10 +11,10 @@ from silofit.launch.local import launch
 from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study
 from silofit_server.grids.grpc_grid import GrpcGrid
-from silofit_server.session.session import Setup
-from silofit_server.session.store import Store
-from silofit_server.study.run import run
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.sites import ConnectedSites
 
 JOB = {"target": "y", "local_epochs": 1, "lr": 0.02, "backend": "numpy"}
 
@@ -46,8 +46,8 @@ def plain_round(paths, rounds):
         clients = (
             [*SILOFIT, "client", path, "--server", f"127.0.0.1:{grid.port}", *answering_all(out)] for path in paths
         )
-        with running(clients):
-            run(grid, Setup(store=Store(Path(out), job), sites=len(paths), wait=120, progress=clock))
+        with running(clients), closing(StudyFolder(Path(out), Study.of(job))) as folder:
+            folder.run(ConnectedSites(grid, len(paths), wait=120, progress=clock), lambda job: None)
     return clock.median_round()
 
 

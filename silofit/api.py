@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Sequence
 from functools import partial, singledispatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from silofit.launch.local import launch, launch_study
+from silofit.launch.local import launch_study
 from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, describable, site_sources
 from silofit.predict.frames import data_frame
@@ -21,8 +21,11 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.results.studies import read_study
 from silofit_common.spec.job import make_job
-from silofit_common.spec.study import Study
+from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.report.table_one import description_table
+
+if TYPE_CHECKING:
+    from silofit_server.study.folders import StudyOutcome
 
 
 def fit(
@@ -79,13 +82,14 @@ def describe(
 ) -> Any:
     """A "Table 1" as a data frame: the lines of description.csv, or with `layout="paper"` the table itself."""
     how = Launch.of(runtime=runtime, out=out, policy=policy, overwrite=overwrite)
-    return as_users_meet(
-        run_description(data, site_column, ReadOptions.of(read), how, describe=columns, by=by, **job), layout
-    )
+    outcome = run_description(data, site_column, ReadOptions.of(read), how, describe=columns, by=by, **job)
+    return as_users_meet(outcome.results[UNNAMED], layout)
 
 
-def run_description(data: Any, site_column: str | None, reading: ReadOptions, how: Launch, **options: Any) -> Result:
-    """With no columns named, it takes all that can be described."""
+def run_description(
+    data: Any, site_column: str | None, reading: ReadOptions, how: Launch, **options: Any
+) -> "StudyOutcome":
+    """Describe the named columns, or else all that can be described."""
     job = by_site_column(make_job(None, **options | {"describe": options.get("describe") or ["(all)"]}), site_column)
     sources = site_sources(data, Study.of(job), site_column, reading)
     if not options.get("describe"):
@@ -94,7 +98,7 @@ def run_description(data: Any, site_column: str | None, reading: ReadOptions, ho
         names = [name for name in declared if key(name) != key(given.by or "")]
         names = names or describable(sources, given.by, given.id_column)
         job = job.but(describe=tuple(names), target=names[0])
-    return launch(sources, job, how)
+    return launch_study(sources, Study.of(job), how)
 
 
 def run_study(

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,13 @@ from silofit.launch.sources import site_sources
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.results.loading import load_model
-from silofit_common.spec.job import make_job
-from silofit_common.spec.study import Study
+from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.grids.flower_grid import FlowerGrid
 from silofit_server.report.summary import summary_text
 from silofit_server.session.progress import Lines
-from silofit_server.session.session import Setup
-from silofit_server.session.store import Store
-from silofit_server.study.run import run, scoring_setup
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.sites import ConnectedSites, model_to_score
 
 app = ServerApp()
 
@@ -59,22 +58,24 @@ class _Events(Lines):
 def _main(grid: Grid, context: Context) -> None:
     config: dict[str, Any] = dict(context.run_config)
     events = _Events(config["events"])
-    sites = int(config["sites"])
-    wait = float(config["wait"])
+
+    def sites_for(job: Job) -> ConnectedSites:
+        named = FlowerGrid(grid, job.analysis.round_timeout)
+        return ConnectedSites(named, int(config["sites"]), wait=float(config["wait"]), progress=events)
+
     try:
         if config["score"]:
-            setup = scoring_setup(load_model(config["score"]), sites, (), wait, events)
+            model = model_to_score(load_model(config["score"]))
+            with threadpool_limits(1):
+                sites_for(Job.of(model.options)).score(model)
         else:
             job = make_job(Path(config["job"]))
-            store = Store(Path(config["out"]), job, config["resume"], config["overwrite"])
-            setup = Setup(store=store, sites=sites, wait=wait, start=starting_model(job), progress=events)
-        with threadpool_limits(1):
-            model = run(FlowerGrid(grid, setup.store.job.analysis.round_timeout), setup)
+            folder = StudyFolder(Path(config["out"]), Study.of(job), config["resume"], config["overwrite"])
+            with closing(folder), threadpool_limits(1):
+                print(summary_text(folder.run(sites_for(job), starting_model).results[UNNAMED]))
     except SilofitError as error:
         events.emit("end", error.status, str(error))
         raise
-    if not config["score"]:
-        print(summary_text(model))
     events.emit("end", 0, "")
 
 

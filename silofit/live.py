@@ -73,8 +73,10 @@ class LiveSites:
                 raise InputError("The connection is closed. Use the sites inside the `with` block.")
             self._count += 1
             folder = check_name(name or f"analysis-{self._count}")
-            store = Store(self._how.out and self._how.out / folder, job, overwrite=overwrite)
-            result = self._connected.analyse(folder, store, start)
+            with closing(Store(self._how.out and self._how.out / folder, job, overwrite=overwrite)) as store:
+                with self._connected.ending_on_error(folder):
+                    self._connected.convene(Study({folder: job}))
+                result = self._connected.analyse(folder, store, start)
             for each, model in results_of_kind(ModelFile, {folder: result}).items():
                 self._jobs[each] = job
                 self._models[each] = model

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.showing import show_result
+from silofit.cli.showing import show_outcome
 from silofit_common.spec.options import DESCRIBING, OF_PROPENSITY
 
 
@@ -30,4 +30,4 @@ def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
 
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "overwrite")})
     given = shared.given_job_options(options)
-    show_result(run_description(files, options["site_column"], shared.reading_from(options), how, **given), out)
+    show_outcome(run_description(files, options["site_column"], shared.reading_from(options), how, **given), out)

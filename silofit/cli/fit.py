@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.showing import show_study
+from silofit.cli.showing import show_outcome
 
 if TYPE_CHECKING:
     from silofit_common.spec.study import Study
@@ -36,4 +36,4 @@ def fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, opti
     study = study.changed(partial(by_site_column, site_column=options["site_column"]))
     sources = site_sources(files, study, options["site_column"], shared.reading_from(options))
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "resume", "overwrite")})
-    show_study(launch_study(sources, study, how), out)
+    show_outcome(launch_study(sources, study, how), out)

@@ -9,7 +9,7 @@ import click
 
 from silofit.cli import options as shared
 from silofit.cli.connecting import insecure_option, keepalive_option, kit_from, kit_option, wait_option
-from silofit.cli.showing import show_study
+from silofit.cli.showing import show_outcome
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_SITES
@@ -44,9 +44,8 @@ def server(
     from silofit_common.results.loading import load_model
     from silofit_server.grids.grpc_grid import GrpcGrid
     from silofit_server.session.progress import on_standard_error
-    from silofit_server.study.folders import open_folder
-    from silofit_server.study.run import run, scoring_setup
-    from silofit_server.study.sites import ConnectedSites
+    from silofit_server.study.folders import StudyFolder
+    from silofit_server.study.sites import ConnectedSites, model_to_score
 
     split_address(listen)
     names = tuple(dict.fromkeys(map(site_name, names)))
@@ -68,38 +67,35 @@ def server(
         keep_serving(listen, kit, out, options["keepalive"], progress)
 
     @contextmanager
-    def listening(roster: Sequence[str]) -> Iterator[GrpcGrid]:
+    def listening(roster: Sequence[str]) -> Iterator[ConnectedSites]:
         with GrpcGrid(listen, kit, roster or None, options["keepalive"], progress.say) as grid:
             say(
                 f"Listening on {listen.rpartition(':')[0]}:{grid.port} {'with mutual TLS' if kit else 'in plain text'}."
             )
-            yield grid
+            yield ConnectedSites(grid, count or len(names), names, wait, progress)
 
     if options["score"]:
-        setup = scoring_setup(load_model(options["score"]), count, names, wait, progress)
-        with listening(setup.names) as grid:
-            run(grid, setup)
+        model = model_to_score(load_model(options["score"]))
+        with listening(names or tuple(model.sites)) as connected:
+            connected.score(model)
         return
 
     study = shared.study_from(options)
     if not (count or names) or (count and names and count != len(names)):
         raise InputError("Give either --sites K, or a --site NAME for each site.")
     if options["screen"]:
-        with listening(names) as grid:
-            connected = ConnectedSites(grid, count or len(names), names, wait, progress)
-            connected.gather()
-            clearance = connected.clear(study)
+        with listening(names) as connected, connected.ending_on_error(stay_if_some_are_away=True):
+            participants = connected.convene(study, needs_digests=True)
             connected.end(0, "The study has passed the screening. Nothing was run.")
-        click.echo(printable("\n".join([*clearance.notes, clearance.in_words()])))
+        click.echo(printable("\n".join([*participants.notes, participants.in_words()])))
         return
     if out is None:
         raise InputError("Give --out DIR, the folder for the model.")
     if any(job.analysis.lacks_source for job in study.analyses.values()):
         raise InputError("--mode transfer needs --source, the name of the site that has the labels.")
-    with closing(open_folder(out, study, options["resume"], options["overwrite"])) as folder:
-        if folder.has_finished(sites_may_wait=True):
-            say(f"The {folder.noun} in {out} has already finished.")
+    with closing(StudyFolder(out, study, options["resume"], options["overwrite"])) as folder:
+        if folder.earlier_outcome(say, sites_may_wait=True):
             return
-        with listening(folder.roster or names) as grid:
-            outcome = folder.run(ConnectedSites(grid, count or len(names), names, wait, progress), starting_model)
-    show_study(outcome, out)
+        with listening(folder.roster or names) as connected:
+            outcome = folder.run(connected, starting_model)
+    show_outcome(outcome, out)

@@ -1,5 +1,6 @@
 """What a command prints when its run has ended."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,27 +10,27 @@ from silofit_common.console import say
 
 if TYPE_CHECKING:
     from silofit_common.results.result import Result
-    from silofit_server.study.outcome import StudyOutcome
+    from silofit_server.study.folders import StudyOutcome
 
 
-def show_result(result: "Result", out: Path | None) -> None:
-    from silofit_server.report.summary import summary_text
+def show_results(results: Mapping[str, "Result"], out: Path | None) -> None:
+    """Print a job's result or a study's results, and say where their files are."""
+    from silofit_common.spec.study import UNNAMED
+    from silofit_server.report.summary import study_text, summary_text
 
-    click.echo(summary_text(result))
-    if out:
-        shown = Path(result.shown_file)
+    only = results.get(UNNAMED)
+    click.echo(summary_text(only) if only else study_text(results))
+    if out and only:
+        shown = Path(only.shown_file)
         verb = "are in" if shown.stem.endswith("s") else "is"
         say(f"The {shown.stem} {verb} {out / shown}, and the report is {out / 'report.html'}.")
+    elif out:
+        tables = f"{out / 'tables.docx'}, .tex and .html"
+        say(f"The report is {out / 'report.html'}, and the tables for a paper are {tables}.")
 
 
-def show_study(outcome: "StudyOutcome", out: Path) -> None:
-    from silofit_server.report.summary import study_text
-
-    if outcome.study.only_job:
-        [result] = outcome.results.values()
-        show_result(result, out)
-        return
-    click.echo(study_text(outcome.results))
-    say(f"The report is {out / 'report.html'}, and the tables for a paper are {out / 'tables.docx'}, .tex and .html.")
+def show_outcome(outcome: "StudyOutcome", out: Path | None) -> None:
+    """Print the results, and then raise the error of any analyses that failed."""
+    show_results(outcome.results, out)
     if error := outcome.error():
         raise error

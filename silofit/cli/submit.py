@@ -46,13 +46,11 @@ def submit(
 
 
 def _show(path: Path, out: Path) -> None:
-    from silofit.cli.showing import show_study
+    from silofit.cli.showing import show_results
     from silofit_common.results.loading import finished_results
     from silofit_common.results.studies import read_study
-    from silofit_server.study.outcome import StudyOutcome
 
-    study = read_study(path)
-    show_study(StudyOutcome(study, finished_results(out, study.analyses)), out)
+    show_results(finished_results(out, read_study(path).analyses), out)
 
 
 @click.command(short_help="Show who is connected, and each study's state.")

@@ -17,14 +17,14 @@ from silofit_common.spec.job import Job
 from silofit_common.spec.options import flag
 from silofit_common.spec.parsing import OF_OUR_OWN_LOOP
 from silofit_common.spec.strategies import OWN
+from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.analyses.lookup import training_procedure
-from silofit_server.grids.base import NamedGrid
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.own import FlowerLoop, seeded
 from silofit_server.rounds.strategy import AlgorithmStrategy
-from silofit_server.session.session import Setup
+from silofit_server.session.session import Session
 from silofit_server.session.store import Store
-from silofit_server.study.run import convene, open_session
+from silofit_server.study.sites import ConnectedSites
 
 
 def _as_local_work(job: Job) -> Job:
@@ -37,9 +37,7 @@ def _as_local_work(job: Job) -> Job:
 class Sites(FlowerLoop):
     """Surveyed sites, ready for `run(strategy)`, or for `strategy.start(sites.grid, sites.arrays, ...)`."""
 
-    def __init__(self, grid: NamedGrid, setup: Setup) -> None:
-        session = open_session(grid, setup)
-        convene(session)
+    def __init__(self, session: Session) -> None:
         self._regression = training_procedure(_as_local_work(session.job))
         self._survey = self._regression.survey(session)
         super().__init__(session, self._regression.analysis, self._survey)
@@ -91,12 +89,8 @@ def hosted(
     if job.is_exact_by_default:
         job = job.but(strategy="fedavg")
     training_procedure(_as_local_work(job))  # it refuses what a Flower strategy cannot do, before any site starts
-    setup = Setup(
-        store=Store(None, job),
-        sites=len(sources),
-        names=tuple(sources),
-        wait=20.0 + len(sources),
-        start=starting_model(job),
-    )
+    start = starting_model(job)
     with seeded(job.analysis.seed), local_grid(runtime, sources, policy, mods) as grid:
-        yield Sites(grid, setup)
+        connected = ConnectedSites(grid, len(sources), tuple(sources), wait=20.0 + len(sources))
+        connected.convene(Study.of(job))
+        yield Sites(connected.seat(connected.session(UNNAMED, Store(None, job), start)))

@@ -20,7 +20,7 @@ from silofit_common.spec.study import UNNAMED, Study
 
 if TYPE_CHECKING:
     from silofit_server.grids.base import NamedGrid
-    from silofit_server.study.outcome import StudyOutcome
+    from silofit_server.study.folders import StudyOutcome
     from silofit_server.study.sites import ConnectedSites
 
 RUNTIMES = ("grpc", "inline", "superlink")
@@ -64,13 +64,10 @@ def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "S
         return run_on_superlink(sources, study, how)
     complaints: list[str] = []
     with local_sites(sources, how, complaints) as connected:
-        from silofit_server.study.folders import open_folder
+        from silofit_server.study.folders import StudyFolder
 
-        with closing(open_folder(how.out, study, how.resume, how.overwrite)) as folder:
-            if folder.has_finished(sites_may_wait=False):
-                how.progress.say(f"The {folder.noun} in {how.out} has already finished.")
-                return folder.earlier_outcome()
-            outcome = folder.run(connected, starting_model)
+        with closing(StudyFolder(how.out, study, how.resume, how.overwrite)) as folder:
+            outcome = folder.earlier_outcome(how.progress.say) or folder.run(connected, starting_model)
     if outcome.failures:
         add_complaints(list(outcome.failures.values())[-1], complaints)
     return outcome

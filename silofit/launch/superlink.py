@@ -22,20 +22,18 @@ from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE
 from silofit_common.errors import InputError, RunError
 from silofit_common.results.loading import load_result
 from silofit_common.spec.study import UNNAMED, Study
-from silofit_server.study.folders import open_folder
-from silofit_server.study.outcome import StudyOutcome
+from silofit_server.study.folders import StudyFolder, StudyOutcome
 
 APP_FOLDER = Path(__file__).parent.parent / "flower_app"
 START_SECONDS = 180.0
 
 
 def run_on_superlink(sources: Mapping[str, Source], study: Study, how: Launch) -> StudyOutcome:
-    """For a study of one job."""
+    """Run a study of one job."""
     job = study.analyses[UNNAMED]
-    with closing(open_folder(how.out, study, how.resume, how.overwrite)) as folder:  # the ServerApp opens it again
-        if folder.has_finished(sites_may_wait=False):
-            how.progress.say(f"The {folder.noun} in {how.out} has already finished.")
-            return folder.earlier_outcome()
+    with closing(StudyFolder(how.out, study, how.resume, how.overwrite)) as folder:  # the ServerApp opens it again
+        if outcome := folder.earlier_outcome(how.progress.say):
+            return outcome
     with sandbox() as box:
         engine = _Engine(box)
         out = (how.out or box.folder / "out").resolve()

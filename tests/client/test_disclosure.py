@@ -20,7 +20,6 @@ from silofit_common.statistics.survey import Means
 from silofit_common.statistics.training import Train
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.federation import RefusalError
-from silofit_server.study.run import convene, open_session
 from support.tables import make_sites
 from support.ward import save
 from support.wiring import Wiring
@@ -277,8 +276,7 @@ def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sit
     assert [each.route for each in wiring.log if each.site == "site0"].count("query.means") == 1
 
     def reopened(disclosure):  # by a server that tries it all the same
-        session = open_session(hospitals.wiring(disclosure).grid, hospitals.last.setup(strategy="exact", secure="on"))
-        convene(session)
+        session = hospitals.wiring(disclosure).session(strategy="exact", secure="on")
         request = Means(plan=procedure_for(session.job.analysis).survey(session).plan)
         return session.federation.ask(request)["totals"] - session.federation.ask(request, list(sites)[1:])["totals"]
 
@@ -300,8 +298,7 @@ def test_mae_batches_of_nearly_the_whole_table(hospitals):
     hospitals.tables, job = {"site1": table}, {"strategy": "fedavg", "loss": "mae", "batch_size": 60, "secure": "off"}
     hospitals.run("ignore", rounds=1, features="age", scaling="none", **job)
     asked = Train.unpack(next(each for each in hospitals.last.log if each.route == Train.route).asked["request"])
-    session = open_session(hospitals.last.grid, hospitals.last.setup(**job))
-    convene(session)
+    session = hospitals.last.session(**job)
     person = table.loc[table.y.idxmax()]
 
     def gradient(intercept):

@@ -7,7 +7,6 @@ from scipy.stats import ks_2samp
 
 from silofit.compare import generate
 from silofit_common.statistics.training import Train
-from silofit_server.study.run import run
 from support import oracles
 from support.processes import history
 from support.tables import make_sites
@@ -117,10 +116,8 @@ def test_synthetic_has_the_papers_shape():
 
 @pytest.mark.parametrize(("strategy", "counted"), [("fedavg", 2), ("fedprox", 4)])
 def test_fedavg_drops_stragglers_and_fedprox_keeps_their_partial_work(sites, tmp_path, strategy, counted):
-    from dataclasses import replace
-
     wiring = Wiring(sites)
-    run(wiring.grid, replace(wiring.setup(strategy=strategy, rounds=3, out=tmp_path), stragglers=0.5))
+    wiring.fit(strategy=strategy, rounds=3, out=tmp_path, stragglers=0.5)
     assert [len(entry["sites"]) for entry in history(tmp_path)] == [counted] * 3
     slow = Train.unpack(next(each for each in wiring.log if each.route == Train.route).asked["request"]).stragglers
     assert len(slow) == counted - 2 and all(1 <= epochs < 5 for epochs in slow.values())

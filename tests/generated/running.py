@@ -14,7 +14,7 @@ from silofit_client.tables import splitting
 from silofit_common.errors import SilofitError
 from silofit_common.results.result import Result
 from silofit_common.spec.study import study_of
-from silofit_server.study.folders import open_folder
+from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
 from support.wiring import Wiring
 
@@ -34,7 +34,7 @@ def result_or_refusal(draw: Draw) -> Result | SilofitError:
         with redirect_stderr(io.StringIO()), sites_of(draw) as wiring:
             study = study_of({"analysis": draw.analyses}, "study.toml", None, {})
             connected = ConnectedSites(wiring.grid, len(wiring.tables), tuple(wiring.tables), 0.3, wiring.heard)
-            with closing(open_folder(None, study)) as folder:
+            with closing(StudyFolder(None, study)) as folder:
                 outcome = folder.run(connected, lambda job: None)
     except SilofitError as error:
         return error

@@ -9,7 +9,6 @@ from silofit_server.analyses.lookup import training_procedure
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.algorithm import Round
 from silofit_server.session.checkpoint import Training
-from silofit_server.study.run import convene, open_session
 from support.wiring import Wiring
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
@@ -18,8 +17,7 @@ every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 @every_algorithm
 def test_its_state_is_all_in_the_checkpoint_and_its_rounds_lower_the_loss(sites, name):
     wiring = Wiring(sites)
-    session = open_session(wiring.grid, wiring.setup(strategy=name, loss="huber"))
-    convene(session)
+    session = wiring.session(strategy=name, loss="huber")
     regression, ask = training_procedure(session.job), session.federation.ask
     survey = regression.survey(session)
 

@@ -12,7 +12,6 @@ from silofit_common.spec.job import make_job
 from silofit_common.spec.study import Study
 from silofit_server.analyses.scoring import Scoring
 from silofit_server.rounds import ALGORITHMS
-from silofit_server.study.run import run, scoring_setup
 from support import recorded
 from support.wiring import SCREENING, Killed, Wiring, dying_after
 
@@ -104,7 +103,7 @@ def test_the_hc1_matrix_the_own_slopes_and_clear_means_are_named(sites, tmp_path
 def test_scoring_asks_just_what_it_declares(tmp_path):
     model, wiring = Wiring(recorded.parties()).fit(mode="vertical", **JOINED), Wiring(recorded.parties())
     wiring.sites["bank"].predictions = tmp_path / "scores.csv"
-    run(wiring.grid, scoring_setup(model, None, (), 1, wiring.heard))
+    wiring.connected().score(model)
     plan = Scoring(model).outline(wiring.sites["bank"]._at_hand.selection)
     assert {each.route for each in Scoring(model).asks(plan)} == wiring.routes() - PLUMBING
 

@@ -26,7 +26,7 @@ from silofit_common.statistics.imputation import Models, as_sent
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
 from silofit_common.wire.envelope import request_parts
-from silofit_server.study.run import convene, open_session, with_restarts
+from silofit_server.study.run import with_restarts
 from support import outside
 from support.wiring import Wiring
 
@@ -146,8 +146,7 @@ def test_the_gate_holds_every_statistic_to_the_policy(sites, route, rule):
 def test_a_statistic_from_outside_is_masked_and_logged(sites, tmp_path):
     wiring = Wiring(sites, Policy())
     wiring.gates["site0"].audit = tmp_path / "audit"
-    session = open_session(wiring.grid, wiring.setup(strategy="exact", secure="on"))
-    convene(session)
+    session = wiring.session(strategy="exact", secure="on")
     skewness = with_restarts(session, outside.Skewness(session.job.analysis))
     assert skewness["dose"] == pytest.approx(skew(pd.concat(sites.values()).dose))
     assert not any("sums" in each.answered for each in wiring.log)

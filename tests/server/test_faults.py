@@ -213,11 +213,11 @@ def test_a_refusal_in_mid_run_keeps_the_checkpoint(sites, tmp_path):
     wiring = Wiring(sites, meddle=meddle)
     with pytest.raises(InputError, match="require_secure"):
         wiring.fit(rounds=9, out=tmp_path)
-    assert Wiring(sites).setup(rounds=9, out=tmp_path, resume=True).store.resumed
+    assert Wiring(sites).folder(rounds=9, out=tmp_path, resume=True).store("").resumed
 
 
 def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_finish(sites, tmp_path, monkeypatch):
-    monkeypatch.setattr("silofit_server.study.farewell.LARGEST_FAREWELL", 1000)
+    monkeypatch.setattr("silofit_server.study.run.LARGEST_FAREWELL", 1000)
     wiring, told = Wiring(sites), []
     site = wiring.sites["site0"]
     site.out, site.say = tmp_path / "site", told.append
@@ -228,10 +228,10 @@ def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_
 
 
 def test_a_folder_that_another_run_is_using_is_refused(sites, tmp_path):
-    first = Wiring(sites).setup(out=tmp_path, rounds=1)
+    first = Wiring(sites).folder(out=tmp_path, rounds=1)
     with pytest.raises(InputError, match="is locked"):
         Wiring(sites).fit(out=tmp_path, rounds=1, resume=True)
-    first.store.close()
+    first.close()
     assert Wiring(sites).fit(out=tmp_path, rounds=1).rounds == 1
 
 

@@ -16,7 +16,6 @@ from silofit_common.errors import InputError
 from silofit_common.seeds import generator
 from silofit_common.statistics.joined import Cross, MaskedBlock, ScoreShare
 from silofit_server.federation import crossing, matching
-from silofit_server.study.run import run, scoring_setup
 from support.tables import among, errors, make_sites, pooled, real_set, weights
 from support.views import latent_views, split_by_columns
 from support.wiring import Wiring
@@ -192,7 +191,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     wiring = Wiring(parties)
     for name, site in wiring.sites.items():
         site.predictions = tmp_path / f"{name}.csv"
-    run(wiring.grid, scoring_setup(model.file, None, (), 1, wiring.heard))
+    wiring.connected().score(model.file)
     assert [path.name for path in tmp_path.iterdir()] == ["bank.csv"]
     np.testing.assert_allclose(
         pd.read_csv(tmp_path / "bank.csv").prediction, model.predict(list(parties.values())), atol=1e-8
@@ -203,7 +202,7 @@ def test_joint_scores_reach_the_label_holder_alone_and_only_if_all_allow(parties
     assert abs(np.corrcoef(np.frombuffer(share, np.int64), joined.dose)[0, 1]) < 6 / len(joined) ** 0.5
     unwilling = Wiring(parties, policies={"telco": Policy()})
     with pytest.raises(InputError, match="'telco': refused, by allow_scoring"):
-        run(unwilling.grid, scoring_setup(model.file, None, (), 1, unwilling.heard))
+        unwilling.connected().score(model.file)
 
 
 def test_one_applicant_is_scored_under_the_default_guards(parties, tmp_path):
@@ -214,7 +213,7 @@ def test_one_applicant_is_scored_under_the_default_guards(parties, tmp_path):
     ][:1].drop(columns="y")
     wiring = Wiring(parties, Policy(allow_scoring=True))
     wiring.sites["bank"].predictions = tmp_path / "one.csv"
-    run(wiring.grid, scoring_setup(model.file, None, (), 1, wiring.heard))
+    wiring.connected().score(model.file)
     [score] = pd.read_csv(tmp_path / "one.csv").prediction
     assert score == pytest.approx(model.predict(list(parties.values()))[0], abs=1e-8)
 

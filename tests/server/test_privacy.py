@@ -33,7 +33,6 @@ from silofit_server.report.files import analysis_files
 from silofit_server.report.page import Run
 from silofit_server.report.summary import summary_text
 from silofit_server.study.folders import StudyFolder
-from silofit_server.study.run import convene, open_session
 from silofit_server.study.sites import ConnectedSites
 from support.private import PUBLIC, TRUE, excess_mse, normal_sites, seeded_sampler
 from support.tables import among, real_set, write_sites
@@ -121,8 +120,7 @@ def test_opendps_noise_has_the_stated_size_and_is_shared_only_under_masks(secure
     job = {"target": None, "describe": ["a"], "by": "g", "levels": {"g": list(range(39))}, "secure": secure}
     for table in sites.values():
         table["g"] = 1
-    session = open_session(wiring.grid, wiring.setup(**{"epsilon": 1, "bounds": "a=0:1"} | job))
-    convene(session)
+    session = wiring.session(**{"epsilon": 1, "bounds": "a=0:1"} | job)
     assert procedure_for(session.job.analysis).run(session).privacy.honest_sites == shares
     [request] = noisy_requests(wiring)
     request = request.but(attempt="")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from silofit_client.gate.policy import Policy
-from silofit_server.study.folders import open_folder
+from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
 from support.wiring import Wiring
 
@@ -89,7 +89,7 @@ def fit_guarded(table, formula=None, **job):
 
 def run_guarded(wiring, study, out, resume=False):
     """Each analysis's result. It raises the error of any that fails."""
-    with closing(open_folder(out, study, resume)) as folder:
+    with closing(StudyFolder(out, study, resume)) as folder:
         sites = ConnectedSites(wiring.grid, len(wiring.tables), tuple(wiring.tables), 0.3, wiring.heard)
         outcome = folder.run(sites, lambda job: None)
     if error := outcome.error():

@@ -1,5 +1,6 @@
 """An inline federation whose messages a test can watch, alter or lose."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from flwr.app import Error, Message
@@ -13,14 +14,14 @@ from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.keys import derive
 from silofit_common.spec.job import make_job
+from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.wire import flower
 from silofit_common.wire.envelope import parts_of
 from silofit_server.grids.base import LOST
 from silofit_server.grids.inline import InlineGrid
 from silofit_server.session.progress import Progress
-from silofit_server.session.session import Setup
-from silofit_server.session.store import Store
-from silofit_server.study.run import run
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.sites import ConnectedSites
 
 SCREENING = {kind.route for kind in OWN_REQUESTS}
 
@@ -116,12 +117,23 @@ class Wiring:
         self.contexts[name].state.clear()
         self.sites[name].forget()
 
-    def setup(self, out=None, resume=False, wait=0.3, **job):
-        self.store = Store(out, make_job(**{"target": "y"} | job), resume)
-        return Setup(store=self.store, sites=len(self.tables), names=tuple(self.tables), wait=wait, progress=self.heard)
+    def connected(self, wait=0.3, **given):
+        return ConnectedSites(self.grid, len(self.tables), tuple(self.tables), wait, self.heard, **given)
 
-    def fit(self, **job):
-        return run(self.grid, self.setup(**job))
+    def folder(self, out=None, resume=False, **job):
+        folder = StudyFolder(out, Study.of(make_job(**{"target": "y"} | job)), resume)
+        self.store = folder.store(UNNAMED)
+        return folder
+
+    def fit(self, wait=0.3, stragglers=0.0, **job):
+        with closing(self.folder(**job)) as folder:
+            return folder.run(self.connected(wait, stragglers=stragglers), lambda job: None).results[UNNAMED]
+
+    def session(self, **job):
+        """The session of a job that the sites have approved and screened, before its first request."""
+        connected = self.connected()
+        connected.convene(self.folder(**job).study)
+        return connected.seat(connected.session(UNNAMED, self.store))
 
     def sent_sums(self, site=None):
         """Whether any statistic has left, masked or not. The sums of a screening are none."""

@@ -9,7 +9,7 @@ from silofit_common.spec.study import Study
 from silofit_common.statistics.standing import Deliver
 from silofit_server.consortium.queue import Entry
 from silofit_server.report.files import files_for_a_site
-from silofit_server.study.farewell import LARGEST_FAREWELL
+from silofit_server.study.run import LARGEST_FAREWELL
 
 
 def delivery_for(site: str, entry: Entry, study: Study, folder: Path) -> Deliver:

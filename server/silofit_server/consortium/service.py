@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from silofit_common.console import stay_quiet
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, RunError, SilofitError
 from silofit_common.names import listing
@@ -24,8 +25,8 @@ from silofit_server.federation.federation import AbsenceError
 from silofit_server.grids.grpc_grid import GrpcGrid
 from silofit_server.session.lock import FolderLock
 from silofit_server.session.progress import Progress
-from silofit_server.study.clearing import UnapprovedError, proposal_of
-from silofit_server.study.folders import open_folder
+from silofit_server.study.folders import StudyFolder
+from silofit_server.study.screening import UnapprovedError, proposal_of
 from silofit_server.study.sites import ConnectedSites
 
 POLL_SECONDS = 0.5
@@ -151,8 +152,8 @@ class Service:
         grid = RosterGrid(self.grid, entry.sites, is_withdrawn)
         sites = ConnectedSites(grid, len(entry.sites), tuple(entry.sites), ABSENCE_SECONDS, self.progress)
         sites.submitted = self._proposal(entry, study)
-        with closing(open_folder(self.queue.folder / entry.id, study, resume=True)) as folder:
-            if folder.has_finished(sites_may_wait=False):
+        with closing(StudyFolder(self.queue.folder / entry.id, study, resume=True)) as folder:
+            if folder.earlier_outcome(stay_quiet):
                 return None
             folder.earlier_versions = self.queue.earlier_versions(entry)
             return folder.run(sites, lambda job: None).error()

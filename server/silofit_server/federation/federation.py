@@ -14,8 +14,8 @@ from silofit_common.statistics.request import Fault, Request
 from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
-from silofit_server.federation.cover import Asking, Verdict, screened
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
+from silofit_server.federation.screening import Asking, Verdict, screened
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 
 REMIND_SECONDS = 30.0

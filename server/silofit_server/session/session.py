@@ -6,13 +6,11 @@ from typing import Any
 
 from silofit_common.errors import InputError
 from silofit_common.results.model import ModelFile
-from silofit_common.results.other_models import VerticalModel
 from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.job import Job
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
 from silofit_server.session.checkpoint import Checkpoint, Training
-from silofit_server.session.clearance import Clearance
 from silofit_server.session.progress import Progress
 from silofit_server.session.store import Store
 
@@ -22,18 +20,12 @@ Watch = Callable[[Training, Courier], None]  # called after each round
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     store: Store
-    sites: int
-    names: tuple[str, ...] = ()  # the roster, if it is known by name
-    wait: float = 3600.0
     start: ModelFile | None = None  # what --init, --propensity or --validate stands for
     labels: Mapping[str, str] = field(default_factory=dict)  # the study's own
-    score: VerticalModel | None = None  # score with this vertical model instead of fitting
     stragglers: float = 0.0  # simulated, for `silofit compare`
     watch: Watch | None = None
     analysis: str | None = None  # its name, if it is one of several for which the sites stay
-    clearance: Clearance | None = None  # of its study. A run without one gets its own
     is_submitted: bool = False  # to a standing server, which gives the sites their copies when the study has ended
-    continues: bool = False  # other analyses have gone before it over the same connection
     progress: Progress = field(default_factory=Progress)
 
 
@@ -70,7 +62,7 @@ class Session:
         return self.setup.start
 
     def for_companion(self, analysis: Analysis) -> "Session":
-        """With the same sites and masks. It stores nothing, so a resumed run repeats it."""
+        """Return a session with the same sites and masks. It stores nothing, so a resumed run repeats its work."""
         store = Store(None, replace(self.job, analysis=analysis))
         store.checkpoint.secure_reason = self.checkpoint.secure_reason
         store.checkpoint.guarded = self.checkpoint.guarded

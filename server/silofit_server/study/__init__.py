@@ -1,1 +1,1 @@
-"""Running a study: one analysis after another on the same sites, each with its own folder."""
+"""Running a study: its approval and screening, and then its analyses on the same sites, each with its own folder."""

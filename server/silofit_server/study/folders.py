@@ -1,18 +1,21 @@
-"""A study's output folder. Named analyses each have a folder in it. A single job's files lie in the folder itself."""
+"""Running a study in its output folder. Named analyses each have a folder in it.
+
+A single job is a study of one analysis that has no name. Its files lie in the folder itself, so its checkpoint stands
+for study.json, its report is the study's, and its failure is the run's.
+"""
 
 import hashlib
 import shutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 from pydantic import BaseModel, ValidationError
 
-from silofit_common.errors import InputError, SilofitError
+from silofit_common.console import Say
+from silofit_common.errors import InputError, RunError, SilofitError
 from silofit_common.files import FINISHED_FILES, read_text, refuse_finished_model, write_atomically
 from silofit_common.limits import MAX_LANES
 from silofit_common.migrations.formats import STUDY_FORMAT, versioned
@@ -30,100 +33,33 @@ from silofit_server.grids.base import NamedGrid
 from silofit_server.grids.lanes import run_together
 from silofit_server.rounds.own import own_strategy
 from silofit_server.session.checkpoint import read_checkpoint
-from silofit_server.session.clearance import Clearance
 from silofit_server.session.lock import FolderLock
 from silofit_server.session.progress import Named
 from silofit_server.session.store import STUDY_FILE, Store, differences_between
-from silofit_server.study.order import turns_of
-from silofit_server.study.outcome import StudyOutcome
-from silofit_server.study.run import RESUME_PATIENCE
 from silofit_server.study.sites import ConnectedSites
 
 
-class Folder(ABC):
-    """It holds the folder's lock until it is closed. With no path, nothing is written."""
+@dataclass
+class StudyOutcome:
+    """What came of each analysis."""
 
-    noun: ClassVar[str]
+    study: Study
+    results: dict[str, Result] = field(default_factory=dict)
+    failures: dict[str, SilofitError] = field(default_factory=dict)
+    stores: Mapping[str, Store] = field(default_factory=dict)  # with each analysis's history
 
-    def __init__(self, path: Path | None, study: Study) -> None:
-        self.path = path
-        self.study = study
-        self.earlier_versions: Sequence[Path] = ()  # their folders, the latest first
-
-    @property
-    @abstractmethod
-    def roster(self) -> Sequence[str]:
-        """The sites of the run that is being resumed, if any."""
-
-    @abstractmethod
-    def store(self, name: str) -> Store: ...
-
-    @abstractmethod
-    def has_finished(self, sites_may_wait: bool) -> bool:
-        """Whether an earlier run of this very study left nothing to do. Sites on other machines may await its end."""
-
-    @abstractmethod
-    def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def source_model(self, job: Job, results: Mapping[str, Result]) -> ModelFile | None:
-        """The model that gives the job its propensity weights, or that it validates."""
-        name = source_of(job.options)
-        if name is None:
+    def error(self) -> SilofitError | None:
+        """Return one error for all the analyses that failed, if any did."""
+        if not self.failures:
             return None
-        if name in self.study.models:
-            return parse_model(self.study.models[name], name)
-        if name not in results:
-            raise InputError(f"It needs '{name}', which did not finish.")
-        return as_kind(ModelFile, results[name], f"'{name}' is no model.")
-
-    def earlier_outcome(self) -> StudyOutcome:
-        results = {name: load_result((self.path or Path()) / name) for name in self.study.analyses}
-        return StudyOutcome(self.study, results, was_finished=True)
-
-
-def open_folder(path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> Folder:
-    for job in study.analyses.values():
-        if is_own(job.options.strategy):
-            own_strategy(job.options.strategy)  # a fault in it shows before any site is kept waiting
-    if path and resume:
-        jobs = {name: _resumed(job, path / name, overwrite) for name, job in study.analyses.items()}
-        study = replace(study, analyses=jobs)
-    return (JobFolder if study.only_job else StudyFolder)(path, study, resume, overwrite)
-
-
-def _resumed(job: Job, path: Path, overwrite: bool) -> Job:
-    found = read_checkpoint(path / "checkpoint.json") if job.is_exact_by_default else None
-    return as_it_began(job, found.job) if found and not (found.finished and overwrite) else job
-
-
-class JobFolder(Folder):
-    noun = "run"
-
-    def __init__(self, path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> None:
-        super().__init__(path, study)
-        self._store = Store(path, study.analyses[UNNAMED], resume, overwrite)
-
-    @property
-    def roster(self) -> Sequence[str]:
-        return self._store.checkpoint.invited
-
-    def store(self, name: str) -> Store:
-        return self._store
-
-    def has_finished(self, sites_may_wait: bool) -> bool:
-        checkpoint = self._store.checkpoint
-        return checkpoint.sites_told if sites_may_wait else checkpoint.finished
-
-    def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
-        start = self.source_model(self._store.job, {}) or start_of(self._store.job)
-        result = connected.analyse(UNNAMED, self._store, start, self.study.labels)
-        return StudyOutcome(self.study, {UNNAMED: result}, stores={UNNAMED: self._store})
-
-    def close(self) -> None:
-        self._store.close()
+        kind = InputError if any(each.status == InputError.status for each in self.failures.values()) else RunError
+        names = listing(f"'{name}'" for name in self.failures)
+        reasons = "".join(f"\n  {name}: {error}" for name, error in self.failures.items())
+        opening = f"{len(self.failures)} of the {len(self.study.analyses)} analyses did not finish"
+        return kind(
+            f"{opening}. The others are kept, and --resume tries these again.{reasons}",
+            for_sites=f"{opening}: {names}.",
+        )
 
 
 class _State(BaseModel):
@@ -139,16 +75,31 @@ class _State(BaseModel):
     models: dict[str, str] = {}  # a hash of each stored model that it validates
 
 
-class StudyFolder(Folder):
-    noun = "study"
+class StudyFolder:
+    """It holds the folder's lock until it is closed. With no path, nothing is written."""
 
     def __init__(self, path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> None:
-        super().__init__(path, study)
+        for job in study.analyses.values():
+            if is_own(job.options.strategy):
+                own_strategy(job.options.strategy)  # a fault in it shows before any site is kept waiting
+        if path and resume:
+            jobs = {name: _resumed(job, path / name, overwrite) for name, job in study.analyses.items()}
+            study = replace(study, analyses=jobs)
+        self.path = path
+        self.study = study
+        self.earlier_versions: Sequence[Path] = ()  # their folders, the latest first
         self._overwrite = overwrite
         self._state = _State()
-        self._lock = FolderLock(path)
+        self._stores: dict[str, Store] = {}
+        self._own_path = None if study.only_job else path  # for study.json and the study's own report
+        self._lock = FolderLock(self._own_path)
         try:
-            if path is not None:
+            if study.only_job:
+                store = self._stores[UNNAMED] = Store(path, study.only_job, resume, overwrite)
+                self._state = _State(
+                    sites=tuple(store.checkpoint.invited), finished=store.checkpoint.finished, begun=[UNNAMED]
+                )
+            elif path:
                 self._open(path, resume)
         except BaseException:
             self.close()
@@ -167,7 +118,7 @@ class StudyFolder(Folder):
             raise InputError(f"{path} holds a study. Continue it with --resume, or start over with --overwrite.")
 
     def _clear(self, path: Path) -> None:
-        """The results of an older study make way, those of analyses that this one lacks too."""
+        """Set the results of an older study aside, those of analyses that this one lacks too."""
         any_job = next(iter(self.study.analyses.values()))
         with suppress(ValueError):
             for name in _State.model_validate_json(read_text(path / STUDY_FILE)).begun:
@@ -189,7 +140,7 @@ class StudyFolder(Folder):
         return any((self.path / check_name(name) / each).exists() for each in FINISHED_FILES)
 
     def _check_finished_analyses(self, path: Path) -> None:
-        """The study's report is written anew, so an amendment must not change or drop what has finished."""
+        """Refuse an amendment that changes or drops what has finished, since the study's report is written anew."""
         for name in self._state.begun:
             if not self._has_result(name):
                 continue
@@ -211,111 +162,123 @@ class StudyFolder(Folder):
             )
 
     def close(self) -> None:
+        for store in self._stores.values():
+            store.close()
         self._lock.close()
 
     def _save(self) -> None:
-        if self.path is not None:
-            write_atomically(self.path / STUDY_FILE, self._state.model_dump_json(indent=1).encode())
+        if self._own_path:
+            write_atomically(self._own_path / STUDY_FILE, self._state.model_dump_json(indent=1).encode())
 
     @property
     def roster(self) -> Sequence[str]:
+        """The sites of the run that is being resumed, if any."""
         return self._state.sites
 
     def store(self, name: str) -> Store:
-        begun = name in self._state.begun
-        store = Store(self.path and self.path / name, self.study.analyses[name], begun, self._overwrite and not begun)
-        if not begun:
-            store.set_aside()
-            self._state.begun.append(name)
-            self._save()
-        return store
+        """Return the analysis's store. At its first opening, an older study's result there makes way."""
+        if name not in self._stores:
+            begun = name in self._state.begun
+            folder = self.path and self.path / name
+            self._stores[name] = Store(folder, self.study.analyses[name], begun, self._overwrite and not begun)
+            if not begun:
+                self._stores[name].set_aside()
+                self._state.begun.append(name)
+                self._save()
+        return self._stores[name]
 
-    def has_finished(self, sites_may_wait: bool) -> bool:
+    def earlier_outcome(self, say: Say, sites_may_wait: bool = False) -> StudyOutcome | None:
+        """Return the outcome of an earlier run of this very study, if that left nothing to do.
+
+        Sites on other machines may still be waiting to hear of its end.
+        """
         state = self._state
-        if not state.finished or state.failures or not set(self.study.analyses) <= set(state.begun):
-            return False
-        all_told = True
-        for name in self.study.analyses:
-            with closing(self.store(name)) as store:  # it refuses a job that has changed
-                all_told &= store.checkpoint.sites_told
-        self._write_report(self.earlier_outcome(), only_missing=True)
-        return all_told or not sites_may_wait
+        names = self.study.analyses
+        if not (self.path and state.finished) or state.failures or not set(names) <= set(state.begun):
+            return None
+        told = [self.store(name).checkpoint.sites_told for name in names]  # a store refuses a job that has changed
+        outcome = StudyOutcome(self.study, {name: load_result(self.path / name) for name in names})
+        self._write_report(outcome, only_missing=True)
+        if sites_may_wait and not all(told):
+            return None
+        say(f"The {'run' if self.study.only_job else 'study'} in {self.path} has already finished.")
+        return outcome
 
     def run(self, connected: ConnectedSites, start_of: Callable[[Job], ModelFile | None]) -> StudyOutcome:
-        """An analysis that fails is recorded, and the others go on. Only a site that is away or changed ends all."""
+        """Convene the sites, and run every analysis. `start_of` gives the model that a job's --init stands for.
+
+        A named analysis that fails is recorded, and the others go on. Only a site that is away or changed ends all.
+        """
+        starts = {name: start_of(job) for name, job in self.study.analyses.items()}
         before = connected.grid.round_trips
-        self._gather(connected)
-        lanes = MAX_LANES if self._screen(connected).has_room else 1
-        self._take_over_finished_analyses(connected)
-        outcome = StudyOutcome(self.study)
-        try:
-            for names in turns_of(self.study, lanes):
-                works = [partial(self._analyse, connected, start_of, outcome, name) for name in names]
+        outcome = StudyOutcome(self.study, stores=self._stores)
+        with connected.ending_on_error(stay_if_some_are_away=not self.study.only_job):
+            lanes = self._convene(connected)
+            self._take_over_finished_analyses(connected)
+            for names in _turns_of(self.study, lanes):
+                works = [partial(self._analyse, connected, outcome, name, starts[name]) for name in names]
                 run_together(connected.grid, works)
-        except AbsenceError:
-            raise
-        except SilofitError as error:
-            connected.end(error.status, error.for_sites or str(error))
-            raise
         outcome.results = {name: outcome.results[name] for name in self.study.analyses if name in outcome.results}
         outcome.failures = {name: outcome.failures[name] for name in self.study.analyses if name in outcome.failures}
         self._state.exchanges += connected.grid.round_trips - before
         self._conclude(connected, outcome)
         return outcome
 
+    def _convene(self, connected: ConnectedSites) -> int:
+        """Convene the sites, and return how many analyses may run side by side.
+
+        A resumed study must find the rows that it began with. A resumed job has its verdict in its checkpoint, and so
+        may go on with a quorum.
+        """
+        state = self._state
+        if self.study.only_job and (state.sites or state.finished):
+            return 1
+        # Only a fingerprint can tell that a site has come back with other rows, between two analyses.
+        needs_digests = connected.may_restart and not self.study.only_job
+        participants = connected.convene(self.study, state.sites, needs_digests)
+        if changed := {
+            site
+            for name, earlier in state.digests.items()
+            for site, digest in earlier.items()
+            if name in state.begun and participants.digests.get(name, {}).get(site, digest) != digest
+        }:
+            raise ChangedError(sorted(changed))
+        state.sites = connected.names
+        state.finished = False
+        state.digests |= participants.digests
+        return MAX_LANES if participants.has_room else 1
+
     def _analyse(
-        self,
-        connected: ConnectedSites,
-        start_of: Callable[[Job], ModelFile | None],
-        outcome: StudyOutcome,
-        name: str,
-        grid: NamedGrid,
+        self, connected: ConnectedSites, outcome: StudyOutcome, name: str, start: ModelFile | None, grid: NamedGrid
     ) -> None:
         names = list(self.study.analyses)
-        job = self.study.analyses[name]
-        connected.progress.say(f"Analysis {names.index(name) + 1} of {len(names)}: {name}")
+        if name:
+            connected.progress.say(f"Analysis {names.index(name) + 1} of {len(names)}: {name}")
         sites = replace(connected, grid=grid, progress=Named(connected.progress, name)) if grid.lane else connected
         try:
-            start = self.source_model(job, outcome.results) or start_of(job)
-            outcome.stores[name] = self.store(name)
-            outcome.results[name] = sites.analyse(name, outcome.stores[name], start, self.study.labels)
+            start = self._source_model(self.study.analyses[name], outcome.results) or start
+            outcome.results[name] = sites.analyse(name, self.store(name), start, self.study.labels)
         except (AbsenceError, ChangedError):
             raise
         except SilofitError as error:
-            if self._has_result(name):  # a report without it would lose it
+            if not name or self._has_result(name):  # a report without that result would lose it
                 raise
             outcome.failures[name] = error
             connected.progress.say(f"Analysis '{name}' did not finish. {error}")
 
-    def _gather(self, connected: ConnectedSites) -> None:
-        state = self._state
-        if state.sites and (connected.count != len(state.sites) or not set(connected.names) <= set(state.sites)):
-            raise InputError(f"Cannot resume with other sites. The study began with {listing(state.sites)}.")
-        connected.names = state.sites or connected.names
-        connected.gather(RESUME_PATIENCE if state.sites else None)
-        state.sites = connected.names
-        state.finished = False
-
-    def _screen(self, connected: ConnectedSites) -> Clearance:
-        """A resumed study must find the rows that it began with."""
-        state = self._state
-        clearance = connected.clear(self.study)
-        digests = clearance.digests
-        changed = {
-            site
-            for name, earlier in state.digests.items()
-            for site, digest in earlier.items()
-            if name in state.begun and digests.get(name, {}).get(site, digest) != digest
-        }
-        if changed:
-            error = ChangedError(sorted(changed))
-            connected.end(error.status, str(error))
-            raise error
-        state.digests |= digests
-        return clearance
+    def _source_model(self, job: Job, results: Mapping[str, Result]) -> ModelFile | None:
+        """Return the model that gives the job its propensity weights, or that it validates."""
+        name = source_of(job.options)
+        if name in self.study.models:
+            return parse_model(self.study.models[name], name)
+        if name not in self.study.analyses:
+            return None
+        if name not in results:
+            raise InputError(f"It needs '{name}', which did not finish.")
+        return as_kind(ModelFile, results[name], f"'{name}' is no model.")
 
     def _take_over_finished_analyses(self, connected: ConnectedSites) -> None:
-        """An earlier version's result stands, if it is of the same options, the same sites and the same rows."""
+        """Copy each result of an earlier version that is of the same options, the same sites and the same rows."""
         state = self._state
         state.models = {name: hashlib.sha256(text).hexdigest() for name, text in self.study.models.items()}
         for folder in self.earlier_versions:
@@ -355,17 +318,41 @@ class StudyFolder(Folder):
         self._save()
 
     def _tell_again(self, connected: ConnectedSites, outcome: StudyOutcome) -> None:
-        """A site that was away as an analysis ended gets its copy now."""
+        """Give a site that was away as an analysis ended its copy now."""
         for name in outcome.results:
-            if self.path is not None and not outcome.stores[name].checkpoint.sites_told:
+            if self._own_path and not self._stores[name].checkpoint.sites_told:
+                del self._stores[name]  # it was closed when its analysis ended
                 with suppress(SilofitError):
                     connected.analyse(name, self.store(name))
 
     def _write_report(self, outcome: StudyOutcome, only_missing: bool = False) -> None:
-        if self.path is None:
+        if self._own_path is None:
             return
         from silofit_server.report.files import study_files
 
         for name, data in study_files(self.study, outcome.results, outcome.failures).items():
-            if not (only_missing and (self.path / name).exists()):
-                write_atomically(self.path / name, data)
+            if not (only_missing and (self._own_path / name).exists()):
+                write_atomically(self._own_path / name, data)
+
+
+def _resumed(job: Job, path: Path, overwrite: bool) -> Job:
+    """Return the job with the strategy that its run began with, if the user named none."""
+    found = read_checkpoint(path / "checkpoint.json") if job.is_exact_by_default else None
+    return as_it_began(job, found.job) if found and not (found.finished and overwrite) else job
+
+
+def _turns_of(study: Study, lanes: int) -> list[list[str]]:
+    """Return the analyses that run side by side in each turn. One that rests on another has a later turn.
+
+    One that trains by rounds shows its own progress, and one with noise must pay in order. Those run alone.
+    """
+    turns: list[list[str]] = []
+    alone = {name for name, job in study.analyses.items() if job.analysis.noise or "rounds" not in job.unused}
+    for name, job in study.analyses.items():
+        source = source_of(job.options)
+        first = next((place + 1 for place, names in enumerate(turns) if source in names), 0)
+        with_room = (names for names in turns[first:] if len(names) < lanes and alone.isdisjoint([name, *names]))
+        if (turn := next(with_room, None)) is None:
+            turns.append(turn := [])
+        turn.append(name)
+    return turns

@@ -1,73 +1,31 @@
-"""One run from start to end, on any Grid: gather the sites, fit, write the model, and tell the sites how it went."""
+"""One analysis on sites that have been convened: fit it, write its result, and tell the sites how it went."""
 
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
-from silofit_common.limits import MAX_SITES
+from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import listing
-from silofit_common.results.loading import as_kind, load_result
-from silofit_common.results.model import ModelFile
-from silofit_common.results.other_models import VerticalModel
 from silofit_common.results.result import Result
-from silofit_common.spec.job import Job
-from silofit_common.spec.study import UNNAMED, Study
-from silofit_common.statistics.joined import MAX_PARTIES
 from silofit_common.statistics.survey import Finish
 from silofit_server.analyses.companions import add_companions
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.analyses.procedure import Output, Procedure
-from silofit_server.analyses.scoring import Scoring
-from silofit_server.analyses.surveyed import rejoin
-from silofit_server.federation.courier import Courier
-from silofit_server.federation.federation import Federation, ForgottenError, RefusalError
-from silofit_server.federation.mask_decision import reason_not_to_mask
-from silofit_server.grids.base import NamedGrid
-from silofit_server.session.progress import Progress
-from silofit_server.session.session import Session, Setup
-from silofit_server.session.store import Store
-from silofit_server.study.clearing import Clearing
-from silofit_server.study.farewell import farewell, tell_sites
+from silofit_server.federation.federation import ForgottenError, RefusalError, describe
+from silofit_server.session.session import Session
 
-RESUME_PATIENCE = 30.0  # for every site to come back, before a resumed run settles for a quorum
-LATE_FAREWELL_PATIENCE = 8.0
 MOST_RESTARTS = 10
+FAREWELL_SECONDS = 30.0
+SLOWEST_BYTES_PER_SECOND = 16_000  # a link that is dead, and not just slow, is found by keepalive
+LARGEST_FAREWELL = MAX_MESSAGE_BYTES - 2**20  # leaves room for a site's own figures
 
 
-def scoring_setup(
-    model: ModelFile, sites: int | None, names: tuple[str, ...], wait: float, progress: Progress
-) -> Setup:
-    vertical = as_kind(
-        VerticalModel, model, f"--score is for vertical models. Score this {model.mode} one with `silofit predict`."
-    )
-    names = names or tuple(model.sites)
-    store = Store(None, Job.of(model.options))
-    return Setup(store=store, sites=sites or len(names), names=names, wait=wait, score=vertical, progress=progress)
-
-
-def open_session(grid: NamedGrid, setup: Setup) -> Session:
-    if not 1 <= setup.sites <= MAX_SITES:
-        raise InputError(f"A run takes 1 to {MAX_SITES:,} sites, not {setup.sites:,}.")
-    analysis = setup.store.job.analysis
-    if analysis.joined and not 2 <= setup.sites <= MAX_PARTIES:
-        raise InputError(f"{analysis.title} needs 2 to {MAX_PARTIES} parties, and has {setup.sites}.")
-    courier = Courier(grid, analysis.round_timeout)
-    return Session(setup, Federation(courier, setup.wait, setup.progress.say))
-
-
-def run(grid: NamedGrid, setup: Setup) -> Result:
-    with closing(setup.store):
-        return _run(grid, setup)
-
-
-def _run(grid: NamedGrid, setup: Setup) -> Result:
-    session = open_session(grid, setup)
-    store = setup.store
+@contextmanager
+def handling_failure(session: Session) -> Iterator[None]:
+    """If the analysis fails, tell the sites, and discard a checkpoint from which it could only fail again."""
+    store = session.setup.store
     try:
-        if store.checkpoint.finished:
-            return _repeat_farewell(session)
-        convene(session)
-        model = _score(session, setup.score) if setup.score else _fit(session)
+        yield
     except OSError as error:
         failure = RunError(
             f"Cannot write {error.filename or store.folder}: {error.strerror}. The last checkpoint is intact. "
@@ -80,48 +38,14 @@ def _run(grid: NamedGrid, setup: Setup) -> Result:
         if isinstance(error, DivergenceError) or (isinstance(error, InputError) and not trained):
             store.discard()
         outcome = Finish(status=error.status, message=error.for_sites or str(error))
-        tell_sites(session, lambda site: outcome)
+        _tell_sites(session, lambda site: outcome)
         raise
     finally:
-        setup.progress.close()
-    farewell(session, None if setup.score else model)
-    return model
+        session.setup.progress.close()
 
 
-def convene(session: Session) -> None:
-    """Fix the roster, get the sites' verdict, and decide on masking. No data is sent before that."""
-    setup = session.setup
-    federation = session.federation
-    checkpoint = session.checkpoint
-    grid = federation.courier.grid
-    clearance = setup.clearance
-    if setup.store.resumed:
-        if setup.sites != len(checkpoint.invited) or not set(setup.names) <= set(checkpoint.invited):
-            raise InputError(f"Cannot resume with other sites. The run began with {listing(checkpoint.invited)}.")
-        federation.gather(setup.sites, checkpoint.invited, patience=RESUME_PATIENCE)
-    else:
-        checkpoint.invited = federation.gather(setup.sites, setup.names)
-        if clearance is None:
-            clearing = Clearing(grid, tuple(checkpoint.invited), setup.wait, setup.progress.say)
-            clearance = clearing.clear(Study({setup.analysis or UNNAMED: session.job}), setup.continues)
-        checkpoint.guarded = clearance.guards
-        checkpoint.secure_reason = reason_not_to_mask(
-            session.job.analysis, setup.sites, grid.in_one_process and not clearance.any_guards, clearance.allow_pairs
-        )
-    if clearance:
-        federation.roster = list(clearance.roster)
-        checkpoint.refused = sorted(set(checkpoint.invited) - set(clearance.roster) | set(checkpoint.refused))
-        checkpoint.needs_every_site |= clearance.needs_every_site
-        session.screened_digests.update(clearance.digests.get(setup.analysis or UNNAMED, {}))
-        for note in clearance.notes:
-            session.note(note)
-    federation.needs_every_site = checkpoint.needs_every_site
-    federation.secure = checkpoint.secure_reason is None
-    if checkpoint.secure_reason:
-        setup.progress.say(f"Secure aggregation is off: {checkpoint.secure_reason}.")
-
-
-def _fit(session: Session) -> Result:
+def analyse(session: Session) -> Result:
+    """Carry out the session's analysis and its companions, and write the result."""
     store = session.setup.store
     courier = session.federation.courier
     for note in store.repairs if store.resumed else session.job.notes:
@@ -144,14 +68,8 @@ def _fit(session: Session) -> Result:
     return result
 
 
-def _score(session: Session, model: VerticalModel) -> ModelFile:
-    rows = with_restarts(session, Scoring(model))
-    session.say(f"Scored {rows:,} shared rows. The predictions are at '{model.label_holder}'.")
-    return model
-
-
 def with_restarts(session: Session, procedure: Procedure[Output]) -> Output:
-    """Start over without sites that refuse, if the job allows, or with a new secret after a party restarts."""
+    """Run the procedure. Start over without sites that refuse, if the job allows, or after a party restarts."""
     analysis = session.job.analysis
     federation = session.federation
     restarts = 0
@@ -178,17 +96,35 @@ def with_restarts(session: Session, procedure: Procedure[Output]) -> Output:
             session.checkpoint.refused += error.sites
 
 
-def _repeat_farewell(session: Session) -> Result:
-    """The last server may have died between writing the model and telling the sites."""
-    store = session.setup.store
-    model = load_result(store.folder or Path())
-    if session.setup.analysis and store.checkpoint.survey:  # the rest of its study must be of the same rows
-        session.federation.gather(len(store.checkpoint.invited), store.checkpoint.invited, patience=0.0)
-        session.federation.secure = store.checkpoint.secure_reason is None
-        rejoin(session, store.checkpoint.survey)
-    if not store.checkpoint.sites_told:
-        session.federation.gather(
-            len(store.checkpoint.invited), store.checkpoint.invited, patience=LATE_FAREWELL_PATIENCE
-        )
-        farewell(session, model, last_try=True)
-    return model
+def farewell(session: Session, result: Result | None, last_try: bool = False) -> None:
+    """Tell the sites that the analysis has finished, and give each its copy of the result."""
+    copies = (
+        result.copies_for(session.federation.courier.present()) if result and not session.setup.is_submitted else {}
+    )
+    message = ""
+    if max(map(len, copies.values()), default=0) > LARGEST_FAREWELL:
+        message = "The model is over the message limit, so only the server has model.json."
+        session.say(message)
+        copies = {}
+
+    def outcome_for(site: str) -> Finish:
+        if result is None or site not in copies:
+            return Finish(status=0, message=message)
+        return Finish(status=0, model=copies[site], own=result.sites.get(site))
+
+    told = _tell_sites(session, outcome_for)
+    session.checkpoint.sites_told = last_try or told >= set(session.checkpoint.invited)
+    session.setup.store.save()
+
+
+def _tell_sites(session: Session, outcome_for: Callable[[str], Finish]) -> set[str]:
+    """Send each site how the analysis ended, and return those that heard."""
+    courier = session.federation.courier
+    about = {"analysis": session.setup.analysis, "stays": session.setup.is_submitted}
+    if not (outcomes := {site: outcome_for(site).but(**about) for site in courier.present()}):
+        return set()
+    sending = sum(len(each.model or b"") for each in outcomes.values()) / SLOWEST_BYTES_PER_SECOND
+    replies, faults = courier.exchange(outcomes, timeout=min(FAREWELL_SECONDS, 10 * courier.timeout) + sending)
+    if faults and not any(each.status for each in outcomes.values()):
+        session.say(f"Not every site took the result. {describe(faults)}")
+    return set(replies)
