@@ -43,7 +43,7 @@ def columns_of(model: ModelFile, design: Floats, asked: Asked) -> Columns:
 def _of_ordered_levels(model: OrdinalModel, design: Floats, asked: Asked) -> Columns:
     if asked.level is not None or asked.at is not None:
         raise InputError("An ordinal model predicts the chance of each level, with no interval and no time.")
-    chances = model.probabilities(fitted.linear_predictor(model, design, None))
+    chances = model.probabilities(fitted.linear_predictor(model, design, asked.site))
     likeliest = np.array(model.outcome_levels, object)[chances.argmax(axis=1)]
     likeliest[np.isnan(chances).any(axis=1)] = None
     return {"prediction": likeliest} | {
@@ -60,7 +60,10 @@ def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
         return columns_of.dispatch(ModelFile)(model, design, asked)
     if not 0 < asked.at < np.inf or not 0 < (asked.level or 0.5) < 1:
         raise InputError("The time is a number above 0, and the level of an interval is between 0 and 1.")
-    values, slopes = (model.restricted_mean if asked.restricted_mean else model.log_hazard)(design, asked.at)
+    if asked.level is not None and model.inference is None:
+        raise InputError(f"This model gives no confidence intervals: {model.no_inference_reason}.")
+    site = asked.site and fitted.site_of(model, asked.site)
+    values, slopes = (model.restricted_mean if asked.restricted_mean else model.log_hazard)(design, asked.at, site)
     found = {"prediction": values}
     if asked.level is not None:
         errors = np.sqrt(np.abs(np.einsum("ij,ij->i", slopes @ model.centred_covariance, slopes)))

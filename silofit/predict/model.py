@@ -74,9 +74,9 @@ class Model:
             "prediction"
         ]
 
-    def predict_proba(self, data: Any) -> Any:
+    def predict_proba(self, data: Any, site: str | None = None) -> Any:
         """For an ordinal model: a data frame with the chance of each level."""
-        _, *chances = columns_of(self.file, self.design(data), Asked()).items()
+        _, *chances = columns_of(self.file, self.design(data), Asked(site)).items()
         if not chances:
             raise InputError("predict_proba is for an ordinal model. For a yes/no outcome, predict gives the chance.")
         return data_frame({name.partition(" ")[2]: each for name, each in chances})

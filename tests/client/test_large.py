@@ -119,6 +119,16 @@ def test_survival_and_outcomes_in_levels_are_the_same_in_parts(job, small_parts,
         assert model.concordance == pytest.approx(whole.concordance, abs=0.05)
 
 
+@pytest.mark.parametrize("family", ["cox", "flexible"])
+def test_the_folds_and_held_out_rows_of_a_time_to_event_are_the_same_in_parts(family, small_parts, tmp_path):
+    job = {"formula": "Surv(entry, time, died) ~ arm + age", "family": family, "cv": 2, "test_fraction": 0.5}
+    whole, model = whole_and_in_parts(tmp_path, cohort(1600)[8:], **job)
+    np.testing.assert_allclose(model.validation.path, whole.validation.path, rtol=1e-8)
+    assert model.test_figures.rows == whole.test_figures.rows
+    assert model.test_figures.log_likelihood == pytest.approx(whole.test_figures.log_likelihood, rel=1e-9)
+    assert model.test_figures.concordance == pytest.approx(whole.test_figures.concordance, abs=0.05)
+
+
 @pytest.mark.parametrize("by", ["sex", "site"])
 def test_a_description_is_the_same_in_parts(by, small_parts, tmp_path):
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index % 9 > 0))

@@ -1,5 +1,7 @@
 """Each method of silofit.R gives the answer of R's own fit to the pooled rows, or an error that says why not."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import silofit
@@ -206,3 +208,36 @@ def test_a_quantile_has_no_likelihood_and_no_interval_for_a_new_row(tmp_path):
     refused(predict(fit, d, interval = "prediction"), "needs least squares")
     """
     in_r(tmp_path, script, formula="cost ~ age + arm", loss="quantile")
+
+
+def test_an_ordinal_model_with_site_effects_predicts_as_polr_does(tmp_path):
+    script = """
+    own <- MASS::polr(factor(grade) ~ site + age + arm, d, Hess = TRUE, control = list(reltol = 1e-14))
+    same(predict(fit, d, type = "probs"), predict(own, d, type = "probs"), 1e-5)
+    same(logLik(fit), logLik(own)); same(attr(logLik(fit), "df"), attr(logLik(own), "df"))
+    between_sites <- function(model) summary(pairs(emmeans::emmeans(model, "site")))[c("estimate", "SE")]
+    same(between_sites(fit), between_sites(own), 1e-3)
+    """
+    job = {"formula": "grade ~ age + arm", "family": "ordinal", "site_effects": True}
+    in_r(tmp_path, script, ("MASS", "emmeans"), patients(), **job)
+
+
+@pytest.mark.parametrize(
+    ("job", "predicting"),
+    [
+        ({"formula": "grade ~ age + arm", "family": "ordinal"}, 'type = "probs"'),
+        ({"formula": "Surv(time, died) ~ age + arm", "family": "flexible"}, 'type = "survival", times = 365'),
+    ],
+)
+@pytest.mark.parametrize("site", ["b", None])
+def test_a_penalised_model_with_a_baseline_predicts_as_in_python(tmp_path, job, predicting, site):
+    script = f"""
+    print(fit); print(summary(fit)); tidy(fit); glance(fit)
+    refused(logLik(fit), "no penalty"); refused(vcov(fit), "a penalty biases")
+    rows <- transform(d[1:5, ], site = {f"'{site}'" if site else "NULL"})
+    write.csv(predict(fit, rows, {predicting}), "predicted.csv", row.names = FALSE)
+    """
+    model = in_r(tmp_path, script, (), patients(), l2=0.01, site_effects=True, **job)
+    rows = patients()[:5]
+    wanted = model.predict_proba(rows, site) if model.thresholds else model.predict(rows, site, at=365)[:, None]
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "predicted.csv"), wanted, rtol=1e-9)

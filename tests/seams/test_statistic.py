@@ -87,6 +87,7 @@ STATISTICS = {
 # These are summed over the sites, but each site works its part out from all its rows at once.
 OF_A_WHOLE_SITE = {
     "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "curve": SMOOTH},
+    "evaluate.unseen_loss": FAMILY_FIT | {"held_out": True},
     "query.follow_up": {"plan": TIMED},
     "query.grouped_passages": {"plan": CURVES},
     "query.log_rank": {"plan": CURVES},

@@ -278,7 +278,7 @@ def test_coefficients_that_make_one_person_the_whole_risk_set_are_refused():
         ({}, {"formula": "Surv(time, died) ~ age + (1 | site)"}, "random effect"),
         ({}, {"family": "binomial"}, "needs --family cox or flexible"),
         ({}, {"strategy": "fedavg"}, "needs --strategy exact"),
-        ({}, {"l2": 1}, "cannot go with --l2"),
+        ({}, {"site_effects": True}, "cannot go with --site-effects"),
         ({}, {"epsilon": 1}, "--epsilon"),
     ],
 )

@@ -85,7 +85,6 @@ def test_a_killed_fit_resumes(tmp_path):
     [
         ({"strategy": "fedavg"}, "--strategy exact"),
         ({"epsilon": 1}, "epsilon"),
-        ({"cv": 3}, "--cv"),
         ({"formula": "stays ~ age + (1 | site)"}, "random effect"),
     ],
 )

@@ -24,11 +24,12 @@ from silofit_client.answers import (
     survival,
     teaching,
     training,
+    unseen,
 )
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
 __all__ = [
     "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "delivery", "description", "effects",
     "evaluation", "exact", "glm", "imputation", "keys", "matching", "noisy", "own_fit", "performance", "random_effects",
-    "scoring", "survey", "survival", "teaching", "training",
+    "scoring", "survey", "survival", "teaching", "training", "unseen",
 ]  # fmt: skip

@@ -19,7 +19,7 @@ from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.statistics.evaluation import Evaluate
+from silofit_common.statistics.evaluation import Evaluate, UnseenLoss
 from silofit_common.statistics.fitting import LikelihoodRequest
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.performance import Ranks, RankTotals
@@ -211,7 +211,7 @@ def with_gradient(site: Site, request: LossRequest | LikelihoodRequest, **detail
     return footprint.but(gradient=gradient, weightings=(weighting,))
 
 
-def with_held_out_rows(site: Site, request: Evaluate | Ranks | RankTotals) -> Footprint:
+def with_held_out_rows(site: Site, request: Evaluate | Ranks | RankTotals | UnseenLoss) -> Footprint:
     footprint = at_a_fit(site, request).but(shows="means")
     plan = request.plan
     if not (request.held_out and plan.selection.test_fraction):

@@ -128,11 +128,15 @@ def cox_checks(site: Site, request: CoxChecks) -> Answer:
 
 
 def pairs_within_strata(design: Design, coefficients: Floats) -> Floats:
-    """Those of a large table are estimated from its sample."""
+    """Return `pairs_in` the whole design. Those of a large table are estimated from its sample."""
     block = design.sample
+    return pairs_in(block, coefficients) * (len(design) / max(len(block), 1)) ** 2
+
+
+def pairs_in(block: Block, coefficients: Floats) -> Floats:
+    """Count the pairs within a stratum that the coefficients rank rightly, wrongly and alike."""
     strata = (block.take(rows) for rows in members_of(block.at_risk.strata))
-    pairs = sum((ranked_pairs(each, coefficients) for each in strata if each.y.any()), np.zeros(3))
-    return np.asarray(pairs * (len(design) / max(len(block), 1)) ** 2)
+    return sum((ranked_pairs(each, coefficients) for each in strata if each.y.any()), np.zeros(3))
 
 
 def ranked_pairs(block: Block, coefficients: Floats) -> Floats:

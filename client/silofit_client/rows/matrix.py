@@ -88,7 +88,6 @@ class Design:
         With `as_built`, a block's z may be a CodedMatrix, or lie column by column. That spares an exact fit
         the copy into `whole`, but is no use between rounds of training, which has that copy.
         """
-        start = 0
         width = self.plan.width
         has_whole = self.is_whole
         hold = hold and self.fits and len(self) * width <= MOST_KEPT_CELLS
@@ -102,8 +101,7 @@ class Design:
             blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
         else:
             blocks = (self._build(*each) for each in self._pieces(width))
-        for block in blocks:
-            yield block if keep is None else block.take(keep[start : (start := start + len(block))])
+        yield from _only(blocks, keep)
 
     def piece_by_piece(self) -> Iterator[Block]:
         """For a sum over single rows of a time to event, whose `blocks` are otherwise the whole."""
@@ -113,7 +111,10 @@ class Design:
         """Those over which its value, its gradient and its Hessian add up."""
         if not (self._in_parts and self.is_timed):
             return self.blocks(keep, as_built=True)
-        return self._by_time.blocks(parameters) if likelihood.compares_within_sites else self.piece_by_piece()
+        pieces = _only(self.piece_by_piece(), keep)
+        if not likelihood.compares_within_sites:
+            return pieces
+        return (self._by_time if keep is None else ByTime(pieces, self.sample, len(self))).blocks(parameters)
 
     @cached_property
     def _by_time(self) -> ByTime:
@@ -183,6 +184,12 @@ class Design:
             None if rows.offsets is None else rows.offsets[chosen],
             rows.times(chosen),
         )
+
+
+def _only(blocks: Iterable[Block], keep: Flags | None) -> Iterator[Block]:
+    start = 0
+    for block in blocks:
+        yield block if keep is None else block.take(keep[start : (start := start + len(block))])
 
 
 def fold(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece]) -> dict[str, Any]:

@@ -57,6 +57,11 @@ class Flexible(Likelihood):
         """A constant hazard."""
         return np.delete(self._knots - self._knots[self.middle], self.middle)
 
+    def to_baseline(self) -> Floats:
+        """Return the matrix that gives s at each knot: the intercept, plus that knot's extra parameter."""
+        of_extra = np.delete(np.eye(self.df + 1), self.middle, axis=1)
+        return np.column_stack([np.ones(len(of_extra)), of_extra])
+
     def row_loss(self, **extra: float) -> FlexibleHazard:
         return FlexibleHazard()
 

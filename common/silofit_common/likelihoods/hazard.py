@@ -15,6 +15,7 @@ class Hazard(Loss):
     outcome = TimeToEvent
     link = LOG
     ratio = "hazard ratio"
+    solver = "newton"
     known_dispersion = True
     covariance = "classical"
 

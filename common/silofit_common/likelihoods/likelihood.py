@@ -20,7 +20,7 @@ from silofit_common.packet import Packet, sent_by_kind
 class Likelihood(Packet):
     kind: ClassVar[str]  # its name in LIKELIHOODS
     options: ClassVar[dict[str, str]] = {}  # the job options that only it reads, and the field that each sets
-    needs_exact_fit: ClassVar[bool] = True  # training by rounds, noise and --cv take only a loss of one row
+    needs_exact_fit: ClassVar[bool] = True  # training by rounds and noise take only a loss of one row
     has_baseline: ClassVar[bool] = False  # a hazard or thresholds take the place of the intercept
     compares_within_sites: ClassVar[bool] = False  # so it says nothing of a term that is constant in each
     convex: ClassVar[bool] = True
@@ -50,8 +50,15 @@ class Likelihood(Packet):
         """What a baseline hazard adds to each row's η, so that `loss_at` gives the row's likelihood."""
         return 0.0
 
+    def to_baseline(self) -> Floats:
+        """Return the matrix that turns the intercept and the extra parameters into a model's `baseline`.
+
+        It has no rows if there is none, or if each site keeps its own.
+        """
+        return np.zeros((0, 1 + len(self.extra)))
+
     def start(self) -> Floats:
-        """The extra parameters from which a search begins."""
+        """Return the extra parameters from which a search begins."""
         return np.zeros(len(self.extra))
 
     def natural(self, extra: Floats) -> Floats:

@@ -143,7 +143,7 @@ def x_log(x: Any, ratio: Any) -> Any:
 class Family(Loss):
     """The loss of a generalised linear model: half the unit deviance. A subclass is a family with one link."""
 
-    solver = "newton"
+    solver = "reweighting"
     curvature_varies = True
     covariance = "classical"
 

@@ -30,6 +30,7 @@ class OrdinalLoss(Loss):
     outcome = OrderedLevel
     link = LOGIT
     ratio = "odds ratio"
+    solver = "newton"
     known_dispersion = True
     covariance = "classical"
 
@@ -68,6 +69,12 @@ class ProportionalOdds(Likelihood):
 
     def start(self) -> Floats:
         return np.arange(1.0, self.levels - 1)
+
+    def to_baseline(self) -> Floats:
+        """Return the matrix that gives each threshold, less the intercept."""
+        rows = np.eye(self.levels - 1)
+        rows[:, 0] = -1.0
+        return rows
 
     def row_loss(self, **extra: float) -> OrdinalLoss:
         return OrdinalLoss(thresholds=(0.0, *extra.values()))

@@ -28,6 +28,10 @@ class Expansion:
     hessian: Floats
     rows: float = 1.0  # if the three are means, the number of rows behind them
 
+    def only(self, kept: Flags) -> "Expansion":
+        """Return the expansion in these parameters, with the others held fixed."""
+        return Expansion(self.value, self.gradient[kept], self.hessian[np.ix_(kept, kept)], self.rows)
+
 
 @dataclass(frozen=True)
 class Unbounded:
@@ -88,7 +92,7 @@ class Newton:
             gain = -(float(here.gradient @ step) + self._penalty_at(point + step) - self._penalty_at(point)) * here.rows
             if not at_saddle and (found := self._ending(point, step, length, last_length, gain)):
                 return found
-            if not at_saddle and self._is_running_off(length, last_length, gain):
+            if not at_saddle and self._is_running_off(step, length, last_length, gain):
                 return Minimum(point + step, Unbounded.between(first.hessian, here.hessian))
             if not self.convex:
                 step = step * min(1.0, _trusted_length(point) / np.abs(step).max())
@@ -143,10 +147,13 @@ class Newton:
             return Minimum(point + step if length < 1e-3 else point)  # a long step is along a ridge, and gains nothing
         return None
 
-    def _is_running_off(self, length: float, last_length: float, gain: float) -> bool:
-        """Whether the steps stay long, though next to nothing is left to gain."""
-        may_run_off = self.log_likelihood and self.may_be_unbounded and not (self.penalty and self.convex)
-        return may_run_off and gain < SMALL_GAIN and length > last_length / 2 > 0
+    def _is_running_off(self, step: Floats, length: float, last_length: float, gain: float) -> bool:
+        """Return whether the steps stay long, though next to nothing is left to gain."""
+        if self.penalty and self.convex:  # only what has no penalty can run off, such as a site's intercept
+            is_penalised = self.penalty.l1 + self.penalty.l2 > 0
+            if np.abs(step[is_penalised]).max(initial=0.0) > self.tolerance * self.unit or length < 0.1:
+                return False
+        return self.log_likelihood and self.may_be_unbounded and gain < SMALL_GAIN and length > last_length / 2 > 0
 
     def _halve_until_no_worse(self, point: Floats, here: Expansion, step: Floats) -> tuple[Floats, Expansion] | None:
         objective = self._objective(point, here)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 
 
 def shrink(weight: Any, threshold: Any, factor: Any) -> Any:
@@ -44,6 +44,9 @@ class Penalty:
     def extended(self, count: int) -> "Penalty":
         """With that many more parameters, which are free."""
         return Penalty(np.pad(self.l1, (0, count)), np.pad(self.l2, (0, count)))
+
+    def only(self, kept: Flags) -> "Penalty":
+        return Penalty(self.l1[kept], self.l2[kept])
 
     def proximal_terms(self, step: float) -> tuple[Floats, Floats]:
         return proximal_terms(self.l1, self.l2, step)

@@ -24,9 +24,7 @@ def intercept_for(model: ModelFile, site: str | None) -> float:
     """With site effects and no site, this is the mean of the sites' intercepts, weighted by their rows."""
     if site is None:
         return model.intercept
-    return (model.site_intercepts or {}).get(site_of(model, site), model.intercept) + _effects(model, site).get(
-        INTERCEPT, 0.0
-    )
+    return model.intercept_at(site_of(model, site)) + _effects(model, site).get(INTERCEPT, 0.0)
 
 
 def _effects(model: ModelFile, site: str | None) -> dict[str, float]:
@@ -94,7 +92,7 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         )
     if model.site_intercepts and site is None and kind == "prediction":
         raise InputError("With site effects, a prediction interval is for one site. Name it with --site.")
-    terms = model.centred_rows(design[:, : len(model.terms)], intercept_shares(model, site))
+    terms = model.centred_rows(design[:, : len(model.terms)], site and site_of(model, site))
     variance = np.abs(np.einsum("ij,ij->i", terms @ np.array(inference.centred_covariance), terms))
     df: float | Floats = model.test_df
     if inference.freedom:
@@ -108,12 +106,3 @@ def interval(model: ModelFile, design: Floats, level: float, site: str | None, k
         with np.errstate(divide="ignore"):
             return 1 / (eta + reach), 1 / np.maximum(eta - reach, 0.0)
     return link.to_mean(eta - reach), link.to_mean(eta + reach)
-
-
-def intercept_shares(model: ModelFile, site: str | None) -> list[float]:
-    """How much each of the model's intercepts counts, at this site or at a typical one."""
-    if not (own := model.site_intercepts):
-        return [1.0]
-    if site is None:
-        return [model.sites[name].rows / sum(model.sites[each].rows for each in own) for name in own]
-    return [float(name == site_of(model, site)) for name in own]

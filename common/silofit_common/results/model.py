@@ -1,7 +1,7 @@
 """model.json: everything that prediction and the report need. docs/files.md describes it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -162,11 +162,22 @@ class ModelFile(Result):
         """What that value is, in words."""
         return f"probability of {condition_in_words(self.event)}" if self.has_event else f"fitted {self.target}"
 
-    def centred_rows(self, terms: Floats, intercepts: Sequence[float]) -> Floats:
-        """The rows that go with `centred_covariance`. `intercepts` says how much each of those counts."""
+    def intercept_at(self, site: str) -> float:
+        return (self.site_intercepts or {}).get(site, self.intercept)
+
+    def intercept_shares(self, site: str | None) -> list[float]:
+        """Return how much each of the intercepts counts, at this site or at a typical one."""
+        if not (own := self.site_intercepts):
+            return [1.0]
+        if site is None:
+            return [self.sites[name].rows / sum(self.sites[each].rows for each in own) for name in own]
+        return [float(name == site) for name in own]
+
+    def centred_rows(self, terms: Floats, site: str | None) -> Floats:
+        """Return the rows that go with `centred_covariance`."""
         if not self.has_intercept:
             return terms
-        return np.hstack([np.tile(intercepts, (len(terms), 1)), terms - self.term_means])
+        return np.hstack([np.tile(self.intercept_shares(site), (len(terms), 1)), terms - self.term_means])
 
     @property
     def term_means(self) -> Floats:
@@ -190,7 +201,7 @@ class ModelFile(Result):
         return [name for name, columns in reads.items() if columns >= set(features)]
 
     def with_centred_values(self, values: Floats) -> Self:
-        """After Rubin's rules, for a model that has more estimates than its intercepts and coefficients."""
+        """Return the model with the baseline and intercepts that these `centred_values` give, if it has a baseline."""
         return self
 
     @property
@@ -365,7 +376,10 @@ class ModelFile(Result):
                 terms=[self.covariance.terms[place] for place in places],
                 matrix=np.array(self.covariance.matrix)[kept].tolist(),
             )
-            centred = np.array(self.inference.centred_covariance)[kept].tolist()
+            gone = [
+                place - len(self.covariance.terms) for place, name in enumerate(self.covariance.terms) if name in others
+            ]
+            centred = np.delete(np.delete(self.inference.centred_covariance, gone, 0), gone, 1).tolist()
             freedom = self.inference.freedom
             changes = [np.array(each)[kept].tolist() for each in freedom.changes] if freedom else []
             freedom = freedom and freedom.model_copy(update={"changes": changes})

@@ -55,10 +55,12 @@ class OrdinalModel(BaselineModel):
     def with_centred_values(self, values: Floats) -> Self:
         model = super().with_centred_values(values)
         names = [f"{lower}|{upper}" for lower, upper in pairwise(self.outcome_levels)]
-        rows = np.hstack([np.eye(len(names)), np.tile(self.term_means, (len(names), 1))])
-        errors = np.sqrt(np.abs(np.diag(rows @ model.centred_covariance @ rows.T)))
+        rows = -self.centred_rows(np.zeros((len(names), len(self.terms))), None)
+        rows[:, : len(names)] = np.eye(len(names))
         model.thresholds = dict(zip(names, (rows @ values).tolist(), strict=True))
-        model.threshold_errors = dict(zip(names, errors.tolist(), strict=True))
+        if model.inference:
+            errors = np.sqrt(np.abs(np.diag(rows @ model.centred_covariance @ rows.T)))
+            model.threshold_errors = dict(zip(names, errors.tolist(), strict=True))
         return model
 
     def paper_figures(self) -> dict[str, str]:

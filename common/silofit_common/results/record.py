@@ -20,3 +20,10 @@ class Section(Record):
 
     def tables(self) -> list[TextTable]:
         return []
+
+
+class Sentences(Section):
+    lines: list[str]
+
+    def facts(self) -> list[str]:
+        return self.lines

@@ -12,7 +12,7 @@ from silofit_common.maths.natural_spline import spline_basis
 from silofit_common.names import counted
 from silofit_common.results.baseline import BaselineModel
 from silofit_common.results.estimates import JointTest
-from silofit_common.results.record import Section
+from silofit_common.results.record import Section, Sentences
 from silofit_common.text_table import TextTable
 
 ALL_TERMS = "(all)"
@@ -21,11 +21,9 @@ ROUGH_CURVE = "a smooth function that only roughly follows the pooled Kaplan-Mei
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(60)
 
 
-class Sentences(Section):
-    lines: list[str]
-
-    def facts(self) -> list[str]:
-        return self.lines
+def concordance_of(pairs: Floats) -> float | None:
+    """Return Harrell's C from the counts of pairs that are ranked rightly, wrongly and alike, if there are any."""
+    return float((pairs[0] + pairs[2] / 2) / pairs.sum()) if pairs.any() else None
 
 
 class HazardsModel(BaselineModel):
@@ -101,7 +99,8 @@ class FlexibleModel(HazardsModel):
     baseline_knots: list[float]  # in the unit of the time
 
     def explanations(self) -> list[str]:
-        return ["All the sites share one baseline hazard, which is a spline in log time (Royston and Parmar)."]
+        own = " Each site's hazard is a multiple of it." * bool(self.site_intercepts)
+        return [f"All the sites share one baseline hazard, which is a spline in log time (Royston and Parmar).{own}"]
 
     def methods(self) -> list[str]:
         df = counted(len(self.baseline_knots) - 1, "degree")
@@ -122,21 +121,22 @@ class FlexibleModel(HazardsModel):
 
     def centred_coefficients(self, time: float | None) -> Floats:
         assert time
-        at_the_means = self.log_hazard(np.append(self.term_means, 0.0)[None], time)[1]
-        return np.vstack([at_the_means, np.eye(len(self.centred_values))[len(self.baseline) :]])
+        at_the_means = np.append(self.term_means, 0.0)[None]
+        intercepts = [self.log_hazard(at_the_means, time, site)[1] for site in self.site_intercepts or [None]]
+        return np.vstack([*intercepts, np.eye(len(self.centred_values))[len(self.centred_values) - len(self.terms) :]])
 
-    def log_hazard(self, design: Floats, time: float) -> tuple[Floats, Floats]:
-        """Each row's log cumulative hazard at this time, and its derivatives in `centred_values`."""
-        basis = spline_basis(np.log(self.baseline_knots), np.log([time]))
-        rows = np.hstack([np.tile(basis, (len(design), 1)), design[:, : len(self.terms)] - self.term_means])
+    def log_hazard(self, design: Floats, time: float, site: str | None) -> tuple[Floats, Floats]:
+        """Return each row's log cumulative hazard at this time, and its derivatives in `centred_values`."""
+        rows = self.centred_rows(design[:, : len(self.terms)], site)
+        rows[:, : len(self.baseline)] = spline_basis(np.log(self.baseline_knots), np.log([time]))
         return rows @ self.centred_values + (design[:, -1] if OFFSET in self.derived else 0.0), rows
 
-    def restricted_mean(self, design: Floats, time: float) -> tuple[Floats, Floats]:
-        """Each row's mean time without the event, up to this time, and its derivatives in `centred_values`."""
+    def restricted_mean(self, design: Floats, time: float, site: str | None) -> tuple[Floats, Floats]:
+        """Return each row's mean time without the event up to this time, and its derivatives in `centred_values`."""
         means = np.zeros(len(design))
         slopes = np.zeros((len(design), len(self.centred_values)))
         for node, weight in zip((_NODES + 1) / 2, _NODE_WEIGHTS / 2, strict=True):
-            logs, rows = self.log_hazard(design, time * node**2)  # the square puts more nodes near the start
+            logs, rows = self.log_hazard(design, time * node**2, site)  # the square puts more nodes near the start
             area = 2 * time * node * weight * np.exp(-np.exp(logs))
             means += area
             slopes -= rows * (area * np.exp(logs))[:, None]

@@ -227,7 +227,7 @@ def _without_imputation(reader: OptionReader, model: ModelSpec) -> None:
 def _refuse_what_a_baseline_rules_out(reader: OptionReader) -> None:
     family = f"--family {reader.options.family}"
     reader.refuse(
-        ["l1", "l2", "cv", "no_intercept", "site_effects", "test_fraction", "epsilon"],
+        ["no_intercept", "epsilon", *["site_effects"] * likelihood_of(reader.options).compares_within_sites],
         f"{family} cannot go with {{flags}}.",
     )
     if reader.options.errors == "hc3":
@@ -250,8 +250,6 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
         )
     if model.site_effects and not model.intercept:
         raise InputError("--site-effects gives each site an intercept, so it cannot go with --no-intercept.")
-    if model.folds and model.likelihood.needs_exact_fit:
-        raise InputError(f"--cv cannot go with --family {reader.options.family}. Give the penalty with --l1 or --l2.")
     if by_site and (model.site_effects or random):
         raise InputError(
             "--by-site gives each site its own model, so it cannot go with --site-effects or random effects."

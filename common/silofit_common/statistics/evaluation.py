@@ -10,7 +10,7 @@ from silofit_common.maths.triangles import upper_size
 from silofit_common.names import listing
 from silofit_common.packet import Array, Count, Packet
 from silofit_common.results.sites import ERROR_SUMS, Metrics
-from silofit_common.statistics.fitting import LikelihoodRequest
+from silofit_common.statistics.fitting import OUTSIDE, LikelihoodRequest
 from silofit_common.statistics.request import ModelRequest, PlanRequest, Request, Says, SentRequest, Sum
 from silofit_common.statistics.training import LOSS, ROWS, LossRequest, Thresholds
 
@@ -78,6 +78,28 @@ class Evaluate(LossRequest):
                 raise ValueError("only sums over the same plan can share the exchange")
         if len(self.all_sums) < sum(len(part.sums()) for part in self.parts):
             raise ValueError("two sums have one name")
+        return self
+
+
+class UnseenLoss(LikelihoodRequest):
+    """Minus the log-likelihood of rows that the fit has not seen: those of a fold, or those that are held out.
+
+    Where rows are compared with each other, a fold's is that of all the rows less that of the other folds (Verweij and
+    van Houwelingen 1993), and held-out rows are compared among themselves.
+    """
+
+    route = "evaluate.unseen_loss"
+    held_out: bool = False  # with neither this nor a fold, the totals are zero
+
+    def sums(self) -> dict[str, Sum]:
+        pairs = "counts of the pairs of held-out people whom the fit ranks rightly, wrongly and alike"
+        ranks_pairs = self.likelihood.compares_within_sites and self.fold is None
+        return {"rows": ROWS, "loss": LOSS, "outside": OUTSIDE, "pairs": Sum(pairs, (3 * ranks_pairs,))}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.fold and (self.held_out or not self.fold.held_out):
+            raise ValueError("the rows are those of one fold, or those that are held out")
         return self
 
 

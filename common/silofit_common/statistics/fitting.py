@@ -15,6 +15,8 @@ from silofit_common.packet import Array
 from silofit_common.statistics.request import PlanRequest, Sum
 from silofit_common.statistics.training import LOSS, NARROW_FROM, ROWS, Fold, LossRequest, Thresholds
 
+OUTSIDE = Sum("whether a fitted value is impossible for the family")
+
 
 class LikelihoodRequest(PlanRequest):
     """A question about a likelihood at given parameters."""
@@ -59,7 +61,7 @@ def _expansion_sums(count: int) -> dict[str, Sum]:
     return {
         "rows": ROWS,
         "loss": LOSS,
-        "outside": Sum("whether a fitted value is impossible for the family"),
+        "outside": OUTSIDE,
         "gradient": Sum("a total gradient", (count,)),
         "hessian": Sum("a Gram matrix of the terms, weighted by the fit", (upper_size(count),)),
     }

@@ -1,30 +1,35 @@
 """An exact regression: the answer of the pooled rows, with its standard errors."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from silofit_common.console import Say
 from silofit_common.design.plan import INTERCEPT, Plan
-from silofit_common.errors import InputError
+from silofit_common.errors import InputError, RunError
+from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.names import listing
+from silofit_common.results.baseline import BaselineModel, HeldOutFigures
 from silofit_common.results.model import ModelFile
-from silofit_common.results.sections import GlmRecord
+from silofit_common.results.survival import concordance_of
 from silofit_common.spec.analyses import ExactRegression
-from silofit_common.statistics.evaluation import Varies
+from silofit_common.statistics.evaluation import UnseenLoss, Varies
+from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
 from silofit_server.analyses.effects import effects_of, standardise_request
-from silofit_server.analyses.level_counts import level_count_requests, level_counts
-from silofit_server.analyses.model_file import record_exact_round
+from silofit_server.analyses.level_counts import level_count_requests, level_counts, level_people
+from silofit_server.analyses.model_file import model_fields, record_exact_round
 from silofit_server.analyses.overdispersion import allow_for_overdispersion
 from silofit_server.analyses.regression import Regression
 from silofit_server.analyses.shortfall import doubt_about_clusters
 from silofit_server.federation.federation import Stage
 from silofit_server.inference.bread import extra_errors, for_the_coefficients, rebased
-from silofit_server.inference.covariance import COVARIANCES, Covariance, Evidence
-from silofit_server.inference.linear import add_inference
+from silofit_server.inference.covariance import BESIDE_A_BASELINE, COVARIANCES, Covariance, Evidence
+from silofit_server.inference.linear import add_inference, centred
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.solvers.least_squares import LeastSquares
@@ -43,7 +48,8 @@ class FitExactly(Regression[ExactRegression]):
 
     @property
     def covariance(self) -> Covariance | None:
-        return COVARIANCES[self.analysis.errors] if self.analysis.errors else None
+        kinds = BESIDE_A_BASELINE if self.analysis.model.likelihood.has_baseline else COVARIANCES
+        return kinds[self.analysis.errors] if self.analysis.errors else None
 
     @property
     def has_robust_errors(self) -> bool:
@@ -108,14 +114,14 @@ class FitExactly(Regression[ExactRegression]):
         requests = [*counts, *covariance.needs(fit), *self.solver.curvature_requests(fit)]
         if model.site_effects and fit.loss.quadratic:  # for the test of equal slopes
             requests += covariance.needs_to_compare_sites(fit.plan, fit.coefficients)
-        if not (model.site_effects or covariance.is_clustered):
+        if not (model.site_effects or covariance.is_clustered or fit.likelihood.has_baseline):
             requests.append(Varies(plan=fit.plan))
         return requests
 
     def evidence(self, survey: Survey, fit: Fit, sums: Sums) -> Evidence:
         plan = fit.plan
-        if fit.loss.known_dispersion and fit.basis:
-            squares = (survey.rows - fit.basis.rank) / plan.mean_weight
+        if fit.loss.known_dispersion:
+            squares = (survey.rows - (fit.basis.rank if fit.basis else 0)) / plan.mean_weight
         elif fit.loss.family:
             squares = float(sums["pearson"]) / plan.mean_weight
         elif plan.selection.row_weights and fit.loss.quadratic:
@@ -126,22 +132,77 @@ class FitExactly(Regression[ExactRegression]):
 
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         record_exact_round(session, self.analysis.model, survey, fit, float(sums["loss"]) / survey.rows)
-        separated = list(fit.separated)
-        if separated and model.glm:
-            _name_separation(model, model.glm, separated, session.note)
-        if fit.extra_is_unbounded:
+        if fit.extra_is_unbounded and fit.own_parameters:
             session.note(fit.likelihood.unbounded_note)
         model.extra_errors = extra_errors(fit, sums)
         sums = for_the_coefficients(fit, sums)
         evidence = self.evidence(survey, fit, sums)
-        add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note, separated)
+        add_inference(model, survey, rebased(fit, sums), self.covariance, evidence, session.note)
+        if fit.separated:
+            session.note(_separation(model, fit.separated))
+        if flat := [name for name in fit.flat if name in model.terms]:
+            session.note(
+                f"{listing(flat, 30)} is the same for all who are at risk together, so it is part of the baseline "
+                "hazard. Its coefficient is set to 0."
+            )
         if self.analysis.checks_dispersion and self.analysis.errors == "classical":
-            allow_for_overdispersion(session, survey, fit, model, evidence, separated)
-        if model.inference and (doubt := doubt_about_clusters(model, survey, sums)):
+            allow_for_overdispersion(session, survey, fit, model, evidence)
+        if model.inference and not model.gives_only_ratios and (doubt := doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
         if fit.plan.levels:
             model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
+            if model.people not in (None, survey.rows):
+                model.level_people = level_people(fit.plan, sums["level_counts"])
         add_site_by_site(self.with_errors_of(model).analysis, session, fit, model)
+
+
+class FitRatios(FitExactly):
+    """For a likelihood with a baseline. It fits no row's value, so its log-likelihood says how well it fits."""
+
+    @abstractmethod
+    def model_of(self, fit: Fit, fields: dict[str, Any]) -> BaselineModel:
+        """Return the model of its own kind, given the fields that all have."""
+
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
+        return replace(self, analysis=replace(self.analysis, model=replace(self.analysis.model, likelihood=likelihood)))
+
+    def evaluation_requests(self, outline: Fit) -> list[Request]:
+        held_out = [UnseenLoss(**outline.at_likelihood, held_out=True)] if self.analysis.model.test_fraction else []
+        return [Expand(**outline.at_likelihood), *self.closing_requests(outline), *held_out]
+
+    def measure(self, session: Session, survey: Survey, fit: Fit) -> tuple[ModelFile, Sums]:
+        ask = session.federation.ask
+        last = ask(Expand(**fit.at_likelihood))
+        if last["outside"]:
+            raise RunError(f"The fit of {fit.loss.title} did not converge. No model was saved. Try fewer terms.")
+        baseline = centred(fit, survey, fit.parameters[:, None])[: len(fit.likelihood.to_baseline()), 0]
+        own = {"baseline": baseline.tolist(), "log_likelihood": -float(last["loss"]) * fit.plan.mean_weight}
+        model = self.model_of(fit, model_fields(session, survey, fit) | own)
+        sums = {"loss": last["loss"], "information": last["hessian"]}
+        for request in self.closing_requests(fit):
+            sums |= ask(request).sums if request.size else {}
+        if self.analysis.model.test_fraction:
+            held_out = ask(UnseenLoss(**fit.at_likelihood, held_out=True))
+            model.test_figures = _held_out_figures(survey, held_out.sums, session.note)
+        return model, sums
+
+    def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
+        values = centred(fit, survey, fit.parameters[:, None])[:, 0]
+        return super().evaluate(session, survey, fit).with_centred_values(values)
+
+
+def _held_out_figures(survey: Survey, sums: Sums, note: Say) -> HeldOutFigures | None:
+    rows = round(float(sums["rows"]))
+    if unscored := sum(each.held_out for each in survey.declared.values()) - rows:
+        note(
+            f"{unscored:,} held-out rows are not in the held-out figures: they or their events are too few for their "
+            "site's policy, or they have a level that training lacks."
+        )
+    if sums["outside"]:
+        note("The model gives a held-out row no chance at all, so those rows have no log-likelihood.")
+    if sums["outside"] or not rows:
+        return None
+    return HeldOutFigures(rows=rows, log_likelihood=-float(sums["loss"]), concordance=concordance_of(sums["pairs"]))
 
 
 class FitMixed(FitExactly):
@@ -172,10 +233,16 @@ class FitMixed(FitExactly):
         return Evidence(rows=survey.rows, loss=fit.loss, squares=squares, sums=sums | {"information": np.zeros(0)})
 
 
-def _name_separation(model: ModelFile, glm: GlmRecord, terms: list[str], note: Say) -> None:
+def _separation(model: ModelFile, terms: Sequence[str]) -> str:
+    """Return the warning about these coefficients, which are infinite. Raise InputError if no finite fit is left."""
     named = listing(name for name in terms if name != INTERCEPT)
     cure = "Merge levels, drop a term, or add --l2 0.01."
-    if glm.deviance < 1e-3:
+    if model.glm is None:
+        return (
+            f"Warning: separation. The coefficient of {named} has no finite estimate, and gets no standard error. That "
+            "happens if a level has no events, or only one outcome. Merge levels, or drop the term."
+        )
+    if model.glm.deviance < 1e-3:
         raise InputError(
             f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
             for_sites="The outcome is completely separated, so no finite fit exists.",
@@ -187,14 +254,13 @@ def _name_separation(model: ModelFile, glm: GlmRecord, terms: list[str], note: S
         and others <= set(terms)
     ]
     if INTERCEPT in terms and references:  # every other level is compared with rows that have no finite estimate
-        note(
+        return (
             f"Warning: separation. At the reference level {listing(references)}, the outcome is always the same. So "
             f"the coefficients of {named} have no finite estimate and get no standard error. Choose another "
             "--reference, or merge levels."
         )
-    else:
-        where = f"At some value of {named}" if INTERCEPT in terms else f"Where {named} applies"
-        note(
-            f"Warning: separation. {where}, the outcome is always the same. So that coefficient has "
-            f"no finite estimate and gets no standard error. {cure}"
-        )
+    where = f"At some value of {named}" if INTERCEPT in terms else f"Where {named} applies"
+    return (
+        f"Warning: separation. {where}, the outcome is always the same. So that coefficient has no finite estimate and "
+        f"gets no standard error. {cure}"
+    )

@@ -1,12 +1,13 @@
 """Models of a time to event: Cox's, stratified by site, and the flexible parametric one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self, cast
 
 import numpy as np
 
-from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.flexible import Flexible
@@ -14,19 +15,27 @@ from silofit_common.likelihoods.smooth_survival import MOST_DEGREE, SmoothSurviv
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
 from silofit_common.results.estimates import Estimates, JointTest
-from silofit_common.results.survival import ALL_TERMS, ROUGH_CURVE, SMOOTH_CURVE, CoxModel, FlexibleModel
+from silofit_common.results.model import ModelFile
+from silofit_common.results.survival import (
+    ALL_TERMS,
+    ROUGH_CURVE,
+    SMOOTH_CURVE,
+    CoxModel,
+    FlexibleModel,
+    concordance_of,
+)
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
-from silofit_server.analyses.baseline import FitWithBaseline
+from silofit_server.analyses.exact import FitRatios
 from silofit_server.analyses.follow_up import (
     is_split_among_unknown_people,
     nearly_by_site,
     numbers_nearly_by_site,
     people_in,
 )
+from silofit_server.inference.bread import rebased
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
-from silofit_server.solvers.baseline import Solution
 from silofit_server.survey.status import other_endings
 from silofit_server.survey.survey import Survey
 
@@ -35,7 +44,7 @@ OUTER_SHARE = 0.02  # of the events, beyond each boundary knot
 
 
 @dataclass(frozen=True)
-class FitHazards(FitWithBaseline):
+class FitHazards(FitRatios):
     follow_up: Sums = field(default_factory=dict)
     other_endings: list[str] = field(default_factory=list)
 
@@ -85,6 +94,8 @@ class FitCox(FitHazards):
         return [*super().fit_requests(outline), totals, CoxChecks(**outline.at_likelihood, curve=self.curve)]
 
     def settled(self, session: Session, survey: Survey) -> Self:
+        if not survey.plan.terms:
+            raise InputError("A Cox model needs a term. For the survival of everybody, use --curves.")
         surveyed = super().settled(session, survey)
         request = _follow_up_request(survey)
         by_site = [
@@ -95,23 +106,21 @@ class FitCox(FitHazards):
             raise _describes_the_sites(by_site[-1:], "is the same for all or nearly all the people at each site")
         return replace(surveyed, curve=_smooth_survival(session, survey, surveyed.follow_up))
 
-    def baseline_rows(self) -> Floats:
-        """Each site's baseline stays with it."""
-        return np.zeros((0, 1))
+    def model_of(self, fit: Fit, fields: dict[str, Any]) -> CoxModel:
+        _check_flat_terms(fit.plan, fit.flat, self.follow_up["varies"].tolist())
+        return CoxModel(**fields, **self.totals, time_transform=SMOOTH_CURVE if self.curve.degree else ROUGH_CURVE)
 
-    def model_of(self, session: Session, survey: Survey, solution: Solution, fields: dict[str, Any]) -> CoxModel:
-        plan = solution.fit.plan
-        _check_flat_terms(plan, solution.flat, self.follow_up["varies"].tolist())
-        model = CoxModel(**fields, **self.totals, time_transform=SMOOTH_CURVE if self.curve.degree else ROUGH_CURVE)
-        checks = session.federation.ask(CoxChecks(**solution.fit.at_likelihood, curve=self.curve))
-        weighted_events = survey.outcome_mean * survey.rows * plan.mean_weight
-        model.log_likelihood -= weighted_events * math.log(plan.mean_weight)
-        right, wrong, alike = checks["pairs"].tolist()
-        if right + wrong + alike and not self.analysis.propensity:  # the pairs have no weights, so would be confounded
-            model.concordance = (right + alike / 2) / (right + wrong + alike)
-        if not solution.unbounded:
-            model.proportional_hazards = _tests_of_proportionality(survey, solution, checks.sums)
-        return model
+    def measure(self, session: Session, survey: Survey, fit: Fit) -> tuple[ModelFile, Sums]:
+        model, sums = super().measure(session, survey, fit)
+        assert isinstance(model, CoxModel)
+        checks = session.federation.ask(CoxChecks(**fit.at_likelihood, curve=self.curve)).sums
+        weighted_events = survey.outcome_mean * survey.rows * fit.plan.mean_weight
+        model.log_likelihood -= weighted_events * math.log(fit.plan.mean_weight)
+        if not self.analysis.propensity:  # the pairs have no weights, so would be confounded
+            model.concordance = concordance_of(checks["pairs"])
+        if not fit.separated:
+            model.proportional_hazards = _tests_of_proportionality(survey, rebased(fit, sums), checks)
+        return model, sums
 
 
 def _describes_the_sites(names: list[str], finding: str) -> InputError:
@@ -122,7 +131,7 @@ def _describes_the_sites(names: list[str], finding: str) -> InputError:
     )
 
 
-def _check_flat_terms(plan: Plan, flat: list[str], varies: list[float]) -> None:
+def _check_flat_terms(plan: Plan, flat: Sequence[str], varies: list[float]) -> None:
     """Refuse those that describe the sites. Any other, such as the period of follow-up, is part of the baseline."""
     of_sites = {name for name, found in zip(plan.selection.features, varies, strict=True) if not found}
     terms = [term for term in plan.terms if term.name in flat]
@@ -151,15 +160,18 @@ def _gamma_of_events(follow_up: Sums) -> tuple[float, float | None]:
     return mean, (3 - gap + math.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)  # Minka's approximation
 
 
-def _tests_of_proportionality(survey: Survey, solution: Solution, sums: Sums) -> dict[str, JointTest]:
-    """Score tests of each term times a function of time (Grambsch and Therneau 1994), as in R's cox.zph."""
+def _tests_of_proportionality(survey: Survey, fit: Fit, sums: Sums) -> dict[str, JointTest]:
+    """Test each term times a function of time (Grambsch and Therneau 1994), as R's cox.zph does.
+
+    These are score tests, which do not hold at a penalised fit.
+    """
+    if fit.basis is None:
+        return {}
     once, twice = map(symmetric, sums["hessians"])
-    plan = solution.fit.plan
-    variance = (twice - once @ solution.inverse @ once) / plan.mean_weight
-    names = plan.coefficient_names
-    scores = Estimates(
-        names, sums["gradient"], variance, math.inf, frozenset([names[0], *solution.aliased, *solution.flat])
-    )
+    explained = once @ fit.basis.step
+    variance = (twice - explained @ explained.T / survey.rows) / fit.plan.mean_weight
+    names = fit.plan.coefficient_names
+    scores = Estimates(names, sums["gradient"], variance, math.inf, frozenset(compress(names, fit.basis.aliased)))
     label_of = {name: label for label, group in survey.groups.items() for name in group}
     terms: dict[str, list[str]] = {}
     for name in names[1:]:
@@ -180,12 +192,7 @@ class FitFlexible(FitHazards):
             raise InputError(f"--baseline-df {df} needs {EVENTS_PER_DF * df} events, and there are {events}. {cure}.")
         return surveyed.with_likelihood(self.likelihood.but(knots=_knots(surveyed.follow_up, df)))
 
-    def baseline_rows(self) -> Floats:
-        """At each knot: the intercept, plus that knot's extra parameter."""
-        of_extra = np.delete(np.eye(self.likelihood.df + 1), self.likelihood.middle, axis=1)
-        return np.column_stack([np.ones(len(of_extra)), of_extra])
-
-    def model_of(self, session: Session, survey: Survey, solution: Solution, fields: dict[str, Any]) -> FlexibleModel:
+    def model_of(self, fit: Fit, fields: dict[str, Any]) -> FlexibleModel:
         return FlexibleModel(**fields, **self.totals, baseline_knots=np.exp(self.likelihood.knots).tolist())
 
 

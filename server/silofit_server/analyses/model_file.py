@@ -32,8 +32,8 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
         "intercept": float(intercepts @ shares),
         "coefficients": {term.name: slope for term, slope in zip(plan.terms, slopes.tolist(), strict=True)},
         "site_intercepts": dict(zip(plan.sites, intercepts.tolist(), strict=True)) if plan.sites else None,
-        "extra_parameters": dict(zip(fit.likelihood.extra, fit.likelihood.natural(fit.extra).tolist(), strict=True)),
-        "extra_errors": dict.fromkeys(fit.likelihood.extra),
+        "extra_parameters": fit.own_parameters,
+        "extra_errors": dict.fromkeys(fit.own_parameters),
         "delta": fit.loss.scale,
         "sites": {
             site: site_record(each).model_copy(update={"rounds": fit.participation.get(site, 0)})
@@ -56,7 +56,7 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
         "groups": survey.groups,
         "target_mean": survey.target_mean,
         "target_sd": survey.target_sd,
-        "validation": fit.validation,
+        "validation": fit.cross_validation,
         "random_effects": fit.random,
     }
 
@@ -64,6 +64,6 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
 def record_exact_round(session: Session, model: ModelSpec, survey: Survey, fit: Fit, loss: float) -> None:
     """An exact fit is one round, however many exchanges it takes."""
     if model.penalised:
-        chosen = fit.validation or model
+        chosen = fit.cross_validation or model
         loss += survey.penalty(fit.plan, chosen.l1, chosen.l2).value(fit.coefficients)
     session.setup.store.record({"round": 1, "sites": session.federation.roster, "loss": loss})

@@ -1,6 +1,5 @@
 """Automatic errors for counts: robust ones, where overdispersion makes the classical ones too small."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from silofit_common.console import stay_quiet
@@ -17,9 +16,7 @@ from silofit_server.survey.survey import Survey
 MUCH_LARGER = 1.2
 
 
-def allow_for_overdispersion(
-    session: Session, survey: Survey, fit: Fit, model: ModelFile, evidence: Evidence, separated: Collection[str]
-) -> None:
+def allow_for_overdispersion(session: Session, survey: Survey, fit: Fit, model: ModelFile, evidence: Evidence) -> None:
     """Give the model robust errors in place of its classical ones, if any is over a fifth larger.
 
     The sites are asked for them only if the counts vary more than the family expects.
@@ -36,11 +33,11 @@ def allow_for_overdispersion(
         ) from None
     fit = rebased(fit, evidence.sums)
     robust = model.model_copy()
-    add_inference(robust, survey, fit, HC1(), evidence, stay_quiet, separated)
+    add_inference(robust, survey, fit, HC1(), evidence, stay_quiet)
     errors = robust.standard_errors or {}
     growth = max(((errors[name] or 0) / error for name, error in model.standard_errors.items() if error), default=0)
     if growth > MUCH_LARGER:
-        add_inference(model, survey, fit, HC1(), evidence, stay_quiet, separated)
+        add_inference(model, survey, fit, HC1(), evidence, stay_quiet)
         session.note(
             f"The counts show overdispersion, so the standard errors are robust (HC1). They are up to {growth:.2f} "
             "times the classical ones, which --errors classical gives."

@@ -12,6 +12,7 @@ from silofit_common.maths.newton import Expansion
 from silofit_common.maths.ranking import calibration_slope
 from silofit_common.names import key, level_order, listing
 from silofit_common.results.estimates import Coefficient
+from silofit_common.results.survival import concordance_of
 from silofit_common.results.validation import ALL_SITES, Line, Performance
 from silofit_common.statistics.performance import OwnFigures, OwnPerformance, Predicted, Ranks, Recalibrate
 from silofit_common.statistics.request import Request
@@ -86,16 +87,15 @@ def _lines(
     slope: tuple[float, float] | None,
 ) -> Iterator[Line]:
     """`auc` and `slope` come with their variances."""
-    rows, observed, *others = totals.tolist()
+    rows, observed = totals[:2].tolist()
     yield Line(site, "n", rows)
     if loss.outcome.has_events:
         yield Line(site, "events", observed)
     if auc:
         yield _within_0_and_1(_line(site, "auc", *auc))
     if loss.outcome.is_timed:
-        right, wrong, alike = others
-        if right + wrong + alike:
-            yield Line(site, "concordance", (right + alike / 2) / (right + wrong + alike))
+        if (concordance := concordance_of(totals[2:])) is not None:
+            yield Line(site, "concordance", concordance)
     else:
         yield from _of_the_errors(site, loss, totals, centre)
     if slope:

@@ -53,14 +53,17 @@ class Regression(Surveyed[Kind, ModelFile]):
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         outline = Fit.outline(plan, self.analysis.model.likelihood)
-        evaluation = self._evaluation(outline, 0.5, (0.0,))
+        return [*self.fit_requests(outline), *self.evaluation_requests(outline)]
+
+    def evaluation_requests(self, outline: Fit) -> list[Request]:
+        """Return one request of each kind that `evaluate` makes."""
         ranks = self._ranks(outline, 0.5)
         totals = [totals_request(ranks, np.zeros((2, len(ranks.thresholds) + 1)), 0)] if ranks else []
-        return [*self.fit_requests(outline), evaluation, *totals]
+        return [self._evaluation(outline, 0.5, (0.0,)), *totals]
 
     def run_on(self, session: Session, survey: Survey) -> ModelFile:
         model = self.analysis.model
-        if not survey.plan.terms:
+        if not (survey.plan.terms or model.likelihood.has_baseline):
             if not model.intercept:
                 raise InputError("No feature is left, and with --no-intercept there is nothing to fit.")
             session.note("No feature is left, so the model is only an intercept.")
@@ -71,6 +74,12 @@ class Regression(Surveyed[Kind, ModelFile]):
                 "--family binomial."
             )
         return self.evaluate(session, survey, self.fit(session, survey))
+
+    def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
+        session.federation.stage = Stage("the evaluation")
+        model, sums = self.measure(session, survey, fit)
+        self.conclude(session, survey, fit, model, sums)
+        return model
 
     def _ranks(self, fit: Fit, mean: float) -> Ranks | None:
         """For the AUC. Beside random effects, the fixed part alone ranks nobody fairly.
@@ -97,8 +106,8 @@ class Regression(Surveyed[Kind, ModelFile]):
         glm.test_auc = ranking.held_out_auc
         glm.calibration = list(ranking.calibration)
 
-    def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
-        session.federation.stage = Stage("the evaluation")
+    def measure(self, session: Session, survey: Survey, fit: Fit) -> tuple[ModelFile, Sums]:
+        """Return the model with its figures of fit, and the sums for `conclude`."""
         edges = (HISTOGRAM_EDGES * max(fit.spread, 1e-9 * survey.target_size)).tolist()
         pooled = Pooled(
             rows=survey.rows,
@@ -124,8 +133,7 @@ class Regression(Surveyed[Kind, ModelFile]):
         if family := fit.loss.family:
             model.glm = glm_record(survey, fit, family, total.sums, session.note, self.allows_for_overdispersion)
             self._add_ranking(session, survey, fit, model.glm, total)
-        self.conclude(session, survey, fit, model, total.sums)
-        return model
+        return model, total.sums
 
 
 def _note_who_differs_or_is_absent(survey: Survey, total: Total, note: Say) -> None:

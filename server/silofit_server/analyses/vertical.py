@@ -92,7 +92,7 @@ class FitVertically(Joining[Vertical]):
             spread=error**0.5,
             participation=dict.fromkeys(surveys, 1),
             basis=basis,
-            validation=validation,
+            cross_validation=validation,
         )
         record_exact_round(session, spec, survey, fit, error)
 

@@ -22,7 +22,7 @@ def rebased(fit: Fit, sums: Mapping[str, Floats]) -> Fit:
 
 def for_the_coefficients(fit: Fit, sums: Sums) -> Sums:
     """The sums, with the information and the sandwich of the coefficients once the extra parameters are estimated."""
-    if not len(fit.extra) or "information" not in sums:
+    if not fit.own_parameters or "information" not in sums:
         return sums
     profile = profile_matrix(symmetric(sums["information"]), fit.plan.width)
     matrices = sums.keys() & {"information", "sandwich"}
@@ -32,8 +32,8 @@ def for_the_coefficients(fit: Fit, sums: Sums) -> Sums:
 def extra_errors(fit: Fit, sums: Sums) -> dict[str, float | None]:
     """The classical standard errors of the extra parameters, on the scale that users know."""
     likelihood = fit.likelihood
-    if not len(fit.extra) or fit.extra_is_unbounded or "information" not in sums:
-        return dict.fromkeys(likelihood.extra)
+    if not fit.own_parameters or fit.extra_is_unbounded or "information" not in sums:
+        return dict.fromkeys(fit.own_parameters)
     inverse = np.linalg.pinv(symmetric(sums["information"]) * fit.plan.mean_weight, hermitian=True)
     steps = 1e-5 * np.eye(len(fit.extra))
     slopes = (

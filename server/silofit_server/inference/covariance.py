@@ -109,6 +109,22 @@ class Clustered(Covariance):
         return _meat(basis, evidence.sums["sandwich"]) * factor / rows**2
 
 
+class Robust(HC1):
+    """With no small-sample factor, as in R's coxph."""
+
+    name = "robust"
+
+    def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
+        return _meat(basis, evidence.sums["sandwich"]) / evidence.rows**2
+
+
+class ClusterRobust(Clustered):
+    name = "cluster-robust"
+
+    def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
+        return Robust().whitened(basis, evidence)
+
+
 class QuantileErrors(Covariance):
     """The sandwich of Hendricks and Koenker, which is `se = "nid"` in R's quantreg."""
 
@@ -151,3 +167,5 @@ class HuberH1(Covariance):
 COVARIANCES: dict[str, Covariance] = {
     each.name: each for each in (Classical(), HC1(), HC3(), Clustered(), HuberH1(), QuantileErrors())
 }
+# What the same names stand for in a model with a baseline.
+BESIDE_A_BASELINE = COVARIANCES | {"hc1": Robust(), "cluster": ClusterRobust()}

@@ -1,7 +1,5 @@
 """Standard errors and tests of an exact fit with no penalty."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from silofit_common.arrays import Floats
@@ -30,22 +28,33 @@ def reason_for_none(fit: Fit, kind: Covariance | None, rows: int) -> str | None:
     return None
 
 
+def centred(fit: Fit, survey: Survey, directions: Floats) -> Floats:
+    """Turn each column, which is over the unrotated parameters, into one over the model's `centred_values`.
+
+    Beside a baseline, a site's intercept is how far it lies from the mean of those that are finite.
+    """
+    plan = fit.plan
+    intercepts, slopes, extra = np.split(directions, [plan.intercepts, plan.intercepts + len(plan.terms)])
+    slopes = slopes / plan.scale[:, None]
+    if not fit.likelihood.has_baseline:
+        return np.vstack([intercepts, slopes])
+    rows = np.array([survey.declared[site].rows for site in plan.sites] or [1])
+    is_finite = ~np.isin(plan.coefficient_names[: plan.intercepts], fit.separated)
+    typical = np.average(intercepts, axis=0, weights=rows * is_finite if is_finite.any() else rows)
+    baseline = fit.likelihood.to_baseline() @ np.vstack([typical, extra])
+    return np.vstack([baseline, (intercepts - typical)[: len(plan.sites)], slopes])
+
+
 def add_inference(
-    model: ModelFile,
-    survey: Survey,
-    fit: Fit,
-    kind: Covariance | None,
-    evidence: Evidence,
-    note: Say,
-    separated: Collection[str] = (),
+    model: ModelFile, survey: Survey, fit: Fit, kind: Covariance | None, evidence: Evidence, note: Say
 ) -> None:
-    """As in R, a term that follows from those before it is left out, and the others get their errors."""
+    """Give the model its standard errors and tests. As in R, a term that follows from those before it gets none."""
     basis = fit.basis
     plan = fit.plan
     names = plan.coefficient_names
     aliased = [name for name, left_out in zip(names, basis.aliased, strict=True) if left_out] if basis else []
-    if aliased:
-        note(f"{listing(aliased, 30)} follows from the terms before it, so its coefficient is set to 0.")
+    if following := [name for name in aliased if name not in fit.flat]:
+        note(f"{listing(following, 30)} follows from the terms before it, so its coefficient is set to 0.")
     model.no_inference_reason = reason_for_none(fit, kind, survey.rows)
     if kind and basis and (obstacle := kind.obstacle(fit.loss, evidence)):
         model.no_inference_reason, advice = obstacle
@@ -53,11 +62,13 @@ def add_inference(
     if model.no_inference_reason or basis is None or kind is None:
         return
 
-    first = plan.intercepts
     whitened = kind.whitened(basis, evidence)
-    to_centred = basis.full / np.concatenate([np.ones(first), plan.scale])[:, None]
-    to_data = to_centred.copy()
-    to_data[:first] -= plan.centre @ to_centred[first:]
+    to_centred = centred(fit, survey, basis.full)
+    values = model.values
+    names = [name for name in names if name in values]
+    to_data = to_centred[len(to_centred) - len(names) :].copy()
+    if model.has_intercept:
+        to_data[: plan.intercepts] -= plan.centre @ to_data[plan.intercepts :]
     covariance = to_data @ whitened @ to_data.T
     clusters = evidence.sums.get("clusters", np.zeros(0))
     model.df_resid = survey.rows - basis.rank
@@ -69,33 +80,30 @@ def add_inference(
         clusters=round(clusters[0]) if len(clusters) else None,
         centred_covariance=(to_centred @ whitened @ to_centred.T).tolist(),
     )
-    values = model.values
     estimates = Estimates(
         names,
         np.array([values[name] for name in names]),
         covariance,
         model.test_df,
-        frozenset([*aliased, *separated]),
+        frozenset([*aliased, *fit.separated]),
         fit.freedom,
     )
     model.covariance = CovarianceMatrix(terms=names, matrix=covariance.tolist())
-    model.standard_errors = _mean_intercept_error(survey, plan, estimates) | estimates.errors
+    model.standard_errors = estimates.errors
+    if plan.sites and model.has_intercept:
+        model.standard_errors = {INTERCEPT: _mean_intercept_error(survey, plan, estimates)} | estimates.errors
     model.tests = estimates.tests_of(
-        {label: group for label, group in survey.groups.items() if set(group).isdisjoint(separated)}
+        {label: group for label, group in survey.groups.items() if set(group).isdisjoint(fit.separated)}
     )
     if "information" not in evidence.sums:  # so the basis is still that of the Gram matrix
         _add_least_squares_figures(model.inference, survey, fit, evidence, whitened, model.test_df, kind.robust)
 
 
-def _mean_intercept_error(survey: Survey, plan: Plan, estimates: Estimates) -> dict[str, float | None]:
-    """With site effects, the model's intercept is the mean of the sites' own, weighted by their rows."""
-    if not plan.sites:
-        return {}
+def _mean_intercept_error(survey: Survey, plan: Plan, estimates: Estimates) -> float | None:
+    """Return the error of the mean of the sites' intercepts, weighted by their rows."""
     own = estimates.only(estimates.names[: plan.intercepts])
-    if len(own.names) < plan.intercepts:
-        return {INTERCEPT: None}
     shares = np.array([survey.share([site]) for site in plan.sites])
-    return {INTERCEPT: float(np.sqrt(abs(shares @ own.covariance @ shares)))}
+    return float(np.sqrt(abs(shares @ own.covariance @ shares))) if len(own.names) == len(shares) else None
 
 
 def _add_least_squares_figures(

@@ -57,8 +57,9 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
     errors = estimates.errors
     intercept = values.get(INTERCEPT, 0.0)
     site_intercepts = None
-    if first.site_intercepts:  # the model's intercept is then their mean, and is not among the estimates
+    if first.site_intercepts:
         site_intercepts = {site: values[site_intercept(site)] for site in first.site_intercepts}
+    if first.site_intercepts and first.has_intercept:  # which is then their mean, and is not among the estimates
         intercept, error = _pooled_number(
             [(each.intercept, (each.standard_errors or {})[INTERCEPT]) for each in models]
         )

@@ -8,7 +8,6 @@ from pydantic_core import to_json
 
 from silofit_common.design.plan import INTERCEPT
 from silofit_common.files import csv_bytes, csv_text
-from silofit_common.results.fitted import intercept_shares
 from silofit_common.results.flow import flow_table
 from silofit_common.results.inference import CovarianceMatrix
 from silofit_common.results.model import ModelFile
@@ -71,9 +70,9 @@ def _model_files(model: ModelFile) -> Files:
 
 def _covariance(model: ModelFile, stored: CovarianceMatrix) -> tuple[list[str], list[list[float]]]:
     """Return the terms and the matrix of vcov.csv. Under site effects the first is the sites' mean intercept."""
-    if not model.site_intercepts:
+    if not (model.site_intercepts and model.has_intercept):
         return stored.terms, stored.matrix
-    shares = intercept_shares(model, None)
+    shares = model.intercept_shares(None)
     rows = np.vstack([np.append(shares, np.zeros(len(model.terms))), np.eye(len(stored.terms))])
     return [INTERCEPT, *stored.terms], (rows @ np.array(stored.matrix) @ rows.T).tolist()
 

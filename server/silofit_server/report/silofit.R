@@ -195,7 +195,10 @@ local({
       is.null(model$random_effects %||% model$imputation %||% model$privacy)
   }
 
-  term_means <- function(model) vapply(model$terms, function(record) record$mean, 0)
+  # The row of the design for which a baseline holds: the pooled means, at no site in particular.
+  centre_of <- function(model) {
+    c(numeric(length(model$site_intercepts)), vapply(model$terms, function(record) record$mean, 0))
+  }
 
   # A column for each coefficient. A row without a site gets the sites' mean intercept.
   design_of <- function(object, data) {
@@ -210,7 +213,7 @@ local({
     sites <- names(model$site_intercepts)
     if (length(sites)) {
       rows <- vapply(model$sites[sites], function(site) site$rows, 0)
-      shares <- matrix(rows / sum(rows), nrow(data), length(sites), byrow = TRUE)
+      shares <- matrix(if (has_baseline(model)) 0 else rows / sum(rows), nrow(data), length(sites), byrow = TRUE)
       if ("site" %in% key(names(data))) {
         places <- match_level(cells_of(model, data, "site"), sites)
         if (anyNA(places)) refuse("The model's sites are ", toString(sites), ".")
@@ -264,9 +267,12 @@ local({
     count <- length(model$thresholds)
     size <- nrow(covariance)
     moved <- rbind(
-      cbind(matrix(0, size, count), diag(size)), cbind(diag(count), outer(rep(1, count), term_means(model)))
+      cbind(matrix(0, size, count), diag(size)), cbind(diag(count), outer(rep(1, count), centre_of(model)))
     )
-    whole <- moved %*% symmetric(model$inference$centred_covariance, size + count) %*% t(moved)
+    whole <- matrix(NA_real_, size + count, size + count)
+    if (!is.null(stored <- model$inference$centred_covariance)) {
+      whole <- moved %*% symmetric(stored, size + count) %*% t(moved)
+    }
     whole[seq_len(size), seq_len(size)] <- covariance
     `dimnames<-`(whole, rep(list(c(rownames(covariance), names(model$thresholds))), 2))
   }
@@ -405,7 +411,7 @@ local({
     model <- object$model
     if (!is.null(model$imputation)) refuse("An imputed model pools several fits, so it has no one likelihood.")
     df <- count_parameters(model)
-    if (has_baseline(model)) {
+    if (has_baseline(model) && !is.null(model$inference)) {
       value <- model$log_likelihood
     } else if (!is.null(model$glm$aic)) {
       df <- df + (model$job$family %in% c("gaussian", "gamma", "negative-binomial")) # for the dispersion or theta
@@ -508,7 +514,7 @@ local({
   against_reference <- function(model, design, reference) {
     if (is.null(reference)) {
       message("Each row is compared with the pooled means, as by `silofit predict`. coxph would take its stratum's.")
-      return(sweep(design, 2, term_means(model)))
+      return(sweep(design, 2, centre_of(model)))
     }
     if (!identical(reference, "zero")) {
       refuse('That reference is a mean of the rows, which stayed at the sites. Give reference = "zero".')
@@ -565,7 +571,7 @@ local({
 
     design <- design_of(object, newdata)
     if (model$kind == "cox") design <- against_reference(model, design, reference)
-    if (length(model$baseline)) design <- sweep(design, 2, term_means(model)) # the baseline is at the pooled means
+    if (length(model$baseline)) design <- sweep(design, 2, centre_of(model)) # the baseline is at the pooled means
     known <- which(!is.na(object$coefficients))
     design <- design[, known, drop = FALSE]
     eta <- drop(design %*% object$coefficients[known]) + offset_of(model, newdata)

@@ -29,8 +29,9 @@ class Fit:
 
     # Of an exact fit
     basis: Basis | None = None  # if it has no penalty
-    validation: CrossValidation | None = None
+    cross_validation: CrossValidation | None = None
     separated: Sequence[str] = ()  # the coefficients that have no finite estimate, the intercept included
+    flat: Sequence[str] = ()  # those on which the likelihood does not depend, as Cox's does not on the intercept
     extra_is_unbounded: bool = False
     freedom: Freedom | None = None  # of a mixed model, in the data's units
     quantile_slopes: Floats | None = None  # the change in the coefficients for each unit of a quantile's share
@@ -54,6 +55,13 @@ class Fit:
     @property
     def parameters(self) -> Floats:
         return np.concatenate([self.coefficients, self.extra])
+
+    @property
+    def own_parameters(self) -> dict[str, float]:
+        """The extra parameters as users know them, unless they are a baseline."""
+        if self.likelihood.has_baseline:
+            return {}
+        return dict(zip(self.likelihood.extra, self.likelihood.natural(self.extra).tolist(), strict=True))
 
     @cached_property
     def loss(self) -> Loss:

@@ -1,6 +1,6 @@
 """Least squares from Gram matrices. Every exact fit starts with it, and for squared error it is the whole fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -53,16 +53,20 @@ class LeastSquares:
         return fit
 
     def fit(self) -> Fit:
+        plan = self.survey.standardised()
+        check_enough_rows(self.model, plan, self.survey.rows)
+        return self.refine(*self.first_fit(plan))
+
+    def first_fit(self, plan: Plan) -> tuple[Fit, Floats]:
+        """Return the fit from which `refine` goes on, and its Gram matrix over the row count."""
         model = self.model
         survey = self.survey
-        plan = survey.standardised()
         rows = survey.rows
-        check_enough_rows(model, plan, rows)
         grams, counts = self.grams(plan)
-        basis = validation = None
+        basis = chosen = None
         if model.penalised:
             gram = grams.sum(axis=0) / rows
-            coefficients, validation = penalised_least_squares(model, survey, plan, grams, counts)
+            coefficients, chosen = penalised_least_squares(model, survey, plan, grams, counts)
         else:
             basis = find_basis(
                 grams[0] / rows,
@@ -72,18 +76,13 @@ class LeastSquares:
             plan = plan.but(rotation=basis.rotation)
             gram = basis.gram
             coefficients = basis.least_squares()
-        first = Fit(
-            plan=plan,
-            coefficients=coefficients,
-            likelihood=model.likelihood,
-            extra=model.likelihood.start(),
-            spread=squared_error(gram, coefficients) ** 0.5 if model.loss.of_residual else survey.target_sd,
-            rows=rows,
-            participation=dict.fromkeys(survey.sites, 1),
-            basis=basis,
-            validation=validation,
-        )
-        return self.refine(first, gram)
+        spread = squared_error(gram, coefficients) ** 0.5 if model.loss.of_residual else survey.target_sd
+        return replace(self.fit_at(plan, coefficients), spread=spread, basis=basis, cross_validation=chosen), gram
+
+    def fit_at(self, plan: Plan, coefficients: Floats) -> Fit:
+        start = Fit.outline(plan, self.model.likelihood)
+        participation = dict.fromkeys(self.survey.sites, 1)
+        return replace(start, coefficients=coefficients, rows=self.survey.rows, participation=participation)
 
 
 def check_enough_rows(model: ModelSpec, plan: Plan, rows: int) -> None:

@@ -96,4 +96,4 @@ class QuantileSolver(ByGradients):
         return coefficients
 
     def finished(self, fit: Fit) -> Fit:
-        return replace(super().finished(fit), quantile_slopes=self._slopes)
+        return replace(fit, quantile_slopes=self._slopes)
