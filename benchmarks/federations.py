@@ -7,8 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from benchmarks.measure import SILOFIT, Clock, answering_all, table
-from silofit.launch.local import launch
-from silofit.launch.order import Launch
+from silofit.launch.local import Launch, launch_model
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import Study
@@ -54,7 +53,7 @@ def plain_round(paths, rounds):
 def local_round(paths, rounds, runtime="grpc", **job):
     """As `silofit fit` runs it, with TLS."""
     clock = Clock()
-    launch(
+    launch_model(
         {path.stem: Source(path) for path in paths},
         make_job(rounds=rounds, **JOB | job),
         Launch(runtime=runtime, progress=clock),

@@ -10,8 +10,7 @@ import psutil
 import silofit
 from benchmarks.federations import JOB, local_round, site_files
 from benchmarks.measure import SILOFIT, shown, table
-from silofit.launch.local import launch
-from silofit.launch.order import Launch
+from silofit.launch.local import Launch, launch_model
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
 from silofit_server.session.progress import Progress
@@ -99,7 +98,7 @@ def main():
             flush=True,
         )
         with tempfile.TemporaryDirectory() as out:
-            launch(
+            launch_model(
                 {p.stem: Source(p) for p in paths[:2]},
                 make_job(rounds=10_000, **JOB),
                 Launch(runtime="grpc", out=Path(out), progress=(memory := Memory())),

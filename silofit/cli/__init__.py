@@ -8,26 +8,7 @@ import sys
 import click
 
 import silofit
-from silofit.cli import (
-    adapt,
-    approve,
-    audit,
-    budget,
-    calibrate,
-    check,
-    client,
-    compare,
-    demo,
-    describe,
-    dictionary,
-    fit,
-    partition,
-    predict,
-    provision,
-    server,
-    submit,
-    validate,
-)
+from silofit.cli import approve, audit, check, client, compare, dictionary, fit, predict, provision, server, submit
 from silofit.launch.process import begin_command
 from silofit_common.console import say
 from silofit_common.errors import SilofitError
@@ -42,10 +23,10 @@ def cli() -> None:
 
 
 for _command in (
-    demo.demo, fit.fit, describe.describe, provision.provision, dictionary.dictionary, check.check, server.server,
-    client.client, submit.submit, submit.status, submit.withdraw, approve.approve, audit.audit, budget.budget,
-    predict.predict, validate.validate, calibrate.calibrate,
-    adapt.adapt, partition.partition, compare.compare,
+    fit.demo, fit.fit, fit.describe, provision.provision, dictionary.dictionary, check.check, server.server,
+    client.client, submit.submit, submit.status, submit.withdraw, approve.approve, audit.audit, audit.budget,
+    predict.predict, fit.validate, predict.calibrate, predict.adapt,
+    compare.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)
 

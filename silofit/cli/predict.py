@@ -1,4 +1,4 @@
-"""`silofit predict`"""
+"""The commands that use a stored model on this machine alone: `predict`, `adapt` and `calibrate`."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from silofit.cli import options as shared
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column
-from silofit_common.files import csv_text
+from silofit_common.files import csv_text, refuse_finished_model, write_atomically
 
 
 @click.command(short_help="Score the rows of one or more files.")
@@ -88,3 +88,48 @@ def predict(
         text = csv_text(rows)
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
     return None
+
+
+@click.command(short_help="Tune a shared model to one site, locally.")
+@click.argument("model_path", metavar="MODEL", type=shared.PATH)
+@click.argument("file", type=shared.PATH)
+@shared.out_option(text="The folder for the adapted model and its report.")
+@click.option("--site", metavar="NAME", help="Start from this site's intercept, for a model with site effects.")
+@shared.overwrite_option
+@shared.recode_option
+@shared.read_options
+def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: bool, **options: Any) -> None:
+    """Fit FILE while shrinking toward MODEL, as far as cross-validation advises. Nothing leaves this machine."""
+    from silofit.predict import adaptation
+    from silofit_client.tables.reading import Source
+    from silofit_server.report.page import Page, Run
+
+    if not overwrite:
+        refuse_finished_model(out)
+    model = adaptation.adapt(model_path, Source(file, shared.reading_from(options)), site, say)
+    write_atomically(out / "report.html", Page.of(model.file, Run()).html())
+    model.save(out / "model.json")
+    click.echo(model.summary())
+    say(f"The model is {out / 'model.json'}, and the report is {out / 'report.html'}.")
+
+
+@click.command(short_help="Turn a vertical model's scores into probabilities, locally.")
+@click.argument("model_path", metavar="MODEL", type=shared.PATH)
+@click.argument("scores", type=shared.PATH)
+@click.argument("labels", type=shared.PATH)
+@click.option("--apply", "new", type=shared.PATH, metavar="FILE", help="Other scores to convert. Default: SCORES.")
+@click.option("--out", type=shared.PATH, metavar="FILE", required=True, help="For the scores and their probabilities.")
+@shared.read_options
+def calibrate(model_path: Path, scores: Path, labels: Path, new: Path | None, out: Path, **options: Any) -> None:
+    """SCORES is what joint scoring wrote for people whose outcome is known, and LABELS is the table that has it."""
+    from silofit import calibration
+    from silofit.predict.writing import write_scores
+    from silofit_client.tables.reading import Source
+
+    if out.resolve() in (path.resolve() for path in (model_path, scores, labels, new) if path):
+        raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
+    line, rows = calibration.calibrate(model_path, scores, Source(labels, shared.reading_from(options)), new)
+    write_scores(out, rows)
+    slope = line.coefficients[calibration.SCORE]
+    say(f"From {line.rows:,} people with a known outcome, the log odds are {line.intercept:.5g} + {slope:.5g} × score.")
+    say(f"The probabilities are in {out}. Nothing left this machine.")

@@ -8,7 +8,7 @@ from silofit_client.gate.policy import Policy
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted
 from silofit_common.text_table import TextTable
-from silofit_server.private.accuracy import forecast
+from silofit_server.private.stages import forecast
 
 
 def spending_text(policy: Policy) -> str:

@@ -28,7 +28,7 @@ from silofit_common.statistics.request import REQUESTS
 from silofit_common.statistics.survey import Declare
 from silofit_common.wire.envelope import request_parts
 from silofit_server.analyses.lookup import procedure_for
-from silofit_server.private.accuracy import forecast
+from silofit_server.private.stages import forecast
 from silofit_server.report.files import analysis_files
 from silofit_server.report.page import Run
 from silofit_server.report.summary import summary_text

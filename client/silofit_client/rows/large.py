@@ -16,7 +16,7 @@ import pyarrow as pa
 from silofit_client.rows.doubtful import FirstParts
 from silofit_client.rows.selected import Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
-from silofit_client.tables.spellings import PADDED, spelled_twice
+from silofit_client.tables.column import PADDED, spelled_twice
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import Selection

@@ -11,8 +11,7 @@ import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from silofit_client.runtime.diagnosis import Diagnosis, diagnose
-from silofit_client.runtime.proxy import Proxy, hint_about_a_proxy
+from silofit_client.runtime.diagnosis import Diagnosis, Proxy, diagnose, hint_about_a_proxy
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, RunError

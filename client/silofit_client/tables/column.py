@@ -1,7 +1,7 @@
 """One column, held as numbers and, for the cells that are not numbers, as words."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silofit_client.tables.dates import LOOKS_LIKE_A_DATE, Calendar, are_compact_dates, compact_days
-from silofit_client.tables.spellings import spelled_twice
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.days import iso_day
+from silofit_common.limits import MAX_LEVELS
 from silofit_common.names import as_number, key, level_key, level_order, plain_level, spell, tidy
 
 Kind = Literal["number", "text", "category", "labelled", "date", "empty", "mixed"]
@@ -23,6 +23,7 @@ DOT = r"^\.[a-z_]?$"  # how SAS and Stata write a missing value
 
 # Meant as a number, but not one: 12%, $5, (300), 1,5 among 2.5s. As categories these would spoil a model quietly.
 _NEARLY_A_NUMBER = r"^[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' ]*([%$€£¥)]|EUR|USD|GBP|CHF|VND)?$"
+PADDED = r"^0\d"
 
 
 @dataclass(frozen=True)
@@ -262,3 +263,20 @@ def floats(numbers: Any) -> Floats:
 
 def blank_out(cells: Any, where: Any) -> Any:
     return pc.if_else(where, pa.scalar(None, pa.string()), cells)
+
+
+def distinct_spellings(cells: Any) -> frozenset[str] | None:
+    """Of cells that are numbers. None if they are measurements: there are many, and none is padded with a zero."""
+    sample = cells[: 3 * MAX_LEVELS]
+    is_padded = bool(pc.match_substring_regex(sample, PADDED).true_count)
+    if not is_padded and len(pc.unique(sample)) > MAX_LEVELS:
+        return None
+    found = pc.unique(cells).drop_null()
+    return frozenset(found.to_pylist()) if len(found) <= (100 if is_padded else 1) * MAX_LEVELS else None
+
+
+def spelled_twice(spellings: Iterable[str]) -> list[str]:
+    """The spellings that share their number with another."""
+    numbers = {each: plain_level(each) for each in spellings}
+    counts = Counter(numbers.values())
+    return sorted(each for each, number in numbers.items() if counts[number] > 1)

@@ -4,10 +4,9 @@ import re
 from dataclasses import replace
 from fractions import Fraction
 
-from silofit_client.tables.column import Column
+from silofit_client.tables.column import PADDED, Column
 from silofit_client.tables.dates import Calendar, orders_shown
 from silofit_client.tables.options import ReadOptions
-from silofit_client.tables.spellings import PADDED
 from silofit_client.tables.table import Table
 from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from silofit_client.tables.cells import Stored, interpret
-from silofit_client.tables.column import LONG, Column, floats
+from silofit_client.tables.column import LONG, Column, distinct_spellings, floats, spelled_twice
 from silofit_client.tables.layout import Layout, find_layout
 from silofit_client.tables.options import MISSING_MARKERS, SPREADSHEET_ERRORS, ReadOptions
 from silofit_client.tables.spelling import blank_missing, reads_either_way
-from silofit_client.tables.spellings import distinct_spellings, spelled_twice
 from silofit_client.tables.splitting import Chunk, chunks_of
 from silofit_client.tables.table import GUESSED_ENCODING, Table, assemble
 from silofit_common.arrays import Floats, Ints

@@ -9,8 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_client.tables.column import LONG, Column, blank_out, by_text, flags, floats
-from silofit_client.tables.spellings import distinct_spellings, spelled_twice
+from silofit_client.tables.column import (
+    LONG,
+    Column,
+    blank_out,
+    by_text,
+    distinct_spellings,
+    flags,
+    floats,
+    spelled_twice,
+)
 from silofit_common.arrays import Flags
 
 _SPACES = " '’\u00a0\u202f"

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_client.tables.column import Column
+from silofit_client.tables.column import PADDED, Column
 from silofit_client.tables.dates import Calendar
-from silofit_client.tables.spellings import PADDED
 from silofit_common.arrays import Flags, Ints
 from silofit_common.errors import InputError
 from silofit_common.names import key, spell, suggestion

@@ -3,29 +3,33 @@
 import gc
 import traceback
 from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from silofit_common.console import stay_quiet
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, RunError, SilofitError
 from silofit_common.names import listing
+from silofit_common.results.loading import finished_results
 from silofit_common.spec.study import Study
 from silofit_common.statistics.screening import Propose
-from silofit_common.statistics.standing import AskForMark
+from silofit_common.statistics.standing import AskForMark, Deliver
 from silofit_server.consortium.approvals import PATIENCE, Approvals
-from silofit_server.consortium.delivery import delivery_for
 from silofit_server.consortium.desk import Desk
 from silofit_server.consortium.members import Members
 from silofit_server.consortium.queue import Entry, Queue
-from silofit_server.consortium.roster_grid import RosterGrid, WithdrawnError
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import AbsenceError
+from silofit_server.grids.base import NamedGrid, PartOfAGrid
 from silofit_server.grids.grpc_grid import GrpcGrid
-from silofit_server.session.lock import FolderLock
+from silofit_server.report.files import files_for_a_site
 from silofit_server.session.progress import Progress
+from silofit_server.session.store import FolderLock
 from silofit_server.study.folders import StudyFolder
+from silofit_server.study.run import LARGEST_FAREWELL
 from silofit_server.study.screening import UnapprovedError, proposal_of
 from silofit_server.study.sites import ConnectedSites
 
@@ -185,3 +189,35 @@ class Service:
                     self.queue.delivered(entry.id, site)
                 courier.exchange({site: AskForMark()})  # this ends the stream of a site that is leaving
                 gc.collect()  # a Word document is a few objects in a cycle, and megabytes that Python does not see
+
+
+def delivery_for(site: str, entry: Entry, study: Study, folder: Path) -> Deliver:
+    """A site that took no part in the study gets no report."""
+    status: Literal[0, 2] = 0 if entry.state == "finished" else 2
+    news = Deliver(study=entry.id, status=status, message=entry.for_sites[:2000])
+    results = finished_results(folder, study.analyses) if entry.has_results else {}
+    if not any(site in each.sites for each in results.values()):
+        return news
+    failures = {name: RunError() for name in study.analyses if name not in results}
+    files = files_for_a_site(study, {name: each.as_seen_by(site) for name, each in results.items()}, failures)
+    models = {name: copies[site] for name, each in results.items() if (copies := each.copies_for([site]))}
+    fits = sum(map(len, (*files.values(), *models.values()))) < LARGEST_FAREWELL
+    return news.but(files=files, models=models if fits else {})
+
+
+class WithdrawnError(Exception):
+    """The analyst has withdrawn the study that is running."""
+
+
+class RosterGrid(PartOfAGrid):
+    """The part of the server's grid that one study may use."""
+
+    def __init__(self, grid: NamedGrid, roster: Collection[str], is_withdrawn: Callable[[], bool]) -> None:
+        super().__init__(grid)
+        self._roster = roster
+        self._is_withdrawn = is_withdrawn
+
+    def connected(self) -> dict[str, int]:
+        if self._is_withdrawn():
+            raise WithdrawnError
+        return {site: node for site, node in self._grid.connected().items() if site in self._roster}

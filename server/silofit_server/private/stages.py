@@ -12,6 +12,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
+from silofit_common.maths.accounting import cost_of
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric
 from silofit_common.statistics.noisy import NoisyGram
@@ -104,3 +105,14 @@ def fit_and_covariance(stages: Stages, used: slice, penalty: Penalty) -> tuple[F
     spread = back[:, :-1] @ inverse / floored(last)[0, 0] * last.mix[0, 0] ** 2
     noise = last.sd**2 / 2 * (residual @ residual * spread.T @ spread + np.outer(residual @ spread, residual @ spread))
     return coefficients, variance * inverse / rows + noise, math.sqrt(variance)
+
+
+def forecast(epsilon: float, delta: float, rows: int, terms: int, dilution: float = 1.0) -> tuple[float, float]:
+    """For an exact fit: the share that noise adds to the MSE, and the factor by which it widens an interval.
+
+    `dilution` is the number of sites over the number that share the noise.
+    """
+    columns = terms + 2
+    cost = STAGES[-1] * cost_of(epsilon, delta) / dilution
+    each = (last_clip(columns, rows, cost) / rows) ** 2 / cost  # of a white coefficient, in residual variances
+    return (terms + 1) * each, math.sqrt(1 + rows * each)

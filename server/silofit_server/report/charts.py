@@ -9,8 +9,6 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import CrossValidation, Histogram
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, log_marks, shortened, span
 
-ROW_HEIGHT = 19
-
 
 def loss_by_round(losses: Sequence[tuple[int, float]]) -> str:
     return _line_chart("The pooled loss after each round", "round", losses, log_x=False)
@@ -51,7 +49,7 @@ def effect_sizes(model: ModelFile) -> str | None:
     values = {name: middle for name, (_, middle, _) in rows.items()}
     figure = _rows_figure("The effect of one standard deviation", values, [0.0, *chain(*rows.values())])
     figure.across(f"change in {model.target}" if model.link == "identity" else f"change on the {model.link} scale")
-    figure.line([(0, figure.y[0]), (0, figure.y[1])], COLOURS[-1], 1, dashed=True)
+    figure.mark(0)
     for y, (low, middle, high) in enumerate(reversed(rows.values())):
         figure.line([(low, y), (high, y)], COLOURS[0], 1.5)
         figure.dot(middle, y, COLOURS[0])
@@ -71,14 +69,8 @@ def errors_by_site(model: ModelFile) -> str | None:
 
 def _rows_figure(title: str, values: Mapping[str, float], reach: Iterable[float]) -> Figure:
     """With a row for each name, from the top down, and its value at the right."""
-    figure = Figure(
-        title,
-        span(reach),
-        (-0.7, len(values) - 0.3),
-        height=ROW_HEIGHT * len(values) + 86,
-        left=min(CHARACTER * max(map(len, values)) + 14, 200),
-        right=76,
-    )
+    left = min(CHARACTER * max(map(len, values)) + 14, 200)
+    figure = Figure.of_rows(title, span(reach), len(values), left, right=76)
     for y, (name, value) in enumerate(reversed(list(values.items()))):
         height = figure.at(0, y)[1] + 4
         figure.text(4, height, shortened(name, 28), "start")

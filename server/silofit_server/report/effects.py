@@ -15,7 +15,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.linking import formula_of
 from silofit_common.text_table import TextTable
-from silofit_server.report.forest import ROW, ForestRow, forest_of
+from silofit_server.report.forest import ForestRow, forest_of
 from silofit_server.report.model_tables import (
     adjustment_sentence,
     count_heading,
@@ -199,15 +199,11 @@ def balance_exhibit(caption: str, result: Result, balance: BalanceTable) -> Exhi
 
 
 def _love_plot(differences: dict[str, tuple[float, float]]) -> str:
-    figure = Figure(
-        "Balance",
-        (0.0, span([0.12, *(abs(each) for pair in differences.values() for each in pair)])[1]),
-        (-0.7, len(differences) - 0.3),
-        height=ROW * len(differences) + 86,
-        left=min(CHARACTER * max(map(len, differences)) + 14, 220),
-    )
+    _, widest = span([0.12, *(abs(each) for pair in differences.values() for each in pair)])
+    left = min(CHARACTER * max(map(len, differences)) + 14, 220)
+    figure = Figure.of_rows("Balance", (0.0, widest), len(differences), left)
     figure.across("absolute standardised difference")
-    figure.line([(0.1, figure.y[0]), (0.1, figure.y[1])], COLOURS[-1], 1, dashed=True)
+    figure.mark(0.1)
     figure.text(WIDTH - 130, 16, "● before weighting", "end", f'fill="{COLOURS[1]}"')
     figure.text(WIDTH - 16, 16, "● after weighting", "end", f'fill="{COLOURS[0]}"')
     by_size = sorted(differences.items(), key=lambda item: abs(item[1][0]))

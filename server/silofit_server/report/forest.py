@@ -11,7 +11,6 @@ from silofit_server.report.model_tables import estimate_text
 from silofit_server.report.paper import label_of
 from silofit_server.report.svg import CHARACTER, COLOURS, WIDTH, Figure, log_marks, shortened, span
 
-ROW = 19
 Z = 1.959963984540054
 
 
@@ -29,19 +28,15 @@ def forest(model: ModelFile, term: str) -> str:
         "Pooled rows": (pooled.low or pooled.estimate, pooled.estimate, pooled.high or pooled.estimate),
     }
     rows = [*lines.items(), *totals.items()]
-    figure = Figure(
-        f"{label}: τ² = {number(found.tau2, 3)}, I² = {found.i2:.0%}, Q = {number(found.q, 3)}",
-        span(end for _, ends in rows for end in ends),
-        (-0.7, len(rows) - 0.3),
-        height=ROW * len(rows) + 96,
-        left=min(CHARACTER * max(len(name) for name, _ in rows) + 14, 150),
-        right=170,
-        top=42,
-    )
+    title = f"{label}: τ² = {number(found.tau2, 3)}, I² = {found.i2:.0%}, Q = {number(found.q, 3)}"
+    left = min(CHARACTER * max(len(name) for name, _ in rows) + 14, 150)
+    figure = Figure.of_rows(title, span(end for _, ends in rows for end in ends), len(rows), left, right=170)
+    figure.top += 8  # room for the remark
+    figure.height += 10
     figure.text(4, 33, "Orange marks the pooled fit with that site left out.", "start", 'font-size="11" fill="#56626f"')
     figure.across(f"{ratio} (log scale)" if ratio else "coefficient", log_marks(*figure.x) if ratio else None)
     if figure.x[0] < 0 < figure.x[1]:
-        figure.line([(0, figure.y[0]), (0, figure.y[1])], COLOURS[-1], 1, dashed=True)
+        figure.mark(0)
     heaviest = max((1 / (error**2 + found.tau2) for _, error in found.sites.values()), default=1.0)
     for index, (name, (low, value, high)) in enumerate(rows):
         y = len(rows) - 1 - index
@@ -69,17 +64,12 @@ class ForestRow(NamedTuple):
 def forest_of(title: str, rows: Sequence[ForestRow], axis: str, mark: float | None, is_log: bool = False) -> str:
     """A dashed line stands at `mark`."""
     ends = [end for row in rows if row.line for end in (row.line.low, row.line.estimate, row.line.high, mark)]
-    figure = Figure(
-        title,
-        span(end for end in ends if end is not None),
-        (-0.7, len(rows) - 0.3),
-        height=ROW * len(rows) + 86,
-        left=min(CHARACTER * max(len(row.label) for row in rows) + 14, 190),
-        right=CHARACTER * max(len(row.text) for row in rows) + 10,
-    )
+    left = min(CHARACTER * max(len(row.label) for row in rows) + 14, 190)
+    right = CHARACTER * max(len(row.text) for row in rows) + 10
+    figure = Figure.of_rows(title, span(end for end in ends if end is not None), len(rows), left, right)
     figure.across(f"{axis} (log scale)" if is_log else axis, log_marks(*figure.x) if is_log else None, most=5)
     if mark is not None:
-        figure.line([(mark, figure.y[0]), (mark, figure.y[1])], COLOURS[-1], 1, dashed=True)
+        figure.mark(mark)
     for y, (label, text, line, is_total) in enumerate(reversed(rows)):
         height = figure.at(0, y)[1] + 4
         indent = 10 * label.startswith(" ")

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from html import escape
+from typing import Self
 
 from silofit_common.console import printable
 
 COLOURS = ("#1f66b0", "#c2571a", "#2a8a57", "#7b4ab0", "#a3324f", "#0f8b99", "#9a7b0a", "#56626f")
-WIDTH, CHARACTER = 560, 6.6  # in pixels
+WIDTH, CHARACTER, ROW = 560, 6.6, 19  # in pixels
 Point = tuple[float, float]
 
 
@@ -62,6 +63,11 @@ class Figure:
     below: float = 0  # room under the axis, as for the numbers at risk
     parts: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of_rows(cls, title: str, x: Point, rows: int, left: float, right: float = 16) -> Self:
+        """Return a figure whose rows stand at y = 0, 1 and so on, from the bottom up."""
+        return cls(title, x, (-0.7, rows - 0.3), ROW * rows + 86, left, right)
+
     def at(self, x: float, y: float) -> Point:
         across, up = ((min(max(v, low), high) - low) / (high - low) for v, (low, high) in ((x, self.x), (y, self.y)))
         bottom = self.height - self.below - 46
@@ -81,6 +87,10 @@ class Figure:
     def line(self, points: Iterable[Point], colour: str, width: float = 2, dashed: bool = False) -> None:
         dashes = ' stroke-dasharray="4 4"' if dashed else ""
         self._shape("polyline", points, f'fill="none" stroke="{colour}" stroke-width="{width}"{dashes}')
+
+    def mark(self, x: float) -> None:
+        """Draw a dashed line from the bottom to the top."""
+        self.line([(x, self.y[0]), (x, self.y[1])], COLOURS[-1], 1, dashed=True)
 
     def area(self, points: Iterable[Point], colour: str, opacity: float = 0.16) -> None:
         self._shape("polygon", points, f'fill="{colour}" opacity="{opacity}"')

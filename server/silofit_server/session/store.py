@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError
@@ -18,7 +19,6 @@ from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import STAND_INS_FOR_A_DOT, formula_meaning
 from silofit_common.spec.options import Options, flag
 from silofit_server.session.checkpoint import Checkpoint, read_checkpoint
-from silofit_server.session.lock import FolderLock
 
 STUDY_FILE = "study.json"
 PREVIOUS_MODEL = "model.previous.json"
@@ -42,6 +42,37 @@ OTHER_RESULTS = (
 )  # fmt: skip
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
+LOCK_FILE = ".lock"
+
+
+class FolderLock:
+    """One run at a time in an output folder."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._lock: FileLock | None = None
+        if folder is not None:
+            self._take(folder)
+
+    def _take(self, folder: Path) -> None:
+        """The system lets go of the lock when its process ends, so a crash leaves no stale one."""
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"--out {folder} is a file, not a folder.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(folder / LOCK_FILE, blocking=False, thread_local=False)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        if self._lock is not None and self._lock.is_locked:
+            with suppress(OSError):
+                Path(self._lock.lock_file).unlink()
+            self._lock.release()
 
 
 class _Line(BaseModel):

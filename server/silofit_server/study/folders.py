@@ -33,9 +33,8 @@ from silofit_server.grids.base import NamedGrid
 from silofit_server.grids.lanes import run_together
 from silofit_server.rounds.own import own_strategy
 from silofit_server.session.checkpoint import read_checkpoint
-from silofit_server.session.lock import FolderLock
 from silofit_server.session.progress import Named
-from silofit_server.session.store import STUDY_FILE, Store, differences_between
+from silofit_server.session.store import STUDY_FILE, FolderLock, Store, differences_between
 from silofit_server.study.sites import ConnectedSites
 
 
