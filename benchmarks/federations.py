@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from benchmarks.measure import SILOFIT, Clock, answering_all, table
-from silofit.launch.local import Launch, launch_model
+from silofit.launch.local import launch_model
+from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import Study

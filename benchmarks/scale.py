@@ -10,7 +10,8 @@ import psutil
 import silofit
 from benchmarks.federations import JOB, local_round, site_files
 from benchmarks.measure import SILOFIT, shown, table
-from silofit.launch.local import Launch, launch_model
+from silofit.launch.local import launch_model
+from silofit.launch.order import Launch
 from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
 from silofit_server.session.progress import Progress

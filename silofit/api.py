@@ -6,7 +6,8 @@ from functools import partial, singledispatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silofit.launch.local import Launch, launch_study
+from silofit.launch.local import launch_study
+from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, describable, site_sources
 from silofit.predict.frames import data_frame
 from silofit.predict.model import Model

@@ -11,7 +11,8 @@ import numpy as np
 
 from silofit.compare.baselines import errors_everywhere, fit_alone, pooled_fit
 from silofit.compare.shards import write_table
-from silofit.launch.local import Launch, launch_model, launch_study
+from silofit.launch.local import launch_model, launch_study
+from silofit.launch.order import Launch
 from silofit.predict import prediction
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet

@@ -17,7 +17,8 @@ from threadpoolctl import threadpool_limits
 
 from silofit.launch.hosting import Sites as Sites
 from silofit.launch.hosting import hosted
-from silofit.launch.local import Launch, starting_model
+from silofit.launch.local import starting_model
+from silofit.launch.order import Launch
 from silofit.launch.sources import site_sources
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError, SilofitError

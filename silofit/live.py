@@ -9,7 +9,8 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from silofit.api import as_users_meet
-from silofit.launch.local import Launch, local_sites, starting_model
+from silofit.launch.local import local_sites, starting_model
+from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, site_sources
 from silofit.predict.model import Model
 from silofit_client.tables.options import ReadOptions

@@ -32,7 +32,8 @@ def fit(files: tuple[Path, ...], out: Path, **options: Any) -> None:
 
 
 def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, options: dict[str, Any]) -> None:
-    from silofit.launch.local import Launch, launch_study
+    from silofit.launch.local import launch_study
+    from silofit.launch.order import Launch
     from silofit.launch.sources import by_site_column, site_sources
 
     study = study.changed(partial(by_site_column, site_column=options["site_column"]))
@@ -56,7 +57,7 @@ def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, opt
 def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     """Counts, means, sds and quartiles, overall or --by a column or by site. Each file is a site."""
     from silofit.api import run_description
-    from silofit.launch.local import Launch
+    from silofit.launch.order import Launch
 
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "overwrite")})
     given = shared.given_job_options(options)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silofit.launch.local import Launch, launch_study
+from silofit.launch.local import launch_study
+from silofit.launch.order import Launch
 from silofit.predict import prediction
 from silofit_client.rows.selected import select_rows
 from silofit_client.tables.reading import Source

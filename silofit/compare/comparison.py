@@ -11,7 +11,7 @@ import numpy as np
 from silofit.compare.baselines import Errors, coefficient_error, errors_everywhere, fit_alone, pooled_fit, recorded_fit
 from silofit.compare.settings import Setting
 from silofit.launch.hosting import hosted
-from silofit.launch.local import Launch
+from silofit.launch.order import Launch
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.console import Say

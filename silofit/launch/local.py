@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
+from silofit.launch.order import Launch, add_complaints
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.errors import InputError, SilofitError
@@ -16,11 +16,9 @@ from silofit_common.results.model import ModelFile
 from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.strategies import EXACT
 from silofit_common.spec.study import UNNAMED, Study
-from silofit_server.session.progress import Progress, on_standard_error
 
 if TYPE_CHECKING:
     from silofit_server.grids.base import NamedGrid
-    from silofit_server.session.session import Watch
     from silofit_server.study.folders import StudyOutcome
     from silofit_server.study.sites import ConnectedSites
 
@@ -33,39 +31,6 @@ _OF_THE_MODEL = {
     "codes",
     "missing", "no_intercept", "id_column",
 }  # fmt: skip
-
-
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    """How a local run is to be started."""
-
-    runtime: str | None = None
-    out: Path | None = None
-    policy: Path | None = None  # without one, the sites refuse nothing
-    resume: bool = False
-    overwrite: bool = False
-    progress: Progress = field(default_factory=Progress)
-    stragglers: float = 0.0
-    watch: "Watch | None" = None
-
-    @classmethod
-    def of(
-        cls, out: Path | str | None = None, policy: Path | str | None = None, verbose: bool = False, **given: Any
-    ) -> Self:
-        """From the arguments of the Python API."""
-        progress = on_standard_error() if verbose else Progress()
-        return cls(out=Path(out) if out else None, policy=Path(policy) if policy else None, progress=progress, **given)
-
-    def site_policy(self) -> Policy:
-        """The user of a local run owns every site, so the job is taken as approved."""
-        if self.policy is None:
-            return Policy.unrestricted()
-        return Policy.load(self.policy).model_copy(update={"require_approval": False})
-
-
-def add_complaints(error: SilofitError, complaints: list[str]) -> None:
-    """The user of a local run owns every site, so one message can hold what the sites kept to themselves."""
-    error.args = ("\n  ".join([str(error), *list(dict.fromkeys(complaints))[:4]]),)
 
 
 def _runtime(sources: Mapping[str, Source], how: Launch) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 import tomli_w
 
 from silofit.deploy.authority import SUPERNODE_KEY
-from silofit.launch.local import Launch, add_complaints
+from silofit.launch.order import Launch, add_complaints
 from silofit.launch.sandbox import HOST, Sandbox, sandbox
 from silofit_client.settings import SiteSettings
 from silofit_client.tables.reading import Source

@@ -15,7 +15,7 @@ from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
-from silofit_server.federation.screening import Verdict, screened
+from silofit_server.federation.screening import Asking, Verdict, screened
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 
 REMIND_SECONDS = 30.0
@@ -200,7 +200,7 @@ class Federation:
         masked.secure = True
         masked.stage = Stage("the screening")
         with self.courier.grid.alone():  # a site's ledger must not change under a screening
-            return screened(masked, request)
+            return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
 
     def screen_late(self, requests: Sequence[Request], sites: Sequence[str]) -> None:
         """For what was not known at the start, such as a spline's knots."""

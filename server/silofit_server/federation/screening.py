@@ -4,15 +4,16 @@ It sees only keyed names, capped counts, and matrices under a transform that it 
 gate/pooled_leverage.py explains the steps.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.maths.blurring import blur, inverse_root, random_rotation
 from silofit_common.maths.triangles import symmetric
+from silofit_common.statistics.masking import KeyShare
+from silofit_common.statistics.request import Request
 from silofit_common.statistics.screening import (
     POWER,
     CountDoubted,
@@ -28,9 +29,7 @@ from silofit_common.statistics.screening import (
     Screen,
     SumMatrices,
 )
-
-if TYPE_CHECKING:
-    from silofit_server.federation.federation import Federation
+from silofit_server.federation.totals import Total
 
 FLOOR = 1e-13  # of the largest eigenvalue. Less is rounding error
 WHITENED_FLOOR = 1e-5
@@ -44,7 +43,17 @@ class Verdict:
     why_kept_back: tuple[Reason, ...] = ()  # what figures of single sites would have shown
 
 
-def screened(sites: "Federation", request: Screen) -> Verdict:
+@dataclass(frozen=True)
+class Asking:
+    """The sites of a screening."""
+
+    roster: Sequence[str]
+    keys: dict[str, KeyShare]  # the courier's
+    ask: Callable[[Request], Total]
+    ask_each: Callable[[Mapping[str, Request]], Total]
+
+
+def screened(sites: Asking, request: Screen) -> Verdict:
     """If some sites' own figures would show another site's people, further sites keep theirs back."""
     why_kept_back: dict[Reason, None] = {}
     while True:
@@ -65,7 +74,7 @@ def _reasons(findings: Mapping[str, Findings]) -> dict[str, tuple[Reason, ...]]:
     return {site: each.reasons for site, each in findings.items() if each.reasons}
 
 
-def _pooled(sites: "Federation", relying: tuple[str, ...]) -> dict[str, tuple[Reason, ...]]:
+def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, ...]]:
     doubts = _doubts(sites, relying)
     shares = sites.ask(CountDoubted(doubts=doubts))["shares"] if doubts else np.zeros((0, 2))
     needs = np.array([each.need for each in doubts])
@@ -85,10 +94,10 @@ def _pooled(sites: "Federation", relying: tuple[str, ...]) -> dict[str, tuple[Re
     return reasons
 
 
-def _doubts(sites: "Federation", relying: tuple[str, ...]) -> tuple[Doubt, ...]:
+def _doubts(sites: Asking, relying: tuple[str, ...]) -> tuple[Doubt, ...]:
     """The first site makes a secret for all. Each then names its small groups by it."""
     first = min(sites.roster)
-    keys = {site: sites.courier.keys.pop(site) for site in sites.roster}
+    keys = {site: sites.keys.pop(site) for site in sites.roster}
     sealed = sites.ask_each({first: MakeSecret(keys=keys)}).clear[first].sealed
     requests = {
         site: NameDoubts(
@@ -100,7 +109,7 @@ def _doubts(sites: "Federation", relying: tuple[str, ...]) -> tuple[Doubt, ...]:
     return tuple(sorted(named, key=lambda each: (each.group, each.need)))
 
 
-def _leverage(sites: "Federation", columns: Sequence[bytes], roughly: bool) -> dict[str, tuple[Reason, ...]]:
+def _leverage(sites: Asking, columns: Sequence[bytes], roughly: bool) -> dict[str, tuple[Reason, ...]]:
     """With `roughly` the study is refused already, and the sites are shown no more than the blurred total."""
     sizes: dict[bytes, dict[bytes, int]] = {column: {} for column in columns}
     for listed in sites.ask(ListVectors(columns=tuple(columns))).clear.values():
