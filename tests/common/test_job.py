@@ -26,7 +26,7 @@ def test_options_win_over_the_job_file(tmp_path):
         ({"round": 3}, "Did you mean 'rounds'"),
         ({"na": ["chol"]}, "COLUMN=VALUE"),
         ({"features": "a,Y"}, "target cannot also be a feature"),
-        ({"cv": 5}, "--cv needs --strategy exact"),
+        ({"cv": 5}, "cannot go with --cv.*needs --strategy exact"),
         ({"mode": "vertical"}, "needs --id-column"),
         ({"mode": "vertical", "id_column": "id", "loss": "huber"}, "need each row's residual"),
     ],

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit.cli.reference import options_table
+from silofit.cli.reference import clashes_table, options_table
 from silofit_client.gate.policy import Policy
 from silofit_common.results.loading import MODEL_KINDS
 from silofit_common.spec.job import make_job
@@ -98,6 +98,7 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
 
 def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
     assert options_table() in (DOCS / "options.md").read_text()
+    assert clashes_table() in (DOCS / "options.md").read_text()
     (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
     assert make_job(tmp_path / "job.toml").options.na == ("chol=0",)
     for page, fields in (

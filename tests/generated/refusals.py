@@ -80,8 +80,7 @@ def guarded_with(*wanted: str) -> Callable[[Draw, Facts], bool]:
 REFUSALS = (
     Refusal(
         "options that clash",
-        r"cannot go with|needs? (--strategy exact|robust errors|standard errors|the mse loss)|does not predict"
-        r"|gives no absolute risks|cannot average over the random|makes the strata",
+        r"cannot go with|needs? standard errors|makes the strata",
         has_options_that_clash,
     ),
     Refusal("too large for memory", r"needs the whole table in memory", needs_more_memory),

@@ -193,7 +193,7 @@ def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_n
         ({"formula": "y ~ sex + (x | site)"}, "must be a term"),
         ({"formula": "y ~ x + (1 | site)", "l2": 1}, "no penalty"),
         ({"formula": "y ~ x + (1 | site)", "family": "gamma"}, "linear, logistic or Poisson"),
-        ({"formula": "y ~ x", "by_site": True, "loss": "huber"}, "--by-site needs"),
+        ({"formula": "y ~ x", "by_site": True, "loss": "huber"}, "--by-site cannot go with --loss huber"),
         ({"formula": "y ~ x + (1 | site)", "missing": "impute"}, "one model for all the rows"),
     ],
 )

@@ -85,7 +85,7 @@ def test_a_killed_fit_resumes(tmp_path):
     [
         ({"strategy": "fedavg"}, "--strategy exact"),
         ({"epsilon": 1}, "epsilon"),
-        ({"formula": "stays ~ age + (1 | site)"}, "random effect"),
+        ({"formula": "stays ~ age + (1 | site)"}, "Random effects cannot go with --family negative-binomial"),
     ],
 )
 def test_what_it_cannot_go_with_is_refused_by_name(job, named):

@@ -59,6 +59,19 @@ def test_each_site_is_predicted_by_the_fit_without_it():
     assert b'"b",' not in b"".join(line for line in model.copies_for(["a"])["a"].split(b'"performance"')[1:])
 
 
+@pytest.mark.parametrize(
+    "job", [{"formula": RISK, "family": "binomial", "l1": 0.02}, {"formula": "cost ~ arm + age + stage", "l2": 0.5}]
+)
+def test_a_site_is_predicted_by_the_penalised_fit_without_it(job):
+    table, job = treated_by_choice(), job | {"scaling": "none"}
+    model = fit_guarded(table, leave_site_out=True, **job)
+    found = {line.statistic: line.estimate for line in model.performance.lines if line.site == "b"}
+    own = table[table.site == "b"]
+    predictions = silofit.fit(table[table.site != "b"], site_column="site", **job).predict(own)
+    squares = ((own[model.target] - predictions) ** 2).mean()
+    assert (found["brier"] if "brier" in found else found["rmse"] ** 2) == pytest.approx(squares, rel=1e-7)
+
+
 def test_the_command_and_python_read_the_new_files_as_the_model_knows_them(cli, tmp_path):
     table = treated_by_choice()
     silofit.fit(table, formula=RISK, family="binomial", out=tmp_path / "old")

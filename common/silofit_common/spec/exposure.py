@@ -8,6 +8,7 @@ from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.variables import Variable
 from silofit_common.names import key, suggestion
 from silofit_common.spec.analyses import ModelSpec
+from silofit_common.spec.combinations import MEANS, Choices, could_have
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.spec.models import check_terms_are_known_at_entry
 from silofit_common.spec.reading import OptionReader
@@ -18,16 +19,15 @@ def read_exposure(reader: OptionReader, model: ModelSpec) -> dict[str, Any]:
     name = reader.take("exposure")
     if name is None:
         return {}
-    if not model.loss.covariance or model.penalised:
-        raise InputError("--exposure needs standard errors, so it cannot go with a penalty or the MAE loss.")
     exposure = _exposure_in(model, name)
     subgroups = tuple(_subgroup(model, exposure, text) for text in reader.take("subgroups"))
     check_terms_are_known_at_entry(model.formula, subgroups)
-    obstacle = _why_no_standardising(model, reader.options.at)
-    if obstacle and (not subgroups or reader.options.at):
-        raise InputError(obstacle)
     at = reader.take("at") if model.formula.times else None
-    return {"exposure": exposure, "subgroups": subgroups, "standardises": not obstacle, "at": at}
+    lacks_a_time = bool(model.formula.times) and not at
+    if lacks_a_time and not subgroups:
+        raise InputError("For a time to event, --exposure needs --at, the time at which to give the risks.")
+    standardises = not lacks_a_time and could_have(Choices(reader.options), MEANS)
+    return {"exposure": exposure, "subgroups": subgroups, "standardises": standardises, "at": at}
 
 
 def _variable_written(text: str, option: str) -> Variable:
@@ -72,16 +72,3 @@ def _subgroup(model: ModelSpec, exposure: Variable, text: str) -> Variable:
                 f"{subgroup.name}. Give the subgroups in an analysis without that interaction."
             )
     return replace(subgroup, is_factor=True)
-
-
-def _why_no_standardising(model: ModelSpec, at: float | None) -> str | None:
-    loss = model.loss
-    if model.likelihood.compares_within_sites:
-        return "A Cox model gives no absolute risks. For those of --exposure, give --family flexible and --at TIME."
-    if model.formula.times:
-        return None if at else "For a time to event, --exposure needs --at, the time at which to give the risks."
-    if not (loss.quadratic or loss.family):
-        return f"--exposure gives means or risks, which {loss.title} does not predict. It can give --subgroups."
-    if model.formula.random and not loss.quadratic:
-        return "--exposure cannot average over the random effects of a family. Use --site-effects or --cluster."
-    return None

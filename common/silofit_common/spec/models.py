@@ -44,16 +44,13 @@ def read_model(reader: OptionReader) -> ModelSpec:
     reader.take_all("loss", "family", "link")
     likelihood = likelihood_of(reader.options)
     loss = likelihood.row_loss()
-    if loss.scale is not None and "delta" not in loss.options:
-        reader.refuse(["delta"], f"--delta is Huber's. {loss.title.capitalize()} chooses its own bandwidth.")
     reader.take_all(*loss.options, *likelihood.options)
     reader.pass_over(["baseline_df"], "without --family flexible")
     for name in plain_losses():
         reader.pass_over(LOSSES[name].options, f"without --loss {name}")
     formula = _read_formula(reader)
     _check_outcome(reader.options, formula, loss)
-    if formula.has_site_strata or formula.strata:
-        _check_strata(formula, likelihood)
+    _check_strata(formula)
     check_terms_are_known_at_entry(formula, formula.variables)
     return ModelSpec(
         formula=formula,
@@ -95,15 +92,9 @@ def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
         raise InputError(f"'{options.target}' is the outcome. To read it as levels, give {cure}.")
     if formula.response.tree.kind == "text" and not has_levels:
         raise InputError(f"An outcome with levels needs {cure}.")
-    if formula.trials and (not outcome.is_yes_or_no or options.epsilon is not None):
-        raise InputError("cbind(hits, misses) needs --family binomial, with no --epsilon.")
-    if formula.response.scale and loss.is_a_likelihood:
-        raise InputError(f"--family {options.family} cannot have a scaled outcome.")
 
 
-def _check_strata(formula: Formula, likelihood: Likelihood) -> None:
-    if not likelihood.compares_within_sites:
-        raise InputError("strata() is for --family cox. The flexible model has one baseline, so make it a term.")
+def _check_strata(formula: Formula) -> None:
     strata = {each.tree for each in formula.strata}
     for term in formula.terms:
         if len(term) == 1 and term[0].tree in strata:
@@ -141,25 +132,15 @@ def _tells_the_end(stop: Expr, columns: set[str], at_entry: set[str]) -> bool:
     return bool(parts) and needs(_tells_the_end(each, columns, at_entry) for each in parts)
 
 
-def check_random_effects(model: ModelSpec) -> None:
-    """That the random part of an exact fit's formula is one that can be fitted."""
-    formula = model.formula
+def check_random_terms(formula: Formula) -> None:
     if formula.random is None:
         return
-    if model.penalised or not model.loss.takes_random_effects:
-        raise InputError(RANDOM_EFFECTS_NEED)
     if not formula.random.terms and not formula.random.intercept:
         raise InputError("The random part is empty.")
     for term in formula.random.terms:
         if not formula.has_dot and term not in formula.terms:
             name = ":".join(each.name for each in term)
             raise InputError(f"'{name}' has a random slope, so it must be a term of the formula too.")
-
-
-RANDOM_EFFECTS_NEED = (
-    "A random effect needs --strategy exact in horizontal mode, with no penalty, "
-    "in a linear, logistic or Poisson model."
-)
 
 
 def read_noise(reader: OptionReader) -> Noise | None:

@@ -43,7 +43,7 @@ warnings.filterwarnings("ignore", 'Field name "validate"', UserWarning)
 
 
 class Options(BaseModel):
-    """Each option by itself. `parse_analysis` decides what they mean together, and what cannot be combined."""
+    """Each option by itself. `parse_analysis` decides what they mean together."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.maths.penalty import Penalty
+from silofit_common.maths.quadratic import solve_quadratic
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
 from silofit_common.results.model import ModelFile
@@ -18,6 +20,7 @@ from silofit_server.federation.totals import Ask
 from silofit_server.inference.meta import meta_analysis
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
+from silofit_server.survey.survey import Survey
 
 MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
 FitWithout = tuple[Floats, dict[str, float]]  # its coefficients, and in the data's units those that it can tell
@@ -30,7 +33,7 @@ _OBSTACLES = {
 
 
 def _requests(analysis: ExactRegression, fit: Fit) -> tuple[OwnEstimates, LeaveOneSiteOut]:
-    errors: Any = "classical" if analysis.errors == "cluster" else analysis.errors
+    errors: Any = "classical" if analysis.errors in ("cluster", None) else analysis.errors
     own = OwnEstimates(**fit.at_likelihood, errors=errors)
     return own, LeaveOneSiteOut(**fit.at_likelihood, sites=("",), points=fit.parameters[None])
 
@@ -41,7 +44,7 @@ def by_site_requests(analysis: ExactRegression, fit: Fit) -> list[Request]:
     return [*_requests(analysis, fit), *(performance_requests(fit.at_loss) if analysis.leaves_sites_out else ())]
 
 
-def add_site_by_site(analysis: ExactRegression, session: Session, fit: Fit, model: ModelFile) -> None:
+def add_site_by_site(analysis: ExactRegression, session: Session, survey: Survey, fit: Fit, model: ModelFile) -> None:
     """What --by-site and --leave-site-out add to the model."""
     if not (analysis.by_site or analysis.leaves_sites_out):
         return
@@ -49,7 +52,10 @@ def add_site_by_site(analysis: ExactRegression, session: Session, fit: Fit, mode
     own, without = _requests(analysis, fit)
     answers: dict[str, OwnCoefficients] = session.federation.ask(own).clear
     willing = [site for site, each in answers.items() if each.estimates is not None or each.obstacle]
-    fits = _fits_without(session, fit, without, willing, len(answers))
+    l1, l2 = analysis.model.l1, analysis.model.l2
+    rows_without = {site: survey.rows - survey.declared[site].rows for site in willing}
+    penalties = {site: survey.penalty(fit.plan, l1 * rows, l2 * rows) for site, rows in rows_without.items()}
+    fits = _fits_without(session, fit, without, penalties, len(answers))
     if analysis.by_site:
         model.heterogeneity = _heterogeneity(session, fit, answers)
         for site, (_, estimates) in fits.items():
@@ -97,8 +103,10 @@ def _heterogeneity(session: Session, fit: Fit, answers: dict[str, OwnCoefficient
 
 
 def _fits_without(
-    session: Session, fit: Fit, request: LeaveOneSiteOut, willing: list[str], sites: int
+    session: Session, fit: Fit, request: LeaveOneSiteOut, penalties: dict[str, Penalty], sites: int
 ) -> dict[str, FitWithout]:
+    """Fit without each of the willing sites. `penalties` has, for each, that on the other sites' total loss."""
+    willing = list(penalties)
     if session.federation.secure and sites - len(willing) == 1 and willing:
         session.note(
             "No fit leaves a site out: with only one site keeping its figures back, those fits would show them."
@@ -107,11 +115,13 @@ def _fits_without(
     found: dict[str, FitWithout] = {}
     size = max(MOST_VALUES // fit.plan.width**2, 1)
     for start in range(0, len(willing) if sites > 1 else 0, size):
-        found |= _left_out(session.federation.ask, fit, request, willing[start : start + size])
+        found |= _left_out(session.federation.ask, fit, request, willing[start : start + size], penalties)
     return found
 
 
-def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) -> dict[str, FitWithout]:
+def _left_out(
+    ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str], penalties: dict[str, Penalty]
+) -> dict[str, FitWithout]:
     """Full Newton steps from the pooled fit, for all these fits at once. One that does not settle is not given."""
     plan = fit.plan
     to_data = plan.to_data_units()
@@ -124,6 +134,12 @@ def _left_out(ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str]) ->
             values, vectors = np.linalg.eigh(symmetric(hessian))
             known = values > 1e-11 * values[-1]
             move = -vectors[:, known] @ (gradient @ vectors[:, known] / values[known])
+            if (penalty := penalties[site].extended(len(fit.extra))).active:
+                curvature = vectors[:, known] * values[known] @ vectors[:, known].T
+                move = (
+                    solve_quadratic(curvature, curvature @ points[site] - gradient, penalty, points[site])
+                    - points[site]
+                )
             length = np.abs(move[: plan.width]).max()
             if not fit.loss.quadratic:
                 move /= max(1.0, np.abs(move).max() / size)

@@ -153,7 +153,7 @@ class FitExactly(Regression[ExactRegression]):
             model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
             if model.people not in (None, survey.rows):
                 model.level_people = level_people(fit.plan, sums["level_counts"])
-        add_site_by_site(self.with_errors_of(model).analysis, session, fit, model)
+        add_site_by_site(self.with_errors_of(model).analysis, session, survey, fit, model)
 
 
 class FitRatios(FitExactly):
