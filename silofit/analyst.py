@@ -73,7 +73,7 @@ class Analyst:
         self._call(desk.WITHDRAW, study.encode())
 
     def send(self, path: Path, sites: Sequence[str] = (), patience: float = 0.0) -> StudyStatus:
-        """It is checked here first, as the server will check it."""
+        """Send the study, after checking it as the server will."""
         if path.is_file() and path.stat().st_size > MAX_STUDY_BYTES:
             raise InputError(f"A study file may have {MAX_STUDY_BYTES >> 10} KiB, and {path} has more.")
         models = {name: text.decode() for name, text in read_study(path).models.items()}
@@ -96,7 +96,7 @@ class Analyst:
         return study
 
     def fetch(self, study: StudyStatus, out: Path) -> None:
-        """Another study's results in that folder are moved beside it."""
+        """Fetch the study's results. Another study's in that folder are moved beside it."""
         data = self._call(desk.FETCH, study.id.encode(), float("inf"))
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,7 @@ class Analyst:
 
 
 def receipt_in(folder: Path) -> StudyStatus | None:
-    """Of the study whose results were fetched there. A folder with anything else is refused."""
+    """Return the status of the study whose results were fetched there. A folder with anything else is refused."""
     if (folder / RECEIPT).exists():
         try:
             return StudyStatus.model_validate_json(read_text(folder / RECEIPT))
@@ -182,5 +182,5 @@ def submit(
 
 
 def status(kit: Path | str, *, server: str | None = None, proxy: str | None = None) -> dict[str, Any]:
-    """Who is connected, and each study's state, as `silofit status --json` gives them."""
+    """Return who is connected, and each study's state, as `silofit status --json` gives them."""
     return Analyst(kit, server, proxy).status().model_dump()

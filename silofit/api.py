@@ -80,7 +80,7 @@ def describe(
     layout: str = "tidy",
     **job: Any,
 ) -> Any:
-    """A "Table 1" as a data frame: the lines of description.csv, or with `layout="paper"` the table itself."""
+    """Return a "Table 1" as a data frame: the lines of description.csv, or with `layout="paper"` the table itself."""
     how = Launch.of(runtime=runtime, out=out, policy=policy, overwrite=overwrite)
     outcome = run_description(data, site_column, ReadOptions.of(read), how, describe=columns, by=by, **job)
     return as_users_meet(outcome.results[UNNAMED], layout)
@@ -115,7 +115,7 @@ def run_study(
     verbose: bool = False,
     **defaults: Any,
 ) -> dict[str, Any]:
-    """Each analysis of a study file by name: a Model, a description's data frame, or the error that ended it."""
+    """Run a study file. Returns each analysis by name: a Model, a data frame, or the error that ended it."""
     study = _study_of(config, site_column, **defaults)
     if study.only_job:
         raise InputError(f"{config} has no [[analysis]], so it is one job. Use silofit.fit.")
@@ -128,7 +128,7 @@ def run_study(
 
 @singledispatch
 def as_users_meet(result: Result, layout: str = "tidy") -> Any:
-    """Each kind of result registers its own form."""
+    """Return the result as the Python API gives it. Each kind of result registers its own form."""
     raise NotImplementedError
 
 
@@ -154,7 +154,7 @@ def _as_data_frame(result: Description, layout: str = "tidy") -> Any:
 
 @as_users_meet.register
 def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
-    """The lines of curves.csv. Its `attrs` have the rest."""
+    """Return the lines of curves.csv. Its `attrs` have the rest."""
     headings, lines = result.table
     frame = data_frame(lines, columns=headings)
     frame.attrs = result.model_dump(
@@ -167,14 +167,14 @@ def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
 
 @as_users_meet.register
 def _validation_as_data_frame(result: validation.ValidationResult, layout: str = "tidy") -> Any:
-    """The lines of validation.csv."""
+    """Return the lines of validation.csv."""
     frame = data_frame(result.performance.lines, columns=validation.HEADINGS)
     frame.attrs = {"notes": result.notes, "calibration": result.performance.calibration}
     return frame
 
 
 def validate(model: Path | str, data: Any, **options: Any) -> Any:
-    """A stored model's performance on these sites, as the lines of validation.csv. The keywords are those of `fit`."""
+    """Return a stored model's performance on these sites, as validation.csv has it. The keywords are `fit`'s."""
     return fit(data, validate=str(model), **options)
 
 

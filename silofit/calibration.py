@@ -24,7 +24,7 @@ SCORE = "prediction"
 def calibrate(
     model_path: Path | str, scores: Any, labels: Any, new_scores: Any = None
 ) -> tuple[Model, list[list[Any]]]:
-    """A logistic regression of the known labels on their scores, and each new score with its probability.
+    """Fit a logistic regression of the known labels on their scores, and give each new score its probability.
 
     `scores` and `new_scores` are what joint scoring wrote, and `labels` is the label holder's table.
     """

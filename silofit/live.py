@@ -49,7 +49,7 @@ class LiveSites:
         return self._connected.names
 
     def fit(self, target: str | None = None, *, name: str | None = None, **job: Any) -> Model:
-        """The options are those of `silofit.fit`. The first may also be a formula."""
+        """Fit a model. The options are those of `silofit.fit`, and the first may also be a formula."""
         first = {} if target is None else {"formula" if "~" in target else "target": target}
         if "describe" in job:
             raise InputError("fit returns a model. Use describe.")
@@ -59,7 +59,7 @@ class LiveSites:
     def describe(
         self, columns: Sequence[str] | str, *, name: str | None = None, layout: str = "tidy", **job: Any
     ) -> Any:
-        """As `silofit.describe`."""
+        """Describe the columns, as `silofit.describe` does."""
         return as_users_meet(self._analyse(name, {"describe": columns} | job), layout)
 
     def _analyse(self, name: str | None, own: dict[str, Any]) -> Result:

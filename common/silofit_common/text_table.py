@@ -23,14 +23,15 @@ class TextTable:
         """Return it padded for a terminal, with the first `left` columns set to the left and the others right."""
         from rich.cells import cell_len  # a site that prints no table need not load it
 
-        widths = [max(map(cell_len, column)) for column in zip(self.headings, *self.lines, strict=True)]
+        headings, *lines = ([*map(printable, line)] for line in (self.headings, *self.lines))
+        widths = [max(map(cell_len, column)) for column in zip(headings, *lines, strict=True)]
 
         def padded(line: Sequence[str]) -> str:
             gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
             cells = enumerate(zip(line, gaps, strict=True))
             return "  ".join(cell + gap if place < left else gap + cell for place, (cell, gap) in cells).rstrip()
 
-        grid = "\n".join(map(padded, (self.headings, ["-" * width for width in widths], *self.lines)))
+        grid = "\n".join(map(padded, (headings, ["-" * width for width in widths], *lines)))
         return printable("\n".join(filter(None, [self.caption, grid, textwrap.fill(self.footnote, 110)])))
 
     def as_html(self, colours: Sequence[Sequence[str]] = ()) -> str:

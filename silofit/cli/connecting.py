@@ -81,7 +81,7 @@ def kit_from(folder: Path | None, insecure: bool, *roles: "Role") -> "Kit | None
 
 
 def home_of(kit: Path | None, policy: Path | None) -> Path:
-    """The folder of a site's policy, which also holds its approvals and its audit log."""
+    """Return the folder of a site's policy, which also holds its approvals and its audit log."""
     home = policy.parent if policy else kit
     if home is None:
         raise InputError("Give the site's --kit, or its --policy.")

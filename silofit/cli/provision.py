@@ -11,7 +11,7 @@ from silofit_common.errors import InputError
 
 
 def _names_option(name: str, text: str) -> Callable[[shared.Command], shared.Command]:
-    """Both `--add NAME` and `--add --site NAME` work."""
+    """Return an option for which both `--add NAME` and `--add --site NAME` work."""
     return click.option(name, multiple=True, is_flag=False, flag_value="", metavar="[NAME]", help=text)
 
 

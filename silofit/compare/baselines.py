@@ -27,20 +27,20 @@ def as_exact(job: Job) -> Job:
 
 
 def recorded_fit(sources: Mapping[str, Source], job: Job, how: Launch) -> tuple[ModelFile, Store]:
-    """The model, and the store that holds its history."""
+    """Return the model, and the store that holds its history."""
     outcome = launch_study(sources, Study.of(job), how)
     model = as_kind(ModelFile, outcome.results[UNNAMED], "compare takes a model, and the job is a description.")
     return model, outcome.stores[UNNAMED]
 
 
 def pooled_fit(sources: Mapping[str, Source], job: Job) -> tuple[ModelFile, float]:
-    """The fit of the pooled rows, which the exact strategy gives, and its loss."""
+    """Return the fit of the pooled rows, which the exact strategy gives, and its loss."""
     model, store = recorded_fit(sources, as_exact(job), Launch(runtime="inline"))
     return model, next(store.history())["loss"]
 
 
 def fit_alone(site: str, source: Source, job: Job, pooled: ModelFile) -> ModelFile | None:
-    """One site's own fit on the pooled model's columns, or None if its rows cannot give one."""
+    """Return one site's own fit on the pooled model's columns, or None if its rows cannot give one."""
     job = job.but(reference=(), site_effects=False)
     if not job.options.formula:
         job = job.but(features=tuple(pooled.columns), categorical=tuple(pooled.levels))
@@ -58,7 +58,7 @@ class Errors:
 
 
 def errors_everywhere(model: ModelFile, sources: Mapping[str, Source], job: Job, pooled: ModelFile) -> Errors:
-    """A model's errors on every site's rows. A level that it never saw counts as its reference level."""
+    """Return a model's errors on every site's rows. A level that it never saw counts as its reference level."""
     selection = selection_of(pooled).but(test_fraction=job.options.test_fraction, seed=job.options.seed)
     train = []
     test = []
@@ -78,7 +78,7 @@ def errors_everywhere(model: ModelFile, sources: Mapping[str, Source], job: Job,
 
 
 def coefficient_error(slopes: Mapping[str, float], wanted: Mapping[str, float], pooled: ModelFile) -> float:
-    """The distance between the slopes, each times its term's sd, relative to the size of the wanted ones."""
+    """Return the distance between the slopes, each times its term's sd, relative to the size of the wanted ones."""
     sds = np.array([term.sd for term in pooled.terms.values()])
     ours, theirs = (np.array([each.get(name, 0.0) for name in pooled.terms]) * sds for each in (slopes, wanted))
     return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1.0))

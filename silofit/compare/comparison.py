@@ -148,7 +148,7 @@ def _run_ours(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> t
 
 
 def _run_own(yardstick: _Yardstick, setting: Setting, policy: Path | None) -> tuple[ModelFile, list[Point], Cost]:
-    """The loss after each round is measured for the plot alone, so it is not counted as a cost."""
+    """Run the user's strategy. The loss after each round is measured for the plot alone, so it counts as no cost."""
     logging.getLogger("flwr").setLevel(logging.WARNING)
     strategy = own_strategy(str(setting.own))
     rules = Policy.load(policy) if policy else Policy.unrestricted()

@@ -90,7 +90,7 @@ def _plot_errors(groups: Groups) -> Figure:
 
 
 def _plain_ticks(axis: Axis) -> None:
-    """A log axis labels itself with formulas, and those are switched off so that names stay text."""
+    """Label a log axis with plain numbers, since formulas are switched off so that names stay text."""
     axis.set_major_formatter("{x:g}")
     low, high = axis.get_view_interval()
     axis.set_minor_formatter("{x:g}" if high < 10 * low else "")

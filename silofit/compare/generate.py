@@ -26,7 +26,7 @@ def linear(
     noise: float = 1.0,
     outliers: float = 0.0,
 ) -> Shards:
-    """y = b + x·w + noise with standard normal x, dealt and shifted as a real table would be."""
+    """Generate y = b + x·w + noise with standard normal x, dealt and shifted as a real table would be."""
     if rows * features > MOST_CELLS:
         raise InputError(f"--rows times --features is over the limit of {MOST_CELLS:,}.")
     random = generator(seed, "linear")
@@ -57,7 +57,7 @@ def synthetic(
     noise: float = 1.0,
     outliers: float = 0.0,
 ) -> Shards:
-    """synthetic(α, β) of Li et al. (2020), with y = b + x·w + noise in place of the softmax.
+    """Generate synthetic(α, β) of Li et al. (2020), with y = b + x·w + noise in place of the softmax.
 
     At site k, w and b are N(u_k, 1) with u_k ~ N(0, α), and x is N(v_k, diag(j^-1.2)) with v_k ~ N(B_k, 1) and
     B_k ~ N(0, β). α and β are standard deviations. Even synthetic(0, 0) gives each site its own model.
@@ -88,7 +88,7 @@ def parse_alpha_beta(text: str) -> tuple[float, float]:
 
 
 def _spoil(target: Floats, share: float, sd: float, random: np.random.Generator) -> Floats:
-    """Gross errors: 10 to 20 sd too high."""
+    """Make this share of the targets gross errors: 10 to 20 sd too high."""
     return np.asarray(target + (random.random(len(target)) < share) * random.uniform(10, 20, len(target)) * sd)
 
 
@@ -104,7 +104,7 @@ def _truth(intercept: float, slopes: Floats) -> dict[str, Any]:
 
 
 def read_truth(path: Path) -> dict[str, float] | None:
-    """The slopes that all the sites share. Under synthetic(α, β) there are none."""
+    """Return the slopes that all the sites share. Under synthetic(α, β) there are none."""
     try:
         slopes = json.loads(read_text(path)).get("coefficients")
         return None if slopes is None else {name: float(slope) for name, slope in slopes.items()}

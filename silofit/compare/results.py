@@ -18,7 +18,7 @@ Figure = Callable[[Trial], float | None]
 
 
 def write_results(results: Sequence[Trial], out: Path) -> str:
-    """Returns the table."""
+    """Write the CSV files, the figures and the table, and return the table."""
     groups: Groups = {}
     for result in results:
         groups.setdefault(result.label, []).append(result)

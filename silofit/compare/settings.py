@@ -50,7 +50,7 @@ def settings_from(config: Path | None, options: Mapping[str, Any], stragglers: s
 
 
 def _setting(fixed: dict[str, Any], chosen: dict[str, Any], varied: set[str]) -> Setting:
-    """An option that this strategy does not read is dropped, so that it makes no copies of the setting."""
+    """Return one setting. An option that its strategy does not read is dropped, so that it makes no copies."""
     if (share := as_number(str(chosen["stragglers"]))) is None or not 0 <= share < 1:
         raise InputError("--stragglers takes shares from 0 to below 1, such as 0,0.5,0.9.")
     own = str(chosen.pop("strategy")) if is_own(str(chosen.get("strategy"))) else ""

@@ -84,7 +84,7 @@ def check_folder(out: Path, overwrite: bool, source: Path | None) -> None:
 
 
 def write_shards(shards: Shards, out: Path) -> str:
-    """Returns a table of what was written."""
+    """Write a file for each site, and return a table of them."""
     for path in (*out.glob("site-*.csv"), out / "truth.json"):
         path.unlink(missing_ok=True)
     lines = []

@@ -29,13 +29,13 @@ def parse_shifts(shifts: Iterable[str]) -> dict[str, float]:
 
 
 def standardised(values: Floats) -> Floats:
-    """With 0 for missing and constant values."""
+    # With 0 for missing and constant values.
     present = np.ma.masked_invalid(values)
     return np.asarray(((present - present.mean(axis=0)) / present.std(axis=0)).filled(0.0))
 
 
 def deal(features: Floats, target: Floats, sites: int, strengths: Strengths, seed: int) -> list[Ints]:
-    """The rows of each site. In turn, each draws its rows from those left, by its own taste.
+    """Return the rows of each site. In turn, each draws its rows from those left, by its own taste.
 
     Under covariate shift the taste depends on the features only, so P(y | x) stays. Under prior shift it depends on the
     target only, so P(x | y) stays.
@@ -65,12 +65,12 @@ def deal(features: Floats, target: Floats, sites: int, strengths: Strengths, see
 
 
 def drift(features: Floats, sites: int, strength: float, seed: int) -> Floats:
-    """Concept drift: each site's offset for each feature, as if its instruments read differently. The target stays."""
+    """Return each site's offset for each feature, as if its instruments read differently. The target stays."""
     return np.asarray(strength * _sd(features) * generator(seed, "drift").normal(size=(sites, features.shape[1])))
 
 
 def concept_shift(features: Floats, target: Floats, sites: int, strength: float, seed: int) -> tuple[Floats, Floats]:
-    """Concept shift: what each site adds to the intercept and to the slopes. The features stay.
+    """Return what each site adds to the intercept and to the slopes. The features stay.
 
     At strength 1 the addition is about half the target's sd.
     """

@@ -48,7 +48,7 @@ class _Analysis:
         return not (self.job or self.masked or self.unmasked or self.clear or self.refusals)
 
     def line(self, records: dict[str, StudyRecord]) -> str:
-        """A resumed analysis does not state its options again."""
+        """Return the analysis's line of the audit. A resumed one does not state its options again."""
         unstated = "resumed" if self.masked or self.unmasked else "a study"
         asked = next(
             (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), unstated
@@ -66,7 +66,7 @@ class _Analysis:
         )
 
     def _approval(self, record: StudyRecord | None) -> str:
-        """The one that was in force then, whatever has been decided since."""
+        """Describe the approval that was in force then, whatever has been decided since."""
         before = [each for each in record.history if each.time <= self.time] if record else []
         if before:
             return f"{before[-1].state} as study {self.study} on {before[-1].time[:10]}"
@@ -74,7 +74,7 @@ class _Analysis:
 
 
 def _analyses_in(log: Path) -> list[_Analysis]:
-    """An analysis ends with its farewell. One that was cut off ends where the next study is proposed.
+    """Split the log into analyses. Each ends with its farewell, or else where the next study is proposed.
 
     Analyses that ran side by side each had a lane. The screening before them has none, and counts with the first.
     """

@@ -56,7 +56,7 @@ def new_key(folder: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def new_site_key(folder: Path) -> ec.EllipticCurvePrivateKey:
-    """A site also gets the key pair by which Flower's SuperLink knows a SuperNode."""
+    """Write a site's key, and the pair by which Flower's SuperLink knows a SuperNode."""
     public = _write_key(folder / SUPERNODE_KEY, PrivateFormat.OpenSSH).public_key()
     write_atomically(
         (folder / SUPERNODE_KEY).with_suffix(".pub"), public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
@@ -86,7 +86,7 @@ def host_name(host: str) -> x509.GeneralName:
 
 class Authority:
     def __init__(self, root: Path) -> None:
-        """Opens the CA in root/ca, or makes one if there is none. An existing CA is never replaced."""
+        """Open the CA in root/ca, or make one if there is none. An existing CA is never replaced."""
         self.root = root
         self.folder = root / "ca"
         if not (self.folder / CA_FILE).exists():
@@ -152,12 +152,12 @@ class Authority:
         write_atomically(folder / CERT_FILE, certificate.public_bytes(Encoding.PEM))
 
     def publish_sites(self) -> None:
-        """So that a standing server knows the sites that have not yet connected."""
+        """List the sites in the server's kit, so that a standing server knows those that have not yet connected."""
         sites = (each for each in self.issued() if role_of(each) == "site")
         write_atomically(self.root / "server" / SITES_FILE, b"".join(each.public_bytes(Encoding.PEM) for each in sites))
 
     def issued(self, revoked_too: bool = False) -> list[x509.Certificate]:
-        """Oldest first."""
+        """Return the certificates that were issued, oldest first."""
         gone = set() if revoked_too else {entry.serial_number for entry in self.revoked}
         certificates = (x509.load_pem_x509_certificate(path.read_bytes()) for path in self.folder.glob("issued/*.pem"))
         kept = (each for each in certificates if each.serial_number not in gone)

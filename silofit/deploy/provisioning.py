@@ -51,7 +51,7 @@ class Provisioner:
         self.days = days
 
     def members(self, revoked_too: bool = False) -> dict[str, x509.Certificate]:
-        """The latest certificate of each site and each analyst."""
+        """Return the latest certificate of each site and each analyst."""
         return {common_name(each): each for each in self.authority.issued(revoked_too) if role_of(each) != "server"}
 
     def _folder(self, name: str, is_analyst: bool) -> Path:
@@ -72,7 +72,7 @@ class Provisioner:
         self.authority.publish_sites()
 
     def _hosts(self) -> list[x509.GeneralName]:
-        """Those that the server's certificates name."""
+        """Return the hosts that the server's certificates name."""
         servers = (each for each in self.authority.issued() if role_of(each) == "server")
         named = (each.extensions.get_extension_for_class(x509.SubjectAlternativeName).value for each in servers)
         return [name for each in named for name in each]
@@ -87,7 +87,7 @@ class Provisioner:
         return sites[name]
 
     def server(self, hosts: Sequence[str], renew: bool = False) -> str:
-        """The server's kit. New hosts are added to those that its certificate already names."""
+        """Write the server's kit. New hosts are added to those that its certificate already names."""
         folder = self.root / "server"
         names = [host_name(host) for host in hosts]
         named = self._hosts()
@@ -99,7 +99,7 @@ class Provisioner:
         return f"Wrote {folder}, for {listing(str(name.value) for name in names)}."
 
     def ensure(self, name: str, is_analyst: bool = False) -> str:
-        """A rerun of the first command keeps what exists, and does not bring a revoked kit back."""
+        """Write the kit if there never was one. So a rerun keeps what exists, and brings no revoked kit back."""
         if (held := self.members().get(name)) and (role_of(held) == "analyst") == is_analyst:
             return f"Kept the kit of '{name}'."
         if not held and name in self.members(revoked_too=True):
@@ -111,7 +111,7 @@ class Provisioner:
             raise InputError(f"'{twin}' already has a kit. Use --renew, or --revoke it first.")
 
     def add(self, name: str, is_analyst: bool = False) -> str:
-        """A revoked analyst comes back as an analyst."""
+        """Write a new kit. A revoked analyst comes back as an analyst."""
         self._check_free(name)
         revoked = self.members(revoked_too=True).get(name)
         if is_analyst := is_analyst or (revoked is not None and role_of(revoked) == "analyst"):

@@ -22,7 +22,7 @@ KEEPALIVE = 300.0
 
 
 def _start_clients(box: Sandbox) -> IO[bytes]:
-    """A fork saves importing everything twice. It is safe only in our own command, before gRPC has threads."""
+    """Start the clients' launcher. A fork saves its imports, but is safe only in our command, before gRPC's threads."""
     if process.is_command and sys.platform == "linux" and "grpc" not in sys.modules:
         from silofit.launch import clients
 

@@ -28,7 +28,7 @@ from silofit_server.study.sites import ConnectedSites
 
 
 def _as_local_work(job: Job) -> Job:
-    """The job as FedProx, with a proximal term only if the user gave one, or chose a strategy that has one."""
+    """Return the job as FedProx, with a proximal term only if the user gave one, or a strategy that has one."""
     options = job.options
     has_mu = "mu" in options.model_fields_set or "mu" not in job.unused
     return job.but(strategy="fedprox", mu=options.mu if has_mu else 0.0)
@@ -46,7 +46,7 @@ class Sites(FlowerLoop):
         self.spent = courier.exchanges, courier.bytes_up, courier.bytes_down  # on the survey
 
     def strategy(self) -> Strategy:
-        """The job's own strategy as one of Flower's. Call this before reading `arrays`, whose basis it may change."""
+        """Return the job's strategy as one of Flower's. Call it before reading `arrays`, whose basis it may change."""
         federation = self._session.federation
         if "rounds" in self._session.job.unused:
             raise InputError("The exact strategy has no rounds, so it is no Flower Strategy. Use silofit.fit.")
@@ -62,7 +62,7 @@ class Sites(FlowerLoop):
         return self.model(self.train(strategy, watch))
 
     def model(self, arrays: ArrayRecord) -> Model:
-        """The model that these weights stand for, evaluated at the sites."""
+        """Return the model that these weights stand for, evaluated at the sites."""
         session = self._session
         grid = self.grid
         fit = self.fit_of(arrays)

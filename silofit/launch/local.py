@@ -85,7 +85,7 @@ def local_grid(
     mods: Sequence[Any] = (),
     complaints: list[str] | None = None,
 ) -> Iterator["NamedGrid"]:
-    """A Grid with a site for each source. One BLAS thread each suits a shared machine, and gives the same bits."""
+    """Yield a Grid with a site for each source. One BLAS thread each suits a shared machine and gives the same bits."""
     complaints = [] if complaints is None else complaints
     if runtime == "grpc":
         from silofit.launch.grpc import grpc_grid as make_grid
@@ -100,7 +100,7 @@ def local_grid(
 
 
 def starting_model(job: Job) -> ModelFile | None:
-    """What --init FILE stands for: a stored model, or a fit to a table."""
+    """Return what --init FILE stands for: a stored model, or a fit to a table."""
     options = job.options
     if options.init in (None, "random") or "init" in job.unused:
         return None

@@ -27,17 +27,17 @@ class Launch:
     def of(
         cls, out: Path | str | None = None, policy: Path | str | None = None, verbose: bool = False, **given: Any
     ) -> Self:
-        """From the arguments of the Python API."""
+        """Return the launch that the arguments of the Python API ask for."""
         progress = on_standard_error() if verbose else Progress()
         return cls(out=Path(out) if out else None, policy=Path(policy) if policy else None, progress=progress, **given)
 
     def site_policy(self) -> Policy:
-        """The user of a local run owns every site, so the job is taken as approved."""
+        """Return every site's policy. The user of a local run owns them all, so the job is taken as approved."""
         if self.policy is None:
             return Policy.unrestricted()
         return Policy.load(self.policy).model_copy(update={"require_approval": False})
 
 
 def add_complaints(error: SilofitError, complaints: list[str]) -> None:
-    """The user of a local run owns every site, so one message can hold what the sites kept to themselves."""
+    """Add to the error what the sites kept to themselves, since the user of a local run owns them all."""
     error.args = ("\n  ".join([str(error), *list(dict.fromkeys(complaints))[:4]]),)

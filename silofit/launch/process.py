@@ -8,7 +8,7 @@ is_command = False
 
 
 def begin_command() -> None:
-    """Most of a short command is imports. Searching their objects for cycles, again and again, finds nothing."""
+    """Make the collector search for cycles less often. Most of a short command is imports, which leave none."""
     global is_command
     is_command = True
     gc.set_threshold(50_000)
@@ -22,7 +22,7 @@ class _NoPandas:
 
 
 def settle_arrow() -> None:
-    """Arrow looks for pandas once, on first use. A site has no use for it, and the import takes a third of a second."""
+    """Keep Arrow from importing pandas on first use. A site has no use for it, and it takes a third of a second."""
     import pyarrow
 
     sys.meta_path.insert(0, _NoPandas())

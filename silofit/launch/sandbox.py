@@ -34,7 +34,7 @@ class Sandbox:
     def start(
         self, command: Sequence[str], env: Mapping[str, str] | None = None, **streams: Any
     ) -> "subprocess.Popen[bytes]":
-        """In a process group of its own, which is ended with the sandbox."""
+        """Start the command in a process group of its own, which is ended with the sandbox."""
         process = subprocess.Popen(
             command, env={**os.environ, **ONE_THREAD, **(env or {})}, start_new_session=True, **streams
         )
@@ -44,7 +44,7 @@ class Sandbox:
         return process
 
     def fork(self, work: Callable[[IO[bytes]], None]) -> IO[bytes]:
-        """The same for a copy of this process, which has its imports. What is written here, the work can read."""
+        """Start the work likewise in a copy of this process, with its imports. Returns a pipe that the work reads."""
         reading, writing = os.pipe()
 
         def begin() -> None:

@@ -24,7 +24,7 @@ from silofit_common.statistics.request import local_faults
 
 
 def by_site_column(job: Job, site_column: str | None) -> Job:
-    """Where a job groups by the column that names the sites, it means the sites."""
+    """Return the job with `site` wherever it groups by the column that names the sites."""
     if not site_column:
         return job
     options = job.options
@@ -100,7 +100,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
 
 
 def _check_use_of_site_column(options: Options, site_column: str, is_named: bool) -> None:
-    """Only for --target. A formula that names the column means it."""
+    """Refuse a job with --target whose model would hold the sites' column. A formula that names it means it."""
     if options.formula or options.describe or options.curves:
         return
     if key(site_column) in map(key, (options.target, *(options.features or ()))):
@@ -112,7 +112,7 @@ def _check_use_of_site_column(options: Options, site_column: str, is_named: bool
 
 
 def describable(sources: Mapping[str, Source], by: str | None, id_column: str | None) -> list[str]:
-    """The columns that every table has, but for dates, ids and free text."""
+    """Return the columns that every table has, but for dates, ids and free text."""
     tables = [source.read() for source in sources.values()]
     found = []
     for name in (name for name in tables[0].names if key(name) not in (key(by or ""), key(id_column or ""))):

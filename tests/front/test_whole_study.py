@@ -281,3 +281,26 @@ def test_a_site_too_many_stops_the_run(tmp_path):
         pytest.raises(silofit.InputError, match="Name those that belong"),
     ):
         folder.run(ConnectedSites(Wiring(clinics()).grid, 3), lambda job: None)
+
+
+def test_a_job_asks_and_stores_what_a_study_of_that_one_analysis_does(tmp_path):
+    keys = 'formula = "cost ~ ns(age, 2) + sex"\n'
+    as_job, as_study = Wiring(clinics(), Policy()), Wiring(clinics(), Policy())
+    run_on(as_job, written(tmp_path, keys, "job.toml"), tmp_path / "job")
+    run_on(as_study, written(tmp_path, f'[[analysis]]\nname = "only"\n{keys}'), tmp_path / "study")
+    job_asked, study_asked = (
+        [each.route for each in wiring.log if each.site == min(wiring.tables)] for wiring in (as_job, as_study)
+    )
+    assert study_asked == [*job_asked, "query.finish"]
+    folders = tmp_path / "job", tmp_path / "study" / "only"
+    assert {path.name for path in folders[0].iterdir()} == {path.name for path in folders[1].iterdir()}
+    assert (folders[0] / "model.json").read_bytes() == (folders[1] / "model.json").read_bytes()
+
+
+def test_a_missing_starting_model_stops_a_study_before_any_analysis(cli, tmp_path):
+    files = write_sites(tmp_path / "data", clinics())
+    study = written(tmp_path, STUDY + f"init = '{tmp_path / 'gone.json'}'\n")
+    status, _, said = cli("fit", *files, "--config", study, "--runtime", "inline", "--out", tmp_path / "out")
+    assert status == 2
+    assert "gone.json" in said
+    assert not any((tmp_path / "out").iterdir())

@@ -62,7 +62,7 @@ class Dial:
 
 
 def dial_for(name: str, kit: Kit | None, address: str | None, proxy: str | None, **how: Any) -> Dial:
-    """From what a user gave."""
+    """Return how to dial the server, from what a user gave."""
     address = address or (kit.address if kit else None)
     if not address:
         raise InputError(f"Give --server HOST:PORT.{' This kit does not hold the address.' * bool(kit)}")
@@ -71,7 +71,7 @@ def dial_for(name: str, kit: Kit | None, address: str | None, proxy: str | None,
 
 
 def probe(dial: Dial) -> None:
-    """Raises RunError, with the cause and the cure, unless the server would admit this site."""
+    """Raise RunError, with the cause and the cure, unless the server would admit this site."""
     with dial.channel() as channel:
         call: Any = channel.unary_unary(f"/{transport.SERVICE}/{transport.PROBE}")
         try:

@@ -56,7 +56,7 @@ class Proxy:
 
 
 def hint_about_a_proxy() -> str:
-    """For a connection that was tried directly, and failed."""
+    """Return a sentence on --proxy if the environment names one, for a direct connection that failed."""
     for name in ("https_proxy", "HTTPS_PROXY"):
         if os.environ.get(name):
             return (
@@ -126,7 +126,7 @@ def _tunnel(address: str, proxy: Proxy) -> socket.socket:
 
 
 def _issuer(connect: Callable[[], socket.socket], host: str) -> str:
-    """Of the certificate that comes back. Nothing is sent over this connection, so it need not be trusted."""
+    """Return who issued the certificate that comes back. Nothing is sent here, so it need not be trusted."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE

@@ -20,7 +20,7 @@ _LOGS = ("_delta_log", ".hoodie")  # which say what files count, among those of 
 
 
 def parquet_files(path: Path) -> dict[Path, dict[str, str | None]]:
-    """Each file, with the columns that its subfolders give it: year=2020 gives its rows that year."""
+    """Return each file, with the columns that its subfolders give it: year=2020 gives its rows that year."""
     if not path.is_dir():
         return {path: {}}
     if any((path / name).exists() for name in _LOGS):
@@ -39,13 +39,13 @@ def parquet_files(path: Path) -> dict[Path, dict[str, str | None]]:
 
 
 def _cells_named_by(subfolders: Path) -> dict[str, str | None]:
-    """They stay text, like the cells of a CSV file, so that icd=0389 is not icd=389."""
+    """Return the cells that folders such as icd=0389 give. They stay text, so that 0389 is not 389."""
     pairs = (name.split("=", 1) for name in subfolders.parts if "=" in name)
     return {unquote(column): None if cell == _NO_VALUE else unquote(cell) for column, cell in pairs}
 
 
 def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Links are followed, and a writer's own notes, such as Spark's _SUCCESS, are left out."""
+    """Yield the files, following links, without a writer's own notes such as Spark's _SUCCESS."""
     if folder.resolve() in above:
         raise InputError(f"{folder} is a link to a folder that holds it.")
     for each in folder.iterdir():
@@ -63,7 +63,7 @@ def parquet_cells(path: Path) -> int:
 
 
 def parquet_batches(path: Path, cells: int) -> Iterator[Any]:
-    """Arrow tables of about so many cells."""
+    """Yield Arrow tables of about so many cells."""
     first: list[str] = []
     for file, fixed in parquet_files(path).items():
         check_parquet(file, pyarrow.parquet.read_metadata(file))
@@ -93,7 +93,7 @@ def joined(batches: Iterable[Any], origin: str) -> Any:
 
 
 def _encoded(array: Any, kind: Any) -> Any:
-    """Writers differ on whether they keep a column of text as a dictionary."""
+    """Return the column as a dictionary of this type, since writers differ on whether they keep text as one."""
     coded = array if pa.types.is_dictionary(array.type) else pc.dictionary_encode(array.cast(kind.value_type))
     chunks = [
         pa.DictionaryArray.from_arrays(

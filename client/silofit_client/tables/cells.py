@@ -33,7 +33,7 @@ class Stored:
 def interpret(
     stored: Sequence[Stored], options: ReadOptions, *, seen_point: bool = False, plain_point: bool | None = None
 ) -> list[Column]:
-    """Texts that fit both decimal marks follow the option, or else the rest of their file.
+    """Turn stored cells into columns. Texts that fit both decimal marks follow the option, or else their file.
 
     `plain_point` says whether, with nothing to go by, 1.234 is a decimal. By default it is, with a remark.
     """
@@ -70,7 +70,7 @@ def _for_words(options: ReadOptions) -> set[str]:
 
 
 def _with_markers(column: Column, texts: Any, options: ReadOptions) -> Column:
-    """Numbers that are markers go missing, and among words, markers that are meant as levels come back."""
+    """Make numbers that are markers missing, and bring back the words that are meant as levels."""
     was_missing = column.is_missing
     remarks = list(column.remarks)
     spelled = (marker.replace(",", ".") for marker in options.missing_markers)

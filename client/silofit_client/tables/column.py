@@ -39,7 +39,7 @@ class Categories:
         return {level_key(label, self.cased): code for code, label in enumerate(self.labels)}
 
     def code_of(self, level: str) -> int:
-        """-2 if no row has the level."""
+        """Return the level's code, or -2 if no row has it."""
         return self._code_of.get(level_key(plain_level(level) if self.of_numbers else level, self.cased), -2)
 
 
@@ -118,7 +118,7 @@ class Column:
         return [] if self.spelled is None else spelled_twice(pc.unique(self.spelled).drop_null().to_pylist())
 
     def as_codes(self) -> "Column":
-        """The column in which each number is a level as the file spells it."""
+        """Return the column in which each number is a level as the file spells it."""
         spelled = self.spelled
         if spelled is None and self.spellings:
             texts = pa.array(sorted(self.spellings), pa.string())
@@ -131,7 +131,7 @@ class Column:
         return flags(by_text(self.words, lambda texts: pc.match_substring_regex(texts, pattern, ignore_case=True)))
 
     def distinct(self) -> int:
-        """An upper bound on the levels that is cheap even for an id column."""
+        """Return an upper bound on the levels that is cheap even for an id column."""
         texts = sum(pc.count_distinct(each).as_py() for each in (self.words, self.digits) if each is not None)
         numbers = self.numbers[np.abs(self.numbers) < LONG] if self.digits else self.numbers[~np.isnan(self.numbers)]
         return int(len(np.unique(numbers)) + texts)
@@ -166,7 +166,7 @@ class Column:
         return replace(self, **{name: cells.take(rows) for name, cells in by_cell.items() if cells is not None})
 
     def holding(self, value: str) -> Flags:
-        """The cells that hold this value, however it is spelled."""
+        """Return the cells that hold this value, however it is spelled."""
         found = self._holding_number(value)
         if (day := iso_day(value)) is not None and (self.words is not None or self.kind == "date"):
             found = np.floor(self.days) == day
@@ -187,11 +187,11 @@ class Column:
         return np.isin(self.numbers if self.coded is None else self.coded, forms)
 
     def without(self, codes: Sequence[str]) -> "Column":
-        """The column with these values missing."""
+        """Return the column with these values missing."""
         return self.recoded(dict.fromkeys(codes, ""))
 
     def recoded(self, changes: Mapping[str, str]) -> "Column":
-        """All the changes apply at once, so two levels can swap. An empty new value means missing.
+        """Return the column with all the changes at once, so two levels can swap. An empty new value is missing.
 
         What becomes of a cell never depends on another cell, which noise could not hide.
         """
@@ -207,7 +207,7 @@ class Column:
         return column if self.coded is None else replace(column, coded=coded)
 
     def _order_after(self, changes: Mapping[str, str]) -> tuple[str, ...]:
-        """A level that is renamed keeps its place, and one that joins another takes that one's."""
+        """Return the levels' order. A renamed one keeps its place, and one that joins another takes that one's."""
         new_names = {key(self._label_and_code(old)[0]): self._label_and_code(new)[0] for old, new in changes.items()}
         staying = {key(level) for level in self.order} - new_names.keys()
         renamed = (
@@ -218,7 +218,7 @@ class Column:
         return tuple(dict.fromkeys(filter(None, renamed)))
 
     def _label_and_code(self, value: str) -> tuple[str, float | None]:
-        """Of a labelled column, a value may be given by either. A new word has no code."""
+        """Return both for a value of a labelled column, which may be given by either. A new word has no code."""
         if not value:
             return value, np.nan
         if (number := as_number(value)) is not None:
@@ -243,7 +243,7 @@ class Column:
 
 
 def by_text(cells: Any, work: Callable[[Any], Any]) -> Any:
-    """The work's result for each cell. Where texts repeat, as levels do, it is done once for each."""
+    """Return the work's result for each cell. Where texts repeat, as levels do, it is done once for each."""
     if len(cells) < 10_000 or pc.count_distinct(cells[:5000]).as_py() > 2000:
         return work(cells)
     coded = cells.dictionary_encode()
@@ -252,12 +252,12 @@ def by_text(cells: Any, work: Callable[[Any], Any]) -> Any:
 
 
 def flags(booleans: Any) -> Flags:
-    """Arrow booleans as NumPy's, with False for null."""
+    """Return Arrow booleans as NumPy's, with False for null."""
     return np.asarray(booleans.fill_null(False).to_numpy(zero_copy_only=False))
 
 
 def floats(numbers: Any) -> Floats:
-    """Arrow numbers, or their text, as float64 with NaN for null."""
+    """Return Arrow numbers, or their text, as float64 with NaN for null."""
     return np.asarray(numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
@@ -266,7 +266,7 @@ def blank_out(cells: Any, where: Any) -> Any:
 
 
 def distinct_spellings(cells: Any) -> frozenset[str] | None:
-    """Of cells that are numbers. None if they are measurements: there are many, and none is padded with a zero."""
+    """Return how these numbers are spelled, or None for measurements: many, and none padded with a zero."""
     sample = cells[: 3 * MAX_LEVELS]
     is_padded = bool(pc.match_substring_regex(sample, PADDED).true_count)
     if not is_padded and len(pc.unique(sample)) > MAX_LEVELS:
@@ -276,7 +276,7 @@ def distinct_spellings(cells: Any) -> frozenset[str] | None:
 
 
 def spelled_twice(spellings: Iterable[str]) -> list[str]:
-    """The spellings that share their number with another."""
+    """Return the spellings that share their number with another, as 0389 and 389 do. Those are two codes."""
     numbers = {each: plain_level(each) for each in spellings}
     counts = Counter(numbers.values())
     return sorted(each for each, number in numbers.items() if counts[number] > 1)

@@ -15,7 +15,7 @@ from silofit_common.names import counted, key, tidy
 
 
 def cured(table: Table, options: ReadOptions) -> Table:
-    """Columns are renamed first, so the other options use the new names."""
+    """Apply the reading options to the table. Columns are renamed first, so the others use the new names."""
     if new_names := {key(table[old].name): tidy(new[-1]) for old, new in by_column(options.rename).items()}:
         columns = [replace(column, name=new_names.get(name, column.name)) for name, column in table.columns.items()]
         if len(renamed := {key(column.name): column for column in columns}) < len(columns) or "" in renamed:
@@ -39,7 +39,7 @@ def cured(table: Table, options: ReadOptions) -> Table:
 
 
 def _with_calendars(table: Table, options: ReadOptions) -> Table:
-    """Dates such as 01/02/2020 follow the option, or what their own column shows, or else the rest of their file."""
+    """Settle how to read dates such as 01/02/2020: by the option, by their own column, or else by their file."""
     given = Calendar(options.date_order, options.first_year)
     worded = {name: column for name, column in table.columns.items() if column.words is not None}
     shown = {name: set() if given.order else orders_shown(column.words) for name, column in worded.items()}
@@ -54,12 +54,12 @@ def _with_calendars(table: Table, options: ReadOptions) -> Table:
 
 
 def is_padded_twice(column: Column) -> bool:
-    """With both 0389 and 389 it holds codes, whatever it is used for. Measurements may well have both 1 and 1.0."""
+    """Return whether it has both 0389 and 389, and so holds codes. Measurements may well have both 1 and 1.0."""
     return any(re.match(PADDED, each) for each in column.twice_spelled)
 
 
 def cleaned(table: Table, cleaning: Cleaning, na: tuple[str, ...] = ()) -> Table:
-    """The table as a job sees it. A factor applies last, so that a missing code is the one in the file."""
+    """Return the table as a job sees it. A factor applies last, so that a missing code is the one in the file."""
     codes = by_column((*cleaning.na, *na))
     changes = recodings(cleaning.recode)
     cased = set(map(key, cleaning.keep_case))

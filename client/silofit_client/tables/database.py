@@ -31,7 +31,7 @@ class Database:
             raise InputError("--query is empty.")
 
     def _connect(self) -> Any:
-        """Read-only, so that a query can change nothing."""
+        """Connect read-only, so that a query can change nothing."""
         is_sqlite = self.uri.startswith("sqlite")
         try:
             driver = import_module(f"adbc_driver_{'sqlite' if is_sqlite else 'postgresql'}.dbapi")
@@ -48,7 +48,7 @@ class Database:
         return connection
 
     def batches(self, cells: int) -> Iterator[Any]:
-        """Arrow tables of about so many cells."""
+        """Yield Arrow tables of about so many cells."""
         try:
             with self._connect() as connection, connection.cursor() as cursor:
                 source = f"(\n{_without_ending(self.query)}\n) AS query"
@@ -62,7 +62,7 @@ class Database:
             raise InputError(f"The database gave an error: {self._without_password(str(error))[:400]}") from None
 
     def _without_password(self, text: str) -> str:
-        """A URI that is not well formed may be quoted in pieces, so then nothing of the driver's text is shown."""
+        """Hide the password in the driver's text, or all of the text if a malformed URI may be quoted in pieces."""
         credentials = self.uri.partition("://")[2].rpartition("@")[0].partition(":")[2]
         found = [credentials, *re.findall(r"password=([^&]*)", self.uri)]
         if any(re.search(r"[@/?#\[\]\s]|%(?![0-9A-Fa-f]{2})", each) for each in found):
@@ -73,7 +73,7 @@ class Database:
 
 
 def _without_ending(query: str) -> str:
-    """Without the semicolon and the comments at its end, so that it can stand in brackets."""
+    """Drop the semicolon and the comments at the query's end, so that it can stand in brackets."""
     return query[: max((token.end() for token in _SQL_TOKEN.finditer(query) if not token["filler"]), default=0)]
 
 
@@ -92,7 +92,7 @@ def _from_sqlite(cursor: Any, source: str, names: list[str]) -> Iterator[Any]:
 
 
 def _with_typed_row(cursor: Any, source: str, names: list[str]) -> str:
-    """SQLite columns have no types, so its driver goes by the first rows. This puts a row of the right types first."""
+    """Return a query whose first row has the right types, since SQLite's driver goes by the first rows."""
     ranks = (f"max(CASE typeof({name}) WHEN 'real' THEN 1 WHEN 'text' THEN 2 WHEN 'blob' THEN 3 END)" for name in names)
     cursor.execute(f"SELECT {', '.join(ranks)} FROM {source}")
     kinds = [("INTEGER", "REAL", "TEXT", "BLOB")[rank or 0] for rank in cursor.fetchone()]

@@ -65,7 +65,7 @@ class Calendar:
     is_from_cells: bool = False  # the order was not given, but shown by a day over 12
 
     def days(self, words: Any) -> Floats:
-        """NaN where a cell is missing, is no date, or is open to doubt."""
+        """Return each cell's day, and NaN where it is missing, is no date, or is open to doubt."""
         try:
             moments = words.cast(pa.timestamp("us")).cast(pa.int64())
             return np.asarray(moments.to_numpy(zero_copy_only=False) / 86400e6)
@@ -75,13 +75,13 @@ class Calendar:
         return np.asarray(days[coded.indices.fill_null(-1).to_numpy()])
 
     def in_iso(self, words: Any) -> Any:
-        """The dates in a spelling that needs no calendar. Any other word stays."""
+        """Return the dates in a spelling that needs no calendar. Any other word stays."""
         days = self.days(words)
         moments = pa.array(np.round(days * 86400), mask=np.isnan(days)).cast(pa.int64()).cast(pa.timestamp("s"))
         return pc.coalesce(pc.replace_substring(moments.cast(pa.string()), " 00:00:00", ""), words)
 
     def doubt(self, text: str) -> str | None:
-        """What the user must say before this text can be read, if anything."""
+        """Return what the user must say before this text can be read, if anything."""
         parts = _parts(text)
         if parts.get("a") and not self.order:
             return ASK_FOR_ORDER
@@ -128,7 +128,10 @@ def _time_of_day(parts: dict[str, str]) -> float:
 
 
 def orders_shown(words: Any) -> set[str]:
-    """A number over 12 can only be a day. With a year of two digits, the first number could be the year as well."""
+    """Return the orders of day and month that the dates prove: a number over 12 can only be a day.
+
+    With a year of two digits, the first number could be the year as well.
+    """
     pattern = rf"^(?i){_WEEKDAY}{_IN_ANY_ORDER}"
     if not pc.match_substring_regex(words.drop_null()[:100], pattern).true_count:
         return set()
@@ -140,7 +143,7 @@ def orders_shown(words: Any) -> set[str]:
 
 
 def compact_days(numbers: Floats) -> Floats:
-    """Of dates that are written as 20200301, and NaN for any other number."""
+    """Return the days of dates that are written as 20200301, and NaN for any other number."""
     days = np.full(len(numbers), np.nan)
     fits = _in_compact_range(numbers)
     values, places = np.unique(numbers[fits].astype(np.int64), return_inverse=True)

@@ -36,7 +36,7 @@ class _Plain:
     spellings: frozenset[str] | None = frozenset()
 
     def add(self, cells: Any) -> None:
-        """Raises ValueError if the cells need to be read as text."""
+        """Take in a chunk of the column. Raises ValueError if the cells need to be read as text."""
         self.pieces.append(floats(cells))
         self.empty &= cells.null_count == len(cells)
         if np.fmax.reduce(np.abs(self.pieces[-1]), initial=0.0) >= LONG:
@@ -57,7 +57,7 @@ def read_delimited(path: Path, options: ReadOptions, is_verbatim: Callable[[str]
 def delimited_batches(
     path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]
 ) -> Iterator[tuple[Table, list[Any]]]:
-    """Each chunk as a table, with its cells as they are spelled."""
+    """Yield each chunk as a table, with its cells as they are spelled."""
     reader = _Reader(find_layout(path, options), options, is_verbatim)
     for chunk in chunks_of(reader.layout, []):
         if len(chunk.places):
@@ -79,7 +79,7 @@ class _Reader:
         self._marks: dict[str, str] = {}
 
     def table(self, chunks: Iterable[Chunk], again: Iterable[Chunk]) -> Table:
-        """Plain numbers are converted as they stream by. Only the other columns are read `again` and held as text."""
+        """Build the table. Plain numbers are converted as they stream by, and only the others are read `again`."""
         stored, places = self._numbers(chunks)
         stored |= self._texts([index for index in self.names if index not in stored], again)
         columns = interpret(

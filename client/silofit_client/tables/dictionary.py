@@ -71,7 +71,7 @@ class Entry(BaseModel):
 
 
 def _widened(low: float, high: float) -> tuple[float, float]:
-    """Room for other sites' values, and round figures, so that the range shows nobody's own."""
+    """Return a round range with room for other sites' values, so that it shows nobody's own."""
     reach = (high - low) / 2 or abs(high) or 1.0
     step = 10.0 ** math.floor(math.log10(reach))
     below = math.floor((low - reach) / step) * step
@@ -112,13 +112,13 @@ class Dictionary(BaseModel):
         return found
 
     def hold(self, table: Table) -> Table:
-        """Raises InputError with all that does not fit."""
+        """Return the table with the dictionary applied. Raises InputError with all that does not fit."""
         if breaches := self.breaches(table):
             raise InputError("\n  ".join([f"{table.origin} does not fit the dictionary.", *breaches[:30]]))
         return self.applied(table)
 
     def applied(self, table: Table) -> Table:
-        """The table with the dictionary's labels and categories."""
+        """Return the table with the dictionary's labels and categories."""
         columns = {}
         for name, entry in self.columns.items():
             column = table[name]

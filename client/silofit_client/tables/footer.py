@@ -24,7 +24,7 @@ _GROUP_AND_TOTAL = rf"^(?:{TOTAL}:? (?:for |of )?(?P<after>.+)|(?P<before>.+?) {
 
 
 def without_footer(table: Table, skip: int | None) -> Table:
-    """With `skip`, the user has said how many rows at the end are no data, and with 0 that all are."""
+    """Leave out remarks and totals. With `skip`, the user has said how many last rows are no data, even 0."""
     if skip is not None:
         table = _without_the_last(table, skip)
         return _without_subtotals(table, asks=False) if skip else table
@@ -81,7 +81,7 @@ def _is_remark(table: Table, row: int) -> bool:
 
 
 def _subtotal_rows(table: Table) -> list[int]:
-    """Those labelled `Subtotal`, or `North Total` where North is a value of that column. `Total hip` is a level."""
+    """Return the rows labelled `Subtotal`, or `North Total` where North is a value there. `Total hip` is a level."""
     found = np.zeros(len(table), bool)
     for column in table.columns.values():
         if (labelled := column.matching(f"{_SUBTOTAL}|{_GROUP_AND_TOTAL}")).any():
@@ -96,7 +96,7 @@ def _subtotal_rows(table: Table) -> list[int]:
 
 
 def _without_subtotals(table: Table, asks: bool) -> Table:
-    """Each sums up the rows since the last one. A label that stands on many rows and proves nothing is a level."""
+    """Leave out rows that sum up those since the last one. A label on many rows that proves nothing is a level."""
     labelled = _subtotal_rows(table)
     proved = _proved_subtotals(table, labelled)
     doubtful = sorted(set(labelled) - set(proved))
@@ -112,7 +112,7 @@ def _without_subtotals(table: Table, asks: bool) -> Table:
 
 
 def _are_all_different(table: Table, rows: Sequence[int]) -> bool:
-    """As `North Total` and `South Total` are. Subtotal itself is also a level, of an operation."""
+    """Return whether each row names its group, as `North Total` does. Subtotal alone may be an operation's level."""
     return any(column.matching(_GROUP_AND_TOTAL)[list(rows)].all() for column in table.columns.values())
 
 
@@ -128,14 +128,14 @@ def _proved_subtotals(table: Table, rows: Sequence[int], most_failures: int = 20
 
 
 def _repeats(table: Table, row: int) -> bool:
-    """As the total of a group of one row does."""
+    """Return whether the row has the numbers of the one above, as the total of a group of one row does."""
     pairs = np.array([column.numbers[row - 1 : row + 1] for column in table.columns.values()])
     filled = pairs[~np.isnan(pairs[:, 1])]
     return bool(len(filled) and (filled[:, 0] == filled[:, 1]).all())
 
 
 def _label_of(table: Table, row: int) -> str | None:
-    """A word such as Total, Mean or N, if no other cell of its column is that word."""
+    """Return a word such as Total, Mean or N, if no other cell of its column is that word."""
     for column in table.columns.values():
         is_such = column.is_word[row] and re.match(FIGURE_LABEL, column.cell(row), re.IGNORECASE)
         if is_such and np.count_nonzero(column.holding(column.cell(row))) == 1:
@@ -154,7 +154,10 @@ def _labelled_at_the_end(table: Table) -> dict[int, str]:
 
 
 def _without_figures(table: Table) -> Table:
-    """A real row may be labelled N or Max. If it stands above a row of means, the means show that they include it."""
+    """Leave out last rows that hold totals or other figures of the rest.
+
+    A real row may be labelled N or Max. If it stands above a row of means, the means show that they include it.
+    """
     labels = _labelled_at_the_end(table)
     for end in labels:
         proofs = [cells_proving(table, row, np.arange(end), figures_of(labels[row])) for row in labels if row >= end]

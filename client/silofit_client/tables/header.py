@@ -27,7 +27,7 @@ def filled(row: Row) -> list[int]:
 
 
 def usual_width(rows: Sequence[Row]) -> tuple[int, float]:
-    """The commonest number of fields, and the share of rows that have it."""
+    """Return the commonest number of fields, and the share of rows that have it."""
     widths = [len(row) for row in rows if filled(row)]
     counts = Counter(widths)
     width = max(counts, key=lambda each: (counts[each], each), default=0)
@@ -40,7 +40,7 @@ def column_name(cell: str) -> str:
 
 
 def find_header(rows: Sequence[Row], origin: str, options: ReadOptions, quoted: bool = False) -> Header:
-    """`quoted` says that every line starts with a quote."""
+    # `quoted` says that every line starts with a quote.
     given = options.header_row
     notes = []
     if given is not None and not (given <= len(rows) and filled(rows[given - 1])):
@@ -82,7 +82,7 @@ def find_header(rows: Sequence[Row], origin: str, options: ReadOptions, quoted: 
 
 
 def _below_titles(rows: Sequence[Row], width: int, columns: int) -> int:
-    """The first row that names most of the columns, unless it looks like a title and a row of words follows it."""
+    """Return the first row that names most of the columns, unless it looks like a title and words follow it."""
     sizes = {index: len(filled(row)) for index, row in enumerate(rows) if filled(row)}
     wide = [index for index, size in sizes.items() if 2 * size > columns] or [max(sizes, key=lambda i: sizes[i])]
     has_numbers = any(_is_number(cell) for cell in rows[wide[-1]])
@@ -101,13 +101,13 @@ def _is_number(cell: str) -> bool:
 
 
 def _counts_up(names: Row) -> bool:
-    """pandas names the columns of a bare matrix 0, 1, 2 and so on."""
+    """Return whether the numbers among the names are 0, 1, 2 and so on, as pandas names a bare matrix's columns."""
     numbers = [name for name in names if _is_number(name)]
     return numbers == [str(index) for index in range(len(numbers))]
 
 
 def _are_row_names(cells: Row, quoted: bool) -> bool:
-    """R quotes them, or else they count the rows. Anything else could be a column that has lost its name."""
+    """Return whether the cells are quoted as R's are, or count the rows. Others could be a column with no name."""
     if quoted:
         return len(set(cells)) == len(cells)
     numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10]

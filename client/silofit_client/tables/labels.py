@@ -12,7 +12,7 @@ from silofit_common.names import tidy
 
 
 def labelled(stored: Stored, values: list[Any], labels: dict[Any, str], options: ReadOptions) -> Stored:
-    """Labels on only some values, such as the ends of a scale, leave it a number."""
+    """Turn the codes into their labels. Labels on only some values, such as the ends of a scale, leave it a number."""
     [plain] = interpret([stored], options)
     has_codes = stored.texts is None
     labels = {code: label for code, label in labels.items() if isinstance(code, str) != has_codes}
@@ -30,6 +30,6 @@ def labelled(stored: Stored, values: list[Any], labels: dict[Any, str], options:
 
 
 def catalogue_beside(path: Path) -> Path | None:
-    """SAS keeps its value labels in a file of their own."""
+    """Return the file in which SAS keeps this table's value labels, if there is one."""
     beside = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
     return next((each for each in beside if each.is_file()), None) if path.suffix.lower() == ".sas7bdat" else None

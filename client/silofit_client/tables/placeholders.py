@@ -97,7 +97,7 @@ def strays(column: Column, values: Values | None) -> Flags:
 
 
 def _days_in_any_calendar(column: Column) -> Floats:
-    """Whether a cell holds a date at all does not rest on its century, or on whether the day comes first."""
+    """Return the day of each cell that is a date in some century, with its day or its month first."""
     days = column.days
     for order in ("dmy", "mdy"):
         if (np.isnan(days) & column.is_word).any():
@@ -108,5 +108,5 @@ def _days_in_any_calendar(column: Column) -> Floats:
 
 
 def _stated(column: Column) -> Flags:
-    """The cells that --not-missing says are values."""
+    """Return the cells that --not-missing says are values."""
     return reduce(np.logical_or, map(column.holding, column.not_missing), np.zeros(len(column.numbers), bool))

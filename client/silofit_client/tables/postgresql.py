@@ -46,7 +46,7 @@ class _Type(NamedTuple):
 
 
 def from_postgresql(cursor: Any, source: str, names: list[str]) -> Iterator[Any]:
-    """Arrow tables of the rows of `source`, whose columns have these quoted names."""
+    """Yield Arrow tables of the rows of `source`, whose columns have these quoted names."""
     types = _types(cursor, source, names)
     selected = ", ".join(f"{kind.selecting(name)} AS {name}" for name, kind in zip(names, types, strict=True))
     cursor.execute(f"SELECT {selected} FROM {source}")

@@ -35,13 +35,13 @@ def is_total_label(label: str) -> bool:
 
 
 def figures_of(label: str) -> tuple[Figure, ...]:
-    """Any other label, such as `North Total`, is that of a total."""
+    """Return the figures that a row of this label may hold. An unknown label, such as `North Total`, is a total's."""
     fitting = (each for words, each in _FIGURES.items() if re.fullmatch(rf"({words}):?", label, re.IGNORECASE))
     return next(fitting, _FIGURES[TOTAL])
 
 
 def cells_proving(table: Table, row: int, others: Ints, figures: Sequence[Figure]) -> int:
-    """The row's cells that hold such a figure of the `others`. It is 0 unless half of its numbers do."""
+    """Count the row's cells that hold such a figure of the `others`. It is 0 unless half of its numbers do."""
     filled = [
         column.numbers for column in table.columns.values() if not column.problem and abs(column.numbers[row]) > 0
     ]
@@ -57,7 +57,7 @@ def cells_proving(table: Table, row: int, others: Ints, figures: Sequence[Figure
 
 
 def is_shown_as(figure: float, cell: float) -> bool:
-    """A cell with decimals may be rounded to them. A whole number must be right to three digits."""
+    """Return whether the cell is the figure, rounded to its decimals. A whole number must be right to three digits."""
     decimals = len(spell(cell).partition(".")[2])
     rounding = 0.5 * 10.0**-decimals if decimals else min(0.5, 1e-3 * abs(figure))
     return bool(abs(figure - cell) <= max(1.001 * rounding, 1e-5 * abs(figure)) < np.inf)

@@ -76,7 +76,7 @@ class Source:
         return status.st_ino, status.st_size, status.st_ctime_ns
 
     def on_disk(self, folder: Path) -> "Source":
-        """A table in memory as a file with the same types, for another process to read."""
+        """Return a table in memory as a file with the same types, for another process to read."""
         from silofit_client.tables.typed import as_arrow
 
         if self.path:
@@ -94,7 +94,7 @@ class Source:
         return Source(path, options)
 
     def read(self, verbatim: Collection[str] = ()) -> Table:
-        """`verbatim` names the columns to keep as text, as ids are."""
+        """Read the whole table. `verbatim` names the columns to keep as text, as ids are."""
         if isinstance(self.data, Table):
             return self.data
         is_verbatim = self._verbatim(verbatim)
@@ -116,7 +116,7 @@ class Source:
         return _reader_of(self.path) if self.path else ""
 
     def has_more_cells_than(self, most: int) -> bool:
-        """Never for what cannot be read in batches, such as a workbook. For text it is judged by the file's size."""
+        # Never for what cannot be read in batches, such as a workbook. For text it is judged by the file's size.
         if isinstance(self.data, Database):
             return any(total > most for total in accumulate(len(b) * b.num_columns for b in self.data.batches(2**20)))
         if self.path is None or not self.path.exists():
@@ -129,7 +129,7 @@ class Source:
             return self._reader in (READERS[".parquet"], FOLDER_READER) and parquet_cells(self.path) > most
 
     def batches(self, cells: int) -> Iterator[tuple[Table, list[Any]]]:
-        """Tables of about so many cells, each with its columns as they are stored."""
+        """Yield tables of about so many cells, each with its columns as they are stored."""
         from silofit_client.tables.batches import parquet_batches
         from silofit_client.tables.delimited import delimited_batches
         from silofit_client.tables.typed import read_frame
@@ -152,7 +152,7 @@ class Source:
                 start += len(table)
 
     def clean(self, table: Table, cleaning: Cleaning, na: tuple[str, ...] = (), noisy: bool = False) -> Table:
-        """What `read` gave, as a job sees it, and held to the dictionary if there is one.
+        """Return what `read` gave, as a job sees it, and held to the dictionary if there is one.
 
         A job with noise cannot recode a table out of its dictionary, since the fault would show that a value is here.
         """

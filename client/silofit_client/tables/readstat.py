@@ -64,7 +64,7 @@ def _catalogued(path: Path, about: Any) -> dict[str, dict[Any, str]]:
 
 @contextmanager
 def _one_dataset(path: Path, wanted: str) -> Iterator[Path]:
-    """A SAS transport file may hold several. The library would read the later ones as rows of the first."""
+    """Yield a SAS transport file with the wanted dataset alone. The library would read later ones as its rows."""
     content = path.read_bytes() if path.suffix.lower() == ".xpt" else b""
     headers = [each for each in _XPORT_DATASET.finditer(content) if each.start() % _XPORT_RECORD == 0]
     if len(headers) < 2:

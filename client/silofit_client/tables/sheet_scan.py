@@ -23,7 +23,7 @@ class Scan:
 
 
 def sheet_parts(path: Path) -> dict[str, str]:
-    """Each sheet's place in the archive, or nothing for a workbook of another kind."""
+    """Return each sheet's place in the archive, or nothing for a workbook of another kind."""
     if not zipfile.is_zipfile(path):
         return {}
     with zipfile.ZipFile(path) as archive:

@@ -32,7 +32,7 @@ _NAMED = {"true": 1.0, "false": 0.0} | {
 
 
 def trimmed(cells: Any) -> Any:
-    """Without stray spaces, or the quotes that a space after the separator leaves on."""
+    """Return the cells without stray spaces, or the quotes that a space after the separator leaves on."""
     cells = pc.utf8_trim_whitespace(cells)
     if pc.starts_with(cells, '"').true_count:
         cells = pc.replace_substring_regex(cells, r'^"\s*(.*?)\s*"$', r"\1")
@@ -48,7 +48,7 @@ def blank_missing(cells: Any, markers: Collection[str]) -> Any:
 
 
 def reads_either_way(cells: Any) -> bool:
-    """Whether each of these numbers would also be one if its point separated thousands."""
+    """Return whether each of these numbers would also be one if its point separated thousands."""
     dotted = cells.filter(pc.match_substring(cells, "."))
     return not pc.match_substring_regex(dotted, _PATTERNS[","]).false_count
 
@@ -79,7 +79,7 @@ class Spelled:
         return str(fitting[int(found.argmax())].as_py()) if found.any() else None
 
     def guess(self, file_mark: str | None) -> tuple[str, ...]:
-        """A remark, if cells that fit both marks are read as thousands, or as decimals with nothing to show it."""
+        """Return a remark if cells that fit both marks are read as thousands, or as decimals with no sign of it."""
         if self.mark or not (example := self._first_number_with("," if file_mark == "." else "[.]")):
             return ()
         meaning = "thousands, as the file's other columns suggest" if file_mark else "a decimal"
@@ -87,7 +87,7 @@ class Spelled:
         return (f"'{example}' is read as {meaning}. If that is wrong, give --decimal {other}",)
 
     def read(self, file_mark: str | None, plain_point: bool) -> Column:
-        """`plain_point` says that with no other evidence, 1.234 is a decimal."""
+        """Return the column. `plain_point` says that with no other evidence, 1.234 is a decimal."""
         mark = self.mark or file_mark
         is_mostly_numbers = 2 * self.fits["."].sum() >= len(self.cells) - self.cells.null_count
         if mark is None and (example := self._first_number_with("," if plain_point else "[.,]")):
@@ -118,6 +118,6 @@ class Spelled:
 
 
 def marks_shown(columns: Iterable[Spelled], seen_point: bool) -> set[str]:
-    """The decimal marks that a file's columns of numbers show."""
+    """Return the decimal marks that a file's columns of numbers show."""
     marks = {column.mark for column in columns if 2 * max(f.sum() for f in column.fits.values()) > len(column.cells)}
     return {mark for mark in (*marks, "." if seen_point else None) if mark}

@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
 
 
 def chunks_of(layout: Layout, notes: list[str]) -> Iterator[Chunk]:
-    """The rows that are not blank. A remark below the table is left out, with a note."""
+    """Yield the rows that are not blank. A remark below the table is left out, with a note."""
     first = layout.lines_above + 1
     remarks: list[tuple[int, int]] = []  # the place of each, and its count of fields
     for text, is_whole in _whole_rows(layout):
@@ -50,7 +50,7 @@ def chunks_of(layout: Layout, notes: list[str]) -> Iterator[Chunk]:
 
 
 def _whole_rows(layout: Layout) -> Iterator[tuple[str, bool]]:
-    """Pieces of the text that end with a row, unless the flag says that a quote is still open at the end."""
+    """Yield pieces of the text that end with a row, unless the flag says that a quote is still open at the end."""
     with io.TextIOWrapper(open_bytes(layout.path), layout.encoding, newline="") as text:
         for _ in range(layout.lines_above):
             text.readline()
@@ -80,7 +80,7 @@ def _to_the_end_of_its_row(chunk: str, rest: IO[str], separator: str) -> tuple[s
 
 
 def _split(layout: Layout, text: str) -> tuple[list[Any], list[Any]]:
-    """The trimmed columns, and the rows that are not as wide as the header."""
+    """Return the trimmed columns, and the rows that are not as wide as the header."""
     fields = [str(index) for index in range(len(layout.header.names))]
     misfits = []
 
@@ -102,7 +102,7 @@ def _split(layout: Layout, text: str) -> tuple[list[Any], list[Any]]:
 
 
 def _note_misfit(layout: Layout, row: Any, place: int, remarks: list[tuple[int, int]]) -> None:
-    """A row of another width is blank, or a remark that may yet prove to be below the table, or an error."""
+    """Judge a row of another width: it is blank, or a remark that may yet prove to be below the table, or an error."""
     if len(row.text) > MAX_CELL_BYTES:
         raise _open_quote(layout, place) if "\n" in row.text else too_long(layout.path, place)
     if not row.text.strip(f' \t"\x1a{layout.separator}'):
@@ -126,7 +126,7 @@ def _open_quote(layout: Layout, row: int) -> InputError:
 
 
 def _refuse_runaway_cells(layout: Layout, cells: Any, numbers: Ints) -> None:
-    """A quote that is never closed turns the rows after it into one cell."""
+    # A quote that is never closed turns the rows after it into one cell.
     others = len(layout.header.names) - 1
     lengths = pc.binary_length(cells)
     if (longest := pc.max(lengths).as_py() or 0) <= 2 * others:

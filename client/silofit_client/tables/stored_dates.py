@@ -29,7 +29,7 @@ _LAST = np.datetime64("9999-12-31T23:59:59", "s")
 
 
 def as_dates(values: Any, ending: str, display: str) -> Any:
-    """The column as dates in text, or as durations, if its format makes it that. A number that is no date stays."""
+    """Return the column as dates in text, or as durations, if its format says so. A number that is no date stays."""
     is_spss = ending in (".sav", ".zsav", ".por")
     if not (unit := _stata_unit(display) if ending == ".dta" else _unit(display, is_spss)):
         return values
@@ -55,7 +55,7 @@ def _unit(display: str, is_spss: bool) -> str | None:
 
 
 def _moments(numbers: Floats, unit: str, epoch: np.datetime64) -> Any:
-    """A week, a month or a longer period is read as its first day."""
+    """Return the moments that these counts stand for. A week, a month or a longer period is its first day."""
     if unit in _SECONDS_IN:
         return epoch + np.round(numbers * _SECONDS_IN[unit]).astype("timedelta64[s]")
     count = np.clip(np.floor(numbers), -1e7, 1e7).astype(np.int64)

@@ -54,7 +54,7 @@ class Table:
         return f"{self.origin}, row {self.places[row]}"
 
     def checksum(self) -> int:
-        """It tells a changed table from the same one in another order. Those of its parts add up to the whole's."""
+        """Return a sum that a change alters and a new order does not. Those of its parts add up to the whole's."""
         total = len(self)
         for column in self.columns.values():
             total += int(np.ascontiguousarray(column.numbers).view(np.uint64).sum())

@@ -65,7 +65,7 @@ def read_parquet(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> T
 
 
 def read_arrow(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
-    """The file in which a local run hands a site a table from memory."""
+    """Read the file in which a local run hands a site a table from memory."""
     return read_frame(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), str(path), options, is_verbatim)
 
 
@@ -86,7 +86,7 @@ def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVer
 
 
 def as_arrow(frame: Any, origin: str) -> Any:
-    """A pandas frame, a mapping of names to columns, or anything else that Arrow takes as a table."""
+    """Convert a pandas frame, a mapping of names to columns, or anything else that Arrow takes as a table."""
     try:
         if not hasattr(frame, "items"):
             return pa.table(frame)
@@ -113,7 +113,7 @@ def check_names(origin: str, names: list[str]) -> None:
 
 
 def _table(origin: str, stored: Iterable[Stored], rows: int, options: ReadOptions) -> Table:
-    """Each column is judged alone: the types of the others say nothing about how its texts are spelled."""
+    """Build a table, judging each column alone: the others' types say nothing about how its texts are spelled."""
     columns: list[Column] = [column for each in stored for column in interpret([each], options)]
     if any(len(column.numbers) != rows for column in columns):
         raise InputError(f"{origin} is damaged: its columns differ in length.")
@@ -160,7 +160,7 @@ def stored_array(
 
 
 def _stored_order(array: Any) -> tuple[str, ...]:
-    """The order of a factor's levels. A dictionary that only saves space lists them as they appear."""
+    """Return the order of a factor's levels. A dictionary that only saves space lists them as they appear."""
     if array.type.ordered:  # the fullest list of levels leads
         array = pa.chunked_array(sorted(array.chunks, key=lambda each: -len(each.dictionary)), array.type)
     if not array.num_chunks or len((array := array.unify_dictionaries()).chunk(0).dictionary) > MAX_LEVELS:
@@ -174,12 +174,12 @@ def _stored_order(array: Any) -> tuple[str, ...]:
 
 
 def _is_sorted(dictionary: Any) -> bool:
-    """As the levels of a factor are if nobody chose their order."""
+    # As the levels of a factor are if nobody chose their order.
     return not _is_interval(dictionary.type) and bool(dictionary.equals(dictionary.take(pc.sort_indices(dictionary))))
 
 
 def as_factor(array: Any) -> Any:
-    """A column that pandas or R marks as a category. The order of its levels counts, unless it is just sorted."""
+    """Return a column that pandas or R marks as a category. The order of its levels counts, unless it is sorted."""
     if not pa.types.is_dictionary(array.type):
         return pc.dictionary_encode(array)
     chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
@@ -203,13 +203,13 @@ def _is_number(kind: Any) -> bool:
 
 
 def _is_interval(kind: Any) -> bool:
-    """What `pandas.cut` makes."""
+    """Return whether this is the type that `pandas.cut` makes."""
     kind = getattr(kind, "storage_type", kind)
     return bool(pa.types.is_struct(kind)) and [field.name for field in kind] == ["left", "right"]
 
 
 def _interval_texts(array: Any) -> Any:
-    """As pandas writes them in a CSV file."""
+    """Return the intervals as pandas writes them in a CSV file."""
     opens, closes = {"left": ("[", ")"), "both": ("[", "]"), "neither": ("(", ")")}.get(
         getattr(array.type, "closed", ""), ("(", "]")
     )

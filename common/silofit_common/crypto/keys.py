@@ -24,7 +24,7 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
 def new_pair() -> tuple[bytes, bytes]:
-    """A private and a public X25519 key."""
+    """Return a private and a public X25519 key."""
     private = X25519PrivateKey.generate()
     return private.private_bytes_raw(), private.public_key().public_bytes_raw()
 
@@ -38,7 +38,7 @@ def _framed(pieces: Iterable[bytes]) -> bytes:
 
 
 def key_share(public: bytes, run: bytes, kit: Kit | None) -> KeyShare:
-    """Signed for this run alone."""
+    """Return the public key, signed for this run alone."""
     share = KeyShare(public=public)
     if kit is None:
         return share
@@ -58,7 +58,7 @@ def _signer(signed: bytes, signature: bytes, der: bytes, ca_pem: bytes) -> tuple
 
 
 def is_signed_by(name: str, share: KeyShare, run: bytes, kit: Kit) -> bool:
-    """Whether the site of this name, in the kit's federation, signed the share's key."""
+    """Return whether the site of this name, in the kit's federation, signed the share's key."""
     try:
         signer, certificate = _signer(_signed(run, share.public), share.signature, share.certificate, kit.ca_pem)
     except (ValueError, TypeError, InvalidSignature):
@@ -72,13 +72,13 @@ def agree(private: bytes, public: bytes) -> bytes:
 
 
 def derive(secret: bytes, *labels: str | int | bytes) -> bytes:
-    """A key for one purpose."""
+    """Return a key for one purpose."""
     info = _framed([label if isinstance(label, bytes) else str(label).encode() for label in labels])
     return HKDF(hashes.SHA256(), 32, salt=None, info=info).derive(secret)
 
 
 def stream(key: bytes, length: int) -> bytes:
-    """Mask bytes. Each key makes one mask, so the nonce is fixed."""
+    """Return the bytes of a mask. Each key makes one mask, so the nonce is fixed."""
     return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor().update(bytes(length))
 
 

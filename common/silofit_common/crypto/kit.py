@@ -44,7 +44,7 @@ def is_current(certificate: x509.Certificate) -> bool:
 
 
 def revocations(pem: bytes, authority: x509.Certificate) -> list[x509.RevokedCertificate]:
-    """Raises ValueError unless this authority signed the list."""
+    """Return the revoked certificates. Raises ValueError unless this authority signed the list."""
     listed = x509.load_pem_x509_crl(pem)
     public = authority.public_key()
     if (
@@ -72,7 +72,7 @@ class Kit:
 
     @classmethod
     def load(cls, folder: Path, *roles: Role) -> Self:
-        """It must be for one of these roles."""
+        """Read the kit, which must be for one of these roles."""
         try:
             kit = cls(folder, *((folder / name).read_bytes() for name in (CA_FILE, CERT_FILE, KEY_FILE)))
             kit.certificate.verify_directly_issued_by(kit.authority)

@@ -31,11 +31,11 @@ class Ring:
         return math.ldexp(self._bias, -self.fraction_bits - 1)
 
     def held(self, vector: Floats) -> Floats:
-        """What the ring keeps of it. Sums that are not masked get the same, so that they have the same bits."""
+        """Return what the ring keeps of the vector. Sums that are not masked get the same, to have the same bits."""
         return np.ldexp(np.trunc(np.ldexp(vector, self.fraction_bits)), -self.fraction_bits)
 
     def byte_length(self, size: int) -> int:
-        """One slot more than the vector needs. It holds zero, so masks that fail to cancel are caught."""
+        """Return the bytes of a vector and one more slot. That holds zero, so masks that fail to cancel are caught."""
         return (size + 1) * self.slot_bytes
 
     def encode(self, vector: Floats) -> int:
@@ -60,7 +60,7 @@ class Ring:
         return (element & ((1 << 8 * self.byte_length(size)) - 1)).to_bytes(self.byte_length(size))
 
     def decode(self, total: int, size: int, sites: int) -> Floats:
-        """The sum of `sites` encoded vectors. Raises ValueError if a mask is left in it."""
+        """Return the sum of `sites` encoded vectors. Raises ValueError if a mask is left in it."""
         data = self.to_bytes(total, size)
         bias = sites * self._bias
         width = self.slot_bytes

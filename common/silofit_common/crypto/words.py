@@ -7,7 +7,7 @@ from silofit_common.crypto.keys import stream
 
 
 def from_bytes(data: bytes, rows: int, columns: int) -> Words:
-    """Raises ValueError if the length is wrong."""
+    """Return the bytes as a matrix. Raises ValueError if the length is wrong."""
     return np.frombuffer(data, "<u8").reshape(rows, columns)
 
 
@@ -16,7 +16,7 @@ def random_words(key: bytes, rows: int, columns: int) -> Words:
 
 
 def product(left: Words, right: Words) -> Words:
-    """left · right', in pieces that stay in the cache. BLAS has no integer routine."""
+    """Return left · right', worked out in pieces that stay in the cache. BLAS has no integer routine."""
     total = np.zeros((len(left), len(right)), np.uint64)
     for start in range(0, left.shape[1], 2048):
         total += np.einsum("ik,jk->ij", left[:, start : start + 2048], right[:, start : start + 2048])

@@ -31,19 +31,19 @@ class Job:
 
     @classmethod
     def of(cls, options: Options) -> Self:
-        """Raises InputError if the options cannot go together."""
+        """Parse the options. Raises InputError if they cannot go together."""
         reader = OptionReader(options)
         analysis = parse_analysis(reader)
         return cls(options, analysis, tuple(reader.unused), tuple(reader.notes()))
 
     def but(self, **changes: Any) -> Self:
-        """The job with some options changed."""
+        """Return the job with some options changed."""
         changed = self.of(self.options.model_copy(update=changes))
         return replace(changed, is_exact_by_default=self.is_exact_by_default and "strategy" not in changes)
 
 
 def make_job(config: Path | None = None, in_a_study: bool = False, /, **options: Any) -> Job:
-    """A job from a TOML file and from options, which win. An option that is None is not given."""
+    """Return a job from a TOML file and from options, which win. An option that is None is not given."""
     given = read_toml(config) if config else {}
     given |= {name: value for name, value in options.items() if value is not None}
     if "analysis" in given:
@@ -74,7 +74,7 @@ def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bo
 
 
 def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
-    """A formula sets the target, whether there is an intercept, and with Surv() the family.
+    """Add what a formula implies: the target, whether there is an intercept, and with Surv() the family.
 
     A description's first column is its target.
     """
@@ -102,7 +102,7 @@ def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_values(options: Options) -> None:
-    """What the types of the options leave open: the names that are looked up, and two limits."""
+    """Check what the types of the options leave open: the names that are looked up, and two limits."""
     choices = {"loss": plain_losses(), "family": families(), "link": LINK_NAMES, "strategy": [*STRATEGIES, EXACT]}
     for option, names in choices.items():
         value = getattr(options, option)

@@ -48,7 +48,7 @@ class OptionReader:
         self._without_effect: dict[str, str] = {}
 
     def take(self, name: str) -> Any:
-        """The option's value, or its default if it has been found to have no effect."""
+        """Return the option's value, or its default if it has been found to have no effect."""
         if name in self._without_effect:
             return Options.model_fields[name].default
         self._taken.add(name)
@@ -58,12 +58,12 @@ class OptionReader:
         return {name: self.take(name) for name in names}
 
     def is_given(self, name: str) -> bool:
-        """Whether it is not at its default, nor at what an automatic default usually comes to."""
+        """Return whether it is not at its default, nor at what an automatic default usually comes to."""
         default = Options.model_fields[name].default
         return getattr(self.options, name) not in (default, _USUAL.get(name, default))
 
     def pass_over(self, names: Iterable[str], reason: str) -> None:
-        """These options are harmless here, but have no effect. An option's first reason counts."""
+        """Mark these options as harmless here, but without effect. An option's first reason counts."""
         for name in names:
             if name not in self._taken:
                 self._without_effect.setdefault(name, reason)
@@ -87,7 +87,7 @@ class OptionReader:
             raise InputError(" ".join(dict.fromkeys(messages)))
 
     def notes(self) -> list[str]:
-        """A sentence for each reason why options that the user wrote have no effect."""
+        """Return a sentence for each reason why options that the user wrote have no effect."""
         flags: dict[str, list[str]] = {}
         for name, reason in self._without_effect.items():
             value = getattr(self.options, name)

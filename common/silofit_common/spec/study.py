@@ -54,7 +54,7 @@ class Study:
         return self.analyses.get(UNNAMED)
 
     def with_companions(self) -> Iterator[tuple[str, Job]]:
-        """Each analysis, and then under its name the further ones that it brings with it."""
+        """Yield each analysis, and then under its name the further ones that it brings with it."""
         for name, job in self.analyses.items():
             yield from ((name, replace(job, analysis=each)) for each in with_companions(job.analysis))
 
@@ -63,7 +63,7 @@ class Study:
 
 
 def check_name(name: object) -> str:
-    """An analysis has a folder of its name, at the server and at each site."""
+    """Return the name if it can be that of the analysis's folder, at the server and at each site."""
     if not isinstance(name, str) or not _NAME.fullmatch(name) or _TAKEN.fullmatch(name.lower()):
         raise InputError(f"{str(name)[:80]!r} cannot name an analysis. Use up to 60 letters, digits, spaces, _ and -.")
     return name
@@ -74,12 +74,12 @@ def _no_stored_models(name: str) -> Options:
 
 
 def read_study(config: Path | None, stored_model: StoredOptions = _no_stored_models, /, **options: Any) -> Study:
-    """From a job file or a study file, and from options, which win over the file's top-level keys."""
+    """Read a job file or a study file. The options win over its top-level keys."""
     return study_of(read_toml(config) if config else {}, str(config), stored_model, options)
 
 
 def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, options: Mapping[str, Any]) -> Study:
-    """`keys` are those of the file. No file is opened here: `stored_model` gives the options of a model to validate."""
+    """Return the study that a file's `keys` state. It opens no file: `stored_model` gives a model's options."""
     stored = dict(keys)
     options = {name: value for name, value in options.items() if value is not None}
     labels = stored.pop("labels", {})
@@ -91,7 +91,7 @@ def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, 
 
 
 def _checked_labels(labels: Any, study: Study, origin: str) -> dict[str, str]:
-    """In TOML, every key below [labels] is a label, even one that was meant for the whole study."""
+    """Return the labels. In TOML every key below [labels] is one, so refuse any that was meant for the study."""
     analyses = (job.analysis for job in study.analyses.values())
     in_use = set(map(key, [*study.analyses, *(column for each in analyses for column in each.named_columns)]))
     for name in labels if isinstance(labels, dict) else ():
@@ -146,7 +146,7 @@ def _study_of_analyses(
 
 
 def _listed_analyses(tables: Any, origin: str) -> dict[str, dict[str, Any]]:
-    """Each [[analysis]] table's own keys, by its name."""
+    """Return each [[analysis]] table's own keys, by its name."""
     is_list = isinstance(tables, list) and all(isinstance(each, dict) for each in tables)
     if not is_list or not 0 < len(tables) <= MAX_ANALYSES:
         raise InputError(f"{origin}: a study has 1 to {MAX_ANALYSES} analyses, each under [[analysis]].")
@@ -165,7 +165,7 @@ def _listed_analyses(tables: Any, origin: str) -> dict[str, dict[str, Any]]:
 
 
 def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[str, Any]], origin: str) -> None:
-    """An option on the command line is only a default, so an analysis that sets its own keeps that."""
+    """Refuse an option of the command line that no analysis takes, and name the analyses that keep their own."""
     for option in options:
         with_their_own = [name for name, own in listed.items() if option in own]
         ignoring = [name for name, own in listed.items() if option not in _defaults_for(own)]
@@ -178,7 +178,7 @@ def _check_options_apply(options: Iterable[str], listed: Mapping[str, Mapping[st
 
 
 def _defaults_for(own: Mapping[str, Any]) -> set[str]:
-    """The options that an analysis with these keys takes from its study."""
+    """Return the options that an analysis with these keys takes from its study."""
     if "describe" in own:
         return set(DESCRIBING)
     if "curves" in own:
@@ -192,7 +192,7 @@ def _defaults_for(own: Mapping[str, Any]) -> set[str]:
 
 
 def _meanings_for(name: str, listed: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The study's defaults for one analysis, without an event or a treatment that is about other analyses.
+    """Return the study's defaults for one analysis, without an event or a treatment that is about others.
 
     The event is that of the statuses. In a study with none, it is that of the yes/no outcomes, other than a treatment.
     """
@@ -222,7 +222,7 @@ def linked_job(
     stored_model: StoredOptions,
     in_a_study: bool = False,
 ) -> Job:
-    """The job of one analysis, with the defaults that apply to its kind, and what it needs of an `earlier` one."""
+    """Return one analysis's job, with the defaults that apply to its kind, and what it needs of an `earlier` one."""
     if "config" in own or "propensity_model" in own:
         raise InputError(f"A job has no option '{'config' if 'config' in own else 'propensity_model'}'.")
     applying = _defaults_for(own)
@@ -244,7 +244,7 @@ def _sharing_one_budget(study: Study, noise: Noise) -> Study:
 
 
 def _on_same_rows(study: Study) -> Study:
-    """An analysis that fills or imputes missing cells keeps its own rows, unless it has propensity weights."""
+    """Give every analysis the same complete rows. One that fills or imputes keeps its own, unless it is weighted."""
     dropping = [job.options for job in study.analyses.values() if job.options.missing == "drop"]
     models = [text for options in dropping if not options.describe for text in _what_a_row_needs(options)]
 
@@ -257,7 +257,7 @@ def _on_same_rows(study: Study) -> Study:
 
 
 def _what_a_row_needs(options: Options) -> list[str]:
-    """As formulas."""
+    """Return formulas that name all that a row must have to be used."""
     group = parse_formula(options.formula).group if options.formula else None
     roles = [name for name in (options.weights, options.cluster, group) if name and key(name) != "site"]
     subgroups = [f"{each} ~ 1" if "(" in each else formula_text(each, ()) for each in options.subgroups]

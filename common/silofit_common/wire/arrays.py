@@ -7,14 +7,14 @@ from silofit_common.arrays import Floats
 
 
 def _order(arrays: ArrayRecord) -> list[str]:
-    """The intercept comes first. Of two arrays, a later one of a single number is taken for it."""
+    """Return the arrays' names, the intercept first. Of two arrays, a later one of a single number is taken for it."""
     names = list(arrays)
     sizes = [int(np.prod(array.shape)) for array in arrays.values()]
     return names[::-1] if len(sizes) == 2 and sizes[0] > sizes[1] == 1 else names
 
 
 def weights_in(arrays: ArrayRecord, width: int) -> Floats:
-    """Raises ValueError, with a message for the user, if they do not fit."""
+    """Return the arrays as one vector. Raises ValueError, with a message for the user, if they do not fit."""
     weights = np.concatenate([np.zeros(0), *(arrays[name].numpy().ravel() for name in _order(arrays))])
     if len(weights) != width:
         raise ValueError(

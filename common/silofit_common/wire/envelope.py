@@ -17,7 +17,7 @@ def request_parts(request: Request) -> Parts:
 
 
 def parts_of(message: Message) -> Parts:
-    """Raises ValueError if the message is not one of ours."""
+    """Return the message's parts. Raises ValueError if it is not one of ours."""
     if (parts := parts_in(message)) is None:
         raise ValueError("the message holds no well-formed silofit record")
     return parts

@@ -31,7 +31,7 @@ _BLANK["_delivered_at"] = ""
 
 
 def begin_run() -> Run:
-    """Flower builds no Message until its process has these ids."""
+    """Give this process the ids without which Flower builds no Message, and return the run."""
     TaskIdentity.run_id = RUN_ID
     TaskIdentity.node_id = SERVER_NODE
     TaskIdentity.task_id = 1
@@ -40,7 +40,7 @@ def begin_run() -> Run:
 
 @lru_cache(maxsize=MAX_SITES)
 def node_id(name: str) -> int:
-    """A node id that stays the same when the site reconnects."""
+    """Return a node id that stays the same when the site reconnects."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]) + SERVER_NODE + 1
 
 
@@ -64,7 +64,7 @@ def content(parts: Parts) -> RecordDict:
 
 
 def parts_in(message: Message) -> Parts | None:
-    """None unless the message holds our record, well formed, and nothing else."""
+    """Return the message's parts, or None unless it holds our record, well formed, and nothing else."""
     records = vars(message.content)["_data"] if message.has_content() else {}
     if len(records) != 1 or not isinstance(record := records.get(RECORD), ConfigRecord):
         return None
@@ -75,12 +75,12 @@ def parts_in(message: Message) -> Parts | None:
 
 
 def copies(message: Message, nodes: Iterable[int]) -> list[Message]:
-    """The same message for each of these nodes."""
+    """Return the same message for each of these nodes."""
     return [_message(message.content, vars(message.metadata) | {"_dst_node_id": node}) for node in nodes]
 
 
 def reply(parts: Parts, to: Message) -> Message:
-    """The same as Message(content(parts), reply_to=to)."""
+    """Return the same as Message(content(parts), reply_to=to)."""
     asked = vars(to.metadata)
     now = time.time()
     changes = {
@@ -109,7 +109,7 @@ def to_bytes(message: Message) -> bytes:
 
 
 def from_bytes(data: bytes) -> Message:
-    """Raises ValueError for anything but a well-formed Message."""
+    """Decode a Message. Raises ValueError for anything but a well-formed one."""
     try:
         proto = MessageProto.FromString(data)
         records = proto.content.items

@@ -15,7 +15,7 @@ KEEPALIVE = 5.0
 
 
 def channel_options(keepalive: float) -> list[tuple[str, int]]:
-    """A silent peer is pinged after `keepalive` seconds, and dropped if it stays silent for twice as long again.
+    """Return options that ping a peer after `keepalive` silent seconds, and drop it after twice as long again.
 
     Any bytes count as a sign of life. On a slow link the answer to a ping waits behind a large message, so the ping
     itself has no limit to speak of.

@@ -18,7 +18,7 @@ class Approvals:
         self._known: dict[str, dict[str, tuple[str, Decision | Fault]]] = {}  # by study and site, with the mark then
 
     def look(self, studies: Sequence[str], sites: set[str]) -> None:
-        """These studies have not ended, and these are their sites."""
+        """Ask each of these sites whether anything has changed there, and forget every study but these."""
         self._known = {study: self._known.get(study, {}) for study in studies}
         courier = Courier(self._grid, PATIENCE)
         present = sites & courier.present().keys()
@@ -45,7 +45,7 @@ class Approvals:
         return {site: each.reason for site, each in decisions if each.state == "refused"}
 
     def awaited(self, study: str, sites: Sequence[str]) -> dict[str, str]:
-        """With the reason for each."""
+        """Return the sites that the study still waits for, with the reason for each."""
         reasons = {}
         for site in sites:
             _, answer = self._known[study].get(site, ("", None))

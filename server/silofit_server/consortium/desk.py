@@ -50,7 +50,7 @@ class Desk:
         yield from self.status(analyst, entry.id.encode())
 
     def status(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
-        """Of one study, or of all."""
+        """Yield the status of one study, or of all."""
         members = self._members()
         connected = members.connected()
         entries = [self._queue.entry(request.decode(errors="replace"))] if request else self._queue.entries()

@@ -27,7 +27,7 @@ class Members:
         self._lock = threading.Lock()
 
     def connected(self) -> list[str]:
-        """It also remembers them, so that a site that is on only in office hours is known at night."""
+        """Return the sites that are connected, and remember them, so that one that is off at night is still known."""
         callers = self._grid.callers()
         with self._lock:
             if new := {each.certificate for each in callers.values() if each.certificate} - self._seen:
@@ -36,7 +36,7 @@ class Members:
         return list(callers)
 
     def names(self) -> list[str]:
-        """Of those that are not revoked."""
+        """Return the names of the sites that are not revoked."""
         self.connected()
         known = (*_certificates_in(self._listed), *self._seen)
         return sorted({common_name(each) for each in known if not self._grid.admission.is_revoked(each.serial_number)})

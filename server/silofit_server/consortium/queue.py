@@ -53,7 +53,7 @@ class Queue:
             return list(self._entries.values())
 
     def entry(self, study: str, analyst: str | None = None) -> Entry:
-        """With `analyst`, it must be theirs."""
+        """Return the study's entry. With `analyst`, it must be theirs."""
         entry = self._entries.get(study)
         if entry is None:
             raise InputError(f"The server has no study {study[:20]!r}.")
@@ -65,7 +65,7 @@ class Queue:
         return study_in(parse_submission(self._path(entry.id, ".submitted").read_bytes()), entry.analyst)
 
     def add(self, submission: Submission, analyst: str, certificate: int, provisioned: Sequence[str]) -> Entry:
-        """The same study again is the same entry, with the roster that it had. One that went wrong is tried again.
+        """Queue a study. The same one again is the same entry, with its roster, and is tried again if it went wrong.
 
         If one of its sites has been revoked before it could finish, it is a new entry for the present sites.
         """
@@ -102,7 +102,7 @@ class Queue:
         )
 
     def advance(self, study: str, **changes: Any) -> Entry:
-        """A study that has ended meanwhile, as by a withdrawal, stays as it is."""
+        """Change the study's entry, unless it has ended meanwhile, as by a withdrawal."""
         with self._lock:
             entry = self._entries[study]
             return entry if entry.has_ended else self._save(entry.model_copy(update=changes))
@@ -116,7 +116,7 @@ class Queue:
             self._save(entry.model_copy(update={"undelivered": [each for each in entry.undelivered if each != site]}))
 
     def earlier_versions(self, entry: Entry) -> list[Path]:
-        """Their folders, the latest first."""
+        """Return the folders of the study's earlier versions, the latest first."""
         alike = (each for each in self.entries() if (each.title, each.analyst) == (entry.title, entry.analyst))
         folders = [self.folder / each.id for each in alike if each.id != entry.id]
         return [each for each in reversed(folders) if (each / STUDY_FILE).exists()][:MOST_EARLIER_VERSIONS]

@@ -39,7 +39,7 @@ MOST_INTERRUPTIONS = 50
 
 
 def keep_serving(listen: str, kit: Kit, folder: Path, keepalive: float, progress: Progress) -> None:
-    """It never returns."""
+    """Serve the consortium. It never returns."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with closing(FolderLock(folder)):
         queue = Queue(folder)
@@ -115,7 +115,7 @@ class Service:
         return self.queue.advance(entry.id, state=state, waiting_for=list(awaited), reasons=awaited)
 
     def _run(self, entry: Entry) -> None:
-        """A run that was interrupted goes on from its checkpoint, when its sites are back."""
+        """Run the study. One that was interrupted goes on from its checkpoint, when its sites are back."""
         self.queue.advance(entry.id, state="running")
         self.progress.say(f"Study {entry.id}, '{entry.title}', is running.")
         before = self.grid.callers()
@@ -147,7 +147,7 @@ class Service:
             self._end(entry, state="failed", message=str(error), for_sites=told, has_results=has_results)
 
     def _attempt(self, entry: Entry) -> SilofitError | None:
-        """Returns the failure of any of its analyses."""
+        """Run the study once, and return the failure of any of its analyses."""
         study = self.queue.study(entry)
 
         def is_withdrawn() -> bool:
@@ -169,7 +169,7 @@ class Service:
         return entry
 
     def _deliver(self) -> None:
-        """A site that is away gets its report when it is back. One that cannot save it is not asked again."""
+        """Hand out the reports. A site that is away gets its own later. One that cannot save it is not asked again."""
         connected = self.members.connected()
         for entry in self.queue.entries():
             for site in (each for each in entry.undelivered if each in connected):
@@ -192,7 +192,7 @@ class Service:
 
 
 def delivery_for(site: str, entry: Entry, study: Study, folder: Path) -> Deliver:
-    """A site that took no part in the study gets no report."""
+    """Return what a site receives when the study has ended. One that took no part gets no report."""
     status: Literal[0, 2] = 0 if entry.state == "finished" else 2
     news = Deliver(study=entry.id, status=status, message=entry.for_sites[:2000])
     results = finished_results(folder, study.analyses) if entry.has_results else {}

@@ -33,7 +33,7 @@ def parse_submission(data: bytes) -> Submission:
 
 
 def study_in(submission: Submission, analyst: str) -> Study:
-    """`analyst` is the name on the sender's certificate, whatever the file says."""
+    """Return the submitted study. `analyst` is the name on the sender's certificate, whatever the file says."""
 
     def stored_model(name: str) -> Options:
         if name not in submission.models:
@@ -52,7 +52,7 @@ def study_in(submission: Submission, analyst: str) -> Study:
 
 
 def fingerprint_of(submission: Submission, analyst: str) -> str:
-    """Comments, spacing and the order of keys do not change it. The sites are no part of it."""
+    """Return a hash that leaves out comments, spacing, the order of keys, and the sites."""
     keys = parse_toml(submission.study, ORIGIN)
     return hashlib.sha256(
         json.dumps([keys, submission.models, analyst], sort_keys=True, default=str).encode()

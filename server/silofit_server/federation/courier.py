@@ -51,7 +51,7 @@ class Courier:
         return {"run": [self.run]} | ({"lane": [bytes([self.grid.lane])]} if self.grid.lane else {})
 
     def present(self) -> dict[str, int]:
-        """The node id of each site that can be reached now."""
+        """Return the node id of each site that can be reached now."""
         self._nodes = self.grid.connected()
         return self._nodes
 

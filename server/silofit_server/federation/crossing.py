@@ -27,7 +27,7 @@ def cross_products(
     fold: Fold | None = None,
     teacher: str | None = None,
 ) -> dict[tuple[str, str], Floats]:
-    """A'B for each pair of parties, in order of name."""
+    """Return A'B for each pair of parties, in order of name."""
     federation.stage = Stage("the cross products")
     norms = {party: np.where(each > 0, each, 1.0) for party, each in norms.items()}
     widths = {party: len(each) for party, each in sorted(norms.items())}
@@ -65,6 +65,6 @@ def cross_products(
 
 
 def crossing_request(plan: Plan, folds: int = 1) -> Cross:
-    """For a manifest."""
+    """Return a request that stands for the cross products in a manifest."""
     fold = Fold(folds=folds, index=0) if folds > 1 else None
     return Cross(plan=plan, nonce=b"", widths={"a": 1, "b": 1}, norms=np.ones(1), chunks=1, chunk=0, fold=fold)

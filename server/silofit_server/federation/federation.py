@@ -93,7 +93,7 @@ class ForgottenError(RunError):
 
 
 def describe(faults: Faults) -> str:
-    """Each fault once, with the sites that have it."""
+    """Return each fault once, with the sites that have it."""
     sites: dict[str, list[str]] = {}
     for site, fault in faults.items():
         sites.setdefault(fault.text, []).append(f"'{site}'")
@@ -155,7 +155,7 @@ class Federation:
         standby: Sequence[str] = (),
         before: Callable[[Sequence[str]], None] = lambda group: None,
     ) -> Total:
-        """The total over `sites`, or over at least `need` of them. Those in `standby` step in to make that many.
+        """Return the total over `sites`, or at least `need` of them. Those in `standby` step in to make that many.
 
         `before` is told of each attempt.
         """
@@ -194,7 +194,7 @@ class Federation:
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
     def screen(self, request: Screen) -> Verdict:
-        """Its sums are masked, whether or not the run's are."""
+        """Return the sites' verdict on the request. Its sums are masked, whether or not the run's are."""
         masked = Federation(self.courier, self._wait, self._say)
         masked.roster = list(request.roster)
         masked.secure = True
@@ -203,7 +203,7 @@ class Federation:
             return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
 
     def screen_late(self, requests: Sequence[Request], sites: Sequence[str]) -> None:
-        """For what was not known at the start, such as a spline's knots."""
+        """Screen what was not known at the start, such as a spline's knots. Raises if a site refuses."""
         analysis = Screened(name="", requests=tuple(requests), pooled=True)
         verdict = self.screen(Screen(analyses=(analysis,), roster=tuple(sites), keep_back=tuple(sites), adds=True))
         if verdict.reasons:
@@ -211,7 +211,7 @@ class Federation:
         self.needs_every_site |= verdict.relies_on_all
 
     def ask_each(self, requests: Mapping[str, Request]) -> Total:
-        """A different request for each site. All must answer, and only clear fields come back."""
+        """Send each site a request of its own. All must answer, and only clear fields come back."""
 
         def attempt(group: Sequence[str]) -> tuple[Total, Faults]:
             replies, faults = self.courier.exchange(requests)
@@ -220,7 +220,7 @@ class Federation:
         return self._insist(attempt, list(requests), len(requests), (), masked=False)
 
     def alone(self, party: str) -> Ask:
-        """For the columns that only one party has."""
+        """Return a way to ask one party, for the columns that only it has."""
         return lambda request: self._insist(
             lambda group: sum_in_clear(self.courier, request, group), [party], 1, (), False
         )

@@ -12,7 +12,7 @@ SMALLEST_GROUP = 2
 
 
 def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True) -> str | None:
-    """`allow_pairs` is false if some site's `min_group` rules out a masked sum of two."""
+    """Return why the sums go unmasked, if they do. `allow_pairs` is false if a `min_group` rules out a sum of two."""
     if analysis.joined:
         return None
     picked = analysis.picked(sites)
@@ -35,7 +35,7 @@ def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs
 
 
 def smallest_group(analysis: Analysis, min_groups: Mapping[str, int]) -> int:
-    """The fewest sites that a masked sum may have, given each remaining site's policy."""
+    """Return the fewest sites that a masked sum may have, given each remaining site's policy."""
     picked = analysis.picked(len(min_groups))
     reason = f"a masked sum would have only {counted(picked, 'site')}"
     if picked < SMALLEST_GROUP:

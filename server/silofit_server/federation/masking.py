@@ -31,7 +31,7 @@ def sum_under_masks(
     group: Sequence[str],
     weights: tuple[tuple[float, float, float], ...] | None = None,
 ) -> tuple[Total | None, Faults]:
-    """The total over the whole group, or None and the faults that prevented it."""
+    """Return the total over the whole group, or None and the faults that prevented it."""
     if keyless := [site for site in group if site not in courier.keys]:
         _, faults = courier.exchange(dict.fromkeys(keyless, NewKey()))
         if unready := [site for site in keyless if site not in courier.keys]:

@@ -108,7 +108,7 @@ def match_ids(
 
 
 def matching_requests(selection: Selection) -> list[Request]:
-    """What a party answers while the ids are matched."""
+    """Return what a party answers while the ids are matched."""
     hello = Hello(anchor=str(selection.id_column), secure=True, joined=True)
     return [hello, Hashes(selection=selection, sealed=b"", chunk=0)]
 

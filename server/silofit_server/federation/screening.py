@@ -54,7 +54,7 @@ class Asking:
 
 
 def screened(sites: Asking, request: Screen) -> Verdict:
-    """If some sites' own figures would show another site's people, further sites keep theirs back."""
+    """Return the verdict. If some sites' own figures would show another's people, further sites keep theirs back."""
     why_kept_back: dict[Reason, None] = {}
     while True:
         findings: dict[str, Findings] = sites.ask(request).clear
@@ -95,7 +95,7 @@ def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, 
 
 
 def _doubts(sites: Asking, relying: tuple[str, ...]) -> tuple[Doubt, ...]:
-    """The first site makes a secret for all. Each then names its small groups by it."""
+    """Return the small groups of all the sites. The first site makes a secret, by which each then names its own."""
     first = min(sites.roster)
     keys = {site: sites.keys.pop(site) for site in sites.roster}
     sealed = sites.ask_each({first: MakeSecret(keys=keys)}).clear[first].sealed
@@ -110,7 +110,7 @@ def _doubts(sites: Asking, relying: tuple[str, ...]) -> tuple[Doubt, ...]:
 
 
 def _leverage(sites: Asking, columns: Sequence[bytes], roughly: bool) -> dict[str, tuple[Reason, ...]]:
-    """With `roughly` the study is refused already, and the sites are shown no more than the blurred total."""
+    """Return the reasons by leverage. With `roughly` the study is refused already, so only blurred totals go out."""
     sizes: dict[bytes, dict[bytes, int]] = {column: {} for column in columns}
     for listed in sites.ask(ListVectors(columns=tuple(columns))).clear.values():
         for matrix in listed.matrices:

@@ -34,7 +34,7 @@ Ask = Callable[[Request], Total]
 
 
 def add(vectors: Sequence[Floats]) -> Floats:
-    """The correctly rounded sum. It does not depend on the order, and it has the same bits as a masked sum."""
+    """Return the correctly rounded sum. It does not depend on the order, and has the same bits as a masked sum."""
     return vectors[0] if len(vectors) == 1 else np.array([math.fsum(each) for each in np.transpose(vectors).tolist()])
 
 

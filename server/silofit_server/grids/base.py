@@ -29,13 +29,13 @@ class NamedGrid(Grid):
 
     @abstractmethod
     def connected(self) -> dict[str, int]:
-        """The node id of each site that can be reached now, in order of arrival."""
+        """Return the node id of each site that can be reached now, in order of arrival."""
 
     def fix_roster(self, names: Collection[str]) -> None:
         """Refuse every other site from now on."""
 
     def alone(self) -> AbstractContextManager[None]:
-        """Meanwhile, no other analysis reaches the sites."""
+        """Keep every other analysis from the sites while the block lasts."""
         return nullcontext()
 
     def set_run(self, run: flower.Run) -> None:

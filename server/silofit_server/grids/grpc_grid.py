@@ -42,7 +42,7 @@ class GrpcGrid(NamedGrid):
         say: Say = stay_quiet,
         desk: Mapping[str, DeskCall] | None = None,
     ) -> None:
-        """`desk` has the calls that an analyst may make."""
+        """Bind the port. `desk` has the calls that an analyst may make."""
         super().__init__()
         transport.split_address(listen)
         self.admission = Admission(kit, roster)
@@ -101,7 +101,7 @@ class GrpcGrid(NamedGrid):
             return {link.caller.name: node for node, link in self._links.items()}
 
     def callers(self) -> dict[str, Caller]:
-        """A site has a new one whenever it has dialled again."""
+        """Return each connected site's Caller, which is a new one whenever it has dialled again."""
         self.connected()
         with self._changed:
             return {link.caller.name: link.caller for link in self._links.values()}

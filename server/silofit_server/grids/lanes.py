@@ -47,7 +47,7 @@ class _Lane(PartOfAGrid):
             raise _Abandoned
 
     def take_turn(self) -> None:
-        """Until it needs the sites again, or ends. Its error is raised here."""
+        """Run the lane until it needs the sites again, or ends. Its error is raised here."""
         self._may_run.release()
         self._has_stopped.acquire()
         if self.error:
@@ -81,7 +81,7 @@ class _Lane(PartOfAGrid):
 
 
 def run_together(grid: NamedGrid, works: Sequence[Work]) -> None:
-    """An error in one ends them all."""
+    """Run each work in a lane of its own. An error in one ends them all."""
     if len(works) == 1:
         works[0](grid)
         return
@@ -98,7 +98,7 @@ def run_together(grid: NamedGrid, works: Sequence[Work]) -> None:
 
 
 def _exchange(grid: NamedGrid, lanes: Sequence[_Lane]) -> None:
-    """A site answers one message after the other, so the time that it may take adds up."""
+    """Send all the lanes' messages at once. A site answers one after the other, so their timeouts add up."""
     messages = [message for lane in lanes for message in lane.messages or ()]
     replies = grid.send_and_receive(messages, timeout=sum(lane.timeout for lane in lanes) or None)
     by_id = {reply.metadata.reply_to_message_id: reply for reply in replies}

@@ -14,7 +14,7 @@ class WatchedGrid(PartOfAGrid):
     def __init__(
         self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None, roster: Collection[str]
     ) -> None:
-        """If `picked` is given, only those sites train in a round, whomever the strategy addresses."""
+        """Wrap the grid. With `picked`, only those sites train in a round, whomever the strategy addresses."""
         super().__init__(grid)
         self._picked = picked
         self._roster = roster
@@ -23,7 +23,7 @@ class WatchedGrid(PartOfAGrid):
         self.participation = Counter[str]()
 
     def connected(self) -> dict[str, int]:
-        """In order, so that a seeded draw among them repeats."""
+        """Return the roster's connected sites in order, so that a seeded draw among them repeats."""
         return {site: node for site, node in sorted(self._grid.connected().items()) if site in self._roster}
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:

@@ -45,13 +45,13 @@ class PrivacyBudget:
         return max(self.noise.cost - self.state.costs.get(site, 0.0), 0.0)
 
     def left(self, site: str) -> float:
-        """A sum that an interruption lost is asked again for nothing, so its cost counts as left."""
+        """Return what the site may still spend. A sum that an interruption lost is asked again for nothing."""
         unopened = self.state.unopened
         costs = unopened.costs_before if unopened else self.state.costs
         return max(self.noise.cost - costs.get(site, 0.0), 0.0)
 
     def share(self, fraction: float) -> float:
-        """Of what every site has left."""
+        """Return this fraction of what every site has left."""
         return self.checked(fraction * min(map(self.left, self.session.federation.roster)))
 
     def checked(self, cost: float) -> float:
@@ -63,7 +63,7 @@ class PrivacyBudget:
         return cost
 
     def ask(self, request: Noisy, sites: Sequence[str] | None = None, need: int | None = None) -> Released:
-        """Each attempt is entered first, since the sites charge for it whether or not it is completed.
+        """Ask for a noisy sum. Each attempt is entered first, since the sites charge for it even if it is cut short.
 
         A site keeps its last answer, so the same sum over the same sites is charged once.
         """

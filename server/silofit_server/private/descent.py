@@ -30,7 +30,7 @@ CLIP = 1.5  # times a typical row's gradient, or more where rows abound
 def train(
     analysis: RegressionByRounds, budget: PrivacyBudget, plan: Plan, stages: Stages, penalty: Penalty, shift: float
 ) -> tuple[Floats, Loss]:
-    """`plan` is the model's own. The stages' has an intercept, and a target that is less by `shift`."""
+    """Train by noisy rounds. `plan` is the model's. The stages' has an intercept, and a target less by `shift`."""
     session = budget.session
     state = budget.state
     federation = session.federation
@@ -89,7 +89,7 @@ def train(
 def _scales(
     model: ModelSpec, plan: Plan, least_squares: Floats, residual: float, moments: Floats, shift: float
 ) -> tuple[Floats, float, float, Loss]:
-    """Where to start, a typical row's gradient and curvature in η, and the loss at its scale."""
+    """Return where to start, a typical row's gradient and curvature in η, and the loss at its scale."""
     loss = model.loss
     if loss.of_residual:
         if model.finds_scale:

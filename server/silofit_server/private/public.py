@@ -96,14 +96,14 @@ class PublicPlan(NamedTuple):
 
 
 def _span(name: str, values: Floats) -> tuple[float, float]:
-    """The middle of the range, and half its width."""
+    """Return the middle of the range, and half its width."""
     if not len(values := values[np.abs(values) <= LARGEST_MAGNITUDE]):
         raise InputError(f"'{name}' has no value within the --bounds.")
     return float(values.max() + values.min()) / 2, float(np.ptp(values)) / 2 or 1.0
 
 
 def _declared(selection: Selection) -> tuple[_Cells, dict[str, tuple[str, ...]], dict[str, tuple[float, float]]]:
-    """Rows that span what was declared, each category's levels, and each number's middle and half-range."""
+    """Return rows that span what was declared, each category's levels, and each number's middle and half-range."""
     public = selection.public or Public()
     outcome = selection.outcome
     if outcome and outcome.is_yes_or_no and key(outcome.name) not in public.levels:

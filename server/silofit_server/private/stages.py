@@ -26,7 +26,7 @@ LAST_NOISE = 0.06  # where rows abound, the last stage clips less: with noise of
 
 
 def last_clip(columns: int, rows: float, cost: float) -> float:
-    """It grows ever more slowly with the rows, so that in the end the noise is small beside the sampling error too."""
+    """Return the last stage's clip. It grows ever more slowly with the rows, so noise ends up below sampling error."""
     worth = rows * math.sqrt(cost)
     return max(
         TYPICAL_CLIP * columns, min(LAST_NOISE * worth / math.sqrt(columns), columns * math.sqrt(math.sqrt(worth)))
@@ -34,7 +34,7 @@ def last_clip(columns: int, rows: float, cost: float) -> float:
 
 
 def floored(stage: NoisyStage) -> Floats:
-    """No direction is taken to be flatter than the noise could hide."""
+    """Return the stage's Gram matrix, with no direction flatter than the noise could hide."""
     values, vectors = np.linalg.eigh(stage.gram)
     return np.asarray(vectors * np.maximum(values, stage.sd * math.sqrt(len(values) / 8)) @ vectors.T)
 
@@ -69,7 +69,7 @@ class Stages:
 
 
 def run_stages(budget: PrivacyBudget, plan: Plan, reach: float, shares: Sequence[float], fits: bool) -> Stages:
-    """`shares` are of the whole budget. If it `fits`, the last stage is for the fit, and not only for whitening."""
+    """Spend each share of the whole budget on a noisy Gram matrix. If it `fits`, the last does not only whiten."""
     stages = Stages(budget.state.stages)
     columns = plan.width + 1
     for index in range(len(stages.done), len(shares)):
@@ -91,7 +91,7 @@ def run_stages(budget: PrivacyBudget, plan: Plan, reach: float, shares: Sequence
 
 
 def fit_and_covariance(stages: Stages, used: slice, penalty: Penalty) -> tuple[Floats, Floats, float]:
-    """The coefficients of the `used` columns, their covariance from sampling and noise, and the residual sd."""
+    """Return the `used` columns' coefficients, their covariance from sampling and noise, and the residual sd."""
     moments = stages.moments
     last = stages.done[-1]
     kept = np.r_[used, -1]
@@ -108,7 +108,7 @@ def fit_and_covariance(stages: Stages, used: slice, penalty: Penalty) -> tuple[F
 
 
 def forecast(epsilon: float, delta: float, rows: int, terms: int, dilution: float = 1.0) -> tuple[float, float]:
-    """For an exact fit: the share that noise adds to the MSE, and the factor by which it widens an interval.
+    """Return the share that noise adds to an exact fit's MSE, and the factor by which it widens an interval.
 
     `dilution` is the number of sites over the number that share the noise.
     """

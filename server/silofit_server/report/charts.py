@@ -32,13 +32,13 @@ def _line_chart(title: str, across: str, points: Sequence[tuple[float, float]], 
 
 
 def _powers_of_ten(ends: tuple[float, float]) -> dict[float, str]:
-    """The marks of an axis of logarithms."""
+    """Return the marks of an axis of logarithms."""
     marks = log_marks(*(end * math.log(10) for end in ends))
     return {place / math.log(10): text for place, text in marks.items()}
 
 
 def effect_sizes(model: ModelFile) -> str | None:
-    """Each coefficient times its term's sd, with its interval."""
+    """Draw each coefficient times its term's sd, with its interval."""
     rows = {}
     for line in model.coefficient_lines():
         if line.term in model.terms:
@@ -68,7 +68,7 @@ def errors_by_site(model: ModelFile) -> str | None:
 
 
 def _rows_figure(title: str, values: Mapping[str, float], reach: Iterable[float]) -> Figure:
-    """With a row for each name, from the top down, and its value at the right."""
+    """Return a figure with a row for each name, from the top down, and its value at the right."""
     left = min(CHARACTER * max(map(len, values)) + 14, 200)
     figure = Figure.of_rows(title, span(reach), len(values), left, right=76)
     for y, (name, value) in enumerate(reversed(list(values.items()))):
@@ -79,7 +79,7 @@ def _rows_figure(title: str, values: Mapping[str, float], reach: Iterable[float]
 
 
 def residual_histogram(histogram: Histogram) -> str:
-    """The outer bins, which have no end, are drawn as wide as the others and in another colour."""
+    # The outer bins, which have no end, are drawn as wide as the others and in another colour.
     width = histogram.edges[1] - histogram.edges[0]
     edges = [histogram.edges[0] - width, *histogram.edges, histogram.edges[-1] + width]
     figure = Figure("Residuals", span(edges, 0.0), (0, max(*histogram.counts, 1) * 1.04), height=240)

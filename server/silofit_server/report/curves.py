@@ -26,7 +26,7 @@ def _label(result: Curves, curve: Curve) -> str:
 
 
 def events_in_words(result: Curves) -> list[str]:
-    """The condition that each cause's events meet."""
+    """Return the condition that each cause's events meet."""
     return [in_words(result, event_of(result.status, cause)) for cause in result.causes]
 
 
@@ -128,7 +128,7 @@ def curves_table(caption: str, result: Curves) -> TextTable:
 
 
 def curves_figure(result: Curves) -> str:
-    """Under competing risks, a group has one colour and a line for each cause."""
+    """Draw the curves. Under competing risks, a group has one colour and a line for each cause."""
     groups = {each.group: each for each in sorted(result.curves, key=lambda curve: len(curve.points))}
     groups = {each.group: groups[each.group] for each in result.curves}  # each with its longest curve
     labels = {group: shortened(_label(result, curve), 22) for group, curve in groups.items()}
@@ -187,7 +187,7 @@ def _as_steps(points: list[Point]) -> list[Point]:
 
 
 def _at_risk(curve: Curve, time: float, result: Curves) -> str:
-    """As in R, those who leave at that very time are among them."""
+    """Return the number at risk as text. As in R, those who leave at that very time are among them."""
     point = curve.at(time) if time else curve.points[0]
     if point and (exact := curve.n_risk[curve.points.index(point)]) is not None:
         return f"{exact:,}"

@@ -77,7 +77,7 @@ def _latex(text: str) -> str:
 
 
 def latex(tables: Sequence[TextTable]) -> bytes:
-    """For \\input. A table that would not fit a page is cut into parts."""
+    """Return the tables for \\input. One that would not fit a page is cut into parts."""
     parts = [_PREAMBLE]
     for table in tables:
         has_room = sum(table.widths(10**9)) <= LATEX_LETTERS

@@ -62,7 +62,7 @@ def what_is_standardised(model: ModelFile) -> str:
 
 
 def _logarithm_in(model: ModelFile) -> tuple[Expr, float] | None:
-    """If the outcome is a logarithm: what it is the logarithm of, and its base."""
+    """Return what the outcome is the logarithm of, and the base, if it is one."""
     tree = model.derived.get(model.target)
     if tree is None:
         return None
@@ -74,7 +74,7 @@ def _logarithm_in(model: ModelFile) -> tuple[Expr, float] | None:
 
 
 def _has_ratios(model: ModelFile) -> bool:
-    """Not if the outcome was centred, or mixes a logarithm with more. Its 0 would then be arbitrary."""
+    """Return whether the outcome has a true 0: not if it was centred, or mixes a logarithm with more."""
     tree = model.derived.get(model.target)
     if tree is None or model.has_event or _logarithm_in(model):
         return True
@@ -83,7 +83,7 @@ def _has_ratios(model: ModelFile) -> bool:
 
 
 def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit:
-    """Of an outcome that is a logarithm, effects.csv has the means and the difference of the logarithms."""
+    """Show the standardised effects. Of a logarithm, effects.csv has the logarithms' means and difference."""
     quantity = standardised_quantity(model)
     unit, of_a_level, of_a_difference = (100, ", %", ", percentage points") if quantity == "risk" else (1, "", "")
     exposure = label_of(model, effects.exposure)
@@ -141,7 +141,7 @@ def _effects_footnote(model: ModelFile, effects: Effects) -> str:
 
 
 def subgroups_exhibit(suffix: str, model: ModelFile) -> Exhibit:
-    """subgroups.csv has the estimates on the scale of the coefficients, and the ratios beside them."""
+    """Show the effect in subgroups. subgroups.csv has the coefficients, and the ratios beside them."""
     exposures = list(dict.fromkeys(each.exposure for group in model.subgroups for each in group.effects))
     lines, drawn, sheet = [], [], []
     for group in model.subgroups:

@@ -26,7 +26,7 @@ MOST_LEVELS = 12
 
 
 def figures_of(model: ModelFile) -> dict[str, str]:
-    """SVG text, by file name."""
+    """Return the model's figures as SVG text, by file name."""
     drawn = (_effect(model, *each) for each in _drawn(model)[:MOST_FIGURES])
     found = {f"effect-{number}.svg": each for number, each in enumerate(filter(None, drawn), 1)}
     slopes = [name for name in model.heterogeneity if name != INTERCEPT] or list(model.heterogeneity)
@@ -37,7 +37,7 @@ def figures_of(model: ModelFile) -> dict[str, str]:
 
 
 def _drawn(model: ModelFile) -> list[tuple[str, str | None]]:
-    """The feature along each figure, and the one that has a line for each of its values."""
+    """Return the feature along each figure, and the one that has a line for each of its values."""
     pairs: dict[tuple[str, str | None], None] = {}
     for record in (each for each in model.terms.values() if each.built):
         features = dict.fromkeys(column for column, _ in term_of(record).reads)
@@ -63,7 +63,7 @@ def _values(model: ModelFile, feature: str, points: int) -> list[Any]:
 
 
 def _reference_of(model: ModelFile, along: str, by: str | None) -> dict[str, Any]:
-    """For a model that gives only ratios: where its figure is 1. A number is at its mean, rounded."""
+    """Return where the figure is 1, for a model that gives only ratios. A number is at its mean, rounded."""
     if not model.gives_only_ratios:
         return {}
 
@@ -79,7 +79,7 @@ def _reference_of(model: ModelFile, along: str, by: str | None) -> dict[str, Any
 
 
 def _origin(model: ModelFile) -> Floats:
-    """The row of the design whose ratio is 1."""
+    """Return the row of the design whose ratio is 1."""
     return np.append(model.term_means, [0.0] * (OFFSET in model.derived))
 
 

@@ -50,7 +50,7 @@ def _flow_of(model: ModelFile) -> Flow:
 
 
 def flow_diagram(models: Mapping[str, ModelFile]) -> str | None:
-    """Models that have the same flow share a diagram. Under noise, or with parties that were joined, there is none."""
+    """Draw a diagram for each distinct flow. Under noise, or with parties that were joined, there is none."""
     alike: dict[Flow, dict[str, Flow]] = {}
     for name, model in models.items():
         if not (model.privacy or model.joined):
@@ -75,7 +75,7 @@ def flow_diagram(models: Mapping[str, ModelFile]) -> str | None:
 
 
 def _box(figure: Figure, top: int, place: tuple[int, int], texts: tuple[str, ...]) -> int:
-    """Returns its lower edge."""
+    """Draw a box of text, and return its lower edge."""
     left, width = place
     lines = [line for text in texts for line in textwrap.wrap(text, int(width / CHARACTER))]
     height = LINE * len(lines) + 12

@@ -15,7 +15,7 @@ Z = 1.959963984540054
 
 
 def forest(model: ModelFile, term: str) -> str:
-    """One coefficient at each site, its meta-analysis, and the pooled fit without each site."""
+    """Draw one coefficient at each site, its meta-analysis, and the pooled fit without each site."""
     found = model.heterogeneity[term]
     ratio = model.ratio
     pooled = next(row for row in model.coefficient_lines() if row.term == term)
@@ -62,7 +62,7 @@ class ForestRow(NamedTuple):
 
 
 def forest_of(title: str, rows: Sequence[ForestRow], axis: str, mark: float | None, is_log: bool = False) -> str:
-    """A dashed line stands at `mark`."""
+    """Draw these rows, with a dashed line at `mark`."""
     ends = [end for row in rows if row.line for end in (row.line.low, row.line.estimate, row.line.high, mark)]
     left = min(CHARACTER * max(len(row.label) for row in rows) + 14, 190)
     right = CHARACTER * max(len(row.text) for row in rows) + 10

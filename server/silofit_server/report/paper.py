@@ -34,7 +34,7 @@ class Exhibit:
 
 
 def _decimals(size: float, digits: int) -> int:
-    """Enough to show that many digits of a number of this size."""
+    """Return enough decimals to show that many digits of a number of this size."""
     return max(digits - 1 - math.floor(math.log10(size)), 0) if 0 < size < math.inf else 2
 
 
@@ -43,12 +43,12 @@ def _with_decimals(values: Sequence[float], decimals: int) -> list[str]:
 
 
 def fixed(values: Sequence[float], size: float, digits: int = 2) -> list[str]:
-    """With the same decimals, enough for that many digits of `size`."""
+    """Spell the values with the same decimals, enough for that many digits of `size`."""
     return _with_decimals(values, _decimals(size, digits))
 
 
 def with_interval(line: Coefficient | None, is_ratio: bool = False) -> str:
-    """The digits follow the interval's width. A ratio has two decimals or more, since it is compared with 1."""
+    """Spell an estimate and its interval, to digits that follow its width. A ratio has two decimals or more."""
     if line is None:
         return NOT_ESTIMABLE
     estimate = line.estimate
@@ -62,7 +62,7 @@ def with_interval(line: Coefficient | None, is_ratio: bool = False) -> str:
 
 
 def label_of(result: Result, name: str) -> str:
-    """The name to print for a column. A condition such as I(age > 65) loses its brackets."""
+    """Return the name to print for a column. A condition such as I(age > 65) loses its brackets."""
     labels = {key(column).replace(" ", ""): label for column, label in result.labels.items()}
     for wrapper in ("factor(", "I("):
         if name.startswith(wrapper) and name.endswith(")") and key(name).replace(" ", "") not in labels:
@@ -79,7 +79,7 @@ def sites_in(result: Result) -> list[str]:
 
 
 def who_is_in(result: Result) -> str:
-    """Its people or rows, its sites, and who was left out."""
+    """Return sentences on the result's people or rows, its sites, and who was left out."""
     sites = sites_in(result)
     condition = f" with {result.options.where}" if result.options.where else ""
     return (
@@ -97,7 +97,7 @@ def _how_many(result: Result) -> str:
 
 
 def counts_rows(result: Result) -> bool:
-    """Whether a person may have several rows, and the result cannot count people."""
+    """Return whether a person may have several rows, and the result cannot count people."""
     options = result.options
     formula = parse_formula(formula_of(options)) if not options.describe else None
     groups = [options.cluster or "site", formula.group or "site"] if formula else []
@@ -135,7 +135,7 @@ def censoring_sentence(other_endings: Sequence[str]) -> str:
 
 
 def who_is_not_in(result: Result) -> str:
-    """Sentences that each begin with a space."""
+    """Return sentences on the sites that are not in the result. Each begins with a space."""
     empty = [name for name in result.sites if name not in sites_in(result)]
     reasons = {"the site's policy refused it": result.refused, "no row there could be used": empty}
     return "".join(f" Not included: {joined_by_and(sites)}, because {why}." for why, sites in reasons.items() if sites)

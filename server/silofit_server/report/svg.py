@@ -21,7 +21,7 @@ def ticks(low: float, high: float, most: int = 6) -> list[float]:
 
 
 def log_marks(low: float, high: float) -> dict[float, str]:
-    """Round values for an axis of natural logarithms, by their places on it."""
+    """Return round values for an axis of natural logarithms, by their places on it."""
     low, high = max(low, -600.0), min(high, 600.0)
     powers = range(math.floor(low / math.log(10)), math.ceil(high / math.log(10)) + 1)
     values = [
@@ -47,7 +47,7 @@ def shortened(text: str, most: int = 40) -> str:
 
 
 def svg_file(figure: str) -> bytes:
-    """A figure that stands alone must name its namespace. One inside a page need not."""
+    """Return the figure as a file, which must name its namespace. One inside a page need not."""
     return figure.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1).encode()
 
 

@@ -37,7 +37,7 @@ def _site_label(site: str) -> str:
 
 
 def validation_exhibit(caption: str, result: Result, performance: Performance, how: str) -> Exhibit:
-    """`how` says which model made the predictions."""
+    """Show a model's performance. `how` says which model made the predictions."""
     found = {(line.site, line.statistic): line for line in performance.lines}
     sites = sorted(dict.fromkeys(site for site, _ in found), key=lambda site: site == ALL_SITES)
     statistics = [name for name in STATISTICS if any((site, name) in found for site in sites)]

@@ -10,13 +10,13 @@ class Progress:
     """Shows nothing."""
 
     def say(self, message: str) -> None:
-        """A message for the user."""
+        """Show the user a message."""
 
     def round(self, done: int, total: int, loss: float) -> None:
-        """A round has ended."""
+        """Show that a round has ended."""
 
     def close(self) -> None:
-        """The run has ended."""
+        """Clear up when the run has ended."""
 
 
 class Lines(Progress):

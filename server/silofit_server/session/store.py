@@ -54,7 +54,7 @@ class FolderLock:
             self._take(folder)
 
     def _take(self, folder: Path) -> None:
-        """The system lets go of the lock when its process ends, so a crash leaves no stale one."""
+        """Lock the folder. The system lets go when the process ends, so a crash leaves no stale lock."""
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out {folder} is a file, not a folder.")
         try:
@@ -129,7 +129,7 @@ class Store:
             self.checkpoint = found or Checkpoint(job=job, finished=True, sites_told=True)
 
     def _mend_history(self, path: Path) -> None:
-        """A power cut may have torn lines that the checkpoint counts on. Keep the whole ones, and name the others."""
+        """Keep the whole lines of the history, and name those that a power cut has torn."""
         checkpoint = self.checkpoint
         whole = {}
         expected = range(1, checkpoint.training.round if checkpoint.training else 0)
@@ -155,7 +155,7 @@ class Store:
             self._wrote = True
 
     def _set_old_model_aside(self, folder: Path) -> None:
-        """Under --overwrite, the old model is not lost if this run fails, and is not mistaken for this run's."""
+        """Rename the old model under --overwrite, so it is neither lost if this run fails nor taken for its own."""
         if not self._wrote and not self.checkpoint.finished:
             _remove(folder, OTHER_RESULTS)
         if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
@@ -210,7 +210,7 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def differences_between(old: Options, new: Options) -> dict[str, str]:
-    """By option, in words."""
+    """Return how the jobs differ, in words, by option."""
     before = _what_a_resume_must_keep(old)
     return {
         name: f"{flag(name)} was {getattr(old, name)} and is {getattr(new, name)}"
@@ -228,7 +228,7 @@ def _check_same_job(old: Options, new: Options, folder: Path) -> None:
 
 
 def _what_a_resume_must_keep(options: Options) -> dict[str, Any]:
-    """`same_rows` writes the formulas in `complete`, so only what they mean counts."""
+    """Return the options to compare. `same_rows` writes the formulas in `complete`, so only their meaning counts."""
     needed = [formula_meaning(parse_formula(text, STAND_INS_FOR_A_DOT)) for text in options.complete]
     errors = "classical" if options.errors == "auto" else options.errors  # which errors to give changes no fit
     return dict(options) | {"round_timeout": None, "complete": needed, "errors": errors}
