@@ -58,8 +58,7 @@ def predict(
     """Write each input row with a `prediction` column. Files are stacked, or joined by id for a vertical model."""
     from silofit.predict.columns import Asked
     from silofit.predict.prediction import Scorer, scored_rows
-    from silofit.predict.streaming import scored_batches, streams, write_batches, write_text
-    from silofit.predict.writing import write_scores
+    from silofit.predict.streaming import scored_batches, streams, write_batches, write_scores, write_text
     from silofit_client.tables.reading import Source
     from silofit_common.results.loading import load_model
 
@@ -123,7 +122,7 @@ def adapt(model_path: Path, file: Path, out: Path, site: str | None, overwrite: 
 def calibrate(model_path: Path, scores: Path, labels: Path, new: Path | None, out: Path, **options: Any) -> None:
     """SCORES is what joint scoring wrote for people whose outcome is known, and LABELS is the table that has it."""
     from silofit import calibration
-    from silofit.predict.writing import write_scores
+    from silofit.predict.streaming import write_scores
     from silofit_client.tables.reading import Source
 
     if out.resolve() in (path.resolve() for path in (model_path, scores, labels, new) if path):

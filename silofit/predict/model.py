@@ -16,9 +16,9 @@ from silofit.predict.frames import data_frame
 from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
-from silofit_common.results.chosen_values import design_at
 from silofit_common.results.loading import MODEL_KINDS, load_model
 from silofit_common.results.model import ModelFile
+from silofit_common.results.stored_design import design_at
 from silofit_server.report.exhibits import findings_of
 from silofit_server.report.sentences import facts, headline
 from silofit_server.report.summary import summary_text

@@ -1,4 +1,4 @@
-"""Scoring large tables a batch at a time, with Arrow's writers."""
+"""Writing predictions, and scoring large tables a batch at a time with Arrow's writers."""
 
 import gzip
 from collections import Counter
@@ -16,13 +16,12 @@ import pyarrow.parquet
 
 from silofit.predict.prediction import Scorer, terms_of, with_known_markers
 from silofit.predict.schema import as_the_model_sees_it
-from silofit.predict.writing import output_endings
 from silofit_client.tables.column import Column
-from silofit_client.tables.reading import Source
+from silofit_client.tables.reading import READERS, Source
 from silofit_common.console import Say
 from silofit_common.errors import InputError
-from silofit_common.files import csv_bytes, replacing
-from silofit_common.names import counted, key
+from silofit_common.files import csv_bytes, replacing, write_atomically
+from silofit_common.names import as_number, counted, key, spell
 from silofit_common.results.model import ModelFile
 
 FEWEST_CELLS = 2**20
@@ -115,3 +114,37 @@ def write_batches(path: Path, batches: Iterator[Any]) -> None:
             return
         with gzip.GzipFile(fileobj=file, mode="wb") if endings[-1] == ".gz" else nullcontext(file) as text:
             write_text(text, batches, "\t" if ".tsv" in endings else ",")
+
+
+def output_endings(path: Path) -> list[str]:
+    endings = [each.lower() for each in path.suffixes[-2:]] or [""]
+    if READERS.get(endings[-1], READERS[".csv"]) not in (READERS[".csv"], READERS[".parquet"]):
+        raise InputError(f"--out cannot write {endings[-1]} files. Choose .csv, .tsv, .csv.gz or .parquet.")
+    return endings
+
+
+def write_scores(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    endings = output_endings(path)
+    if endings[-1] in (".parquet", ".pq"):
+        names, *body = rows
+        table = pa.table([_array(cells) for cells in zip(*body, strict=True)], names=list(names))
+        pyarrow.parquet.write_table(table, sink := pa.BufferOutputStream())
+        data = sink.getvalue().to_pybytes()
+    else:
+        data = csv_bytes(rows, "\t" if ".tsv" in endings else ",")
+    write_atomically(path, gzip.compress(data) if endings[-1] == ".gz" else data)
+
+
+def _array(cells: Sequence[Any]) -> Any:
+    """Numbers, unless that would lose something, as it would for the id 007."""
+    numbers = [as_number(str(cell)) for cell in cells]
+    if all(
+        cell == "" or (number is not None and not _is_code(str(cell), number))
+        for cell, number in zip(cells, numbers, strict=True)
+    ):
+        return pa.array(numbers, pa.float64())
+    return pa.array([cell or None for cell in cells], pa.string())
+
+
+def _is_code(text: str, number: float) -> bool:
+    return text.isdecimal() and text != spell(number)

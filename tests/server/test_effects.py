@@ -9,7 +9,7 @@ import pytest
 
 import silofit
 from silofit_common.results.studies import read_study
-from silofit_common.statistics.effects import ByTreatment
+from silofit_common.statistics.exposure import ByTreatment
 from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Fault
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice

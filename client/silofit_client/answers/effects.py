@@ -18,7 +18,8 @@ from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.links import LINKS
-from silofit_common.statistics.effects import ByTreatment, LevelCounts, Standardise
+from silofit_common.statistics.evaluation import LevelCounts
+from silofit_common.statistics.exposure import ByTreatment, Standardise
 
 
 def _slopes(request: Standardise, block: Block) -> Floats:

@@ -12,8 +12,8 @@ from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
+from silofit_common.likelihoods.likelihood import profile_matrix, with_identity
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.extra_parameters import profile_matrix, with_identity
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.triangles import upper, upper_size
 from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates

@@ -142,7 +142,7 @@ class Chains:
         weighed = outcomes.weigh(weights)
         return Completed(
             replace(outcomes, z=z, row_weights=weighed),
-            Block(self._predictors, outcomes.y, weighed if self.models.recipe.sampled else weights),
+            Block(self._predictors, outcomes.y, weighed if self.models.recipe.has_sampling_weights else weights),
             unfilled.values,
             float(weights.sum()),
         )
@@ -154,7 +154,7 @@ class Chains:
         predictors = self._with_own(self._predictors, filled.predictors(self.site))
         return Completed(
             self._analysis_with(filled),
-            Block(predictors, outcomes.y, outcomes.row_weights if self.models.recipe.sampled else None),
+            Block(predictors, outcomes.y, outcomes.row_weights if self.models.recipe.has_sampling_weights else None),
             {name: self._with_own(unfilled.values[name], filled.values[name]) for name in self.models.recipe.drawn},
             len(unfilled),
         )

@@ -128,4 +128,6 @@ class Redraw:
         block = replace(rows.outcomes, z=self.models.analysis.block(rows, self.site))
         eta = block.eta(likelihood.split(self.draw.parameters)[0]) + (0.0 if rows.baseline is None else rows.baseline)
         losses = likelihood.loss_at(self.draw.parameters).value(block.y, eta)
-        return np.asarray(-(losses if self.models.recipe.sampled else block.weigh(losses)) / self.draw.dispersion)
+        return np.asarray(
+            -(losses if self.models.recipe.has_sampling_weights else block.weigh(losses)) / self.draw.dispersion
+        )

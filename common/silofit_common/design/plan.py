@@ -38,7 +38,7 @@ class Recipe(Packet):
     drawn: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # the features of `base` that have gaps
     yes_or_no: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # the numbers that are 0 or 1
     passive: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)  # these follow from others, as I(age^2) does
-    sampled: bool = False  # the row weights say how rows were sampled, and not how much a row's outcome tells
+    has_sampling_weights: bool = False  # they say how rows were sampled, and not how much a row's outcome tells
 
     def classes(self, feature: str) -> int:
         """How many values the feature can have, or 0 for a number."""

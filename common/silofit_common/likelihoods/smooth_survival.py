@@ -37,8 +37,8 @@ class SmoothSurvival(Packet):
         """From the totals over the events up to the degree, and over all the rows up to twice that and one more."""
         each = np.eye(self.degree + 1)
         integrals = [[legendre.legint(legendre.legmul(one, other)) for one in each] for other in each]
-        exposure = [[entry @ of_stops_less_starts[: len(entry)] for entry in line] for line in integrals]
-        return self.but(hazard=tuple(np.linalg.lstsq(np.array(exposure), of_events, rcond=1e-10)[0].tolist()))
+        at_risk = [[entry @ of_stops_less_starts[: len(entry)] for entry in line] for line in integrals]
+        return self.but(hazard=tuple(np.linalg.lstsq(np.array(at_risk), of_events, rcond=1e-10)[0].tolist()))
 
     def at(self, times: Floats) -> Floats:
         cumulative = legendre.legval(self._clock(times), legendre.legint(self.hazard, lbnd=-1))

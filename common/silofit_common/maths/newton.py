@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from silofit_common.arrays import Flags, Floats
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 
 MOST_STEPS = 200
 MOST_HALVINGS = 30

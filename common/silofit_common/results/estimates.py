@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.results.freedom import Freedom
+from silofit_common.results.inference import Freedom
 from silofit_common.results.record import Record
 
 

@@ -19,8 +19,8 @@ from silofit_common.formula.wording import condition_in_words
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.migrations.formats import MODEL_FORMAT
 from silofit_common.names import counted
-from silofit_common.results.effects import Effects, Subgroups
 from silofit_common.results.estimates import Coefficient, Estimates, JointTest
+from silofit_common.results.exposure import Effects, Subgroups
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.record import Section
 from silofit_common.results.result import Result

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from silofit_common.errors import first_problem
 from silofit_common.files import write_atomically
-from silofit_common.results.effects import BalanceTable
+from silofit_common.results.exposure import BalanceTable
 from silofit_common.results.record import Record
 from silofit_common.results.sections import Privacy
 from silofit_common.results.sites import SiteRecord

@@ -6,7 +6,7 @@ from itertools import combinations
 from silofit_common.figures import number, p_value
 from silofit_common.names import counted
 from silofit_common.results.estimates import Coefficient, JointTest
-from silofit_common.results.freedom import spelled_df
+from silofit_common.results.inference import spelled_df
 from silofit_common.results.record import Record, Section
 from silofit_common.text_table import TextTable
 

@@ -198,3 +198,15 @@ class OwnFit(ModelRequest):
     def sums(self) -> dict[str, Sum]:
         each = Sum("the squared error and the degrees of freedom that the site's own fit leaves")
         return {"own_squares": each, "own_freedom": each}
+
+
+class LevelCounts(PlanRequest):
+    """For a paper's table: the rows that have each level of each category, in the plan's order, and their events."""
+
+    route = "evaluate.level_counts"
+
+    def sums(self) -> dict[str, Sum]:
+        levels = sum(map(len, self.plan.levels.values()))
+        if getattr(self.plan.selection.outcome, "start", None):
+            return {"level_counts": Sum("counts of rows, of events and of people at each level", (levels, 3))}
+        return {"level_counts": Sum("counts of rows and of events at each level", (levels, 2))}

@@ -12,10 +12,10 @@ from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.formula.status import is_level
 from silofit_common.formula.tree import Expr
-from silofit_common.results.effects import BalanceTable
+from silofit_common.results.exposure import BalanceTable
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import Balance
-from silofit_common.statistics.effects import ByTreatment
+from silofit_common.statistics.exposure import ByTreatment
 from silofit_common.statistics.request import Request
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests, treats_the_other_level

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
 from silofit_common.results.model import ModelFile
@@ -17,7 +16,6 @@ from silofit_common.statistics.request import Request
 from silofit_server.analyses.performance import performance_of, performance_requests
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
-from silofit_server.inference.meta import meta_analysis
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
@@ -154,3 +152,40 @@ def _left_out(
         if not points:
             break
     return found
+
+
+def meta_analysis(sites: dict[str, tuple[float, float]]) -> Heterogeneity:
+    from scipy.optimize import minimize_scalar
+    from scipy.special import chdtrc
+
+    estimates, errors = np.array(list(sites.values())).T
+    count = len(sites)
+    precisions = errors**-2
+
+    def pooled(tau2: float) -> tuple[float, Floats]:
+        weights = 1 / (errors**2 + tau2)
+        return float(weights @ estimates / weights.sum()), weights
+
+    def criterion(tau: float) -> float:
+        mean, weights = pooled(tau**2)
+        return float(np.log(weights.sum()) - np.log(weights).sum() + weights @ (estimates - mean) ** 2)
+
+    # The criterion may have several minima, so a grid finds the lowest before it is refined.
+    grid = np.append(0.0, np.geomspace(errors.min() / 1e3, 2 * (np.ptp(estimates) + errors.min()), 100))
+    best = int(np.argmin([criterion(each) for each in grid]))
+    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
+    found = minimize_scalar(criterion, bounds=bounds, method="bounded", options={"xatol": 1e-10 * bounds[1]})
+    tau2 = float(found.x) ** 2 if best else 0.0
+    (mean, weights) = pooled(tau2)
+    q = float(precisions @ (estimates - pooled(0.0)[0]) ** 2)
+    typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - precisions @ precisions)
+    return Heterogeneity(
+        estimate=mean,
+        se=(weights @ (estimates - mean) ** 2 / (count - 1) / weights.sum()) ** 0.5,
+        df=count - 1,
+        tau2=tau2,
+        q=q,
+        q_p=float(chdtrc(count - 1, q)),
+        i2=tau2 / (tau2 + typical),
+        sites=sites,
+    )

@@ -6,8 +6,8 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.companions import balance_of, subgroup_models
 from silofit_server.analyses.balance import CheckBalance
+from silofit_server.analyses.exposure import subgroups_in
 from silofit_server.analyses.lookup import procedure_for
-from silofit_server.analyses.subgroups import subgroups_in
 from silofit_server.session.session import Session
 from silofit_server.survey.shapes import features_of
 

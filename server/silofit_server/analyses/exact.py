@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from silofit_common.console import Say
+from silofit_common.console import Say, stay_quiet
 from silofit_common.design.plan import INTERCEPT, Plan
 from silofit_common.errors import InputError, RunError
 from silofit_common.likelihoods.likelihood import Likelihood
@@ -20,22 +20,38 @@ from silofit_common.statistics.evaluation import UnseenLoss, Varies
 from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.by_site import add_site_by_site, by_site_requests
-from silofit_server.analyses.effects import effects_of, standardise_request
-from silofit_server.analyses.level_counts import level_count_requests, level_counts, level_people
-from silofit_server.analyses.model_file import model_fields, record_exact_round
-from silofit_server.analyses.overdispersion import allow_for_overdispersion
+from silofit_server.analyses.exposure import effects_of, standardise_request
+from silofit_server.analyses.model_file import (
+    level_count_requests,
+    level_counts,
+    level_people,
+    model_fields,
+    record_exact_round,
+)
 from silofit_server.analyses.regression import Regression
-from silofit_server.analyses.shortfall import doubt_about_clusters
-from silofit_server.federation.federation import Stage
-from silofit_server.inference.bread import extra_errors, for_the_coefficients, rebased
-from silofit_server.inference.covariance import BESIDE_A_BASELINE, COVARIANCES, Covariance, Evidence
-from silofit_server.inference.linear import add_inference, centred
+from silofit_server.federation.federation import RefusalError, Stage
+from silofit_server.inference.covariance import BESIDE_A_BASELINE, COVARIANCES, HC1, Covariance, Evidence
+from silofit_server.inference.errors import add_inference, centred, extra_errors, for_the_coefficients, rebased
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.solvers.least_squares import LeastSquares
-from silofit_server.solvers.lookup import SOLVERS
+from silofit_server.solvers.maximum_likelihood import FromAGuess, FromTheNullModel
 from silofit_server.solvers.mixed import mixed_requests, with_random_effects
+from silofit_server.solvers.robust import ByGradients, QuantileSolver
+from silofit_server.solvers.smoothing import BySmoothing
 from silofit_server.survey.survey import Survey
+
+FEW_CLUSTERS = 30
+MUCH_LARGER = 1.2  # of a robust error, beside the classical one
+# The solver of an exact fit, by the name that its loss gives.
+SOLVERS: dict[str, type[LeastSquares]] = {
+    "least-squares": LeastSquares,
+    "newton": FromTheNullModel,
+    "reweighting": FromAGuess,
+    "quasi-newton": ByGradients,
+    "quantile": QuantileSolver,
+    "smoothing": BySmoothing,
+}
 
 
 @dataclass(frozen=True)
@@ -146,8 +162,8 @@ class FitExactly(Regression[ExactRegression]):
                 "hazard. Its coefficient is set to 0."
             )
         if self.analysis.checks_dispersion and self.analysis.errors == "classical":
-            allow_for_overdispersion(session, survey, fit, model, evidence)
-        if model.inference and not model.gives_only_ratios and (doubt := doubt_about_clusters(model, survey, sums)):
+            _allow_for_overdispersion(session, survey, fit, model, evidence)
+        if model.inference and not model.gives_only_ratios and (doubt := _doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
         if fit.plan.levels:
             model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
@@ -264,3 +280,48 @@ def _separation(model: ModelFile, terms: Sequence[str]) -> str:
         f"Warning: separation. {where}, the outcome is always the same. So that coefficient has no finite estimate and "
         f"gets no standard error. {cure}"
     )
+
+
+def _doubt_about_clusters(model: ModelFile, survey: Survey, sums: Sums) -> str | None:
+    if model.inference and (clusters := model.inference.clusters):
+        few = (
+            f"There are only {clusters} clusters, so the clustered errors are themselves uncertain, and may be too "
+            "small."
+        )
+        return few if clusters < FEW_CLUSTERS else None
+    used = {column for term in survey.plan.terms for column, _ in term.reads}
+    varying = zip(survey.plan.selection.features, sums.get("varies", ()), strict=False)
+    if not (fixed := [f"'{name}'" for name, sites in varying if not sites and name in used]):
+        return None
+    return (
+        f"Warning: {listing(fixed)} is constant within each site, so its standard error is too small if the sites "
+        "differ in other ways too. Give --cluster site."
+    )
+
+
+def _allow_for_overdispersion(session: Session, survey: Survey, fit: Fit, model: ModelFile, evidence: Evidence) -> None:
+    """Give the model robust errors in place of its classical ones, if any is over a fifth larger.
+
+    The sites are asked for them only if the counts vary more than the family expects.
+    """
+    if not (model.standard_errors and model.glm and (model.glm.dispersion or 0) > 1):
+        return
+    [request] = HC1().needs(fit)
+    try:
+        evidence = replace(evidence, sums={**evidence.sums, **session.federation.ask(request).sums})
+    except RefusalError as error:
+        raise InputError(
+            f"The counts vary more than the family expects, so they may need robust errors. {error} For errors that "
+            "take no account of that, give --errors classical."
+        ) from None
+    fit = rebased(fit, evidence.sums)
+    robust = model.model_copy()
+    add_inference(robust, survey, fit, HC1(), evidence, stay_quiet)
+    errors = robust.standard_errors or {}
+    growth = max(((errors[name] or 0) / error for name, error in model.standard_errors.items() if error), default=0)
+    if growth > MUCH_LARGER:
+        add_inference(model, survey, fit, HC1(), evidence, stay_quiet)
+        session.note(
+            f"The counts show overdispersion, so the standard errors are robust (HC1). They are up to {growth:.2f} "
+            "times the classical ones, which --errors classical gives."
+        )

@@ -33,7 +33,7 @@ from silofit_server.analyses.follow_up import (
     numbers_nearly_by_site,
     people_in,
 )
-from silofit_server.inference.bread import rebased
+from silofit_server.inference.errors import rebased
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.status import other_endings

@@ -43,8 +43,8 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         model = each.analysis.model
         ask = session.federation.ask
         robust = each.has_robust_errors
-        sampled = robust and survey.plan.selection.row_weights is not None
-        recipe = find_recipe(model, ask, survey, sampled)
+        has_sampling_weights = robust and survey.plan.selection.row_weights is not None
+        recipe = find_recipe(model, ask, survey, has_sampling_weights)
         if recipe is None:
             session.note("No cell of a feature is missing, so nothing is imputed.")
             return each.with_effects(session, survey)
@@ -60,7 +60,7 @@ class FitImputed(Surveyed[ExactRegression, ModelFile]):
         dispersion = None
         is_yes_or_no = model.loss.outcome.is_yes_or_no and is_binary(survey.target_mean, survey.target_sd)
         if model.loss.known_dispersion and (is_yes_or_no or model.likelihood.has_baseline or not robust):
-            dispersion = 1.0 if sampled else 1 / survey.plan.mean_weight
+            dispersion = 1.0 if has_sampling_weights else 1 / survey.plan.mean_weight
         chains = list(Chains(ask, survey, recipe, dispersion).run(self.analysis.imputations or 0, self.analysis.seed))
 
         # The first completed table speaks for all: its notes are kept, and it is the one round of the history.

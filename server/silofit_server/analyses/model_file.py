@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.limits import SMALLEST_CELL
 from silofit_common.names import level_order
 from silofit_common.results.terms import record_of
 from silofit_common.spec.analyses import Fitting, ModelSpec
+from silofit_common.statistics.evaluation import LevelCounts
+from silofit_common.statistics.request import Request
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.outcomes import yes_or_no_levels
@@ -67,3 +72,29 @@ def record_exact_round(session: Session, model: ModelSpec, survey: Survey, fit: 
         chosen = fit.cross_validation or model
         loss += survey.penalty(fit.plan, chosen.l1, chosen.l2).value(fit.coefficients)
     session.setup.store.record({"round": 1, "sites": session.federation.roster, "loss": loss})
+
+
+def level_count_requests(plan: Plan) -> list[Request]:
+    return [LevelCounts(plan=plan)] if plan.selection.categorical else []
+
+
+def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict[str, tuple[int, int | None]]]:
+    """A category's events are left out if a level has only one or two, or all but one or two."""
+    outcome = plan.selection.outcome
+    has_events = outcome is not None and outcome.has_events and not model.formula.trials
+    found: dict[str, dict[str, tuple[int, int | None]]] = {}
+    pairs = iter(totals[:, :2].tolist())
+    for column, levels in plan.levels.items():
+        own = {level: next(pairs) for level in levels}
+        cells = [each for rows, events in own.values() for each in (events, rows - events)]
+        is_shown = has_events and not any(0 < each < SMALLEST_CELL or each % 1 for each in cells)
+        found[column] = {
+            level: (round(rows), round(events) if is_shown else None) for level, (rows, events) in own.items()
+        }
+    return found
+
+
+def level_people(plan: Plan, totals: Floats) -> dict[str, dict[str, int]]:
+    """Somebody whose level changes counts at each."""
+    people = iter(totals[:, 2].tolist())
+    return {column: {level: round(next(people)) for level in levels} for column, levels in plan.levels.items()}

@@ -30,7 +30,7 @@ from silofit_common.statistics.survey import ColumnNames, Columns, PrivateHello
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.mask_decision import smallest_group
-from silofit_server.inference.linear import PENALISED
+from silofit_server.inference.errors import PENALISED
 from silofit_server.private.budget import PrivacyBudget
 from silofit_server.private.descent import WHITENING, train
 from silofit_server.private.public import PublicPlan, public_description, public_plan

@@ -1,6 +1,7 @@
 """A regression of sites that have the same columns: survey, fit, evaluate."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 
@@ -13,12 +14,11 @@ from silofit_common.errors import InputError
 from silofit_common.names import listing
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import GlmRecord, Histogram
-from silofit_common.results.sites import metrics_from
+from silofit_common.results.sites import SiteRecord, metrics_from
 from silofit_common.statistics.evaluation import DevianceTotals, Evaluate, Pooled, far_warning
 from silofit_common.statistics.performance import Ranks
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.model_file import model_fields
-from silofit_server.analyses.shortfall import outlying_sites
 from silofit_server.analyses.surveyed import Kind, Surveyed
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Total
@@ -29,6 +29,8 @@ from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
 
 HISTOGRAM_EDGES = np.linspace(-4, 4, 25)  # in typical residuals
+FAR_ERROR = 4.0  # times the median site's
+FEWEST_ROWS = 10  # of a site whose error is compared
 
 
 class Regression(Surveyed[Kind, ModelFile]):
@@ -128,7 +130,7 @@ class Regression(Surveyed[Kind, ModelFile]):
             record.metrics = summary.metrics
             record.test_metrics = summary.test_metrics
             record.means = summary.means
-        if warning := outlying_sites(model.sites):
+        if warning := _outlying_sites(model.sites):
             session.note(warning)
         if family := fit.loss.family:
             model.glm = glm_record(survey, fit, family, total.sums, session.note, self.allows_for_overdispersion)
@@ -148,3 +150,14 @@ def _note_who_differs_or_is_absent(survey: Survey, total: Total, note: Say) -> N
             f"{unscored:,} held-out rows are not in the held-out figures: too few for their site's min_rows, or with a "
             "level that training lacks."
         )
+
+
+def _outlying_sites(sites: Mapping[str, SiteRecord]) -> str | None:
+    errors = {name: site.metrics.rmse for name, site in sites.items() if site.metrics and site.rows >= FEWEST_ROWS}
+    usual = float(np.median(list(errors.values()))) if len(errors) > 2 else 0.0
+    if not usual or not (far := [name for name, error in errors.items() if error > FAR_ERROR * usual]):
+        return None
+    return (
+        f"Warning: at {listing(map(repr, far), 5)}, the error is over {FAR_ERROR:g} times the median site's. If the "
+        "data there are right, one model does not suit all the sites. --strategy exact --by-site shows how they differ."
+    )

@@ -21,12 +21,10 @@ from silofit_server.federation.mask_decision import smallest_group
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
-from silofit_server.survey.flow import with_pooled_flow
-from silofit_server.survey.outcomes import check_named_levels
+from silofit_server.survey.outcomes import check_named_levels, is_reversed
 from silofit_server.survey.schema import check_schema
 from silofit_server.survey.selection import select_model
-from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
-from silofit_server.survey.treatment import is_reversed
+from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms, with_pooled_flow
 
 Kind = TypeVar("Kind", bound=Fitting)
 

@@ -1,12 +1,18 @@
 """A regression by rounds of training."""
 
+import numpy as np
+
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.errors import RunError
+from silofit_common.maths.penalty import solve_quadratic
+from silofit_common.maths.triangles import symmetric
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import RegressionByRounds
 from silofit_common.statistics.evaluation import Gradient, Information
 from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.regression import Regression
-from silofit_server.analyses.shortfall import distance_from_optimum
 from silofit_server.rounds import ALGORITHMS
 from silofit_server.rounds.loop import train_by_rounds
 from silofit_server.rounds.own import LocalWork, train_by_own_strategy
@@ -34,7 +40,7 @@ class TrainByRounds(Regression[RegressionByRounds]):
 
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
         model.no_inference_reason = APPROXIMATE
-        model.optimum_distance = distance_from_optimum(survey, fit, sums)
+        model.optimum_distance = _distance_from_optimum(survey, fit, sums)
 
 
 class TrainByOwnStrategy(TrainByRounds):
@@ -43,3 +49,34 @@ class TrainByOwnStrategy(TrainByRounds):
 
     def fit(self, session: Session, survey: Survey) -> Fit:
         return train_by_own_strategy(session, self.analysis, survey)
+
+
+def _standard_slopes(plan: Plan, coefficients: Floats, sd: Floats) -> Floats:
+    """Each slope times its term's sd."""
+    return plan.unrotated(coefficients)[plan.intercepts :] / plan.scale * sd
+
+
+def _distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
+    """The length of one Newton step, which for squared error ends at the optimum, as a share of the slopes' length."""
+    if (
+        fit.penalty is None
+        or "gradient" not in sums
+        or sums["gradient_rows"] != survey.rows
+        or not sums["total_curvature"]
+    ):
+        return None
+    if "information" in sums:
+        hessian = symmetric(sums["information"]) / survey.rows
+    elif fit.hessian is not None and fit.loss.curvature_varies:
+        hessian = symmetric(fit.hessian)
+    else:
+        hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
+    hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
+    try:
+        best = solve_quadratic(
+            hessian, hessian @ fit.coefficients - sums["gradient"] / survey.rows, fit.penalty, fit.coefficients
+        )
+    except RunError:
+        return None
+    ours, theirs = (_standard_slopes(fit.plan, each, survey.sd) for each in (fit.coefficients, best))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) if theirs.any() else None

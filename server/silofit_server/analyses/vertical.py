@@ -23,11 +23,10 @@ from silofit_server.analyses.model_file import model_fields, record_exact_round
 from silofit_server.federation.crossing import CROSS_NOISE, cross_products, crossing_request
 from silofit_server.federation.matching import match_ids
 from silofit_server.inference.covariance import Classical, Evidence
-from silofit_server.inference.linear import add_inference
+from silofit_server.inference.errors import add_inference
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
-from silofit_server.solvers.cross_validation import squared_error
-from silofit_server.solvers.least_squares import check_enough_rows, column_sizes, penalised_least_squares
+from silofit_server.solvers.least_squares import check_enough_rows, column_sizes, penalised_least_squares, squared_error
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.selection import parts_of_filter, select_model
 from silofit_server.survey.survey import Survey
@@ -75,12 +74,12 @@ class FitVertically(Joining[Vertical]):
         grams, counts = _joint_grams(session, surveys, holder, rows, spec.folds or 1)
         gram = grams.sum(axis=0) / rows
         basis = None
-        validation = None
+        chosen = None
         if spec.penalised:
             # Rounding can leave the matrix just short of positive when two parties hold the same column.
             terms = np.arange(plan.intercepts, plan.width)
             grams[:, terms, terms] *= 1 + CROSS_NOISE
-            coefficients, validation = penalised_least_squares(spec, survey, plan, grams, counts)
+            coefficients, chosen = penalised_least_squares(spec, survey, plan, grams, counts)
         else:
             basis = find_basis(gram, column_sizes(survey, plan), None, CROSS_NOISE)
             coefficients = basis.least_squares()
@@ -92,7 +91,7 @@ class FitVertically(Joining[Vertical]):
             spread=error**0.5,
             participation=dict.fromkeys(surveys, 1),
             basis=basis,
-            cross_validation=validation,
+            cross_validation=chosen,
         )
         record_exact_round(session, spec, survey, fit, error)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from silofit_common.design.plan import INTERCEPT, site_intercept
 from silofit_common.errors import InputError
-from silofit_common.results.effects import Effects
 from silofit_common.results.estimates import Estimates
+from silofit_common.results.exposure import Effects
 from silofit_common.results.inference import CovarianceMatrix, Inference
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import Imputation

@@ -12,8 +12,7 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.spec.analyses import ModelSpec, RegressionByRounds
 from silofit_common.spec.strategies import STRATEGIES
 from silofit_common.statistics.noisy import NoisyGradient
@@ -21,7 +20,7 @@ from silofit_server.federation.federation import Stage
 from silofit_server.private.budget import PrivacyBudget
 from silofit_server.private.stages import LAST_NOISE, Stages
 from silofit_server.rounds.sampling import Sampler
-from silofit_server.solvers.cross_validation import squared_error
+from silofit_server.solvers.least_squares import squared_error
 
 WHITENING = (0.07, 0.08, 0.1)  # shares of μ²
 CLIP = 1.5  # times a typical row's gradient, or more where rows abound

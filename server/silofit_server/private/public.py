@@ -19,9 +19,9 @@ from silofit_common.results.terms import FeatureRecord
 from silofit_common.seeds import generator
 from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.survey import Declaration
-from silofit_server.survey.curves import power_columns, spline_columns
 from silofit_server.survey.outcomes import with_outcome_levels
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
+from silofit_server.survey.splines import power_columns, spline_columns
 from silofit_server.survey.terms import Layout, plan_terms
 
 POINTS = 2000

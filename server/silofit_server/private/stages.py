@@ -18,7 +18,7 @@ from silofit_common.maths.triangles import symmetric
 from silofit_common.statistics.noisy import NoisyGram
 from silofit_server.private.budget import PrivacyBudget
 from silofit_server.session.checkpoint import NoisyStage
-from silofit_server.solvers.cross_validation import least_squares, squared_error
+from silofit_server.solvers.least_squares import least_squares, squared_error
 
 STAGES = (0.1, 0.1, 0.15, 0.65)  # shares of μ²
 TYPICAL_CLIP = 1.3  # times the number of columns, which is the mean of a white row's squared length

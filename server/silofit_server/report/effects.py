@@ -9,8 +9,8 @@ from silofit_common.figures import exp, number, p_value
 from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.names import spell
-from silofit_common.results.effects import RATIO, BalanceTable, Effects, as_ratio
 from silofit_common.results.estimates import Coefficient
+from silofit_common.results.exposure import RATIO, BalanceTable, Effects, as_ratio
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.spec.linking import formula_of

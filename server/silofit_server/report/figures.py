@@ -11,9 +11,9 @@ from silofit_common.design.plan import INTERCEPT
 from silofit_common.design.selection import OFFSET
 from silofit_common.errors import InputError
 from silofit_common.figures import number
-from silofit_common.results.chosen_values import design_at
 from silofit_common.results.fitted import interval, predict, why_no_intervals
 from silofit_common.results.model import ModelFile
+from silofit_common.results.stored_design import design_at
 from silofit_common.results.terms import term_of
 from silofit_server.report.forest import forest
 from silofit_server.report.model_tables import outcome_in_words

@@ -9,8 +9,8 @@ from silofit_common.design.terms import Term
 from silofit_common.figures import number, p_value
 from silofit_common.formula.formula import parse_formula
 from silofit_common.names import counted, find_level, joined_by_and
-from silofit_common.results.effects import as_ratio
 from silofit_common.results.estimates import Coefficient
+from silofit_common.results.exposure import as_ratio
 from silofit_common.results.inference import Inference
 from silofit_common.results.model import ModelFile
 from silofit_common.results.terms import term_of

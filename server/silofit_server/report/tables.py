@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from silofit_common.figures import exp, number, p_value
-from silofit_common.results.freedom import spelled_df
+from silofit_common.results.inference import spelled_df
 from silofit_common.results.model import ModelFile
 from silofit_common.results.sites import Metrics, SiteRecord
 from silofit_common.text_table import TextTable

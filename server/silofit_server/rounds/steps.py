@@ -19,8 +19,7 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.maths.triangles import symmetric, upper
 from silofit_common.spec.analyses import RegressionByRounds
 from silofit_common.statistics.request import Request

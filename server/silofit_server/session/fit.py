@@ -13,7 +13,7 @@ from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.whitening import Basis
-from silofit_common.results.freedom import Freedom
+from silofit_common.results.inference import Freedom
 from silofit_common.results.sections import CrossValidation, RandomEffects
 
 

@@ -13,8 +13,7 @@ from silofit_common.arrays import Floats
 from silofit_common.errors import RunError
 from silofit_common.likelihoods.huber import DELTA_PER_MEDIAN
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 
 MOST_STEPS = 1000
 MOST_DELTAS = 200

@@ -17,8 +17,7 @@ from silofit_common.statistics.evaluation import UnseenLoss
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Fold, Measure
 from silofit_server.session.fit import Fit
-from silofit_server.solvers.cross_validation import cross_validate, penalty_path
-from silofit_server.solvers.least_squares import LeastSquares
+from silofit_server.solvers.least_squares import LeastSquares, cross_validate, penalty_path
 
 PATH_POINTS = 12
 

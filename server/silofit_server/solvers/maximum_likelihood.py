@@ -9,7 +9,7 @@ import numpy as np
 from silofit_common.arrays import Flags, Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, RunError
-from silofit_common.maths.extra_parameters import with_identity
+from silofit_common.likelihoods.likelihood import with_identity
 from silofit_common.maths.newton import MOST_HALVINGS, Expansion, Newton, Unbounded
 from silofit_common.maths.penalty import Penalty
 from silofit_common.maths.triangles import symmetric

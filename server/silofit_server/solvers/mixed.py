@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import INTERCEPT, Plan
 from silofit_common.errors import InputError, RunError
 from silofit_common.formula.formula import Formula
+from silofit_common.likelihoods.likelihood import profile_matrix
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.extra_parameters import profile_matrix
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.triangles import symmetric, upper
 from silofit_common.names import listing
-from silofit_common.results.freedom import Freedom
+from silofit_common.results.inference import Freedom
 from silofit_common.results.sections import RandomEffects
 from silofit_common.spec.analyses import Fitting
 from silofit_common.statistics.centres import MAX_RANDOM, Laplace, OwnEffects, Profile
@@ -28,8 +28,7 @@ from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.request import Request
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
-from silofit_server.inference.bread import rebased
-from silofit_server.inference.freedom import by_the_number_of_sites, satterthwaite
+from silofit_server.inference.errors import rebased
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.shapes import features_of, formula_of
@@ -220,3 +219,30 @@ def _laplace(ask: Ask, at: OwnEffects) -> _Variances:
     profile = profile_matrix(there.hessian, width)
     information = profile @ there.hessian @ profile.T / at.plan.mean_weight
     return _Variances(point[:width], point[width:], information, 1.0, 2 * there.value, groups)
+
+
+def satterthwaite(covariance: Floats, slopes: Floats, hessian: Floats, residual_df: int) -> Freedom:
+    """For a linear model. `slopes` are the covariance's derivatives in θ, and `hessian` is the REML criterion's.
+
+    Both are along the best residual variance for each θ, so what is left of that variance's error is independent.
+    """
+    curvatures, directions = np.linalg.eigh(hessian)
+    known = curvatures > 1e-8  # as in lmerTest
+    changes = np.tensordot((directions[:, known] * np.sqrt(2 / curvatures[known])).T, slopes, axes=1)
+    return Freedom(changes=[*changes.tolist(), (covariance * math.sqrt(2 / residual_df)).tolist()])
+
+
+def by_the_number_of_sites(plan: Plan, random: Collection[str], sites: int, varies: Floats) -> Freedom:
+    """For a family. A term that has a random effect, or is constant within each site, rests on the sites alone.
+
+    `varies` counts the sites within which each feature varies.
+    """
+    constant = {name for name, count in zip(plan.selection.features, varies, strict=True) if not count}
+    of_sites = [term.name for term in plan.terms if all(column in constant for column, _ in term.reads)]
+    own_parts = {
+        term.name: ":".join(part.name for part in term.factors if part.reads[0][0] not in constant)
+        for term in plan.terms
+    }
+    left = max(sites - 1 - len(of_sites), 1)
+    between = [INTERCEPT in random, *((own_parts[term.name] or INTERCEPT) in random for term in plan.terms)]
+    return Freedom(most=[left if each else None for each in between])

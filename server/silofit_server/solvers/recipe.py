@@ -31,7 +31,7 @@ def outline_recipe(model: ModelSpec, plan: Plan) -> Recipe:
     return Recipe(base=base, likelihood=as_sent(outcome_likelihood(model)))
 
 
-def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, sampled: bool) -> Recipe | None:
+def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, has_sampling_weights: bool) -> Recipe | None:
     """None if no cell is missing."""
     selection = survey.plan.selection
     levels = survey.plan.levels
@@ -70,7 +70,7 @@ def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, sampled: bool) -> Re
         drawn=tuple(drawn),
         yes_or_no=tuple(yes_or_no),
         passive=tuple(passive),
-        sampled=sampled,
+        has_sampling_weights=has_sampling_weights,
     )
 
 

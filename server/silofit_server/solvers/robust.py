@@ -16,8 +16,8 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Fold, Measure
 from silofit_server.session.fit import Fit
 from silofit_server.solvers.bfgs import Probe, QuasiNewton
-from silofit_server.solvers.cross_validation import squared_error
 from silofit_server.solvers.iterative import Iterative
+from silofit_server.solvers.least_squares import squared_error
 from silofit_server.survey.quantiles import quantiles
 
 MOST_SMOOTHING = 0.004  # of the loss, that a quantile's bandwidth may add

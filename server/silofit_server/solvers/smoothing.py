@@ -11,15 +11,14 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.errors import RunError
 from silofit_common.likelihoods.likelihood import SumOfLosses
-from silofit_common.maths.penalty import Penalty
-from silofit_common.maths.quadratic import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.spec.analyses import ModelSpec
 from silofit_common.statistics.fitting import Expand, Trials
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Fold
 from silofit_server.session.fit import Fit
-from silofit_server.solvers.cross_validation import squared_error
 from silofit_server.solvers.iterative import Iterative
+from silofit_server.solvers.least_squares import squared_error
 from silofit_server.solvers.maximum_likelihood import mean_expansion
 
 MOST_STEPS = 1000

@@ -22,9 +22,8 @@ from silofit_server.federation.federation import Federation, RefusalError, Stage
 from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
 from silofit_server.federation.screening import Verdict
 from silofit_server.survey.columns import Catalogue
-from silofit_server.survey.outcomes import with_outcome_levels, yes_or_no_levels
+from silofit_server.survey.outcomes import is_reversed, with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.schema import check_schema
-from silofit_server.survey.treatment import is_reversed
 
 APPROVAL_POLL_SECONDS = 1.0
 

@@ -17,9 +17,9 @@ from silofit_common.names import key
 from silofit_common.spec.analyses import Fitting
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.survey import Declaration
-from silofit_server.survey.curves import power_columns
 from silofit_server.survey.levels import reference_level, shared_levels
 from silofit_server.survey.shapes import Shapes, features_of, formula_of
+from silofit_server.survey.splines import power_columns
 
 
 class Layout(NamedTuple):

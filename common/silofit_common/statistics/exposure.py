@@ -41,18 +41,6 @@ class Standardise(ModelRequest):
         return self
 
 
-class LevelCounts(PlanRequest):
-    """For a paper's table: the rows that have each level of each category, in the plan's order, and their events."""
-
-    route = "evaluate.level_counts"
-
-    def sums(self) -> dict[str, Sum]:
-        levels = sum(map(len, self.plan.levels.values()))
-        if getattr(self.plan.selection.outcome, "start", None):
-            return {"level_counts": Sum("counts of rows, of events and of people at each level", (levels, 3))}
-        return {"level_counts": Sum("counts of rows and of events at each level", (levels, 2))}
-
-
 class ByTreatment(PlanRequest):
     """The first of each sum is for the untreated, and the second for the treated. A constant goes before the terms."""
 
