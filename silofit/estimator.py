@@ -103,7 +103,7 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        """`sites` names the site of each row. Without it, all rows are at one site.
+        """Fit the model. `sites` names the site of each row. Without it, all rows are at one site.
 
         Options that name columns need X as a data frame. `y` is then a formula's outcome column, unless X has that.
         """
@@ -123,7 +123,7 @@ class FederatedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on the scale of the predictions, so that the `y` of a formula for log(cost) is still the cost."""
+        """Return R² on the scale of the predictions, so that the `y` of a formula for log(cost) is still the cost."""
         if tree := self.model_.derived.get(self.model_.target):
             y = numbers_of(tree, TableInputs(Source(X.assign(**{tree.columns[0]: np.asarray(y)})).read()))
         return float(super().score(X, y, sample_weight))

@@ -30,7 +30,7 @@ MOST_STEPS = 50
 
 
 def _check_outcome(shared: ModelFile, own: Rows) -> None:
-    """A table with other words for its outcome would seem to have no events."""
+    """Refuse a table with other words for its outcome, which would seem to have no events."""
     column = own.inputs.table[shared.event.columns[0]] if shared.has_event else None
     known = shared.column_schema.get(column.name) if column else None
     if column and known and known.levels and not own.target(own.train).any():
@@ -43,7 +43,7 @@ def _check_outcome(shared: ModelFile, own: Rows) -> None:
 
 
 def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Say = stay_quiet) -> Model:
-    """A fit to the site's rows, shrunk toward the shared model as far as leave-one-out validation advises."""
+    """Return a fit to the site's rows, shrunk toward the shared model as far as leave-one-out validation advises."""
     shared = load_model(model) if isinstance(model, Path | str) else model.file
     if shared.joined:
         raise InputError(f"adapt takes a horizontal model, and this one is {shared.mode}.")
@@ -133,7 +133,7 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
 
 
 def _shrunk_change(loss: Loss, design: Floats, target: Floats, eta: Floats, row_weights: Floats) -> Candidate:
-    """Ridge on the residuals. For a family they are IRLS's working residuals, and the step repeats until it settles."""
+    """Fit a ridge to the residuals. For a family they are working residuals, and the step repeats until it settles."""
     change = np.zeros(design.shape[1])
     for _step in range(MOST_STEPS):
         at = eta + design @ change

@@ -53,7 +53,7 @@ def _of_ordered_levels(model: OrdinalModel, design: Floats, asked: Asked) -> Col
 
 @columns_of.register
 def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
-    """Without a time, it is a hazard ratio, as for a Cox model."""
+    """Return the survival at the time that is asked, or without one a hazard ratio, as for a Cox model."""
     if asked.at is None:
         if asked.restricted_mean:
             raise InputError("--restricted-mean needs the time up to which it is taken, as in --at 365.")

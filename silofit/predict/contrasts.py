@@ -58,14 +58,14 @@ def contrast(model: ModelFile, hypotheses: Sequence[Hypothesis], level: float) -
 
 
 def _group(model: ModelFile, term: str) -> list[str] | None:
-    """The coefficients of a whole term, such as factor(ward) or age:sex."""
+    """Return the coefficients of a whole term, such as factor(ward) or age:sex."""
     wanted = sorted(key(re.sub(r"^\s*(?:factor|C)\((.*)\)\s*$", r"\1", part)) for part in term.split(":"))
     own = [name for name, each in model.terms.items() if sorted(key(c) for c, _ in term_of(each).reads) == wanted]
     return model.groups.get(term) or own
 
 
 def _row(hypothesis: Hypothesis, names: list[str]) -> Floats:
-    """A weight for each coefficient, and then a constant. The hypothesis is that they add up to 0."""
+    """Return a weight for each coefficient, and then a constant. The hypothesis is that they add up to 0."""
     if not isinstance(hypothesis, str):
         for name in hypothesis.keys() - set(names):
             raise InputError(f"The model has no coefficient '{name}'.{suggestion(name, names)}")

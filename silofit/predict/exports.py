@@ -53,7 +53,7 @@ class _Probe:
 
 
 def to_sklearn(model: ModelFile, site: str | None, design: Callable[[Any], Floats]) -> Any:
-    """For a linear model of plain columns, only scikit-learn's own classes, so that it can be used without silofit.
+    """Return a Pipeline. That of a linear model of plain columns needs only scikit-learn, and no silofit.
 
     The weight of each of its inputs is what the model's own plan gives for a row that has only that input.
     """

@@ -58,7 +58,7 @@ class Model:
         return isinstance(other, Model) and self.file == other.file
 
     def design(self, data: Any) -> Floats:
-        """A column for each coefficient, and then any offset. A row that cannot be scored holds NaN."""
+        """Return a column for each coefficient, and then any offset. A row that cannot be scored holds NaN."""
         sources = [Source(each) for each in (data if isinstance(data, list | tuple) else [data])]
         tables = prediction.tables_for(self.file, sources)
         return np.vstack([prediction.terms_of(self.file, table, prediction.warn) for table in tables])
@@ -66,7 +66,7 @@ class Model:
     def predict(
         self, data: Any, site: str | None = None, *, at: float | None = None, restricted_mean: bool = False
     ) -> NDArray[Any]:
-        """One prediction for each row: NaN, with a warning, where it cannot be scored.
+        """Return one prediction for each row: NaN, with a warning, where it cannot be scored.
 
         A flexible model gives the survival up to the time `at`, or the restricted mean time up to then.
         """
@@ -75,7 +75,7 @@ class Model:
         ]
 
     def predict_proba(self, data: Any, site: str | None = None) -> Any:
-        """For an ordinal model: a data frame with the chance of each level."""
+        """Return a data frame with the chance of each level of an ordinal model."""
         _, *chances = columns_of(self.file, self.design(data), Asked(site)).items()
         if not chances:
             raise InputError("predict_proba is for an ordinal model. For a yes/no outcome, predict gives the chance.")
@@ -91,7 +91,7 @@ class Model:
         at: float | None = None,
         restricted_mean: bool = False,
     ) -> tuple[Floats, Floats]:
-        """The lower and upper ends: of a new row, or with `kind="confidence"` of the fitted value."""
+        """Return the lower and upper ends: of a new row, or with `kind="confidence"` of the fitted value."""
         columns = columns_of(self.file, self.design(data), Asked(site, level, kind, at, restricted_mean))
         return columns["lower"], columns["upper"]
 
@@ -107,7 +107,7 @@ class Model:
         restricted_mean: bool = False,
         **named: Any,
     ) -> Any:
-        """A data frame of predictions with intervals, at every combination of the values.
+        """Return a data frame of predictions with intervals, at every combination of the values.
 
         Other features stay at their means or reference levels.
         """
@@ -118,16 +118,16 @@ class Model:
         return data_frame(grid | columns_of(self.file, design_at(self.file, grid), asked))
 
     def test(self, *hypotheses: Hypothesis, level: float = 0.95) -> Contrast:
-        """A Wald test of "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or of several at once."""
+        """Test "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or several at once, by Wald's test."""
         return contrast(self.file, hypotheses, level)
 
     def table(self) -> Any:
-        """coefficients.csv as a data frame."""
+        """Return coefficients.csv as a data frame."""
         headings, *lines = coefficient_rows(self.file)
         return data_frame(lines, columns=headings).set_index("term").astype(float)
 
     def tables(self) -> dict[str, Any]:
-        """What it has of effects.csv, subgroups.csv, balance.csv and validation.csv, as data frames by those names."""
+        """Return what it has of effects.csv, subgroups.csv, balance.csv and validation.csv, as data frames by name."""
         sheets = (item for each in findings_of(self.file) for item in each.sheets.items())
         return {Path(name).stem: data_frame(lines, columns=headings) for name, (headings, *lines) in sheets}
 
@@ -135,13 +135,13 @@ class Model:
         return summary_text(self.file)
 
     def to_torch(self, site: str | None = None) -> Any:
-        """A float64 `torch.nn.Linear` whose input is `design(data)`. For a family, its link's inverse follows."""
+        """Return a float64 `torch.nn.Linear` whose input is `design(data)`. A link's inverse follows it."""
         from silofit.predict.exports import to_torch
 
         return to_torch(self.file, site)
 
     def to_sklearn(self, site: str | None = None) -> Any:
-        """A fitted scikit-learn Pipeline whose input is a data frame."""
+        """Return a fitted scikit-learn Pipeline whose input is a data frame."""
         from silofit.predict.exports import to_sklearn
 
         return to_sklearn(self.file, site, self.design)

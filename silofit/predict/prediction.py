@@ -43,19 +43,19 @@ def warn(message: str) -> None:
 
 
 def with_known_markers(model: ModelFile, source: Source) -> Source:
-    """A marker that the model knows as a level is one."""
+    """Return the source with each marker of a missing value that the model knows as a level kept as one."""
     known = (level for levels in model.levels.values() for level in levels if level.lower() in (*MISSING_MARKERS, "."))
     return replace(source, options=replace(source.options, not_missing=(*source.options.not_missing, *known)))
 
 
 def read_for(model: ModelFile, source: Source, verbatim: Sequence[str] = ()) -> Table:
-    """A table as the model's own sites saw theirs."""
+    """Return a table as the model's own sites saw theirs."""
     source = with_known_markers(model, source)
     return as_the_model_sees_it(model, source, source.read(verbatim))
 
 
 def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
-    """The tables one after another, or for a vertical model joined by id onto the rows of the first."""
+    """Return the tables one after another, or for a vertical model joined by id onto the rows of the first."""
     if not model.needs_every_party or len(sources) == 1:
         return [read_for(model, source) for source in sources]
     names = [str(model.id_column), *(each[-1] for each in by_column(model.options.party_id).values())]
@@ -85,7 +85,7 @@ def tables_for(model: ModelFile, sources: Sequence[Source]) -> list[Table]:
 def terms_of(
     model: ModelFile, table: Table, say: Say, unseen_as_reference: bool = False, counts: Counter[str] | None = None
 ) -> Floats:
-    """With `counts`, what is wrong with some rows is added up there, instead of said."""
+    """Return the table's design. With `counts`, what is wrong with some rows is added up there, instead of said."""
 
     def tell(rows: Any, trouble: str) -> None:
         if counts is None:
@@ -153,7 +153,7 @@ def terms_of(
 
 
 def cells_of(source: Source) -> dict[str, list[str]]:
-    """A table's cells for writing out: as they were, but with decimal commas and the like in plain form."""
+    """Return a table's cells for writing out: as they were, but with decimal commas and the like in plain form."""
     source = replace(source, options=replace(source.options, recode=(), multiply=()))
     table = source.read()
     verbatim = source.read(table.names)
@@ -216,7 +216,7 @@ class Scorer:
 
 
 def scored_rows(model: ModelFile, sources: Sequence[Source], scorer: Scorer, say: Say) -> Iterator[Sequence[object]]:
-    """A header, and then each input row with its prediction."""
+    """Yield a header, and then each input row with its prediction."""
     tables = tables_for(model, sources)
     added = scorer.added
     blocks = []

@@ -36,7 +36,7 @@ def as_the_model_sees_it(model: ModelFile, source: Source, table: Table) -> Tabl
 
 
 def _in_the_coding(column: Column, schema: ColumnSchema | None) -> Column:
-    """Labels get the codes that they had at the sites, and bare codes get their labels."""
+    """Return the column with the codes that its labels had at the sites, or with the labels of its bare codes."""
     column = replace(column, may_be_dates=schema is not None and schema.type == "date")
     if schema is None or not schema.codes or column.kind == "empty" or column.distinct() > MAX_LEVELS:
         return column
@@ -57,7 +57,7 @@ def _in_the_coding(column: Column, schema: ColumnSchema | None) -> Column:
 
 
 def _check_type(table: Table, column: Column, schema: ColumnSchema, in_expression: bool, cleaning: Cleaning) -> None:
-    """A level that the model never saw leaves its row unscored. In a comparison it would quietly count as another."""
+    """Refuse a type or a level that the model never saw, if a comparison would quietly count it as another."""
     about = f"{table.origin}: column '{column.name}'"
     if (column.kind == "date") != (schema.type == "date") and in_expression:
         raise InputError(f"{about} must {'' if schema.type == 'date' else 'not '}hold dates, as at the model's sites.")

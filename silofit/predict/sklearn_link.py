@@ -16,11 +16,11 @@ class LinkedRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         self.site = site
 
     def fit(self, X: Any = None, y: Any = None) -> Self:
-        """It takes the model's coefficients, and learns nothing."""
+        """Take the model's coefficients, and learn nothing."""
         self.coef_ = slopes_of(self.model, self.site)
         self.intercept_ = intercept_for(self.model, self.site)
         return self
 
     def predict(self, X: Any) -> Floats:
-        """NaN for a row that cannot be scored."""
+        """Return the predictions, with NaN for a row that cannot be scored."""
         return predict(self.model, np.asarray(X), self.site)

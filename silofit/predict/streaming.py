@@ -31,7 +31,7 @@ _PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 def streams(model: ModelFile, sources: Sequence[Source]) -> bool:
-    """For large files of the same columns that need no join."""
+    """Return whether these are large files of the same columns that need no join."""
     if model.needs_every_party or not all(each.has_more_cells_than(0) for each in sources):
         return False
     if not any(each.has_more_cells_than(FEWEST_CELLS // len(sources)) for each in sources):
@@ -63,7 +63,7 @@ def scored_batches(model: ModelFile, sources: Sequence[Source], scorer: Scorer, 
 
 
 def _as_written(column: Column, stored: Any) -> Any:
-    """As it was, but with decimal commas and the like in plain form."""
+    """Return the column as it was, but with decimal commas and the like in plain form."""
     stored = stored.cast(stored.type.value_type) if pa.types.is_dictionary(stored.type) else stored
     if not pa.types.is_string(stored.type) or column.kind not in ("number", "mixed") or column.problem:
         return stored
@@ -75,7 +75,7 @@ def _as_written(column: Column, stored: Any) -> Any:
 
 
 def _inert(cells: Any) -> Any:
-    """Text that a spreadsheet would run gets an apostrophe."""
+    """Put an apostrophe before text that a spreadsheet would run."""
     if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
         return pa.nulls(len(cells), pa.string()) if pa.types.is_nested(cells.type) else cells
     with suppress(pa.ArrowInvalid):
@@ -136,7 +136,7 @@ def write_scores(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _array(cells: Sequence[Any]) -> Any:
-    """Numbers, unless that would lose something, as it would for the id 007."""
+    """Return the cells as numbers, unless that would lose something, as it would for the id 007."""
     numbers = [as_number(str(cell)) for cell in cells]
     if all(
         cell == "" or (number is not None and not _is_code(str(cell), number))

@@ -43,12 +43,12 @@ LIKELIHOODS: Registry[Any] = Registry(
 
 
 def plain_losses() -> list[str]:
-    """The names that --loss takes."""
+    """Return the names that --loss takes."""
     return [name for name in LOSSES if "-" not in name]
 
 
 def families() -> dict[str, list[str]]:
-    """The names that --family takes, each with its links. The default link is the first."""
+    """Return the names that --family takes, each with its links. The default link is the first."""
     links = {"gaussian": ["identity"]}
     for name in dict.fromkeys([*LOSSES, *LIKELIHOODS]):
         family, _, link = name.rpartition("-")

@@ -28,7 +28,7 @@ class Binomial(Family):
         return np.asarray(ways + row_weights * (x_log(y, y) + x_log(1 - y, 1 - y)))
 
     def usual_curvature(self, mean: float, size: float) -> float:
-        """A fit that tells the outcomes apart is flatter than one that does not."""
+        """Return the curvature to expect. A fit that tells the outcomes apart is flatter than one that does not."""
         return super().usual_curvature(mean, size) / 2
 
 

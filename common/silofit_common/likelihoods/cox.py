@@ -54,7 +54,7 @@ class Cox(Likelihood):
 
 
 def strata_of(block: Block, coefficients: Floats) -> Iterator[tuple[Ints, "Stratum"]]:
-    """Each stratum that has an event, with its rows."""
+    """Yield each stratum that has an event, with its rows."""
     for rows in members_of(block.at_risk.strata):
         own = block if len(rows) == len(block) else block.take(rows)
         if own.weigh(own.y).any():
@@ -94,7 +94,7 @@ class Stratum:
         return sums_by(self._tick_of, of_events, self._ticks)
 
     def _over_risk_sets(self, of_rows: Floats) -> Floats:
-        """For each event, the sum over the rows that were at risk."""
+        """Return, for each event, the sum over the rows that were at risk."""
         changes = sums_by(self._end, of_rows, self._ticks + 1)
         if self._first is not None:
             changes -= sums_by(self._first, of_rows, self._ticks + 1)
@@ -103,7 +103,7 @@ class Stratum:
         return np.asarray(at_risk[self._tick_of] - (tied[self._tick_of].T * self._gone).T)
 
     def while_at_risk(self, of_events: Floats) -> Floats:
-        """For each row, the sum over the events at which it was at risk."""
+        """Return, for each row, the sum over the events at which it was at risk."""
         by_tick = self._by_tick(of_events)
         so_far = np.concatenate([np.zeros_like(by_tick[:1]), np.cumsum(by_tick, axis=0)])
         sums = so_far[self._end] if self._first is None else so_far[self._end] - so_far[self._first]
@@ -112,7 +112,7 @@ class Stratum:
 
     @cached_property
     def _means(self) -> Floats:
-        """Of z in each event's risk set."""
+        """The mean of z in each event's risk set."""
         return np.asarray(self._over_risk_sets(self._z * self._risks[:, None]) / self._totals[:, None])
 
     @property
@@ -120,7 +120,7 @@ class Stratum:
         return float(self._counts @ np.log(self._totals) - self._weights[self._events] @ self._eta[self._events])
 
     def gradient(self, factors: Floats | float = 1.0) -> Floats:
-        """Each event counts by its factor. The test of proportional hazards makes that a function of its time."""
+        """Return the gradient, with each event counted by its factor, as the test of proportional hazards needs."""
         observed = (factors * self._weights[self._events]) @ self._z[self._events]
         return np.asarray((factors * self._counts) @ self._means - observed)
 
@@ -129,7 +129,7 @@ class Stratum:
         return np.asarray(self._z.T * expected @ self._z - self._means.T * (factors * self._counts) @ self._means)
 
     def scores(self) -> Floats:
-        """Minus the score residuals, each times its row's weight."""
+        """Return minus the score residuals, each times its row's weight."""
         pulls = self._z * self.while_at_risk(self.hazards)[:, None]
         scores = (pulls - self.while_at_risk(self._means * self.hazards[:, None])) * self._risks[:, None]
         means = (self._by_tick(self._means) / self._ties[:, None])[self._tick_of]

@@ -54,7 +54,7 @@ class Flexible(Likelihood):
         return tuple(f"knot {place}" for place in range(self.df + 1) if place != self.middle)
 
     def start(self) -> Floats:
-        """A constant hazard."""
+        """Return the parameters of a constant hazard."""
         return np.delete(self._knots - self._knots[self.middle], self.middle)
 
     def to_baseline(self) -> Floats:
@@ -70,13 +70,13 @@ class Flexible(Likelihood):
         return np.delete(spline_basis(self._knots, logs, slope), self.middle, axis=1)
 
     def _at(self, block: Block, times: Floats, parameters: Floats) -> tuple[Floats, Floats]:
-        """Each row's design at these times, and its cumulative hazard."""
+        """Return each row's design at these times, and its cumulative hazard."""
         design = np.hstack([block.z, self._basis(times)])
         logs = design @ parameters + (0.0 if block.offset is None else block.offset)
         return design, np.where(times > 0, np.exp(logs), 0.0)
 
     def _slopes(self, block: Block, parameters: Floats) -> tuple[Floats, Floats]:
-        """The basis of s′ at each row's end, and s′ there. It matters only for an event, and is otherwise 1."""
+        """Return the basis of s′ at each row's end, and s′ there. It matters only for an event, and is otherwise 1."""
         basis = np.hstack([np.zeros_like(block.z), self._basis(block.at_risk.stop, slope=True)])
         return basis, np.where(block.y > 0, basis @ parameters, 1.0)
 

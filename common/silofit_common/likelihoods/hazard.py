@@ -30,5 +30,5 @@ class Hazard(Loss):
 
 
 def log_of(cumulative_hazard: Any) -> Any:
-    """A row that ends before the first event has none."""
+    """Return its logarithm, kept finite for a row that ends before the first event."""
     return np.log(np.maximum(cumulative_hazard, 1e-200))

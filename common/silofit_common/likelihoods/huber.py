@@ -44,7 +44,7 @@ class Huber(Loss):
         return 1.0 * (np.abs(eta - y) < self.delta)
 
     def broad_curvature(self, y: Any, eta: Any) -> Any:
-        """Near 1 within δ, and near δ/|r| far outside, like the weights of reweighted least squares."""
+        """Return about 1 within δ, and about δ/|r| far outside, like the weights of reweighted least squares."""
         return self.delta / np.hypot(self.delta, eta - y)
 
     def in_torch(self, y: Any, eta: Any) -> Any:

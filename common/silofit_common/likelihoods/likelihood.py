@@ -28,15 +28,15 @@ class Likelihood(Packet):
 
     @abstractmethod
     def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:
-        """The value, gradient and Hessian over these rows. With `expected`, the Hessian is the information."""
+        """Return the value, gradient and Hessian over these rows. With `expected`, the Hessian is the information."""
 
     @abstractmethod
     def scores(self, block: Block, parameters: Floats) -> Floats:
-        """Each row's part of the gradient, one row each. Robust standard errors come from these."""
+        """Return each row's part of the gradient, one row each. Robust standard errors come from these."""
 
     @abstractmethod
     def row_loss(self, **extra: float) -> Loss:
-        """The loss of one row, once the extra parameters have these values, or with none given their starting ones.
+        """Return the loss of one row, at these values of the extra parameters, or else at their starting ones.
 
         It says how to predict from the coefficients, and gives the deviance and the residuals.
         """
@@ -47,7 +47,7 @@ class Likelihood(Packet):
         return ()
 
     def baseline(self, block: Block, parameters: Floats) -> Floats | float:
-        """What a baseline hazard adds to each row's η, so that `loss_at` gives the row's likelihood."""
+        """Return what a baseline hazard adds to each row's η, so that `loss_at` gives the row's likelihood."""
         return 0.0
 
     def to_baseline(self) -> Floats:
@@ -62,11 +62,11 @@ class Likelihood(Packet):
         return np.zeros(len(self.extra))
 
     def natural(self, extra: Floats) -> Floats:
-        """The extra parameters as users know them. A search may use another scale, such as the logarithm."""
+        """Return the extra parameters as users know them. A search may use another scale, such as the logarithm."""
         return extra
 
     def split(self, parameters: Floats) -> tuple[Floats, Floats]:
-        """The coefficients, and the extra parameters."""
+        """Return the coefficients, and the extra parameters."""
         count = len(parameters) - len(self.extra)
         return parameters[:count], parameters[count:]
 
@@ -75,7 +75,7 @@ class Likelihood(Packet):
         return self.row_loss(**dict(zip(self.extra, values, strict=True)))
 
     def row_information(self, block: Block, parameters: Floats) -> Floats:
-        """How much each row counts in the Hessian. A site's guards look at this, and HC3's leverage comes from it."""
+        """Return how much each row counts in the Hessian. The guards look at this, and so does HC3."""
         eta = block.eta(self.split(parameters)[0]) + self.baseline(block, parameters)
         return block.weigh(self.loss_at(parameters).information(block.y, eta))
 
@@ -111,13 +111,13 @@ SentLikelihood = Annotated[Likelihood, *sent_by_kind(Likelihood, LIKELIHOODS, "l
 
 
 def with_identity(matrix: Floats, extra: int) -> Floats:
-    """A map of the coefficients, extended so that it leaves the extra parameters as they are."""
+    """Return a map of the coefficients, extended so that it leaves the extra parameters as they are."""
     rows, columns = matrix.shape
     return np.block([[matrix, np.zeros((rows, extra))], [np.zeros((extra, columns)), np.eye(extra)]])
 
 
 def profile_matrix(information: Floats, width: int) -> Floats:
-    """P such that P·score is the coefficients' score once the extra parameters are estimated too.
+    """Return P such that P·score is the coefficients' score once the extra parameters are estimated too.
 
     Their information is then P·information·P'.
     """

@@ -68,34 +68,34 @@ class Loss(Packet):
 
     @abstractmethod
     def value(self, y: Any, eta: Any) -> Any:
-        """Each row's loss. It is never negative."""
+        """Return each row's loss. It is never negative."""
 
     @abstractmethod
     def gradient(self, y: Any, eta: Any) -> Any:
-        """The derivative in η."""
+        """Return the derivative in η."""
 
     @abstractmethod
     def curvature(self, y: Any, eta: Any) -> Any:
-        """The second derivative in η."""
+        """Return the second derivative in η."""
 
     def information(self, y: Any, eta: Any) -> Any:
-        """The curvature that is expected at this η."""
+        """Return the curvature that is expected at this η."""
         return self.curvature(y, eta)
 
     def broad_curvature(self, y: Any, eta: Any) -> Any:
-        """A curvature that holds for a long step, and changes smoothly with the fit."""
+        """Return a curvature that holds for a long step, and changes smoothly with the fit."""
         return self.information(y, eta)
 
     def usual_curvature(self, mean: float, size: float) -> float | None:
-        """The mean curvature to expect of a target with this mean and sd. None if `steepest` is as good."""
+        """Return the mean curvature to expect of a target with this mean and sd. None if `steepest` is as good."""
         return None
 
     def in_torch(self, y: Any, eta: Any) -> Any:
-        """A total over tensors, for autograd. Unless overridden, it is one whose derivative is `gradient`."""
+        """Return a total over tensors, for autograd. Unless overridden, it is one whose derivative is `gradient`."""
         return eta.new_tensor(self.gradient(y.cpu().numpy(), eta.detach().cpu().numpy())) @ eta
 
     def start(self, mean: float) -> float:
-        """The η from which a fit starts, given the target's pooled mean."""
+        """Return the η from which a fit starts, given the target's pooled mean."""
         return float(self.link.to_eta(mean))
 
     @property
@@ -107,23 +107,23 @@ class Loss(Packet):
         return self
 
     def smoothed(self, width: float) -> "Loss":
-        """A smooth loss that is within `width` of this one."""
+        """Return a smooth loss that is within `width` of this one."""
         return self
 
     def steepness(self, size: float) -> float:
-        """The size of the gradient beside that of squared error, for residuals of this size."""
+        """Return the size of the gradient beside that of squared error, for residuals of this size."""
         return 1.0
 
     def residual_size(self, mean_loss: float) -> float:
-        """Roughly how large the residuals are at this mean loss."""
+        """Return roughly how large the residuals are at this mean loss."""
         return float(mean_loss**0.5)
 
     def resolution(self, mean_loss: float) -> float:
-        """The change in the fitted values against which a solver measures its steps."""
+        """Return the change in the fitted values against which a solver measures its steps."""
         return min(self.scale or math.inf, math.sqrt(2 * mean_loss))
 
     def exposure(self, y: Floats, eta: Floats) -> str | None:
-        """Why two total gradients over these rows could differ by exactly one row, if they could."""
+        """Return why two total gradients over these rows could differ by exactly one row, if they could."""
         return None
 
 
@@ -136,7 +136,7 @@ def log_factorial(values: Floats) -> Floats:
 
 
 def x_log(x: Any, ratio: Any) -> Any:
-    """x·log(ratio), which is 0 where x is."""
+    """Return x·log(ratio), which is 0 where x is."""
     return x * np.log(np.where(x == 0, 1.0, ratio))
 
 
@@ -153,22 +153,22 @@ class Family(Loss):
 
     @abstractmethod
     def variance(self, mean: Any) -> tuple[Any, Any]:
-        """V(μ) and its derivative."""
+        """Return V(μ) and its derivative."""
 
     @abstractmethod
     def half_deviance(self, y: Any, mean: Any) -> Any:
-        """NaN where the family cannot have that mean."""
+        """Return half of each row's deviance, or NaN where the family cannot have that mean."""
 
     @abstractmethod
     def saturated(self, y: Floats, row_weights: Floats) -> Floats:
-        """Each row's part of the log-likelihood that no fit changes."""
+        """Return each row's part of the log-likelihood that no fit changes."""
 
     def log_likelihood(self, deviance: float, saturated: float, rows: int, weight: float) -> float:
-        """As R works it out for its AIC."""
+        """Return the log-likelihood as R works it out for its AIC."""
         return saturated - deviance / 2
 
     def guess(self, y: Floats, mean: float) -> Floats:
-        """Each row's μ for the first step."""
+        """Return each row's μ for the first step."""
         return np.full(len(y), mean)
 
     def value(self, y: Any, eta: Any) -> Any:

@@ -50,5 +50,5 @@ class Absolute(Loss):
         return 1.25 * mean_loss
 
     def exposure(self, y: Floats, eta: Floats) -> str:
-        """The one row is that whose residual changed its sign between the two."""
+        """Return why a gradient always can: the one row is that whose residual changed its sign between the two."""
         return EXPOSURE

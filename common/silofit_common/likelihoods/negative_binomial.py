@@ -112,7 +112,7 @@ class _Rows:
 
 
 def _gamma_terms(y: Floats, theta: float) -> Floats:
-    """log(Γ(y + θ) / (Γ(θ)·θ^y)), and its first two derivatives in log θ.
+    """Return log(Γ(y + θ) / (Γ(θ)·θ^y)), and its first two derivatives in log θ.
 
     By Stirling's formula it is (y + θ − ½)·log(1 + y/θ) − y + r(y + θ) − r(θ), in which nothing large cancels.
     """
@@ -127,7 +127,7 @@ def _gamma_terms(y: Floats, theta: float) -> Floats:
 
 
 def _stirling_remainder(x: Floats) -> Floats:
-    """r(x) = log Γ(x) − (x − ½)·log x + x − ½·log 2π, and its first two derivatives. A site need not have SciPy."""
+    """Return r(x) = log Γ(x) − (x − ½)·log x + x − ½·log 2π and its first two derivatives. A site may lack SciPy."""
     found = np.zeros((3, len(x)))
     x = x.copy()
     while (small := x < _SHIFT).any():  # r(x) = r(x + 1) + (x + ½)·log(1 + 1/x) − 1

@@ -37,7 +37,7 @@ class OrdinalLoss(Loss):
     thresholds: tuple[float, ...] = (0.0,)
 
     def ends(self, y: Any, eta: Any) -> tuple[Any, Any]:
-        """The thresholds below and above each row's level, less its η."""
+        """Return the thresholds below and above each row's level, less its η."""
         edges = np.array([-np.inf, *self.thresholds, np.inf])
         places = np.asarray(y, np.int64)
         return edges[places] - eta, edges[places + 1] - eta
@@ -80,7 +80,7 @@ class ProportionalOdds(Likelihood):
         return OrdinalLoss(thresholds=(0.0, *extra.values()))
 
     def _parts(self, block: Block, parameters: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """Each row's two ends, and for each a design that gives it: minus z, and 1 for its threshold."""
+        """Return each row's two ends, and for each a design that gives it: minus z, and 1 for its threshold."""
         coefficients, extra = self.split(parameters)
         lower, upper = OrdinalLoss(thresholds=(0.0, *extra.tolist())).ends(block.y, block.eta(coefficients))
         z = np.asarray(block.z @ np.eye(len(coefficients)))

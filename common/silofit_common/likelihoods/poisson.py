@@ -32,7 +32,7 @@ class Poisson(Family):
         return self.link.slope(eta) if self.ratio else super().information(y, eta)
 
     def guess(self, y: Floats, mean: float) -> Floats:
-        """Near y where counts are large, and near the mean where events are rare."""
+        """Return a mean that is near y where counts are large, and near the pooled mean where events are rare."""
         return mean * (1 + y) / (1 + mean)
 
     def saturated(self, y: Floats, row_weights: Floats) -> Floats:

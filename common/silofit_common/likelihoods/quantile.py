@@ -48,7 +48,7 @@ class Quantile(Loss):
         return f"{self.title} at {self.share:g}"
 
     def usual_curvature(self, mean: float, size: float) -> float:
-        """The density of the residuals at their quantile, were they logistic."""
+        """Return the density of the residuals at their quantile, were they logistic."""
         return 1.8 * self.share * (1 - self.share) / size
 
     def steepness(self, size: float) -> float:
@@ -61,7 +61,7 @@ class Quantile(Loss):
         return self.bandwidth
 
     def neighbours(self, rows: int) -> tuple[Self, Self]:
-        """The quantiles on each side whose gap gives the density, at Hall and Sheather's distance."""
+        """Return the quantiles on each side whose gap gives the density, at Hall and Sheather's distance."""
         normal = NormalDist()
         x = normal.inv_cdf(self.share)
         reach = (normal.inv_cdf(0.975) ** 2 * 1.5 * normal.pdf(x) ** 2 / (2 * x * x + 1) / rows) ** (1 / 3)

@@ -28,13 +28,13 @@ class SmoothSurvival(Packet):
         return np.asarray(1 - 2 * np.exp(-((times / self.scale) ** self.power)))
 
     def totals(self, times: Floats, degree: int) -> Floats:
-        """Of each polynomial up to this degree, at these times."""
+        """Return the total of each polynomial up to this degree, at these times."""
         rounded = np.round(self._clock(times) * CLOCK_STEPS) / CLOCK_STEPS
         values, counts = np.unique(rounded, return_counts=True)
         return np.asarray(counts @ legendre.legvander(values, degree))
 
     def fitted(self, of_events: Floats, of_stops_less_starts: Floats) -> "SmoothSurvival":
-        """From the totals over the events up to the degree, and over all the rows up to twice that and one more."""
+        """Fit the curve to the totals over the events, up to the degree, and over all rows, up to twice that plus 1."""
         each = np.eye(self.degree + 1)
         integrals = [[legendre.legint(legendre.legmul(one, other)) for one in each] for other in each]
         at_risk = [[entry @ of_stops_less_starts[: len(entry)] for entry in line] for line in integrals]

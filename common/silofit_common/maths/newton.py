@@ -41,7 +41,7 @@ class Unbounded:
 
     @classmethod
     def between(cls, first: Floats, last: Floats) -> "Unbounded":
-        """From the Hessians at the start of the search and at its end."""
+        """Find the directions from the Hessians at the start of the search and at its end."""
         sizes, axes = np.linalg.eigh(first)
         known = np.abs(sizes) > 1e-15 * np.abs(sizes).max()
         white = axes[:, known] / np.sqrt(np.abs(sizes[known]))
@@ -50,7 +50,7 @@ class Unbounded:
         return cls(white @ directions[:, is_flat], white @ directions[:, ~is_flat])
 
     def runs_off(self, rows: Floats) -> Flags:
-        """For each of these mixtures of the parameters, whether it has no finite value."""
+        """Return, for each of these mixtures of the parameters, whether it has no finite value."""
         along, across = (np.linalg.norm(rows @ each, axis=1) for each in (self.flat, self.others))
         return np.asarray(along > 1e-3 * across)
 
@@ -110,7 +110,7 @@ class Newton:
         return None
 
     def _step(self, point: Floats, here: Expansion) -> tuple[Floats, bool]:
-        """The full step, and whether the function curves downward in some direction."""
+        """Return the full step, and whether the function curves downward in some direction."""
         if self.penalty and self.convex:
             return self._penalised_step(point, here.gradient, here.hessian), False
         curvatures, directions = np.linalg.eigh(here.hessian)
@@ -135,7 +135,7 @@ class Newton:
         return solve_quadratic(hessian, hessian @ point - gradient, self.penalty, point) - point
 
     def _ending(self, point: Floats, step: Floats, length: float, last_length: float, gain: float) -> Minimum | None:
-        """The result, if this step is the last."""
+        """Return the result, if this step is the last."""
         if self.exact_hessian and length < min(1e-3, last_length):
             error_left = length**3 / last_length**2  # the error squares with each step
         else:
@@ -171,12 +171,12 @@ class Newton:
 
 
 def _trusted_length(point: Floats) -> float:
-    """How far one step may go when the function is not convex."""
+    """Return how far one step may go when the function is not convex."""
     return max(0.8 * float(np.abs(point).max()), 0.3)
 
 
 def _stretch(step: Floats, hessian: Floats, last_step: Floats, last_hessian: Floats) -> float:
-    """While the curvature keeps falling along the path, Newton's steps fall short. This factor allows for that."""
+    """Return the factor that makes up for Newton's steps falling short while the curvature keeps falling."""
     curvature = float(step @ hessian @ step)
     last_curvature = float(step @ last_hessian @ step)
     if min(curvature, last_curvature) <= 0:

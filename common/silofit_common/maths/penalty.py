@@ -21,7 +21,7 @@ def shrink(weight: Any, threshold: Any, factor: Any) -> Any:
 
 
 def proximal_terms(l1: Floats, l2: Floats, step: float) -> tuple[Floats, Floats]:
-    """The threshold and the factor that make `shrink` the proximal step of this size."""
+    """Return the threshold and the factor that make `shrink` the proximal step of this size."""
     return step * l1, 1.0 / (1.0 + 2.0 * step * l2)
 
 
@@ -45,7 +45,7 @@ class Penalty:
         return float(self.l1 @ np.abs(coefficients) + self.l2 @ (coefficients * coefficients))
 
     def extended(self, count: int) -> "Penalty":
-        """With that many more parameters, which are free."""
+        """Return the penalty with that many more parameters, which are free."""
         return Penalty(np.pad(self.l1, (0, count)), np.pad(self.l2, (0, count)))
 
     def only(self, kept: Flags) -> "Penalty":

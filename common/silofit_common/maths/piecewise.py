@@ -37,12 +37,12 @@ class Piecewise:
         return np.asarray(total)
 
     def packed(self) -> tuple[float, ...]:
-        """As one list of numbers, for an expression."""
+        """Return it as one list of numbers, for an expression."""
         return (self.unit, len(self.breaks), *self.breaks, *chain(*self.pieces))
 
     @classmethod
     def unpacked(cls, numbers: Sequence[float]) -> Self:
-        """Raises ValueError if the numbers are no curve."""
+        """Return the curve that was `packed` so. Raise ValueError if the numbers are no curve."""
         unit, count, *rest = numbers
         if not 0 <= count < len(rest):
             raise ValueError("the pieces do not fit the breaks")

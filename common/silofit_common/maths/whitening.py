@@ -48,7 +48,7 @@ class Basis:
 def find_basis(
     gram: Floats, sizes: Floats, gram_of: Callable[[Floats], Floats] | None, noise: float = GRAM_NOISE
 ) -> Basis:
-    """`sizes` are the columns' root mean squares before centring, in the design's units.
+    """Return the basis. `sizes` are the columns' root mean squares before centring, in the design's units.
 
     With `gram_of` None there is no second look, and a pivot within the noise counts as dependence.
     """
@@ -81,7 +81,7 @@ def _most_amplification(width: int) -> float:
 def _orthonormalise(
     gram: Floats, rotation: Floats, sizes: Floats, noise: float, last_look: bool
 ) -> tuple[Floats, dict[int, Floats], float]:
-    """The inverse Cholesky factor, column by column, skipping the columns that the earlier ones explain."""
+    """Return the inverse Cholesky factor, column by column, skipping the columns that the earlier ones explain."""
     width = len(gram)
     diagonal = np.diag(gram)
     if width > WIDE:  # the usual case at once, where the loop would be slow

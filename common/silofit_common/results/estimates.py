@@ -46,20 +46,20 @@ class Estimates:
         return {name: None if name in self.unsure else size for name, size in zip(self.names, sizes, strict=True)}
 
     def combined(self, rows: Floats) -> "Estimates":
-        """Linear combinations of them, one for each row of the matrix."""
+        """Return linear combinations of them, one for each row of the matrix."""
         names = [f"combination {place}" for place in range(len(rows))]
         covariance = rows @ self.covariance @ rows.T
         return Estimates(names, rows @ self.values, covariance, self.df, freedom=self.freedom, rows=rows @ self._rows)
 
     def only(self, names: Collection[str]) -> "Estimates":
-        """Those of these that have a standard error."""
+        """Return the estimates of these names that have a standard error."""
         places = [place for place, name in enumerate(self.names) if name in names and name not in self.unsure]
         kept = [self.names[place] for place in places]
         covariance = self.covariance[np.ix_(places, places)]
         return Estimates(kept, self.values[places], covariance, self.df, freedom=self.freedom, rows=self._rows[places])
 
     def test(self, expected: Floats | float = 0.0) -> JointTest | None:
-        """Wald's test that they all have the expected values.
+        """Return Wald's test that they all have the expected values.
 
         There is none if the covariance has too low a rank, as with fewer clusters than terms.
         """
@@ -80,7 +80,7 @@ class Estimates:
         return JointTest(statistic=f, df=[count, int(df) if df == int(df) else df], p=float(fdtrc(count, df, f)))
 
     def tests_of(self, groups: Mapping[str, Collection[str]]) -> dict[str, JointTest]:
-        """For each group of estimates that can be tested, that all of it is zero."""
+        """Test that each group of estimates is zero, for the groups that can be tested."""
         tests = {label: self.only(names).test() for label, names in groups.items()}
         return {label: test for label, test in tests.items() if test}
 

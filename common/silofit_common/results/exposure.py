@@ -30,12 +30,12 @@ class Effects(Record):
         return Estimates(list(self.means), values, np.array(self.covariance), self.df or math.inf)
 
     def of_levels(self, scale: Scale = "plain") -> list[Coefficient]:
-        """Each interval is worked out on the `scale`, so that it holds only possible values."""
+        """Return each level's mean. Its interval is made on the `scale`, so that it holds only possible values."""
         lines = [self._line(level, np.eye(len(self.means))[place], mean) for place, (level, mean) in self._listed()]
         return [_on_the_scale(line, scale) for line in lines]
 
     def contrasts(self, log_base: float | None = None) -> dict[tuple[str, str], Coefficient]:
-        """By kind and level: each against the reference. A ratio's interval and test are those of its logarithm.
+        """Return each level against the reference, by kind and level. A ratio's interval and test are its logarithm's.
 
         With `log_base`, the means are of logarithms to that base, and a ratio is that of the geometric means.
         """
@@ -76,7 +76,7 @@ def _on_the_scale(line: Coefficient, scale: Scale) -> Coefficient:
 
 
 def as_ratio(line: Coefficient) -> Coefficient:
-    """From the scale of the logarithm. The standard error stays on it."""
+    """Return the line with its estimate and interval exponentiated. The standard error stays on the log scale."""
     low, high = (None if each is None else exp(each) for each in (line.low, line.high))
     return replace(line, estimate=exp(line.estimate), low=low, high=high)
 

@@ -14,7 +14,7 @@ from silofit_common.results.terms import TermRecord, term_of
 
 
 def fitted_weights(unfitted: Expr, model: ModelFile, is_reversed: bool = False) -> Expr:
-    """Propensity weights, with the log odds of their fitted model. If `is_reversed`, its event is not the treatment."""
+    """Return the weights with the log odds of their fitted model. If `is_reversed`, its event is not the treatment."""
     intercepts = model.site_intercepts
     by_site = intercepts and Expr(op="by_site", labels=tuple(intercepts), numbers=tuple(intercepts.values()))
     log_odds = linear_predictor_expression(model.model_copy(update={"empty_cells": {}}), by_site or None)
@@ -27,7 +27,7 @@ def fitted_weights(unfitted: Expr, model: ModelFile, is_reversed: bool = False) 
 
 
 def linear_predictor_expression(model: ModelFile, intercept: Expr | None = None) -> Expr:
-    """By default for a typical site. It has no value in a row that `predict` cannot score."""
+    """Return the linear predictor, by default at a typical site. It has no value in a row that cannot be scored."""
     fills = model.options.missing == "mean"
     try:
         parts = [intercept or constant(model.intercept)]

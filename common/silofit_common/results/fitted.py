@@ -21,7 +21,7 @@ def site_of(model: ModelFile, site: str) -> str:
 
 
 def intercept_for(model: ModelFile, site: str | None) -> float:
-    """With site effects and no site, this is the mean of the sites' intercepts, weighted by their rows."""
+    """Return the intercept at this site, or with no site that of a typical one."""
     if site is None:
         return model.intercept
     return model.intercept_at(site_of(model, site)) + _effects(model, site).get(INTERCEPT, 0.0)
@@ -38,7 +38,7 @@ def _effects(model: ModelFile, site: str | None) -> dict[str, float]:
 
 
 def slopes_of(model: ModelFile, site: str | None) -> Floats:
-    """One for each column of the design. That of an offset is 1."""
+    """Return a slope for each column of the design. That of an offset is 1."""
     own = _effects(model, site)
     slopes = [slope + own.get(name, 0.0) for name, slope in model.coefficients.items()]
     return np.array([*slopes, 1.0] if OFFSET in model.derived else slopes)
@@ -70,7 +70,7 @@ def why_no_intervals(model: ModelFile) -> str | None:
 
 
 def interval(model: ModelFile, design: Floats, level: float, site: str | None, kind: str) -> tuple[Floats, Floats]:
-    """A "prediction" interval is for a new row of weight 1, and a "confidence" interval for the fitted value."""
+    """Return the ends of a "prediction" interval for a new row of weight 1, or a "confidence" one for its mean."""
     from scipy.special import stdtrit
 
     if not 0 < level < 1:

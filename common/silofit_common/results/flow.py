@@ -8,7 +8,7 @@ HIDDEN = "suppressed"
 
 
 def flow_table(model: ModelFile) -> TextTable:
-    """A row may have several causes. A site shows a small count only as small, and zero is no exception."""
+    """Return the rows that each site left out, by cause. A row may have several. A small count shows only as small."""
     if model.privacy:
         return TextTable(["site", "used, with noise"], [["(all)", str(model.privacy.rows)]])
     counts = {name: _counts(site) for name, site in model.sites.items()}
@@ -33,7 +33,7 @@ def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:
 
 
 def _totals(model: ModelFile, counts: list[dict[str, int]]) -> dict[str, str]:
-    """`other` is for a step that has no total of its own."""
+    """Return the text of each step's total over the sites. "other" is for a step that has no total of its own."""
     sums = {step: sum(each.get(step, 0) for each in counts) for step in {step for each in counts for step in each}}
     few = max(site.least for site in model.sites.values())
     if few < 2:

@@ -45,7 +45,7 @@ class Freedom(Record):
     most: list[float | None] = []  # for each estimate: the most that a combination with it has
 
     def of(self, rows: Floats, variances: Floats) -> Floats:
-        """For each combination, given its variance."""
+        """Return the degrees of freedom of each combination, given its variance."""
         found = np.full(len(rows), math.inf)
         if self.changes:
             doubt = sum(np.einsum("ij,ij->i", rows @ np.array(change), rows) ** 2 for change in self.changes)
@@ -56,7 +56,7 @@ class Freedom(Record):
         return found
 
     def of_a_test(self, rows: Floats, covariance: Floats) -> float:
-        """For the F test of several combinations with this covariance, as in R's lmerTest."""
+        """Return those of the F test of several combinations with this covariance, as in R's lmerTest."""
         variances, directions = np.linalg.eigh(covariance)
         each = self.of(directions.T @ rows, variances)
         if not self.changes or np.allclose(each, each[0], rtol=0, atol=1e-8):

@@ -53,7 +53,6 @@ def load_description(path: Path) -> Description:
 
 
 def load_result(folder: Path) -> Result:
-    """The result of the finished run in this folder."""
     if (curves := folder / Curves.file_name).exists():
         stored = versioned(read_text(curves), str(curves), "set of curves", CURVES_FORMAT)
         try:
@@ -73,7 +72,7 @@ def results_of_kind(kind: type[Kind], results: Mapping[str, Result]) -> dict[str
 
 
 def as_kind(kind: type[Kind], result: Result, otherwise: str) -> Kind:
-    """The result, if it is of this kind. `otherwise` is the message if it is not."""
+    """Return the result, if it is of this kind. `otherwise` is the message if it is not."""
     if not isinstance(result, kind):
         raise InputError(otherwise)
     return result
@@ -90,6 +89,6 @@ def _of_its_kind(stored: dict[str, Any], kinds: Mapping[str, type[Kind]], origin
 
 
 def finished_results(folder: Path, names: Iterable[str]) -> dict[str, Result]:
-    """Of those analyses of a study that have finished."""
+    """Return the results of those analyses of a study that have finished."""
     finished = (name for name in names if any((folder / name / each).exists() for each in FINISHED_FILES))
     return {name: load_result(folder / name) for name in finished}

@@ -192,11 +192,11 @@ class ModelFile(Result):
         return values
 
     def centred_coefficients(self, time: float | None) -> Floats:
-        """The matrix that turns `centred_values` into intercepts and slopes. A hazard's intercept is that at a time."""
+        """Return the matrix that turns `centred_values` into intercepts, a hazard's at this time, and slopes."""
         return np.eye(len(self.centred_values))
 
     def terms_of(self, *features: str) -> list[str]:
-        """The names of the terms that read all these features."""
+        """Return the names of the terms that read all these features."""
         reads = {name: {column for column, _ in term_of(record).reads} for name, record in self.terms.items()}
         return [name for name, columns in reads.items() if columns >= set(features)]
 
@@ -223,19 +223,19 @@ class ModelFile(Result):
         return []
 
     def can_estimate(self, term: str) -> bool:
-        """Not if the term follows from the others, or has no finite coefficient."""
+        """Return False if the term follows from the others, or has no finite coefficient."""
         return not self.standard_errors or self.standard_errors.get(term, 0.0) is not None
 
     def paper_figures(self) -> dict[str, str]:
-        """The lines that only this kind of model has in a paper's table."""
+        """Return the lines that only this kind of model has in a paper's table."""
         return {}
 
     def explanations(self) -> list[str]:
-        """The sentences that only this kind of model has under a paper's table."""
+        """Return the sentences that only this kind of model has under a paper's table."""
         return []
 
     def methods(self) -> list[str]:
-        """The sentences that only this kind of model adds to a paper's methods."""
+        """Return the sentences that only this kind of model adds to a paper's methods."""
         return []
 
     @property
@@ -314,7 +314,7 @@ class ModelFile(Result):
 
     @property
     def estimates(self) -> Estimates:
-        """Raises InputError if the model has no standard errors."""
+        """The estimates with their covariance. It raises InputError if the model has no standard errors."""
         if self.covariance is None or self.standard_errors is None:
             raise InputError(f"This model has no standard errors: {self.no_inference_reason}.")
         values = self.values
@@ -338,7 +338,7 @@ class ModelFile(Result):
         ]
 
     def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
-        """A site's copy holds no other site's own figures."""
+        """Return each site's copy, which holds no other site's own figures."""
         shared = self._without_sites_own_figures()
         if not (self.site_intercepts or self.random_effects):
             return dict.fromkeys(sites, shared.to_json())
@@ -360,7 +360,7 @@ class ModelFile(Result):
         return self.model_copy(update=changes)
 
     def _with_the_intercept_of(self, site: str) -> Self:
-        """A site's intercept tells its mean, so each gets its own alone."""
+        """Return the model with no other site's intercept, since an intercept tells a site's mean."""
         if (random := self.random_effects) and not random.group:
             own = {name: each for name, each in random.sites.items() if name == site}
             return self.model_copy(update={"random_effects": random.model_copy(update={"sites": own})})

@@ -70,6 +70,6 @@ class OrdinalModel(BaselineModel):
         return ["An odds ratio over 1 points to a later level of the outcome."]
 
     def probabilities(self, eta: Floats) -> Floats:
-        """A column for each level. `eta` is the linear predictor, with the model's centring `intercept`."""
+        """Return each level's chance, in a column. `eta` is the linear predictor, with the centring `intercept`."""
         up_to = LOGIT.to_mean(np.array(self.baseline) - eta[:, None])
         return np.asarray(np.diff(up_to, prepend=0.0, append=1.0))

@@ -40,7 +40,7 @@ class TransferModel(JoinedModel):
     trust: float  # how many times the source's coefficients count
 
     def _without_sites_own_figures(self) -> Self:
-        """Its only errors are the learner's own."""
+        """Also leave out the errors, which are the learner's own."""
         return super()._without_sites_own_figures().model_copy(update={"test_metrics": None})
 
 

@@ -15,7 +15,7 @@ class Section(Record):
     """A part that only some results have. The terminal and the reports show what it says of itself."""
 
     def facts(self) -> list[str]:
-        """Sentences for under the coefficient table."""
+        """Return sentences for under the coefficient table."""
         return []
 
     def tables(self) -> list[TextTable]:

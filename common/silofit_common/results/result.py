@@ -56,17 +56,17 @@ class Result(Record):
         )
 
     def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
-        """The file that each site receives, if sites receive this kind."""
+        """Return the file that each site receives, if sites receive this kind."""
         return {}
 
     def as_seen_by(self, site: str) -> Self:
-        """For a site's report. Of other sites it keeps their counts, and what the study asked for by site."""
+        """Return it for a site's report. Of other sites it keeps their counts, and what the study asked for by site."""
         sites = {name: each if name == site else each.only_counts() for name, each in self.sites.items()}
         notes = [note for note in self.notes if not any(f"'{name}'" in note for name in self.sites if name != site)]
         return self.model_copy(update={"sites": sites, "notes": notes})
 
     def stored(self) -> dict[str, Any]:
-        """The keys of its file."""
+        """Return the keys of its file."""
         keys = self.model_dump(mode="json")
         return {
             name: value for name, value in keys.items() if value not in (None, {}, []) or name in self.always_written

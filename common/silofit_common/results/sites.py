@@ -48,7 +48,7 @@ class SiteRecord(Record):
         return f"Site '{site}' has missing cells {how}: {cells}." if cells else None
 
     def losses(self, site: str) -> str | None:
-        """A sentence on the rows that the site dropped, and why."""
+        """Return a sentence on the rows that the site dropped, and why."""
         parts = []
         for cause, counts in (("missing", self.missing), ("undefined", self.undefined)):
             names = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1])]
@@ -74,7 +74,7 @@ ERROR_SUMS = 5
 
 
 def error_sums(residuals: Floats, target: Floats) -> Floats:
-    """Count, Σr², Σ|r|, Σy and Σy². The target should be centred on its pooled mean."""
+    """Return the count, Σr², Σ|r|, Σy and Σy². The target should be centred on its pooled mean."""
     return np.array([len(target), residuals @ residuals, np.abs(residuals).sum(), target.sum(), target @ target])
 
 

@@ -20,7 +20,7 @@ from silofit_common.results.terms import term_of
 
 
 def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
-    """A plan with a column for each of the model's coefficients, or for `only` those, in the data's own units."""
+    """Return a plan with a column for each of the model's coefficients, or for `only` those, in the data's units."""
     records = [record for name, record in model.terms.items() if only is None or name in only]
     terms = tuple(map(term_of, records))
     columns = tuple(dict.fromkeys(column for term in terms for column, _ in term.reads))
@@ -39,7 +39,7 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
 
 
 def selection_of(model: ModelFile) -> Selection:
-    """The rows that the model's own job would use."""
+    """Return the rows that the model's own job would use."""
     options = model.options
     return plan_of(model).selection.but(
         outcome=model.loss.outcome(name=model.target),
@@ -95,7 +95,7 @@ class _Cells:
         return len(self.inputs)
 
     def tree(self, feature: str) -> Expr | None:
-        """None if the feature is held."""
+        """Return the expression that gives the feature from the chosen values, or None if it is held fixed."""
         tree = self.model.derived.get(feature, column_named(feature))
         lacking = [column for column in tree.columns if key(column) not in self.inputs.values]
         if lacking and key(feature) in self.inputs.values:  # such as log(age), given as it is
@@ -125,7 +125,10 @@ class _Cells:
 
 
 def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> Floats:
-    """One row for each place in the lists. An offset, which is 0 unless its columns are given, is the last column."""
+    """Return a row for each place in the lists, with every other feature at its mean or its reference level.
+
+    An offset, which is 0 unless its columns are given, is the last column.
+    """
     known = [*model.columns, *model.features, *model.levels]
     for name in (name for name in values if key(name) not in map(key, known)):
         raise InputError(f"The model has no column '{name}'.{suggestion(name, known)}")

@@ -14,7 +14,7 @@ from silofit_common.spec.options import Options
 
 
 def read_study(config: Path | None, **options: Any) -> study.Study:
-    """A model's path is taken from the folder of the file that names it."""
+    """Read a study, and the models that it validates. A model's path is taken from the folder of the study's file."""
     folder = config.parent if config and not options.get("validate") else Path()
     models: dict[str, ModelFile] = {}
 
@@ -27,7 +27,7 @@ def read_study(config: Path | None, **options: Any) -> study.Study:
 
 
 def options_of(model: ModelFile) -> Options:
-    """With the columns that a dot stood for, and the categories and codes that the model was fitted with."""
+    """Return a stored model's options, with the columns, categories and codes that it was fitted with."""
     options = model.options
     compared = [name for name, kind in model.column_types.items() if kind == "levels"]
     changes: dict[str, Any] = {

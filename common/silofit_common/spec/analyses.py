@@ -119,11 +119,11 @@ class Analysis:
         return False
 
     def id_of(self, party: str) -> str | None:
-        """The column by which this party's rows are joined to the others'."""
+        """Return the column by which this party's rows are joined to the others'."""
         return None
 
     def picked(self, sites: int) -> int:
-        """How many of the sites are asked for one sum."""
+        """Return how many of the sites are asked for one sum."""
         return sites
 
     def fewest_in_a_sum(self, sites: int) -> int:
@@ -301,7 +301,7 @@ class RegressionByRounds(Fitting):
         return None
 
     def picked(self, sites: int) -> int:
-        """m = max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
+        """Return max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""
         return max(math.floor(Fraction(str(self.fraction)) * sites), 1)
 
     def quorum(self, sites: int) -> int:

@@ -14,7 +14,7 @@ def with_companions(analysis: Analysis) -> list[Analysis]:
 
 
 def balance_of(analysis: Analysis) -> Balance:
-    """Over the analysis's own rows, of each variable of the propensity model by itself."""
+    """Return the table of balance of each variable of the propensity model, over the analysis's own rows."""
     assert analysis.propensity
     source = analysis.propensity.source
     formula = source.model.formula
@@ -31,13 +31,13 @@ def balance_of(analysis: Analysis) -> Balance:
 
 
 def subgroup_models(analysis: Analysis) -> dict[Variable, ExactRegression]:
-    """For each variable that makes subgroups, the model in which the exposure's effect differs between them."""
+    """Return, for each variable that makes subgroups, the model in which the exposure's effect differs between them."""
     subgroups: tuple[Variable, ...] = getattr(analysis, "subgroups", ())
     return {each: _with_interaction(cast(ExactRegression, analysis), each) for each in subgroups}
 
 
 def _with_interaction(analysis: ExactRegression, subgroup: Variable) -> ExactRegression:
-    """The subgroup takes the place of its column as a plain number or category, wherever the model has that."""
+    """Add the exposure's interaction with the subgroup, which replaces its column as a plain number or category."""
     assert analysis.exposure
     formula = analysis.model.formula
 

@@ -15,7 +15,7 @@ from silofit_common.spec.reading import OptionReader
 
 
 def read_exposure(reader: OptionReader, model: ModelSpec) -> dict[str, Any]:
-    """The fields of an exact regression that are about its exposure."""
+    """Return the fields of an exact regression that are about its exposure."""
     name = reader.take("exposure")
     if name is None:
         return {}

@@ -24,12 +24,12 @@ def formula_of(options: Options) -> str:
 
 
 def source_of(options: Options) -> str | None:
-    """The analysis, or the file, that it rests on."""
+    """Return the analysis, or the file, that it rests on."""
     return options.propensity or options.validate
 
 
 def with_propensity(job: Job, earlier: Mapping[str, Job]) -> Job:
-    """Its rows are among those of the propensity model, and its cells are read as they were there."""
+    """Return the job with the propensity model's options, its choice of rows, and its way of reading cells."""
     options = job.options
     name = str(options.propensity)
     source = earlier[name]
@@ -54,7 +54,7 @@ def check_is_earlier(name: str, earlier: Mapping[str, Job]) -> None:
 
 
 def options_to_validate(own: Mapping[str, Any], earlier: Mapping[str, Job], stored: StoredOptions) -> dict[str, Any]:
-    """The model decides the formula and the family. A model of the same study also lends its rows."""
+    """Return a validation's options, with the model's formula and family. A model of the same study lends its rows."""
     name = str(own["validate"])
     if clashing := own.keys() & {"target", "features", "formula", "describe", "curves", *_OF_A_MODEL}:
         raise InputError(f"A validation takes its formula and family from the model, so leave out {min(clashing)}.")

@@ -19,7 +19,7 @@ from silofit_common.spec.reading import OptionReader
 
 
 def likelihood_of(options: Options) -> Likelihood:
-    """What --loss, --family and --link choose."""
+    """Return what --loss, --family and --link choose."""
     links = families().get(options.family, [])
     link = links[0] if links and options.link == "auto" else options.link
     if link not in links:
@@ -40,7 +40,7 @@ def likelihood_of(options: Options) -> Likelihood:
 
 
 def read_model(reader: OptionReader) -> ModelSpec:
-    """The parts that every kind of fit has. Each kind then adds those that it allows."""
+    """Return the parts that every kind of fit has. Each kind then adds those that it allows."""
     reader.take_all("loss", "family", "link")
     likelihood = likelihood_of(reader.options)
     loss = likelihood.row_loss()
@@ -122,7 +122,7 @@ def check_terms_are_known_at_entry(formula: Formula, variables: Sequence[Variabl
 
 
 def _tells_the_end(stop: Expr, columns: set[str], at_entry: set[str]) -> bool:
-    """Whether these columns give the end of follow-up. A date of entry that is subtracted from it does not."""
+    """Return whether these columns give the end of follow-up. A date of entry that is subtracted from it does not."""
     if stop.op == "column":
         return key(stop.text) in columns - at_entry
     parts = [each for each in stop.args if set(map(key, each.columns)) - at_entry]
@@ -157,7 +157,7 @@ def read_noise(reader: OptionReader) -> Noise | None:
 
 
 def check_formula_is_public(formula: Formula) -> None:
-    """With noise, no term may depend on exact figures of the rows."""
+    """Refuse a term that depends on exact figures of the rows, which a job with noise does not get."""
     for each in (formula.response, *formula.variables):
         shape = each.shape
         if each.scale or (shape and shape.family == "poly"):

@@ -201,7 +201,7 @@ class Options(BaseModel):
         return bool(self.by_site or self.leave_site_out or self.validate) or (self.by or "").lower() == "site"
 
     def in_words(self) -> dict[str, str]:
-        """The options that are not at their defaults, for the sites. A path on the server is not their business."""
+        """Return the options that are not at their defaults, for the sites. They get no path on the server."""
         given = self.model_dump(mode="json", exclude_defaults=True, include=set(WRITTEN))
         if self.validate:
             given["validate"] = PurePath(self.validate).name

@@ -77,7 +77,7 @@ def _of_horizontal_kinds(reader: OptionReader) -> dict[str, Any]:
 
 
 def _site_or_column(reader: OptionReader, option: str) -> tuple[bool, str | None]:
-    """Whether the option names the sites, and otherwise the column that it names."""
+    """Return whether the option names the sites, and otherwise the column that it names."""
     name = reader.take(option)
     return (True, None) if key(name or "") == "site" else (False, name)
 
@@ -121,7 +121,7 @@ def _curves(reader: OptionReader) -> SurvivalCurves:
 
 
 def _propensity(reader: OptionReader) -> Propensity | None:
-    """None too until the study has filled in the earlier analysis."""
+    """Return the weights' source. It is None without --propensity, and until the study has filled in that analysis."""
     name = reader.take("propensity")
     if name is None:
         return None

@@ -41,7 +41,7 @@ class RandomRequest(LossRequest):
         return self
 
     def factor(self, theta: Floats) -> Floats:
-        """Λ, from its lower triangle."""
+        """Return Λ, from its lower triangle."""
         found = np.zeros((self.mix.shape[1],) * 2)
         found[np.tril_indices(len(found))] = theta
         return found

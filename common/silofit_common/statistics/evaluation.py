@@ -27,7 +27,7 @@ class Summary(Packet):
 
 
 def far_warning(columns: Sequence[str], where: str = "") -> str:
-    """One line, however many columns there are."""
+    """Return a warning of one line, however many columns there are."""
     named = listing((f"'{name}'" for name in columns), 5)
     finding = f"column {named}{where} lies" if len(columns) == 1 else f"the columns {named}{where} lie"
     return (

@@ -28,7 +28,7 @@ class LikelihoodRequest(PlanRequest):
 
     @property
     def count(self) -> int:
-        """Of the parameters."""
+        """The number of parameters."""
         return self.plan.width + len(self.likelihood.extra)
 
     @property
@@ -68,7 +68,7 @@ def _expansion_sums(count: int) -> dict[str, Sum]:
 
 
 def _fits_narrow_ring(plan: Plan, loss: Loss) -> bool:
-    """The design is at unit size, and so are the weights that a yes/no outcome gives its rows."""
+    """Return whether the sums fit it, as they do if the design and a yes/no outcome's weights are at unit size."""
     return plan.width > NARROW_FROM and loss.outcome.is_yes_or_no
 
 

@@ -37,7 +37,7 @@ class CheckBalance(Procedure[BalanceTable]):
         return [*opening_requests(self.analysis, plan), ByTreatment(plan=plan)]
 
     def run(self, session: Session) -> BalanceTable:
-        """A difference is in the pooled sd of the two groups, which is that without weights both before and after."""
+        """Return the differences, each in the pooled sd of the two groups without weights, both before and after."""
         assert self.analysis.propensity
         selection, _, _ = declare(session, self)
         session.federation.stage = Stage("the balance")
@@ -71,14 +71,14 @@ class CheckBalance(Procedure[BalanceTable]):
         )
 
     def _treated(self, model: ModelFile) -> Expr:
-        """The condition that the treated meet."""
+        """Return the condition that the treated meet."""
         assert self.analysis.propensity
         if (level := self.analysis.propensity.treated) is None:
             return model.event
         return is_level(self.analysis.model.formula.response.tree, level)
 
     def _plan(self, session: Session, selection: Selection) -> Plan:
-        """Every level of a category has a line, but for the reference of one with two."""
+        """Return a plan with a term for every level of a category, but for the reference of one with two."""
         model = session.earlier_model
         if model.target in model.derived:
             selection = selection.with_tree(str(selection.target), model.derived[model.target])

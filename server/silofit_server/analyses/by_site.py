@@ -43,7 +43,7 @@ def by_site_requests(analysis: ExactRegression, fit: Fit) -> list[Request]:
 
 
 def add_site_by_site(analysis: ExactRegression, session: Session, survey: Survey, fit: Fit, model: ModelFile) -> None:
-    """What --by-site and --leave-site-out add to the model."""
+    """Add to the model what --by-site and --leave-site-out ask for."""
     if not (analysis.by_site or analysis.leaves_sites_out):
         return
     session.federation.stage = Stage("the sites' own fits")
@@ -120,7 +120,7 @@ def _fits_without(
 def _left_out(
     ask: Ask, fit: Fit, request: LeaveOneSiteOut, sites: list[str], penalties: dict[str, Penalty]
 ) -> dict[str, FitWithout]:
-    """Full Newton steps from the pooled fit, for all these fits at once. One that does not settle is not given."""
+    """Take Newton's steps from the pooled fit, for all these fits at once. One that does not settle is not given."""
     plan = fit.plan
     to_data = plan.to_data_units()
     size = np.abs(fit.parameters).max()

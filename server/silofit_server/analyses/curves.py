@@ -57,7 +57,7 @@ class DrawCurves(Procedure[Curves]):
     analysis: SurvivalCurves
 
     def select(self, catalogue: Catalogue, note: Say) -> Selection:
-        """A column that makes groups is a category, even if it holds numbers."""
+        """Return the selection. A column that makes groups is a category, even if it holds numbers."""
         model = self.analysis.model
         terms = tuple((replace(each, is_factor=True),) for each in model.formula.variables)
         grouped = replace(model, formula=replace(model.formula, terms=terms))
@@ -130,7 +130,7 @@ class DrawCurves(Procedure[Curves]):
     def _passages(
         self, federation: Federation, plan: Plan, moments: Floats, declared: Mapping[str, Declaration]
     ) -> _Found:
-        """`moments` are the means of the follow-up times and of their squares."""
+        """Ask who enters and leaves each curve, and when. `moments` are the means of the times and of their squares."""
         mean, square = moments.tolist()
         if not mean:
             raise InputError("Every time is 0, so nobody was followed.")
@@ -153,13 +153,13 @@ class DrawCurves(Procedure[Curves]):
 
 
 def _ticks(tick: float, end: float) -> list[float]:
-    """Up to the end, and only every second or third if they would be too many."""
+    """Return the ticks up to the end, or only every second or third if they would be too many."""
     tick *= max(math.ceil(math.floor(end / tick) / MOST_TICKS), 1)
     return multiples(tick, math.floor(end / tick + 1e-9))
 
 
 def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks: tuple[float, ...]) -> list[Curve]:
-    """One for each cause. Each has a point at 0, at each time when somebody leaves, and at each mark up to its end."""
+    """Return a curve for each cause, with a point at 0, wherever somebody leaves, and at each mark up to its end."""
     end = passages.lines[:, 1].max(initial=0.0)
     at_the_marks = [[CENSORING, mark, 0, 0, 0] for mark in (0.0, *marks) if mark <= end]
     table = LifeTable.of(np.vstack([passages.lines, *at_the_marks]), request.kinds)
@@ -212,14 +212,14 @@ def _why_withheld(passages: GroupPassages, table: LifeTable, cause: int) -> str 
 
 
 def _median_follow_up(everybody: LifeTable) -> float | None:
-    """By the reverse Kaplan-Meier method. With late entry, a time of leaving is no length of follow-up."""
+    """Return it by the reverse Kaplan-Meier method. There is none with late entry, where a time is no length."""
     if everybody.counts[ENTRY].any() or not len(everybody.times):
         return None
     return time_of_half(everybody.times, everybody.reversed().survival()[0])
 
 
 def _log_rank(federation: Federation, plan: Plan, is_by_site: bool) -> tuple[dict[str, JointTest], str | None]:
-    """The test for each cause, and why any is missing."""
+    """Return the test for each cause, and why any is missing."""
     request = LogRank(plan=plan)
     if len(request.groups) < 2:
         return {}, None
@@ -232,7 +232,7 @@ def _log_rank(federation: Federation, plan: Plan, is_by_site: bool) -> tuple[dic
 
 
 def _test_of(sums: Sums, cause: int) -> JointTest | None:
-    """A group that shares no site with another adds no degree of freedom."""
+    """Return one cause's log-rank test. A group that shares no site with another adds no degree of freedom."""
     from scipy.special import chdtrc
 
     values, vectors = np.linalg.eigh(sums["variance"][cause])

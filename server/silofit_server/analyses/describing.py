@@ -109,7 +109,7 @@ def _groups(request: Tally) -> list[str | None]:
 
 
 def _weighted(ask: Ask, request: Tally, first: Total) -> Figures:
-    """Shares, means and sds under the weights. The counts stay those of people, and there are no quartiles."""
+    """Return shares, means and sds under the weights. The counts stay those of people, and there are no quartiles."""
     places = [request.spans[name].start for name in request.numbers]
     centres = first["moments"][0] / np.maximum(first["cells"][:, places], 1)
     total = ask(WeightedTally(plan=request.plan, centres=centres))
@@ -123,7 +123,7 @@ def _weighted(ask: Ask, request: Tally, first: Total) -> Figures:
 
 
 def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:
-    """The sites that keep their figures back make up one group, which is not shown."""
+    """Add a group for each site. Those that keep their figures back make up one group, which is not shown."""
     answers: dict[str, OwnFigures] = session.federation.ask(OwnTally(plan=request.plan)).clear
     shape = pooled.cells.shape[1:]
     own = {
@@ -150,7 +150,7 @@ def _population(rows: float, mean: float, sd: float) -> tuple[float, float]:
 
 
 def _suppress(request: Tally, table: Figures, note: Say) -> None:
-    """A site's own marks already protect its cells. What is small in the pooled table gets the same care."""
+    """Hide what is small in the pooled table, as a site's own marks already hide its cells."""
     hidden = table.hidden
     cells = np.where(hidden, np.maximum(table.cells, SMALLEST_CELL), table.cells)
     small = hidden_cells(cells[:, -1:], SMALLEST_CELL, hidden[:, -1:])

@@ -79,7 +79,7 @@ class FitExactly(Regression[ExactRegression]):
         return replace(self, analysis=replace(self.analysis, errors=errors, checks_dispersion=False))
 
     def asks(self, plan: Plan) -> list[Request]:
-        """Until the weights and the fit are known, automatic errors may be of either kind. Robust ones ask for more."""
+        """Return the requests. Automatic errors may turn out to be robust, so those of robust errors are among them."""
         if self.analysis.errors == "auto" or self.analysis.checks_dispersion:
             return self._with_errors("hc1").asks(plan)
         effects = [standardise_request(self.analysis, plan)] if self.analysis.standardises else []
@@ -96,7 +96,7 @@ class FitExactly(Regression[ExactRegression]):
         return model
 
     def settled(self, session: Session, survey: Survey) -> Self:
-        """With all that had to wait for the survey."""
+        """Return the procedure with what had to wait for the survey filled in, such as the kind of its errors."""
         if self.analysis.errors != "auto":
             return self
         if survey.has_sampling_weights:
@@ -107,7 +107,7 @@ class FitExactly(Regression[ExactRegression]):
         return replace(self, analysis=replace(self.analysis, errors="classical"))
 
     def with_errors_of(self, model: ModelFile) -> Self:
-        """For the later fits of an imputation, which must have the same kind of errors as the first."""
+        """Return the procedure with this model's kind of errors, which the later fits of an imputation must share."""
         return self._with_errors(model.inference.kind) if self.analysis.checks_dispersion and model.inference else self
 
     def fit_requests(self, outline: Fit) -> list[Request]:

@@ -35,7 +35,7 @@ def standardise_request(analysis: ExactRegression, plan: Plan, levels: tuple[str
 
 
 def exposure_levels(model: ModelFile, feature: str) -> tuple[str, ...]:
-    """The reference level first."""
+    """Return the exposure's levels, the reference first."""
     if feature in model.levels:
         reference = model.reference_levels[feature]
         levels = reference, *(each for each in model.levels[feature] if each != reference)
@@ -52,7 +52,7 @@ def exposure_levels(model: ModelFile, feature: str) -> tuple[str, ...]:
 
 
 def effects_of(analysis: ExactRegression, session: Session, survey: Survey, model: ModelFile) -> Effects | None:
-    """The errors are the delta method's. They take the rows' other features as given."""
+    """Return the standardised means. Their errors are the delta method's, and take the other features as given."""
     feature = exposure_feature(analysis, survey.plan)
     levels = exposure_levels(model, feature)
     reason = why_no_intervals(model)
@@ -78,7 +78,7 @@ def effects_of(analysis: ExactRegression, session: Session, survey: Survey, mode
 
 
 def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
-    """`exposure` and `variable` are features of the model."""
+    """Return the exposure's effect at each level of the variable, from the model in which the two interact."""
     levels = model.levels.get(variable, [])
     if not 2 <= len(levels) <= MAX_EXPOSURE_LEVELS:
         raise InputError(
@@ -91,7 +91,7 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
     empty = _empty_cells(model, exposure, variable)
 
     def row(of_exposure: str, level: str) -> np.ndarray:
-        """The exposure's terms, for somebody with these two levels."""
+        """Return the exposure's terms, for somebody with these two levels."""
 
         def value(name: str) -> float:
             reads = dict(term_of(model.terms[name]).reads)
@@ -136,7 +136,7 @@ def subgroups_in(model: ModelFile, exposure: str, variable: str) -> Subgroups:
 
 
 def _empty_cells(model: ModelFile, exposure: str, variable: str) -> set[tuple[str, str]]:
-    """The pairs of a level of the exposure and one of the variable that no row has.
+    """Return the pairs of a level of the exposure and one of the variable that no row has.
 
     A term's mean is the share of the rows in its cell. The cells of the reference levels follow from the margins.
     """

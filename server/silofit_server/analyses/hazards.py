@@ -80,7 +80,7 @@ def _follow_up_request(survey: Survey) -> FollowUp:
 
 
 def _pooled_squares(survey: Survey) -> dict[str, float]:
-    """The sum of squares about the pooled mean, for each term that is a plain number."""
+    """Return the sum of squares about the pooled mean, for each term that is a plain number."""
     spreads = zip(survey.plan.terms, survey.sd.tolist(), strict=True)
     return {term.number: survey.rows * sd**2 for term, sd in spreads if term.number}
 
@@ -140,7 +140,7 @@ def _check_flat_terms(plan: Plan, flat: Sequence[str], varies: list[float]) -> N
 
 
 def _smooth_survival(session: Session, survey: Survey, follow_up: Sums) -> SmoothSurvival:
-    """Without masks, a guarded site gives only the totals for a curve of degree 0."""
+    """Fit a smooth survival curve. Without masks, a guarded site gives only the totals for one of degree 0."""
     events = round(follow_up["events"][0])
     is_guarded = any(each.min_count > 1 for each in survey.declared.values())
     most = MOST_DEGREE if session.federation.secure or not is_guarded else 0
@@ -152,7 +152,7 @@ def _smooth_survival(session: Session, survey: Survey, follow_up: Sums) -> Smoot
 
 
 def _gamma_of_events(follow_up: Sums) -> tuple[float, float | None]:
-    """The mean and the shape of a gamma distribution that is fitted to the event times. Equal times have no shape."""
+    """Fit a gamma distribution to the event times, and return its mean and its shape. Equal times have no shape."""
     mean, mean_log = (follow_up["of_events"] / follow_up["events"]).tolist()
     gap = math.log(mean) - mean_log if mean else 0.0
     if gap < 1e-9:
@@ -197,7 +197,7 @@ class FitFlexible(FitHazards):
 
 
 def _knots(follow_up: Sums, df: int) -> tuple[float, ...]:
-    """Quantiles of a gamma distribution that is fitted to the event times. A true quantile would be somebody's time."""
+    """Return quantiles of a gamma distribution fitted to the event times. A true quantile would be somebody's time."""
     from scipy.special import gammaincinv
 
     mean, shape = _gamma_of_events(follow_up)

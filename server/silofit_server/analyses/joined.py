@@ -39,7 +39,7 @@ class Joining(Procedure[ModelFile], Generic[JoinedKind]):
         return [*opening, *survey_requests(self.analysis, plan), *self.asks_after_survey(plan)]
 
     def greet_parties(self, session: Session) -> tuple[dict[str, Columns], Catalogue]:
-        """Each party's columns, and those of all of them together."""
+        """Return each party's columns, and those of all of them together."""
         greetings = greet(session.federation, session.job)
         everything = Catalogue(greetings)
         everything.check_named(self.analysis)
@@ -52,7 +52,7 @@ class Joining(Procedure[ModelFile], Generic[JoinedKind]):
         return {party: self.select(Catalogue({party: columns}), note) for party, columns in greetings.items()}
 
     def survey_parties(self, session: Session, selections: Mapping[str, Selection]) -> dict[str, Survey]:
-        """Every party accepts its manifest before any sends a sum."""
+        """Survey each party. Every party accepts its manifest before any sends a sum."""
         analysis = self.analysis
         requests = {party: Declare(selection=each, manifest=self.manifest(each)) for party, each in selections.items()}
         declared = {party: {party: each} for party, each in session.federation.ask_each(requests).clear.items()}

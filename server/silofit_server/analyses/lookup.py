@@ -70,7 +70,7 @@ def _exact_procedure(analysis: ExactRegression) -> FitExactly:
 
 
 def training_procedure(job: Job) -> TrainByRounds:
-    """For a Flower strategy of the user's own, which can only train by rounds."""
+    """Return the procedure for a Flower strategy of the user's own, which can only train by rounds."""
     analysis = job.analysis
     if not isinstance(analysis, RegressionByRounds) or analysis.noise:
         raise InputError("A Flower strategy takes no epsilon, description, random effects, by_site or imputation.")

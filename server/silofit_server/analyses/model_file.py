@@ -18,7 +18,7 @@ from silofit_server.survey.survey import Survey, site_record
 
 
 def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
-    """What every kind of model holds before it is evaluated."""
+    """Return what every kind of model holds before it is evaluated."""
     plan = fit.plan
     coefficients = plan.unrotated(fit.coefficients)
     slopes = coefficients[plan.intercepts :] / plan.scale + 0.0
@@ -67,7 +67,7 @@ def model_fields(session: Session, survey: Survey, fit: Fit) -> dict[str, Any]:
 
 
 def record_exact_round(session: Session, model: ModelSpec, survey: Survey, fit: Fit, loss: float) -> None:
-    """An exact fit is one round, however many exchanges it takes."""
+    """Record the fit in the history as one round, however many exchanges it took."""
     if model.penalised:
         chosen = fit.cross_validation or model
         loss += survey.penalty(fit.plan, chosen.l1, chosen.l2).value(fit.coefficients)
@@ -79,7 +79,7 @@ def level_count_requests(plan: Plan) -> list[Request]:
 
 
 def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict[str, tuple[int, int | None]]]:
-    """A category's events are left out if a level has only one or two, or all but one or two."""
+    """Return each level's rows and events. A category has no events if a level has one or two, or all but those."""
     outcome = plan.selection.outcome
     has_events = outcome is not None and outcome.has_events and not model.formula.trials
     found: dict[str, dict[str, tuple[int, int | None]]] = {}
@@ -95,6 +95,6 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
 
 
 def level_people(plan: Plan, totals: Floats) -> dict[str, dict[str, int]]:
-    """Somebody whose level changes counts at each."""
+    """Return each level's people. Somebody whose level changes counts at each."""
     people = iter(totals[:, 2].tolist())
     return {column: {level: round(next(people)) for level in levels} for column, levels in plan.levels.items()}

@@ -28,7 +28,7 @@ class GroupPassages:
 
 
 def tick_for(end: float) -> float:
-    """The round distance between the ticks of an axis that runs to this end."""
+    """Return the round distance between the ticks of an axis that runs to this end."""
     unit = 10.0 ** math.floor(math.log10(end / MOST_TICKS))
     return next(each * unit for each in (1, 2, 2.5, 5, 10) if each * unit * MOST_TICKS >= end)
 
@@ -38,7 +38,7 @@ def multiples(tick: float, count: int) -> list[float]:
 
 
 def exact_passages(federation: Federation, plan: Plan, marks: tuple[float, ...]) -> list[GroupPassages] | None:
-    """None if some site keeps its times back. A time that differs from a mark only by rounding error is that mark."""
+    """Ask for each time, or return None if some site keeps them back. One within rounding of a mark is that mark."""
     request = ExactPassages(plan=plan)
     answers = [each.lines for _, each in sorted(federation.ask(request).clear.items())]
     if any(each is None for each in answers):
@@ -53,7 +53,7 @@ def exact_passages(federation: Federation, plan: Plan, marks: tuple[float, ...])
 
 
 def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...], fewest: int) -> GroupedPassages:
-    """`mean` and `sd` are those of the follow-up times.
+    """Return the request for grouped times, on a grid that suits the follow-up times' `mean` and `sd`.
 
     A cut just before a mark makes its number at risk exact, and a cut at the mark its survival nearly so.
     """
@@ -73,7 +73,7 @@ def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...]
 
 
 def grouped_passages(request: GroupedPassages, sums: Sums, marks: tuple[float, ...]) -> list[GroupPassages]:
-    """The people of a span all pass at their mean time."""
+    """Return each group's passages, in which the people of a span all pass at their mean time."""
     found = []
     for place in range(len(request.groups)):
         counts, times = sums["counts"][place], sums["times"][place]
@@ -100,7 +100,7 @@ def _join_censorings_and_entries(lines: Floats, request: GroupedPassages) -> Non
 
 
 def _timeless_lines(lines: Floats, cells: Ints, timeless: Floats, kinds: int) -> list[Floats]:
-    """A few censorings follow the others who leave in their span, with their mean weight. A few entries go before."""
+    """Return lines for a few people without a time. They leave after the others in their span, or enter before."""
     found = []
     for among, cell in zip(*np.nonzero(timeless), strict=True):
         is_entry = among == kinds - 1

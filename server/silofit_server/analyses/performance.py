@@ -21,7 +21,7 @@ from silofit_server.session.session import Session
 
 
 def performance_requests(scored: dict[str, Any]) -> list[Request]:
-    """`scored` has the plan, the coefficients and the loss."""
+    """Return one request of each kind that `performance_of` makes. `scored` has the plan, coefficients and loss."""
     predicted = Predicted(**scored)
     requests: list[Request] = [predicted, OwnPerformance(**scored)]
     if predicted.recalibration:
@@ -33,7 +33,7 @@ def performance_requests(scored: dict[str, Any]) -> list[Request]:
 
 
 def performance_of(session: Session, scored: dict[str, Any], centre: float, sites: list[str]) -> Performance:
-    """Of these sites. There are pooled figures only if they are all that have rows. `centre` is a usual outcome."""
+    """Measure it at these sites, and pooled if they are all that have rows. `centre` is a usual outcome."""
     federation = session.federation
     loss: Loss = scored["loss"]
     performance = Performance(lines=[])
@@ -86,7 +86,7 @@ def _lines(
     auc: tuple[float, float | None] | None,
     slope: tuple[float, float] | None,
 ) -> Iterator[Line]:
-    """`auc` and `slope` come with their variances."""
+    """Yield a site's lines of validation.csv. `auc` and `slope` come with their variances."""
     rows, observed = totals[:2].tolist()
     yield Line(site, "n", rows)
     if loss.outcome.has_events:

@@ -97,7 +97,7 @@ class WithNoise(Procedure[Result], Generic[Kind]):
 
 
 def _site_records(rounds: Mapping[str, int]) -> dict[str, SiteRecord]:
-    """Their counts of rows are not known."""
+    """Return the sites' records, whose counts of rows are not known."""
     return {site: SiteRecord(rows=0, dropped=0, rounds=count) for site, count in rounds.items()}
 
 
@@ -142,7 +142,7 @@ class FitWithNoise(WithNoise[FitKind]):
         return run_stages(budget, plan.but(intercept=True, selection=selection), public.reach, shares, fits)
 
     def penalty(self, plan: Plan, stages: Stages) -> Penalty:
-        """It acts on standardised slopes."""
+        """Return the job's penalty, which acts on standardised slopes."""
         sizes = np.concatenate([np.zeros(plan.intercepts), stages.sds[1:-1]])
         return Penalty(self.analysis.model.l1 * sizes, self.analysis.model.l2 * sizes**2)
 

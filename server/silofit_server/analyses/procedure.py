@@ -18,19 +18,19 @@ Output = TypeVar("Output", covariant=True)
 class Procedure(ABC, Generic[Output]):
     @abstractmethod
     def select(self, catalogue: Catalogue, note: Say) -> Selection:
-        """The rows and columns that it uses, of sites that have these columns."""
+        """Return the rows and columns that it uses, of sites that have these columns."""
 
     def outline(self, selection: Selection) -> Plan:
-        """Stands for its plan in a manifest, before the terms are known."""
+        """Return a stand-in for its plan in a manifest, before the terms are known."""
         return Plan.unscaled(selection, (), {})
 
     def public_outline(self, selection: Selection, note: Say) -> Plan:
-        """As much of its plan as is known without any sum. With noise, that is all of it."""
+        """Return as much of its plan as is known without any sum. With noise, that is all of it."""
         return self.outline(selection)
 
     @abstractmethod
     def asks(self, plan: Plan) -> list[Request]:
-        """One request of each kind that a site will get, given the outline.
+        """Return one request of each kind that a site will get, given the outline.
 
         A site judges these before it sends any sum, and `silofit check` lists what their answers hold.
         """

@@ -36,14 +36,14 @@ FEWEST_ROWS = 10  # of a site whose error is compared
 class Regression(Surveyed[Kind, ModelFile]):
     @abstractmethod
     def fit_requests(self, outline: Fit) -> list[Request]:
-        """One request of each kind that `fit` makes."""
+        """Return one request of each kind that `fit` makes."""
 
     @abstractmethod
     def fit(self, session: Session, survey: Survey) -> Fit: ...
 
     @abstractmethod
     def closing_requests(self, fit: Fit) -> list[Request]:
-        """The sums that `conclude` needs. They share the evaluation's exchange."""
+        """Return the sums that `conclude` needs. They share the evaluation's exchange."""
 
     @abstractmethod
     def conclude(self, session: Session, survey: Survey, fit: Fit, model: ModelFile, sums: Sums) -> None:
@@ -84,7 +84,7 @@ class Regression(Surveyed[Kind, ModelFile]):
         return model
 
     def _ranks(self, fit: Fit, mean: float) -> Ranks | None:
-        """For the AUC. Beside random effects, the fixed part alone ranks nobody fairly.
+        """Return the request for the AUC, if any. Beside random effects, the fixed part alone ranks nobody fairly.
 
         Under propensity weights, the model is of an effect, and is not meant to predict these rows.
         """

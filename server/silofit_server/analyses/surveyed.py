@@ -75,7 +75,7 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
 
 
 def opening_requests(analysis: Analysis, plan: Plan) -> list[Request]:
-    """What `declare` asks."""
+    """Return the requests that `declare` makes."""
     return [Hello(anchor=analysis.anchor, secure=analysis.secure != "off"), Declare(selection=plan.selection)]
 
 
@@ -140,7 +140,7 @@ def declare(
 
 
 def treats_the_other_level(session: Session) -> bool:
-    """Whether the treated are those without the event of the propensity model."""
+    """Return whether the treated are those without the event of the propensity model."""
     propensity = session.job.analysis.propensity
     assert propensity
     model = session.earlier_model

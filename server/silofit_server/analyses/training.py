@@ -32,7 +32,7 @@ class TrainByRounds(Regression[RegressionByRounds]):
         return train_by_rounds(ALGORITHMS[self.analysis.strategy](self.analysis, survey), session)
 
     def closing_requests(self, fit: Fit) -> list[Request]:
-        """They show how far the rounds have come."""
+        """Return the requests that show how far the rounds have come."""
         if not fit.loss.smooth or fit.plan.width > WIDEST_JUDGED:
             return []
         curvature = Information(**fit.at_likelihood) if fit.loss.family else Gram(plan=fit.plan)
@@ -52,12 +52,12 @@ class TrainByOwnStrategy(TrainByRounds):
 
 
 def _standard_slopes(plan: Plan, coefficients: Floats, sd: Floats) -> Floats:
-    """Each slope times its term's sd."""
+    """Return each slope times its term's sd."""
     return plan.unrotated(coefficients)[plan.intercepts :] / plan.scale * sd
 
 
 def _distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
-    """The length of one Newton step, which for squared error ends at the optimum, as a share of the slopes' length."""
+    """Return the length of a Newton step as a share of the slopes'. For squared error it ends at the optimum."""
     if (
         fit.penalty is None
         or "gradient" not in sums

@@ -38,7 +38,7 @@ class FitByTransfer(Joining[Transfer]):
         return select_model(of_the_party, catalogue, note, with_outcome=teaches).but(match_ids=analysis.match_ids)
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
-        """The source is the party whose rows have the target."""
+        """Return a party's requests. The source is the party whose rows have the target."""
         if plan.selection.target:
             return [Teach(plan=plan), crossing_request(plan)]
         teaching = Teaching(mean=0.0, norms=(1.0, 1.0))

@@ -74,7 +74,7 @@ class Validate(Procedure[ValidationResult]):
         )
 
     def _check_levels(self, model: ModelFile, selection: Selection, declared: dict[str, Declaration]) -> None:
-        """A level that the model does not know would be predicted as if it were the reference."""
+        """Refuse a level that the model does not know, which it would predict as if it were the reference."""
         known = {key(column): levels for column, levels in model.levels.items()}
         read = {key(column) for record in model.terms.values() for column, _ in term_of(record).reads}
         for column in selection.categorical:
@@ -89,7 +89,7 @@ class Validate(Procedure[ValidationResult]):
         self._check_outcome(model, selection, declared)
 
     def _check_outcome(self, model: ModelFile, selection: Selection, declared: dict[str, Declaration]) -> None:
-        """The event here must be the model's, unless --event or --censored says what it is."""
+        """Refuse an event that is not the model's, unless --event or --censored says what it is."""
         name = str(selection.target)
         here = selection.trees.get(name) or column_named(name)
         options = model.options
@@ -106,7 +106,7 @@ class Validate(Procedure[ValidationResult]):
             )
 
     def _scored(self, model: ModelFile, selection: Selection, sites: list[str]) -> dict[str, Any]:
-        """The model's own terms, in the data's units. Its columns are spelled as these sites spell them."""
+        """Return the model's own terms, in the data's units. Its columns are spelled as these sites spell them."""
         spellings = {key(name): name for name in (*selection.features, *selection.trees)}
         for name, tree in model.derived.items():  # with the constants of scale()
             if key(name) in spellings and not (name == model.target and model.has_event):
@@ -122,8 +122,9 @@ class Validate(Procedure[ValidationResult]):
 
 
 def _is_the_same_event(model: ModelFile, event: Expr, levels: list[str], is_stated: bool) -> bool:
-    """`levels` are the common ones of the outcome's column here, and `is_stated` is whether they say what the event is.
+    """Return whether the event here is the model's.
 
+    `levels` are the common ones of the outcome's column here, and `is_stated` is whether they say what the event is.
     If the model's event is a word, it must be that word here. A 1, a 2, a TRUE and a yes stand for each other.
     A word such as "dead" does not stand for them, since the model's 1 may have meant survival.
     """

@@ -156,7 +156,7 @@ def _check_each_part_has_one_owner(analysis: Vertical, everything: Catalogue) ->
 
 
 def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
-    """The survey that the joined table would have given."""
+    """Return the survey that the joined table would have given."""
     plans = [each.plan for each in surveys.values()]
     terms = [term for plan in plans for term in plan.terms]
     check_terms(terms)
@@ -181,7 +181,7 @@ def _joint_survey(surveys: dict[str, Survey], holder: str) -> Survey:
 def _joint_grams(
     session: Session, surveys: dict[str, Survey], holder: str, rows: int, folds: int, held_out: bool = False
 ) -> tuple[Floats, Floats]:
-    """[1 Z y]'[1 Z y] for each fold. A party sends its own block, and the blocks between parties come from masks."""
+    """Return [1 Z y]'[1 Z y] for each fold. A party sends its own block, and those between parties come from masks."""
     first = surveys[holder].plan.intercepts
     plans = {
         party: each.standardised().but(selection=each.plan.selection.but(held_out=held_out))

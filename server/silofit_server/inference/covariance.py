@@ -39,16 +39,16 @@ class Covariance(ABC):
         return []
 
     def needs_to_compare_sites(self, plan: Plan, coefficients: Floats) -> list[Request]:
-        """For the test of whether the slopes differ between sites."""
+        """Return the requests for the test of whether the slopes differ between sites."""
         return [OwnFit(plan=plan, coefficients=coefficients)]
 
     def obstacle(self, loss: Loss, evidence: Evidence) -> tuple[str, str] | None:
-        """Why these totals give no valid errors, and a note on it for the user."""
+        """Return why these totals give no valid errors, and a note on it for the user."""
         return None
 
     @abstractmethod
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
-        """The covariance of the weights of the orthonormal design."""
+        """Return the covariance of the weights of the orthonormal design."""
 
 
 class Classical(Covariance):

@@ -63,7 +63,7 @@ def _means_apart(one: Floats, other: Floats) -> float:
 
 
 def _shares_apart(one: Floats, other: Floats) -> float:
-    """The standardised difference of Yang and Dalton (2012), as in R's tableone."""
+    """Return the standardised difference of Yang and Dalton (2012), as in R's tableone."""
     if np.isnan(gap := one - other).any():
         return math.nan
     spread = (np.diag(one + other) - np.outer(one, one) - np.outer(other, other)) / 2

@@ -117,7 +117,7 @@ def _mean_intercept_error(survey: Survey, plan: Plan, estimates: Estimates) -> f
 def _add_least_squares_figures(
     inference: Inference, survey: Survey, fit: Fit, evidence: Evidence, whitened: Floats, df: float, robust: bool
 ) -> None:
-    """Variance inflation, R², the test of all the slopes, and that of whether they differ between sites."""
+    """Add variance inflation, R², the test of all the slopes, and that of whether they differ between sites."""
     basis = fit.basis
     assert basis
     plan = fit.plan
@@ -160,7 +160,7 @@ def _column_means(survey: Survey, plan: Plan) -> Floats:
 
 
 def _slopes_differ(evidence: Evidence, basis: Basis, intercepts: int, floor: float) -> FTest | None:
-    """Against the model in which each site has its own slopes too."""
+    """Test the model against that in which each site has its own slopes too."""
     sums = evidence.sums
     freedom = evidence.rows - basis.rank
     if "own_squares" in sums:
@@ -194,7 +194,7 @@ def rebased(fit: Fit, sums: Mapping[str, Floats]) -> Fit:
 
 
 def for_the_coefficients(fit: Fit, sums: Sums) -> Sums:
-    """The sums, with the information and the sandwich of the coefficients once the extra parameters are estimated."""
+    """Return the sums, with the extra parameters profiled out of the information and the sandwich."""
     if not fit.own_parameters or "information" not in sums:
         return sums
     profile = profile_matrix(symmetric(sums["information"]), fit.plan.width)
@@ -203,7 +203,7 @@ def for_the_coefficients(fit: Fit, sums: Sums) -> Sums:
 
 
 def extra_errors(fit: Fit, sums: Sums) -> dict[str, float | None]:
-    """The classical standard errors of the extra parameters, on the scale that users know."""
+    """Return the classical standard errors of the extra parameters, on the scale that users know."""
     likelihood = fit.likelihood
     if not fit.own_parameters or fit.extra_is_unbounded or "information" not in sums:
         return dict.fromkeys(fit.own_parameters)

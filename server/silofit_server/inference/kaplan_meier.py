@@ -23,7 +23,7 @@ class LifeTable:
 
     @classmethod
     def of(cls, lines: Floats, kinds: int) -> "LifeTable":
-        """Each line has a kind, a time, a count, and the totals of the weights and of their squares."""
+        """Build it from lines of a kind, a time, a count, and the totals of the weights and their squares."""
         times, places = np.unique(lines[:, 1], return_inverse=True)
         totals = np.zeros((kinds, len(times), 3))
         np.add.at(totals, (lines[:, 0].astype(int), places), lines[:, 2:])
@@ -42,12 +42,12 @@ class LifeTable:
         return _at_risk(self.counts)
 
     def reversed(self) -> "LifeTable":
-        """With the censorings as the events, for the median follow-up. It has no weights."""
+        """Return it with the censorings as the events, for the median follow-up. It has no weights."""
         counts = np.array([self.events, self.counts[CENSORING], self.counts[ENTRY]])
         return LifeTable(self.times, counts, counts, counts)
 
     def halfway_through_the_last_events(self) -> "LifeTable":
-        """For people who are grouped in time. If the last group to leave has only events, half of them count.
+        """Return it with half of the last group to leave as censored, if that is a group in time of only events.
 
         That is about how many have left by its mean time. All would take the curve to 0, which it may never reach.
         """
@@ -58,12 +58,12 @@ class LifeTable:
         return LifeTable(self.times, *totals)
 
     def survival(self) -> tuple[Floats, Floats, Floats]:
-        """The estimates and their 95% limits, which are NaN where the curve has reached 0."""
+        """Return the estimates and their 95% limits, which are NaN where the curve has reached 0."""
         _, variance = self._incidence(self.weights[1:-1].sum(axis=0), self.squares[1:-1].sum(axis=0))
         return _with_limits(self._survival, variance, np.nan)
 
     def incidence(self, cause: int) -> tuple[Floats, Floats, Floats]:
-        """Aalen and Johansen's estimates, and their 95% limits."""
+        """Return Aalen and Johansen's estimates, and their 95% limits."""
         return _with_limits(*self._incidence(self.weights[cause], self.squares[cause]), 0.0)
 
     @cached_property
@@ -79,7 +79,7 @@ class LifeTable:
         return np.asarray(np.cumprod(np.where(self._hazard > 1 - 1e-12, 0.0, 1 - self._hazard)))
 
     def _incidence(self, weights: Floats, squares: Floats) -> tuple[Floats, Floats]:
-        """Of the events that have these totals, with its variance by the infinitesimal jackknife.
+        """Return the incidence of the events with these totals, and its variance by the infinitesimal jackknife.
 
         A person's influence on the estimate F at a time is a + F·b, where a and b add up over the times at which the
         person was at risk. Each time adds one of three pairs: for those who stay, have this event, or have another.
@@ -118,12 +118,12 @@ def _products(pair: Floats, squared_weights: Floats) -> Floats:
 
 
 def _divided(top: Floats, bottom: Floats) -> Floats:
-    """It is 0 where the bottom is."""
+    """Divide, giving 0 where the bottom is 0."""
     return np.asarray(np.divide(top, bottom, out=np.zeros(len(bottom)), where=bottom > 0))
 
 
 def _with_limits(estimates: Floats, variances: Floats, at_zero: float) -> tuple[Floats, Floats, Floats]:
-    """The interval is on the log scale."""
+    """Return the estimates and their limits, which are worked out on the log scale."""
     factors = np.exp(Z * _divided(np.sqrt(variances), estimates))
     limits = (np.where(estimates > 0, each, at_zero) for each in (estimates / factors, estimates * factors))
     low, high = limits
@@ -131,7 +131,7 @@ def _with_limits(estimates: Floats, variances: Floats, at_zero: float) -> tuple[
 
 
 def time_of_half(times: Floats, chances: Floats) -> float | None:
-    """The first time at which a curve is at or under one half. If it rests at just a half, the middle of that rest."""
+    """Return the first time at which a curve is at or under one half. If it rests at a half, the middle of that."""
     reached = np.flatnonzero(chances < 0.5 + AT_A_HALF)
     if not len(reached):
         return None

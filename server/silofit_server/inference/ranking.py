@@ -37,7 +37,7 @@ def thresholds_about(mean: float) -> tuple[float, ...]:
 
 
 def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
-    """`counts` are those of each bin, for the training and the held-out rows. `fewest` have the rarer outcome."""
+    """Return the request, given each bin's training and held-out rows, and the `fewest` who have one outcome."""
     functions = np.array([_functions(ranks, each) for each in counts])
     functions[1, :, 2:] = 0.0
     width = int(np.clip(1 + fewest // PEOPLE_PER_FUNCTION, 2, MOST_FUNCTIONS))
@@ -45,7 +45,7 @@ def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
 
 
 def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
-    """`below` is the total of `ranks`."""
+    """Return the AUC and the calibration curve. `below` is the total of `ranks`."""
     counts = np.pad(np.diff(below, prepend=0.0), ((0, 0), (0, 1)))
     request = totals_request(ranks, counts, fewest)
     training, held_out = ask(request)["rank_totals"]
@@ -66,7 +66,7 @@ def _bin_scores(ranks: Ranks) -> Floats:
 
 
 def _functions(ranks: Ranks, counts: Floats) -> Floats:
-    """A constant, the rank from −1 to 1, the score, and Legendre's further polynomials of the rank."""
+    """Return a constant, the rank from −1 to 1, the score, and Legendre's further polynomials of the rank."""
     polynomials = np.polynomial.legendre.legvander(2 * mid_ranks(counts) - 1, MOST_FUNCTIONS - 2)
     return np.insert(polynomials, 2, _bin_scores(ranks), axis=1)
 
@@ -77,7 +77,7 @@ def _auc(totals: Floats) -> float | None:
 
 
 def _chances(functions: Floats, scores: Floats, rows: Floats, totals: Floats) -> Floats:
-    """A logistic regression on the functions. The totals for the events are all that it needs of the outcome."""
+    """Return each bin's chance, by a logistic regression on the functions. It needs only the events' totals."""
     no, yes = totals
     of_events = yes + yes[0] / (no[0] + yes[0]) * (rows @ functions - no - yes)  # the counts by bin are only rough
 

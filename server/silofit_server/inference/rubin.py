@@ -39,7 +39,7 @@ def rubins_rules(fits: Sequence[Estimates]) -> PooledEstimates:
 
 
 def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
-    """Its figures of fit are those of the first completed table."""
+    """Pool the models. The figures of fit are those of the first completed table."""
     inferences = [each.inference for each in models if each.inference]
     if len(inferences) < len(models):
         reason = next(each.no_inference_reason for each in models if each.inference is None)
@@ -88,7 +88,7 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
 
 
 def _pooled_effects(fits: Sequence[Effects], count: int) -> Effects | None:
-    """The degrees of freedom are the fewest of any mean or difference."""
+    """Pool the standardised means. The degrees of freedom are the fewest of any mean or difference."""
     if len(fits) < count:
         return None
     each = np.eye(len(fits[0].means))
@@ -99,7 +99,7 @@ def _pooled_effects(fits: Sequence[Effects], count: int) -> Effects | None:
 
 
 def _pooled_number(fits: Sequence[tuple[float, float | None]]) -> tuple[float, float | None]:
-    """From each fit's estimate and its standard error."""
+    """Pool one number, from each fit's estimate and its standard error."""
     values = np.array([value for value, _ in fits])
     variances = [error**2 for _, error in fits if error is not None]
     if len(variances) < len(fits):  # it is infinite in some of the tables
@@ -113,6 +113,6 @@ def _at_the_means(model: ModelFile, inference: Inference) -> Estimates:
 
 
 def _degrees_of_freedom(share: float, count: int, complete: float) -> float:
-    """Barnard and Rubin (1999). `share` is the part of the variance that lies between imputations."""
+    """Return Barnard and Rubin's (1999). `share` is the part of the variance that lies between imputations."""
     complete = min(complete, 1e9)
     return float(1 / (share**2 / (count - 1) + (complete + 3) / ((complete + 1) * complete * (1 - share))))

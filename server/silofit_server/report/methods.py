@@ -35,7 +35,7 @@ _MEASURES = {
 
 
 def methods(study: Study, results: Mapping[str, Result], failed: Collection[str]) -> list[str]:
-    """Two paragraphs: how the data were handled, and what was done with them."""
+    """Return two paragraphs: how the data were handled, and what was done with them."""
     analyses = [sentence for name, each in results.items() for sentence in _what_was_done(each, _aside(name))]
     if study.same_rows:
         analyses.append(
@@ -52,12 +52,12 @@ def _aside(*names: str) -> str:
 
 
 def _listed(labels: Iterable[str]) -> str:
-    """A label such as "Age, years" would break a list with commas, so its unit goes into brackets."""
+    """Join the labels. One such as "Age, years" would break a list with commas, so its unit goes into brackets."""
     return joined_by_and(re.sub(r", ([^,()]+)$", r" (\1)", label) for label in labels)
 
 
 def _said_once(statements: Mapping[str, list[str]]) -> list[str]:
-    """Each statement, with the analyses of which it is true."""
+    """Return each statement, with the analyses of which it is true."""
     true_of: dict[str, list[str]] = {}
     for name, own in statements.items():
         for statement in own:
@@ -96,7 +96,7 @@ def _setting(study: Study, results: Mapping[str, Result]) -> Iterator[str]:
 
 
 def _own_figures(result: Result) -> Iterator[str]:
-    """What the result shows of single sites."""
+    """Yield what the result shows of single sites."""
     if not result.privacy:
         yield "numbers of rows"
     if key(result.options.by or "") == "site":
@@ -114,7 +114,7 @@ def _own_figures(result: Result) -> Iterator[str]:
 
 
 def _details(result: Result) -> Iterator[str]:
-    """Statements that several analyses may share."""
+    """Yield the statements that several analyses may share."""
     options = result.options
     if options.describe:
         yield "Every figure of the description has noise" if result.privacy else "Any small cell was suppressed"
@@ -166,7 +166,7 @@ def _missing_values(model: ModelFile) -> Iterator[str]:
 
 @singledispatch
 def _what_was_done(result: Result, aside: str) -> Iterator[str]:
-    """Each kind of result registers its own sentences. `aside` names the analysis."""
+    """Yield the sentences of one kind of result, which registers its own. `aside` names the analysis."""
     raise NotImplementedError
 
 

@@ -47,7 +47,7 @@ class Row:
 
 
 def variables_of(model: ModelFile) -> dict[str, list[str]]:
-    """The coefficients of each term of the formula."""
+    """Return the coefficients of each term of the formula."""
     group_of = {name: group for group, names in model.groups.items() for name in names}
     found: dict[str, list[str]] = {}
     for name, record in model.terms.items():
@@ -57,13 +57,13 @@ def variables_of(model: ModelFile) -> dict[str, list[str]]:
 
 
 def variable_label(model: ModelFile, term: Term) -> str:
-    """Of the variable that has this term."""
+    """Return the label of the variable that has this term."""
     names = (label_of(model, each.reads[0][0]) + (" (curve)" if each.curve_of else "") for each in term.factors)
     return " × ".join(names)
 
 
 def _rows(model: ModelFile) -> Iterator[Row]:
-    """The intercept of a model of ratios is no ratio, so it has no row."""
+    """Yield the table's rows. The intercept of a model of ratios is no ratio, so it has none."""
     if model.has_intercept and not model.ratio:
         yield Row("Intercept", INTERCEPT, INTERCEPT)
     for variable, names in variables_of(model).items():
@@ -99,7 +99,7 @@ def _estimates(model: ModelFile) -> dict[Row, str]:
 
 
 def estimate_name(model: ModelFile) -> str:
-    """What the table's estimates are. With no intercept, those of a category are rates or odds themselves."""
+    """Return what the table's estimates are. With no intercept, those of a category are rates or odds themselves."""
     if not model.ratio:
         return "coefficient"
     if not (own := model.terms_without_reference):
@@ -149,7 +149,7 @@ def model_table(caption: str, model: ModelFile) -> TextTable:
 
 
 def outcome_in_words(model: ModelFile) -> str:
-    """Such as "time to status = died". A label that is given for the whole outcome stands as it is."""
+    """Return words such as "time to status = died". A label that is given for the whole outcome stands as it is."""
     label = label_of(model, model.target)
     if model.loss.outcome.is_timed:
         return f"time to {in_words(model, model.event)}" if label == model.target else label
@@ -162,7 +162,7 @@ def time_label(model: ModelFile) -> str:
 
 
 def levels_of_the_event(model: ModelFile) -> str:
-    """For an event such as status != "censored", an aside with the levels that it takes in."""
+    """Return, for an event such as status != "censored", an aside with the levels that it takes in."""
     excluded = model.event.args[0] if model.event.op == "!" else None
     if excluded is None or excluded.op not in ("is", "%in%") or excluded.args[0].text not in model.column_schema:
         return ""
@@ -188,7 +188,7 @@ def adjustment_sentence(model: ModelFile, exposure: str) -> str:
 
 
 def _comparisons(model: ModelFile) -> Iterator[str]:
-    """Sentences on what each estimate is compared with."""
+    """Yield sentences on what each estimate is compared with."""
     if own := model.terms_without_reference:
         per = f" for each unit of the offset's exposure, {model.derived[OFFSET]}" if OFFSET in model.derived else ""
         others = ", with the other terms at 0" * (len(own) < len(model.terms))
@@ -224,7 +224,7 @@ def errors_in_words(model: ModelFile, inference: Inference) -> str:
 
 
 def _figures(model: ModelFile) -> dict[str, str]:
-    """Those of the whole model, by name."""
+    """Return the figures of the whole model, by name."""
     figures = {name.capitalize(): number(value, 3) for name, value in model.extra_parameters.items()}
     if model.inference and model.inference.r2 is not None:
         figures["R²"] = f"{model.inference.r2:.3f}"

@@ -31,7 +31,7 @@ def headline(model: ModelFile) -> str:
 
 
 def model_name(model: ModelFile) -> str:
-    """Such as "a logistic regression"."""
+    """Return words such as "a logistic regression"."""
     loss = model.loss
     name = loss.in_words().removeprefix("a ")
     if not (loss.is_a_likelihood or "regression" in name):
@@ -59,7 +59,7 @@ def ingredients(model: ModelFile) -> list[str]:
 
 
 def facts(model: ModelFile) -> list[str]:
-    """The lines under the coefficient table."""
+    """Return the lines under the coefficient table."""
     lines = [*_coding_facts(model), *(fact for section in model.sections for fact in section.facts())]
     if (distance := model.optimum_distance) is not None:
         amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
@@ -80,7 +80,7 @@ def _error_in_words(metrics: Metrics) -> str:
 
 
 def reference_levels(model: ModelFile) -> list[str]:
-    """Those that have no coefficient."""
+    """Return the reference levels that have no coefficient."""
     names = (f"{column}={level}" for column, level in model.reference_levels.items())
     return [name for name in names if name not in model.terms]
 
@@ -130,7 +130,7 @@ def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
 
 
 def lead(model: ModelFile) -> list[str]:
-    """The result in plain words."""
+    """Return the result in plain words."""
     if model.privacy:
         return [model.opening_sentence(), model.privacy.in_words()]
     return [model.opening_sentence(), *filter(None, (_how_well_it_predicts(model), _strongest_link(model)))]
@@ -148,7 +148,7 @@ def _how_well_it_predicts(model: ModelFile) -> str | None:
 
 
 def _strongest_link(model: ModelFile) -> str | None:
-    """Only where each coefficient can be read by itself, in the outcome's units."""
+    """Return a sentence on the strongest term, if each coefficient can be read by itself in the outcome's units."""
     if not model.terms or model.link != "identity" or any(term.built for term in model.terms.values()):
         return None
     name = max(model.terms, key=lambda each: abs(model.coefficients[each]) * model.terms[each].sd)

@@ -46,7 +46,7 @@ class Fit:
 
     @classmethod
     def outline(cls, plan: Plan, likelihood: Likelihood) -> Self:
-        """Stands for a fit in a manifest."""
+        """Return a stand-in for a fit in a manifest."""
         zeros = np.zeros(plan.width)
         return cls(
             plan=plan, coefficients=zeros, likelihood=likelihood, extra=likelihood.start(), spread=1.0, participation={}

@@ -79,7 +79,7 @@ class QuasiNewton:
 
 
 def _bfgs(hessian: Floats, move: Floats, change: Floats) -> Floats:
-    """The update with Powell's damping, which keeps the matrix positive where the loss is flat."""
+    """Return the update with Powell's damping, which keeps the matrix positive where the loss is flat."""
     expected = hessian @ move
     assumed = float(move @ expected)
     seen = float(move @ change)

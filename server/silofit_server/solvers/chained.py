@@ -34,7 +34,7 @@ Random = np.random.Generator | None  # None steps toward the best fit, and draws
 
 
 def root_of_inverse(matrix: Floats) -> Floats:
-    """R with R·R' the inverse of a Gram matrix. Directions in which the rows do not vary get nothing."""
+    """Return R with R·R' the inverse of a Gram matrix. Directions in which the rows do not vary get nothing."""
     diagonal = np.abs(np.diag(matrix))
     sizes = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
     values, vectors = np.linalg.eigh(matrix / np.outer(sizes, sizes))
@@ -54,7 +54,7 @@ class Damper:
 
     @classmethod
     def of(cls, gram: Floats, is_level: Flags, extra: int, unit: float) -> Self:
-        """From the mean Gram matrix of a design. `extra` parameters follow its columns, each in units of 1."""
+        """Build it from a design's mean Gram matrix. `extra` parameters follow its columns, each in units of 1."""
         levels = is_level & (np.diag(gram) > 0)
         means = np.pad(gram[levels] / np.diag(gram)[levels, None], ((0, 0), (0, extra))) / unit
         return cls(np.pad(gram, (0, extra)) / unit**2, np.vstack([means, np.eye(len(gram) + extra)[len(gram) :]]))
@@ -66,7 +66,7 @@ class Damper:
         return float(max(np.sqrt(abs(step @ self.gram @ step)), np.abs(self.means @ step).max(initial=0.0) / 2))
 
     def step(self, gradient: Floats, hessian: Floats, random: np.random.Generator | None, short: bool = True) -> Floats:
-        """Toward the minimum of minus a log-likelihood. With `random`, it ends at a draw from the posterior there."""
+        """Return a step toward the minimum. With `random`, it ends at a draw from the posterior there."""
         root = root_of_inverse(hessian + self.gram + self.means.T @ self.means)
         step = -root @ (gradient @ root)
         if short:
@@ -116,7 +116,7 @@ class Chains:
 
     @cached_property
     def _null(self) -> Draw:
-        """No feature tells anything of the outcome, or of another feature."""
+        """The draw in which no feature tells anything of the outcome, or of another feature."""
         recipe = self.recipe
         base = recipe.base
         likelihood = self._models.likelihood
@@ -137,7 +137,7 @@ class Chains:
         return [{name: each[place] for name, each in total.sums.items()} for place in range(len(draws))]
 
     def _start(self) -> Draw:
-        """The fit to the complete rows. From random fills, a model with a curve can take hundreds of cycles."""
+        """Return the fit to the complete rows. From random fills, a model with a curve can take hundreds of cycles."""
         draw = self._null
         possible = draw.parameters
         for _ in range(MOST_STARTING_STEPS):
@@ -158,7 +158,7 @@ class Chains:
         return max(lengths)
 
     def _cycles(self, start: Draw, chains: range, seed: int) -> Floats:
-        """Each chain's draws, in order."""
+        """Return each chain's draws, in order."""
         randoms = [generator(seed, "imputation", chain) for chain in chains]
         possible = [self._null.parameters] * len(chains)
         history = np.tile(start.flat(), (len(chains), CYCLES, 1))
@@ -171,7 +171,7 @@ class Chains:
         return history
 
     def _next(self, draw: Draw, possible: Floats, sums: Sums, random: Random) -> Draw:
-        """`possible` are the last parameters at which no fitted value was impossible."""
+        """Return the next draw. `possible` are the last parameters at which no fitted value was impossible."""
         features = {}
         first = 0
         for name, model in draw.features.items():
@@ -211,7 +211,7 @@ class Chains:
         return FeatureModel(coefficients, sd)
 
     def _multinomial(self, feature: str, model: FeatureModel, sums: Sums, first: int, random: Random) -> FeatureModel:
-        """Each class takes a step of its own, as if its members were a Poisson count."""
+        """Draw a category's model. Each class takes a step of its own, as if its members were a Poisson count."""
         others = self._others(feature)
         damper = self._feature_damper.only(others)
         coefficients = model.coefficients.copy()

@@ -33,12 +33,12 @@ class LeastSquares:
 
     @classmethod
     def asks(cls, model: ModelSpec, plan: Plan) -> list[Request]:
-        """One request of each kind that `fit` makes."""
+        """Return one request of each kind that `fit` makes."""
         return [Gram(plan=plan, folds=cls._folds_of_gram(model))]
 
     @classmethod
     def curvature_requests(cls, fit: Fit) -> list[Request]:
-        """What standard errors need besides, where the Gram matrix cannot stand for the curvature at the fit."""
+        """Return what standard errors need besides, where the Gram matrix cannot stand for the curvature at the fit."""
         return []
 
     @staticmethod
@@ -46,13 +46,13 @@ class LeastSquares:
         return model.folds if model.folds and model.loss.quadratic else 1
 
     def grams(self, plan: Plan) -> tuple[Floats, Floats]:
-        """[Z y]'[Z y] for each fold, and each fold's rows."""
+        """Return [Z y]'[Z y] for each fold, and each fold's rows."""
         narrow = plan.width > NARROW_FROM and plan.rotation is None and 1e-4 < self.survey.target_size < 1e7
         total = self.ask(Gram(plan=plan, folds=self._folds_of_gram(self.model), narrow=narrow))
         return np.array([symmetric(each) for each in total["gram"]]), total["rows"]
 
     def refine(self, fit: Fit, gram: Floats) -> Fit:
-        """From the least-squares fit to the model's own. `gram` is that fit's, over the row count."""
+        """Go on from the first fit to the model's own. `gram` is the first's, over the row count."""
         return fit
 
     def fit(self) -> Fit:
@@ -116,7 +116,7 @@ def penalised_least_squares(
 def penalty_path(
     model: ModelSpec, gram: Floats, penalty_of: PenaltyOf, points: int, steepness: float = 1.0
 ) -> list[tuple[float, float]]:
-    """(l1, l2) from strong to weak, in the job's own ratio; the lasso if it gives neither.
+    """Return (l1, l2) from strong to weak, in the job's own ratio, or the lasso's if it gives neither.
 
     `steepness` is the size of the loss's derivative beside that of MSE.
     """
@@ -134,7 +134,7 @@ def penalty_path(
 def cross_validate(
     folds: int, path: Sequence[tuple[float, float]], fold_losses: Callable[[int], Sequence[float]], rows: int
 ) -> CrossValidation:
-    """`fold_losses` gives a held-out fold's total loss at each point of the path, as far as it goes."""
+    """Choose the penalty. `fold_losses` gives a fold's total loss at each point of the path, as far as it goes."""
     losses = np.sum(list(zip(*map(fold_losses, range(folds)), strict=False)), axis=1) / rows
     l1, l2 = path[int(losses.argmin())]
     return CrossValidation(
@@ -143,7 +143,7 @@ def cross_validate(
 
 
 def least_squares(gram: Floats, penalty: Penalty, start: Floats | None = None) -> Floats:
-    """Penalised least squares from [Z y]'[Z y] over the row count."""
+    """Solve penalised least squares, from [Z y]'[Z y] over the row count."""
     return solve_quadratic(
         2 * gram[:-1, :-1], 2 * gram[:-1, -1], penalty, np.zeros(len(gram) - 1) if start is None else start
     )
@@ -155,7 +155,7 @@ def squared_error(gram: Floats, coefficients: Floats) -> float:
 
 
 def _cross_validate_grams(model: ModelSpec, grams: Floats, counts: Floats, penalty_of: PenaltyOf) -> CrossValidation:
-    """From one Gram matrix for each fold, with no further exchange."""
+    """Choose the penalty from one Gram matrix for each fold, with no further exchange."""
     whole = grams.sum(axis=0)
     rows = int(counts.sum())
     path = penalty_path(model, whole / rows, penalty_of, points=60)

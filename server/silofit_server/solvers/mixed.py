@@ -56,7 +56,7 @@ def mixed_requests(fit: Fit, has_slopes: bool) -> list[Request]:
 
 
 def with_random_effects(analysis: Fitting, session: Session, survey: Survey, plain: Fit) -> Fit:
-    """`plain` is the fit without them, from which the search starts."""
+    """Return the fit with random effects. `plain` is that without them, from which the search starts."""
     if plain.separated:
         raise InputError(
             f"Separation in {listing(plain.separated)} leaves no finite fit. Merge levels, or drop the term."
@@ -109,7 +109,7 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
 
 
 def _random_columns(formula: Formula, survey: Survey, plan: Plan) -> tuple[list[str], Floats]:
-    """Their names, and each as a mixture of the standardised design's columns."""
+    """Return the random columns' names, and each as a mixture of the standardised design's columns."""
     random = formula.random
     assert random
     names = [INTERCEPT] if random.intercept else []
@@ -142,7 +142,7 @@ def _minimise(expand: Callable[[Floats], Expansion], start: Floats) -> Floats:
 
 
 def _latent_variance(loss: Loss, survey: Survey) -> float:
-    """Within sites, on the scale of the link (Nakagawa, Johnson and Schielzeth 2017)."""
+    """Return the variance within sites, on the scale of the link (Nakagawa, Johnson and Schielzeth 2017)."""
     return math.pi**2 / 3 if loss.outcome.is_yes_or_no else math.log1p(1 / survey.outcome_mean)
 
 
@@ -173,7 +173,7 @@ def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
         return found
 
     def expand(theta: Floats) -> Expansion:
-        """By central differences, all in one exchange."""
+        """Expand by central differences, all in one exchange."""
         step = _difference_step(theta)
         pairs = list(combinations(range(size), 2))
         moves = np.vstack([unit := np.eye(size), *(unit[a] + unit[b] for a, b in pairs)])
@@ -222,7 +222,7 @@ def _laplace(ask: Ask, at: OwnEffects) -> _Variances:
 
 
 def satterthwaite(covariance: Floats, slopes: Floats, hessian: Floats, residual_df: int) -> Freedom:
-    """For a linear model. `slopes` are the covariance's derivatives in θ, and `hessian` is the REML criterion's.
+    """Return a linear model's freedom. `slopes` are the covariance's derivatives in θ. `hessian` is REML's.
 
     Both are along the best residual variance for each θ, so what is left of that variance's error is independent.
     """
@@ -233,7 +233,7 @@ def satterthwaite(covariance: Floats, slopes: Floats, hessian: Floats, residual_
 
 
 def by_the_number_of_sites(plan: Plan, random: Collection[str], sites: int, varies: Floats) -> Freedom:
-    """For a family. A term that has a random effect, or is constant within each site, rests on the sites alone.
+    """Return a family's freedom. A term with a random effect, or constant within sites, rests on the sites alone.
 
     `varies` counts the sites within which each feature varies.
     """

@@ -21,18 +21,18 @@ FEWEST_SPARE_ROWS = 10
 
 
 def outcome_likelihood(model: ModelSpec) -> Likelihood:
-    """A loss such as Huber's is no model of the outcome, so normal errors stand in for it."""
+    """Return the model of the outcome. A loss such as Huber's is none, so normal errors stand in for it."""
     return model.likelihood if model.loss.is_a_likelihood else SumOfLosses(loss=Squared())
 
 
 def outline_recipe(model: ModelSpec, plan: Plan) -> Recipe:
-    """One that imputes nothing, for the list of what an analysis will ask."""
+    """Return a recipe that imputes nothing, for the list of what an analysis will ask."""
     base = Plan.unscaled(plan.selection, (), {}).but(sites=plan.sites)
     return Recipe(base=base, likelihood=as_sent(outcome_likelihood(model)))
 
 
 def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, has_sampling_weights: bool) -> Recipe | None:
-    """None if no cell is missing."""
+    """Return the recipe, or None if no cell is missing."""
     selection = survey.plan.selection
     levels = survey.plan.levels
     terms: list[Term] = [Number(column=name) for name in selection.features if name not in selection.categorical]
@@ -75,7 +75,7 @@ def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, has_sampling_weights
 
 
 def _passive(selection: Selection, numbers: list[str], gapped: list[str]) -> list[str]:
-    """The features with gaps that follow from other features with gaps."""
+    """Return the features with gaps that follow from other features with gaps."""
     passive: list[str] = []
     for name in sorted(gapped, key=lambda name: -len(str(selection.trees.get(name, "")))):  # the outermost first
         tree = selection.in_terms_of(name, [each for each in numbers if each not in passive])

@@ -49,7 +49,7 @@ class ByGradients(Iterative):
         return QuasiNewton(probe, self.gram[:-1, :-1], self.rounding, 0.02 * (usual or 1.0))
 
     def median_residual(self, coefficients: Floats, precision: float = 1e-6) -> float:
-        """The median size of a residual. It is below twice their root mean square."""
+        """Return the median size of a residual. It is below twice their root mean square."""
 
         def count_below(edges: Floats) -> Floats:
             return self.ask(self.measure(coefficients).but(thresholds=tuple(edges[0].tolist())))["below"][None]
@@ -75,7 +75,7 @@ class QuantileSolver(ByGradients):
         return [Densities(plan=fit.plan, gap=slopes, smallest=max(usual / 4, fit.loss.scale or 0.0))]
 
     def solve_with_scale(self, start: Floats, penalty: Penalty) -> Floats:
-        """From a wide bandwidth, where steps go far, to the last one."""
+        """Fit with ever narrower bandwidths, starting from a wide one, where steps go far."""
         search = self.quasi_newton(None)
         coefficients = start
         for widening, tolerance in ((8, 0.02), (1, 1e-4)):

@@ -35,7 +35,7 @@ class BySmoothing(Iterative):
         return partial(self._solve, fold=fold, tolerance=1e-2 if rough else 1e-8)
 
     def _solve(self, coefficients: Floats, penalty: Penalty, fold: Fold | None, tolerance: float) -> Floats:
-        """The smoothed objective is within ε of the true one, so ε ends at `tolerance` times the objective."""
+        """Return the fit. The smoothed objective is within ε of the true one, so ε ends at `tolerance` times it."""
         first_smoothing = smoothing = max(squared_error(self.gram, coefficients) ** 0.5 / 4, self.rounding)
         for _ in range(MOST_STEPS):
             loss = self.loss.smoothed(smoothing)

@@ -16,7 +16,7 @@ from silofit_common.statistics.survey import Columns
 
 
 def commonest(spellings: Iterable[str]) -> str:
-    """The spelling that most sites use. In a tie, the one with fewer capitals."""
+    """Return the spelling that most sites use. In a tie, the one with fewer capitals."""
     counts = Counter(spellings)
     return max(counts, key=lambda text: (counts[text], text))
 
@@ -46,7 +46,7 @@ class Catalogue:
         return self.names[key(column)]
 
     def check_compared(self, condition: Expr | None) -> None:
-        """In `ward == east`, a name that is no column is likely a value."""
+        """Refuse `ward == east` if east is no column, with the hint that it is likely a value."""
         if condition is None:
             return
         for each in condition.walk():
@@ -55,7 +55,7 @@ class Catalogue:
                 self.spelling(name, f' If it is a value, put it in quotes: "{name}".')
 
     def check_named(self, analysis: Analysis) -> None:
-        """That some site has each column that the analysis names."""
+        """Check that some site has each column that the analysis names."""
         self.check_compared(analysis.where)
         for column in (*analysis.named_columns, *analysis.coded_columns):
             self.spelling(column)
@@ -63,14 +63,14 @@ class Catalogue:
             self.spelling(analysis.id_column)
 
     def everywhere(self, column: str) -> str:
-        """Its spelling, if every site has it."""
+        """Return the column's spelling, if every site has it."""
         name = self.spelling(column)
         if lacking := [site for site in self.sites if site not in self.having(name)]:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
         return name
 
     def as_declared(self, public: Public) -> "Catalogue":
-        """In a private job no cell decides a column's kind: it is a category if it has --levels."""
+        """Return the catalogue of a private job, in which no cell decides a kind: a category is what has --levels."""
         kinds: dict[str, ColumnKind] = {
             name: "text" if column in public.levels else "number" for column, name in self.names.items()
         }
@@ -87,7 +87,7 @@ class Catalogue:
 
 
 def shared_columns(analysis: Analysis, catalogue: Catalogue, reserved: Collection[str], note: Say) -> list[str]:
-    """What a dot stands for: the usable columns that every site has, but for those with the `reserved` keys."""
+    """Return what a dot stands for: the usable columns that every site has, but for those with the `reserved` keys."""
     categorical = set(map(key, analysis.categorical))
     shared = []
     for column, name in catalogue.names.items():

@@ -16,7 +16,7 @@ from silofit_server.survey.columns import commonest
 def shared_levels(
     analysis: Analysis, column: str, declared: Mapping[str, Declaration], order: Sequence[str]
 ) -> tuple[str, ...]:
-    """In the `order` of the formula if it gives one, or else in that of the files, or else sorted."""
+    """Return the levels in the `order` of the formula if it gives one, or else in the files', or else sorted."""
     cased = key(column) in map(key, analysis.cleaning.keep_case)
     spellings: dict[str, list[str]] = {}
     for declaration in declared.values():
@@ -33,20 +33,20 @@ def shared_levels(
 
 
 def as_labels(levels: Sequence[str], column: str, declared: Mapping[str, Declaration]) -> list[str]:
-    """A formula may list a labelled column's levels by their codes."""
+    """Return the levels as labels, since a formula may list a labelled column's levels by their codes."""
     vocabularies = (each.vocabularies[column] for each in declared.values() if column in each.vocabularies)
     labels = {code: label for each in vocabularies if each.kind == "labelled" for label, code in each.codes.items()}
     return [level if (code := as_number(level)) is None else labels.get(code, level) for level in levels]
 
 
 def stored_orders(column: str, declared: Mapping[str, Declaration]) -> list[tuple[str, ...]]:
-    """That of most sites first. In a tie, one that somebody chose goes before the alphabet's."""
+    """Return the files' orders, that of most sites first. In a tie, a chosen one goes before the alphabet's."""
     counts = Counter(each.orders[column] for _, each in sorted(declared.items()) if column in each.orders)
     return sorted(counts, key=lambda order: (-counts[order], list(order) == sorted(order, key=level_order)))
 
 
 def _merged(orders: Sequence[Sequence[str]]) -> list[str]:
-    """The first order stands. A level that only a later one has goes beside its neighbour there."""
+    """Merge the orders. The first stands, and a level that only a later one has goes beside its neighbour there."""
     merged: list[str] = []
     for order in orders:
         places = {level_key(level): place for place, level in enumerate(merged)}
@@ -63,7 +63,7 @@ def _merged(orders: Sequence[Sequence[str]]) -> list[str]:
 
 
 def reference_level(analysis: Fitting, column: str, found: Sequence[str], variable: Variable) -> str | None:
-    """The one that the formula or --reference asks for, if any."""
+    """Return the level that the formula or --reference asks for, if any."""
     for_sites = f"The job names a reference level that column '{column}' does not have."
     if (place := variable.reference_place) is not None:
         if not 1 <= place <= len(found):

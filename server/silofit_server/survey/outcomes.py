@@ -67,7 +67,7 @@ def _check_named_event(analysis: Fitting, tree: Expr | None, declared: Declared)
 
 
 def yes_or_no_levels(analysis: Fitting, selection: Selection, declared: Declared) -> tuple[list[str], bool]:
-    """Of a settled outcome in two words: the other level and the event, and whether anything states which is which."""
+    """Return the other level and the event of an outcome in two words, and whether anything states which is which."""
     name = str(selection.target)
     tree = selection.trees.get(name)
     if tree is None or tree.op != "event":
@@ -80,7 +80,7 @@ def yes_or_no_levels(analysis: Fitting, selection: Selection, declared: Declared
 
 
 def _event(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
-    """Of an outcome in two words, the one that is not the reference level is the event, as in R."""
+    """Return the event of an outcome in two words. As in R, it is the one that is not the reference level."""
     response = analysis.model.formula.response
     if len(found := shared_levels(analysis, name, declared, response.order)) != 2:
         raise InputError(
@@ -95,7 +95,7 @@ def _event(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
 
 
 def _other_than_the_event(name: str, found: Sequence[str]) -> str:
-    """Where the sites store the two levels in opposite orders, the order cannot say which is the event."""
+    """Return the level that is not the event by its word alone, for sites that store the two in opposite orders."""
     others = [level for level in found if key(level) not in (key(name), "yes", "true")]
     if len(others) != 1:
         raise InputError(
@@ -107,7 +107,7 @@ def _other_than_the_event(name: str, found: Sequence[str]) -> str:
 
 
 def _in_order(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
-    """Numbers rise. Words need the order of the formula, or one that the files store."""
+    """Return an ordinal outcome's levels. Numbers rise. Words need the formula's order, or one that the files store."""
     response = analysis.model.formula.response
     found = shared_levels(analysis, name, declared, response.order)
     if not 2 <= len(found) <= MAX_ORDERED_LEVELS:
@@ -127,7 +127,7 @@ def _in_order(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ..
 
 
 def is_reversed(propensity: Propensity, levels: list[str], is_stated: bool) -> bool:
-    """Whether the treated are those without the propensity model's event.
+    """Return whether the treated are those without the propensity model's event.
 
     `levels` are that model's other level and its event, if its outcome is in words. `is_stated` is whether the data or
     the study say which is which. Only the ATT depends on that. The other weights are the same either way.

@@ -19,7 +19,7 @@ def quantiles(
     settled: Callable[[Floats, Floats], Flags],
     cuts: int = 32,
 ) -> tuple[Floats, Floats]:
-    """Each column's quantiles, interpolated as NumPy's are, and how far off each may be.
+    """Return each column's quantiles, interpolated as NumPy's are, and how far off each may be.
 
     Each pass cuts the interval around every rank into `cuts` pieces, until all are `settled(estimates, doubt)`.
     """
@@ -44,7 +44,7 @@ def quantiles(
 
 
 def usual_size(found: Floats, doubt: Floats, sd: Floats) -> Floats:
-    """The size beside which each column's quantiles must be precise: their range, or 1 while they look tied.
+    """Return the size beside which each column's quantiles must be precise: their range, or 1 while they look tied.
 
     The sd alone will not do. One code such as 9999999999 makes it as large as it likes.
     """
@@ -53,6 +53,6 @@ def usual_size(found: Floats, doubt: Floats, sd: Floats) -> Floats:
 
 
 def rounded(found: Floats, sizes: Floats, digits: int) -> list[list[float]]:
-    """To that many digits after the first of each column's size, so that a round value comes out as it is."""
+    """Round to that many digits after the first of each column's size, so that a round value comes out as it is."""
     places = [digits - math.floor(math.log10(size)) for size in sizes.tolist()]
     return [[round(value, each) + 0.0 for value in line] for line, each in zip(found.tolist(), places, strict=True)]

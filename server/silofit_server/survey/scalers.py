@@ -26,7 +26,7 @@ def none(pooled: Pooled) -> tuple[Floats, Floats]:
 
 
 def minmax(pooled: Pooled) -> tuple[Floats, Floats]:
-    """The extremes, rounded outward to a grid: quarters of an sd out to 4 sd, then steps of a tenth."""
+    """Return the extremes, rounded outward to a grid: quarters of an sd out to 4 sd, then steps of a tenth."""
     far = 4 * 1.1 ** np.arange(1, max(np.log(pooled.rows**0.5 / 4) / np.log(1.1), 0) + 3)
     # The offset keeps the grid off round values, where rounding would decide which side a row is on.
     outward = np.concatenate([np.arange(0.25, 4.01, 0.25), far]) + 1 / 64

@@ -78,7 +78,7 @@ def _goes_by_code(selection: Selection, reading: Reading, sites: Vocabularies) -
 
 
 def _clash(sites: Vocabularies) -> tuple[str, str, str] | None:
-    """Two sites whose codings differ, and a label of the first that shows it."""
+    """Return two sites whose codings differ, and a label of the first that shows it."""
     codings = {tuple(sorted(each.codes.items())): site for site, each in sites.items() if each.codes}
     for one, other in combinations(sorted(codings.values()), 2):
         if label := clashing_label(sites[one].codes, sites[other].codes):
@@ -102,7 +102,7 @@ def _check_codings(column: str, sites: Vocabularies) -> None:
 
 
 def _check_compared_words(selection: Selection, reading: Reading, sites: Vocabularies, are_levels: bool) -> None:
-    """A site that lacks the word, and has a level of its own, may just spell it otherwise.
+    """Refuse a comparison with a word if a site lacks it and has a level of its own, which may be its spelling.
 
     Where words and numbers are known to be levels, only a site that shares none of them is in doubt.
     """
@@ -124,7 +124,7 @@ def _check_compared_words(selection: Selection, reading: Reading, sites: Vocabul
 
 
 def _check_shared_levels(analysis: Analysis, column: str, declared: Mapping[str, Declaration]) -> None:
-    """A column with one level at each site describes the sites themselves, and factor() says that it is as meant."""
+    """Refuse sites whose levels hardly overlap. A column with one level at each site passes, as does factor()."""
     variables = (each for formula in analysis.own_formulas for each in formula.variables)
     if any(each.is_factor and key(each.feature) == key(column) for each in variables):
         return

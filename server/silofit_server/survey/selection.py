@@ -81,7 +81,7 @@ def _refuse_dates(catalogue: Catalogue, name: str) -> None:
 
 
 def _number(catalogue: Catalogue, column: str, role: str, cure: str = "") -> str:
-    """The codes behind value labels count as numbers."""
+    """Return the spelling of a column that must hold numbers. The codes behind value labels count as numbers."""
     _refuse_dates(catalogue, name := catalogue.everywhere(column))
     if text := catalogue.having(name, "text"):
         raise InputError(f"{role} '{name}' holds text at {listing(text)}. It must be a number.{cure}")
@@ -113,7 +113,7 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
 
 
 def _status_as_stated(analysis: Fitting, status: Expr) -> Expr:
-    """With --event or a condition, the other levels count as censored. Only curves keep some as competing causes."""
+    """Return the status under --event and --censored. Only curves keep other levels as competing causes."""
     model = analysis.model
     if status.kind == "truth" and model.event is None and "true" in map(key, model.censored or ()):
         return is_level(status, "FALSE")
@@ -161,7 +161,7 @@ def _with_row_weights(catalogue: Catalogue, selection: Selection, tree: Expr | N
 
 
 def _with_propensity_weights(analysis: Analysis, catalogue: Catalogue, selection: Selection) -> Selection:
-    """Without their fit, which comes when the analysis runs. The variables are in one order, however it is spelled."""
+    """Add the weights without their fit, which comes later. The variables are in one order, however it is spelled."""
     if analysis.propensity is None:
         return selection
     source = analysis.propensity.source
@@ -182,7 +182,7 @@ def _with_propensity_weights(analysis: Analysis, catalogue: Catalogue, selection
 
 
 def _is_here(analysis: Analysis, catalogue: Catalogue, trees: Iterable[Expr]) -> bool:
-    """In a joined run, whether this party has the columns. Horizontal sites must all have them."""
+    """Return whether this party of a joined run has the columns. Horizontal sites must all have them."""
     return not analysis.joined or all(catalogue.having(column) for tree in trees for column in tree.columns)
 
 
@@ -217,7 +217,7 @@ def _with_features(analysis: Fitting, catalogue: Catalogue, selection: Selection
 
 
 def _needed(analysis: Analysis, catalogue: Catalogue) -> tuple[tuple[str, Expr], ...]:
-    """What other models need of a row.
+    """Return what other models need of a row.
 
     Those in --complete share only their missing cells. A row in which one of their expressions is undefined, as log(0)
     is, may be outside that model's filter, and says nothing against this analysis.
@@ -244,7 +244,7 @@ def _expressions_of(analysis: Analysis, catalogue: Catalogue, formula: Formula) 
 
 
 def _missing_cells_of(name: str, tree: Expr) -> dict[str, Expr]:
-    """Trees that lack a value just where a missing cell leaves this one without."""
+    """Return trees that lack a value just where a missing cell leaves this one without."""
     if not any(_can_be_undefined(each) for each in tree.walk()):
         return {name: tree}
     columns = {column: column_named(column) for column in tree.columns}
@@ -256,12 +256,12 @@ def _missing_cells_of(name: str, tree: Expr) -> dict[str, Expr]:
 
 
 def _can_be_undefined(part: Expr) -> bool:
-    """Whether the operation can leave a row without a value, though its operands have one."""
+    """Return whether the operation can leave a row without a value, though its operands have one."""
     return part.op in (*FUNCTIONS, "/", "^", "cut", "NA") or (part.op == "factor" and bool(part.labels))
 
 
 def parts_of_filter(analysis: Analysis) -> tuple[Expr, ...]:
-    """The conditions that it joins with &."""
+    """Return the conditions that it joins with &."""
     if analysis.where is None:
         return ()
     return analysis.where.args if analysis.where.op == "&" else (analysis.where,)

@@ -42,7 +42,7 @@ class Shapes:
 
 
 def formula_of(analysis: Fitting, selection: Selection) -> Formula:
-    """The analysis's formula, with the terms that this selection has the features for."""
+    """Return the analysis's formula, with the terms that this selection has the features for."""
     reserved = analysis.reserved_columns
     formula = analysis.model.formula.with_dot(
         name for name in selection.features if name not in selection.trees and key(name) not in reserved
@@ -58,7 +58,7 @@ def features_of(formula: Formula, selection: Selection) -> dict[Variable, str]:
 
 
 def _drawn(formula: Formula, selection: Selection) -> list[str]:
-    """The numbers behind curves and interactions."""
+    """Return the numbers behind curves and interactions."""
     names = features_of(formula, selection)
     found = (names[each] for term in formula.terms for each in term if each.shape or len(term) > 1)
     return [name for name in dict.fromkeys(found) if name not in selection.categorical]
@@ -74,7 +74,7 @@ def shape_requests(analysis: Fitting, plan: Plan) -> list[Request]:
 
 
 def find_shapes(analysis: Fitting, ask: Ask, selection: Selection, rows: int, note: Say) -> tuple[Selection, Shapes]:
-    """The selection comes back with the constants of each `scale` in its trees."""
+    """Return the shapes, and the selection with the constants of each `scale` in its trees."""
     formula = formula_of(analysis, selection)
     names = features_of(formula, selection)
     drawn = _drawn(formula, selection)
@@ -131,7 +131,7 @@ class Range(NamedTuple):
 def find_ranges(
     ask: Ask, selection: Selection, features: dict[Variable, str], moments: dict[str, tuple[float, float]], rows: int
 ) -> dict[Variable, Range]:
-    """To ten digits where they make knots. Otherwise they only bound a plot, and one pass will do."""
+    """Find each number's range: to ten digits where it makes knots, and in one pass where it only bounds a plot."""
     if not features:
         return {}
     plan = Plan.unscaled(selection, tuple(Number(column=name) for name in features.values()), {})
@@ -171,13 +171,13 @@ def _knot_count(spline: Shape | None) -> int:
 
 
 def _limits(spline: Shape | None) -> tuple[float, float, float]:
-    """Thresholds that count the cells below the boundary knots, those not above them, and all that have a value."""
+    """Return thresholds that count the cells below the boundary knots, those not above them, and all with a value."""
     low, high = spline.boundary if spline and spline.boundary else (-ABOVE_ALL, ABOVE_ALL)
     return low, math.nextafter(high, math.inf), ABOVE_ALL
 
 
 def _shares(knots: int, most: int, below: float, not_above: float, present: float) -> list[float]:
-    """Of the two ends, and then of `most` knots. As in R, knots divide the rows inside the boundary evenly."""
+    """Return the shares of the two ends, and then of `most` knots. As in R, those divide the rows inside evenly."""
     outer = min(max(OUTER_SHARE, OUTER_ROWS / max(present, 1)), 0.2)
     inside = max(not_above - below - 1, 0)
     places = [below + inside * min(index + 1, knots) / (knots + 1) for index in range(most)]

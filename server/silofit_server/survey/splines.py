@@ -13,7 +13,7 @@ from silofit_common.maths.whitening import find_basis
 
 
 def spline_columns(variable: Variable, column: str, knots: Sequence[float]) -> list[Curve]:
-    """The basis of R's `bs` or `ns`. `knots` has the boundary knots first and last."""
+    """Return the basis of R's `bs` or `ns`. `knots` has the boundary knots first and last."""
     from scipy.interpolate import BSpline
 
     assert variable.shape
@@ -37,14 +37,14 @@ def spline_columns(variable: Variable, column: str, knots: Sequence[float]) -> l
 def power_columns(
     variable: Variable, column: str, origin: float, unit: float, mix: Floats | None = None
 ) -> list[Curve]:
-    """The powers of (x − origin)/unit from 1 up, or mixtures of those from 0 up."""
+    """Return the powers of (x − origin)/unit from 1 up, or mixtures of those from 0 up."""
     assert variable.shape
     mix = np.eye(variable.shape.columns + 1)[:, 1:] if mix is None else mix
     return _curves(variable, column, unit, [origin], mix[::-1, None, :])
 
 
 def orthonormal_mix(variable: Variable, gram: Floats) -> Floats:
-    """R's `poly`, from the Gram matrix of the powers from 0 up."""
+    """Return the mixtures of R's `poly`, from the Gram matrix of the powers from 0 up."""
     sizes = np.sqrt(np.append(np.diag(gram)[:-1], 1.0))
     basis = find_basis(gram / np.outer(sizes, sizes), np.ones(len(gram) - 1), None)
     if basis.aliased.any():
@@ -53,7 +53,7 @@ def orthonormal_mix(variable: Variable, gram: Floats) -> Floats:
 
 
 def _curves(variable: Variable, column: str, unit: float, origins: list[float], powers: Floats) -> list[Curve]:
-    """`powers` is by power, piece and column."""
+    """Return a curve for each column. `powers` is by power, piece and column."""
     count = powers.shape[2]
     return [
         Curve(

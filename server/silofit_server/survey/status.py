@@ -21,7 +21,7 @@ Declared = Mapping[str, Declaration]
 
 
 def censoring_and_causes(analysis: Fitting, selection: Selection, declared: Declared) -> tuple[str, ...]:
-    """The level that means censored, and then the event or the competing causes."""
+    """Return the level that means censored, and then the event or the competing causes."""
     name = str(selection.target)
     [status] = selection.trees[name].args
     [written] = analysis.model.formula.response.tree.args
@@ -49,7 +49,7 @@ def censoring_and_causes(analysis: Fitting, selection: Selection, declared: Decl
 def level_stated_as_no(
     name: str, variable: Variable, found: Sequence[str], declared: Declared, is_status: bool = False
 ) -> str | None:
-    """The level that the formula or the data state to mean no, even if no row has it. None if they state nothing."""
+    """Return the level that the formula or the data state to mean no, if any, even if no row has it."""
     if variable.order:
         return as_labels(variable.order, next(iter(variable.tree.columns)), declared)[0]
     words = set(map(key, found))
@@ -64,7 +64,7 @@ def level_stated_as_no(
 
 
 def _by_codes(tree: Expr, found: Sequence[str], declared: Declared, is_status: bool) -> str | None:
-    """0 means no. So does the 1 of a status that is 1 or 2, as in R."""
+    """Return the code that means no: 0, or as in R the 1 of a status that is 1 or 2."""
     tree = tree.args[0] if tree.op == "factor" else tree
     if tree.kind == "truth":
         return "FALSE"
@@ -84,7 +84,7 @@ def _by_codes(tree: Expr, found: Sequence[str], declared: Declared, is_status: b
 
 
 def _labels_by_code(tree: Expr, declared: Declared) -> dict[float, str] | None:
-    """The value labels of a column. None if the sites give one code to different labels."""
+    """Return the value labels of a column. None if the sites give one code to different labels."""
     labels: dict[float, str] = {}
     for each in declared.values():
         vocabulary = each.vocabularies.get(tree.text) if tree.op == "column" else None
@@ -95,13 +95,13 @@ def _labels_by_code(tree: Expr, declared: Declared) -> dict[float, str] | None:
 
 
 def _by_stored_order(name: str, declared: Declared) -> str | None:
-    """The first level, if every file that stores an order has the same one first."""
+    """Return the first level, if every file that stores an order has the same one first."""
     firsts = {key(order[0]): order[0] for order in stored_orders(name, declared) if order and order[0] != UNSEEN}
     return next(iter(firsts.values())) if len(firsts) == 1 else None
 
 
 def levels_of_the_column(tree: Expr, declared: Declared) -> list[str]:
-    """The common levels of the tree's one column, in all of its rows and before any recoding."""
+    """Return the common levels of the tree's one column, in all of its rows and before any recoding."""
     columns = tree.columns if len(tree.columns) == 1 else []
     vocabularies = (each.vocabularies.get(column) for each in declared.values() for column in columns)
     return list({key(level): level for each in vocabularies if each for level in each.levels}.values())
@@ -121,7 +121,7 @@ def _check_one_coding(name: str, status: Expr, declared: Declared) -> None:
 
 
 def _check_censored_levels(censored: Sequence[str], status: Expr, found: Sequence[str], declared: Declared) -> None:
-    """A misspelt level would turn its rows into events. Under guards, a rare level cannot be told from none."""
+    """Refuse a misspelt level, whose rows would be events. Under guards, a rare level cannot be told from none."""
     unmatched = unmatched_everywhere(declared) if all(each.min_count == 1 for each in declared.values()) else []
     unknown = [level for level in censored if f'{status} == "{level}"' in unmatched]
     if unknown or (censored and CENSORED not in found):
@@ -133,7 +133,7 @@ def _check_censored_levels(censored: Sequence[str], status: Expr, found: Sequenc
 
 
 def _with_the_event_first(analysis: Fitting, status: Expr, causes: list[str]) -> list[str]:
-    """Curves that are given both --event and --censored keep the other levels as competing causes."""
+    """Return the causes with that of --event first. Curves keep the other levels as competing causes."""
     if analysis.model.event is None or status.kind == "truth":
         return causes
     if (event := find_level(analysis.model.event, causes)) is None:
@@ -168,7 +168,7 @@ def _not_stated(status: Expr, found: Sequence[str], analysis: Fitting) -> InputE
 
 
 def other_endings(analysis: Fitting, selection: Selection, declared: Declared) -> list[str]:
-    """Where the event is some levels of a column of three or more: the others, unless they are stated as censored.
+    """Return the other levels of a column of three or more that has the event, unless they are stated as censored.
 
     They may be competing causes, after which the event can no longer happen.
     """
@@ -183,7 +183,7 @@ def other_endings(analysis: Fitting, selection: Selection, declared: Declared) -
 
 
 def _tests_for_the_event(status: Expr) -> Iterator[Expr]:
-    """The tests for levels that a row must pass to be an event, as in ifelse(cause == 1 & days <= 600, 1, 0)."""
+    """Yield the tests for levels that a row must pass to be an event, as in ifelse(cause == 1 & days <= 600, 1, 0)."""
     if status.op in ("is", "%in%"):
         if not any(map(_means_no_event, status.labels)):
             yield status

@@ -64,11 +64,11 @@ class Survey(Packet):
 
     @property
     def sites(self) -> list[str]:
-        """Those that have rows."""
+        """The sites that have rows."""
         return [site for site, each in self.declared.items() if each.rows]
 
     def share(self, sites: Iterable[str]) -> float:
-        """Of the rows."""
+        """Return these sites' share of the rows."""
         return sum(self.declared[site].rows for site in sites) / self.rows
 
     @property
@@ -82,24 +82,24 @@ class Survey(Packet):
         return self.target_mean if self.weighted_mean is None else self.weighted_mean
 
     def eta_size(self, loss: Loss) -> float:
-        """A change in η that matters."""
+        """Return a change in η that matters."""
         if loss.of_residual:
             return self.target_size
         return abs(loss.start(self.outcome_mean)) if loss.link in (IDENTITY, INVERSE) else 1.0
 
     def standardised(self) -> Plan:
-        """Every term at unit size, indicators too. Solvers work on this, so that units and offsets cost no digits."""
+        """Return the plan with every term at unit size, so that units and offsets cost a solver no digits."""
         centre = self.plan.fill if self.plan.intercept else np.zeros_like(self.sd)
         return self.plan.but(centre=centre, scale=np.hypot(self.sd, self.plan.fill - centre))
 
     def null_coefficients(self, loss: Loss, plan: Plan) -> Floats:
-        """Those that predict the target's mean for every row."""
+        """Return the coefficients that predict the target's mean for every row."""
         coefficients = np.zeros(plan.intercepts + len(plan.terms))
         coefficients[: plan.intercepts] = loss.start(self.outcome_mean) - plan.target_centre - self.mean_offset
         return plan.rotated(coefficients)
 
     def penalty(self, plan: Plan, l1: float, l2: float) -> Penalty:
-        """The job's penalty, which acts on its own scaler's weights, restated for the weights of another plan."""
+        """Return the job's penalty, which acts on its own scaler's weights, restated for another plan's."""
         factor = np.concatenate([np.zeros(plan.intercepts), self.plan.scale / plan.scale])
         return Penalty(l1 * factor, l2 * factor**2)
 
@@ -109,7 +109,7 @@ def site_record(declared: Declaration) -> SiteRecord:
 
 
 def survey_requests(analysis: Fitting, plan: Plan) -> list[Request]:
-    """What `survey_terms` asks."""
+    """Return one request of each kind that `survey_terms` makes."""
     asked: list[Request] = [Means(plan=plan), Spread(plan=plan), *shape_requests(analysis, plan)]
     return (
         [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))]
@@ -219,7 +219,7 @@ def _scaled(analysis: Fitting, ask: Ask, plan: Plan, rows: int, sd: Floats) -> P
 def with_pooled_flow(
     declared: dict[str, Declaration], totals: dict[str, float]
 ) -> tuple[dict[str, Declaration], dict[str, int]]:
-    """The declarations as the result may show them, and the totals that it may show.
+    """Return the declarations as the result may show them, and the totals that it may show.
 
     A total less the sites' own counts is what the other sites keep back. If that is a few people, the smallest count
     that was given is withdrawn, which then hides them.

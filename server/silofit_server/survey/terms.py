@@ -36,7 +36,7 @@ def plan_terms(
     shapes: Shapes | None = None,
     has_constant: bool | None = None,
 ) -> Layout:
-    """Without `shapes`, curves have stand-ins, which will do for counting the terms.
+    """Lay out the terms. Without `shapes`, curves have stand-ins, which will do for counting the terms.
 
     `has_constant` says whether the model can fit a constant without these terms. By default, if it has an intercept.
     """
@@ -90,7 +90,7 @@ def plan_terms(
 def _in_full(
     crossings: Sequence[tuple[Variable, ...]], factors: set[Variable], strata: set[Variable], no_intercept: bool
 ) -> Iterator[set[Variable]]:
-    """The factors of each term that keep their reference level, by R's rule: those whose margin no earlier term has.
+    """Yield each term's factors that keep their reference level: as in R, those whose margin no earlier term has.
 
     The strata count as an earlier term, since each has a baseline of its own.
     """

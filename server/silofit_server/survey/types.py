@@ -38,7 +38,7 @@ def with_settled_types(analysis: Analysis, catalogue: Catalogue, selection: Sele
 
 
 def _type_of(catalogue: Catalogue, reading: Reading, as_text: set[str], dated: set[str]) -> ColumnType | None:
-    """At one site a column may hold nothing but a placeholder. The other sites show what that stands in for."""
+    """Return the column's type. One site may hold nothing but a placeholder, and the others show what it stands for."""
     if key(reading.column) in as_text:
         return "levels"
     if reading.column in dated:
@@ -47,7 +47,7 @@ def _type_of(catalogue: Catalogue, reading: Reading, as_text: set[str], dated: s
 
 
 def _check_type(catalogue: Catalogue, reading: Reading, is_listed: bool) -> None:
-    """A column that is known to hold levels may have words at one site and numbers at another."""
+    """Refuse types that differ. A column known to hold levels may have words at one site and numbers at another."""
     name = reading.column
     dates, text, labelled = (catalogue.having(name, kind) for kind in ("date", "text", "labelled"))
     numbers = catalogue.having(name, "number") + catalogue.having(name, "category")
@@ -107,7 +107,7 @@ def _dated_columns(catalogue: Catalogue, selection: Selection) -> set[str]:
 
 
 def _holds_codes(catalogue: Catalogue, reading: Reading) -> bool:
-    """Two spellings of a number in one file are two codes. Then every site's numbers are levels as they are spelled."""
+    """Return whether a file spells a number in two ways, as codes. Every site's numbers are then levels as spelled."""
     by_site = catalogue.numbers_spelled.get(key(reading.column), {})
     signs = {"category": ("padded", "twice"), "compared": ("padded",)}.get(reading.role, ())
     twice = [site for site, how in by_site.items() if how in signs]
