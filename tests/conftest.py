@@ -6,6 +6,8 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 import pytest
 
 import silofit_common  # noqa: F401  (switches off Flower's telemetry)
+from silofit_client import site
+from support.layouts import SMALL_PARTS, Layout
 from support.processes import Processes
 from support.tables import make_sites, write_sites
 
@@ -22,6 +24,19 @@ def pytest_itemcollected(item):
 @pytest.fixture
 def sites():
     return make_sites()
+
+
+LAYOUTS = {"in memory": (False, 1), "streamed": (True, 1), "several rows": (False, 4), "both": (True, 4)}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.thorough] * (name != "in memory")) for name in LAYOUTS])
+def layout(request, tmp_path, monkeypatch):
+    """Runs a test of the guards on each way in which a table can hold its people."""
+    layout = Layout(tmp_path, *LAYOUTS[request.param])
+    if layout.is_streamed:
+        for module, name, size in (*SMALL_PARTS, (site, "free_memory", lambda: 0)):
+            monkeypatch.setattr(module, name, size)
+    return layout
 
 
 @pytest.fixture

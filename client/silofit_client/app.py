@@ -11,7 +11,7 @@ from silofit_client.answers import ANSWERS
 from silofit_client.flower_strategies import answer_flower_strategy, with_clipping
 from silofit_client.gate.approval import Custodian
 from silofit_client.gate.gate import Gate
-from silofit_client.gate.screening import OWN_REQUESTS
+from silofit_client.gate.steps import OWN_REQUESTS
 from silofit_client.memory import Memory
 from silofit_client.settings import SiteSettings
 from silofit_common.statistics.request import Request

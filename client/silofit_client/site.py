@@ -14,15 +14,13 @@ import pyarrow as pa
 from silofit_client.free_memory import free_memory
 from silofit_client.memory import Memory
 from silofit_client.rows.bounded import bounded_blocks
-from silofit_client.rows.cover import Cover
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
 from silofit_client.rows.large_imputing import LargeChains
 from silofit_client.rows.matrix import Design
-from silofit_client.rows.people import Identity
-from silofit_client.rows.selected import Rows, select_rows, too_large_for
+from silofit_client.rows.selected import Identity, Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
-from silofit_client.rows.vocabulary import Naming
+from silofit_client.rules.suppression import Suppression
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import GUESSED_ENCODING, Table
@@ -71,13 +69,11 @@ class Site:
     announce: Say = say  # takes what the server's console shows too
     memory_limit: int | None = None  # in bytes. By default, half of what is free
     on_end: Callable[[str], None] | None = None  # takes the id of a submitted study that has ended
-    min_count: int = 1  # the fewest rows that a count may show. The gate sets it
     identity: Identity = field(default_factory=Identity)  # the gate sets it
-    naming: Naming = field(default_factory=Naming)
+    suppression: Suppression = field(default_factory=Suppression)  # the gate sets it, for each request
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
-    cover: Cover = field(default_factory=Cover, init=False)  # for the present request. The gate sets it
     finished: Finish | None = field(default=None, init=False)
     proposed: set[str] = field(default_factory=set, init=False)  # the submitted studies whose end it would leave at
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
@@ -156,14 +152,20 @@ class Site:
     def _select(self, selection: Selection) -> Rows:
         if self.is_large:
             if not (work := needs_whole_table(selection, self.head())):
-                return select_large(self.batches(selection.cleaning), selection, self.name, self.min_count)
+                return select_large(self.batches(selection.cleaning), selection, self.name, self.identity)
             if self.memory_limit:
                 raise too_large_for(work)
         return self.select_in_memory(selection)
 
     def select_in_memory(self, selection: Selection) -> Rows:
-        matched = self.memory.matched_rows() if selection.matched else None
-        return select_rows(self.cleaned(selection.cleaning, selection.id_column), selection, self.name, matched)
+        matched = self.memory.matched_rows() if selection.is_matched else None
+        table = self.cleaned(selection.cleaning, selection.id_column)
+        return select_rows(table, selection, self.name, matched, identity=self.identity)
+
+    def select_in_part(self, table: Table, selection: Selection) -> Rows:
+        """Select from one part of a large table, as it was read. None of the rows is held out."""
+        cleaned = self.source.clean(table, selection.cleaning, self.na)
+        return select_rows(cleaned, selection.but(test_fraction=0.0), self.name, whole=False, identity=self.identity)
 
     def table(self, id_column: str | None = None) -> Table:
         if id_column and self.memory_limit and self.is_large:

@@ -2,9 +2,9 @@
 
 from silofit.deploy.studies import id_of
 from silofit_client.answers.survey import declared_columns
-from silofit_client.answers.uses import without_constants
-from silofit_client.gate.approval import Allowance, Approval, Permit
+from silofit_client.gate.approval import Approval, ApprovedAnalysis, ApprovedSpending
 from silofit_client.site import Site
+from silofit_client.uses.use import without_constants
 from silofit_common.console import stay_quiet
 from silofit_common.errors import InputError
 from silofit_common.migrations.allowances import allowance_name
@@ -17,23 +17,25 @@ from silofit_server.survey.columns import Catalogue
 
 
 def approval_of(study: Study, site: Site) -> Approval:
-    permits = []
+    analyses = []
     for name, job in study.with_companions():
         try:
-            permits.append(_permit(job, site))
+            analyses.append(_approved(job, site))
         except InputError as error:
             site.say(f"This site cannot serve '{name or 'the job'}'. {error}")
-    return Approval(id_of(study), permits, Allowance(allowance_name(study), sum(each.cost for each in permits)))
+    return Approval(
+        id_of(study), analyses, ApprovedSpending(allowance_name(study), sum(each.cost for each in analyses))
+    )
 
 
-def _permit(job: Job, site: Site) -> Permit:
+def _approved(job: Job, site: Site) -> ApprovedAnalysis:
     analysis = job.analysis
     procedure = procedure_for(analysis)
     columns = declared_columns(site.source.clean(site.head(analysis.id_of(site.name)), analysis.cleaning, site.na))
     selection = procedure.select(Catalogue({site.name: columns}), stay_quiet)
     requests = procedure.asks(procedure.outline(selection))
     curves = (each for formula in analysis.own_formulas for each in formula.variables if each.shape)
-    return Permit(
+    return ApprovedAnalysis(
         meaning=meaning_of(analysis),
         selection=selection,
         requests=tuple(requests),
@@ -41,5 +43,4 @@ def _permit(job: Job, site: Site) -> Permit:
         cost=analysis.noise.cost if analysis.noise else 0.0,
         curved=frozenset(tree_meaning(without_constants(each.tree)) for each in curves),
         unsure=frozenset(key(column) for column, kind in columns.kinds.items() if kind == "empty"),
-        joined=analysis.joined,
     )

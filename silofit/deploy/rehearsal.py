@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from silofit_client.answers.survey import declare, declared_columns
-from silofit_client.answers.uses import Use
 from silofit_client.gate.gate import Gate
-from silofit_client.gate.groups import check_group_size, check_unmasked
+from silofit_client.gate.masking import check_group_size, check_unmasked
 from silofit_client.gate.policy import Policy
-from silofit_client.gate.review import MOST_DETAILS
-from silofit_client.gate.study_review import StudyReview
-from silofit_client.rows.cover import Name
+from silofit_client.gate.pooling import PooledScreening
+from silofit_client.gate.screening import MOST_DETAILS
 from silofit_client.rows.ids import distinct_ids
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.inputs import Name
+from silofit_client.rules.names import named_here
 from silofit_client.site import Site
+from silofit_client.uses.use import Use, use_of
 from silofit_common.console import stay_quiet
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
@@ -148,9 +149,9 @@ class Rehearsal:
             analysis, count, inline=False, allow_pairs=self.gate.policy.min_group <= SMALLEST_GROUP
         )
         if selection.id_column:
-            distinct_ids(table, selection.id_column, selection.match_ids)
+            distinct_ids(table, selection.id_column, selection.join.match_ids)
         self._check_masking(analysis, why_unmasked)
-        self.gate.private.check(self.gate.rules.footprint_of(requests[0]))
+        self.gate.private.check(requests[0], self.gate.guards.footprint_of(requests[0]))
         self.gate.policy.check_selection(selection)
         self._list_what_leaves(analysis, requests, why_unmasked, verdict)
         verdict.leaving.append(f"Column names: {listing(table.names, 50)}.")
@@ -159,7 +160,7 @@ class Rehearsal:
                 analysis.noise, procedure.public_outline(selection, verdict.about_rows.append)
             )
             return selection, []
-        self.gate.rules.foresee(procedure.manifest(selection), (), name)
+        self.gate.guards.foresee(procedure.manifest(selection), (), name)
         verdict.about_rows += self._rows_in_words(job, site.rows(selection))
         verdict.about_rows += _event_in_words(analysis, site, selection)
         verdict.levels = site.rows(selection).levels
@@ -172,21 +173,21 @@ class Rehearsal:
         request = Screen(analyses=tuple(screened), roster=(self.gate.site.name, _OTHER_SITES))
         with self.gate.ledger.opened() as ledger:
             ledger.drop_unreleased()
-            state = StudyReview(self.gate.rules, request, ledger)
-        review = state.review
-        final = [*state.reasons, *(review.reasons_at_home(pooled_too=False) if review else ())]
-        for reason in dict.fromkeys([*final, *(review.reasons_at_home(pooled_too=True) if review else ())]):
+            state = PooledScreening(self.gate.guards, request, ledger)
+        at_home = state.at_home
+        final = state.final_reasons()
+        for reason in dict.fromkeys([*final, *(at_home.reasons_at_home(pooled_too=True) if at_home else ())]):
             for name in reason.analyses or [each.name for each in screened]:
                 if reason in final:
                     verdicts[name].refusals.append(_refusal(reason.text))
                 elif reason.text not in verdicts[name].doubts:
                     verdicts[name].doubts.append(reason.text)
-        if review is None:
+        if at_home is None:
             return
-        self.details += review.details
+        self.details += at_home.details
         for name, own in selections.items():
-            uses = [use for use in map(Use.of, own) if use.key in review.census]
-            named = [(use, set(review.census[use.key].named_here())) for use in uses]
+            uses = [use for use in map(use_of, own) if use.key in at_home.census]
+            named = [(use, set(named_here(at_home.census[use.key]))) for use in uses]
             verdicts[name].levels = {
                 column: tuple(level for level in levels if _is_named(column, level, named))
                 for column, levels in verdicts[name].levels.items()
@@ -268,6 +269,7 @@ def _event_in_words(analysis: Analysis, site: Site, selection: Selection) -> lis
         return []
     declared = declare(site, Declare(selection=selection)).clear
     assert isinstance(declared, Declaration)
+    declared = declared.but(min_count=site.suppression.limits.min_count)
     try:
         status = with_outcome_levels(analysis, selection, {site.name: declared}).trees[str(selection.target)]
     except InputError as error:
@@ -281,4 +283,4 @@ def _refusal(text: str) -> str:
 
 
 def _is_named(column: str, level: str, named: list[tuple[Use, set[Name]]]) -> bool:
-    return any((use.name_of(column), use.level_name(column, level)) in names for use, names in named)
+    return any(use.level_name(column, level) in names for use, names in named)

@@ -1,4 +1,7 @@
-"""Each way of singling a person out: it works from ordinary outputs under "ignore", and is stopped under "refuse"."""
+"""Each way of singling a person out: it works from ordinary outputs under "ignore", and is stopped under "refuse".
+
+The guards meet each table in every layout: in memory and streamed, with one row for a person and with several.
+"""
 
 import json
 import re
@@ -10,9 +13,10 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit_client.answers.counting import count_below
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
+from silofit_client.rules.inputs import Limits
+from silofit_client.rules.suppression import Suppression
 from silofit_common.errors import InputError
 from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator
@@ -28,14 +32,15 @@ from support.wiring import Wiring
 class Hospitals:
     """Each run meets sites that have just been restarted, with their ledgers on disk."""
 
-    def __init__(self, folder, tables):
-        self.folder, self.tables = folder, tables
+    def __init__(self, layout, tables):
+        self.layout, self.tables = layout, tables
+        self.folder = layout.folder
 
     def wiring(self, disclosure):
         policies = {
             name: Policy(disclosure=disclosure, ledger=self.folder / f"{name}.{disclosure}") for name in self.tables
         }
-        self.last = Wiring(self.tables, policies=policies)
+        self.last = (self.layout.wiring if disclosure == "refuse" else Wiring)(self.tables, policies=policies)
         return self.last
 
     def run(self, disclosure, **job):
@@ -50,8 +55,8 @@ class Hospitals:
 
 
 @pytest.fixture
-def hospitals(sites, tmp_path):
-    return Hospitals(tmp_path, sites)
+def hospitals(sites, layout):
+    return Hospitals(layout, sites)
 
 
 def totals(model):
@@ -73,7 +78,7 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
     said = hospitals.refuses("ledger", "site3" if way == "test fraction" else "site1", **second)
     assert "the same filter, missing codes and complete rows" in said and not re.search(r" \d", said)
     assert "stands out" in hospitals.last.complaints[0]
-    assert hospitals.run("refuse", features="age").metrics.rows == 582
+    assert hospitals.run("refuse", features="age").metrics.rows == 582 * hospitals.layout.copies
 
 
 @pytest.mark.parametrize("job", [{"where": "age > {}", "features": "ward"}, {"formula": "y ~ sqrt(age - {}) + ward"}])
@@ -193,10 +198,10 @@ def test_two_coefficients_that_add_up_to_one_persons_cost(hospitals):
 
 
 @pytest.mark.parametrize("rows", [120, 40_000])
-def test_leverage_is_found_where_no_cell_is_small(tmp_path, rows):
+def test_leverage_is_found_where_no_cell_is_small(layout, rows):
     tables = {name: table.assign(months=12 * table.age) for name, table in make_sites(3, rows).items()}
     tables["site1"].loc[7, "months"] += 1
-    Hospitals(tmp_path, tables).refuses("leverage")
+    Hospitals(layout, tables).refuses("leverage")
 
 
 def test_a_vertical_run_that_shows_one_persons_other_columns(hospitals):
@@ -240,7 +245,7 @@ def test_no_interval_counts_fewer_rows_than_a_group(seed):
     random = np.random.default_rng(seed)
     values, least = random.normal(size=random.integers(5, 60)).round(seed % 3), random.integers(2, 6)
     edges = np.sort(random.normal(size=200))
-    counts = count_below(np.array_split(values, 3), edges, least)
+    counts = Suppression(Limits(min_level_rows=least)).count_below(np.array_split(values, 3), edges)
     assert all(step == 0 or step >= least for step in np.diff([0, *counts, len(values)]))
     assert np.abs(counts - (values < edges[:, None]).sum(axis=1)).max() < 2 * least
 

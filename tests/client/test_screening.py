@@ -43,10 +43,10 @@ def run_study(wiring, folder, analyses, **top):
 
 @pytest.mark.parametrize("sizes", [[8] * 12, [1, 2, 5, 90, 200, 300]], ids=["all small", "some tiny"])
 @pytest.mark.parametrize("job", [{"errors": "hc1"}, {"family": "binomial"}], ids=str)
-def test_small_sites_all_take_part_and_the_fit_is_the_pooled_one(sizes, job):
+def test_small_sites_all_take_part_and_the_fit_is_the_pooled_one(layout, sizes, job):
     sites = dealt(pooled_clinics(), sizes)
     formula = f"{'died' if 'family' in job else 'cost'} ~ age + sex + bmi"
-    model = exact(wiring := Wiring(sites, Policy()), formula, **job)
+    model = exact(wiring := layout.wiring(sites), formula, **job)
     family = sm.families.Binomial() if "family" in job else sm.families.Gaussian()
     oracle = smf.glm(formula, pd.concat(sites.values()), family=family).fit(tol=1e-12)
     assert model.coefficients["age"] == pytest.approx(oracle.params["age"], rel=1e-8)
@@ -54,19 +54,19 @@ def test_small_sites_all_take_part_and_the_fit_is_the_pooled_one(sizes, job):
     assert all(site.means is None for site in model.sites.values() if site.rows < 10)
     assert not any("sums" in each.answered for each in wiring.log)
     with pytest.raises(InputError, match=r"'h00'.*refused, by min_rows"):
-        exact(Wiring(sites, Policy()), formula, secure="off", **job)
+        exact(layout.wiring(sites), formula, secure="off", **job)
 
 
-def test_the_sites_that_keep_their_means_back_are_enough_to_hide_a_tiny_one():
-    model = exact(Wiring(dealt(pooled_clinics(), [1, 60, 60, 60, 60, 60]), Policy()), "cost ~ age")
+def test_the_sites_that_keep_their_means_back_are_enough_to_hide_a_tiny_one(layout):
+    model = exact(layout.wiring(dealt(pooled_clinics(), [1, 60, 60, 60, 60, 60])), "cost ~ age")
     silent = [name for name, site in model.sites.items() if site.means is None]
     assert "h00" in silent and 3 <= len(silent) < 6
 
 
-def test_a_small_site_keeps_only_its_own_column_of_a_table_and_its_own_fit_back(tmp_path):
+def test_a_small_site_keeps_only_its_own_column_of_a_table_and_its_own_fit_back(layout, tmp_path):
     sites = dealt(pooled_clinics(), [4, 7, 9, 9, 200, 200])
     analyses = [{"describe": ["age"], "by": "site"}, {"formula": "cost ~ age", "by_site": True}]
-    table, model = run_study(Wiring(sites, Policy()), tmp_path, analyses)
+    table, model = run_study(layout.wiring(sites), tmp_path, analyses)
     means = {line.group: line.value for line in table.lines if line.statistic == "mean"}
     assert means["all"] == pytest.approx(pd.concat(sites.values()).age.mean()) and "h00" not in means
     assert model.rows == 429 and set(model.heterogeneity["age"].sites) == set(means) - {"all"} == {"h04", "h05"}
@@ -75,11 +75,11 @@ def test_a_small_site_keeps_only_its_own_column_of_a_table_and_its_own_fit_back(
 @pytest.mark.parametrize(
     ("holders", "passes"), [([1] * 6, True), ([1, 40], False), ([1, 3, 3], True), ([1, 2, 2], True), ([1, 2, 1], False)]
 )
-def test_a_rare_level_needs_enough_people_without_any_one_site(holders, passes):
+def test_a_rare_level_needs_enough_people_without_any_one_site(layout, holders, passes):
     sites = dealt(pooled_clinics().assign(stage="early"), [100] * 6)
     for table, count in zip(sites.values(), holders, strict=False):
         table.loc[table.index[:count], "stage"] = "late"
-    wiring, formula = Wiring(sites, Policy()), 'cost ~ age + factor(stage, levels = c("early", "late"))'
+    wiring, formula = layout.wiring(sites), 'cost ~ age + factor(stage, levels = c("early", "late"))'
     if not passes:
         with pytest.raises(InputError, match=r"'h00'.*rare level"):
             exact(wiring, formula)
@@ -88,16 +88,16 @@ def test_a_rare_level_needs_enough_people_without_any_one_site(holders, passes):
     assert list(exact(wiring, formula).coefficients.values())[-1] == pytest.approx(oracle.params["stage[T.late]"])
     if max(holders) < 3:
         with pytest.raises(InputError, match="declare the levels"):
-            exact(Wiring(sites, Policy()), "cost ~ age + stage")
+            exact(layout.wiring(sites), "cost ~ age + stage")
 
 
 @pytest.mark.parametrize("coverers", [1, 2])
-def test_a_person_whom_only_one_other_site_covers_is_refused(coverers):
+def test_a_person_whom_only_one_other_site_covers_is_refused(layout, coverers):
     sites = dealt(pooled_clinics().assign(twice=lambda rows: 2 * rows.age), [100] * 4)
     sites["h00"].loc[7, "twice"] += 1
     for name in ("h01", "h02")[:coverers]:
         sites[name]["twice"] += np.sin(np.arange(100))
-    wiring = Wiring(sites, Policy())
+    wiring = layout.wiring(sites)
     if coverers == 2:
         assert exact(wiring, "cost ~ age + twice").rows == 400
         return
@@ -109,56 +109,56 @@ def test_a_person_whom_only_one_other_site_covers_is_refused(coverers):
     assert JudgeLeverage.route not in wiring.routes()  # the refusal is remembered, so the blur cannot be averaged away
 
 
-def test_a_later_study_cannot_leave_out_the_small_site_that_was_hidden(tmp_path):
+def test_a_later_study_cannot_leave_out_the_small_site_that_was_hidden(layout, tmp_path):
     sites = dealt(pooled_clinics(), [2, 100, 100, 100])
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
-    exact(Wiring(sites, policies=policies), "cost ~ age")
+    exact(layout.wiring(sites, policies=policies), "cost ~ age")
     others = {name: table for name, table in sites.items() if name != "h00"}
     with pytest.raises(InputError, match="hid people of h00"):
-        exact(Wiring(others, policies=policies), "cost ~ age")
+        exact(layout.wiring(others, policies=policies), "cost ~ age")
     with pytest.raises(InputError, match="'h00'"):
-        exact(Wiring(sites, policies=policies), "cost ~ age", secure="off")
-    assert exact(Wiring(others, policies=policies), "visits ~ bmi").rows == 300
+        exact(layout.wiring(sites, policies=policies), "cost ~ age", secure="off")
+    assert exact(layout.wiring(others, policies=policies), "visits ~ bmi").rows == 300
 
 
 @pytest.mark.parametrize("job", [{"formula": "cost ~ age", "strategy": "exact"}, {"describe": ["ward"]}], ids=str)
-def test_a_later_study_cannot_add_a_site_of_one_person(tmp_path, job):
+def test_a_later_study_cannot_add_a_site_of_one_person(layout, tmp_path, job):
     sites = dealt(pooled_clinics(), [100, 100, 100, 1])
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
-    Wiring(dict(list(sites.items())[:3]), policies=policies).fit(target=None, **job)
+    layout.wiring(dict(list(sites.items())[:3]), policies=policies).fit(target=None, **job)
     with pytest.raises(InputError, match=r"'h03': refused.*an earlier study without it"):
-        Wiring(sites, policies=policies).fit(target=None, **job)
+        layout.wiring(sites, policies=policies).fit(target=None, **job)
 
 
-def test_one_verdict_has_every_reason_and_nothing_runs(tmp_path):
+def test_one_verdict_has_every_reason_and_nothing_runs(layout, tmp_path):
     sites = dealt(pooled_clinics(), [200] * 4)
     sites["h01"].loc[207, "cost"] = 1e6
     sites["h02"].loc[407, "ward"] = "attic room"
-    wiring = Wiring(sites, Policy())
+    wiring = layout.wiring(sites)
     with pytest.raises(InputError) as refused:
         run_study(wiring, tmp_path, [{"formula": each} for each in ("bmi ~ age", "cost ~ sex", "visits ~ ward")])
     assert "'h01', in 'a1': refused, by leverage" in str(refused.value) and "'h02', in 'a2'" in str(refused.value)
     assert not wiring.sent_sums() and b"attic room" not in wiring.received()
 
 
-def test_a_description_is_suppressed_by_its_pooled_counts(tmp_path):
+def test_a_description_is_suppressed_by_its_pooled_counts(layout, tmp_path):
     sites = dealt(pooled_clinics(), [6, 12, 200, 200])
-    [table] = run_study(Wiring(sites, Policy()), tmp_path, [{"describe": ["sex", "age"], "by": "died"}])
+    [table] = run_study(layout.wiring(sites), tmp_path, [{"describe": ["sex", "age"], "by": "died"}])
     rows = pd.concat(sites.values())
     found = {line[:4]: line.value for line in table.lines}
     assert found["1", "sex", "f", "n"] == len(rows.query("died == 1 and sex == 'f'"))
     assert found["1", "age", "", "mean"] == pytest.approx(rows[rows.died == 1].age.mean())
 
 
-def test_a_crude_model_beside_an_imputed_one_where_a_site_has_two_gaps(tmp_path):
+def test_a_crude_model_beside_an_imputed_one_where_a_site_has_two_gaps(layout, tmp_path):
     sites = dealt(pooled_clinics(), [200] * 3)
     for table, gaps in zip(sites.values(), (2, 30, 30), strict=True):
         table.loc[table.index[:gaps], "bmi"] = np.nan
     analyses = [{"formula": "cost ~ age"}, {"formula": "cost ~ age + bmi", "missing": "impute", "imputations": 2}]
-    assert [each.rows for each in run_study(Wiring(sites, Policy()), tmp_path, analyses, same_rows=True)] == [600, 600]
+    assert [each.rows for each in run_study(layout.wiring(sites), tmp_path, analyses, same_rows=True)] == [600, 600]
 
 
-def test_a_site_that_forgets_all_between_messages_can_be_screened(tmp_path):
+def test_a_site_that_forgets_all_between_messages_can_be_screened(layout, tmp_path):
     """As a SuperNode does, which keeps only Flower's state and the ledger."""
     sites = dealt(pooled_clinics(), [3, 100, 100])
     policies = {name: Policy(ledger=tmp_path / name, require_approval=False) for name in sites}
@@ -167,12 +167,12 @@ def test_a_site_that_forgets_all_between_messages_can_be_screened(tmp_path):
         wiring.gates[site] = Gate(site=wiring._site(site), policy=policies[site])
         return answer(message)
 
-    wiring = Wiring(sites, policies=policies, meddle=forgetful)
+    wiring = layout.wiring(sites, policies=policies, meddle=forgetful)
     assert exact(wiring, "cost ~ ns(age, 2) + bmi").rows == 203
 
 
 @pytest.mark.thorough
-def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
+def test_no_random_study_that_passes_lets_a_value_be_solved_for(layout, tmp_path):
     """The oracle stacks the vectors that cost is summed with, over all the rows and without each site in turn."""
     passed = refused = 0
     for seed in range(60):
@@ -189,7 +189,7 @@ def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
             {"formula": f"cost ~ {' + '.join(own)}", "where": f"age > {at}"}
             for own, at in zip(terms, limits, strict=True)
         ]
-        wiring = Wiring(sites, Policy())
+        wiring = layout.wiring(sites)
         try:
             models = run_study(wiring, tmp_path, analyses)
         except InputError:
@@ -211,7 +211,7 @@ def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
 
 
 @pytest.mark.parametrize("by", [{}, {"by": "sex"}, {"by": "site"}], ids=str)
-def test_two_tables_of_categories_that_differ_by_one_person(tmp_path, by):
+def test_two_tables_of_categories_that_differ_by_one_person(layout, tmp_path, by):
     sites = dealt(pooled_clinics(), [100] * 3)
     sites["h00"].loc[7, "age"] = 99
     analyses = [{"describe": ["ward"]} | by, {"describe": ["ward"], "where": "age < 99"} | by]
@@ -221,20 +221,20 @@ def test_two_tables_of_categories_that_differ_by_one_person(tmp_path, by):
     hers = "all", "ward", sites["h00"].ward[7], "n"
     assert everybody[hers] - others[hers] == 1
     with pytest.raises(InputError, match="differ by so few people"):
-        run_study(Wiring(sites, Policy()), tmp_path, analyses)
+        run_study(layout.wiring(sites), tmp_path, analyses)
 
 
-def test_a_renamed_column_is_not_forgotten(tmp_path):
+def test_a_renamed_column_is_not_forgotten(layout, tmp_path):
     sites = dealt(pooled_clinics(), [100] * 3)
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
-    Wiring(sites, policies=policies).fit(target=None, describe=["cost"])
+    layout.wiring(sites, policies=policies).fit(target=None, describe=["cost"])
     sites["h00"] = sites["h00"][1:]
     renamed = {name: table.rename(columns={"cost": "bill"}) for name, table in sites.items()}
     with pytest.raises(InputError, match="'h00': refused, by ledger"):
-        Wiring(renamed, policies=policies).fit(target=None, describe=["bill"])
+        layout.wiring(renamed, policies=policies).fit(target=None, describe=["bill"])
 
 
-def test_errors_by_patient_where_a_small_site_has_one_patient_with_two_rows():
+def test_errors_by_patient_where_a_small_site_has_one_patient_with_two_rows(layout):
     sites = dealt(pooled_clinics(), [3, 100, 100])
     sites = {name: table.assign(patient=np.arange(len(table)) // 2) for name, table in sites.items()}
-    assert exact(Wiring(sites, Policy()), "cost ~ age", cluster="patient").inference.clusters == 102
+    assert exact(layout.wiring(sites), "cost ~ age", cluster="patient").inference.clusters == 102

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import docx
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 
 import silofit
-from silofit_client.gate.policy import Policy
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.studies import read_study
 from silofit_common.text_table import TextTable
@@ -50,7 +50,9 @@ def study_in(folder, text=STUDY):
 
 def test_every_table_names_its_sites_and_the_one_that_refused_and_the_methods_are_true(tmp_path):
     wiring = guarded(treated_by_choice())
-    wiring.gates["d"].rules.policy = wiring.gates["d"].screening._policy = Policy(min_rows=1000)
+    wiring.gates["d"] = replace(
+        wiring.gates["d"], policy=wiring.gates["d"].policy.model_copy(update={"min_rows": 1000})
+    )
     results = run_guarded(wiring, study_in(tmp_path, "skip_refusing_sites = true" + STUDY), tmp_path / "out")
     document = docx.Document(tmp_path / "out" / "tables.docx")
     texts = [each.text for each in document.paragraphs]

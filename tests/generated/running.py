@@ -9,23 +9,13 @@ from unittest import mock
 from generated.studies import MAIN, Draw
 from silofit_client import site
 from silofit_client.gate.policy import Policy
-from silofit_client.rows import by_time, large, spool
-from silofit_client.tables import splitting
 from silofit_common.errors import SilofitError
 from silofit_common.results.result import Result
 from silofit_common.spec.study import study_of
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
+from support.layouts import SMALL_PARTS
 from support.wiring import Wiring
-
-# With these, a few hundred rows make several batches and parts.
-SMALL_PARTS = (
-    (site, "PART_CELLS", 1500),
-    (spool, "PART_CELLS", 600),
-    (by_time, "SPAN_CELLS", 300),
-    (large, "SAMPLE_CELLS", 800),
-    (splitting, "CHUNK_CHARACTERS", 8000),
-)
 
 
 def result_or_refusal(draw: Draw) -> Result | SilofitError:

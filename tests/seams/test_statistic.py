@@ -10,9 +10,9 @@ from scipy.stats import skew
 from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
-from silofit_common.design.outcome import NumericOutcome, TimeForCurves, TimeToEvent, YesOrNo
+from silofit_common.design.outcome import NumericOutcome, TimeToEvent, YesOrNo
 from silofit_common.design.plan import Plan, Recipe
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ForBalance, ForCurves, ForTable, Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.tree import applied
@@ -22,6 +22,7 @@ from silofit_common.likelihoods.huber import Huber
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.likelihoods.mse import Squared
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
+from silofit_common.statistics.description import Describing
 from silofit_common.statistics.imputation import Models, as_sent
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
@@ -39,22 +40,22 @@ FAMILY_FIT = {"parameters": FAMILY["coefficients"], "likelihood": SumOfLosses(lo
 RANDOM = AT | {"loss": Squared(), "mix": np.eye(2, 1)}
 IMPUTING = PLAN.but(selection=PLAN.selection.but(imputes=True))
 RECIPE = Recipe(base=IMPUTING, likelihood=as_sent(SumOfLosses(loss=Squared())))
-DESCRIBED = PLAN.but(selection=PLAN.selection.but(describes=True, outcome=None))
+DESCRIBED = PLAN.but(selection=PLAN.selection.but(made_for=ForTable(), outcome=None))
 STATUS = applied("place", parse_condition("y > 15"))
 TIMED = PLAN.but(
     selection=PLAN.selection.but(outcome=TimeToEvent(name="status", stop="age"), derived=(("status", STATUS),))
 )
-FOR_CURVES = TIMED.selection.but(
-    outcome=TimeForCurves(name="status", stop="age"), features=("ward",), categorical=("ward",)
-)
-CURVES = Plan.unscaled(FOR_CURVES.but(grid=(40.0, 50.0, 60.0)), (), {"ward": ("north", "east", "west")})
+FOR_CURVES = TIMED.selection.but(made_for=ForCurves(grid=(40.0, 50.0, 60.0)), features=("ward",), categorical=("ward",))
+CURVES = Plan.unscaled(FOR_CURVES, (), {"ward": ("north", "east", "west")})
 SMOOTH = SmoothSurvival(scale=50.0, power=1.0, hazard=(1.0,))
 BY_WARD = PLAN.but(
     selection=PLAN.selection.but(features=("age", "ward"), categorical=("ward",)),
     levels={"ward": ("north", "south", "west")},
 )
 TREATED = PLAN.but(
-    selection=PLAN.selection.but(outcome=YesOrNo(name="arm"), by="arm", derived=(("arm", parse_condition("y > 15")),))
+    selection=PLAN.selection.but(
+        outcome=YesOrNo(name="arm"), made_for=ForBalance(), derived=(("arm", parse_condition("y > 15")),)
+    )
 )
 STATISTICS = {
     "query.hessian": LOSS,
@@ -137,7 +138,7 @@ def test_a_statistic_adds_up_over_rows(sites, route):
 )
 def test_the_gate_holds_every_statistic_to_the_policy(sites, route, rule):
     request, parts = ask(sites["site0"], route, Policy(**rule))
-    if request.plan.selection.describes and "min_rows" in str(rule):  # a description has no terms, and suppresses
+    if isinstance(request, Describing) and "min_rows" in str(rule):  # a description has no terms, and suppresses
         figures = request.split(np.frombuffer(parts["sums"][0]))
         assert figures.get("moments", figures.get("counts")).any() == ("min_rows_per_term" in rule)
         return

@@ -84,7 +84,7 @@ def test_vertical_held_out_error_is_that_of_a_fit_to_the_other_rows(parties):
     joined = parties["bank"].merge(parties["shop"]).merge(parties["telco"])
     model = (wiring := Wiring(parties)).fit(test_fraction=0.25, **VERTICAL)
     bank = wiring.sites["bank"]._at_hand.rows
-    held_out = joined.id.isin(parties["bank"].id.iloc[bank.train if bank.selection.held_out else bank.test])
+    held_out = joined.id.isin(parties["bank"].id.iloc[bank.train if bank.selection.is_held_out else bank.test])
     errors_there = (
         smf.ols("y ~ age + dose + ward", joined[~held_out]).fit().predict(joined[held_out]) - joined.y[held_out]
     )

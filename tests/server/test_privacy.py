@@ -360,7 +360,7 @@ def test_a_study_shares_one_epsilon_and_an_approving_site_allows_no_more(tmp_pat
         wiring.approve_only(study)
         gate = wiring.gates["site0"]
         exact = gate.answer(
-            Declare, request_parts(Declare(selection=gate.custodian.approvals()[0].permits[1].selection))
+            Declare, request_parts(Declare(selection=gate.custodian.approvals()[0].analyses[1].selection))
         )
         assert list(exact) == ["fault"]
         with closing(StudyFolder(tmp_path / out, study)) as folder:

@@ -9,7 +9,7 @@ from silofit.deploy.custodian import OneStudy
 from silofit_client.app import client_app
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
-from silofit_client.gate.screening import OWN_REQUESTS
+from silofit_client.gate.steps import OWN_REQUESTS
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.keys import derive

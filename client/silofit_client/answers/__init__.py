@@ -1,9 +1,10 @@
 """Everything that a site will compute for a server. A request that is not in ANSWERS has no effect.
 
-Only the gate calls these, and only for a request that the policy allows. So they hold no rule of their own.
+Only the gate calls these, and only for a request that the policy allows. They hold no rule: what may be too small to
+show goes through the site's `Suppression`.
 """
 
-from silofit_client.answers import (
+from silofit_client.answers import (  # noqa: F401  (each registers its answers)
     crossing,
     curves,
     delivery,
@@ -13,7 +14,6 @@ from silofit_client.answers import (
     exact,
     glm,
     imputation,
-    keys,
     matching,
     noisy,
     own_fit,
@@ -28,8 +28,4 @@ from silofit_client.answers import (
 )
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer, answers
 
-__all__ = [
-    "ANSWERS", "FOOTPRINTS", "Answer", "answers", "crossing", "curves", "delivery", "description", "effects",
-    "evaluation", "exact", "glm", "imputation", "keys", "matching", "noisy", "own_fit", "performance", "random_effects",
-    "scoring", "survey", "survival", "teaching", "training", "unseen",
-]  # fmt: skip
+__all__ = ["ANSWERS", "FOOTPRINTS", "Answer", "answers"]

@@ -9,9 +9,10 @@ import json
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import over_the_rows
-from silofit_client.answers.matching import run_secret, use_once
+from silofit_client.answers.footprint import Footprint, over_the_rows, people_among
+from silofit_client.answers.matching import run_secret
 from silofit_client.answers.teaching import teacher_columns
+from silofit_client.rules.size import Crowd
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Words
 from silofit_common.crypto.keys import derive
@@ -21,12 +22,20 @@ from silofit_common.seeds import generator
 from silofit_common.statistics.joined import CROSS_BITS, Cross, MaskedBlock
 
 
-@answers(Cross, lambda site, request: over_the_rows(site, request).but(terms=sum(request.widths.values()) - 1))
+def _footprint(site: Site, request: Cross) -> Footprint:
+    terms = sum(request.widths.values()) - 1
+    shared = people_among(lambda: site.rows(request.plan.selection), lambda rows: rows.train)
+    return over_the_rows(site, request).but(
+        crowds=(Crowd(shared, f"too few shared rows for the model's {terms} terms", terms),),
+        one_time_mask=(f"cross {request.nonce.hex()}", request.but(chunk=0).pack()),
+    )
+
+
+@answers(Cross, _footprint)
 def cross(site: Site, request: Cross) -> Answer:
     secret, parties = run_secret(site)
-    if not request.plan.selection.matched or sorted(request.widths) != parties:
+    if not request.plan.selection.is_matched or sorted(request.widths) != parties:
         raise ValueError("cross products are for the matched rows of the agreed parties")
-    use_once(site, f"cross {request.nonce.hex()}", request.but(chunk=0).pack())
     own = _quantised(site, request)
     shape = json.dumps([sorted(request.widths.items()), request.chunks])
 

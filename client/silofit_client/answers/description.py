@@ -6,16 +6,15 @@ from functools import partial
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import CounterBelow, grouped
-from silofit_client.answers.footprint import for_description
-from silofit_client.answers.uses import ALL_ROWS, Use
+from silofit_client.answers.footprint import over_the_rows_of
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.suppression import CounterBelow
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
+from silofit_client.uses.table import TableUse
 from silofit_common.arrays import Flags, Floats, Ints
-from silofit_common.maths.suppression import hidden_cells
 from silofit_common.statistics.description import (
     QUARTILES,
     Describing,
@@ -27,6 +26,8 @@ from silofit_common.statistics.description import (
 )
 
 MOST_HELD = 2**12  # values of each cell, between two parts of a large table
+
+for_description = over_the_rows_of(TableUse)
 
 
 def group_rows(rows: Rows, request: Describing) -> list[Ints]:
@@ -49,9 +50,9 @@ def _present(rows: Rows, name: str, chosen: Ints) -> Floats:
 
 
 def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
-    """By group: each variable's table, and under no name the sizes."""
+    """Count by group: each variable's table, and last, under no name, the sizes."""
     groups = group_rows(rows, request)
-    tables = {"": np.array([[len(each)] for each in groups], np.float64)}
+    tables = {}
     for name in request.variables:
         if levels := request.levels(name):
             places = _places(rows.columns[name], levels)
@@ -59,48 +60,14 @@ def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
             tables[name] = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
         else:
             tables[name] = np.array([[len(_present(rows, name, each))] for each in groups], np.float64)
-    return tables
+    return tables | {"": np.array([[len(each)] for each in groups], np.float64)}
 
 
 def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
-    """The counts, and which of them are suppressed. Every site suppresses those that the screening found too small."""
-    rows = site.rows(request.plan.selection)
-    use = Use.of(rows.selection)
-    names = [*request.groups, ALL_ROWS]
-
-    def suppressed(variable: str | None, level: str = "") -> Flags:
-        return np.array([[site.cover.suppresses(*use.table_part(variable, group, level))] for group in names])
-
-    tables = fold(lambda part: _counts(part, request), rows.parts())
-    sizes = tables.pop("")
-    small = _with_complements(sizes, suppressed(None), site.min_count, request.groups, ())
-    marks = []
-    for name, table in tables.items():
-        if levels := request.levels(name):
-            first = np.hstack([*(suppressed(name, level) for level in levels), small])
-            marks.append(_with_complements(table, first, site.min_count, request.groups, levels))
-        else:
-            hidden = np.full(table.shape, site.cover.suppresses(*use.table_part(name, None)) and len(sizes) > 1)
-            hidden[-1] = site.cover.suppresses(*use.table_part(name, ALL_ROWS))
-            marks.append(hidden | hidden[-1])
-    hidden = np.hstack([*marks, small])
-    return np.where(hidden, 0.0, np.hstack([*tables.values(), sizes])), hidden
-
-
-def _with_complements(
-    table: Floats, small: Flags, min_count: int, groups: Sequence[str], levels: Sequence[str]
-) -> Flags:
-    """The small cells, and enough others that the margins do not give them back.
-
-    The others are chosen without the site's own counts, so that every site chooses the same. Rare levels that no site
-    has named are judged here alone.
-    """
-    is_other = np.zeros(table.shape, bool)
-    is_other[len(groups) - 1] = bool(groups)
-    is_other[:, len(levels) - 1] |= bool(levels)
-    stand_in = np.where(small, 1.0, np.where(is_other, 0.0, 2.0 * min_count))
-    few_others = is_other & (table > 0) & (table < min_count)
-    return np.asarray(hidden_cells(stand_in, min_count, small) | few_others)
+    """Return the counts, and which of them are suppressed."""
+    tables = fold(lambda part: _counts(part, request), site.rows(request.plan.selection).parts())
+    hidden = TableUse.of(request.plan.selection).hidden_cells(request, tables, site.suppression)
+    return np.where(hidden, 0.0, np.hstack(list(tables.values()))), hidden
 
 
 def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, Floats]]]:
@@ -124,7 +91,9 @@ def tally(site: Site, request: Tally) -> Answer:
     for group, number, values in shown:
         values = values - (0.0 if request.centres is None else request.centres[group, number])
         moments[:, group, number] += values.sum(), values @ values
-    return Answer({"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.min_count > 1)]})
+    return Answer(
+        {"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.suppression.is_few(1))]}
+    )
 
 
 @answers(WeightedTally, for_description)
@@ -157,7 +126,7 @@ def _weighted(request: WeightedTally, is_shown: Flags, rows: Rows) -> dict[str, 
 def tally_below(site: Site, request: TallyBelow) -> Answer:
     counters: dict[tuple[int, int], CounterBelow] = {}
     for group, number, values in _shown_values(site, request)[2]:
-        new = CounterBelow(request.thresholds[group, number], site.min_count, keep_ties=True, most_held=MOST_HELD)
+        new = CounterBelow(site.suppression, request.thresholds[group, number], keep_ties=True, most_held=MOST_HELD)
         counters.setdefault((group, number), new).add(values)
     counts = np.zeros(request.thresholds.shape)
     for cell, counter in counters.items():
@@ -175,7 +144,7 @@ def own_tally(site: Site, request: OwnTally) -> Answer:
         if count := cells[-1, request.spans[name].start]:
             mean = sum(_present(part, name, part.train).sum() for part in rows.parts()) / count
             squares = sum(((_present(part, name, part.train) - mean) ** 2).sum() for part in rows.parts())
-            edges, means = grouped(_present(rows, name, rows.train), site.min_count, keep_ties=True)
+            edges, means = site.suppression.grouped(_present(rows, name, rows.train), keep_ties=True)
             quartiles = np.quantile(np.repeat(means, np.diff(edges)), QUARTILES)
             numbers[number] = mean, np.sqrt(squares / max(count - 1, 1)), *quartiles
     return Answer(clear=OwnFigures(cells=cells[-1], hidden=1.0 * hidden[-1], numbers=numbers))

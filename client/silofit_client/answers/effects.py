@@ -1,5 +1,6 @@
 """Answers about an exposure, and the counts beside a model's levels."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, fit_weighting, for_balance, over_the_rows
+from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows, over_the_rows_of, weights_in
 from silofit_client.answers.survival import people_to_count
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.matrix import Design, fold
 from silofit_client.rows.people import first_rows, has_starts
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
+from silofit_client.uses.balance import BalanceUse
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
@@ -35,12 +37,11 @@ def _of_people(site: Site, request: Standardise) -> Design:
 
 
 def _standardise_footprint(site: Site, request: Standardise) -> Footprint:
-    def weights(level: str) -> Floats:
-        blocks = replace(_of_people(site, request), sampled=True).as_if(request.exposure, level)
-        return np.concatenate([_slopes(request, block) for block in blocks])
+    def blocks(level: str) -> Iterator[Block]:
+        return _of_people(site, request).as_if(request.exposure, level)
 
-    weightings = tuple(fit_weighting(partial(weights, level)) for level in request.levels)
-    return over_the_rows(site, request).but(weightings=weightings)
+    streams = (weights_in(partial(blocks, level), partial(_slopes, request)) for level in request.levels)
+    return over_the_rows(site, request).weighted_by(*map(fit_weighting, streams))
 
 
 @answers(Standardise, _standardise_footprint)
@@ -91,7 +92,7 @@ def _people_by_level(rows: Rows, plan: Plan, people: Ints) -> Floats:
     return np.array(counts, np.float64)
 
 
-@answers(ByTreatment, for_balance)
+@answers(ByTreatment, over_the_rows_of(BalanceUse))
 def by_treatment(site: Site, request: ByTreatment) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         groups = np.array([1 - block.y, block.y])

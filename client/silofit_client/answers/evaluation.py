@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below
 from silofit_client.answers.exact import gram_of
 from silofit_client.answers.footprint import (
     Footprint,
     OptionalPart,
     at_a_fit,
-    each_row,
     fit_weighting,
     over_the_rows,
+    predictors,
+    row_weights,
     squared_residuals,
     with_gradient,
     with_held_out_rows,
@@ -24,6 +24,7 @@ from silofit_client.answers.footprint import (
 from silofit_client.answers.glm import weighted_gram
 from silofit_client.answers.standing import standing
 from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
@@ -65,7 +66,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
             parts.append(sums_of(block, eta := block.eta(request.coefficients)))
             yield block.y - loss.link.to_mean(eta)
 
-    below = count_below(pieces := errors(), request.edges, site.min_count)
+    below = site.suppression.count_below(pieces := errors(), request.edges)
     deque(pieces, maxlen=0)
     held_out = held_out_blocks(rows, plan, site.name, request.held_out)
     sums: dict[str, Any] = fold(dict, parts) | {
@@ -98,15 +99,14 @@ def scores_of(request: Sandwich, block: Block) -> Floats:
 
 def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
     if request.clusters == "site":  # a site's own total gradient is a plain sum
-        return at_a_fit(site, request).but(by_site="means")
+        return at_a_fit(site, request).seen_alone("means")
 
-    def residuals(block: Block) -> Floats:
-        eta = block.eta(request.coefficients) + request.likelihood.baseline(block, request.parameters)
-        return block.weigh(request.loss.gradient(block.y, eta)) * _score_factors(request, block)
+    def squares() -> Iterator[People]:
+        for block, eta in predictors(site, request, dense=True):
+            residuals = block.weigh(request.loss.gradient(block.y, eta)) * _score_factors(request, block)
+            yield People(block.person, residuals**2)
 
-    footprint = at_a_fit(site, request)
-    squares = squared_residuals(partial(each_row, site, request.plan, residuals, dense=True))
-    return footprint.but(weightings=(*footprint.weightings, squares))
+    return at_a_fit(site, request).weighted_by(squared_residuals(squares))
 
 
 @answers(Sandwich, _sandwich_footprint)
@@ -133,8 +133,8 @@ def densities_of(request: Densities, block: Block) -> Floats:
 
 
 def _densities_footprint(site: Site, request: Densities) -> Footprint:
-    weighting = fit_weighting(partial(each_row, site, request.plan, partial(densities_of, request)))
-    return over_the_rows(site, request).but(weightings=(weighting,))
+    weights = row_weights(site, request.plan, partial(densities_of, request))
+    return over_the_rows(site, request).weighted_by(fit_weighting(weights))
 
 
 @answers(Densities, _densities_footprint)
@@ -209,8 +209,8 @@ def own_fit(site: Site, request: OwnFit) -> Answer:
 
 
 def _own_slopes_footprint(site: Site, request: OwnSlopes) -> Footprint:
-    residuals = partial(each_row, site, request.plan, lambda block: block.residuals(request.coefficients))
-    return over_the_rows(site, request).but(weightings=(squared_residuals(residuals),))
+    squares = row_weights(site, request.plan, lambda block: block.residuals(request.coefficients) ** 2)
+    return over_the_rows(site, request).weighted_by(squared_residuals(squares))
 
 
 @answers(OwnSlopes, _own_slopes_footprint)

@@ -1,6 +1,6 @@
 """Answers of the exact strategy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,13 +10,14 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import (
     Footprint,
-    each_row,
     fit_weighting,
     over_own_columns,
     over_the_rows,
+    predictors,
     with_gradient,
 )
 from silofit_client.rows.matrix import Design, fold
+from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Flags, Floats
 from silofit_common.design.block import Block, gram_with
@@ -44,7 +45,7 @@ def gram(site: Site, request: Gram) -> Answer:
     design = site.design(request.plan)
     count = request.folds
     rows = design.rows
-    if rows.selection.held_out and len(rows.with_known_levels(request.plan.levels, rows.train)) < len(rows.train):
+    if rows.selection.is_held_out and len(rows.with_known_levels(request.plan.levels, rows.train)) < len(rows.train):
         raise FaultError("input", "a held-out row has a level that training lacks. Merge levels, or try another --seed")
 
     def over(keep: Flags | None) -> Floats:
@@ -87,13 +88,12 @@ def _expand_footprint(site: Site, request: Expand) -> Footprint:
     if not loss.is_a_likelihood:
         return with_gradient(site, request)
 
-    def information(block: Block) -> Floats:
-        """NaN where a fitted value is impossible, since no sum is sent then."""
-        possible = np.isfinite(loss.value(block.y, block.eta(request.coefficients)))
-        return np.where(possible, request.likelihood.row_information(block, request.parameters), np.nan)
+    def information() -> Iterator[People]:
+        for block, eta in predictors(site, request):
+            is_possible = np.isfinite(loss.value(block.y, block.eta(request.coefficients)))
+            yield People(block.person, np.where(is_possible, block.weigh(loss.information(block.y, eta)), np.nan))
 
-    weighting = fit_weighting(partial(each_row, site, request.plan, information, request.fold))
-    return over_the_rows(site, request).but(weightings=(weighting,))
+    return over_the_rows(site, request).weighted_by(fit_weighting(information, may_be_impossible=True))
 
 
 @answers(Expand, _expand_footprint)

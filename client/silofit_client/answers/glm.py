@@ -1,6 +1,5 @@
 """Answers for generalised linear models."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ from silofit_client.answers.exact import answer_with, expansion_at, total_expans
 from silofit_client.answers.footprint import (
     Footprint,
     at_a_fit,
-    each_row,
     fit_weighting,
     over_the_rows,
+    row_weights,
 )
 from silofit_client.rows.matrix import fold
 from silofit_client.site import Site
@@ -45,8 +44,8 @@ def _guessed(request: FirstGuess, block: Block) -> tuple[Floats, Floats]:
 
 
 def _first_guess_footprint(site: Site, request: FirstGuess) -> Footprint:
-    weighting = fit_weighting(partial(each_row, site, request.plan, lambda block: _guessed(request, block)[1]))
-    return over_the_rows(site, request).but(weightings=(weighting,))
+    weights = row_weights(site, request.plan, lambda block: _guessed(request, block)[1])
+    return over_the_rows(site, request).weighted_by(fit_weighting(weights, may_be_impossible=True))
 
 
 @answers(FirstGuess, _first_guess_footprint)

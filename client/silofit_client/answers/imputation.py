@@ -1,15 +1,17 @@
 """The answer of multiple imputation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, Weighting, fit_weighting, over_the_rows
+from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.matrix import fold
+from silofit_client.rules.inputs import People, Stream
+from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import gram_with
@@ -25,6 +27,7 @@ class _Chain:
         self._models = request.models
         self._draw = request.models.draw(draws[-1])
         self._rows = chains.at_the_start() if request.starts else chains.after(draws, request.first_chain + place)
+        self.person = self._rows.analysis.person
 
     @cached_property
     def _chances(self) -> Floats:
@@ -82,26 +85,29 @@ class _Chain:
         return {name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1}
 
 
-def _weightings(site: Site, request: Chained) -> Iterator[Weighting]:
-    chain = lru_cache(maxsize=1)(lambda place: _Chain(site.chains(request.plan, request.recipe), request, place))
+def _footprint(site: Site, request: Chained) -> Footprint:
     models = request.models
-    categories = [name for name, count in models.classes.items() for _ in range(count)]
+    in_memory = lru_cache(maxsize=1)(lambda place: _Chain(site.chains(request.plan, request.recipe), request, place))
 
-    def of_a_chain(place: int) -> Iterator[Weighting]:
+    def stream(place: int, weights: Callable[[_Chain], Floats]) -> Stream:
+        def people() -> Iterator[People]:
+            chains = site.chains(request.plan, request.recipe)
+            for part in chains.parts():
+                chain = in_memory(place) if part is chains else _Chain(part, request, place)
+                yield People(chain.person, weights(chain))
+
+        return people
+
+    weightings = []
+    for place in range(len(request.draws)):
         if models.likelihood.row_loss().is_a_likelihood:
-            yield fit_weighting(lambda: chain(place).information())
-        for index, name in enumerate(categories):
+            weightings.append(fit_weighting(stream(place, _Chain.information), may_be_impossible=True))
+        for index, name in enumerate(name for name, count in models.classes.items() for _ in range(count)):
             what = f"the weights in the imputation of '{name}'"
             cure = "Merge its rare levels, or leave out a feature that nearly decides it"
-            yield Weighting(what, cure, partial(lambda index: chain(place).chance(index), index))
-            yield Weighting(what, cure, partial(lambda index: chain(place).doubt(index), index))
-
-    for place in range(len(request.draws)):
-        yield from of_a_chain(place)
-
-
-def _footprint(site: Site, request: Chained) -> Footprint:
-    return over_the_rows(site, request).but(weightings=tuple(_weightings(site, request)))
+            for weights in (_Chain.chance, _Chain.doubt):
+                weightings.append(Weighting(what, cure, stream(place, partial(weights, place=index))))
+    return over_the_rows(site, request).weighted_by(*weightings)
 
 
 @answers(Chained, _footprint)

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow.compute as pc
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, Headcount, plumbing
+from silofit_client.answers.footprint import Footprint, people_among, plumbing
 from silofit_client.keys import agree_with
 from silofit_client.rows.ids import comparable_ids, distinct_ids, id_styles
+from silofit_client.rules.size import Crowd
 from silofit_client.site import Site
 from silofit_common.arrays import Ints
 from silofit_common.crypto.keys import derive, seal, unseal
 from silofit_common.design.selection import Selection
 from silofit_common.limits import MAX_IDS
 from silofit_common.statistics.joined import HASH_BYTES, HASHES_PER_CHUNK, Agree, Hashes, IdHashes, Match, Sealed
-from silofit_common.statistics.request import FaultError, refusal
+from silofit_common.statistics.request import FaultError
 
 
 @answers(Agree, plumbing)
@@ -42,15 +43,6 @@ def run_secret(site: Site) -> tuple[bytes, list[str]]:
     return kept["secret"], json.loads(kept["parties"])
 
 
-def use_once(site: Site, mask: str, purpose: list[bytes]) -> None:
-    """A mask may hide the same values again, as in a retry, and never different ones."""
-    used = site.memory.recall("used") if "used" in site.memory else {}
-    digest = hashlib.sha256(b"".join(purpose)).digest()
-    if used.setdefault(mask, digest) != digest:
-        raise refusal("masks", "the server asked for different values under a mask that was already used")
-    site.memory.keep("used", used)
-
-
 @answers(Hashes, lambda site, request: Footprint(reads=request.selection))
 def hashes(site: Site, request: Hashes) -> Answer:
     kept = site.memory.recall("secret")
@@ -59,7 +51,7 @@ def hashes(site: Site, request: Hashes) -> Answer:
     rows = site.rows(request.selection)
     if "hashes" not in site.memory:
         _hash_ids(site, request.selection, rows.with_known_levels(request.levels, rows.train))
-    id_column = str(request.selection.id_column)
+    id_column = request.selection.join.id_column
     spelling = id_styles(site.table(id_column), id_column) if not request.chunk else ()
     everything = site.memory.recall("hashes")["sorted"]
     size = HASH_BYTES * HASHES_PER_CHUNK
@@ -68,10 +60,10 @@ def hashes(site: Site, request: Hashes) -> Answer:
 
 
 def _hash_ids(site: Site, selection: Selection, rows: Ints) -> None:
-    id_column = str(selection.id_column)
+    id_column = selection.join.id_column
     if len(rows) > MAX_IDS:
         raise FaultError("input", f"it has more than the limit of {MAX_IDS:,} ids")
-    ids = distinct_ids(site.table(id_column), id_column, selection.match_ids)
+    ids = distinct_ids(site.table(id_column), id_column, selection.join.match_ids)
     keyed = hashlib.blake2b(key=derive(run_secret(site)[0], "ids"), digest_size=HASH_BYTES)
     digests = bytearray()
     for start in range(0, len(rows), 2**16):
@@ -90,19 +82,22 @@ def shared_rows(site: Site, request: Match) -> Ints:
     return rows.compress(np.unpackbits(np.frombuffer(request.shared, np.uint8), count=len(rows)))
 
 
+def _hashed_selection(site: Site) -> Selection:
+    return Selection.unpack([site.memory.recall("hashes")["selection"]])
+
+
 def _match_footprint(site: Site, request: Match) -> Footprint:
     """Each score is about one person however many are scored, so scoring needs a permission and no crowd."""
-    if request.to_score:
-        return Footprint(scores_rows=True)
-    return Footprint(headcounts=(Headcount(lambda: len(shared_rows(site, request)), "the overlap is too small"),))
+    shared = people_among(lambda: site.rows(_hashed_selection(site)), lambda rows: shared_rows(site, request))
+    crowds = () if request.to_score else (Crowd(shared, "the overlap is too small"),)
+    return Footprint(scores_rows=request.to_score, crowds=crowds, one_time_mask=("match", [request.shared]))
 
 
 @answers(Match, _match_footprint)
 def match(site: Site, request: Match) -> Answer:
     rows = shared_rows(site, request)
-    selection = Selection.unpack([site.memory.recall("hashes")["selection"]])
-    use_once(site, "match", [request.shared])
-    ids = comparable_ids(site.table(selection.id_column), str(selection.id_column), selection.match_ids)
+    selection = _hashed_selection(site)
+    ids = comparable_ids(site.table(selection.id_column), selection.join.id_column, selection.join.match_ids)
     by_id = pc.sort_indices(ids.take(rows)).to_numpy()
     site.memory.keep("matched", {"rows": rows[by_id].tobytes()})
     site.rematch()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, with_noise
+from silofit_client.answers.footprint import Footprint
 from silofit_client.rows.bounded import BoundedCells, bounded_cells
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.usable import present
@@ -16,12 +16,12 @@ from silofit_common.design.block import Block
 from silofit_common.design.selection import Public
 from silofit_common.maths.triangles import upper
 from silofit_common.names import key
-from silofit_common.statistics.noisy import BINS, NoisyGradient, NoisyGram, NoisyTally
+from silofit_common.statistics.noisy import BINS, Noisy, NoisyGradient, NoisyGram, NoisyTally
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.survey import ColumnNames, PrivateHello
 
 
-@answers(PrivateHello, lambda site, request: Footprint(opening=request, will_spend=request.cost))
+@answers(PrivateHello, lambda site, request: Footprint())
 def private_hello(site: Site, request: PrivateHello) -> Answer:
     if request.anchor not in (table := site.head()):  # then what looks like a header may be somebody's row
         raise FaultError("input", f"its table has no column '{request.anchor}'")
@@ -29,6 +29,10 @@ def private_hello(site: Site, request: PrivateHello) -> Answer:
     for name in (name for name in request.columns if name in table):
         present(table, name)
     return Answer(clear=ColumnNames(names=tuple(table.names)), offer_key=request.secure)
+
+
+def with_noise(site: Site, request: Noisy) -> Footprint:
+    return Footprint(reads=request.plan.selection)
 
 
 def _clipped(rows: Floats, length: float) -> Floats:

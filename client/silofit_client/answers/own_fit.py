@@ -120,9 +120,9 @@ def own_estimates(site: Site, request: OwnEstimates) -> Answer:
 
 def _leaving_out_footprint(site: Site, request: LeaveOneSiteOut) -> Footprint:
     weightings = [at_a_fit(site, request.but(parameters=point)).weightings for point in request.points]
-    footprint = over_the_rows(site, request).but(weightings=tuple(chain(*weightings)))
+    footprint = over_the_rows(site, request).weighted_by(*chain(*weightings))
     if site.name in request.sites:
-        return footprint.but(by_site="all", own_figures="the fit without this site would show its own sums")
+        return footprint.seen_alone("all", "the fit without this site would show its own sums")
     return footprint
 
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below
 from silofit_client.answers.footprint import (
     Footprint,
     OptionalPart,
     at_a_fit,
-    each_row,
     fit_weighting,
     over_the_rows,
+    row_weights,
     with_held_out_rows,
 )
 from silofit_client.answers.survival import pairs_within_strata
@@ -46,7 +45,7 @@ def _at_this_site(describe: Callable[[Site, Any], Footprint]) -> Callable[[Site,
         found = describe(site, request.at(site.name))
         if not request.own:
             return found
-        return found.but(by_site="all", own_figures="the predictions for this site alone would show its own figures")
+        return found.seen_alone("all", "the predictions for this site alone would show its own figures")
 
     return footprint
 
@@ -65,8 +64,8 @@ def ranks(site: Site, request: Ranks) -> Answer:
     request = request.at(site.name)
     counts = np.zeros((2, len(request.thresholds)))
     for part, blocks in zip(counts, _training_and_held_out(site, request), strict=True):
-        part += count_below(map(request.scores, blocks), request.thresholds, site.min_count, keep_ties=True)
-        part *= part.max(initial=0) >= site.min_count
+        part += site.suppression.count_below(map(request.scores, blocks), request.thresholds, keep_ties=True)
+        part *= not site.suppression.is_few(part.max(initial=0))
     return Answer({"ranks": counts})
 
 
@@ -124,8 +123,7 @@ def _line_footprint(site: Site, request: Recalibrate) -> Footprint:
     def weights(block: Block) -> Floats:
         return likelihood.row_information(_on_the_score(request, block), np.array(request.line))
 
-    weighting = fit_weighting(partial(each_row, site, request.plan, weights))
-    return over_the_rows(site, request).but(weightings=(weighting,))
+    return over_the_rows(site, request).weighted_by(fit_weighting(row_weights(site, request.plan, weights)))
 
 
 @answers(Recalibrate, _at_this_site(_line_footprint))

@@ -9,16 +9,15 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import gram_of
 from silofit_client.answers.footprint import Footprint, at_a_fit
-from silofit_client.answers.uses import BySite
 from silofit_client.rows.selected import too_large_for
 from silofit_client.site import Site
+from silofit_client.uses.additions import Shown
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.maths.grouping import sums_by
 from silofit_common.maths.newton import MOST_HALVINGS
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.centres import Effects, Laplace, OwnEffects, Profile, RandomRequest
-from silofit_common.statistics.request import FaultError
 
 STEP = 1e-4
 MOST_STEPS = 100
@@ -50,18 +49,18 @@ def _cross_products(site: Site, request: RandomRequest, gram: Floats) -> Floats:
     return np.stack(list(each), axis=-1)
 
 
-def _by_site(site: Site, request: RandomRequest) -> Footprint:
+def _by_group(site: Site, request: RandomRequest) -> Footprint:
+    return at_a_fit(site, request) if request.plan.selection.clusters_have_effects else _of_the_site(site, request)
+
+
+def _of_the_site(site: Site, request: RandomRequest) -> Footprint:
     """A site's random intercept rests on its own means, and a random slope on its own cross products too."""
-    if request.plan.selection.clusters_have_effects:
-        return at_a_fit(site, request)
-    if request.plan.selection.cluster:
-        raise FaultError("input", "these clusters were not chosen to have random effects")
     has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix)[1:].round(9).any())
-    shown: BySite = "all" if has_slopes else "means"
-    return at_a_fit(site, request).but(by_site=shown, shows=shown)
+    shown: Shown = "all" if has_slopes else "means"
+    return at_a_fit(site, request).seen_alone(shown).but(shows=shown)
 
 
-@answers(Profile, _by_site)
+@answers(Profile, _by_group)
 def profile(site: Site, request: Profile) -> Answer:
     gram = _residual_gram(site, request)
     grams = []
@@ -163,7 +162,7 @@ def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
         if site.rows(request.plan.selection).large:
             raise too_large_for("a family with random effects")
 
-    return _by_site(site, request).but(feasible=feasible)
+    return _by_group(site, request).but(feasible=feasible)
 
 
 @answers(Laplace, _laplace_footprint)
@@ -179,10 +178,8 @@ def laplace(site: Site, request: Laplace) -> Answer:
     )
 
 
-@answers(OwnEffects, _by_site)
+@answers(OwnEffects, _of_the_site)
 def own_effects(site: Site, request: OwnEffects) -> Answer:
-    if request.plan.selection.cluster:
-        raise FaultError("input", "the effects of groups within a site never leave it")
     factor = request.factor(request.theta)
     if not request.loss.quadratic:
         (mode := Mode.at(site, request)).eta(request.coefficients, request.theta)

@@ -4,7 +4,7 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint
-from silofit_client.answers.matching import run_secret, use_once
+from silofit_client.answers.matching import run_secret
 from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Words
@@ -15,10 +15,15 @@ from silofit_common.statistics.joined import MAX_PARTIES, SCORE_BITS, Score, Sco
 from silofit_common.statistics.request import FaultError
 
 
-@answers(Score, lambda site, request: Footprint(reads=request.plan.selection, scores_rows=True))
+def _footprint(site: Site, request: Score) -> Footprint:
+    mask = None if site.name == request.receiver else ("score", request.pack())
+    return Footprint(reads=request.plan.selection, scores_rows=True, one_time_mask=mask)
+
+
+@answers(Score, _footprint)
 def score(site: Site, request: Score) -> Answer:
     secret, parties = run_secret(site)
-    rows = site.rows(request.plan.selection.but(matched=True))
+    rows = site.rows(request.plan.selection.with_join(matched=True))
     parts = np.concatenate(
         [block.z @ request.coefficients for block in Design(rows, rows.train, request.plan).blocks()]
     )
@@ -27,7 +32,6 @@ def score(site: Site, request: Score) -> Answer:
         return random_words(derive(secret, "score", request.receiver, party), 1, len(parts))
 
     if site.name != request.receiver:
-        use_once(site, "score", request.pack())
         steps = np.rint(parts / request.unit * 2.0**SCORE_BITS)
         if not (np.abs(steps) < 2.0**63 / MAX_PARTIES).all():
             raise FaultError("input", "a score is too large for the masking ring. Check the columns' units")

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below
 from silofit_client.answers.footprint import Footprint, over_own_columns, over_the_rows, plumbing
-from silofit_client.answers.uses import Use
 from silofit_client.rows.coded import Coding
-from silofit_client.rows.cover import Cover
-from silofit_client.rows.derived import unmatched_words
+from silofit_client.rows.derived import cells_with_compared_words
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
 from silofit_client.rows.vocabulary import declared_kind, spelling_of, stored_orders, vocabularies
+from silofit_client.rules.suppression import Suppression
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
+from silofit_client.uses.use import use_of
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
+from silofit_common.design.selection import ForTable
 from silofit_common.design.terms import Cells, Term
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings, split_pair
@@ -52,7 +52,7 @@ def identify(site: Site, request: Identify) -> Answer:
     return Answer(clear=Identity(name=site.name))
 
 
-@answers(Hello, lambda site, request: Footprint(opening=request, scores_rows=request.scoring))
+@answers(Hello, lambda site, request: Footprint(scores_rows=request.scoring))
 def hello(site: Site, request: Hello) -> Answer:
     table = site.head(request.anchor if request.joined else None)
     if request.anchor not in table:
@@ -80,52 +80,34 @@ def declared_columns(table: Table) -> Columns:
     )
 
 
-@answers(Declare, lambda site, request: Footprint(counted=request.selection, manifest=request.manifest))
+@answers(Declare, lambda site, request: Footprint(counted=request.selection))
 def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
     rows = site.rows(selection)
-
-    def shown(counts: dict[str, int]) -> dict[str, int]:
-        return {name: count for name, count in counts.items() if count >= site.min_count}
-
-    missing = shown(rows.missing)
-    undefined = shown(rows.undefined)
-    causes = [*missing.values(), *undefined.values()]
-    # The total would give back the few rows that have only another cause.
-    dropped = rows.dropped if rows.dropped - sum(causes) not in range(1, site.min_count) else sum(causes)
-    levels = _named_levels(rows, site.cover)
+    suppression = site.suppression
+    missing = suppression.counts(rows.missing)
+    undefined = suppression.counts(rows.undefined)
+    levels = use_of(selection).named_levels(rows, suppression.agreement)
+    fills = selection.missing == "mean" and not isinstance(selection.made_for, ForTable)
     as_read = site.head(selection.id_column)
     cleaned = site.source.clean(as_read, selection.cleaning, site.na) if rows.large else rows.inputs.table
     declaration = Declaration(
         rows=rows.counts[0],
         held_out=rows.counts[1],
-        dropped=dropped,
+        dropped=suppression.total_beside(rows.dropped, [*missing.values(), *undefined.values()]),
         missing=missing,
         levels=levels,
         orders=stored_orders(cleaned, selection, levels),
-        vocabularies=vocabularies(as_read, cleaned, selection, site.naming),
+        vocabularies=vocabularies(as_read, cleaned, selection, site.identity.column, suppression.limits),
         digest=rows.digest,
-        filled=shown(rows.gaps) if selection.missing == "mean" and not selection.describes else {},
+        filled=suppression.counts(rows.gaps) if fills else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
-        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), site.min_count),
-        excluded=rows.excluded if rows.excluded >= site.min_count else 0,
+        unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), suppression),
+        excluded=suppression.count(rows.excluded),
         undefined=undefined,
-        min_count=site.min_count,
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
     return Answer(clear=declaration)
-
-
-def _named_levels(rows: Rows, cover: Cover) -> dict[str, tuple[str, ...]]:
-    """Those that enough people have here, and those that the analysis declares and enough people have in all."""
-    if cover.named is None:
-        return rows.levels
-    use = Use.of(rows.selection)
-    named = {}
-    for name, own in rows.levels.items():
-        spellings = {use.level_name(name, level): level for level in (*rows.declared_levels(name), *own)}
-        named[name] = tuple(level for known_as, level in spellings.items() if cover.names(use.name_of(name), known_as))
-    return named
 
 
 @answers(FlowTotals, over_the_rows)
@@ -137,24 +119,21 @@ def flow_totals(site: Site, request: FlowTotals) -> Answer:
     return Answer({"flow": [counts.get(step, 0) for step in request.steps]})
 
 
-def _unmatched(rows: Rows, table: Table, min_count: int) -> tuple[str, ...]:
-    """A value in a few cells counts as in none, or asking for a name would show whether that person is here."""
-    selection = rows.selection
-    codes = ((code, *(split_pair(code) or ("", ""))) for code in selection.cleaning.na)
+def _unmatched(rows: Rows, table: Table, suppression: Suppression) -> tuple[str, ...]:
+    """Return the job's codes and words that match no cell.
+
+    One in a few cells counts as in none, or asking for a name would show whether that person is here.
+    """
+    cleaning = rows.selection.cleaning
     used = set(map(key, rows.sources))
-    return (
-        tuple(code for code, name, value in codes if key(name) in used and table[name].holding(value).sum() < min_count)
-        + tuple(
-            f"--recode {name}:{old}"[:MAX_LABEL_CHARS]
-            for name, changes in recodings(selection.cleaning.recode).items()
-            for old in changes
-            if name in used and table[name].holding(old).sum() < min_count
-        )
-        + tuple(unmatched_words(rows.inputs.table, selection, min_count))
-    )
+    codes = [(code, *(split_pair(code) or ("", ""))) for code in cleaning.na]
+    codes += [(f"--recode {name}:{old}", name, old) for name, own in recodings(cleaning.recode).items() for old in own]
+    cells = {text: table[name].holding(value).sum() for text, name, value in codes if key(name) in used}
+    cells |= cells_with_compared_words(rows.inputs.table, rows.selection)
+    return tuple(text[:MAX_LABEL_CHARS] for text, count in cells.items() if suppression.is_few(count))
 
 
-@answers(Verify, lambda site, request: Footprint(opening=request, counted=request.selection))
+@answers(Verify, lambda site, request: Footprint(counted=request.selection))
 def verify(site: Site, request: Verify) -> Answer:
     return Answer(digest=site.rows(request.selection).digest, offer_key=request.secure)
 
@@ -227,7 +206,7 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
 
     scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
     counts = [
-        count_below(counted_values(term, fill), edges, site.min_count)
+        site.suppression.count_below(counted_values(term, fill), edges)
         for (term, fill), edges in zip(scaled, request.thresholds, strict=True)
     ]
     return Answer({"counts": counts})

@@ -6,12 +6,14 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import varies
-from silofit_client.answers.footprint import Footprint, Weighting, at_a_fit, for_curves, over_the_rows
-from silofit_client.answers.uses import Use
+from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, over_the_rows_of, row_weights
 from silofit_client.rows.matrix import Design, fold
 from silofit_client.rows.people import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
+from silofit_client.uses.curves import CurveUse
+from silofit_client.uses.model import ModelUse
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.likelihoods.cox import strata_of
@@ -21,9 +23,9 @@ from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 
 
-@answers(FollowUp, for_curves)
+@answers(FollowUp, over_the_rows_of(ModelUse, CurveUse))
 def follow_up(site: Site, request: FollowUp) -> Answer:
-    of_a_model = not request.plan.selection.is_for_curves
+    of_a_model = request.is_of_a_model
 
     def sums_of(block: Block) -> dict[str, Any]:
         times = block.at_risk
@@ -40,35 +42,35 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
     if has_starts(rows):
         person = people_to_count(site, rows)
         people = [0, 1, seems_split(rows)] if person is None else [len(np.unique(person)), 0, 0]
-    if people[0] == rows.counts[0] and may_repeat_people(rows, site.identity):
+    if people[0] == rows.counts[0] and may_repeat_people(rows):
         people = [0, 1, 0]
     sums = fold(sums_of, site.design(request.plan).piece_by_piece())
-    sums["spread_within"] = np.reshape(
-        [_spread_within(rows, name, site.min_count) for name in request.numbers], (-1, 2)
-    )
-    sums |= {"people": people, "within_sites": _within_the_site(rows, request, site.min_count)}
+    spread = np.reshape([_spread_within(rows, name) for name in request.numbers], (-1, 2))
+    within = _within_the_site(rows, request)
+    for each in (spread, within):
+        each[:, 1] = site.suppression.raised(each[:, 1])
+    sums |= {"people": people, "within_sites": within, "spread_within": spread}
     return Answer(sums | varies(site, Varies(plan=request.plan)).sums)
 
 
 def people_to_count(site: Site, rows: Rows) -> Ints | None:
     """The person of each row. None if the table does not tell, or if only one or two people have several rows."""
-    is_hidden = site.cover.suppresses(*Use.of(rows.selection).later_rows_name)
-    return None if is_hidden else person_of_each(rows, site.identity)
+    is_hidden = site.suppression.agreement.suppresses(ModelUse.of(rows.selection).later_rows_name)
+    return None if is_hidden else person_of_each(rows)
 
 
-def _within_the_site(rows: Rows, request: FollowUp, min_count: int) -> Floats:
-    """For each indicator: its rows, and the smaller side. One that is a few people is given as `min_count`."""
+def _within_the_site(rows: Rows, request: FollowUp) -> Floats:
+    """Count, for each indicator, its rows and the smaller side."""
     sides = np.zeros((len(request.indicators), 2))
     for cells in rows.cells():
         for side, (column, level) in zip(sides, request.indicators, strict=True):
             values = cells.is_level(column, level)
             side += np.count_nonzero(values == 1), np.count_nonzero(values == 0)
-    smaller = sides.min(axis=1)
-    return np.column_stack([sides[:, 0], np.where(smaller > 0, np.maximum(smaller, min_count), 0)])
+    return np.column_stack([sides[:, 0], sides.min(axis=1)])
 
 
-def _spread_within(rows: Rows, name: str, min_count: int) -> tuple[float, int]:
-    """The sum of squares about the site's mean, and how many rows differ from its usual value, or at least `min_count`.
+def _spread_within(rows: Rows, name: str) -> tuple[float, float]:
+    """Return the sum of squares about the site's mean, and how many rows differ from its usual value.
 
     The usual value is the median of the table's first part.
     """
@@ -80,11 +82,11 @@ def _spread_within(rows: Rows, name: str, min_count: int) -> tuple[float, int]:
             values = values - usual
             totals += np.array([len(values), values.sum(), values @ values, np.count_nonzero(values)])
     count, total, squares, differing = totals.tolist()
-    return (squares - total**2 / count, max(round(differing), min_count)) if differing else (0.0, 0)
+    return (squares - total**2 / count, differing) if differing else (0.0, 0.0)
 
 
 def _totals_footprint(site: Site, request: SurvivalTotals) -> Footprint:
-    return over_the_rows(site, request).but(needs_masks=request.curve.degree > 0)
+    return over_the_rows(site, request).but(masks="needed" if request.curve.degree > 0 else "usual")
 
 
 @answers(SurvivalTotals, _totals_footprint)
@@ -104,13 +106,11 @@ def survival_totals(site: Site, request: SurvivalTotals) -> Answer:
 
 
 def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:
-    def weights() -> Floats:
-        block = site.design(request.plan).sample
+    def of_events(block: Block) -> Floats:
         return block.weigh(block.y * request.curve.at(block.at_risk.stop) ** 2)
 
-    footprint = at_a_fit(site, request)
-    early = Weighting("the early events", "The model needs more events", weights)
-    return footprint.but(weightings=(*footprint.weightings, early))
+    early = Weighting("the early events", "The model needs more events", row_weights(site, request.plan, of_events))
+    return at_a_fit(site, request).weighted_by(early)
 
 
 @answers(CoxChecks, _checks_footprint)

@@ -3,11 +3,13 @@
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, Headcount, OptionalPart, over_the_rows
+from silofit_client.answers.footprint import Footprint, OptionalPart, over_the_rows, people_among
 from silofit_client.rows.matrix import Design
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.size import Crowd
 from silofit_client.site import Site
-from silofit_common.arrays import Floats
+from silofit_client.uses.join import JoinUse, LabelsUse
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.outcome import NumericOutcome
 from silofit_common.design.plan import Plan
@@ -20,17 +22,21 @@ MOST_STRETCH = 3.0
 
 
 def _on_overlap(site: Site, plan: Plan) -> Block:
-    return site.design(plan.but(selection=plan.selection.but(matched=True))).whole
+    return site.design(plan.but(selection=plan.selection.with_join(matched=True))).whole
+
+
+def _overlap(plan: Plan) -> JoinUse:
+    return JoinUse.of(plan.selection.with_join(matched=True))
 
 
 def _teach_footprint(site: Site, request: Teach) -> Footprint:
-    def outside_the_overlap() -> int:
+    def outside_the_overlap(rows: Rows) -> Ints:
         """The means over all the rows and over the overlap differ by just these."""
-        selection = request.plan.selection
-        return len(site.rows(selection).train) - len(site.rows(selection.but(matched=True)).train)
+        return np.setdiff1d(rows.train, site.memory.matched_rows())
 
-    outside = Headcount(outside_the_overlap, "too few rows lie outside the overlap", may_be_nobody=True)
-    return over_the_rows(site, request).but(overlap=request.plan, headcounts=(outside,))
+    outside = people_among(lambda: site.rows(request.plan.selection), outside_the_overlap)
+    crowd = Crowd(outside, "too few rows lie outside the overlap", may_be_nobody=True)
+    return over_the_rows(site, request).but(further_uses=(_overlap(request.plan),), crowds=(crowd,))
 
 
 @answers(Teach, _teach_footprint)
@@ -67,8 +73,10 @@ def _taught_weights(centred: Floats, request: Learn) -> Floats:
 def _learn_footprint(site: Site, request: Learn) -> Footprint:
     with_outcome = request.plan.selection.but(outcome=NumericOutcome(name=request.target))
     has_labels = request.target in site.table(with_outcome.id_column)
-    own_labels = Footprint(reads=with_outcome, labelled=with_outcome if has_labels else None)
-    return Footprint(overlap=request.plan, optional=(OptionalPart(own_labels, {"own_labels": False}),))
+    own_labels = Footprint(reads=with_outcome, further_uses=(LabelsUse.of(with_outcome),) if has_labels else ())
+    return Footprint(
+        further_uses=(_overlap(request.plan),), optional=(OptionalPart(own_labels, {"own_labels": False}),)
+    )
 
 
 @answers(Learn, _learn_footprint)

@@ -2,23 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.counting import count_below
 from silofit_client.answers.footprint import (
     Footprint,
-    Weighting,
     at_a_fit,
-    each_row,
     fit_weighting,
     over_the_rows,
+    row_weights,
     with_gradient,
 )
 from silofit_client.rows.matrix import Design, fold
+from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
 from silofit_common.arrays import Floats
@@ -53,11 +51,11 @@ def _hessian_footprint(site: Site, request: Hessian) -> Footprint:
         """What the sum lacks beside the plain Gram matrix."""
         return block.weigh(1 - _curvatures(request, block))
 
-    weightings = [fit_weighting(partial(each_row, site, request.plan, weights))]
+    weightings = [fit_weighting(row_weights(site, request.plan, weights))]
     if request.loss.is_squared_near_zero:
-        lacking = partial(each_row, site, request.plan, shortfalls)
+        lacking = row_weights(site, request.plan, shortfalls)
         weightings.append(Weighting("the large residuals", "Leave --delta automatic, or make it smaller", lacking))
-    return over_the_rows(site, request).but(weightings=tuple(weightings))
+    return over_the_rows(site, request).weighted_by(*weightings)
 
 
 @answers(Hessian, _hessian_footprint)
@@ -93,7 +91,7 @@ def measure(site: Site, request: Measure) -> Answer:
     sizes = (np.abs(block.residuals(request.coefficients)) for block in design.blocks(keep, as_built=design.has_codes))
     return Answer(
         fold(sums_of, design.blocks(keep, as_built=design.has_codes))
-        | {"below": count_below(sizes, request.thresholds, site.min_count)}
+        | {"below": site.suppression.count_below(sizes, request.thresholds)}
     )
 
 
@@ -108,10 +106,8 @@ def _train_footprint(site: Site, request: Train) -> Footprint:
         if site.rows(request.plan.selection).large:
             check_streamed_batch(request)
 
-    batch_size = 0 if request.controls else request.batch_size  # a control variate is a gradient over all the rows
-    return with_gradient(site, request, batch_size=batch_size, scale_is_known=not request.thresholds).but(
-        feasible=feasible
-    )
+    in_batches = bool(request.batch_size) and not request.controls  # a control variate is a gradient over all the rows
+    return with_gradient(site, request, in_batches, scale_is_known=not request.thresholds).but(feasible=feasible)
 
 
 @answers(Train, _train_footprint)
@@ -172,8 +168,8 @@ def train_locally(site: Site, request: Train) -> Answer:
     sums = {
         "rows": rows,
         "loss": sum(block.weigh(loss.value(block.y, block.eta(request.coefficients))).sum() for block in blocks()),
-        "below": count_below(
-            (np.abs(b.residuals(request.coefficients)) for b in blocks()), request.thresholds, site.min_count
+        "below": site.suppression.count_below(
+            (np.abs(b.residuals(request.coefficients)) for b in blocks()), request.thresholds
         ),
         "control": control,
     }

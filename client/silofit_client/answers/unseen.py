@@ -8,10 +8,11 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import expansion_at, total_expansion
-from silofit_client.answers.footprint import Footprint, OptionalPart, Weighting, each_row, with_held_out_rows
+from silofit_client.answers.footprint import Footprint, OptionalPart, row_weights, weights_in, with_held_out_rows
 from silofit_client.answers.survival import pairs_in
 from silofit_client.rows.by_time import ByTime
 from silofit_client.rows.matrix import held_out_blocks
+from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
@@ -31,15 +32,14 @@ def _footprint(site: Site, request: UnseenLoss) -> Footprint:
     if not request.loss.outcome.is_timed:
         return footprint
 
-    def events() -> Floats:
-        if request.fold:
-            return each_row(site, request.plan, lambda block: block.weigh(block.y), request.fold)
-        return np.concatenate([block.weigh(block.y) for block in _held_out(site, request)])
+    def events(block: Block) -> Floats:
+        return block.weigh(block.y)
 
     if request.fold:
-        in_the_fold = Weighting("the events of a cross-validation fold", "Use fewer folds", events)
-        return footprint.but(weightings=(*footprint.weightings, in_the_fold))
-    held_out = Footprint(weightings=(Weighting("the held-out events", "Hold more rows out", events),))
+        in_the_fold = row_weights(site, request.plan, events, request.fold)
+        return footprint.weighted_by(Weighting("the events of a cross-validation fold", "Use fewer folds", in_the_fold))
+    among_the_held_out = weights_in(partial(_held_out, site, request), events)
+    held_out = Footprint(weightings=(Weighting("the held-out events", "Hold more rows out", among_the_held_out),))
     return footprint.but(optional=(*footprint.optional, OptionalPart(held_out, {"held_out": False})))
 
 

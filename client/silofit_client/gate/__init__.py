@@ -1,17 +1,15 @@
-"""All that decides what leaves a site. To review it, read in this order:
+"""The one way out of a site. It applies the policy and `silofit_client.rules` to every request.
 
     gate.py       the path of every answer
     policy.py     the site's settings
     approval.py   whether the custodian approved what is asked
-    rules.py      whether the rows behind an answer have passed the guards
-    review.py     the guards' verdict on a study, from
-        size.py       the size rule, on the groups of people in sets.py
-        leverage.py   the leverage rule, on the vectors in vectors.py
-        history.py    the earlier entries that bear on it
-        changes.py    the size rule again, on what has changed since an earlier export
-    screening.py  the steps by which other sites' rows may hide this site's, with pooled_leverage.py
-    weights.py    the rule on weights that depend on a fit
-    ledger.py     what the site remembers
+    guards.py     whether the rows behind an answer have passed, and the rules that follow a fit
+    screening.py  the verdict on new uses of the rows, with vectors.py for the leverage rule
+    history.py    the earlier answers that bear on it. changes.py and row_hashes.py compare two exports
+    pooling.py    the doubts that other sites' rows may lift, and steps.py the messages for that
+    masking.py    the masks, and which sums must have them
+    private.py    noise, and budget.py what it has cost
+    ledger.py     what the site remembers, and audit.py what it has sent
 
-The guards know no statistic by name. They judge its footprint: the rows and weights behind its sums.
+The gate knows no statistic by name. It judges its footprint: the rows and weights behind its sums.
 """

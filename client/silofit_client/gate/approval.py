@@ -1,30 +1,37 @@
-"""A site answers only what its custodian has approved.
-
-Every request is checked, whatever the server says of its job.
-"""
+"""A site answers only what its custodian has approved. It checks every request, whatever the server says of it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from silofit_client.answers.footprint import Footprint
-from silofit_client.answers.uses import without_constants
+from silofit_client.uses.use import use_of, without_constants
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import OFFSET, Selection
+from silofit_common.design.selection import Cleaning, Public, Selection
 from silofit_common.design.terms import Term
 from silofit_common.fields import by_column, recodings
 from silofit_common.formula.propensity import as_it_is, keeps_to_its_terms
-from silofit_common.formula.tree import column_named
+from silofit_common.formula.tree import Expr, column_named
 from silofit_common.names import key
+from silofit_common.packet import Packet
 from silofit_common.spec.meaning import tree_meaning
+from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Request, refusal
 from silofit_common.statistics.screening import Decision, Propose
+from silofit_common.statistics.survey import Opening, PrivateHello
 
 REFUSAL = "approval"
 
+# Every field of a selection must equal the approved one's, in meaning, except these. They follow from the columns of
+# all the sites, which this one cannot know.
+NOT_COMPARED = (
+    "types",  # they only decide what is refused
+    "codes",  # of the cleaning: the columns in which some site spells a number in two ways, as 0389 and 389
+)
+
 
 @dataclass(frozen=True)
-class Permit:
+class ApprovedAnalysis:
     """What one approved analysis may ask, worked out from the study's file and this site's own columns."""
 
     meaning: str
@@ -32,45 +39,27 @@ class Permit:
     requests: tuple[Request, ...]  # one of each kind
     any_subset: bool  # its features are all that the sites share, which may be fewer than this site has
     cost: float  # of its noise
-    curved: frozenset[str]  # the meanings of the features that may make curves
+    curved: frozenset[str]  # the meanings of the features that may make splines or polynomials
     unsure: frozenset[str]  # the keys of columns that are empty here, and so may be categories elsewhere
 
-    joined: bool = False  # the parties settle among themselves which columns each brings
-
     def covers(self, selection: Selection) -> bool:
-        if self.joined:
-            return self._covers_a_party(selection)
         if (weights := selection.propensity_weights) and not keeps_to_its_terms(weights):
             return False
-        ours = _columns(self.selection, self.unsure)
-        theirs = _columns(selection, self.unsure)
-        if selection.public and not selection.has_offset and self.selection.has_offset:  # a family's first stages
-            selection = selection.but(derived=(*selection.derived, (OFFSET, self.selection.trees[OFFSET])))
-        fits = all(a <= b if self.any_subset else a == b for a, b in zip(theirs, ours, strict=True))
-        return fits and _rows(selection) == _rows(self.selection)
-
-    def _covers_a_party(self, selection: Selection) -> bool:
-        """A party's rows are used before and after the match, held out or not, and with or without the outcome."""
-        ours = self.selection
-        stage = {"outcome": ours.outcome, "matched": False, "held_out": False, "test_fraction": ours.test_fraction}
-        derived = dict(selection.derived) | {name: tree for name, tree in ours.derived if name == ours.target}
-        same_stage = selection.but(**stage, derived=tuple(derived.items()))
-        within = all(
-            a <= b for a, b in zip(_columns(same_stage, self.unsure), _columns(ours, self.unsure), strict=True)
-        )
-        known_outcome = selection.outcome is None or _value(selection, selection.target) == _value(ours, ours.target)
-        return (
-            within
-            and known_outcome
-            and selection.test_fraction in (0, ours.test_fraction)
-            and _rows(same_stage) == _rows(ours)
+        use = use_of(selection)
+        asked = _meanings(use.as_approved(self.selection), self.unsure)
+        approved = _meanings(self.selection, self.unsure)
+        may_be_fewer = ("features", "crossed", "needed") if self.any_subset or use.may_have_fewer_columns else ()
+        return all(
+            asked[field] <= approved[field] if field in may_be_fewer else asked[field] == approved[field]
+            for field in asked
         )
 
-    def reads_all_of(self, selection: Selection) -> bool:
-        """For the ids that are matched and the rows that are scored, of which no sum leaves."""
+    def joins_by_all_of(self, selection: Selection) -> bool:
+        """Return whether it covers the ids that are matched or the rows that are scored, of which no sum leaves."""
         ours = self.selection
         return (
-            selection.id_column == ours.id_column
+            ours.id_column is not None
+            and selection.id_column == ours.id_column
             and set(map(key, selection.sources)) <= set(map(key, ours.sources))
             and tree_meaning(selection.where) in ("", tree_meaning(ours.where))
         )
@@ -84,16 +73,51 @@ class Permit:
         return any(_asks_alike(request, plan, part) for each in self.requests for part in each.parts)
 
     def _allows_term(self, selection: Selection, term: Term) -> bool:
-        if len(term.factors) > 1:
-            crossed = {frozenset(map(_compact, each)) for each in self.selection.crossed}
-            if frozenset(_compact(column) for column, _ in term.reads) not in crossed:
-                return False
-        return all(each.is_plain or _value(selection, each.curve_of) in self.curved for each in term.factors)
+        if len(term.factors) > 1 and _compact(column for column, _ in term.reads) not in map(
+            _compact, self.selection.crossed
+        ):
+            return False
+        return all(each.is_plain or _variable(selection, str(each.curve_of)) in self.curved for each in term.factors)
 
 
-def _value(selection: Selection, name: str | None) -> str:
-    if not name:
-        return ""
+def _meanings(selection: Selection, unsure: frozenset[str]) -> dict[str, Any]:
+    """Return what each field means, however it is spelled and in whatever order."""
+    outcome = selection.outcome.columns if selection.outcome else ()
+    named = {*selection.features, *outcome, selection.row_weights}
+    categories = {name for name in selection.categorical if key(name) not in unsure}
+    of_sets = {
+        "features": {(_variable(selection, name), name in categories) for name in selection.features},
+        "categorical": {_variable(selection, name) for name in categories - {*selection.features}},
+        "derived": {name: _variable(selection, name) for name in selection.trees.keys() - named},
+        "crossed": set(map(_compact, selection.crossed)),
+        "needed": {tree_meaning(tree) for _, tree in selection.needed},
+    }
+    return of_sets | _of_fields(selection, selection, of_sets)
+
+
+def _of_fields(selection: Selection, packet: Packet, done: Iterable[str] = ()) -> dict[str, Any]:
+    fields = (name for name in type(packet).model_fields if name not in (*NOT_COMPARED, *done))
+    return {name: _meaning(selection, getattr(packet, name)) for name in fields}
+
+
+def _meaning(selection: Selection, value: object) -> object:
+    match value:
+        case str():
+            return _variable(selection, value)
+        case Expr():
+            return tree_meaning(value)
+        case Cleaning():
+            na = {column: set(codes) for column, codes in by_column(value.na).items()}
+            of_sets = {"na": na, "recode": recodings(value.recode), "keep_case": set(map(key, value.keep_case))}
+            return of_sets | _of_fields(selection, value, of_sets)
+        case Packet() if not isinstance(value, Public):
+            return type(value), _of_fields(selection, value)
+        case tuple():
+            return [_meaning(selection, each) for each in value]
+    return value
+
+
+def _variable(selection: Selection, name: str) -> str:
     tree = selection.trees.get(name, column_named(name))
     if tree is selection.propensity_weights:  # the fit gives its last part, and the treated level
         treatment, *variables, _ = tree.args
@@ -101,33 +125,8 @@ def _value(selection: Selection, name: str | None) -> str:
     return tree_meaning(without_constants(tree))
 
 
-def _columns(selection: Selection, unsure: frozenset[str]) -> tuple[set[object], set[object], set[object]]:
-    features = {(_value(selection, n), n in selection.categorical and key(n) not in unsure) for n in selection.features}
-    crossed = {frozenset(map(_compact, each)) for each in selection.crossed}
-    return {*features}, {*crossed}, {tree_meaning(tree) for _, tree in selection.needed}
-
-
-def _compact(name: str) -> str:
-    return key(name).replace(" ", "")
-
-
-def _rows(selection: Selection) -> object:
-    cleaning = selection.cleaning
-    named = (selection.row_weights, selection.cluster, selection.by, selection.id_column)
-    return (
-        [_value(selection, name) for name in (selection.outcome.columns if selection.outcome else [None])],
-        selection.clusters_have_effects,
-        selection.has_offset and _value(selection, OFFSET),
-        tree_meaning(selection.where),
-        [key(name or "") for name in named],
-        _value(selection, selection.row_weights),
-        ({column: set(codes) for column, codes in by_column(cleaning.na).items()}, recodings(cleaning.recode)),
-        set(map(key, cleaning.keep_case)),
-        selection.public,
-        selection.model_dump(
-            include={"missing", "test_fraction", "seed", "matched", "held_out", "imputes", "describes"}
-        ),
-    )
+def _compact(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(key(name).replace(" ", "") for name in names)
 
 
 def _asks_alike(asked: Request, plan: Plan, approved: Request) -> bool:
@@ -136,8 +135,8 @@ def _asks_alike(asked: Request, plan: Plan, approved: Request) -> bool:
     return asked.fold_count in (1, approved.fold_count) and (bool(approved.about.sites) or not plan.sites)
 
 
-class Allowance(NamedTuple):
-    """What an approved study may spend, over all the runs and restarts of a site."""
+class ApprovedSpending(NamedTuple):
+    """What an approved study may spend on noise, over all the runs and restarts of a site."""
 
     study: str  # names it in the ledger
     cost: float
@@ -148,23 +147,20 @@ class Approval:
     """One approved study."""
 
     study: str  # its id
-    permits: Sequence[Permit]
-    allowance: Allowance
+    analyses: Sequence[ApprovedAnalysis]
+    spending: ApprovedSpending
 
     def allows(self, request: Request, footprint: Footprint) -> bool:
-        has_noise = footprint.noisy is not None or footprint.will_spend is not None
-        permits = [each for each in self.permits if bool(each.cost) == has_noise]
-        if footprint.opening and footprint.opening.meaning not in (each.meaning for each in permits):
+        analyses = [each for each in self.analyses if bool(each.cost) == isinstance(request, Noisy | PrivateHello)]
+        if isinstance(request, Opening) and request.meaning not in (each.meaning for each in analyses):
             return False
-        if footprint.scores_rows and request.about:  # the policy's allow_scoring decides on that
-            return any(each.joined and each.reads_all_of(request.about.selection) for each in permits)
-        if request.about:
-            return any(each.allows(request, request.about) for each in permits)
+        if request.about and not footprint.scores_rows:  # the policy's allow_scoring decides on that
+            return any(each.allows(request, request.about) for each in analyses)
         if footprint.counted:
-            return any(each.covers(footprint.counted) for each in permits)
+            return any(each.covers(footprint.counted) for each in analyses)
         if footprint.reads:
-            return any(each.joined and each.reads_all_of(footprint.reads) for each in permits)
-        return footprint.opening is not None or any(each.joined for each in permits)
+            return any(each.joins_by_all_of(footprint.reads) for each in analyses)
+        return isinstance(request, Opening) or any(each.selection.id_column for each in analyses)
 
 
 class Custodian:
@@ -175,11 +171,11 @@ class Custodian:
         return Decision(state="refused", reason=reason)
 
     def stamp(self) -> object:
-        """It changes whenever a decision may have."""
+        """Return a value that changes whenever a decision may have."""
         return None
 
     def approvals(self) -> Iterable[Approval]:
-        """Those in force, the study that was last proposed first."""
+        """Return those in force, the study that was last proposed first."""
         return ()
 
     def approval_for(self, request: Request, footprint: Footprint) -> Approval:

@@ -31,7 +31,8 @@ def subject(request: Request, selection: Selection | None, group: Group | None, 
             "derived": {n: str(t) for n, t in selection.derived},
         }
         trees["needed"] = {name: str(tree) for name, tree in selection.needed}
-        plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", "grid", *trees})
+        plain = selection.model_dump(mode="json", exclude_defaults=True, exclude={"features", "made_for", *trees})
+        plain |= selection.made_for.model_dump(exclude={"grid"}, exclude_none=True)
         entry["selection"] = plain | {name: each for name, each in trees.items() if each}
     if rows is not None:
         entry |= {"rows": rows.counts[0], "held_out": rows.counts[1]}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from silofit_client.gate.approval import REFUSAL, Allowance
+from silofit_client.gate.approval import REFUSAL, ApprovedSpending
 from silofit_client.gate.ledger import Ledger
 from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
@@ -65,7 +65,7 @@ class Budget:
     def spent(self, entries: Iterable[Spending]) -> float:
         return math.fsum(each.cost for each in entries if not self.account or each.account in ("", self.account))
 
-    def _check(self, entries: list[Spending], cost: float, allowed: Allowance | None) -> None:
+    def _check(self, entries: list[Spending], cost: float, allowed: ApprovedSpending | None) -> None:
         if allowed and self.spent(e for e in entries if e.study == allowed.study) + cost > allowed.cost * SLACK:
             raise refusal(REFUSAL, "this would spend more than the ε that the site approved")
         limit = self.policy.max_epsilon
@@ -79,13 +79,13 @@ class Budget:
             )
             raise refusal(f"max_epsilon = {limit:g}", reason)
 
-    def foresee(self, cost: float, allowed: Allowance | None = None) -> None:
+    def foresee(self, cost: float, allowed: ApprovedSpending | None = None) -> None:
         """It writes the witness too, so that a site that cannot do so stops before any site has paid."""
         with self.ledger.transaction(writes=bool(self.policy.witness)) as database:
             self._check(self._read(database), cost, allowed)
         self._write_witness()
 
-    def charge(self, cost: float, run: str, purpose: str, allowed: Allowance | None = None) -> None:
+    def charge(self, cost: float, run: str, purpose: str, allowed: ApprovedSpending | None = None) -> None:
         with self.ledger.transaction() as database:
             self._check(self._read(database), cost, allowed)
             now = datetime.now(UTC).isoformat(timespec="seconds")

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from silofit_client.answers.uses import Use
 from silofit_client.gate.ledger import Trace
-from silofit_client.gate.parts import UsedRows
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.row_hashes import RowHasher
-from silofit_client.gate.sets import PeopleSet, term_count
-from silofit_client.rows.cover import tag_of
+from silofit_client.rules.size import Group, IfSmall
+from silofit_client.rules.suppression import tag_of
+from silofit_client.uses.use import Use, UsedRows
 from silofit_common.arrays import Flags, Ints
 from silofit_common.maths.sketch import BUCKETS, packed, rows_apart, sketch_of
 
@@ -51,22 +50,27 @@ class Tracing:
     def also_under(self, views: Iterable[str]) -> None:
         self._views += views
 
-    def add(self, hasher: RowHasher, used: UsedRows, sets: Sequence[PeopleSet]) -> None:
+    def add(self, hasher: RowHasher, used: UsedRows, groups: Sequence[Group]) -> None:
         if not self._summed:
             self._summed = [hasher.tag(column) for column in self._use.summed]
             self._views = [*hasher.views_of(self._use.summed, used.mask), *self._views]
         self._size += len(used.rows.train)
-        self._terms = max(self._terms, 0 if self._use.selection.describes else term_count(used))
+        self._terms = max(self._terms, self._use.term_count(used))
 
         def sketch(view: str, members: Flags | Ints) -> Ints:
-            buckets = None if used.people is None or used.person_column is None else used.people[members] % BUCKETS
+            buckets = (
+                None
+                if used.rows.person is None or used.rows.identity.column is None
+                else used.rows.person[members] % BUCKETS
+            )
             return sketch_of(hasher.hashes(view.split())[members], buckets)
 
         views = [view for view in dict.fromkeys(self._views) if hasher.has(view)]
         for view in views:
             self._whole[view] += sketch(view, used.mask)
-        for each in {each.name: each for each in sets}.values():
-            if views and not (each.is_whole or each.is_tallied) and (each.level or not each.only_counts):
+        for each in {each.name: each for each in groups}.values():
+            matters = each.if_small != IfSmall.TALLY and (each.level or each.if_small != IfSmall.NOTHING)
+            if views and matters and not each.is_whole:
                 self._groups[tag_of(self._secret, each.name)] += sketch(views[0], each.members)
 
     def trace(self, policy: Policy) -> Trace:

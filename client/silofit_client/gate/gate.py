@@ -9,17 +9,17 @@ import numpy as np
 
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer
 from silofit_client.answers.footprint import Footprint
-from silofit_client.gate.approval import Allowance, Custodian
+from silofit_client.gate.approval import ApprovedSpending, Custodian
 from silofit_client.gate.audit import Leaving, answered, record, subject
 from silofit_client.gate.budget import Budget
-from silofit_client.gate.groups import check_group_size, check_reopening, check_unmasked
+from silofit_client.gate.guards import Guards
 from silofit_client.gate.ledger import Ledger
-from silofit_client.gate.masking import Masker
+from silofit_client.gate.masking import Masker, check_group_size, check_reopening, check_unmasked, use_once
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.private import PrivateRules
-from silofit_client.gate.rules import Rules
-from silofit_client.gate.screening import OWN_REQUESTS, Screening
+from silofit_client.gate.steps import OWN_REQUESTS, ScreeningSteps
 from silofit_client.keys import offer_key
+from silofit_client.rules.inputs import CannotJudgeError
 from silofit_client.site import Site
 from silofit_common.console import Say, say
 from silofit_common.crypto.ring import NARROW, ring_of
@@ -27,8 +27,9 @@ from silofit_common.errors import InputError
 from silofit_common.limits import MAX_LANES, MAX_MESSAGE_BYTES
 from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group
+from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Fault, FaultError, Request, Says, clear_fields, refusal
-from silofit_common.statistics.survey import FINGERPRINT
+from silofit_common.statistics.survey import FINGERPRINT, Opening
 from silofit_common.wire import PROTOCOL
 from silofit_common.wire.envelope import size_of
 from silofit_common.wire.flower import Parts
@@ -46,19 +47,17 @@ class Gate:
     def __post_init__(self) -> None:
         if self.custodian is None and self.policy.require_approval:
             self.custodian = Custodian()
-        self.site.min_count = self.policy.min_count
         self.site.identity = self.policy.identity
-        self.site.naming = self.policy.naming
         self.ledger = Ledger(self.policy.ledger, self.site.name, is_local=bool(self.account))
-        self.rules = Rules(self.site, self.policy, self.ledger, lambda text: self.complain(text))
-        self.screening = Screening(self.rules, lambda: self.custodian)
+        self.guards = Guards(self.site, self.policy, self.ledger)
+        self.steps = ScreeningSteps(self.guards, lambda: self.custodian, lambda text: self.complain(text))
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
         self._told_unmasked = False
         self._last_polled: Parts = {}
         self._study = ""  # the id of the approved study that the last request belonged to
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
-        """The parts of the answer to a message, or of a fault."""
+        """Return the parts of the answer to a message, or of a fault."""
 
         def unpacked() -> tuple[Request, Parts]:
             if asked.get("protocol") != [str(PROTOCOL).encode()]:
@@ -70,7 +69,7 @@ class Gate:
         return self.release(kind.route, unpacked)
 
     def release(self, route: str, unpacked: Callable[[], tuple[Request, Parts]]) -> Parts:
-        """No error leaves as it is, not even one from reading the request, and nothing leaves unrecorded."""
+        """Answer a request and record it. No error leaves as it is, not even one from reading the request."""
         request = group = selection = None
         try:
             request, asked = unpacked()
@@ -82,7 +81,7 @@ class Gate:
                 if type(request) in OWN_REQUESTS:
                     parts, shows_own = self._answer_for_itself(request, group, asked), True
                 else:
-                    footprints = [self.rules.footprint_of(part) for part in request.parts]
+                    footprints = [self.guards.footprint_of(part) for part in request.parts]
                     footprint = footprints[0]
                     selection = request.about.selection if request.about else footprint.counted or footprint.reads
                     parts, shows_own = self._answer(request, footprints, group, asked)
@@ -105,7 +104,7 @@ class Gate:
         return parts
 
     def _about(self, request: Request, parts: Parts) -> dict[str, object]:
-        """For the audit log: the approved study behind an answer, and any fingerprint or verdict that it holds."""
+        """Return, for the audit log, the study behind an answer and any fingerprint or verdict that it holds."""
         about = self._place_in_the_study()
         if "digest" in parts:
             about["fingerprint"] = parts["digest"][0].decode()
@@ -118,8 +117,8 @@ class Gate:
         return {name: value for name, value in known.items() if value}
 
     def leaving(self, request: Request) -> Leaving:
-        """What the answer to this request would hold."""
-        sums_rows = bool(request.size and type(request) in FOOTPRINTS and self.rules.footprint_of(request).summed)
+        """Return what the answer to this request would hold."""
+        sums_rows = bool(request.size and type(request) in FOOTPRINTS and self.guards.footprint_of(request).summed)
         return self._leaving(request, True, sums_rows)
 
     def _leaving(self, request: Request, shows_own: bool, has_fingerprint: bool) -> Leaving:
@@ -136,26 +135,30 @@ class Gate:
     def _answer(
         self, request: Request, footprints: list[Footprint], group: Group | None, asked: Parts
     ) -> tuple[Parts, bool]:
-        """The answer, and whether it holds figures for this site alone."""
+        """Return the answer, and whether it holds figures for this site alone."""
         footprint = footprints[0]
-        if any(each.noisy for each in footprints[1:]):
+        if len(request.parts) > 1 and any(isinstance(each, Noisy) for each in request.parts):
             raise refusal("sums", "a sum with noise has an exchange of its own")
-        allowance = self._check_approval(request.parts, footprints)
-        self.private.check(footprint, allowance)
+        spending = self._check_approval(request.parts, footprints)
+        self.private.check(request.parts[0], footprint, spending)
         masker = self._masker(request, asked["request"], group) if group else None
         if not group:
             self._allow_unmasked(request, footprint)
 
         shows_own = True
-        if footprint.noisy:
+        if isinstance(request, Noisy):
             members = sorted(set(group.members)) if group else []
-            answers = [self.private.release(footprint.noisy, members, _run_of(asked), allowance)]
-        elif self.rules.has_no_rows(footprint):  # it stays in the sums, so that they keep the roster that was screened
+            answers = [self.private.release(request, members, _run_of(asked), spending)]
+        elif self.guards.has_no_rows(
+            request, footprint
+        ):  # it stays in the sums, so that they keep the roster that was screened
             zeros = request.split(np.zeros(request.size))
             answers = [Answer(zeros, request.clear() if request.clear else None)]
         else:
-            admitted = self.rules.admit(request.parts, footprints, group)
-            shows_own = self.rules.shows_own_figures(request, footprint)
+            admitted = self.guards.admit(request.parts, footprints, group)
+            shows_own = self.guards.shows_own_figures(request, footprint)
+            for mask in filter(None, (each.one_time_mask for each in footprints)):
+                use_once(self.site, *mask)
             answers = [ANSWERS[type(part)](self.site, part) for part in admitted]
 
         parts = self._packed(request, answers, masker, asked, shows_own)
@@ -167,26 +170,26 @@ class Gate:
         return parts, shows_own
 
     def _answer_for_itself(self, request: Request, group: Group | None, asked: Parts) -> Parts:
-        """Approval and screening. They release no statistic, and their sums are always masked."""
+        """Answer a step of the approval or the screening. They release no statistic, and their sums are masked."""
         if request.size and not group:
             raise refusal("masks", "the sums of a screening must be masked")
         masker = self._masker(request, asked["request"], group) if group else None
-        footprints = [self.rules.footprint_of(each) for each in request.concerns]
+        footprints = [self.guards.footprint_of(each) for each in request.concerns]
         self._check_approval(request.concerns, footprints)
-        for footprint in footprints:
-            self.private.check(footprint)
-        answer = OWN_REQUESTS[type(request)](self.screening, request)
+        for each, footprint in zip(request.concerns, footprints, strict=True):
+            self.private.check(each, footprint)
+        answer = OWN_REQUESTS[type(request)](self.steps, request)
         return self._packed(request, [answer], masker, asked, shows_own=True)
 
-    def _check_approval(self, requests: Sequence[Request], footprints: Sequence[Footprint]) -> Allowance | None:
-        """Returns what the approved study may spend on noise."""
-        allowance = None
+    def _check_approval(self, requests: Sequence[Request], footprints: Sequence[Footprint]) -> ApprovedSpending | None:
+        """Refuse what is not approved, and return what the approved study may spend on noise."""
+        spending = None
         for request, footprint in zip(requests, footprints, strict=True):
             if self.custodian and not footprint.is_plumbing:
                 approval = self.custodian.approval_for(request, footprint)
                 self._study = approval.study
-                allowance = approval.allowance
-        return allowance
+                spending = approval.spending
+        return spending
 
     def _packed(
         self, request: Request, answers: list[Answer], masker: Masker | None, asked: Parts, shows_own: bool
@@ -208,16 +211,16 @@ class Gate:
 
     def _allow_unmasked(self, request: Request, footprint: Footprint) -> None:
         """Refuse a sum without masks if the policy says so, and otherwise tell the site's operator once in a run."""
-        if footprint.opening:
+        if isinstance(request, Opening):
             self._told_unmasked = False
-            if not footprint.opening.secure:
-                self._tell_unmasked(footprint.opening.why_unmasked or "the server gave no reason")
-        elif request.size and footprint.unmaskable:
+            if not request.secure:
+                self._tell_unmasked(request.why_unmasked or "the server gave no reason")
+        elif request.size and footprint.masks == "impossible":
             self.site.memory.recall("matched")  # so only a run that has matched ids can use this exception
             self._tell_unmasked("no other party has these columns")
         elif request.size:
             check_unmasked(self.policy)
-            if footprint.needs_masks and self.policy.min_count > 1:
+            if footprint.masks == "needed" and self.policy.min_count > 1:
                 raise refusal("masks", "this sum could show a small site's people, unless it is masked")
             self._tell_unmasked("the server gave no reason")
 
@@ -227,7 +230,7 @@ class Gate:
             self.site.announce(f"This site's sums are not masked, so the server sees them: {reason}.")
 
     def _as_shared(self, declared: type[Packet], clear: Packet | None, shows_own: bool) -> Packet:
-        """With the limits that the server must know of, and without the figures that the policy keeps back."""
+        """Add the limits that the server must know of, and take out the figures that the policy keeps back."""
         if clear is None or type(clear) is not declared:
             raise TypeError("the clear fields are not those that the request declares")
         fields = clear_fields(declared)
@@ -236,10 +239,12 @@ class Gate:
         return clear.but(**changes) if changes else clear
 
     def _fault_for(self, error: Exception) -> Fault:
-        """What the server is told about an error. Anything that might quote a row is shown only here."""
+        """Return what the server is told about an error. Anything that might quote a row is shown only here."""
         if isinstance(error, FaultError):
             fault = error.fault
             local = error.local
+        elif isinstance(error, CannotJudgeError):
+            fault, local = Fault(kind="refused", text=str(error)), None
         elif isinstance(error, InputError):
             fault = Fault(kind="input", text="its table or its settings cannot be used")
             local = str(error)

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from silofit_client.answers.uses import Use
 from silofit_client.gate.changes import Tracing, has_changed_too_little, is_nearly
 from silofit_client.gate.ledger import LedgerEntry, distinct_uses
-from silofit_client.gate.parts import TableParts, id_column_of
 from silofit_client.gate.policy import Policy
-from silofit_client.rows.selected import select_rows
+from silofit_client.uses.parts import TableParts, id_column_of
+from silofit_client.uses.use import Use
 from silofit_common.errors import InputError
 from silofit_common.names import key
 from silofit_common.statistics.request import FaultError
@@ -32,7 +31,7 @@ class History:
             entry for entry in self.repeatable if entry.trace and (entry.known_use.key, entry.digest) not in unchanged
         ]
         earlier_views = {view for entry in self._only_traced if entry.trace for view in entry.trace.views}
-        self.tracings = {use.key: Tracing(use, secret, earlier_views) for use in self._new_uses if use.is_plain}
+        self.tracings = {use.key: Tracing(use, secret, earlier_views) for use in self._new_uses if use.whole is use}
         for entry in self.to_compare:
             tracing = self.tracings.setdefault(entry.known_use.key, Tracing(entry.known_use, secret))
             tracing.also_under(entry.trace.views if entry.trace else ())
@@ -47,14 +46,13 @@ class History:
 
     def _can_repeat(self, use: Use | None) -> bool:
         site = self._parts.site
-        if use is None or (use.selection.matched and "matched" not in site.memory):
+        if use is None or (use.selection.is_matched and "matched" not in site.memory):
             return False
         try:
             if self._parts.is_whole(self._new_uses):
                 next(self._parts.of([use]))
             else:
-                head = site.source.clean(site.head(), use.selection.cleaning, site.na)
-                select_rows(head, use.selection, site.name, whole=False)
+                site.select_in_part(site.head(), use.selection)
         except (FaultError, InputError):
             return False
         return True

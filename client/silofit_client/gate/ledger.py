@@ -16,11 +16,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from silofit_client.answers.uses import Use
-from silofit_client.rows.cover import Cover
+from silofit_client.rules.suppression import Agreement
+from silofit_client.uses.use import StoredUse, Use
 from silofit_common.errors import InputError
 from silofit_common.migrations.formats import LEDGER_FORMAT
-from silofit_common.migrations.ledgers import entries_of_format_1
+from silofit_common.migrations.ledgers import entries_of_format_1, entry_of_format_2
 from silofit_common.packet import Packet
 
 LOCK_SECONDS = 600.0
@@ -51,11 +51,11 @@ class Trace(Packet):
 class LedgerEntry(Packet):
     """A use that has passed the guards. It counts against later studies once an answer has been `released`."""
 
-    use: Use | None = None  # None if only its trace is known
+    use: StoredUse | None = None  # None if only its trace is known
     digest: str = ""  # of its rows
     roster: tuple[str, ...] = ()  # the sites of the masked sums that it passed for. With none, it passed for any sum
     relying: tuple[str, ...] = ()  # the sites whose people are hidden among this site's
-    cover: Cover = Cover()
+    agreement: Agreement = Agreement()
     trace: Trace | None = None
     analysis: str = ""
     time: str = ""
@@ -65,11 +65,11 @@ class LedgerEntry(Packet):
     @property
     def is_own(self) -> bool:
         """Whether the server may see its sums for this site alone."""
-        return not self.roster or bool(self.use and self.use.by_site)
+        return not self.roster or bool(self.use and self.use.is_seen_alone)
 
     @property
     def known_use(self) -> Use:
-        """Of an entry that has more than a trace."""
+        """The use of an entry that has more than a trace."""
         assert self.use
         return self.use
 
@@ -100,7 +100,7 @@ class Ledger:
 
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
-        """Only one process at a time is inside. Without `writes`, a ledger that does not exist yet is not made."""
+        """Open it for one process at a time. Without `writes`, a ledger that does not exist yet is not made."""
         try:
             with self._connect(writes) as database:
                 database.execute("BEGIN IMMEDIATE")
@@ -141,17 +141,20 @@ class Ledger:
             raise InputError(f"The ledger {self.path} is of format {version}, which is newer. Upgrade silofit.")
         if version == LEDGER_FORMAT:
             return
-        for statement in _TABLES_OF_ANSWERS:
-            database.execute(statement)
-        if version:
-            for number, entry in enumerate(entries_of_format_1(database)):
-                database.execute(
-                    "INSERT INTO entries VALUES ('', ?, '', '', 1, ?)", (number, zlib.compress(entry.encode()))
-                )
-        else:
+        if version == 0:
             for statement in _TABLES:
                 database.execute(statement)
             database.execute("INSERT INTO secret VALUES (?)", (os.urandom(32),))
+        if version < 2:
+            for statement in _TABLES_OF_ANSWERS:
+                database.execute(statement)
+        earlier = [("", entry) for entry in entries_of_format_1(database)] if version == 1 else []
+        if version == 2:
+            stored = database.execute("SELECT site, entry FROM entries ORDER BY released").fetchall()
+            earlier = [(site, entry_of_format_2(zlib.decompress(entry))) for site, entry in stored]
+            database.execute("DELETE FROM entries")
+        for site, entry in earlier:
+            OpenLedger(database, site, self._is_local).enter(LedgerEntry.model_validate_json(entry))
         database.execute(f"PRAGMA user_version = {LEDGER_FORMAT}")
 
     @contextmanager
@@ -173,7 +176,7 @@ class OpenLedger:
         return bytes(self.database.execute("SELECT key FROM secret").fetchone()[0])
 
     def entries(self, use: Use | None = None, digest: str = "") -> list[LedgerEntry]:
-        """All of them, or those of one use of these very rows."""
+        """Return all of them, or those of one use of these very rows."""
         query = (
             "SELECT entry FROM entries WHERE (site IN ('', ?) OR (released AND ?)) AND (? OR (use = ? AND digest = ?))"
         )
@@ -192,7 +195,7 @@ class OpenLedger:
         )
 
     def drop_unreleased(self) -> None:
-        """What an earlier screening passed, and nobody then asked for, must be judged again."""
+        """Forget what an earlier screening passed and nobody then asked for, so that it is judged again."""
         self.database.execute("DELETE FROM entries WHERE site = ? AND NOT released", (self.site,))
 
     def refusal_of(self, question: str) -> str | None:

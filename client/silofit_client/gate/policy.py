@@ -1,20 +1,20 @@
 """A site's policy file. The server cannot relax it."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from silofit_client.rows.people import Identity
-from silofit_client.rows.vocabulary import Naming
+from silofit_client.rows.selected import Identity
+from silofit_client.rules.inputs import Limits
 from silofit_client.tables.table import Table
 from silofit_common.console import say
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ForModel, Selection
 from silofit_common.errors import InputError, first_problem
 from silofit_common.fields import Names
 from silofit_common.files import read_toml
-from silofit_common.limits import MAX_LABEL_CHARS
 from silofit_common.migrations.policies import current_policy
 from silofit_common.names import key, suggestion
 from silofit_common.statistics.request import refusal
@@ -54,20 +54,16 @@ class Policy(BaseModel):
         return self.disclosure == "refuse"
 
     @property
+    def limits(self) -> Limits:
+        return Limits(**{each.name: getattr(self, each.name) for each in fields(Limits)}) if self.guards else Limits()
+
+    @property
     def min_count(self) -> int:
-        """The fewest rows that a count may show."""
-        return max(self.min_level_rows, 1) if self.guards else 1
+        return self.limits.min_count
 
     @property
     def identity(self) -> Identity:
         return Identity(self.person, self.one_row_each and not self.person)
-
-    @property
-    def naming(self) -> Naming:
-        if not self.guards:
-            return Naming()
-        longest = min(self.max_level_length, MAX_LABEL_CHARS)
-        return Naming(max(self.min_rows, self.min_count), self.max_levels, longest, self.person)
 
     def check_columns(self, names: Iterable[str]) -> None:
         for name in names:
@@ -78,7 +74,7 @@ class Policy(BaseModel):
 
     def check_selection(self, selection: Selection) -> None:
         self.check_columns(selection.sources)
-        in_values = selection.but(cluster=None, id_column=None).sources if self.person else ()
+        in_values = selection.but(cluster=None, made_for=ForModel()).sources if self.person else ()
         if key(self.person or "") in map(key, in_values):
             raise refusal(
                 "person",

@@ -1,281 +1,217 @@
-"""A site's part in the screening of a study. This file alone in the gate knows requests by name: the screening's own.
+"""The screening: the guards' verdict on some new uses of a site's rows, beside all that the ledger remembers.
 
-First each site judges the study on its own rows. If some site has doubts, the sites share a secret that the server
-lacks, and find out under masks whether their rows together hide the people in doubt.
+`silofit check`, `silofit approve` and a run all get their verdict here.
 """
 
-import json
-import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
 
 import numpy as np
 
-from silofit_client.answers.answer import Answer
-from silofit_client.gate.approval import Custodian
-from silofit_client.gate.ledger import OpenLedger
-from silofit_client.gate.pooled_leverage import Share
-from silofit_client.gate.review import MOST_DETAILS, Review
-from silofit_client.gate.rules import Rules
-from silofit_client.gate.size import NAMED, CountedGroup
-from silofit_client.gate.study_review import StudyReview
-from silofit_client.keys import agree_with
-from silofit_client.rows.cover import Name, tag_of
-from silofit_common.crypto.keys import derive, seal, unseal
-from silofit_common.maths.triangles import upper
-from silofit_common.names import listing
-from silofit_common.statistics.request import FaultError, Request
-from silofit_common.statistics.screening import (
-    CountDoubted,
-    Decision,
-    Doubt,
-    Doubts,
-    Envelopes,
-    Findings,
-    JudgeCounts,
-    JudgeLeverage,
-    ListVectors,
-    MakeSecret,
-    Matrices,
-    NameDoubts,
-    Propose,
-    Reason,
-    Screen,
-    SumMatrices,
-    Weigh,
-)
-from silofit_common.statistics.standing import AskForMark, Mark
+from silofit_client.gate.changes import CHANGED
+from silofit_client.gate.history import History
+from silofit_client.gate.ledger import LedgerEntry, OpenLedger, distinct_uses
+from silofit_client.gate.policy import Policy
+from silofit_client.gate.row_hashes import RowHasher
+from silofit_client.gate.vectors import SideBySide
+from silofit_client.rules.inputs import Name
+from silofit_client.rules.leverage import mixture_of, whitener
+from silofit_client.rules.names import judge_names, named_here
+from silofit_client.rules.size import Census, CountedGroup
+from silofit_client.rules.suppression import Agreement, tag_of
+from silofit_client.uses.parts import TableParts
+from silofit_client.uses.use import Use, UsedRows
+from silofit_common.names import key
+from silofit_common.statistics.screening import Reason
 
-MOST_REASONS = 20
+MOST_DETAILS = 3
 
 
 class Screening:
-    def __init__(self, rules: Rules, custodian: Callable[[], Custodian | None]) -> None:
-        self._rules = rules
-        self._custodian = custodian
-        self._announced: set[str] = set()  # a study may be screened again, with more figures kept back
-        self._site = rules.site
-        self._policy = rules.policy
-        self._state: StudyReview | None = None
-        self._salt = os.urandom(32)
+    """`wanted` must all pass. Each of `offered` shows figures of this site alone, and is dropped if it would not."""
 
-    def propose(self, request: Propose) -> Answer:
-        if not request.continues:
-            self._site.refresh()
-        self._rules.forget()
-        self._announced = set()
-        if not self._site.stays:
-            self._site.proposed.add(request.id)
-        custodian = self._custodian()
-        decision = custodian.decide(request) if custodian else Decision(state="approved")
-        is_of_use = decision.state == "approved" and len(request.analyses) > 1
-        return Answer(clear=decision.but(has_room=is_of_use and self._site.has_room_for_lanes))
+    def __init__(
+        self,
+        parts: TableParts,
+        policy: Policy,
+        ledger: OpenLedger,
+        wanted: Sequence[LedgerEntry],
+        offered: Sequence[LedgerEntry] = (),
+    ) -> None:
+        self._parts = parts
+        self._policy = policy
+        self._limits = policy.limits
+        self._secret = ledger.secret
+        self.final: list[Reason] = []  # no other site's rows can lift these
+        self.details: list[str] = []  # they stay at the site
+        self.new = _each_once(wanted)
+        self.stored = {entry.identity: entry for entry in ledger.entries()}
+        self._history = History(self.stored.values(), self.new, parts, self._secret)
+        self.earlier = self._history.repeatable
+        self.relied_on = self._history.relied_on  # the sites whose people are hidden among this one's
+        self.census = {use.key: Census() for use in distinct_uses(self.new)}
+        self._declared: dict[str, dict[str, list[str]]] = {}  # by use and category: the levels that it spells out
+        self._take_census()
+        for entry in self.new:
+            self.final += (Reason(analyses=(entry.analysis,), text=text) for text in self._final_reasons(entry))
+        self._check_changes()
+        self.new = [entry.but(agreement=self._agreement_at_home(entry)) for entry in self.new]
+        self.kept_back: list[LedgerEntry] = []
+        self._add_offered(offered)
 
-    def mark(self, request: AskForMark) -> Answer:
-        custodian = self._custodian()
-        state = repr((custodian and custodian.stamp(), self._site.source.stamp)).encode()
-        return Answer(clear=Mark(mark=derive(self._salt, "mark", state).hex()[:16]))
+    def _take_census(self) -> None:
+        """Count the new groups in one pass over the table, and trace their rows and those of earlier entries."""
+        tracings = self._history.tracings
+        uses = distinct_uses([*self.new, *self._history.to_compare])
+        for part in self._parts.of(uses):
+            hasher = RowHasher(self._secret, part.table)
+            for use in uses:
+                used = part.used[use.key]
+                groups = list(use.groups(used, self._limits))
+                if use.key in self.census:
+                    self.census[use.key].add(used.people, groups)
+                    self._declared[use.key] = {
+                        name: [use.level_key(name, level) for level in use.declared_levels(name)]
+                        for name in used.rows.categories
+                    }
+                if use.key in tracings:
+                    tracings[use.key].add(hasher, used, groups)
+        traces = {name: tracing.trace(self._policy) for name, tracing in tracings.items()}
+        self.new = [entry.but(trace=traces.get(entry.known_use.key)) for entry in self.new]
+        for census in self.census.values():
+            census.count_each_person_in_one_cell()
 
-    def screen(self, request: Screen) -> Answer:
-        self._rules.forget()
-        self._site.memory.keep("screening", {"request": _joined(request.pack()), "seed": os.urandom(32)})
-        with self._rules.ledger.opened() as ledger:
-            if not request.adds:
-                ledger.drop_unreleased()
-            state = self._state = StudyReview(self._rules, request, ledger)
-            findings = Findings(reasons=tuple(state.reasons), digests=state.digests)
-            if state.review is not None:
-                findings = self._judge_at_home(state, state.review, findings, ledger)
-        return Answer(clear=self._told(findings), offer_key=True)
+    def _final_reasons(self, entry: LedgerEntry) -> Iterator[str]:
+        use = entry.known_use
+        yield from judge_names(self.census[use.key], self._declared[use.key], self._limits, use.if_unnamed)
+        if use.is_seen_alone and (reason := self.census_of(use).reason_against_an_own_mean(self._limits)):
+            yield reason
 
-    def _judge_at_home(self, state: StudyReview, review: Review, findings: Findings, ledger: OpenLedger) -> Findings:
-        reasons = [*findings.reasons, *review.reasons_at_home(pooled_too=False)]
-        if absent := review.relied_on - set(state.request.roster):
-            reasons.append(
-                Reason(
-                    text=(
-                        f"ledger: an earlier study hid people of {listing(sorted(absent))} among this site's. "
-                        "The same columns without "
-                        "them would show those people, so they must take part"
-                    )
-                )
-            )
-        if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the blur
-            reasons += Findings.model_validate_json(remembered).reasons
-        has_doubts = not reasons and bool(state.doubts() or review.doubtful)
-        if not reasons and not has_doubts:
-            review.enter(ledger)
-        shows_own = any(entry.is_own for entry in review.new[state.wanted :])
-        return findings.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=shows_own)
+    def _check_changes(self) -> None:
+        for earlier, ruled_out in self._history.too_near(self.new, self._policy):
+            analyses = tuple(dict.fromkeys(entry.analysis for entry in ruled_out))
+            self.final.append(Reason(analyses=analyses, text=CHANGED))
+            self.details.append(f"The earlier answer is that of {earlier.time}.")
 
-    def make_secret(self, request: MakeSecret) -> Answer:
-        site = self._site
-        secret = os.urandom(32)
-        self._keep(secret=secret)
-        agreed = agree_with(site, request.keys, [name for name in request.keys if name != site.name])
-        sealed = {peer: seal(derive(each, "screening"), secret) for peer, each in agreed.items()}
-        return Answer(clear=Envelopes(sealed=sealed), offer_key=True)
+    def census_of(self, use: Use) -> Census:
+        """Return that of all the use's rows."""
+        return self.census[use.whole.key]
 
-    def name_doubts(self, request: NameDoubts) -> Answer:
-        site = self._site
-        state = self._resumed()
-        first = min(state.request.roster)
-        if site.name != first:
-            self._keep(
-                secret=unseal(derive(agree_with(site, request.keys, [first])[first], "screening"), request.sealed)
-            )
-        self._keep(relying=json.dumps(request.relying).encode())
-        doubts = {self._doubt(name, group) for name, (_, group) in state.doubts().items()}
-        return Answer(clear=Doubts(doubts=tuple(sorted(doubts, key=lambda each: each.group))), offer_key=True)
+    def declared_names(self, use: Use) -> list[Name]:
+        whole = use.whole
+        return [(whole.name_of(name), level) for name, own in self._declared[whole.key].items() for level in own]
 
-    def count_doubted(self, request: CountDoubted) -> Answer:
-        shares = self._resumed().shares()
-        by_tag = {self._tag(name): share for name, share in shares.items()}
-        own = [by_tag[each.group](each.need) if each.group in by_tag else (0.0, 0.0) for each in request.doubts]
-        return Answer({"shares": own})
-
-    def judge_counts(self, request: JudgeCounts) -> Answer:
-        self._keep(counts=_joined(request.pack()))
-        state = self._resumed()
-        if state.review is None:
-            return Answer(clear=Findings())
-        covered = set(request.covered)
-        reasons = [
-            state.review.reason_for(entry, group)
-            for name, (entry, group) in state.doubts().items()
-            if not (group.of.hides or group.of.is_tallied)
-            and self._doubt(name, group) not in covered
-            and not self._is_rare_too(name, covered, state)
-        ]
-        columns = tuple(self._tag(("column", column)) for column in state.review.doubtful)
-        self._keep(refused=b"yes" if reasons else b"")
-        return self._concluded(
-            state, Findings(reasons=tuple(dict.fromkeys(reasons)), doubted_columns=columns), not columns
+    def _agreement_at_home(self, entry: LedgerEntry) -> Agreement:
+        """Return what this site would name and suppress, with no help from the others."""
+        use = entry.known_use.whole
+        census = self.census_of(use)
+        small = [group.of.hides for group in census.groups.values() if group.is_small and not group.refuses]
+        if entry.is_own:
+            small += use.suppressed_when_alone(_rows_of(use, self._parts))
+        tallied = {name: group for name, group in census.groups.items() if group.wants_a_tally}
+        rare_levels = [name for name in self.declared_names(use) if (use.rows_name, *name) in tallied]
+        return Agreement(
+            suppressed=frozenset(tag_of(b"", name) for name in small),
+            named=frozenset(tag_of(b"", name) for name in (*named_here(census), *rare_levels)),
+            tallies={tag_of(b"", name).hex(): min(group.count, group.of.need) for name, group in tallied.items()},
+            need=self._limits.min_count,
         )
 
-    def _is_rare_too(self, name: Name, covered: set[Doubt], state: StudyReview) -> bool:
-        """A level that is too small needs no second reason for its name."""
-        level = state.doubts().get(name[:-1]) if name[-1] == NAMED else None
-        return level is not None and self._doubt(name[:-1], level[1]) not in covered
+    def _add_offered(self, offered: Sequence[LedgerEntry]) -> None:
+        """Add each whose figures the site's own rows would hide everybody in, and keep the others back."""
+        asked = {entry.identity for entry in self.new}
+        offered = [entry for entry in _each_once(offered) if entry.identity not in asked]
+        offered = [entry.but(agreement=self._agreement_at_home(entry)) for entry in offered]
+        self._everything = SideBySide(self._parts, [*self.new, *offered, *self.earlier])
+        for entry in offered:
+            alone = [entry.but(use=entry.known_use.judged_alone)]
+            is_too_small = self.census_of(entry.known_use).is_too_small_alone(self._limits)
+            if is_too_small or (self._everything.standouts and self._doubtful(alone, _columns_of(alone))):
+                self.kept_back.append(entry)
+            else:
+                self.new.append(entry)
 
-    def list_vectors(self, request: ListVectors) -> Answer:
-        shares = ((column, self._share(column)) for column in request.columns)
-        return Answer(clear=Matrices(matrices=tuple(share.listed(column) for column, share in shares if share)))
+    def groups(self) -> Iterator[tuple[LedgerEntry, CountedGroup]]:
+        for entry in self.new:
+            census = self.census.get(entry.known_use.key)
+            yield from ((entry, group) for group in (census.groups.values() if census else ()))
 
-    def sum_matrices(self, request: SumMatrices) -> Answer:
-        sums = {}
-        for place, agreed in enumerate(request.matrices):
-            share = self._share(agreed.column)
-            whiteners = [each[place] for each in (request.rough, request.exact) if each]
-            gram = share.gram(agreed, whiteners, self._kept("seed")) if share else np.zeros((len(agreed.vectors),) * 2)
-            sums[str(place)] = upper(gram)
-        return Answer(sums)
+    def matrix(self, column: str) -> SideBySide:
+        return SideBySide(self._parts, [*self.new, *self.earlier], column)
 
-    def judge_leverage(self, request: JudgeLeverage) -> Answer:
-        state = self._resumed()
-        if state.review is None:
-            return Answer(clear=Findings())
-        tested = {each.column: place for place, each in enumerate(request.matrices)}
-        reasons = []
-        for column in map(self._tag, (("column", column) for column in state.review.doubtful)):
-            place = tested[column]
-            share = self._share(column)
-            assert share
-            whiteners = [each[place] for each in (request.rough, request.exact) if each]
-            for row, reason in share.exposed(
-                request.matrices[place], whiteners, request.bounds[place] if request.bounds else None
-            ):
-                reasons.append(reason)
-                state.review.details.append(f"Row {row} stands out.")
-        findings = Findings(reasons=tuple(dict.fromkeys(reasons))[:MOST_REASONS])
-        if reasons:
-            with self._rules.ledger.opened() as ledger:
-                ledger.remember_refusal(state.question, findings.model_dump_json())
-        return self._concluded(state, findings, bool(request.bounds))
+    @property
+    def columns(self) -> list[str]:
+        return _columns_of(self.new)
 
-    def weigh(self, request: Weigh) -> Answer:
-        footprints = [self._rules.footprint_of(each) for each in request.concerns]
-        totals = [each.totals for each in self._rules.weighed_once_passed(footprints)]
-        return Answer({"totals": totals or np.zeros((request.weightings, 3))})
+    @cached_property
+    def doubtful(self) -> dict[str, SideBySide]:
+        """For each column in whose sums somebody stands out at this site, the vectors that it is summed with."""
+        return self._doubtful([*self.new, *self.earlier], self.columns) if self._everything.standouts else {}
 
-    def _concluded(self, state: StudyReview, findings: Findings, has_no_doubt_left: bool) -> Answer:
-        """A site enters the study before its rows serve as cover, or else once its own doubts are lifted."""
-        if (
-            state.review
-            and has_no_doubt_left
-            and not (findings.reasons or state.has_reasons() or self._kept("refused"))
-        ):
-            with self._rules.ledger.opened() as ledger:
-                if state.review.is_outdated(ledger):
-                    raise FaultError("stale", "another process has used its ledger during the screening")
-                state.review.enter(ledger, json.loads(self._kept("relying")))
-        return Answer(clear=self._told(findings), offer_key=True)
+    def _doubtful(self, entries: Sequence[LedgerEntry], columns: Sequence[str]) -> dict[str, SideBySide]:
+        """A column whose vectors are all among another's needs no test of its own."""
+        matrices = {column: SideBySide(self._parts, entries, column) for column in sorted(columns)}
+        widest: dict[str, SideBySide] = {}
+        for column, matrix in sorted(matrices.items(), key=lambda item: -len(item[1].slots)):
+            if not any(matrix.slots.keys() <= other.slots.keys() for other in widest.values()):
+                widest[column] = matrix
+        return {column: matrix for column, matrix in widest.items() if matrix.standouts}
 
-    def _told(self, findings: Findings) -> Findings:
-        review = self._state.review if self._state else None
-        if findings.reasons and review and review.details:
-            self._rules.complain(
-                f"At '{self._site.name}': " + " ".join(list(dict.fromkeys(review.details))[:MOST_DETAILS])
-            )
-        for reason in findings.reasons:
-            if reason.text not in self._announced:
-                self._announced.add(reason.text)
-                self._site.announce(f"Refused, by {reason.text}.")
-        return findings
+    def take_agreements(self, agreements: Sequence[Agreement]) -> None:
+        """Take one for each new entry. They follow from the pooled counts, and decide what a description sums."""
+        self.new = [entry.but(agreement=each) for entry, each in zip(self.new, agreements, strict=True)]
+        self._everything = SideBySide(self._parts, [*self.new, *self.earlier])
+        vars(self).pop("doubtful", None)
 
-    def _keep(self, **values: bytes) -> None:
-        self._site.memory.keep("screening", self._site.memory.recall("screening") | values)
+    def reasons_at_home(self, pooled_too: bool) -> list[Reason]:
+        """Return why this site refuses if no other site helps. Without `pooled_too`, only what no help can lift."""
+        reasons = list(self.final)
+        for entry, group in self.groups():
+            is_a_rare_level_too = group.of.names_a_level and group.count < self._limits.min_level_rows
+            if group.refuses and not is_a_rare_level_too and (pooled_too or entry.is_own):
+                reasons.append(self.reason_for(entry, group))
+        for matrix in self.doubtful.values():
+            if pooled_too or all(slot.is_own for slot in matrix.slots.values()):
+                white = whitener(matrix.root)
+                sizes = np.linalg.norm(matrix.root, axis=0)
+                for person in matrix.standouts[:MOST_DETAILS]:
+                    reasons.append(matrix.reason(mixture_of(person.rows, white, sizes)))
+                    self.details.append(f"Row {person.place} stands out.")
+        return list(dict.fromkeys(reasons))
 
-    def _kept(self, name: str) -> bytes:
-        return self._site.memory.recall("screening").get(name, b"")
+    def reason_for(self, entry: LedgerEntry, group: CountedGroup) -> Reason:
+        level = f" with {' = '.join(group.of.level)}" if group.of.level else ""
+        self.details.append(f"A group{level} has only {group.count} of this site's people.")
+        return Reason(analyses=(entry.analysis,), text=group.of.reason)
 
-    def _tag(self, name: Name) -> bytes:
-        if not (secret := self._kept("secret")):
-            raise FaultError("stale", "it does not have the screening's secret")
-        return tag_of(secret, name)
+    def is_outdated(self, ledger: OpenLedger) -> bool:
+        """Return whether something else has passed since this screening began."""
+        known = {*self.stored, *(entry.identity for entry in self.new)}
+        return any(entry.identity not in known for entry in ledger.entries())
 
-    def _doubt(self, name: Name, group: CountedGroup) -> Doubt:
-        hides = self._tag(group.of.hides) if group.of.hides else b""
-        return Doubt(group=self._tag(name), need=max(group.of.need, 1), hides=hides, is_tallied=group.of.is_tallied)
-
-    def _resumed(self) -> StudyReview:
-        """On a SuperNode each message meets a new process, which must work the review out again."""
-        packed = self._kept("request")
-        if self._state is None or _joined(self._state.request.pack()) != packed:
-            with self._rules.ledger.opened() as ledger:
-                self._state = StudyReview(self._rules, Screen.unpack(_split(packed)), ledger)
-        if (counts := self._kept("counts")) and not self._state.has_counts:
-            self._state.take_counts(JudgeCounts.unpack(_split(counts)), self._kept("secret"))
-        return self._state
-
-    def _share(self, column: bytes) -> Share | None:
-        state = self._resumed()
-        if state.review and column not in state.column_shares:
-            for name in state.review.columns:
-                if self._tag(("column", name)) == column:
-                    matrix = state.review.doubtful.get(name) or state.review.matrix(name)
-                    state.column_shares[column] = Share(matrix, self._kept("secret"))
-        return state.column_shares.get(column)
+    def enter(self, ledger: OpenLedger, relying: Sequence[str] = ()) -> None:
+        """Record the new uses as passed. One that was released before stays so."""
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        stored = {entry.identity: entry for entry in ledger.entries()}
+        for entry in self.new:
+            before = stored.get(entry.identity, LedgerEntry(time=now))
+            all_relying = tuple(sorted({*before.relying, *relying}))
+            ledger.enter(entry.but(time=before.time, released=before.released, relying=all_relying))
 
 
-OWN_REQUESTS: dict[type[Request], Callable[[Screening, Any], Answer]] = {
-    Propose: Screening.propose,
-    AskForMark: Screening.mark,
-    Screen: Screening.screen,
-    MakeSecret: Screening.make_secret,
-    NameDoubts: Screening.name_doubts,
-    CountDoubted: Screening.count_doubted,
-    JudgeCounts: Screening.judge_counts,
-    ListVectors: Screening.list_vectors,
-    SumMatrices: Screening.sum_matrices,
-    JudgeLeverage: Screening.judge_leverage,
-    Weigh: Screening.weigh,
-}
+def _rows_of(use: Use, parts: TableParts) -> Iterator[UsedRows]:
+    for part in parts.of([use]):
+        yield part.used[use.key]
 
 
-def _joined(pieces: list[bytes]) -> bytes:
-    return json.dumps([piece.hex() for piece in pieces]).encode()
+def _each_once(entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
+    """Mark them as new. Of two analyses with one use, the first stands for both."""
+    first: dict[object, LedgerEntry] = {}
+    for entry in entries:
+        first.setdefault(entry.identity, entry.but(is_new=True))
+    return list(first.values())
 
 
-def _split(joined: bytes) -> list[bytes]:
-    return [bytes.fromhex(piece) for piece in json.loads(joined)]
+def _columns_of(entries: Sequence[LedgerEntry]) -> list[str]:
+    return list(dict.fromkeys(key(column) for use in distinct_uses(entries) for column in use.summed))

@@ -1,158 +1,115 @@
-"""The vectors of a use: one value for each row of the table, and 0 outside the use's rows.
+"""The vectors of several ledger entries, side by side, as the stream that the leverage rule reads."""
 
-The sums give the server a column's product with each vector that is summed beside it. So if some mixture of those
-vectors is 1 for one person and 0 for everybody else, the server has that person's value.
-The leverage rule looks for that.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import reduce
-from itertools import product
-from typing import Any
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from silofit_client.answers.uses import ALL_ROWS, Use
-from silofit_client.gate.parts import UsedRows
-from silofit_client.gate.sets import groups_in, levels_in
-from silofit_client.rows.cells import RowCells
-from silofit_client.rows.cover import Cover
-from silofit_client.rows.imputing import starting_weights
-from silofit_common.arrays import Flags
-from silofit_common.design.selection import OFFSET
+from silofit_client.gate.ledger import LedgerEntry
+from silofit_client.rules.inputs import Name, People
+from silofit_client.rules.leverage import Mixture, Standout, root_of, who_stands_out
+from silofit_client.uses.parts import Part, TableParts
+from silofit_client.uses.use import Vector
+from silofit_common.arrays import Floats
 from silofit_common.names import key
+from silofit_common.statistics.screening import Reason
 
-GAP = "(is missing)"
+BLOCK_CELLS = 2**18
 
 
-@dataclass(frozen=True)
-class Vector:
+@dataclass
+class Slot:
+    """One vector as the server knows it. Equal vectors of several analyses share a `place` in the site's matrix."""
+
+    place: int
     rows_name: str
-    term: tuple[str, ...]  # its name among the vectors of the same rows. The constant's is empty
-    mask: Flags
-    factors: tuple[Any, ...] = ()  # it is their product. A missing cell counts as 0
-    variables: tuple[str, ...] = ()  # for messages
+    variables: tuple[str, ...]
+    marks_gaps: bool
+    is_own: bool  # the server sees its sums for this site alone, so no other site's rows can hide anybody in it
+    entries: list[LedgerEntry]
 
-    def times(self, other: "Vector") -> "Vector":
-        term = tuple(sorted([*self.term, *other.term]))
-        return Vector(
-            self.rows_name, term, self.mask, (*self.factors, *other.factors), (*self.variables, *other.variables)
+
+class SideBySide:
+    """The vectors that one column is summed with. With no column, those of every column, which is a stricter test."""
+
+    def __init__(self, parts: TableParts, entries: Sequence[LedgerEntry], column: str | None = None) -> None:
+        self._parts = parts
+        self._entries = entries
+        self._uses = [entry.known_use for entry in entries]
+        self._column = column
+        self._is_whole = parts.is_whole(self._uses)
+        self._digests: dict[str, str] = {}
+        self._places: dict[Name, int] = {}
+        self.slots: dict[Name, Slot] = {}
+        for part in parts.of(self._uses):
+            for entry, vector in self._vectors(part):
+                place = self._places.setdefault(self._content(vector), len(self._places))
+                # Sums over another roster are other sums, though this site's rows in them are the same.
+                name = ("own" if entry.is_own else " ".join(entry.roster), vector.rows_name, *vector.term)
+                slot = Slot(place, vector.rows_name, vector.variables, vector.marks_gaps, entry.is_own, [])
+                self.slots.setdefault(name, slot).entries.append(entry)
+
+    def _vectors(self, part: Part) -> Iterator[tuple[LedgerEntry, Vector]]:
+        for entry, use in zip(self._entries, self._uses, strict=True):
+            for columns, vectors in use.vectors(part.used[use.key], entry.agreement):
+                if self._column is None or self._column in map(key, columns):
+                    yield from ((entry, vector) for vector in vectors)
+
+    def _content(self, vector: Vector) -> Name:
+        if not self._is_whole:
+            return vector.rows_name, *vector.term
+        if vector.rows_name not in self._digests:
+            self._digests[vector.rows_name] = hashlib.sha256(np.packbits(vector.mask).data).hexdigest()
+        return self._digests[vector.rows_name], *vector.term
+
+    def _stream(self) -> Iterator[People]:
+        width = len(self._places)
+        size = max(BLOCK_CELLS // width, 4 * width)
+        for part in self._parts.of(self._uses):
+            vectors = {self._places[self._content(vector)]: vector for _, vector in self._vectors(part)}
+            masks = {each.rows_name: each.mask for each in vectors.values()}
+            is_summed = np.logical_or.reduce([np.zeros(len(part.table), bool), *masks.values()])
+            person = next((each.rows.person for each in part.used.values() if each.rows.person is not None), None)
+            for start in range(0, len(part.table), size):
+                rows = slice(start, start + size)
+                places = part.table.places[rows]
+                values = _side_by_side(vectors, rows, len(places), width)
+                yield People(None if person is None else person[rows], is_summed[rows], values, places)
+
+    @cached_property
+    def standouts(self) -> list[Standout]:
+        return who_stands_out(self._stream, len(self._places))
+
+    @cached_property
+    def root(self) -> Floats:
+        return root_of(self._stream, len(self._places))
+
+    def reason(self, shares: Floats) -> Reason:
+        """Word the refusal. `shares` says how much each vector counts in the mixture that sets a person apart."""
+        involved = [slot for slot in self.slots.values() if not shares[slot.place] < 0.2 * np.nanmax(shares)]
+        new = [entry for slot in involved for entry in slot.entries if entry.is_new]
+        sizes = {entry.trace.size for slot in involved for entry in slot.entries if entry.trace}
+        mixture = Mixture(
+            variables=list(dict.fromkeys(name for slot in involved for name in slot.variables)),
+            has_earlier=any(not any(entry.is_new for entry in slot.entries) for slot in involved),
+            rows_differ=len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1 and len(sizes) != 1,
+            is_filled_in=all(slot.marks_gaps for slot in involved),
         )
+        text = next(filter(None, (entry.known_use.advice(mixture) for entry in new)), mixture.reason)
+        return Reason(analyses=tuple(dict.fromkeys(entry.analysis for entry in new)), text=text)
 
 
-def vectors_by_column(use: Use, used: UsedRows, cover: Cover) -> dict[str, list[Vector]]:
-    """For the key of each column that the use sums, the vectors that it is summed with."""
-    if use.selection.describes:
-        return _of_a_description(use, used, cover)
-    vectors = _of_a_model(use, used)
-    selection = use.selection
-    if (
-        selection.id_column and not selection.matched
-    ):  # of a party's rows beyond the shared ones, only means and sds leave
-        return {
-            key(column): [each for each in vectors if set(selection.sources_of(*each.variables)) <= {column}]
-            for column in use.summed
-        }
-    return {key(column): vectors for column in use.summed}
-
-
-def _of_a_model(use: Use, used: UsedRows) -> list[Vector]:
-    rows = used.rows
-    constant = Vector(use.rows_name, (), used.mask)
-    if use.by_site == "means":
-        vectors = [constant]
-    elif use.curves:
-        cells = RowCells(rows.columns, np.arange(len(used.mask)))
-        vectors = [
-            replace(
-                constant,
-                term=(term.model_dump_json(),),
-                factors=(term.values(cells),),
-                variables=tuple(name for name, _ in term.reads),
-            )
-            for term in use.curves
-        ]
-    else:
-        vectors = [constant, *_terms(use, used, constant)]
-    weighted = vectors  # the survey's sums have no weights, and the fit's have
-    if use.selection.by and use.by_site != "means" and not use.curves:
-        # A table of balance has each treatment's sums. There a weight multiplies one term, never a product of two.
-        treated = _number(use, constant, use.selection.by, rows.columns[use.selection.by].numbers)
-        vectors += [each.times(treated) for each in vectors if use.selection.by not in each.variables]
-        weighted = [constant, treated]
-    if rows.row_weights is not None:
-        weights = _number(use, constant, str(use.selection.row_weights), rows.row_weights)
-        vectors += [each.times(weights) for each in weighted]
-    if use.selection.imputes:  # an imputation starts from the complete rows, by weights that differ between analyses
-        start = replace(constant, term=(f"(start of {Use.of(use.selection).key})",), factors=(starting_weights(rows),))
-        vectors += [each.times(start) for each in vectors if GAP not in each.term]
-    if use.folds == 1:
-        return vectors
-    folds = {f"{use.rows_name} fold {fold} of {use.folds}": used.in_fold(fold) for fold in range(use.folds)}
-    return [replace(each, rows_name=name, mask=mask) for name, mask in folds.items() for each in vectors]
-
-
-def _number(use: Use, constant: Vector, name: str, values: Any) -> Vector:
-    return replace(constant, term=(use.name_of(name),), factors=(values,), variables=(name,))
-
-
-def _terms(use: Use, used: UsedRows, constant: Vector) -> Iterator[Vector]:
-    """The features, with every level of a category; their interactions; the outcome; and the offset."""
-    rows = used.rows
-    of_each: dict[str, list[Vector]] = {}
-    for name, column in rows.columns.items():
-        if use.selection.is_for_curves and name == use.selection.target:  # nothing is summed by status, but in spans
-            of_each[name] = []
-        elif name in rows.categories:
-            of_each[name] = [
-                replace(
-                    constant,
-                    term=(f"{use.name_of(name)}={use.level_name(name, label)}",),
-                    factors=(members,),
-                    variables=(name,),
-                )
-                for label, members in levels_in(rows.categories[name], used.mask)
-            ]
-        else:
-            of_each[name] = [_number(use, constant, name, column.numbers)]
-    for names in [*((name,) for name in rows.columns), *use.selection.crossed]:
-        for parts in product(*(of_each[name] for name in names)):
-            yield reduce(Vector.times, parts)
-        if use.selection.missing == "mean":  # a missing cell is filled with a value of the server's
-            gaps = used.mask & np.logical_or.reduce([rows.columns[name].is_missing for name in names])
-            if gaps.any():
-                yield replace(constant, term=(GAP, *sorted(map(use.name_of, names))), factors=(gaps,), variables=names)
-    if rows.offsets is not None:
-        yield _number(use, constant, OFFSET, rows.offsets)
-
-
-def _of_a_description(use: Use, used: UsedRows, cover: Cover) -> dict[str, list[Vector]]:
-    """Each variable is summed by itself, in each group that is not suppressed. A number is summed with its square."""
-    selection = use.selection
-    by_column: dict[str, list[Vector]] = {}
-    constant = Vector(use.rows_name, (), used.mask)
-    groups = [
-        replace(
-            constant,
-            term=(f"{use.name_of(str(selection.by))}={use.level_name(str(selection.by), label)}",),
-            factors=(members,),
-            variables=(str(selection.by),),
-        )
-        for label, members in groups_in(used)
-    ]
-    if not cover.suppresses(*use.table_part(None, ALL_ROWS)):
-        counted_in = [constant] if cover.suppresses(*use.table_part(None, None)) else [constant, *groups]
-        by_column = {key(name): [constant] if name == selection.by else counted_in for name in selection.categorical}
-    for name in selection.features:
-        if name in selection.categorical or cover.suppresses(*use.table_part(name, ALL_ROWS)):
-            continue
-        column = used.rows.columns[name]
-        shown = [constant] if cover.suppresses(*use.table_part(name, None)) else [constant, *groups]
-        values = _number(use, constant, name, column.numbers)
-        present = replace(values, term=("present", *values.term), factors=(~column.is_missing,))
-        by_column[key(name)] = [group.times(each) for group in shown for each in (present, values)]
-    if used.rows.row_weights is None:
-        return by_column
-    weights = _number(use, constant, str(selection.row_weights), used.rows.row_weights)
-    return {column: [*vectors, *(each.times(weights) for each in vectors)] for column, vectors in by_column.items()}
+def _side_by_side(vectors: dict[int, Vector], rows: slice, count: int, width: int) -> Floats:
+    values = np.zeros((width, count))
+    for place, vector in vectors.items():
+        line = values[place]
+        line[:] = vector.factors[0][rows] if vector.factors else 1.0
+        for factor in vector.factors[1:]:
+            line *= factor[rows]
+        if not (mask := vector.mask[rows]).all():
+            line *= mask
+    if np.isnan(values.sum()):
+        values[np.isnan(values)] = 0.0
+    return values.T

@@ -7,12 +7,14 @@ made-up rows with the same moments can stand in for them, and each span is then 
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block, Times
+from silofit_common.likelihoods.cox import strata_of
+from silofit_common.likelihoods.hazard import log_of
 from silofit_common.maths.grouping import members_of
 
 SPAN_CELLS = 2**18
@@ -61,6 +63,27 @@ class ByTime:
                 terms = np.column_stack([np.ones(len(block)), block.z])
                 risks = block.weigh(np.exp(block.eta(coefficients)))
                 later[stratum] = terms.T * risks @ terms + (0.0 if moments is None else moments)
+
+    def baseline(self, coefficients: Floats) -> Callable[[Block], Floats]:
+        """Return a function that gives any rows the logarithm of Cox's baseline hazard over their time at risk."""
+        steps: dict[int, list[Floats]] = defaultdict(list)
+        for block in self.blocks(coefficients):
+            for _, stratum in strata_of(block, coefficients):
+                steps[int(block.at_risk.strata[0])].append(np.array([stratum.event_times, stratum.hazards]))
+        joined = {stratum: np.hstack(own[::-1]) for stratum, own in steps.items()}
+        so_far = {stratum: (ticks, np.cumsum(np.append(0.0, own))) for stratum, (ticks, own) in joined.items()}
+
+        def of_rows(block: Block) -> Floats:
+            times = block.at_risk
+            start = np.full(len(block), -1.0) if times.start is None else times.start
+            hazards = np.zeros(len(block))
+            for rows in members_of(times.strata):
+                ticks, totals = so_far.get(int(times.strata[rows[0]]), (np.zeros(0), np.zeros(1)))
+                before, after = (totals[np.searchsorted(ticks, each[rows], "right")] for each in (start, times.stop))
+                hazards[rows] = after - before
+            return np.asarray(log_of(hazards))
+
+        return of_rows
 
 
 def _stored(block: Block) -> Floats:

@@ -14,7 +14,7 @@ from silofit_common.days import iso_day
 from silofit_common.design.selection import Selection
 from silofit_common.formula.tree import Expr
 from silofit_common.formula.values import Coded, coded_of, numbers_of
-from silofit_common.limits import LARGEST_MAGNITUDE, MAX_LABEL_CHARS
+from silofit_common.limits import LARGEST_MAGNITUDE
 from silofit_common.names import as_number
 from silofit_common.statistics.request import FaultError
 
@@ -101,8 +101,8 @@ def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
     return np.ones(len(inputs), bool) if condition is None else np.abs(numbers_of(condition, inputs)) > 0
 
 
-def unmatched_words(table: Table, selection: Selection, min_count: int) -> Iterator[str]:
-    """The words of comparisons that fewer than `min_count` cells hold."""
+def cells_with_compared_words(table: Table, selection: Selection) -> Iterator[tuple[str, int]]:
+    """Yield each comparison with a word, and the number of cells that hold the word."""
     for tree in filter(None, (selection.where, *selection.trees.values())):
         for each in tree.walk():
             if each.op in ("is", "%in%") and each.args[0].op == "column":
@@ -110,8 +110,4 @@ def unmatched_words(table: Table, selection: Selection, min_count: int) -> Itera
                 truth = not {"TRUE", "FALSE"}.isdisjoint(map(str.upper, each.labels))
                 codes_count = table[name].kind == "text" and not truth  # as in sex == 1, where the file has words
                 words = [w for w in each.labels if (codes_count or as_number(w) is None) and w not in ("TRUE", "FALSE")]
-                yield from (
-                    f'{name} == "{word}"'[:MAX_LABEL_CHARS]
-                    for word in words
-                    if table[name].holding(word).sum() < min_count
-                )
+                yield from ((f'{name} == "{word}"', table[name].holding(word).sum()) for word in words)

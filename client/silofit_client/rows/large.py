@@ -1,7 +1,7 @@
 """The rows that a job uses, from a table that is read in batches.
 
-Sums run over the spool. A sample in memory tells the levels, and stands in for the rows when a fit's weights are
-judged. So it keeps a few rows of every level, each number's extremes and rarer values, and the rows of most leverage.
+Sums and guards run over the spool. A sample in memory tells the levels, and gives the few figures that need all the
+rows at once. So it keeps a row of every level, and each number's extremes.
 """
 
 import re
@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from silofit_client.rows.doubtful import FirstParts
-from silofit_client.rows.selected import Large, Rows, select_rows
+from silofit_client.rows.selected import Identity, Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
 from silofit_client.tables.column import PADDED, spelled_twice
 from silofit_client.tables.table import Table
@@ -102,7 +102,7 @@ class _Spellings:
                 )
 
 
-def select_large(tables: Iterable[Table], selection: Selection, site: str, min_count: int) -> Rows:
+def select_large(tables: Iterable[Table], selection: Selection, site: str, identity: Identity) -> Rows:
     spool = Spool(selection)
     like = None
     totals = Counter[str]()
@@ -114,7 +114,7 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     for table in tables:
         spellings.check(table)
         first_parts.check(table)
-        spool.add(rows := select_rows(table, everybody, site, whole=False))
+        spool.add(rows := select_rows(table, everybody, site, whole=False, identity=identity))
         like = like or replace(rows, selection=selection)
         outcome_levels |= dict.fromkeys(
             rows.outcome_levels[: MAX_LEVELS + 1] if len(outcome_levels) <= MAX_LEVELS else ()
@@ -129,10 +129,10 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, min_c
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
     like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
     large = Spooled(spool, like, Counter[str](), list(outcome_levels))
-    return replace(_sample(large, max(min_count, 1)), large=large)
+    return replace(_sample(large), large=large)
 
 
-def _sample(large: Spooled, min_count: int) -> Rows:
+def _sample(large: Spooled) -> Rows:
     plain = list[Floats]()
     telling = list[Floats]()
     for part in large.parts():
@@ -143,45 +143,18 @@ def _sample(large: Spooled, min_count: int) -> Rows:
         step = max(large.counts[0] * len(values) // SAMPLE_CELLS, 1)
         plain.append(values[:, ::step].copy())
         merged = np.hstack([*telling, np.delete(values, np.s_[::step], axis=1)])
-        telling = [merged[:, _telling(large.spool.rows_of(merged, large.like), min_count)]]
+        telling = [merged[:, _telling(large.spool.rows_of(merged, large.like))]]
     return large.spool.rows_of(np.hstack([*plain, *telling]), large.like)
 
 
-def _first_few(codes: Ints, min_count: int) -> Ints:
-    """Of each code."""
-    order = np.argsort(codes, kind="stable")
-    ranked = codes[order]
-    return np.concatenate([order[:min_count], order[min_count:][ranked[min_count:] != ranked[:-min_count]]])
-
-
-def _telling(rows: Rows, min_count: int) -> Ints:
-    if not (count := len(rows.train)):
+def _telling(rows: Rows) -> Ints:
+    """Return a row of each level, and those with each number's least and greatest value."""
+    if not len(rows.train):
         return rows.train
-    kept = []
-    codes = []
-    numbers = []
+    kept = [np.zeros(0, np.int64)]
     for name, column in rows.columns.items():
         if name in rows.selection.categorical:
-            codes.append(column.categories.codes + 1)
-            continue
-        values = np.nan_to_num(column.numbers, nan=0.0)
-        low = values.min()
-        high = values.max()
-        numbers.append(values)
-        kept += [
-            np.flatnonzero(each)[:min_count]
-            for each in (values == low, values == high, values != values[0], np.isnan(column.numbers))
-        ]
-        if low < high and np.isin(values[:50], (low, high)).all() and np.isin(values, (low, high)).all():
-            codes.append(1 * (values == high))
-    kept += [_first_few(each, min_count) for each in codes]
-    for values in (each for each in (rows.row_weights, rows.offsets) if each is not None):
-        kept += [np.flatnonzero(each)[:min_count] for each in (values == values[0], values != values[0])]
-    if rows.row_weights is not None:
-        kept.append(np.array([rows.row_weights.argmax()]))
-    if numbers and count > min_count:
-        z = np.array(numbers) - np.mean(numbers, axis=1, keepdims=True)
-        z /= np.linalg.norm(z, axis=1, keepdims=True) + 1e-300
-        leverage = np.square(np.linalg.inv(np.linalg.cholesky(z @ z.T + 1e-12 * np.eye(len(z)))) @ z).sum(axis=0)
-        kept.append(np.argpartition(leverage, -min_count)[-min_count:])
+            kept.append(np.unique(column.categories.codes, return_index=True)[1])
+        elif not np.isnan(column.numbers).all():
+            kept.append(np.array([np.nanargmin(column.numbers), np.nanargmax(column.numbers)]))
     return np.unique(np.concatenate(kept))

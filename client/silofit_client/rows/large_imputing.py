@@ -35,7 +35,7 @@ class _StoredStates(States):
 
 @dataclass
 class LargeChains(Chains):
-    """By itself, it has the chains of the sample that the guards look at."""
+    """By itself, it has the chains of the table's sample."""
 
     @cached_property
     def _stored(self) -> dict[int, States]:

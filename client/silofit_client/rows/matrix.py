@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -116,6 +116,22 @@ class Design:
             return pieces
         return (self._by_time if keep is None else ByTime(pieces, self.sample, len(self))).blocks(parameters)
 
+    def row_blocks(self, keep: Flags | None = None, dense: bool = False) -> Iterator[Block]:
+        """Yield blocks for work on each row by itself, in whichever form is at hand. `dense` rules out codes."""
+        if self._in_parts and self.is_timed and keep is None:
+            return self.piece_by_piece()
+        return self.blocks(keep, as_built=not dense and (self.has_codes or not self.is_whole))
+
+    def predictors(
+        self, likelihood: Likelihood, parameters: Floats, keep: Flags | None = None, dense: bool = False
+    ) -> Iterator[tuple[Block, Floats]]:
+        """Yield each of the `row_blocks` with its linear predictor, the baseline hazard included."""
+        baseline: Callable[[Block], Floats | float] = partial(likelihood.baseline, parameters=parameters)
+        if self._in_parts and likelihood.compares_within_sites and keep is None:
+            baseline = self._by_time.baseline(parameters)
+        coefficients = likelihood.split(parameters)[0]
+        return ((block, block.eta(coefficients) + baseline(block)) for block in self.row_blocks(keep, dense))
+
     @cached_property
     def _by_time(self) -> ByTime:
         return ByTime(self.piece_by_piece(), self.sample, len(self))
@@ -183,6 +199,7 @@ class Design:
             coefficients,
             None if rows.offsets is None else rows.offsets[chosen],
             rows.times(chosen),
+            None if rows.person is None else rows.person[chosen],
         )
 
 

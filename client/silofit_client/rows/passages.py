@@ -8,7 +8,7 @@ import numpy as np
 from silofit_client.rows.selected import Rows
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.maths.grouping import members_of
-from silofit_common.statistics.curves import CENSORING, ENTRY
+from silofit_common.maths.spans import CENSORING, ENTRY
 
 
 class Passages(NamedTuple):

@@ -1,7 +1,5 @@
 """Which rows of a time to event are a person's first. Follow-up may be split into a row for each period."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from silofit_client.rows.passages import is_unmatched
@@ -13,24 +11,18 @@ from silofit_common.design.outcome import TimeToEvent
 FEWEST_SIGNS = 3
 
 
-class Identity(NamedTuple):
-    """What a site's policy says of who is who."""
-
-    column: str | None = None
-    one_row_each: bool = False
-
-
 def has_starts(rows: Rows) -> bool:
     outcome = rows.selection.outcome
     return isinstance(outcome, TimeToEvent) and outcome.start is not None
 
 
-def person_of_each(rows: Rows, identity: Identity) -> Ints | None:
-    """A number for the person of each training row, or None if the table does not tell.
+def person_of_each(rows: Rows) -> Ints | None:
+    """Return a number for the person of each training row, or None if the table does not tell.
 
     The policy tells. So does the cluster, unless two of one cluster's rows overlap in time. With neither, each
     row is a person, unless it starts when another stops: that may be a late entry, or the same person going on.
     """
+    identity = rows.identity
     if identity.one_row_each:
         return np.arange(rows.counts[0])
     if rows.large:
@@ -48,13 +40,14 @@ def person_of_each(rows: Rows, identity: Identity) -> Ints | None:
     return None if np.isin(times.start[times.start > 0], times.stop).any() else np.arange(len(rows.train))
 
 
-def may_repeat_people(rows: Rows, identity: Identity) -> bool:
-    """Whether rows share the policy's person, or else a cluster, as a person's two eyes do."""
-    if identity.one_row_each or not (identity.column or rows.selection.cluster):
+def may_repeat_people(rows: Rows) -> bool:
+    """Return whether rows share the policy's person, or else a cluster, as a person's two eyes do."""
+    if rows.identity.one_row_each or rows.person is None:
         return False
     if rows.large:
         return True
-    codes = present(rows.inputs.table, identity.column).categories.codes if identity.column else rows.clusters
+    column = rows.identity.column
+    codes = present(rows.inputs.table, column).categories.codes if column else rows.clusters
     return len(np.unique(codes[rows.train])) < len(rows.train)
 
 

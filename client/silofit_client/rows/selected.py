@@ -2,10 +2,12 @@
 
 import hmac
 import json
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +21,10 @@ from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
 from silofit_common.design.selection import OFFSET, Selection
+from silofit_common.errors import InputError
 from silofit_common.formula.propensity import at_site
-from silofit_common.formula.status import PLAIN_LEVELS
-from silofit_common.formula.tree import OF_LEVELS, Expr, applied, constant
-from silofit_common.formula.values import coded_of, numbers_of
+from silofit_common.formula.tree import OF_LEVELS
+from silofit_common.formula.values import coded_of
 from silofit_common.names import level_key, listing
 from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
@@ -30,7 +32,14 @@ from silofit_common.statistics.request import FaultError
 ROWS_AT_ONCE = 2**20
 
 
-_TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
+class Identity(NamedTuple):
+    """What a site's policy says of who is who."""
+
+    column: str | None = None
+    one_row_each: bool = False
+
+
+UNSTATED = Identity()
 
 
 class Large(ABC):
@@ -58,7 +67,7 @@ class Large(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """If they are `large`, the columns here hold only a sample for the guards, and sums must go through `parts`."""
+    """If they are `large`, the columns here hold only a sample, and sums and guards must go through `parts`."""
 
     selection: Selection
     columns: dict[str, Column]  # the features and the target, under the job's names
@@ -72,6 +81,8 @@ class Rows:
     excluded: int  # by the filter
     row_weights: Floats | None
     offsets: Floats | None
+    identity: Identity
+    person: Ints | None  # a number for whose each row is, or None if every row is taken to be another person
     digest_key: bytes = b""
     large: Large | None = None
     raw: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # of a part: its values, as the spool holds them
@@ -93,12 +104,6 @@ class Rows:
 
     def parts(self) -> Iterator["Rows"]:
         return self.large.parts() if self.large else iter([self])
-
-    def conditions(self) -> Iterator[tuple[str, Expr, Floats]]:
-        """Each condition within each expression, with the expression's name and the condition's value in every row."""
-        for name, tree in self.selection.derived:
-            for test in filter(None, map(_condition_in, tree.walk())):
-                yield name, test, numbers_of(test, self.inputs)
 
     @property
     def places(self) -> Ints:
@@ -152,12 +157,6 @@ class Rows:
         if (tree := selection.trees.get(selection.target or "")) and tree.op in OF_LEVELS:
             found[str(selection.target)] = category_of(str(selection.target), coded_of(tree.args[0], self.inputs))
         return found
-
-    def declared_levels(self, name: str) -> Sequence[str]:
-        """The levels of a category that the analysis itself spells out. Naming them shows nothing of the data."""
-        tree = self.selection.trees.get(name)
-        is_status_of_curves = self.selection.is_for_curves and name == self.selection.target
-        return (*PLAIN_LEVELS * is_status_of_curves, *(_spelled_levels(tree) if tree else ()))
 
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome
@@ -229,33 +228,15 @@ class Rows:
         return digest.hexdigest()
 
 
-def _condition_in(part: Expr) -> Expr | None:
-    """What decides which branch of this operation a row takes."""
-    if part.op in ("pmin", "pmax", "abs"):
-        return applied("<", *(*part.args, constant(0.0))[:2])
-    return part if part.op in _TESTS else part.args[0] if part.op == "ifelse" else None
-
-
-def _spelled_levels(tree: Expr) -> Sequence[str]:
-    if tree.op in ("factor", "cut", "relabel") and tree.labels:
-        return tree.labels
-    if tree.op in ("factor", *OF_LEVELS):
-        return _spelled_levels(tree.args[0])
-    if tree.op == "ifelse":
-        return [label for branch in tree.args[1:] for label in _spelled_levels(branch)]
-    if tree.op == "text":
-        return [tree.text]
-    return ("FALSE", "TRUE") if tree.kind == "truth" else ()
-
-
 def select_rows(
     table: Table,
     selection: Selection,
     site: str,
     matched: Ints | None = None,
     whole: bool = True,
+    identity: Identity = UNSTATED,
 ) -> Rows:
-    """The table has been cleaned for this selection."""
+    """Select from a table that has been cleaned for this selection."""
     refuse_doubtful_cells(table, selection)
     inputs = TableInputs(table, whole)
     outcome_columns = selection.outcome.columns if selection.outcome else ()
@@ -280,8 +261,8 @@ def select_rows(
         selection=selection,
         columns=columns,
         inputs=inputs,
-        train=kept[held_out == selection.held_out],
-        test=kept[held_out != selection.held_out],
+        train=kept[held_out == selection.is_held_out],
+        test=kept[held_out != selection.is_held_out],
         dropped=int((wanted & ~complete).sum()),
         missing=missing,
         undefined=undefined,
@@ -289,7 +270,23 @@ def select_rows(
         row_weights=row_weights.numbers if row_weights else None,
         offsets=extras[OFFSET].numbers if extras else None,
         shuffle_label=label,
+        identity=identity,
+        person=_person_of_each(table, identity.column, selection.cluster),
     )
+
+
+def _person_of_each(table: Table, column: str | None, cluster: str | None) -> Ints | None:
+    """Number the people alike in every part of a table. A cluster stands in for the person if the policy names none.
+
+    Two people may share a number, and the rows without a person count as one. Both err safely.
+    """
+    if column is None:
+        return table[cluster].categories.codes if cluster else None
+    if column not in table:
+        raise InputError(f"The policy's person is '{column}', and {table.origin} has no such column.")
+    categories = table[column].categories
+    numbers = np.array([zlib.crc32(label.lower().encode()) for label in categories.labels] + [0], np.int64)
+    return np.asarray(numbers[categories.codes])
 
 
 def _row_weights(inputs: TableInputs, selection: Selection, site: str) -> Column | None:

@@ -44,7 +44,7 @@ class Spool:
     def add(self, rows: Rows) -> None:
         """The rows of one batch, none of them held out."""
         self._hash.update(rows.secret_label.encode())  # of the cells: what is derived changes once it is scaled
-        values = {"(place)": rows.places, ROW_WEIGHTS: rows.row_weights, OFFSET: rows.offsets}
+        values = {"(place)": rows.places, "(person)": rows.person, ROW_WEIGHTS: rows.row_weights, OFFSET: rows.offsets}
         for name, column in rows.columns.items():
             values[name] = column.numbers
             if name in _times_of(self.selection):  # so times that differ by rounding error are tied across the parts
@@ -124,6 +124,7 @@ class Spool:
             test=np.flatnonzero(held_out),
             row_weights=own.get(ROW_WEIGHTS),
             offsets=own.get(OFFSET),
+            person=own["(person)"].astype(np.int64) if "(person)" in own else None,
             large=None,
             raw=values,
         )

@@ -1,11 +1,11 @@
 """What a site tells of its columns, so that the server can see whether all the sites mean the same by them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
+from silofit_client.rules.inputs import Limits
+from silofit_client.rules.names import common_levels
 from silofit_client.tables.column import Column
 from silofit_client.tables.cures import is_padded_twice
 from silofit_client.tables.table import Table
@@ -15,28 +15,6 @@ from silofit_common.formula.status import UNSEEN
 from silofit_common.formula.tree import OF_LEVELS, column_named
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS
 from silofit_common.names import find_level, level_key, plain_level, spell, tidy
-
-
-@dataclass(frozen=True)
-class Naming:
-    """Which levels of a column may be named, whatever the rows of an analysis. The gate sets it from the policy."""
-
-    fewest_people: int = 1
-    most_levels: int = 40
-    longest: int = MAX_LABEL_CHARS
-    person: str | None = None
-
-    def common_levels(self, table: Table, column: Column) -> tuple[str, ...]:
-        if column.distinct() > MAX_LEVELS:
-            return ()
-        categories = column.categories
-        codes = categories.codes
-        if self.person and self.person in table:
-            codes = np.unique([codes, table[self.person].categories.codes], axis=1)[0]
-        people = np.bincount(codes + 1, minlength=len(categories.labels) + 1)[1:]
-        common = [level for level, count in zip(categories.labels, people, strict=True) if count >= self.fewest_people]
-        fits = len(common) <= self.most_levels and all(len(level) <= self.longest for level in common)
-        return tuple(common) if fits else ()
 
 
 def declared_kind(column: Column) -> ColumnKind:
@@ -50,14 +28,20 @@ def spelling_of(column: Column) -> Literal["padded", "twice", "stored"] | None:
     return "stored" if is_stored else None
 
 
-def vocabularies(table: Table, cleaned: Table, selection: Selection, naming: Naming) -> dict[str, Vocabulary]:
-    """`table` is as it was read. So no job's recoding can gather a few people into a level that is named."""
+def vocabularies(
+    table: Table, cleaned: Table, selection: Selection, person_column: str | None, limits: Limits
+) -> dict[str, Vocabulary]:
+    """Name the common levels of `table` as it was read, so that no recoding can gather a few people into one."""
+    person = table[person_column].categories.codes if person_column and person_column in table else None
+    limits = replace(limits, max_level_length=min(limits.max_level_length, MAX_LABEL_CHARS))
     compared = {each.column for each in selection.readings if each.role in ("compared", "category")}
     found = {}
     for name in dict.fromkeys(each.column for each in selection.readings if each.role != "gaps"):
         column = table[name].as_codes() if cleaned[name].as_spelled and not table[name].as_spelled else table[name]
         has_levels = column.value_labels or (name in compared and column.kind != "date")
-        levels = naming.common_levels(table, column) if has_levels else ()
+        levels: tuple[str, ...] = ()
+        if has_levels and column.distinct() <= MAX_LEVELS:
+            levels = common_levels(column.categories.labels, column.categories.codes, person, limits)
         # A partly labelled column has its codes as levels.
         named = {level_key(level) for level in levels}
         codes = {

@@ -32,6 +32,7 @@ class Block:
     row_weights: Floats | None = None  # their pooled mean is 1
     offset: Floats | None = None
     times: Times | None = None  # of a time to event, whose y is 1 for an event
+    person: Ints | None = None  # whose each row is, where somebody may have several
 
     def __len__(self) -> int:
         return len(self.y)
@@ -62,12 +63,13 @@ class Block:
 
         own_times = [each.times for each in blocks]
         times = own_times[0] and Times(*(joined(name, own_times) for name in ("start", "stop", "strata")))
-        return Block(joined("z"), joined("y"), joined("row_weights"), joined("offset"), times)
+        return Block(joined("z"), joined("y"), joined("row_weights"), joined("offset"), times, joined("person"))
 
     def take(self, rows: slice | Flags | Ints) -> "Block":
         row_weights = None if self.row_weights is None else self.row_weights[rows]
         offset = None if self.offset is None else self.offset[rows]
-        return Block(self.z[rows], self.y[rows], row_weights, offset, self.times and self.times.take(rows))
+        person = None if self.person is None else self.person[rows]
+        return Block(self.z[rows], self.y[rows], row_weights, offset, self.times and self.times.take(rows), person)
 
     @property
     def at_risk(self) -> Times:

@@ -33,7 +33,6 @@ class Outcome(Packet):
     is_count: ClassVar[bool] = False
     is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
     is_timed: ClassVar[bool] = False  # its rows are compared with each other, so a site takes them in one block
-    is_for_curves: ClassVar[bool] = False
 
     name: Label  # a column of the table, or a derived one
 
@@ -167,25 +166,9 @@ class PositiveTimeToEvent(TimeToEvent):
         return [*super().impossible(cells), Impossible(self.stop, at_once, "an event at time 0", cure)]
 
 
-class TimeForCurves(TimeToEvent):
-    """No sum is given for the people of one status, but in groups that are large enough. So a status may be rare."""
-
-    kind = "time for curves"
-    is_for_curves = True
-
-
 OUTCOMES: dict[str, type[Outcome]] = {
     kind.kind: kind
-    for kind in (
-        NumericOutcome,
-        YesOrNo,
-        Amount,
-        EventCount,
-        OrderedLevel,
-        TimeToEvent,
-        PositiveTimeToEvent,
-        TimeForCurves,
-    )
+    for kind in (NumericOutcome, YesOrNo, Amount, EventCount, OrderedLevel, TimeToEvent, PositiveTimeToEvent)
 }
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]
 

@@ -52,9 +52,53 @@ class Public(Packet):
         return hash(self.model_dump_json())
 
 
-class Selection(Packet):
-    """The outcome, the features and the row weights are columns of the table, or are worked out as `derived` says."""
+class ForModel(Packet):
+    kind: Literal["model"] = "model"
 
+
+class ForTable(Packet):
+    """For a description, which suppresses small cells where a model is refused."""
+
+    kind: Literal["table"] = "table"
+    by: Label | None = None  # the feature that makes the groups
+
+
+class ForBalance(Packet):
+    """For the sums of the treated and of the others. The outcome is the treatment."""
+
+    kind: Literal["balance"] = "balance"
+
+
+class ForCurves(Packet):
+    """For survival curves. The feature, if there is one, makes the groups."""
+
+    kind: Literal["curves"] = "curves"
+    grid: tuple[float, ...] = Field(default=(), max_length=MAX_CURVE_TIMES)  # people are grouped between these times
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not all(low < high for low, high in pairwise((0, *self.grid))):
+            raise ValueError("the times of a curve do not rise")
+        return self
+
+
+class ForJoin(Packet):
+    """For one party's columns of a vertical or transfer run."""
+
+    kind: Literal["join"] = "join"
+    id_column: Label
+    match_ids: IdMatching = "strict"
+    matched: bool = False  # only the rows whose ids the other parties have too, in order of id
+    held_out: bool = False  # the held-out rows take the place of the training rows
+
+
+class Selection(Packet):
+    """The outcome, the features and the row weights are columns of the table, or are worked out as `derived` says.
+
+    What it is `made_for` decides which sums a site gives of these rows, and how its guards judge them.
+    """
+
+    made_for: ForModel | ForTable | ForBalance | ForCurves | ForJoin = Field(default=ForModel(), discriminator="kind")
     outcome: SentOutcome | None = None
     features: tuple[Label, ...] = Field(max_length=MAX_TERMS)
     categorical: tuple[Label, ...] = Field(default=(), max_length=MAX_TERMS)
@@ -71,21 +115,7 @@ class Selection(Packet):
     missing: Literal["drop", "mean"] = "drop"
     imputes: bool = False  # the missing cells that "mean" would fill are imputed
     test_fraction: float = Field(default=0.0, ge=0, lt=1)
-    held_out: bool = False  # the held-out rows take the place of the training rows
     seed: int = 0
-
-    # In vertical and transfer runs
-    id_column: Label | None = None
-    match_ids: IdMatching = "strict"
-    matched: bool = False  # only the rows whose ids the other parties have too, in order of id
-
-    # In a description, which suppresses small cells where a model is refused
-    describes: bool = False
-    by: Label | None = None  # the feature that makes the groups. In a table of balance, the outcome does
-
-    # For survival curves, whose people are grouped between some of these times. The feature, if any, makes the curves
-    grid: tuple[float, ...] = Field(default=(), max_length=MAX_CURVE_TIMES)
-
     public: Public | None = None  # in an analysis with noise
 
     @property
@@ -94,8 +124,34 @@ class Selection(Packet):
         return self.outcome.name if self.outcome else None
 
     @property
-    def is_for_curves(self) -> bool:
-        return self.outcome is not None and self.outcome.is_for_curves
+    def by(self) -> str | None:
+        """The feature that makes a description's groups."""
+        return self.made_for.by if isinstance(self.made_for, ForTable) else None
+
+    @property
+    def grid(self) -> tuple[float, ...]:
+        return self.made_for.grid if isinstance(self.made_for, ForCurves) else ()
+
+    @property
+    def id_column(self) -> str | None:
+        return self.made_for.id_column if isinstance(self.made_for, ForJoin) else None
+
+    @property
+    def is_matched(self) -> bool:
+        return isinstance(self.made_for, ForJoin) and self.made_for.matched
+
+    @property
+    def is_held_out(self) -> bool:
+        return isinstance(self.made_for, ForJoin) and self.made_for.held_out
+
+    @property
+    def join(self) -> ForJoin:
+        if not isinstance(self.made_for, ForJoin):
+            raise ValueError("the rows were not chosen for a join")
+        return self.made_for
+
+    def with_join(self, **changes: Any) -> Self:
+        return self.but(made_for=self.join.but(**changes))
 
     @cached_property
     def trees(self) -> dict[str, Expr]:
@@ -162,8 +218,6 @@ class Selection(Packet):
     def _check(self) -> Self:
         if not {name for each in self.crossed for name in each} <= set(self.features):
             raise ValueError("an interaction is not among the features")
-        if self.grid and not all(low < high for low, high in pairwise((0, *self.grid))):
-            raise ValueError("the times of a curve do not rise")
-        if self.by is not None and self.by not in (*self.categorical, self.target):
+        if self.by is not None and self.by not in self.categorical:
             raise ValueError("the groups are not a category")
         return self

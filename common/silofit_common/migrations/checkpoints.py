@@ -1,8 +1,9 @@
-"""Checkpoints of formats 1 and 2."""
+"""Checkpoints of formats 1 to 3."""
 
 from typing import Any
 
 from silofit_common.migrations.formats import CHECKPOINT_FORMAT
+from silofit_common.migrations.selections import typed_selection
 
 _OUTCOME_OF_DOMAIN = {"any": "number", "share": "yes/no", "count": "count", "positive": "amount"}
 
@@ -22,6 +23,9 @@ def current_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         for declaration in stored["survey"]["declared"].values() if stored.get("survey") else ():
             _rename(declaration, "least", "min_count")
             declaration.pop("suppressed", None)
+    if stored["format"] < 4:
+        for plan in plans:
+            plan["selection"] = typed_selection(plan["selection"])
     return stored | {"format": CHECKPOINT_FORMAT}
 
 

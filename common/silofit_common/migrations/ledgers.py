@@ -1,17 +1,19 @@
-"""Ledgers of format 1. They kept the sorted hashes of each set of rows, and not the question that chose it."""
+"""The entries of ledgers of formats 1 and 2, in the JSON of today's."""
 
 import base64
 import json
 import sqlite3
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from silofit_common.maths.sketch import packed, sketch_of
+from silofit_common.migrations.selections import typed_selection
 
 
-def entries_of_format_1(database: sqlite3.Connection) -> list[str]:
-    """Each set as an entry of today's, in JSON. Its own table stays, unread."""
-    entries = []
+def entries_of_format_1(database: sqlite3.Connection) -> Iterator[str]:
+    """It kept the sorted hashes of each set of rows, and not the question that chose it. That table stays, unread."""
     for time, size, view, hashes, summed, narrow in database.execute("SELECT * FROM row_sets").fetchall():
         sketch = packed(sketch_of(np.frombuffer(hashes, "<u8")))
         trace = {
@@ -19,5 +21,28 @@ def entries_of_format_1(database: sqlite3.Connection) -> list[str]:
             "summed": summed.split() if narrow else [],
             "views": {view: base64.urlsafe_b64encode(sketch).decode()} if view else {},
         }
-        entries.append(json.dumps({"time": time, "released": True, "trace": trace}))
-    return entries
+        yield json.dumps({"time": time, "released": True, "trace": trace})
+
+
+def entry_of_format_2(text: bytes) -> str:
+    """A use had no kind, and what the sites had agreed on was called the cover."""
+    entry = json.loads(text)
+    if "cover" in entry:
+        entry["agreement"] = entry.pop("cover")
+    if entry.get("use"):
+        entry["use"] = _typed_use(entry["use"])
+    return json.dumps(entry)
+
+
+def _typed_use(use: dict[str, Any]) -> dict[str, Any]:
+    selection = typed_selection(use["selection"])
+    own: dict[str, Any] = {"kind": selection["made_for"]["kind"]}
+    if use["folds"] > 1:
+        own = {"kind": "folds", "folds": use["folds"]}
+    elif use["curves"]:
+        own = {"kind": "shapes", "terms": use["curves"]}
+    elif use["by_site"]:
+        own = {"kind": "site alone", "shows": use["by_site"]}
+    elif use["is_shrunk"]:
+        own = {"kind": "labels"}
+    return own | {"selection": selection}

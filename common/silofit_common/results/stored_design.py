@@ -32,7 +32,6 @@ def plan_of(model: ModelFile, only: Collection[str] | None = None) -> Plan:
         derived=tuple((name, tree) for name, tree in model.derived.items() if name in (*columns, OFFSET)),
         cleaning=model.cleaning,
         types=tuple(model.column_types.items()),
-        match_ids=options.match_ids,
         missing="mean" if options.missing == "mean" else "drop",
     )
     return Plan.unscaled(selection, terms, levels).but(fill=np.array([each.mean for each in records]), intercept=False)

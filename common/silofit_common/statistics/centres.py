@@ -30,6 +30,8 @@ class RandomRequest(LossRequest):
 
     @model_validator(mode="after")
     def _check_mix(self) -> Self:
+        if self.plan.selection.cluster and not self.plan.selection.clusters_have_effects:
+            raise ValueError("these clusters were not chosen to have random effects")
         if self.mix.ndim != 2 or len(self.mix) != self.plan.width or not 0 < self.mix.shape[1] <= MAX_RANDOM:
             raise ValueError("the random part does not fit the design")
         return self
@@ -88,6 +90,12 @@ class OwnEffects(RandomRequest):
     route = "query.own_effects"
     clear = Effects
     theta: Array
+
+    @model_validator(mode="after")
+    def _check_group(self) -> Self:
+        if self.plan.selection.cluster:
+            raise ValueError("the effects of groups within a site never leave it")
+        return self
 
 
 class OwnCoefficients(Packet):

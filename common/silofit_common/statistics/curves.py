@@ -8,11 +8,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from silofit_common.design.selection import ForCurves
 from silofit_common.limits import MAX_CURVES
 from silofit_common.packet import Array, Count, Packet
 from silofit_common.statistics.request import PlanRequest, Says, Sum
 
-CENSORING, ENTRY = 0, -1  # the places of those two kinds
 MOST_MARKS = 40
 
 
@@ -35,7 +35,7 @@ class CurveRequest(PlanRequest):
     @model_validator(mode="after")
     def _check(self) -> Self:
         selection = self.plan.selection
-        if not (selection.is_for_curves and selection.target in selection.trees):
+        if not (isinstance(selection.made_for, ForCurves) and selection.target in selection.trees):
             raise ValueError("the rows were not chosen for curves")
         if len(selection.features) > 1 or max(len(self.groups), len(self.causes)) > MAX_CURVES:
             raise ValueError("there are too many curves")

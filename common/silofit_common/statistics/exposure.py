@@ -59,7 +59,6 @@ class ByTreatment(PlanRequest):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        selection = self.plan.selection
-        if selection.by is None or selection.by != selection.target or self.plan.width != 1 + len(self.plan.terms):
+        if self.plan.selection.outcome is None or self.plan.width != 1 + len(self.plan.terms):
             raise ValueError("the rows are not grouped by their outcome")
         return self

@@ -5,7 +5,6 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Floats
-from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.likelihood import SentLikelihood
 from silofit_common.likelihoods.loss import Loss
@@ -46,9 +45,6 @@ class LikelihoodRequest(PlanRequest):
     @property
     def question(self) -> object:
         return type(self), self.likelihood.kind, self.likelihood.row_loss().kind
-
-    def row_information(self, block: Block) -> Floats:
-        return self.likelihood.row_information(block, self.parameters)
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:

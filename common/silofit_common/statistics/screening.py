@@ -165,6 +165,10 @@ class Matrix(Packet):
     vectors: tuple[Tag, ...]
     sizes: tuple[int, ...]
 
+    @property
+    def by_vector(self) -> dict[Tag, int]:
+        return dict(zip(self.vectors, self.sizes, strict=True))
+
 
 class Matrices(Packet):
     matrices: Annotated[tuple[Matrix, ...], _TAGS]
@@ -182,6 +186,9 @@ class OnMatrices(Request):
     matrices: tuple[Matrix, ...]
     rough: tuple[Array, ...] = ()  # for each matrix, what whitens a blurred copy of the total
     exact: tuple[Array, ...] = ()  # and what then whitens the total of the sites' second matrices
+
+    def whiteners(self, place: int) -> list[Array]:
+        return [each[place] for each in (self.rough, self.exact) if each]
 
 
 class SumMatrices(OnMatrices):

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from silofit_common.design.selection import ForCurves
 from silofit_common.fields import Label
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
 from silofit_common.maths.triangles import upper_size
@@ -24,8 +25,12 @@ class FollowUp(PlanRequest):
         """Each level of each category."""
         return [(column, level) for column, own in self.plan.levels.items() for level in own]
 
+    @property
+    def is_of_a_model(self) -> bool:
+        return not isinstance(self.plan.selection.made_for, ForCurves)
+
     def sums(self) -> dict[str, Sum]:
-        of_a_model = not self.plan.selection.is_for_curves
+        of_a_model = self.is_of_a_model
         return {
             "person_time": Sum("the total time at risk"),
             "of_ends": Sum("the totals of the follow-up times and of their squares", (2,)),

@@ -5,8 +5,6 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from silofit_common.arrays import Floats
-from silofit_common.design.block import Block
 from silofit_common.fields import Label
 from silofit_common.likelihoods.loss import SentLoss
 from silofit_common.limits import MAX_EPOCHS, MAX_FOLDS
@@ -59,9 +57,6 @@ class LossRequest(ModelRequest):
     @property
     def question(self) -> object:
         return type(self), self.loss.kind
-
-    def row_information(self, block: Block) -> Floats:
-        return block.weigh(self.loss.information(block.y, block.eta(self.coefficients)))
 
 
 class Hessian(LossRequest):

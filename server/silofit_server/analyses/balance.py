@@ -7,7 +7,7 @@ import numpy as np
 from silofit_common.console import Say, stay_quiet
 from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ForBalance, Selection
 from silofit_common.design.terms import Level, Number, Term
 from silofit_common.errors import InputError
 from silofit_common.formula.status import is_level
@@ -30,8 +30,7 @@ class CheckBalance(Procedure[BalanceTable]):
     analysis: Balance
 
     def select(self, catalogue: Catalogue, note: Say) -> Selection:
-        selection = select_model(self.analysis, catalogue, stay_quiet)
-        return selection.but(by=selection.target)
+        return select_model(self.analysis, catalogue, stay_quiet).but(made_for=ForBalance())
 
     def asks(self, plan: Plan) -> list[Request]:
         return [*opening_requests(self.analysis, plan), ByTreatment(plan=plan)]

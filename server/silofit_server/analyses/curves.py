@@ -8,16 +8,16 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
-from silofit_common.design.outcome import TimeForCurves
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ForCurves, Selection
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
+from silofit_common.maths.spans import CENSORING, ENTRY
 from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
 from silofit_common.results.estimates import JointTest
 from silofit_common.spec.analyses import SurvivalCurves
-from silofit_common.statistics.curves import CENSORING, ENTRY, CurveRequest, ExactPassages, GroupedPassages, LogRank
+from silofit_common.statistics.curves import CurveRequest, ExactPassages, GroupedPassages, LogRank
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survey import Declaration
 from silofit_common.statistics.survival import FollowUp
@@ -62,7 +62,7 @@ class DrawCurves(Procedure[Curves]):
         terms = tuple((replace(each, is_factor=True),) for each in model.formula.variables)
         grouped = replace(model, formula=replace(model.formula, terms=terms))
         selection = select_model(replace(self.analysis, model=grouped), catalogue, note)
-        return selection.but(outcome=TimeForCurves(**dict(selection.outcome or {})))
+        return selection.but(made_for=ForCurves())
 
     def asks(self, plan: Plan) -> list[Request]:
         passages = [ExactPassages(plan=plan), GroupedPassages(plan=plan, marks=(1,))]

@@ -7,10 +7,11 @@ import numpy as np
 
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Plan
+from silofit_common.design.selection import ForCurves
 from silofit_common.errors import InputError
-from silofit_common.maths.spans import cells_of
+from silofit_common.maths.spans import CENSORING, ENTRY, cells_of
 from silofit_common.maths.ties import to_digits, with_ties_joined
-from silofit_common.statistics.curves import CENSORING, ENTRY, ExactPassages, GroupedPassages
+from silofit_common.statistics.curves import ExactPassages, GroupedPassages
 from silofit_common.statistics.request import Sums
 from silofit_server.federation.federation import Federation
 
@@ -66,7 +67,7 @@ def grouped_request(plan: Plan, mean: float, sd: float, marks: tuple[float, ...]
     cuts = [*(each * JUST_BEFORE for each in marks), *marks]
     grid = tuple(sorted(times | set(cuts)))
     return GroupedPassages(
-        plan=plan.but(selection=plan.selection.but(grid=grid)),
+        plan=plan.but(selection=plan.selection.but(made_for=ForCurves(grid=grid))),
         marks=tuple(grid.index(each) + 1 for each in cuts),
         fewest=fewest,
     )

@@ -7,7 +7,7 @@ import numpy as np
 from silofit_common.console import Say
 from silofit_common.crypto.words import from_bytes
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import Selection
+from silofit_common.design.selection import ForJoin, Selection
 from silofit_common.errors import InputError, RunError
 from silofit_common.names import listing
 from silofit_common.results.other_models import VerticalModel
@@ -34,8 +34,9 @@ class Scoring(Procedure[int]):
 
     def _plan_of(self, party: str) -> Plan:
         plan = plan_of(self.model, {name for name, owner in self.model.owners.items() if owner == party})
-        id_column = Job.of(self.model.options).analysis.id_of(party)
-        return plan.but(selection=plan.selection.but(id_column=id_column), centre=plan.fill)
+        options = self.model.options
+        join = ForJoin(id_column=str(Job.of(options).analysis.id_of(party)), match_ids=options.match_ids)
+        return plan.but(selection=plan.selection.but(made_for=join), centre=plan.fill)
 
     def asks(self, plan: Plan) -> list[Request]:
         return [*matching_requests(plan.selection), Score(plan=plan, coefficients=np.zeros(0), unit=1.0, receiver="")]

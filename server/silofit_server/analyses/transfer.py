@@ -35,7 +35,7 @@ class FitByTransfer(Joining[Transfer]):
         formula = parse_formula(formula_text(analysis.anchor, own or None))
         teaches = analysis.source in (None, party) and bool(catalogue.having(analysis.anchor))
         of_the_party = replace(analysis, model=replace(analysis.model, formula=formula))
-        return select_model(of_the_party, catalogue, note, with_outcome=teaches).but(match_ids=analysis.match_ids)
+        return select_model(of_the_party, catalogue, note, with_outcome=teaches).with_join(match_ids=analysis.match_ids)
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         """Return a party's requests. The source is the party whose rows have the target."""
@@ -79,7 +79,7 @@ class FitByTransfer(Joining[Transfer]):
             source: np.array(teaching.norms),
             learner: np.full(plans[learner].width, surveys[learner].rows ** 0.5),
         }
-        matched = {party: plan.but(selection=plan.selection.but(matched=True)) for party, plan in plans.items()}
+        matched = {party: plan.but(selection=plan.selection.with_join(matched=True)) for party, plan in plans.items()}
         [cross] = cross_products(federation, matched, norms, rows, teacher=source).values()
         request = Learn(
             plan=plans[learner], target=target, teaching=teaching, cross=cross if source < learner else cross.T

@@ -36,13 +36,13 @@ from silofit_server.survey.terms import check_terms
 class FitVertically(Joining[Vertical]):
     def select(self, catalogue: Catalogue, note: Say) -> Selection:
         holds_outcome = bool(catalogue.having(self.analysis.anchor))
-        return select_model(self.analysis, catalogue, note, holds_outcome).but(match_ids=self.analysis.match_ids)
+        return select_model(self.analysis, catalogue, note, holds_outcome).with_join(match_ids=self.analysis.match_ids)
 
     def asks_after_survey(self, plan: Plan) -> list[Request]:
         folds = self.analysis.model.folds or 1
         requests: list[Request] = [Gram(plan=plan, folds=folds), crossing_request(plan, folds)]
         if self.analysis.model.test_fraction:
-            requests.append(Gram(plan=plan.but(selection=plan.selection.but(held_out=True))))
+            requests.append(Gram(plan=plan.but(selection=plan.selection.with_join(held_out=True))))
         return requests
 
     def run(self, session: Session) -> ModelFile:
@@ -56,7 +56,7 @@ class FitVertically(Joining[Vertical]):
         session.note(f"The parties share {overlap.rows:,} ids among their complete rows ({offered}).")
         for doubt in overlap.doubts(self.analysis):
             session.note(doubt)
-        matched = {party: each.but(matched=True) for party, each in selections.items()}
+        matched = {party: each.with_join(matched=True) for party, each in selections.items()}
         surveys = self.survey_parties(session, matched)
         for party, each in surveys.items():
             if party != holder and not each.plan.terms:
@@ -184,7 +184,7 @@ def _joint_grams(
     """Return [1 Z y]'[1 Z y] for each fold. A party sends its own block, and those between parties come from masks."""
     first = surveys[holder].plan.intercepts
     plans = {
-        party: each.standardised().but(selection=each.plan.selection.but(held_out=held_out))
+        party: each.standardised().but(selection=each.plan.selection.with_join(held_out=held_out))
         for party, each in surveys.items()
     }
     width = first + sum(len(plan.terms) for plan in plans.values()) + 1

@@ -68,7 +68,7 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
     mix = plan.rotated(columns)
     if not np.allclose(plan.unrotated(mix), columns, atol=1e-6):
         raise InputError("A term with a random slope follows from the other terms. Drop one of them.")
-    start = OwnEffects(**plain.at_loss, mix=mix, theta=0.5 * np.eye(len(names))[np.tril_indices(len(names))])
+    start = Laplace(**plain.at_loss, mix=mix, theta=0.5 * np.eye(len(names))[np.tril_indices(len(names))])
     found = _reml(ask, start, survey.rows) if plain.loss.quadratic else _laplace(ask, start)
 
     factor = start.factor(found.theta)
@@ -85,7 +85,8 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
     between = found.variance * float(factor[0] @ factor[0])
     within = found.variance * plan.mean_weight if plain.loss.quadratic else _latent_variance(plain.loss, survey)
     group = plan.selection.cluster
-    answers = {} if group else ask(start.but(coefficients=found.coefficients, theta=found.theta)).clear
+    fitted = dict(start.but(coefficients=found.coefficients, theta=found.theta))
+    answers = {} if group else ask(OwnEffects(**fitted)).clear
     random = RandomEffects(
         sd=dict(zip(names, sd.tolist(), strict=True)),
         correlations=(covariance / np.outer(sizes, sizes)).tolist(),
@@ -146,7 +147,7 @@ def _latent_variance(loss: Loss, survey: Survey) -> float:
     return math.pi**2 / 3 if loss.outcome.is_yes_or_no else math.log1p(1 / survey.outcome_mean)
 
 
-def _reml(ask: Ask, at: OwnEffects, rows: int) -> _Variances:
+def _reml(ask: Ask, at: Laplace, rows: int) -> _Variances:
     plan = at.plan
     size = len(at.theta)
     freedom = rows - at.plan.width
@@ -204,7 +205,7 @@ def _difference_step(theta: Floats) -> float:
     return 3e-4 * max(float(np.abs(theta).max()), 0.05)
 
 
-def _laplace(ask: Ask, at: OwnEffects) -> _Variances:
+def _laplace(ask: Ask, at: Laplace) -> _Variances:
     width = at.plan.width
     groups = 0
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
+from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, ForJoin, ForModel, ForTable, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.dates import HOW_TO_USE_DATES
 from silofit_common.formula.formula import Formula
@@ -27,7 +27,7 @@ def select_description(analysis: Describe, catalogue: Catalogue) -> Selection:
     names = tuple(dict.fromkeys(map(catalogue.everywhere, analysis.own_columns)))
     categorical = tuple(name for name in names if name == by or _is_category(analysis, catalogue, name))
     selection = _rows(analysis, catalogue).but(
-        features=names, categorical=categorical, by=by, missing="mean", describes=True
+        features=names, categorical=categorical, missing="mean", made_for=ForTable(by=by)
     )
     return with_settled_types(analysis, catalogue, _with_propensity_weights(analysis, catalogue, selection))
 
@@ -56,13 +56,14 @@ def _as_the_analysis_sees_it(analysis: Analysis, catalogue: Catalogue) -> Catalo
 
 
 def _rows(analysis: Analysis, catalogue: Catalogue) -> Selection:
+    id_column = analysis.id_of(catalogue.sites[0])
     return Selection(
+        made_for=ForJoin(id_column=id_column) if id_column else ForModel(),
         features=(),
         cleaning=analysis.cleaning,
         where=_condition(analysis, catalogue),
         needed=_needed(analysis, catalogue),
         seed=analysis.seed,
-        id_column=analysis.id_of(catalogue.sites[0]),
         public=analysis.noise.public if analysis.noise else None,
     )
 

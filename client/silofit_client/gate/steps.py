@@ -1,0 +1,302 @@
+"""A site's answers in the approval and the screening of a study. This file alone in the gate knows requests by name.
+
+First each site judges the study on its own rows. If some site has doubts, the sites share a secret that the server
+lacks, and find out under masks whether their rows together hide the people in doubt.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from silofit_client.answers.answer import Answer
+from silofit_client.gate.approval import Custodian
+from silofit_client.gate.guards import Guards
+from silofit_client.gate.ledger import OpenLedger
+from silofit_client.gate.pooling import PooledScreening
+from silofit_client.gate.screening import MOST_DETAILS, Screening
+from silofit_client.gate.vectors import SideBySide
+from silofit_client.keys import agree_with
+from silofit_client.rules.inputs import Name
+from silofit_client.rules.pooled_leverage import TINY_SITE, Share
+from silofit_client.rules.size import CountedGroup, IfSmall
+from silofit_client.rules.suppression import tag_of
+from silofit_common.console import Say
+from silofit_common.crypto.keys import derive, seal, unseal
+from silofit_common.maths.triangles import upper
+from silofit_common.names import listing
+from silofit_common.statistics.request import FaultError, Request
+from silofit_common.statistics.screening import (
+    POWER,
+    CountDoubted,
+    Decision,
+    Doubt,
+    Doubts,
+    Envelopes,
+    Findings,
+    JudgeCounts,
+    JudgeLeverage,
+    ListVectors,
+    MakeSecret,
+    Matrices,
+    Matrix,
+    NameDoubts,
+    Propose,
+    Reason,
+    Screen,
+    SumMatrices,
+    Weigh,
+)
+from silofit_common.statistics.standing import AskForMark, Mark
+
+MOST_REASONS = 20
+
+
+class ScreeningSteps:
+    def __init__(self, guards: Guards, custodian: Callable[[], Custodian | None], complain: Say) -> None:
+        self._complain = complain
+        self._guards = guards
+        self._custodian = custodian
+        self._announced: set[str] = set()  # a study may be screened again, with more figures kept back
+        self._site = guards.site
+        self._state: PooledScreening | None = None
+        self._shares: dict[bytes, tuple[SideBySide, Share]] = {}  # by the tag of a column
+        self._salt = os.urandom(32)
+
+    def propose(self, request: Propose) -> Answer:
+        if not request.continues:
+            self._site.refresh()
+        self._guards.forget()
+        self._announced = set()
+        if not self._site.stays:
+            self._site.proposed.add(request.id)
+        custodian = self._custodian()
+        decision = custodian.decide(request) if custodian else Decision(state="approved")
+        is_of_use = decision.state == "approved" and len(request.analyses) > 1
+        return Answer(clear=decision.but(has_room=is_of_use and self._site.has_room_for_lanes))
+
+    def mark(self, request: AskForMark) -> Answer:
+        custodian = self._custodian()
+        state = repr((custodian and custodian.stamp(), self._site.source.stamp)).encode()
+        return Answer(clear=Mark(mark=derive(self._salt, "mark", state).hex()[:16]))
+
+    def screen(self, request: Screen) -> Answer:
+        self._guards.forget()
+        self._shares = {}
+        self._site.memory.keep("screening", {"request": _joined(request.pack()), "seed": os.urandom(32)})
+        with self._guards.ledger.opened() as ledger:
+            if not request.adds:
+                ledger.drop_unreleased()
+            state = self._state = PooledScreening(self._guards, request, ledger)
+            findings = Findings(reasons=tuple(state.final_reasons()), digests=state.digests)
+            if state.at_home is not None:
+                findings = self._judge_at_home(state, state.at_home, findings, ledger)
+        return Answer(clear=self._told(findings), offer_key=True)
+
+    def _judge_at_home(
+        self, state: PooledScreening, at_home: Screening, findings: Findings, ledger: OpenLedger
+    ) -> Findings:
+        reasons = list(findings.reasons)
+        if absent := at_home.relied_on - set(state.request.roster):
+            reasons.append(
+                Reason(
+                    text=(
+                        f"ledger: an earlier study hid people of {listing(sorted(absent))} among this site's. "
+                        "The same columns without "
+                        "them would show those people, so they must take part"
+                    )
+                )
+            )
+        if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the blur
+            reasons += Findings.model_validate_json(remembered).reasons
+        has_doubts = not reasons and bool(state.doubts() or at_home.doubtful)
+        if not reasons and not has_doubts:
+            at_home.enter(ledger)
+        shows_own = any(entry.is_own for entry in at_home.new[state.wanted :])
+        return findings.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=shows_own)
+
+    def make_secret(self, request: MakeSecret) -> Answer:
+        site = self._site
+        secret = os.urandom(32)
+        self._keep(secret=secret)
+        agreed = agree_with(site, request.keys, [name for name in request.keys if name != site.name])
+        sealed = {peer: seal(derive(each, "screening"), secret) for peer, each in agreed.items()}
+        return Answer(clear=Envelopes(sealed=sealed), offer_key=True)
+
+    def name_doubts(self, request: NameDoubts) -> Answer:
+        site = self._site
+        state = self._resumed()
+        first = min(state.request.roster)
+        if site.name != first:
+            self._keep(
+                secret=unseal(derive(agree_with(site, request.keys, [first])[first], "screening"), request.sealed)
+            )
+        self._keep(relying=json.dumps(request.relying).encode())
+        doubts = {self._doubt(group) for _, group in state.doubts().values()}
+        return Answer(clear=Doubts(doubts=tuple(sorted(doubts, key=lambda each: each.group))), offer_key=True)
+
+    def count_doubted(self, request: CountDoubted) -> Answer:
+        groups = {self._tag(name): group for name, group in self._resumed().groups_that_hide().items()}
+        own = [
+            groups[each.group].share_of(each.need) if each.group in groups else (0.0, 0.0) for each in request.doubts
+        ]
+        return Answer({"shares": [(share, removable**POWER) for share, removable in own]})
+
+    def judge_counts(self, request: JudgeCounts) -> Answer:
+        self._keep(counts=_joined(request.pack()))
+        state = self._resumed()
+        if state.at_home is None:
+            return Answer(clear=Findings())
+        covered = set(request.covered)
+        reasons = [
+            state.at_home.reason_for(entry, group)
+            for entry, group in state.doubts().values()
+            if group.refuses and self._doubt(group) not in covered and not self._is_rare_too(group, covered, state)
+        ]
+        columns = tuple(self._tag(("column", column)) for column in state.at_home.doubtful)
+        self._keep(refused=b"yes" if reasons else b"")
+        return self._concluded(
+            state, Findings(reasons=tuple(dict.fromkeys(reasons)), doubted_columns=columns), not columns
+        )
+
+    def _is_rare_too(self, group: CountedGroup, covered: set[Doubt], state: PooledScreening) -> bool:
+        """Return whether it is the name of a level that is too small, which needs no second reason."""
+        level = state.doubts().get(group.of.name[:-1]) if group.of.names_a_level else None
+        return level is not None and self._doubt(level[1]) not in covered
+
+    def list_vectors(self, request: ListVectors) -> Answer:
+        sizes = {column: own[1].sizes for column in request.columns if (own := self._share(column))}
+        listed = (Matrix(column=column, vectors=tuple(own), sizes=tuple(own.values())) for column, own in sizes.items())
+        return Answer(clear=Matrices(matrices=tuple(listed)))
+
+    def sum_matrices(self, request: SumMatrices) -> Answer:
+        sums = {}
+        for place, agreed in enumerate(request.matrices):
+            gram = np.zeros((len(agreed.vectors),) * 2)
+            if own := self._share(agreed.column):
+                seed = int.from_bytes(derive(self._kept("seed"), agreed.column))
+                gram = own[1].gram(agreed.by_vector, request.whiteners(place), seed)
+            sums[str(place)] = upper(gram)
+        return Answer(sums)
+
+    def judge_leverage(self, request: JudgeLeverage) -> Answer:
+        state = self._resumed()
+        if state.at_home is None:
+            return Answer(clear=Findings())
+        tested = {each.column: place for place, each in enumerate(request.matrices)}
+        reasons = []
+        for column in map(self._tag, (("column", column) for column in state.at_home.doubtful)):
+            place = tested[column]
+            own = self._share(column)
+            assert own
+            matrix, share = own
+            bound = request.bounds[place] if request.bounds else None
+            for person in share.exposed(request.matrices[place].by_vector, request.whiteners(place), bound):
+                reason = matrix.reason(person.shares)
+                reasons.append(reason.but(text=f"{reason.text}. {TINY_SITE}") if person.is_at_a_tiny_site else reason)
+                state.at_home.details.append(f"Row {person.place} stands out.")
+        findings = Findings(reasons=tuple(dict.fromkeys(reasons))[:MOST_REASONS])
+        if reasons:
+            with self._guards.ledger.opened() as ledger:
+                ledger.remember_refusal(state.question, findings.model_dump_json())
+        return self._concluded(state, findings, bool(request.bounds))
+
+    def weigh(self, request: Weigh) -> Answer:
+        totals = [each.totals for each in self._guards.weighed_once_passed(request.concerns)]
+        return Answer({"totals": totals or np.zeros((request.weightings, 3))})
+
+    def _concluded(self, state: PooledScreening, findings: Findings, has_no_doubt_left: bool) -> Answer:
+        """Record the study in the ledger if no doubt is left. This must happen before others rely on these rows."""
+        is_refused = findings.reasons or self._kept("refused")
+        if state.at_home and has_no_doubt_left and not is_refused and not state.final_reasons():
+            with self._guards.ledger.opened() as ledger:
+                if state.at_home.is_outdated(ledger):
+                    raise FaultError("stale", "another process has used its ledger during the screening")
+                state.at_home.enter(ledger, json.loads(self._kept("relying")))
+        return Answer(clear=self._told(findings), offer_key=True)
+
+    def _told(self, findings: Findings) -> Findings:
+        at_home = self._state.at_home if self._state else None
+        if findings.reasons and at_home and at_home.details:
+            self._complain(f"At '{self._site.name}': " + " ".join(list(dict.fromkeys(at_home.details))[:MOST_DETAILS]))
+        for reason in findings.reasons:
+            if reason.text not in self._announced:
+                self._announced.add(reason.text)
+                self._site.announce(f"Refused, by {reason.text}.")
+        return findings
+
+    def _keep(self, **values: bytes) -> None:
+        self._site.memory.keep("screening", self._site.memory.recall("screening") | values)
+
+    def _kept(self, name: str) -> bytes:
+        return self._site.memory.recall("screening").get(name, b"")
+
+    def _tag(self, name: Name) -> bytes:
+        if not (secret := self._kept("secret")):
+            raise FaultError("stale", "it does not have the screening's secret")
+        return tag_of(secret, name)
+
+    def _doubt(self, counted: CountedGroup) -> Doubt:
+        group = counted.of
+        hides = self._tag(group.hides) if group.hides else b""
+        is_tallied = group.if_small == IfSmall.TALLY
+        return Doubt(group=self._tag(group.name), need=max(group.need, 1), hides=hides, is_tallied=is_tallied)
+
+    def _resumed(self) -> PooledScreening:
+        """Return the present screening. On a SuperNode each message meets a new process, which works it out again."""
+        packed = self._kept("request")
+        if self._state is None or _joined(self._state.request.pack()) != packed:
+            with self._guards.ledger.opened() as ledger:
+                self._state = PooledScreening(self._guards, Screen.unpack(_split(packed)), ledger)
+        if (counts := self._kept("counts")) and not self._state.has_counts:
+            self._state.take_counts(JudgeCounts.unpack(_split(counts)), self._kept("secret"))
+        return self._state
+
+    def _share(self, column: bytes) -> tuple[SideBySide, Share] | None:
+        """Return this site's part in the pooled test of the column with this tag, if it sums that column."""
+        at_home = self._resumed().at_home
+        secret = self._kept("secret")
+        for name in at_home.columns if at_home and column not in self._shares else ():
+            if at_home and self._tag(("column", name)) == column:
+                matrix = at_home.doubtful.get(name) or at_home.matrix(name)
+                self._shares[column] = (
+                    matrix,
+                    Share(
+                        root=matrix.root,
+                        standouts=matrix.standouts,
+                        pooled={
+                            self._tag(known_as): slot.place
+                            for known_as, slot in matrix.slots.items()
+                            if not slot.is_own
+                        },
+                        own={slot.place for slot in matrix.slots.values() if slot.is_own},
+                        shift=lambda tag: int.from_bytes(derive(secret, "size", tag)[:4]),
+                        seed=int.from_bytes(derive(secret, "transform", column)),
+                    ),
+                )
+        return self._shares.get(column)
+
+
+OWN_REQUESTS: dict[type[Request], Callable[[ScreeningSteps, Any], Answer]] = {
+    Propose: ScreeningSteps.propose,
+    AskForMark: ScreeningSteps.mark,
+    Screen: ScreeningSteps.screen,
+    MakeSecret: ScreeningSteps.make_secret,
+    NameDoubts: ScreeningSteps.name_doubts,
+    CountDoubted: ScreeningSteps.count_doubted,
+    JudgeCounts: ScreeningSteps.judge_counts,
+    ListVectors: ScreeningSteps.list_vectors,
+    SumMatrices: ScreeningSteps.sum_matrices,
+    JudgeLeverage: ScreeningSteps.judge_leverage,
+    Weigh: ScreeningSteps.weigh,
+}
+
+
+def _joined(pieces: list[bytes]) -> bytes:
+    return json.dumps([piece.hex() for piece in pieces]).encode()
+
+
+def _split(joined: bytes) -> list[bytes]:
+    return [bytes.fromhex(piece) for piece in json.loads(joined)]

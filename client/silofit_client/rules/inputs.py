@@ -1,0 +1,84 @@
+"""What every rule is given: the policy's limits, and a stream of people.
+
+The stream is the same whether the table is in memory or is read in parts, and whether the rows are all of an analysis,
+a fold or those that are held out. It has every row, and says whose each is. So a rule counts people, and never rows.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.maths.grouping import sums_by
+
+Name = tuple[str, ...]  # of a group of people or of a vector. Every site gives the same thing the same name
+
+BUCKETS = 2**20  # totals are kept for this many people. Two who share a bucket count as one, which errs safely
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The policy's keys of the same names. The defaults are for a site without guards, and hold nothing back."""
+
+    min_rows: int = 0
+    min_level_rows: int = 0
+    min_rows_per_term: float = 0
+    max_levels: int = 40
+    max_level_share: float = 1
+    max_level_length: int = sys.maxsize
+
+    @property
+    def min_count(self) -> int:
+        """The fewest people that a count may show."""
+        return max(self.min_level_rows, 1)
+
+
+@dataclass(frozen=True)
+class People:
+    """One block of a stream. Each array has an entry for each of its rows."""
+
+    person: Ints | None  # a number for whose row it is. None if nobody can have several rows
+    weights: Floats | Flags  # how much the row counts in the sum. It is 0 for a row that is left out
+    values: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # for leverage: a column for each vector
+    places: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # for leverage: the row's number in the file
+
+
+Stream = Callable[[], Iterable[People]]  # each call is one pass over all the rows
+
+
+class CannotJudgeError(Exception):
+    """The site then sends nothing."""
+
+
+def with_known_people(stream: Stream, may_repeat: bool) -> Stream:
+    """Return a stream that stops at any block whose people are not known, where somebody may have several rows."""
+
+    def checked() -> Iterator[People]:
+        for block in stream():
+            if may_repeat and (block.person is None or len(block.person) != len(block.weights)):
+                raise CannotJudgeError("person: the guards cannot tell whose rows are in this sum")
+            yield block
+
+    return checked
+
+
+def totals_by_person(blocks: Iterable[People]) -> Iterator[Floats]:
+    """Yield each person's total weight, for some people at a time. Nobody is in two of the pieces."""
+    people: list[Ints] = []
+    totals: list[Floats] = []
+    for block in blocks:
+        if block.person is None:
+            yield np.abs(block.weights, dtype=np.float64)
+            continue
+        people.append(block.person % BUCKETS)
+        totals.append(np.abs(block.weights, dtype=np.float64))
+        if sum(map(len, people)) > 2 * BUCKETS:
+            people, totals = (
+                [np.arange(BUCKETS)],
+                [sums_by(np.concatenate(people), np.concatenate(totals), BUCKETS)],
+            )
+    if people:
+        distinct, places = np.unique(np.concatenate(people), return_inverse=True)
+        yield sums_by(places, np.concatenate(totals), len(distinct))

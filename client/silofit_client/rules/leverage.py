@@ -1,0 +1,167 @@
+"""The leverage rule: no person may stand out among the vectors that a column is summed with.
+
+A *vector* has a value for each row: a term of a model, the outcome, or just 1 for the rows that an analysis uses. The
+sums give the server a column's product with each vector beside it. So if some mixture of the vectors is 1 for one
+person and 0 for everybody else, the server has that person's value. The vectors are those of every analysis of the
+study, and of every earlier one in the ledger that summed the same column.
+
+A person's leverage is 1 if there is such a mixture, and is near 0 for one of a crowd. This one test finds a huge value,
+a rare combination, a contrived formula, a trimmed weight, and filters that differ by a few people.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from silofit_client.rules.inputs import BUCKETS, People, Stream
+from silofit_common.arrays import Floats
+
+MOST_LEVERAGE = 0.9
+ROUNDING = 1e-13  # a direction this much smaller than the largest is rounding error, which no sum shows
+MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Standout:
+    rows: Floats  # all of one person's
+    place: int
+
+
+def _stacked(root: Floats, rows: Floats) -> Floats:
+    """Return a square matrix with the Gram matrix of both together. It comes by QR, which keeps tiny directions."""
+    return np.asarray(np.linalg.qr(np.vstack([root, rows]), mode="r"))
+
+
+def whitener(root: Floats) -> Floats:
+    """Return W, such that |row·W|² is a row's leverage among the rows behind `root`. It is huge for an unlike row."""
+    sizes = np.maximum(np.linalg.norm(root, axis=0), 1e-150)
+    _, values, directions = np.linalg.svd(root / sizes)
+    return np.asarray(directions.T / np.maximum(values, ROUNDING * max(values[0], 1.0)) / sizes[:, None])
+
+
+def leverage_of(whitened: Floats) -> float:
+    """Return the leverage of a person with these rows: the largest eigenvalue of their block."""
+    return float(np.linalg.norm(whitened, 2) ** 2) if np.isfinite(whitened).all() else np.inf
+
+
+def mixture_of(rows: Floats, white: Floats, sizes: Floats) -> Floats:
+    """Return how much each vector, of these sizes, counts in the mixture that sets this person apart."""
+    mixtures, gains, directions = np.linalg.svd(white * sizes[:, None], full_matrices=False)
+    whitened = np.nan_to_num(rows @ white) @ directions.T
+    # A tiny direction would outweigh all others, though the person's part in it may be only rounding error.
+    is_noise = (gains > 1e4) & (np.abs(whitened) < 0.3 * np.abs(whitened).max())
+    return np.asarray(np.abs(np.where(is_noise, 0.0, whitened) * gains @ mixtures.T).max(axis=0))
+
+
+def _row_leverages(rows: Floats, white: Floats) -> Floats:
+    whitened = rows @ white
+    return np.asarray(np.nan_to_num(np.einsum("ij,ij->i", whitened, whitened), nan=np.inf))
+
+
+def root_of(stream: Stream, width: int) -> Floats:
+    """Return a square matrix with the Gram matrix of all the rows."""
+    root = np.zeros((width, width))
+    for block in stream() if width else ():
+        root = _stacked(root, block.values)
+    return root
+
+
+def who_stands_out(stream: Stream, width: int) -> list[Standout]:
+    """Return those whose leverage at this site alone is over the limit."""
+    if not width or _surely_nobody(stream(), width):
+        return []
+    white = whitener(root_of(stream, width))
+    totals = np.zeros(BUCKETS)  # the sum over a person's rows is a bound on their leverage
+    for block in stream():
+        if block.person is not None:
+            np.add.at(totals, block.person % BUCKETS, _row_leverages(block.values, white))
+    rows: dict[int, list[tuple[Floats, int]]] = {}
+    for block in stream():
+        bounds = _row_leverages(block.values, white) if block.person is None else totals[block.person % BUCKETS]
+        for row in np.flatnonzero((bounds > MOST_LEVERAGE) & (block.weights != 0)):
+            person = int(block.places[row] if block.person is None else block.person[row])
+            rows.setdefault(person, []).append((block.values[row].copy(), int(block.places[row])))
+    suspects = (Standout(np.array([values for values, _ in each]), each[0][1]) for each in rows.values())
+    return [each for each in suspects if leverage_of(each.rows @ white) > MOST_LEVERAGE]
+
+
+def _surely_nobody(blocks: Iterable[People], width: int) -> bool:
+    """Try a quick pass. Further rows only lower a leverage, so a row that is hidden among some of them is hidden."""
+    root = np.zeros((width, width))
+    white = whitener(root)
+    suspects = np.zeros((0, width))
+    for block in blocks:
+        if block.person is not None:
+            return False
+        unlike = block.values[_row_leverages(block.values, white) > MOST_LEVERAGE / 2]
+        if len(unlike):
+            root = _stacked(root, unlike)
+            white = whitener(root)
+            suspects = np.vstack([suspects, unlike])
+            suspects = suspects[_row_leverages(suspects, white) > MOST_LEVERAGE]
+    return not len(suspects)
+
+
+def is_dominated(pieces: Sequence[tuple[float, ...]]) -> bool:
+    """Return whether a mean and an sd would give one huge value back. Each piece is from `figures_of`."""
+    counts, means, squares, lowest, highest = np.transpose(pieces)
+    mean = counts @ means / counts.sum()
+    farthest = max(mean - lowest.min(), highest.max() - mean)
+    return bool(lowest.min() < highest.max() and farthest**2 > 2 / 3 * (squares.sum() + counts @ (means - mean) ** 2))
+
+
+def figures_of(values: Floats) -> tuple[float, ...]:
+    return len(values), values.mean(), values.var() * len(values), values.min(), values.max()
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What is known of the vectors that set a person apart. It holds no value."""
+
+    variables: Sequence[str]
+    has_earlier: bool  # some are an earlier study's
+    rows_differ: bool  # they are over different sets of rows
+    is_filled_in: bool  # they only mark the cells that are filled in
+
+    @property
+    def columns(self) -> str:
+        *others, last = [f"'{name}'" for name in self.variables[:MOST_NAMED]] or ["these sums"]
+        return f"{', '.join(others)} and {last}" if others else last
+
+    @property
+    def reason(self) -> str:
+        """Why the study is refused, unless its kind of analysis has better advice."""
+        if self.rows_differ and self.has_earlier:
+            return (
+                "ledger: these rows differ from those of an earlier analysis by so few people that comparing the two "
+                "would show one. Use the same filter, missing codes and complete rows as before"
+            )
+        if self.rows_differ:
+            return (
+                "leverage: the rows of these analyses differ by so few people that comparing them would show one. Set "
+                "same_rows = true, and use one filter for the whole study, which also leaves out any row where a term "
+                "is undefined, as log(0) is. If one model imputes a column, let no other drop the rows that lack it"
+            )
+        if self.is_filled_in:
+            return (
+                f"leverage: the one person whose {self.columns} would be filled in would show. Leave out the rows that "
+                "lack it"
+            )
+        if self.has_earlier:
+            return (
+                f"ledger: beside an earlier analysis, {self.columns} would show one person. Keep the earlier coding, "
+                "weights and sites"
+            )
+        if not self.variables:
+            return "leverage: the figures that would be seen for single sites would show one person. Leave those out"
+        if len(self.variables) == 1:
+            return (
+                f"leverage: one person stands out in {self.columns}, so its sums would show that person. If the value "
+                "is an error, have it mended. Otherwise take a logarithm, merge levels, or limit its range for the "
+                "whole study"
+            )
+        return (
+            f"leverage: a combination of {self.columns} sets one person apart, so the sums would show that person. "
+            "Leave one of them out, or merge levels"
+        )

@@ -1,0 +1,135 @@
+"""What an answer hides, where a small group does not refuse the study: counts, cells of tables, and single values.
+
+An answer hands its figures to the site's `Suppression`, and sends what comes back.
+"""
+
+import hmac
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from silofit_client.rules.inputs import Limits, Name
+from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.maths.suppression import hidden_cells
+
+MOST_SORTED = 2**19
+
+
+def tag_of(salt: bytes, name: Name) -> bytes:
+    return hmac.digest(salt, json.dumps(name).encode(), "sha256")[:16]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What a screening decided about the small groups of an analysis. By default, nothing is hidden."""
+
+    salt: bytes = b""
+    suppressed: frozenset[bytes] = frozenset()  # the tags of the parts of a table that are too small
+    named: frozenset[bytes] | None = None  # the tags of the levels that this site may name
+    # For curves: the people in each cell that has a row, up to the `need` of a span. By the cell's tag, in hex
+    tallies: dict[str, int] | None = None
+    need: int = 1
+
+    def tally(self, name: Name) -> int | None:
+        return (self.tallies or {}).get(tag_of(self.salt, name).hex())
+
+    def suppresses(self, name: Name) -> bool:
+        return bool(self.suppressed) and tag_of(self.salt, name) in self.suppressed
+
+    def names(self, name: Name) -> bool:
+        return self.named is None or tag_of(self.salt, name) in self.named
+
+
+@dataclass(frozen=True)
+class Suppression:
+    limits: Limits = field(default_factory=Limits)
+    agreement: Agreement = field(default_factory=Agreement)  # for the present request
+
+    def is_few(self, count: float) -> bool:
+        """Return whether a count is too small to be told from 0."""
+        return count < self.limits.min_count
+
+    def count(self, count: int) -> int:
+        return 0 if self.is_few(count) else count
+
+    def counts(self, counts: Mapping[str, int]) -> dict[str, int]:
+        return {name: count for name, count in counts.items() if not self.is_few(count)}
+
+    def total_beside(self, total: int, parts: Iterable[int]) -> int:
+        """Return a total that does not give back the few rows that its shown parts leave out."""
+        shown = sum(parts)
+        return shown if total > shown and self.is_few(total - shown) else total
+
+    def raised(self, counts: Floats | float) -> Floats:
+        """Return the counts with each small one raised to the fewest that may show."""
+        return np.where(np.greater(counts, 0), np.maximum(counts, self.limits.min_count), 0.0)
+
+    def with_complements(self, table: Floats, small: Flags, is_other: Flags) -> Flags:
+        """Return the small cells of a table, and enough others that the margins do not give them back.
+
+        The others are chosen without the site's own counts, so that every site chooses the same. `is_other` marks the
+        cells of rare levels that no site has named. Those are judged here alone.
+        """
+        fewest = self.limits.min_count
+        stand_in = np.where(small, 1.0, np.where(is_other, 0.0, 2.0 * fewest))
+        return np.asarray(hidden_cells(stand_in, fewest, small) | (is_other & (table > 0) & (table < fewest)))
+
+    def count_below(
+        self, pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, keep_ties: bool = False
+    ) -> Ints:
+        """Count the values below each threshold, in such a way that an interval holds no row or enough of them."""
+        if not len(thresholds):
+            return np.zeros(0, np.int64)
+        if self.limits.min_count == 1:
+            return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
+        counter = CounterBelow(self, thresholds, keep_ties)
+        for piece in pieces:
+            counter.add(piece)
+        return counter.counts()
+
+    def grouped(self, values: Floats, keep_ties: bool = False) -> tuple[Ints, Floats]:
+        """Return where each group of the sorted values starts, with the end last, and each group's mean.
+
+        The groups do not depend on any threshold, so that closing in on a step in the counts finds a group's mean, and
+        not one row's value. With `keep_ties`, a group is at its middle value instead if enough rows share that, as with
+        ages in years.
+        """
+        size = self.limits.min_count
+        edges = np.append(np.arange(max(len(values) // size, 1)) * size, len(values))
+        if not len(values):
+            return edges, np.zeros(1)
+        values = np.sort(values)
+        centres = np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+        if keep_ties:
+            middles = values[(edges[:-1] + edges[1:]) // 2]
+            holders = np.searchsorted(values, middles, "right") - np.searchsorted(values, middles)
+            centres = np.where(holders >= size, middles, centres)
+        return edges, np.maximum.accumulate(centres)
+
+
+@dataclass
+class CounterBelow:
+    """The work of `count_below`, for values that come in turns with others."""
+
+    suppression: Suppression
+    thresholds: Sequence[float] | Floats
+    keep_ties: bool
+    most_held: int = MOST_SORTED
+    _counted: Ints | int = 0
+    _held: list[Floats] = field(default_factory=list)
+
+    def add(self, values: Floats) -> None:
+        if sum(map(len, self._held)) > 2 * self.most_held:  # what stays is never a short group
+            held = np.concatenate(self._held)
+            self._counted = self._counted + self._of(held[: -self.most_held])
+            self._held = [held[-self.most_held :].copy()]
+        self._held.append(values)
+
+    def counts(self) -> Ints:
+        return self._counted + self._of(np.concatenate(self._held))
+
+    def _of(self, values: Floats) -> Ints:
+        edges, means = self.suppression.grouped(values, self.keep_ties)
+        return np.asarray(edges[np.searchsorted(means, self.thresholds)])
