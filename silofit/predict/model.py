@@ -118,7 +118,7 @@ class Model:
         return data_frame(grid | columns_of(self.file, design_at(self.file, grid), asked))
 
     def test(self, *hypotheses: Hypothesis, level: float = 0.95) -> Contrast:
-        """Test "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or several at once, by Wald's test."""
+        """Test "age = 0.5", "ward=west - ward=north", {"age": 10} or a whole term, or several of them at once."""
         return contrast(self.file, hypotheses, level)
 
     def table(self) -> Any:
