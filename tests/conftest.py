@@ -34,8 +34,9 @@ def layout(request, tmp_path, monkeypatch):
     """Runs a test of the guards on each way in which a table can hold its people."""
     layout = Layout(tmp_path, *LAYOUTS[request.param])
     if layout.is_streamed:
-        for module, name, size in (*SMALL_PARTS, (site, "free_memory", lambda: 0)):
-            monkeypatch.setattr(module, name, size)
+        monkeypatch.setattr(site, "free_memory", lambda: 0)
+        for module, name, size in SMALL_PARTS:
+            monkeypatch.setattr(module, name, size * layout.copies)
     return layout
 
 

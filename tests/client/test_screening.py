@@ -50,8 +50,8 @@ def test_small_sites_all_take_part_and_the_fit_is_the_pooled_one(layout, sizes, 
     family = sm.families.Binomial() if "family" in job else sm.families.Gaussian()
     oracle = smf.glm(formula, pd.concat(sites.values()), family=family).fit(tol=1e-12)
     assert model.coefficients["age"] == pytest.approx(oracle.params["age"], rel=1e-8)
-    assert model.secure and model.guarded and [site.rows for site in model.sites.values()] == sizes
-    assert all(site.means is None for site in model.sites.values() if site.rows < 10)
+    assert model.secure and model.guarded and [site.rows / layout.copies for site in model.sites.values()] == sizes
+    assert all(site.means is None for site in model.sites.values() if site.rows < 10 * layout.copies)
     assert not any("sums" in each.answered for each in wiring.log)
     with pytest.raises(InputError, match=r"'h00'.*refused, by min_rows"):
         exact(layout.wiring(sites), formula, secure="off", **job)
@@ -69,7 +69,10 @@ def test_a_small_site_keeps_only_its_own_column_of_a_table_and_its_own_fit_back(
     table, model = run_study(layout.wiring(sites), tmp_path, analyses)
     means = {line.group: line.value for line in table.lines if line.statistic == "mean"}
     assert means["all"] == pytest.approx(pd.concat(sites.values()).age.mean()) and "h00" not in means
-    assert model.rows == 429 and set(model.heterogeneity["age"].sites) == set(means) - {"all"} == {"h04", "h05"}
+    assert model.rows == 429 * layout.copies and set(model.heterogeneity["age"].sites) == set(means) - {"all"} == {
+        "h04",
+        "h05",
+    }
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,7 @@ def test_a_person_whom_only_one_other_site_covers_is_refused(layout, coverers):
         sites[name]["twice"] += np.sin(np.arange(100))
     wiring = layout.wiring(sites)
     if coverers == 2:
-        assert exact(wiring, "cost ~ age + twice").rows == 400
+        assert exact(wiring, "cost ~ age + twice").rows == 400 * layout.copies
         return
     for _ in range(2):
         wiring.log.clear()
@@ -118,7 +121,7 @@ def test_a_later_study_cannot_leave_out_the_small_site_that_was_hidden(layout, t
         exact(layout.wiring(others, policies=policies), "cost ~ age")
     with pytest.raises(InputError, match="'h00'"):
         exact(layout.wiring(sites, policies=policies), "cost ~ age", secure="off")
-    assert exact(layout.wiring(others, policies=policies), "visits ~ bmi").rows == 300
+    assert exact(layout.wiring(others, policies=policies), "visits ~ bmi").rows == 300 * layout.copies
 
 
 @pytest.mark.parametrize("job", [{"formula": "cost ~ age", "strategy": "exact"}, {"describe": ["ward"]}], ids=str)
@@ -146,7 +149,7 @@ def test_a_description_is_suppressed_by_its_pooled_counts(layout, tmp_path):
     [table] = run_study(layout.wiring(sites), tmp_path, [{"describe": ["sex", "age"], "by": "died"}])
     rows = pd.concat(sites.values())
     found = {line[:4]: line.value for line in table.lines}
-    assert found["1", "sex", "f", "n"] == len(rows.query("died == 1 and sex == 'f'"))
+    assert found["1", "sex", "f", "n"] == layout.copies * len(rows.query("died == 1 and sex == 'f'"))
     assert found["1", "age", "", "mean"] == pytest.approx(rows[rows.died == 1].age.mean())
 
 
@@ -155,7 +158,9 @@ def test_a_crude_model_beside_an_imputed_one_where_a_site_has_two_gaps(layout, t
     for table, gaps in zip(sites.values(), (2, 30, 30), strict=True):
         table.loc[table.index[:gaps], "bmi"] = np.nan
     analyses = [{"formula": "cost ~ age"}, {"formula": "cost ~ age + bmi", "missing": "impute", "imputations": 2}]
-    assert [each.rows for each in run_study(layout.wiring(sites), tmp_path, analyses, same_rows=True)] == [600, 600]
+    assert [each.rows for each in run_study(layout.wiring(sites), tmp_path, analyses, same_rows=True)] == [
+        600 * layout.copies
+    ] * 2
 
 
 def test_a_site_that_forgets_all_between_messages_can_be_screened(layout, tmp_path):
@@ -168,11 +173,11 @@ def test_a_site_that_forgets_all_between_messages_can_be_screened(layout, tmp_pa
         return answer(message)
 
     wiring = layout.wiring(sites, policies=policies, meddle=forgetful)
-    assert exact(wiring, "cost ~ ns(age, 2) + bmi").rows == 203
+    assert exact(wiring, "cost ~ ns(age, 2) + bmi").rows == 203 * layout.copies
 
 
 @pytest.mark.thorough
-def test_no_random_study_that_passes_lets_a_value_be_solved_for(layout, tmp_path):
+def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
     """The oracle stacks the vectors that cost is summed with, over all the rows and without each site in turn."""
     passed = refused = 0
     for seed in range(60):
@@ -189,7 +194,7 @@ def test_no_random_study_that_passes_lets_a_value_be_solved_for(layout, tmp_path
             {"formula": f"cost ~ {' + '.join(own)}", "where": f"age > {at}"}
             for own, at in zip(terms, limits, strict=True)
         ]
-        wiring = layout.wiring(sites)
+        wiring = Wiring(sites, Policy())
         try:
             models = run_study(wiring, tmp_path, analyses)
         except InputError:

@@ -127,7 +127,7 @@ class Screening:
         for entry in offered:
             alone = [entry.but(use=entry.known_use.judged_alone)]
             is_too_small = self.census_of(entry.known_use).is_too_small_alone(self._limits)
-            if is_too_small or (self._everything.standouts and self._doubtful(alone, _columns_of(alone))):
+            if is_too_small or (self._everything.leverages.standouts and self._doubtful(alone, _columns_of(alone))):
                 self.kept_back.append(entry)
             else:
                 self.new.append(entry)
@@ -147,7 +147,7 @@ class Screening:
     @cached_property
     def doubtful(self) -> dict[str, SideBySide]:
         """For each column in whose sums somebody stands out at this site, the vectors that it is summed with."""
-        return self._doubtful([*self.new, *self.earlier], self.columns) if self._everything.standouts else {}
+        return self._doubtful([*self.new, *self.earlier], self.columns) if self._everything.leverages.standouts else {}
 
     def _doubtful(self, entries: Sequence[LedgerEntry], columns: Sequence[str]) -> dict[str, SideBySide]:
         """A column whose vectors are all among another's needs no test of its own."""
@@ -156,7 +156,7 @@ class Screening:
         for column, matrix in sorted(matrices.items(), key=lambda item: -len(item[1].slots)):
             if not any(matrix.slots.keys() <= other.slots.keys() for other in widest.values()):
                 widest[column] = matrix
-        return {column: matrix for column, matrix in widest.items() if matrix.standouts}
+        return {column: matrix for column, matrix in widest.items() if matrix.leverages.standouts}
 
     def take_agreements(self, agreements: Sequence[Agreement]) -> None:
         """Take one for each new entry. They follow from the pooled counts, and decide what a description sums."""
@@ -173,9 +173,9 @@ class Screening:
                 reasons.append(self.reason_for(entry, group))
         for matrix in self.doubtful.values():
             if pooled_too or all(slot.is_own for slot in matrix.slots.values()):
-                white = whitener(matrix.root)
-                sizes = np.linalg.norm(matrix.root, axis=0)
-                for person in matrix.standouts[:MOST_DETAILS]:
+                white = whitener(matrix.leverages.root)
+                sizes = np.linalg.norm(matrix.leverages.root, axis=0)
+                for person in matrix.leverages.standouts[:MOST_DETAILS]:
                     reasons.append(matrix.reason(mixture_of(person.rows, white, sizes)))
                     self.details.append(f"Row {person.place} stands out.")
         return list(dict.fromkeys(reasons))

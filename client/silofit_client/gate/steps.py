@@ -264,8 +264,8 @@ class ScreeningSteps:
                 self._shares[column] = (
                     matrix,
                     Share(
-                        root=matrix.root,
-                        standouts=matrix.standouts,
+                        root=matrix.leverages.root,
+                        standouts=matrix.leverages.standouts,
                         pooled={
                             self._tag(known_as): slot.place
                             for known_as, slot in matrix.slots.items()

@@ -3,13 +3,12 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from silofit_client.gate.ledger import LedgerEntry
 from silofit_client.rules.inputs import Name, People
-from silofit_client.rules.leverage import Mixture, Standout, root_of, who_stands_out
+from silofit_client.rules.leverage import Leverages, Mixture
 from silofit_client.uses.parts import Part, TableParts
 from silofit_client.uses.use import Vector
 from silofit_common.arrays import Floats
@@ -50,6 +49,8 @@ class SideBySide:
                 name = ("own" if entry.is_own else " ".join(entry.roster), vector.rows_name, *vector.term)
                 slot = Slot(place, vector.rows_name, vector.variables, vector.marks_gaps, entry.is_own, [])
                 self.slots.setdefault(name, slot).entries.append(entry)
+        content = tuple(self._places), tuple(dict.fromkeys(use.selection.cluster for use in self._uses))
+        self.leverages = parts.leverages.setdefault(content, Leverages(self._stream, len(self._places)))
 
     def _vectors(self, part: Part) -> Iterator[tuple[LedgerEntry, Vector]]:
         for entry, use in zip(self._entries, self._uses, strict=True):
@@ -77,14 +78,6 @@ class SideBySide:
                 places = part.table.places[rows]
                 values = _side_by_side(vectors, rows, len(places), width)
                 yield People(None if person is None else person[rows], is_summed[rows], values, places)
-
-    @cached_property
-    def standouts(self) -> list[Standout]:
-        return who_stands_out(self._stream, len(self._places))
-
-    @cached_property
-    def root(self) -> Floats:
-        return root_of(self._stream, len(self._places))
 
     def reason(self, shares: Floats) -> Reason:
         """Word the refusal. `shares` says how much each vector counts in the mixture that sets a person apart."""

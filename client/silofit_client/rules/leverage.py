@@ -11,6 +11,7 @@ a rare combination, a contrived formula, a trimmed weight, and filters that diff
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -59,23 +60,35 @@ def _row_leverages(rows: Floats, white: Floats) -> Floats:
     return np.asarray(np.nan_to_num(np.einsum("ij,ij->i", whitened, whitened), nan=np.inf))
 
 
-def root_of(stream: Stream, width: int) -> Floats:
-    """Return a square matrix with the Gram matrix of all the rows."""
-    root = np.zeros((width, width))
-    for block in stream() if width else ():
-        root = _stacked(root, block.values)
-    return root
+@dataclass(frozen=True)
+class Leverages:
+    """Those of the people in a stream of so many vectors."""
+
+    stream: Stream
+    width: int
+
+    @cached_property
+    def root(self) -> Floats:
+        """A square matrix with the Gram matrix of all the rows."""
+        root = np.zeros((self.width, self.width))
+        for block in self.stream() if self.width else ():
+            root = _stacked(root, block.values)
+        return root
+
+    @cached_property
+    def standouts(self) -> list[Standout]:
+        """Those whose leverage at this site alone is over the limit."""
+        if not self.width or _surely_nobody(self.stream(), self.width):
+            return []
+        return _over_the_limit(self.stream, whitener(self.root))
 
 
-def who_stands_out(stream: Stream, width: int) -> list[Standout]:
-    """Return those whose leverage at this site alone is over the limit."""
-    if not width or _surely_nobody(stream(), width):
-        return []
-    white = whitener(root_of(stream, width))
+def _over_the_limit(stream: Stream, white: Floats) -> list[Standout]:
     totals = np.zeros(BUCKETS)  # the sum over a person's rows is a bound on their leverage
     for block in stream():
-        if block.person is not None:
-            np.add.at(totals, block.person % BUCKETS, _row_leverages(block.values, white))
+        if block.person is None:
+            break
+        np.add.at(totals, block.person % BUCKETS, _row_leverages(block.values, white))
     rows: dict[int, list[tuple[Floats, int]]] = {}
     for block in stream():
         bounds = _row_leverages(block.values, white) if block.person is None else totals[block.person % BUCKETS]

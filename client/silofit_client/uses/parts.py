@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.leverage import Leverages
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
 from silofit_client.uses.use import Use, UsedRows
@@ -27,6 +28,7 @@ class Part:
 class TableParts:
     def __init__(self, site: Site) -> None:
         self.site = site
+        self.leverages: dict[object, Leverages] = {}  # of each set of vectors, since many columns have the same
         self._in_memory: dict[str, UsedRows] = {}
         self._selected: dict[Selection, Rows] = {}
 
