@@ -7,21 +7,35 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import silofit
+from silofit_client.answers.answer import FOOTPRINTS
+from silofit_client.answers.footprint import over_the_rows
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
-from silofit_client.rules.inputs import Limits
+from silofit_client.rules.inputs import Limits, People
 from silofit_client.rules.suppression import Suppression
+from silofit_client.rules.weights import Weighting
+from silofit_common.design.outcome import TimeToEvent, YesOrNo
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
+from silofit_common.design.terms import Number
 from silofit_common.errors import InputError
+from silofit_common.likelihoods.binomial import Logistic
+from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator
+from silofit_common.statistics.fitting import Expand
+from silofit_common.statistics.request import Fault
 from silofit_common.statistics.survey import Means
-from silofit_common.statistics.training import Train
+from silofit_common.statistics.training import Fold, Train
+from silofit_common.wire.envelope import request_parts
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.federation import RefusalError
 from support.tables import make_sites
@@ -35,12 +49,14 @@ class Hospitals:
     def __init__(self, layout, tables):
         self.layout, self.tables = layout, tables
         self.folder = layout.folder
+        self.endings = {}  # of the sites whose table is a file of that kind
 
     def wiring(self, disclosure):
         policies = {
             name: Policy(disclosure=disclosure, ledger=self.folder / f"{name}.{disclosure}") for name in self.tables
         }
-        self.last = (self.layout.wiring if disclosure == "refuse" else Wiring)(self.tables, policies=policies)
+        layout = self.layout if disclosure == "refuse" else replace(self.layout, copies=1)
+        self.last = layout.wiring(self.tables, policies=policies, endings=self.endings)
         return self.last
 
     def run(self, disclosure, **job):
@@ -106,6 +122,9 @@ def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
 
     everybody, scored = held_out("ignore")
     assert everybody - scored == 1
+    if hospitals.layout.copies > 1:  # her other rows are not held out
+        hospitals.refuses("min_level_rows", features="age,ward", **job)
+        return
     assert held_out("refuse") == [everybody, everybody - int(0.2 * len(table))]
 
 
@@ -124,9 +143,9 @@ def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_re
     hospitals.run("refuse", features="age,dose,ward")
     again = table.sample(frac=1, random_state=0).iloc[:, ::-1].assign(exported=2.0, ward=lambda t: t.ward.str.upper())
     again = again.rename(columns=str.upper).assign(more=range(len(table)))
-    hospitals.tables["site1"] = save(again, tmp_path / f"all{ending}")
+    hospitals.tables["site1"], hospitals.endings["site1"] = again, ending
     hospitals.run("refuse", features="age")
-    hospitals.tables["site1"] = save(again[1:], tmp_path / f"fewer{ending}")
+    hospitals.tables["site1"] = again[1:]
     hospitals.refuses("ledger", features="dose")
     stored = (tmp_path / "site1.refuse").read_bytes()
     values = table[["age", "dose", "y"]].to_numpy().ravel()
@@ -209,10 +228,10 @@ def test_a_vertical_run_that_shows_one_persons_other_columns(hospitals):
     hospitals.tables = {"site0": table[["id", "y"]], "site1": table[["id", "diabetic", "insulin"]]}
     model = hospitals.run("ignore", mode="vertical", id_column="id")
     assert model.intercept + model.coefficients["diabetic"] == pytest.approx(person.y, rel=1e-6)
-    hospitals.refuses("leverage", mode="vertical", id_column="id")
+    hospitals.refuses("leverage", mode="vertical", id_column="id", features="diabetic,insulin")
     hospitals.tables["site0"] = table[["id", "age", "y"]][:100]
     with pytest.raises(InputError, match="'site1': refused, by leverage"):
-        hospitals.run("refuse", mode="transfer", id_column="id", source="site0")
+        hospitals.run("refuse", mode="transfer", id_column="id", source="site0", features="age,diabetic,insulin")
     assert "query.cross" not in hospitals.last.routes()
 
 
@@ -245,9 +264,23 @@ def test_no_interval_counts_fewer_rows_than_a_group(seed):
     random = np.random.default_rng(seed)
     values, least = random.normal(size=random.integers(5, 60)).round(seed % 3), random.integers(2, 6)
     edges = np.sort(random.normal(size=200))
-    counts = Suppression(Limits(min_level_rows=least)).count_below(np.array_split(values, 3), edges)
+    blocks = (People.with_values(None, each) for each in np.array_split(values, 3))
+    counts = Suppression(Limits(min_level_rows=least)).count_below(blocks, edges)
     assert all(step == 0 or step >= least for step in np.diff([0, *counts, len(values)]))
     assert np.abs(counts - (values < edges[:, None]).sum(axis=1)).max() < 2 * least
+
+
+@pytest.mark.parametrize("keep_ties", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_no_step_in_the_counts_lies_at_the_value_of_a_person_with_several_rows(seed, keep_ties):
+    random = np.random.default_rng(seed)
+    ages = random.normal(60, 10, 30)
+    person = random.permutation(np.repeat(np.arange(30), random.integers(1, 9, 30)))
+    blocks = (People.with_values(each, ages[each]) for each in np.array_split(person, 3))
+    around = np.add.outer(ages, [-1e-9, 1e-9]).ravel()
+    below, above = Suppression(Limits(min_level_rows=3)).count_below(blocks, around, keep_ties).reshape(-1, 2).T
+    assert below.tolist() == above.tolist()
+    assert np.abs(below - (ages[person] < ages[:, None]).sum(axis=1)).max() < 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -516,9 +549,8 @@ def test_with_a_person_column_people_are_counted_and_not_rows(sites):
     assert Wiring(tables, Policy(person="patient")).fit(strategy="exact", features="age", cluster="patient").rows == 192
 
 
-@pytest.mark.parametrize("memory", [None, 1])
 @pytest.mark.parametrize("change", ["swapped", "added", "added, and then split"])
-def test_a_new_export_that_differs_by_one_person(hospitals, tmp_path, change, memory):
+def test_a_new_export_that_differs_by_one_person(hospitals, change):
     numbered(hospitals.tables)
     table = hospitals.tables["site1"]
     later = table.assign(exported=2.0)
@@ -528,10 +560,8 @@ def test_a_new_export_that_differs_by_one_person(hospitals, tmp_path, change, me
     filters = ['sex == "F"', 'sex == "M"'] if "split" in change else [None]
 
     def run(disclosure, rows, where=None):
-        hospitals.tables["site1"] = save(rows, tmp_path / "export.parquet")
-        wiring = hospitals.wiring(disclosure)
-        wiring.sites["site1"].memory_limit = memory
-        return totals(wiring.fit(strategy="exact", features="age", where=where))
+        hospitals.tables["site1"] = rows
+        return totals(hospitals.run(disclosure, features="age", where=where))
 
     before = run("ignore", first)
     found = sum(run("ignore", later, each) for each in filters) - before
@@ -540,4 +570,50 @@ def test_a_new_export_that_differs_by_one_person(hospitals, tmp_path, change, me
     run("refuse", first)
     with pytest.raises(InputError, match="'site1': refused, by ledger"):
         run("refuse", later, filters[0])
-    assert run("refuse", first[30:])[0] < before[0]
+    assert run("refuse", first[30:])[0] < before[0] * hospitals.layout.copies
+
+
+@pytest.mark.parametrize("fold", [None, Fold(folds=5, index=0)], ids=["all the rows", "a fold"])
+@pytest.mark.parametrize("family", ["binomial", "cox"])
+def test_coefficients_that_put_all_of_a_fits_weight_on_one_person(layout, family, fold):
+    """Her weight alone is in the Hessian, so two of its entries give her age."""
+    table = pd.DataFrame(
+        {"age": 20 + 0.6 * np.arange(150), "y": np.arange(150) % 3 > 0, "days": np.arange(150) % 7 + 1.0}
+    )
+    table = table.astype(float).assign(days=lambda rows: rows.days.where(rows.index != 149, 9.0))
+    if family == "cox":  # the oldest is at risk at every death
+        outcome, likelihood, parameters = TimeToEvent(name="y", stop="days"), Cox(), [-50 * 109.4, 50.0]
+    else:  # only she has a fitted chance that is not near 0 or 1
+        outcome, likelihood, parameters = YesOrNo(name="y"), SumOfLosses(loss=Logistic()), [-50 * 109.4, 50.0]
+    plan = Plan.unscaled(Selection(outcome=outcome, features=("age",)), (Number(column="age"),), {})
+    request = Expand(plan=plan, likelihood=likelihood, parameters=np.array(parameters), fold=fold)
+    if family == "binomial" and not fold:
+        answer = Wiring({"a": table}).gates["a"].answer(Expand, request_parts(request))
+        weight, by_age, _ = request.split(np.frombuffer(answer["sums"][0]))["hessian"]
+        assert by_age / weight == pytest.approx(109.4)
+    gate = replace(layout, copies=30 if layout.copies > 1 else 1).wiring({"a": table}).gates["a"]
+    assert "sums" in gate.answer(Expand, request_parts(request.but(parameters=np.zeros(2))))
+    assert "the fit's weights" in Fault.unpack(gate.answer(Expand, request_parts(request))["fault"]).text
+
+
+def test_a_guard_that_cannot_tell_whose_rows_it_is_given_refuses(sites, monkeypatch):
+    def without_people(site, request):
+        weights = Weighting("the weights", "", lambda: [People(None, np.ones(48))])
+        return over_the_rows(site, request).weighted_by(weights)
+
+    monkeypatch.setitem(FOOTPRINTS, Means, without_people)
+    assert Wiring(visits(sites), Policy()).fit(strategy="exact", features="age").rows == 192
+    with pytest.raises(InputError, match="cannot tell whose rows are in this sum"):
+        Wiring(visits(sites), Policy(person="patient")).fit(strategy="exact", features="age")
+
+
+def test_two_models_that_differ_by_one_person_and_hold_rows_out(hospitals):
+    """Each model's totals over its training rows and its held-out rows are those over all its rows."""
+    hospitals.tables["site1"].loc[7, "dose"] = np.nan
+
+    jobs = [{"features": each, "test_fraction": 0.3} for each in ("age", "age,dose")]
+    with_her, without = (hospitals.run("ignore", **job) for job in jobs)
+    assert with_her.rows + with_her.test_metrics.rows - without.rows - without.test_metrics.rows == 1
+    hospitals.run("refuse", **jobs[0])
+    second = hospitals.run("refuse", **jobs[1])
+    assert second.test_metrics.rows == sum(site.held_out for name, site in second.sites.items() if name != "site1")

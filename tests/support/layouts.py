@@ -10,6 +10,7 @@ from silofit_client import site
 from silofit_client.gate.policy import Policy
 from silofit_client.rows import by_time, large, spool
 from silofit_client.tables import splitting
+from support.ward import save
 from support.wiring import Wiring
 
 # With these, a few hundred rows make several batches and parts.
@@ -24,9 +25,9 @@ PERSON = "whose"
 
 
 class WiringWithPeople(Wiring):
-    def setup(self, **job):
+    def folder(self, **job):
         """The column of people is no feature."""
-        return super().setup(**job if job.get("describe") else {"id_column": PERSON} | job)
+        return super().folder(**job if job.get("describe") else {"id_column": PERSON} | job)
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,19 @@ class Layout:
     is_streamed: bool
     copies: int  # of each row. A guard that counted rows would take them for so many people
 
-    def wiring(self, tables, policy=None, policies=None, **more):
+    def wiring(self, tables, policy=None, policies=None, endings=None, **more):
         """Return a federation with guards. A person's rows lie far apart, and so in different parts of the table."""
         policies = {name: (policies or {}).get(name, policy or Policy()) for name in tables}
         if self.copies > 1:
             tables = {name: self._repeated(name, table) for name, table in tables.items()}
             policies = {name: each.model_copy(update={"person": PERSON}) for name, each in policies.items()}
-        if self.is_streamed:
-            tables = {name: self._saved(name, table) for name, table in tables.items()}
-        return (WiringWithPeople if self.copies > 1 else Wiring)(tables, policies=policies, **more)
+        endings = dict.fromkeys(tables if self.is_streamed else (), ".parquet") | (endings or {})
+        files = {name: save(tables[name], self.folder / f"{name}{ending}") for name, ending in endings.items()}
+        return (WiringWithPeople if self.copies > 1 else Wiring)(tables | files, policies=policies, **more)
 
     def _repeated(self, name, table):
         people = table.assign(**{PERSON: [f"{name} {number}" for number in np.asarray(table.index)]})
-        return pd.concat([people] * self.copies, ignore_index=True)
-
-    def _saved(self, name, table):
-        table.to_parquet(path := self.folder / f"{name}.parquet", index=False)
-        return path
+        copies = [
+            people.assign(id=people.id * self.copies + n) if "id" in people else people for n in range(self.copies)
+        ]
+        return pd.concat(copies, ignore_index=True)

@@ -10,6 +10,7 @@ from silofit_client.answers.footprint import over_the_rows_of
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
+from silofit_client.rules.inputs import People
 from silofit_client.rules.suppression import CounterBelow
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
@@ -44,9 +45,9 @@ def _places(column: Column, levels: Sequence[str]) -> Ints:
     return np.where(places == len(levels), -1, places)
 
 
-def _present(rows: Rows, name: str, chosen: Ints) -> Floats:
+def _present(rows: Rows, name: str, chosen: Ints) -> People:
     values = rows.columns[name].numbers[chosen]
-    return np.asarray(values[~np.isnan(values)])
+    return People.with_values(rows.person_of(chosen), values, ~np.isnan(values))
 
 
 def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
@@ -59,7 +60,7 @@ def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
             counts = np.array([np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups])
             tables[name] = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
         else:
-            tables[name] = np.array([[len(_present(rows, name, each))] for each in groups], np.float64)
+            tables[name] = np.array([[len(_present(rows, name, each).values)] for each in groups], np.float64)
     return tables | {"": np.array([[len(each)] for each in groups], np.float64)}
 
 
@@ -70,7 +71,7 @@ def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
     return np.where(hidden, 0.0, np.hstack(list(tables.values()))), hidden
 
 
-def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, Floats]]]:
+def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, People]]]:
     """The cells, their marks, and part by part the values of each group and number that is not suppressed."""
     cells, hidden = _cells(site, request)
     spans = request.spans
@@ -88,8 +89,8 @@ def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Itera
 def tally(site: Site, request: Tally) -> Answer:
     cells, hidden, shown = _shown_values(site, request)
     moments = np.zeros((2, len(cells), len(request.numbers)))
-    for group, number, values in shown:
-        values = values - (0.0 if request.centres is None else request.centres[group, number])
+    for group, number, people in shown:
+        values = people.values - (0.0 if request.centres is None else request.centres[group, number])
         moments[:, group, number] += values.sum(), values @ values
     return Answer(
         {"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.suppression.is_few(1))]}
@@ -125,9 +126,9 @@ def _weighted(request: WeightedTally, is_shown: Flags, rows: Rows) -> dict[str, 
 @answers(TallyBelow, for_description)
 def tally_below(site: Site, request: TallyBelow) -> Answer:
     counters: dict[tuple[int, int], CounterBelow] = {}
-    for group, number, values in _shown_values(site, request)[2]:
+    for group, number, people in _shown_values(site, request)[2]:
         new = CounterBelow(site.suppression, request.thresholds[group, number], keep_ties=True, most_held=MOST_HELD)
-        counters.setdefault((group, number), new).add(values)
+        counters.setdefault((group, number), new).add(people)
     counts = np.zeros(request.thresholds.shape)
     for cell, counter in counters.items():
         counts[cell] = counter.counts()
@@ -142,8 +143,8 @@ def own_tally(site: Site, request: OwnTally) -> Answer:
     numbers = np.zeros((len(request.numbers), 2 + len(QUARTILES)))
     for number, name in enumerate(request.numbers):
         if count := cells[-1, request.spans[name].start]:
-            mean = sum(_present(part, name, part.train).sum() for part in rows.parts()) / count
-            squares = sum(((_present(part, name, part.train) - mean) ** 2).sum() for part in rows.parts())
+            mean = sum(_present(part, name, part.train).values.sum() for part in rows.parts()) / count
+            squares = sum(((_present(part, name, part.train).values - mean) ** 2).sum() for part in rows.parts())
             edges, means = site.suppression.grouped(_present(rows, name, rows.train), keep_ties=True)
             quartiles = np.quantile(np.repeat(means, np.diff(edges)), QUARTILES)
             numbers[number] = mean, np.sqrt(squares / max(count - 1, 1)), *quartiles

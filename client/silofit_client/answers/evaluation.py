@@ -60,11 +60,11 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     design = site.design(plan)
     parts: list[dict[str, Any]] = []
 
-    def errors() -> Iterator[Floats]:
+    def errors() -> Iterator[People]:
         """One pass serves the totals and the histogram."""
         for block in design.blocks(as_built=True):
             parts.append(sums_of(block, eta := block.eta(request.coefficients)))
-            yield block.y - loss.link.to_mean(eta)
+            yield People.with_values(block.person, block.y - loss.link.to_mean(eta))
 
     below = site.suppression.count_below(pieces := errors(), request.edges)
     deque(pieces, maxlen=0)

@@ -143,7 +143,7 @@ def people_among(rows: Callable[[], Rows], chosen: Callable[[Rows], Ints]) -> St
     def stream() -> Iterator[People]:
         for part in rows().parts():
             own = chosen(part)
-            yield People(None if part.person is None else part.person[own], np.ones(len(own), bool))
+            yield People(part.person_of(own), np.ones(len(own), bool))
 
     return stream
 

@@ -19,6 +19,7 @@ from silofit_client.answers.footprint import (
 )
 from silofit_client.answers.survival import pairs_within_strata
 from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
@@ -64,7 +65,8 @@ def ranks(site: Site, request: Ranks) -> Answer:
     request = request.at(site.name)
     counts = np.zeros((2, len(request.thresholds)))
     for part, blocks in zip(counts, _training_and_held_out(site, request), strict=True):
-        part += site.suppression.count_below(map(request.scores, blocks), request.thresholds, keep_ties=True)
+        scores = (People.with_values(block.person, request.scores(block)) for block in blocks)
+        part += site.suppression.count_below(scores, request.thresholds, keep_ties=True)
         part *= not site.suppression.is_few(part.max(initial=0))
     return Answer({"ranks": counts})
 

@@ -9,11 +9,13 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, over_own_columns, over_the_rows, plumbing
+from silofit_client.rows.cells import RowCells
 from silofit_client.rows.coded import Coding
 from silofit_client.rows.derived import cells_with_compared_words
 from silofit_client.rows.matrix import fold
 from silofit_client.rows.selected import Rows
 from silofit_client.rows.vocabulary import declared_kind, spelling_of, stored_orders, vocabularies
+from silofit_client.rules.inputs import People
 from silofit_client.rules.suppression import Suppression
 from silofit_client.site import Site
 from silofit_client.tables.table import Table
@@ -200,9 +202,11 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
     plan = request.plan
     rows = site.rows(request.plan.selection)
 
-    def counted_values(term: Term, fill: float) -> Iterator[Floats]:
-        for values in map(term.values, rows.cells()):
-            yield np.nan_to_num(values, nan=fill) if request.fills_gaps else values[~np.isnan(values)]
+    def counted_values(term: Term, fill: float) -> Iterator[People]:
+        for part in rows.parts():
+            values = term.values(RowCells(part.columns, part.train))
+            values = np.nan_to_num(values, nan=fill) if request.fills_gaps else values
+            yield People.with_values(part.person_of(part.train), values, ~np.isnan(values))
 
     scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
     counts = [

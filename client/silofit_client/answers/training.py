@@ -16,10 +16,11 @@ from silofit_client.answers.footprint import (
     with_gradient,
 )
 from silofit_client.rows.matrix import Design, fold
+from silofit_client.rules.inputs import People
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block, gram_with
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
@@ -69,6 +70,11 @@ def hessian(site: Site, request: Hessian) -> Answer:
     return Answer(fold(sums_of, site.design(request.plan).blocks(as_built=True)))
 
 
+def _residuals_below(site: Site, request: Measure | Train, blocks: Iterable[Block]) -> Ints:
+    sizes = (People.with_values(block.person, np.abs(block.residuals(request.coefficients))) for block in blocks)
+    return site.suppression.count_below(sizes, request.thresholds)
+
+
 def _measure_footprint(site: Site, request: Measure) -> Footprint:
     if not request.gradient:
         return at_a_fit(site, request)
@@ -88,10 +94,9 @@ def measure(site: Site, request: Measure) -> Answer:
 
     design = site.design(request.plan)
     keep = site.in_fold(request.plan, request.fold)
-    sizes = (np.abs(block.residuals(request.coefficients)) for block in design.blocks(keep, as_built=design.has_codes))
     return Answer(
         fold(sums_of, design.blocks(keep, as_built=design.has_codes))
-        | {"below": site.suppression.count_below(sizes, request.thresholds)}
+        | {"below": _residuals_below(site, request, design.blocks(keep, as_built=design.has_codes))}
     )
 
 
@@ -168,9 +173,7 @@ def train_locally(site: Site, request: Train) -> Answer:
     sums = {
         "rows": rows,
         "loss": sum(block.weigh(loss.value(block.y, block.eta(request.coefficients))).sum() for block in blocks()),
-        "below": site.suppression.count_below(
-            (np.abs(b.residuals(request.coefficients)) for b in blocks()), request.thresholds
-        ),
+        "below": _residuals_below(site, request, blocks()),
         "control": control,
     }
     return Answer(sums | {"coefficients": rows * coefficients}, Effort(partial=ran_out))

@@ -16,7 +16,7 @@ from silofit_client.rules.size import Group, IfSmall
 from silofit_client.rules.suppression import tag_of
 from silofit_client.uses.use import Use, UsedRows
 from silofit_common.arrays import Flags, Ints
-from silofit_common.maths.sketch import BUCKETS, packed, rows_apart, sketch_of
+from silofit_common.maths.sketch import BUCKETS, packed, people_apart, rows_apart, sketch_of
 
 MOST_TO_CHANGE = 50  # a sketch cannot count much further
 _NOBODY = packed(np.zeros((2, BUCKETS), np.int64))
@@ -102,6 +102,8 @@ def has_changed_too_little(then: Trace, now: Trace, policy: Policy) -> bool:
 def is_nearly(then: Trace, now: Trace, enough: int) -> bool:
     """Whether two sets of rows differ, but by fewer than `enough` people."""
     views = then.views.keys() & now.views.keys() if then.by_person == now.by_person else set()
+    if not views and then.by_person and now.by_person and then.views and now.views:
+        return 0 < people_apart(*(next(iter(each.views.values())) for each in (then, now))) < enough
     if not views:  # the columns by which they were known have gone
         return 0 < abs(then.size - now.size) < enough
     return any(0 < rows_apart(then.views[view], now.views[view], then.by_person) < enough for view in views)

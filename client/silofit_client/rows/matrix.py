@@ -199,7 +199,7 @@ class Design:
             coefficients,
             None if rows.offsets is None else rows.offsets[chosen],
             rows.times(chosen),
-            None if rows.person is None else rows.person[chosen],
+            rows.person_of(chosen),
         )
 
 

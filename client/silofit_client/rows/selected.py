@@ -158,6 +158,9 @@ class Rows:
             found[str(selection.target)] = category_of(str(selection.target), coded_of(tree.args[0], self.inputs))
         return found
 
+    def person_of(self, rows: Ints) -> Ints | None:
+        return None if self.person is None else self.person[rows]
+
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome
         return np.zeros(len(rows)) if outcome is None else outcome.response(RowCells(self.columns, rows))

@@ -41,8 +41,13 @@ class People:
 
     person: Ints | None  # a number for whose row it is. None if nobody can have several rows
     weights: Floats | Flags  # how much the row counts in the sum. It is 0 for a row that is left out
-    values: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # for leverage: a column for each vector
+    values: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # the row's number, or a column for each vector
     places: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # for leverage: the row's number in the file
+
+    @classmethod
+    def with_values(cls, person: Ints | None, values: Floats, kept: Flags | slice = slice(None)) -> "People":
+        """Return the rows that are kept, each with one value and a weight of 1."""
+        return cls(None if person is None else person[kept], np.broadcast_to(True, len(values := values[kept])), values)
 
 
 Stream = Callable[[], Iterable[People]]  # each call is one pass over all the rows

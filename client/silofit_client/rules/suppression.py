@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from silofit_client.rules.inputs import Limits, Name
+from silofit_client.rules.inputs import Limits, Name, People
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.maths.suppression import hidden_cells
 
@@ -77,36 +77,55 @@ class Suppression:
         return np.asarray(hidden_cells(stand_in, fewest, small) | (is_other & (table > 0) & (table < fewest)))
 
     def count_below(
-        self, pieces: Iterable[Floats], thresholds: Sequence[float] | Floats, keep_ties: bool = False
+        self, blocks: Iterable[People], thresholds: Sequence[float] | Floats, keep_ties: bool = False
     ) -> Ints:
-        """Count the values below each threshold, in such a way that an interval holds no row or enough of them."""
+        """Count the values below each threshold, in such a way that an interval holds nobody or enough people."""
         if not len(thresholds):
             return np.zeros(0, np.int64)
         if self.limits.min_count == 1:
-            return np.asarray(np.sum([np.searchsorted(np.sort(each), thresholds) for each in pieces], axis=0))
+            return np.asarray(np.sum([np.searchsorted(np.sort(each.values), thresholds) for each in blocks], axis=0))
         counter = CounterBelow(self, thresholds, keep_ties)
-        for piece in pieces:
-            counter.add(piece)
+        for block in blocks:
+            counter.add(block)
         return counter.counts()
 
-    def grouped(self, values: Floats, keep_ties: bool = False) -> tuple[Ints, Floats]:
+    def grouped(self, block: People, keep_ties: bool = False) -> tuple[Ints, Floats]:
         """Return where each group of the sorted values starts, with the end last, and each group's mean.
 
         The groups do not depend on any threshold, so that closing in on a step in the counts finds a group's mean, and
-        not one row's value. With `keep_ties`, a group is at its middle value instead if enough rows share that, as with
-        ages in years.
+        not one person's value. With `keep_ties`, a group is at its middle value instead if enough people share that, as
+        with ages in years.
         """
-        size = self.limits.min_count
-        edges = np.append(np.arange(max(len(values) // size, 1)) * size, len(values))
-        if not len(values):
-            return edges, np.zeros(1)
-        values = np.sort(values)
-        centres = np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+        need = self.limits.min_count
+        if not len(block.values):
+            return np.zeros(2, np.int64), np.zeros(1)
+        if block.person is None or need == 1:
+            values = of_each_person = np.sort(block.values)
+            starts = np.arange(max(len(values) // need, 1)) * need
+        else:
+            order = np.lexsort((block.person, block.values))
+            values, person = block.values[order], block.person[order]
+            of_each_person = values[np.append(True, (np.diff(values) != 0) | (np.diff(person) != 0))]
+            starts = _starts_of_groups(person, need)
+        edges = np.append(starts, len(values))
+        centres = np.add.reduceat(values, starts) / np.diff(edges)
         if keep_ties:
-            middles = values[(edges[:-1] + edges[1:]) // 2]
-            holders = np.searchsorted(values, middles, "right") - np.searchsorted(values, middles)
-            centres = np.where(holders >= size, middles, centres)
+            middles = values[(starts + edges[1:]) // 2]
+            holders = np.searchsorted(of_each_person, middles, "right") - np.searchsorted(of_each_person, middles)
+            centres = np.where(holders >= need, middles, centres)
         return edges, np.maximum.accumulate(centres)
+
+
+def _starts_of_groups(person: Ints, need: int) -> Ints:
+    """Cut a sequence of rows wherever it has met so many people. The last group takes what is left over."""
+    ends = []
+    met = set()
+    for place, each in enumerate(person.tolist(), 1):
+        met.add(each)
+        if len(met) == need:
+            ends.append(place)
+            met.clear()
+    return np.array([0, *ends[:-1]])
 
 
 @dataclass
@@ -118,18 +137,22 @@ class CounterBelow:
     keep_ties: bool
     most_held: int = MOST_SORTED
     _counted: Ints | int = 0
-    _held: list[Floats] = field(default_factory=list)
+    _held: list[People] = field(default_factory=list)
 
-    def add(self, values: Floats) -> None:
-        if sum(map(len, self._held)) > 2 * self.most_held:  # what stays is never a short group
-            held = np.concatenate(self._held)
-            self._counted = self._counted + self._of(held[: -self.most_held])
-            self._held = [held[-self.most_held :].copy()]
-        self._held.append(values)
+    def add(self, block: People) -> None:
+        if sum(len(each.values) for each in self._held) > 2 * self.most_held:  # what stays is never a short group
+            self._counted = self._counted + self._of(self._of_the_held(slice(-self.most_held)))
+            self._held = [self._of_the_held(slice(-self.most_held, None))]
+        self._held.append(block)
 
     def counts(self) -> Ints:
-        return self._counted + self._of(np.concatenate(self._held))
+        return self._counted + self._of(self._of_the_held(slice(None)))
 
-    def _of(self, values: Floats) -> Ints:
-        edges, means = self.suppression.grouped(values, self.keep_ties)
+    def _of_the_held(self, rows: slice) -> People:
+        people = [each.person for each in self._held if each.person is not None]
+        values = np.concatenate([each.values for each in self._held])
+        return People.with_values(np.concatenate(people) if people else None, values, rows)
+
+    def _of(self, block: People) -> Ints:
+        edges, means = self.suppression.grouped(block, self.keep_ties)
         return np.asarray(edges[np.searchsorted(means, self.thresholds)])

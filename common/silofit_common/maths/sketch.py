@@ -24,3 +24,8 @@ def rows_apart(first: bytes, second: bytes, by_bucket: bool = False) -> int:
     one, other = (np.frombuffer(each, "<u4").reshape(2, -1).astype(np.int64) for each in (first, second))
     differs = (one != other).any(axis=0)
     return int(differs.sum() if by_bucket else np.maximum(differs, np.abs(one[0] - other[0])).sum())
+
+
+def people_apart(first: bytes, second: bytes) -> int:
+    """Count the buckets whose numbers of rows differ, in two packed sketches by person of any columns."""
+    return int(np.count_nonzero(np.frombuffer(first, "<u4")[:BUCKETS] != np.frombuffer(second, "<u4")[:BUCKETS]))
