@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from importlib import resources
 from typing import Any, Self
 
 import tomli_w
-from jinja2 import Environment, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from silofit_common.figures import number
 from silofit_common.names import joined_by_and
@@ -99,11 +98,13 @@ class Page:
 
 @cache
 def _template() -> Template:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment = Environment(
+        loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
     environment.filters["commas"] = "{:,}".format
     for function in (headline, lead, facts, coefficient_table, section_tables, site_table):
         environment.globals[function.__name__] = function
-    return environment.from_string(resources.files(__package__).joinpath("report.html.j2").read_text("utf-8"))
+    return environment.get_template("report.html.j2")
 
 
 def _notes(results: Mapping[str, Result]) -> list[str]:
