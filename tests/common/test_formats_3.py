@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import sqlite3
+import zlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import statsmodels.formula.api as smf
 
 import silofit
 from silofit.cli import status_of
+from silofit_client.gate.ledger import Ledger
 from silofit_common.results.loading import load_result
 from silofit_server.report.files import analysis_files
 from silofit_server.report.page import Run
@@ -185,6 +189,29 @@ def test_a_stored_ledger_knows_that_a_study_differs_by_one_row_from_an_earlier_o
     assert "ledger: " in cli(*check)[1]
     (homes / "east" / "ledger.sqlite").unlink()
     assert "The policy allows this job" in cli(*check)[1]
+
+
+@pytest.mark.parametrize("stored", sorted(THIRD.rglob("ledger.sqlite")), ids=lambda path: path.parent.name)
+def test_a_stored_ledger_forgets_no_release(stored, tmp_path):
+    def entries(path):
+        with closing(sqlite3.connect(path)) as database:
+            rows = database.execute("SELECT site, digest, roster, released, entry FROM entries").fetchall()
+        return [(*row[:4], json.loads(zlib.decompress(row[4]))) for row in rows]
+
+    def facts(row):
+        *filed, entry = row
+        selection = entry["use"]["selection"]
+        agreed = entry.get("cover") or entry["agreement"]
+        hidden = agreed["salt"], sorted(agreed["suppressed"]), sorted(agreed["named"] or ())
+        kept = [entry[name] for name in ("time", "analysis", "relying", "trace")]
+        return json.dumps([filed, selection["features"], selection["where"], hidden, kept])
+
+    before = entries(path := Path(shutil.copy(stored, tmp_path)))
+    with Ledger(path).opened() as ledger:
+        released = [entry for entry in ledger.entries() if entry.released]
+        assert all(ledger.entries(entry.use, entry.digest) for entry in released)
+    assert len(released) == sum(row[3] for row in before) > 0
+    assert sorted(map(facts, entries(path))) == sorted(map(facts, before))
 
 
 class StoredConsortium:

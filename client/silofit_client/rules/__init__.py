@@ -17,6 +17,9 @@ A refusal opens with the name of its rule, and holds no count or value from the 
     leverage                                        leverage.py, or weights.py if it speaks of weights or residuals
     ledger                                          leverage.py, if an earlier study's sums are in the mixture
 
+The gate makes the other refusals, which need no look at single people: `approval`, `masks`, the policy's other keys,
+and `ledger` for a table that has changed too little or a site that has left.
+
 The groups and the vectors that these rules judge come from `silofit_client.uses`, where each kind of analysis has one
 file. So a new group that must not be small, or a new thing that is summed, goes there and needs no new rule. A new
 rule is a function here, from a stream and the limits to a reason. `gate/screening.py` calls those that can be judged

@@ -4,7 +4,6 @@ The stream is the same whether the table is in memory or is read in parts, and w
 a fold or those that are held out. It has every row, and says whose each is. So a rule counts people, and never rows.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -27,7 +26,7 @@ class Limits:
     min_rows_per_term: float = 0
     max_levels: int = 40
     max_level_share: float = 1
-    max_level_length: int = sys.maxsize
+    max_level_length: int = 10**9
 
     @property
     def min_count(self) -> int:

@@ -1,7 +1,7 @@
 """The server's part in finding out whether the sites' rows together hide the people whom one site's rows do not.
 
 It sees only keyed names, capped counts, and matrices under a transform that it does not know. The client's
-gate/pooled_leverage.py explains the steps.
+rules/pooled_leverage.py explains the steps.
 """
 
 from collections.abc import Callable, Mapping, Sequence
