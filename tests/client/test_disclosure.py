@@ -617,3 +617,19 @@ def test_two_models_that_differ_by_one_person_and_hold_rows_out(hospitals):
     hospitals.run("refuse", **jobs[0])
     second = hospitals.run("refuse", **jobs[1])
     assert second.test_metrics.rows == sum(site.held_out for name, site in second.sites.items() if name != "site1")
+
+
+def test_a_number_that_is_zero_but_in_the_many_visits_of_two_people(sites):
+    tables = {name: table.assign(patient=table.index // 12, hours=0.0) for name, table in sites.items()}
+    tables["site1"].loc[:23, "hours"] = 10 + np.arange(24) % 12 + np.arange(24) / 100
+    assert Wiring(tables, Policy()).fit(strategy="exact", features="hours").rows == 582
+    with pytest.raises(InputError, match="'hours' has one value for all but a few people"):
+        Wiring(tables, Policy(person="patient")).fit(strategy="exact", features="hours")
+
+
+def test_a_mean_and_an_sd_that_one_person_dominates_are_suppressed(layout, sites):
+    table = sites["site0"]
+    table.loc[5, "y"] = table.y.mean() + 20 * table.y.std()
+    lines = layout.wiring({"a": table}).fit(target=None, describe=["y", "age"]).lines
+    means = {line.variable: line.value for line in lines if line.statistic == "mean"}
+    assert means == {"y": None, "age": pytest.approx(table.age.mean())}

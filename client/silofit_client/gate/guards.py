@@ -13,9 +13,9 @@ from silofit_client.gate.masking import check_unmasked
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.screening import MOST_DETAILS, Screening
 from silofit_client.rows.selected import Rows
-from silofit_client.rules.inputs import Stream, with_known_people
+from silofit_client.rules.inputs import Stream, Totals, with_known_people
 from silofit_client.rules.suppression import Agreement, Suppression
-from silofit_client.rules.weights import Totals, Weighed
+from silofit_client.rules.weights import Weighed
 from silofit_client.site import Site
 from silofit_client.uses.additions import SiteAloneUse
 from silofit_client.uses.parts import TableParts

@@ -21,7 +21,7 @@ from silofit_client.rules.names import judge_names, named_here
 from silofit_client.rules.size import Census, CountedGroup
 from silofit_client.rules.suppression import Agreement, tag_of
 from silofit_client.uses.parts import TableParts
-from silofit_client.uses.use import Use, UsedRows
+from silofit_client.uses.use import Use
 from silofit_common.names import key
 from silofit_common.statistics.screening import Reason
 
@@ -108,7 +108,7 @@ class Screening:
         census = self.census_of(use)
         small = [group.of.hides for group in census.groups.values() if group.is_small and not group.refuses]
         if entry.is_own:
-            small += use.suppressed_when_alone(_rows_of(use, self._parts))
+            small += use.suppressed_when_alone(lambda: (part.used[use.key] for part in self._parts.of([use])))
         tallied = {name: group for name, group in census.groups.items() if group.wants_a_tally}
         rare_levels = [name for name in self.declared_names(use) if (use.rows_name, *name) in tallied]
         return Agreement(
@@ -198,11 +198,6 @@ class Screening:
             before = stored.get(entry.identity, LedgerEntry(time=now))
             all_relying = tuple(sorted({*before.relying, *relying}))
             ledger.enter(entry.but(time=before.time, released=before.released, relying=all_relying))
-
-
-def _rows_of(use: Use, parts: TableParts) -> Iterator[UsedRows]:
-    for part in parts.of([use]):
-        yield part.used[use.key]
 
 
 def _each_once(entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:

@@ -6,6 +6,7 @@ a fold or those that are held out. It has every row, and says whose each is. So 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ BUCKETS = 2**20  # totals are kept for this many people. Two who share a bucket 
 
 @dataclass(frozen=True)
 class Limits:
-    """The policy's keys of the same names. The defaults are for a site without guards, and hold nothing back."""
+    """The policy's keys of the same names. The defaults here are those of a site without guards."""
 
     min_rows: int = 0
     min_level_rows: int = 0
@@ -68,21 +69,42 @@ def with_known_people(stream: Stream, may_repeat: bool) -> Stream:
     return checked
 
 
-def totals_by_person(blocks: Iterable[People]) -> Iterator[Floats]:
-    """Yield each person's total weight, for some people at a time. Nobody is in two of the pieces."""
-    people: list[Ints] = []
-    totals: list[Floats] = []
-    for block in blocks:
+class Totals(NamedTuple):
+    weights: float
+    squares: float
+    people: float  # who have any weight
+
+
+class WeightsByPerson:
+    """Adds up each person's weights over the blocks of a stream."""
+
+    def __init__(self) -> None:
+        self._largest = 0.0
+        self._totals = np.zeros(3)
+        self._people: list[Ints] = []
+        self._weights: list[Floats] = []
+
+    def add(self, block: People) -> None:
+        weights = np.minimum(np.abs(block.weights, dtype=np.float64), 1e30)
         if block.person is None:
-            yield np.abs(block.weights, dtype=np.float64)
-            continue
-        people.append(block.person % BUCKETS)
-        totals.append(np.abs(block.weights, dtype=np.float64))
-        if sum(map(len, people)) > 2 * BUCKETS:
-            people, totals = (
-                [np.arange(BUCKETS)],
-                [sums_by(np.concatenate(people), np.concatenate(totals), BUCKETS)],
-            )
-    if people:
-        distinct, places = np.unique(np.concatenate(people), return_inverse=True)
-        yield sums_by(places, np.concatenate(totals), len(distinct))
+            self._count(weights)
+            return
+        self._people.append(block.person % BUCKETS)
+        self._weights.append(weights)
+        if sum(map(len, self._people)) > 2 * BUCKETS:
+            self._merge()
+
+    def _merge(self) -> None:
+        people, places = np.unique(np.concatenate(self._people), return_inverse=True)
+        self._people, self._weights = [people], [sums_by(places, np.concatenate(self._weights), len(people))]
+
+    def _count(self, of_each: Floats) -> None:
+        self._largest = max(self._largest, float(of_each.max(initial=0.0)))
+        self._totals += of_each.sum(), of_each @ of_each, np.count_nonzero(of_each)
+
+    def close(self) -> tuple[float, Totals]:
+        """Return the largest weight that one person has, and the totals over all."""
+        if self._people:
+            self._merge()
+            self._count(self._weights[0])
+        return self._largest, Totals(*self._totals.tolist())

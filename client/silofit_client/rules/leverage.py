@@ -9,13 +9,14 @@ A person's leverage is 1 if there is such a mixture, and is near 0 for one of a 
 a rare combination, a contrived formula, a trimmed weight, and filters that differ by a few people.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from silofit_client.rules.inputs import BUCKETS, People, Stream
+from silofit_client.rules.inputs import BUCKETS, Name, People, Stream, WeightsByPerson
 from silofit_common.arrays import Floats
 
 MOST_LEVERAGE = 0.9
@@ -116,16 +117,22 @@ def _surely_nobody(blocks: Iterable[People], width: int) -> bool:
     return not len(suspects)
 
 
-def is_dominated(pieces: Sequence[tuple[float, ...]]) -> bool:
-    """Return whether a mean and an sd would give one huge value back. Each piece is from `figures_of`."""
-    counts, means, squares, lowest, highest = np.transpose(pieces)
-    mean = counts @ means / counts.sum()
-    farthest = max(mean - lowest.min(), highest.max() - mean)
-    return bool(lowest.min() < highest.max() and farthest**2 > 2 / 3 * (squares.sum() + counts @ (means - mean) ** 2))
+def dominated(cells: Callable[[], Iterable[tuple[Name, People]]]) -> Iterator[Name]:
+    """Yield each cell of a table whose mean and sd would give one person's huge value back.
 
-
-def figures_of(values: Floats) -> tuple[float, ...]:
-    return len(values), values.mean(), values.var() * len(values), values.min(), values.max()
+    That person holds over two thirds of the sum of squares. `cells` gives each cell's values, block by block.
+    """
+    firsts: dict[Name, float] = {}  # deviations from one of the values are exactly 0 where all are alike
+    sums: dict[Name, Floats] = defaultdict(lambda: np.zeros(2))
+    for name, block in cells():
+        sums[name] += (block.values - firsts.setdefault(name, block.values[0])).sum(), len(block.values)
+    squares: dict[Name, WeightsByPerson] = defaultdict(WeightsByPerson)
+    for name, block in cells():
+        squares[name].add(People(block.person, (block.values - firsts[name] - np.divide(*sums[name])) ** 2))
+    for name, by_person in squares.items():
+        largest, totals = by_person.close()
+        if largest > 2 / 3 * totals.weights:
+            yield name
 
 
 @dataclass(frozen=True)

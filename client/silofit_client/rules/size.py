@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from silofit_client.rules.inputs import Limits, Name, People, Stream
-from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.arrays import Flags, Ints
 
 MOST_COUNTED = 10_000  # people with several rows are counted up to this many
 FEW_VALUES = 20  # a number with more different values is no category in disguise
@@ -64,16 +64,18 @@ def whole_group(name: Name, members: Flags, limits: Limits, terms: int, scope: s
     return Group(name, members, need, reason=reason)
 
 
-def exceptions(values: Floats, mask: Flags, limits: Limits) -> Iterator[tuple[float, Flags | Ints, bool]]:
+def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | Ints, bool]]:
     """For a number with few values: yield each, the rows that differ from it, and whether it matters if they are few.
 
     It does for 0 and 1, as with events, and for any value that many rows share. A number with many values may have few
     at a smaller site, so some of its rows are still counted, to hide that site's.
     """
+    values, mask = block.values, np.asarray(block.weights, bool)
     first = int(mask.argmax())
     start = slice(first, first + 100 * FEW_VALUES)
     early = first + np.flatnonzero(mask[start] & ~np.isnan(values[start]))
-    if len(np.unique(values[early])) > FEW_VALUES + 1:
+    one_each = early if block.person is None else early[np.unique(block.person[early], return_index=True)[1]]
+    if len(np.unique(values[one_each])) > FEW_VALUES + 1:
         for value in (0.0, 1.0):
             yield value, early[values[early] != value], False
         return

@@ -1,15 +1,14 @@
 """The rule on weights that depend on a fit, such as those of a logistic model's steps or of robust errors.
 
 They are not known until the fit arises, so they are judged then. Under masks, a site whose own people are too few asks
-for the pooled totals, and judges its largest weight against those.
+for the pooled totals, and judges its largest weight against those. No site is taken out of them.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from silofit_client.rules.inputs import Limits, Stream, totals_by_person
+from silofit_client.rules.inputs import Limits, Stream, Totals, WeightsByPerson
 from silofit_client.rules.leverage import MOST_LEVERAGE
 
 
@@ -24,30 +23,21 @@ class Weighting:
     may_be_impossible: bool = False  # where a weight is not finite, the answer holds that fact and no sum
 
 
-class Totals(NamedTuple):
-    weights: float
-    squares: float
-    people: float  # who have any weight
-
-
 class Weighed:
     """One weighting, added up by person."""
 
     def __init__(self, weighting: Weighting) -> None:
         """Raises FloatingPointError for weights that cannot be judged."""
         self._weighting = weighting
-        self._largest = 0.0
-        totals = np.zeros(3)
-        for weights in totals_by_person(weighting.stream()):
-            if not np.isfinite(weights).all():
+        by_person = WeightsByPerson()
+        for block in weighting.stream():
+            if not np.isfinite(block.weights).all():
                 if not weighting.may_be_impossible:
                     raise FloatingPointError(weighting.what)
-                self._largest, totals = 0.0, np.zeros(3)
+                by_person = WeightsByPerson()
                 break
-            weights = np.minimum(weights, 1e30)
-            self._largest = max(self._largest, float(weights.max(initial=0.0)))
-            totals += weights.sum(), weights @ weights, np.count_nonzero(weights)
-        self.totals = Totals(*totals.tolist())
+            by_person.add(block)
+        self._largest, self.totals = by_person.close()
 
     def refusal(self, totals: Totals, limits: Limits) -> str | None:
         """Judge it against the site's own totals, or the pooled ones."""

@@ -99,7 +99,7 @@ class ModelUse(Use):
                 what = (
                     f"the outcome '{name}' has too few events, or too few without one{self.scope}. Use a wider filter"
                 )
-            for value, others, matters in exceptions(values, used.mask, limits):
+            for value, others, matters in exceptions(replace(used.people, values=values), limits):
                 known_as = self.rows_name, self.name_of(name), f"other than {value!r}"
                 yield small_group(known_as, others, limits, what, matters)
 
@@ -133,7 +133,7 @@ class ModelUse(Use):
                 f"all but one or two groups of '{name}' have the same number of rows, so random effects would show "
                 f"those. Use --cluster {name} in their place"
             )
-            for size, others, matters in exceptions(sizes.astype(float), used.mask, limits):
+            for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
                 yield small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters)
 
     def sides_of_conditions(self, name: str, used: UsedRows, limits: Limits) -> Iterator[Group]:

@@ -1,11 +1,11 @@
 """The rows of a description. A small cell is suppressed, and does not refuse the study."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from silofit_client.rules.inputs import Limits, Name
-from silofit_client.rules.leverage import figures_of, is_dominated
+from silofit_client.rules.inputs import Limits, Name, People
+from silofit_client.rules.leverage import dominated
 from silofit_client.rules.size import Group, IfSmall, exceptions
 from silofit_client.rules.suppression import Agreement, Suppression
 from silofit_client.uses.use import Summed, Use, UsedRows, levels_in
@@ -61,7 +61,9 @@ class TableUse(Use):
                 cell, hides = self._part(name, group), self._figures(name, group)
                 present = in_group & ~columns[name].is_missing
                 yield Group(cell, present, max(limits.min_rows, few), IfSmall.SUPPRESS, hides=hides)
-                for value, others, matters in exceptions(columns[name].numbers, present, limits):
+                for value, others, matters in exceptions(
+                    People(used.rows.person, present, columns[name].numbers), limits
+                ):
                     if_small = IfSmall.SUPPRESS if matters else IfSmall.NOTHING
                     yield Group((*cell, f"other than {value!r}"), others, few, if_small, hides=hides)
 
@@ -88,16 +90,16 @@ class TableUse(Use):
                 vectors += [each.times(by_weights) for each in vectors]
             yield Summed([name], vectors)
 
-    def suppressed_when_alone(self, parts: Iterable[UsedRows]) -> Iterator[Name]:
-        """Yield the figures of each number whose mean and sd would give one huge value back."""
-        pieces: dict[tuple[str, str], list[tuple[float, ...]]] = {}
-        for used in parts:
-            for name in self._numbers:
-                numbers = used.rows.columns[name].numbers
+    def suppressed_when_alone(self, parts: Callable[[], Iterable[UsedRows]]) -> Iterator[Name]:
+        def cells() -> Iterator[tuple[Name, People]]:
+            for used in parts():
                 for group, members in [*self._groups_in(used), (ALL_ROWS, used.mask)]:
-                    if len(values := numbers[members & ~np.isnan(numbers)]):
-                        pieces.setdefault((name, group), []).append(figures_of(values))
-        return (self._figures(*cell) for cell, own in pieces.items() if is_dominated(own))
+                    for name in self._numbers:
+                        column = used.rows.columns[name]
+                        if (present := members & ~column.is_missing).any():
+                            yield (name, group), People.with_values(used.rows.person, column.numbers, present)
+
+        return (self._figures(*cell) for cell in dominated(cells))
 
     def hidden_cells(self, request: Describing, tables: dict[str, Floats], suppression: Suppression) -> Flags:
         """Return which counts to hide: those that the screening found too small, and the cells that give them back.

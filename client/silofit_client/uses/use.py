@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -140,7 +140,7 @@ class Use(Packet):
             "which few are treated, or leave that variable out"
         )
 
-    def suppressed_when_alone(self, parts: Iterable[UsedRows]) -> Iterator[Name]:
+    def suppressed_when_alone(self, parts: Callable[[], Iterable[UsedRows]]) -> Iterator[Name]:
         """Yield the figures to suppress, beside the small groups', if no other site's rows hide this one's."""
         yield from ()
 

@@ -78,13 +78,18 @@ report_ratios <- function(logs, errors, df, levels) {
 # Fit the model again with the variable's interaction with the exposure.
 report_subgroups <- function(study, table, variable) {
   exposure <- study$options$exposure
+  main_rows <- nrow(design_of(study, table)$x)
   study$terms <- c(study$terms, variable, paste0(exposure, ":", variable))
   design <- design_of(study, table)
+  # This model finds a scale of its own, and on other rows knots of its own. Only the main model's are stored.
+  has_own_scale <- !is.null(study$stored$scale) && is.null(study$options$delta)
+  study$is_rough <- has_own_scale || (study$family == "flexible" && nrow(design$x) != main_rows)
+  if (study$family == "huber") study$options$delta <- study$options$delta %||% study$stored$scale
   fit <- fit_model(study, design)
   if (isTRUE(fit$is_flat)) return()
   term <- attr(design$all_columns, "term")
   crossed <- names(term)[term %in% paste(c(exposure, variable), c(variable, exposure), sep = ":")]
-  report_wald(fit, intersect(crossed, colnames(design$x)), "interaction", variable)
+  if (!study$is_rough) report_wald(fit, intersect(crossed, colnames(design$x)), "interaction", variable)
   groups <- design$frame[[variable]]
   report_counts(study, design, groups, "subgroup", variable)
   levels <- exposure_levels(study, design)
@@ -102,5 +107,9 @@ report_contrast <- function(study, design, fit, contrast, ...) {
   columns <- intersect(colnames(design$x), names(contrast)[contrast != 0])
   if (any(columns %in% fit$separated)) return()
   error <- errors_of(fit, picking(fit, columns) %*% contrast[columns])
-  report_lines(sum(contrast[columns] * fit$coef[columns]), error, NA, ...)
+  estimate <- sum(contrast[columns] * fit$coef[columns])
+  if (!isTRUE(study$is_rough)) return(report_lines(estimate, error, NA, ...))
+  if (is.na(error)) return()
+  figure_between(estimate - 0.05 * error, estimate + 0.05 * error, "estimate", ...)
+  figure_between(0.95 * error, 1.05 * error, "error", ...)
 }
