@@ -44,7 +44,7 @@ from silofit_common.names import listing, site_name
 def check(file: Path | None, address: str | None, **options: Any) -> None:
     """Show how FILE is read. With a job, show what the policy refuses and what would leave the site. Sends no data."""
     from silofit.deploy.checking import describe_table
-    from silofit.deploy.rehearsal import Rehearsal
+    from silofit.deploy.trial import TrialScreening
     from silofit_client.gate.policy import Policy
     from silofit_client.settings import memory_of, source_of
     from silofit_client.site import Site
@@ -82,7 +82,7 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
         _check_connection(address, name, options)
     if study:
         site.name = name
-        text, failed = Rehearsal(site, policy, options["sites"]).study(study)
+        text, failed = TrialScreening(site, policy, options["sites"]).study(study)
         click.echo(printable("\n" + text))
         if failed:
             raise InputError(f"This site would not serve {listing(map(repr, failed))}. The reasons are above.")

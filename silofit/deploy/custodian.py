@@ -15,7 +15,7 @@ from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import Study
 from silofit_common.statistics.request import refusal
-from silofit_common.statistics.screening import Decision, Propose
+from silofit_common.statistics.screening import ApprovalState, Propose
 
 
 class OneStudy(Custodian):
@@ -26,7 +26,7 @@ class OneStudy(Custodian):
         self._site = site
         self._approval: Approval | None = None
 
-    def decide(self, proposal: Propose) -> Decision:
+    def decide(self, proposal: Propose) -> ApprovalState:
         self._approval = None  # the table may have been read anew
         asked = study_in(proposal.analyses)
         approved = {meaning_of(job.analysis) for job in self._study.analyses.values()}
@@ -36,10 +36,10 @@ class OneStudy(Custodian):
             if meaning_of(job.analysis) not in approved
         ]
         if not others:
-            return Decision(state="approved", study=id_of(self._study))
+            return ApprovalState(state="approved", study=id_of(self._study))
         reason = f"{listing(others)} {'is' if len(others) == 1 else 'are'} not in the study that the site approved"
         self._site.announce(f"Refused: {reason}.")
-        return Decision(state="refused", study=id_of(asked), reason=reason)
+        return ApprovalState(state="refused", study=id_of(asked), reason=reason)
 
     def approvals(self) -> Sequence[Approval]:
         if self._approval is None:
@@ -59,7 +59,7 @@ class RecordedApprovals(Custodian):
         self._last = ""  # the study that was last proposed or used
         self._kept: tuple[object, Approval | None] | None = None  # its approval, with the stamp of its record
 
-    def decide(self, proposal: Propose) -> Decision:
+    def decide(self, proposal: Propose) -> ApprovalState:
         study = study_in(proposal.analyses, title=proposal.title, purpose=proposal.purpose, analyst=proposal.analyst)
         asked = StudyRecord.of(study)
         if proposal.id:
@@ -71,19 +71,19 @@ class RecordedApprovals(Custodian):
                 "start the "
                 "client again with --study FILE."
             )
-            return Decision(state="waiting", study=asked.id)
+            return ApprovalState(state="waiting", study=asked.id)
         record = self._record_for(asked, self._studies)
         self._last = record.id
         self._kept = None
         if record.state == "denied":
-            return Decision(
+            return ApprovalState(
                 state="refused", study=record.id, reason=f"its custodian denied the study: {record.reason}"[:1000]
             )
         if record.state == "waiting":
             self._site.tell(
                 f"study {record.id} waits. To read and approve it: silofit approve {record.id} {self._option}"
             )
-        return Decision(state=record.state, study=record.id)
+        return ApprovalState(state=record.state, study=record.id)
 
     def _record_for(self, asked: StudyRecord, studies: Studies) -> StudyRecord:
         """An approval is for one export of the table, and may have an end."""

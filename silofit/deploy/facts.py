@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from silofit.deploy.rehearsal import Rehearsal
 from silofit.deploy.studies import Facts
+from silofit.deploy.trial import TrialScreening
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
@@ -44,20 +44,20 @@ def data_checksum(study: Study, site: Site) -> str:
 
 def facts_of(study: Study, site: Site, policy: Policy) -> Facts:
     head = _head(study, site)
-    verdicts = Rehearsal(site, policy).verdicts(study)
+    previews = TrialScreening(site, policy).previews(study)
     levels: dict[str, list[str]] = {}
-    for verdict in verdicts.values():
-        for column, names in verdict.levels.items():
+    for preview in previews.values():
+        for column, names in preview.levels.items():
             levels[column] = list(dict.fromkeys([*levels.get(column, ()), *names]))
     analyses: dict[str, list[str]] = {}  # that have each conclusion
-    for name, verdict in verdicts.items():
-        analyses.setdefault(" ".join(map(str.strip, verdict.conclusions())), []).append(name)
+    for name, preview in previews.items():
+        analyses.setdefault(" ".join(map(str.strip, preview.conclusions())), []).append(name)
     lines = [f"{listing(names, 200)}: {text}" if any(names) else text for text, names in analyses.items()]
     return Facts(
         data=data_checksum(study, site),
         columns={name: _doubt_about(head[name]) for name in _columns_of(study, site)},
         levels=levels,
-        seen_alone=list(dict.fromkeys(words for each in verdicts.values() for words in each.seen_alone)),
+        seen_alone=list(dict.fromkeys(words for each in previews.values() for words in each.seen_alone)),
         verdict=lines,
     )
 

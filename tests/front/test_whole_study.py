@@ -14,7 +14,7 @@ from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import read_study
-from silofit_common.statistics.screening import Decision
+from silofit_common.statistics.screening import ApprovalState
 from silofit_server.analyses import surveyed
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites
@@ -100,7 +100,7 @@ def test_sites_serve_their_approved_study_and_nothing_of_one_with_a_further_anal
 def test_a_server_that_claims_an_approved_analysis_still_gets_nothing_else(job, tmp_path, monkeypatch):
     study, wiring = read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')), Wiring(clinics())
     wiring.approve_only(study)
-    monkeypatch.setattr(OneStudy, "decide", lambda *given: Decision(state="approved"))
+    monkeypatch.setattr(OneStudy, "decide", lambda *given: ApprovalState(state="approved"))
     monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.only_job.analysis))
     assert wiring.fit(target=None, formula="cost ~ age", strategy="exact").coefficients
     with pytest.raises(silofit.InputError, match="no part of a study"):

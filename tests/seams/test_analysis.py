@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from silofit.deploy.rehearsal import Rehearsal
+from silofit.deploy.trial import TrialScreening
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
@@ -60,7 +60,7 @@ def test_check_lists_just_what_the_audit_log_of_the_run_shows(job, shares, tmp_p
         gate.audit = tmp_path / name
     wiring.fit(secure="on", **job)
     for name, table in list(tables.items())[:2]:
-        shown = Rehearsal(Site(name=name, source=Source(table)), policy).study(Study.of(wiring.store.job))[0]
+        shown = TrialScreening(Site(name=name, source=Source(table)), policy).study(Study.of(wiring.store.job))[0]
         logged = {words for each in entries_of(tmp_path / name) for words in (*each["masked"], *each["clear"])}
         assert {line[4:] for line in shown.splitlines() if line.startswith("  - ")} == logged
 

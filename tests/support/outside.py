@@ -3,7 +3,7 @@
 import numpy as np
 
 from silofit_client.answers import Answer
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_common.design.terms import SentTerm, Term
 from silofit_common.likelihoods.links import LOG
 from silofit_common.likelihoods.loss import Loss
@@ -35,7 +35,7 @@ class Cubes(PlanRequest):
 
 
 def cubes(site, request):
-    return Answer(fold(lambda block: {"cubes": (block.z**3).sum(axis=0)}, site.design(request.plan).blocks()))
+    return Answer(added_up(lambda block: {"cubes": (block.z**3).sum(axis=0)}, site.design(request.plan).blocks()))
 
 
 class Skewness(Surveyed):

@@ -8,7 +8,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import over_the_rows_of
 from silofit_client.rows.cells import RowCells
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.rows.selected import Rows
 from silofit_client.rules.inputs import People
 from silofit_client.rules.suppression import CounterBelow
@@ -66,7 +66,7 @@ def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
 
 def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
     """Return the counts, and which of them are suppressed."""
-    tables = fold(lambda part: _counts(part, request), site.rows(request.plan.selection).parts())
+    tables = added_up(lambda part: _counts(part, request), site.rows(request.plan.selection).parts())
     hidden = TableUse.of(request.plan.selection).hidden_cells(request, tables, site.suppression)
     return np.where(hidden, 0.0, np.hstack(list(tables.values()))), hidden
 
@@ -100,7 +100,7 @@ def tally(site: Site, request: Tally) -> Answer:
 @answers(WeightedTally, for_description)
 def weighted_tally(site: Site, request: WeightedTally) -> Answer:
     is_shown = _cells(site, request)[0] > 0
-    return Answer(fold(partial(_weighted, request, is_shown), site.rows(request.plan.selection).parts()))
+    return Answer(added_up(partial(_weighted, request, is_shown), site.rows(request.plan.selection).parts()))
 
 
 def _weighted(request: WeightedTally, is_shown: Flags, rows: Rows) -> dict[str, Floats]:

@@ -11,7 +11,7 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows, over_the_rows_of, weights_in
 from silofit_client.answers.survival import people_to_count
 from silofit_client.rows.cells import RowCells
-from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rows.people import first_rows, has_starts
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
@@ -55,7 +55,7 @@ def standardise(site: Site, request: Standardise) -> Answer:
         }
 
     design = _of_people(site, request)
-    by_level = [fold(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
+    by_level = [added_up(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
     sums = {name: [each[name] for each in by_level] for name in ("means", "gradients")}
     return Answer(sums | {"weight": by_level[0]["weight"]})
 
@@ -75,7 +75,7 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
         return {"level_counts": np.vstack(pairs)}
 
     rows = site.rows(request.plan.selection)
-    counts = fold(sums_of, rows.parts())["level_counts"]
+    counts = added_up(sums_of, rows.parts())["level_counts"]
     if has_starts(rows):
         people = None if rows.large else people_to_count(site, rows)
         counts = np.column_stack(
@@ -104,4 +104,4 @@ def by_treatment(site: Site, request: ByTreatment) -> Answer:
             "squared_weights": groups @ weights**2,
         }
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks()))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks()))

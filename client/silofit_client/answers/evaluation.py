@@ -23,7 +23,7 @@ from silofit_client.answers.footprint import (
 )
 from silofit_client.answers.glm import weighted_gram
 from silofit_client.answers.standing import standing
-from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.rows.matrix import added_up, held_out_blocks
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
@@ -69,9 +69,9 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     below = site.suppression.count_below(pieces := errors(), request.edges)
     deque(pieces, maxlen=0)
     held_out = held_out_blocks(rows, plan, site.name, request.held_out)
-    sums: dict[str, Any] = fold(dict, parts) | {
+    sums: dict[str, Any] = added_up(dict, parts) | {
         "below": below,
-        "test": fold(lambda b: sums_of(b, b.eta(request.coefficients)), held_out)["train"],
+        "test": added_up(lambda b: sums_of(b, b.eta(request.coefficients)), held_out)["train"],
     }
     means, far = standing(rows, plan, request.pooled)
     if far:
@@ -115,7 +115,7 @@ def sandwich(site: Site, request: Sandwich) -> Answer:
     is_by_row = request.loss.outcome.is_timed and not request.likelihood.compares_within_sites
     parts = (scores_of(request, block) for block in (design.piece_by_piece() if is_by_row else design.blocks()))
     if request.clusters is None:
-        return Answer(fold(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
+        return Answer(added_up(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
     if request.clusters == "site":
         total = sum(part.sum(axis=0) for part in parts)
         return Answer({"sandwich": upper(np.outer(total, total)), "clusters": 1})
@@ -143,7 +143,7 @@ def densities(site: Site, request: Densities) -> Answer:
         spread = weighted_gram(block.z, block.weigh(np.ones(len(block))) ** 2)
         return {"information": weighted_gram(block.z, densities_of(request, block)), "spread": spread}
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks()))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks()))
 
 
 @answers(Varies, over_the_rows)
@@ -179,7 +179,7 @@ def gradient(site: Site, request: Gradient) -> Answer:
             "gradient_rows": len(block),
         }
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
 @answers(Slopes, at_a_fit)
@@ -192,7 +192,7 @@ def slopes(site: Site, request: Slopes) -> Answer:
             "squared_gradient": gradient @ gradient,
         }
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
 
 
 @answers(OwnFit, over_the_rows)
@@ -217,7 +217,7 @@ def _own_slopes_footprint(site: Site, request: OwnSlopes) -> Footprint:
 def own_slopes(site: Site, request: OwnSlopes) -> Answer:
     """Centring within the site takes its intercept out. b is measured from the pooled fit."""
     design = site.design(request.plan)
-    means = fold(
+    means = added_up(
         lambda block: {"z": block.z.sum(axis=0), "r": block.residuals(request.coefficients).sum()}, design.blocks()
     )
 

@@ -16,7 +16,7 @@ from silofit_client.answers.footprint import (
     predictors,
     with_gradient,
 )
-from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Flags, Floats
@@ -36,7 +36,7 @@ def gram_of(blocks: Iterable[Block]) -> Floats:
         y = block.y if block.offset is None else block.y - block.offset
         return {"zz": gram_with(block.z, block.row_weights), "yz": block.weigh(y) @ block.z, "yy": block.weigh(y) @ y}
 
-    total = fold(sums_of, blocks)
+    total = added_up(sums_of, blocks)
     return np.block([[total["zz"], total["yz"][:, None]], [total["yz"], total["yy"]]])
 
 
@@ -59,7 +59,7 @@ def gram(site: Site, request: Gram) -> Answer:
 
 
 def total_expansion(expand: Callable[[Block], Expansion], blocks: Iterable[Block]) -> Expansion:
-    return Expansion(**fold(lambda block: vars(expand(block)) | {"rows": len(block)}, blocks))
+    return Expansion(**added_up(lambda block: vars(expand(block)) | {"rows": len(block)}, blocks))
 
 
 def expansion_at(
@@ -112,4 +112,4 @@ def trials(site: Site, request: Trials) -> Answer:
             y, eta = np.zeros(1), eta - y
         return {"losses": [block.weigh(request.loss.value(y, eta + step * change)).sum() for step in request.steps]}
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks(site.in_fold(request.plan, request.fold))))

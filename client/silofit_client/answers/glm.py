@@ -13,7 +13,7 @@ from silofit_client.answers.footprint import (
     over_the_rows,
     row_weights,
 )
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block, gram_with
@@ -83,5 +83,5 @@ def deviance_totals(site: Site, request: DevianceTotals) -> Answer:
             "impure": loss.known_dispersion and bool((y % 1).any()),
         }
 
-    sums = fold(sums_of, site.design(request.plan).blocks(as_built=True))
+    sums = added_up(sums_of, site.design(request.plan).blocks(as_built=True))
     return Answer(sums | {"impure": bool(sums["impure"])})

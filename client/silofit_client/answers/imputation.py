@@ -9,7 +9,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows
 from silofit_client.rows.imputing import Chains
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.rules.inputs import People, Stream
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
@@ -116,7 +116,7 @@ def chained(site: Site, request: Chained) -> Answer:
         own = [_Chain(chains, request, place).sums() for place in range(len(request.draws))]
         return {name: np.reshape([each[name] for each in own], kind.shape) for name, kind in request.sums().items()}
 
-    sums = fold(sums_of, site.chains(request.plan, request.recipe).parts())
+    sums = added_up(sums_of, site.chains(request.plan, request.recipe).parts())
     is_inside = sums["outside"] == 0  # else the sums of the other parts would show which rows are impossible
     of_the_analysis = {name: (sums[name].T * is_inside).T for name in ("gradient", "hessian", "pearson")}
     return Answer(sums | of_the_analysis | {"outside": 1 * ~is_inside})

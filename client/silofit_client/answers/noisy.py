@@ -8,7 +8,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint
 from silofit_client.rows.bounded import BoundedCells, bounded_cells
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.rows.usable import present
 from silofit_client.site import Site
 from silofit_common.arrays import Floats, Ints
@@ -47,7 +47,7 @@ def noisy_gram(site: Site, request: NoisyGram) -> Answer:
         rows = _clipped(np.column_stack([block.z, block.as_plain().y]) @ request.mix, math.sqrt(request.clip))
         return {"gram": upper(rows.T @ rows) * request.weighting}
 
-    return Answer(fold(sums_of, site.bounded(request.plan)))
+    return Answer(added_up(sums_of, site.bounded(request.plan)))
 
 
 @answers(NoisyGradient, with_noise)
@@ -59,7 +59,7 @@ def noisy_gradient(site: Site, request: NoisyGradient) -> Answer:
             "count": len(block) * request.COUNT * request.clip,
         }
 
-    return Answer(fold(sums_of, site.bounded(request.plan)))
+    return Answer(added_up(sums_of, site.bounded(request.plan)))
 
 
 @answers(NoisyTally, with_noise)
@@ -90,4 +90,4 @@ def noisy_tally(site: Site, request: NoisyTally) -> Answer:
         return sums
 
     tables = site.noisy_tables(plan.selection.cleaning)
-    return Answer(fold(sums_of, (cells for table in tables for cells in bounded_cells(table, plan))))
+    return Answer(added_up(sums_of, (cells for table in tables for cells in bounded_cells(table, plan))))

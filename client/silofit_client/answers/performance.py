@@ -18,7 +18,7 @@ from silofit_client.answers.footprint import (
     with_held_out_rows,
 )
 from silofit_client.answers.survival import pairs_within_strata
-from silofit_client.rows.matrix import fold, held_out_blocks
+from silofit_client.rows.matrix import added_up, held_out_blocks
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
@@ -80,7 +80,9 @@ def rank_totals(site: Site, request: RankTotals) -> Answer:
         return {"totals": [np.bincount(bins, each, len(functions)) @ functions for each in (1 - block.y, block.y)]}
 
     parts = zip(request.functions, _training_and_held_out(site, request), strict=True)
-    return Answer({"rank_totals": [fold(partial(sums_of, functions), blocks)["totals"] for functions, blocks in parts]})
+    return Answer(
+        {"rank_totals": [added_up(partial(sums_of, functions), blocks)["totals"] for functions, blocks in parts]}
+    )
 
 
 def _totals(site: Site, request: Predicted | OwnPerformance) -> Floats:
@@ -113,7 +115,7 @@ def _line_at(site: Site, request: Scored, line: Floats) -> Expansion | None:
     likelihood = request.recalibration
     if likelihood is None:
         raise FaultError("input", "this loss has no calibration slope")
-    sums = fold(lambda block: vars(likelihood.expand(_on_the_score(request, block), line)), _blocks(site, request))
+    sums = added_up(lambda block: vars(likelihood.expand(_on_the_score(request, block), line)), _blocks(site, request))
     return Expansion(sums["value"], sums["gradient"], sums["hessian"]) if np.isfinite(sums["value"]) else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.rows.cells import RowCells
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.rows.selected import Rows
 from silofit_common.design.plan import Plan
 from silofit_common.statistics.evaluation import Pooled
@@ -33,7 +33,7 @@ def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, f
         return {name: (each.sum(), each @ each) for name, each in zip(centres, filled, strict=True)}
 
     own = rows.counts[0]
-    sums = fold(sums_of, rows.cells())
+    sums = added_up(sums_of, rows.cells())
     means = {name: float(centre + sums[name][0] / own) for name, centre in centres.items()}
     return means, () if pooled is None else _far_columns(rows, names, sums, pooled)
 

@@ -12,7 +12,7 @@ from silofit_client.answers.footprint import Footprint, over_own_columns, over_t
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.coded import Coding
 from silofit_client.rows.derived import cells_with_compared_words
-from silofit_client.rows.matrix import fold
+from silofit_client.rows.matrix import added_up
 from silofit_client.rows.selected import Rows
 from silofit_client.rows.vocabulary import declared_kind, spelling_of, stored_orders, vocabularies
 from silofit_client.rules.inputs import People
@@ -182,7 +182,7 @@ def means(site: Site, request: Means) -> Answer:
     rows = site.rows(plan.selection)
     of_weights = []
     if request.sums()["weighted"].shape[0]:
-        found = fold(weighted, rows.parts())
+        found = added_up(weighted, rows.parts())
         of_weights = [*found["totals"], *np.sign(found["fractions"])]
     counts, totals, _ = _deviations(plan, rows, np.zeros(len(plan.terms) + 1), with_squares=False)
     return Answer({"counts": counts, "totals": totals, "weighted": of_weights})

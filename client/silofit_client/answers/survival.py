@@ -7,7 +7,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import varies
 from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, over_the_rows_of, row_weights
-from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rows.people import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.selected import Rows
 from silofit_client.rules.weights import Weighting
@@ -44,7 +44,7 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
         people = [0, 1, seems_split(rows)] if person is None else [len(np.unique(person)), 0, 0]
     if people[0] == rows.counts[0] and may_repeat_people(rows):
         people = [0, 1, 0]
-    sums = fold(sums_of, site.design(request.plan).piece_by_piece())
+    sums = added_up(sums_of, site.design(request.plan).piece_by_piece())
     spread = np.reshape([_spread_within(rows, name) for name in request.numbers], (-1, 2))
     within = _within_the_site(rows, request)
     for each in (spread, within):
@@ -102,7 +102,7 @@ def survival_totals(site: Site, request: SurvivalTotals) -> Answer:
             "of_stops_less_starts": curve.totals(times.stop, degree) - curve.totals(starts, degree),
         }
 
-    return Answer(fold(sums_of, site.design(request.plan).piece_by_piece()))
+    return Answer(added_up(sums_of, site.design(request.plan).piece_by_piece()))
 
 
 def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:

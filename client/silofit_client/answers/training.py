@@ -15,7 +15,7 @@ from silofit_client.answers.footprint import (
     row_weights,
     with_gradient,
 )
-from silofit_client.rows.matrix import Design, fold
+from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rules.inputs import People
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
@@ -67,7 +67,7 @@ def hessian(site: Site, request: Hessian) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         return {"hessian": upper(gram_with(block.z, block.weigh(_curvatures(request, block))))}
 
-    return Answer(fold(sums_of, site.design(request.plan).blocks(as_built=True)))
+    return Answer(added_up(sums_of, site.design(request.plan).blocks(as_built=True)))
 
 
 def _residuals_below(site: Site, request: Measure | Train, blocks: Iterable[Block]) -> Ints:
@@ -95,7 +95,7 @@ def measure(site: Site, request: Measure) -> Answer:
     design = site.design(request.plan)
     keep = site.in_fold(request.plan, request.fold)
     return Answer(
-        fold(sums_of, design.blocks(keep, as_built=design.has_codes))
+        added_up(sums_of, design.blocks(keep, as_built=design.has_codes))
         | {"below": _residuals_below(site, request, design.blocks(keep, as_built=design.has_codes))}
     )
 

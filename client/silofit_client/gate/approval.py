@@ -17,7 +17,7 @@ from silofit_common.packet import Packet
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Request, refusal
-from silofit_common.statistics.screening import Decision, Propose
+from silofit_common.statistics.screening import ApprovalState, Propose
 from silofit_common.statistics.survey import Opening, PrivateHello
 
 REFUSAL = "approval"
@@ -166,9 +166,9 @@ class Approval:
 class Custodian:
     """Whoever approves studies for a site. This one approves nothing, so a site that lacks one answers nothing."""
 
-    def decide(self, proposal: Propose) -> Decision:
+    def decide(self, proposal: Propose) -> ApprovalState:
         reason = 'it cannot take approvals. Its Flower app must have clientapp = "silofit.supernode:app"'
-        return Decision(state="refused", reason=reason)
+        return ApprovalState(state="refused", reason=reason)
 
     def stamp(self) -> object:
         """Return a value that changes whenever a decision may have."""

@@ -128,8 +128,8 @@ class Ledger:
             database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
             yield database
 
-    def rehearse(self) -> None:
-        """From now on, work on a copy in memory."""
+    def work_on_a_copy(self) -> None:
+        """From now on, read and write only a copy in memory."""
         if self.path is not None and self.path.exists():
             with self.transaction(), closing(sqlite3.connect(self.path)) as stored:
                 stored.backup(self._memory)
@@ -202,5 +202,5 @@ class OpenLedger:
         query = "SELECT findings FROM refusals WHERE site = ? AND question = ?"
         return next((findings for (findings,) in self.database.execute(query, (self.site, question))), None)
 
-    def remember_refusal(self, question: str, findings: str) -> None:
-        self.database.execute("INSERT INTO refusals VALUES (?, ?, ?)", (self.site, question, findings))
+    def remember_refusal(self, question: str, verdict: str) -> None:
+        self.database.execute("INSERT INTO refusals VALUES (?, ?, ?)", (self.site, question, verdict))

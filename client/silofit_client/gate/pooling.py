@@ -110,8 +110,8 @@ class PooledScreening:
         for doubt, people in counts.tallies:
             tallies[doubt.group.hex()] = max(people, tallies.get(doubt.group.hex(), 0))
         need = max((doubt.need for doubt, _ in counts.tallies), default=1)  # that of the strictest site
-        enough = {each.group for each in counts.covered} | {doubt.group for doubt, _ in counts.tallies}
-        suppressed = frozenset(each.hides for each in counts.uncovered if each.hides)
+        enough = {each.group for each in counts.large_enough} | {doubt.group for doubt, _ in counts.tallies}
+        suppressed = frozenset(each.hides for each in counts.too_small if each.hides)
         agreements = []
         for entry in self.at_home.new:
             use = entry.known_use.whole

@@ -30,12 +30,11 @@ from silofit_common.names import listing
 from silofit_common.statistics.request import FaultError, Request
 from silofit_common.statistics.screening import (
     POWER,
+    ApprovalState,
     CountDoubted,
-    Decision,
     Doubt,
     Doubts,
     Envelopes,
-    Findings,
     JudgeCounts,
     JudgeLeverage,
     ListVectors,
@@ -47,6 +46,7 @@ from silofit_common.statistics.screening import (
     Reason,
     Screen,
     SumMatrices,
+    Verdict,
     Weigh,
 )
 from silofit_common.statistics.standing import AskForMark, Mark
@@ -73,7 +73,7 @@ class ScreeningSteps:
         if not self._site.stays:
             self._site.proposed.add(request.id)
         custodian = self._custodian()
-        decision = custodian.decide(request) if custodian else Decision(state="approved")
+        decision = custodian.decide(request) if custodian else ApprovalState(state="approved")
         is_of_use = decision.state == "approved" and len(request.analyses) > 1
         return Answer(clear=decision.but(has_room=is_of_use and self._site.has_room_for_lanes))
 
@@ -90,15 +90,15 @@ class ScreeningSteps:
             if not request.adds:
                 ledger.drop_unreleased()
             state = self._state = PooledScreening(self._guards, request, ledger)
-            findings = Findings(reasons=tuple(state.final_reasons()), digests=state.digests)
+            verdict = Verdict(reasons=tuple(state.final_reasons()), digests=state.digests)
             if state.at_home is not None:
-                findings = self._judge_at_home(state, state.at_home, findings, ledger)
-        return Answer(clear=self._told(findings), offer_key=True)
+                verdict = self._judge_at_home(state, state.at_home, verdict, ledger)
+        return Answer(clear=self._told(verdict), offer_key=True)
 
     def _judge_at_home(
-        self, state: PooledScreening, at_home: Screening, findings: Findings, ledger: OpenLedger
-    ) -> Findings:
-        reasons = list(findings.reasons)
+        self, state: PooledScreening, at_home: Screening, verdict: Verdict, ledger: OpenLedger
+    ) -> Verdict:
+        reasons = list(verdict.reasons)
         if absent := at_home.relied_on - set(state.request.roster):
             reasons.append(
                 Reason(
@@ -110,12 +110,12 @@ class ScreeningSteps:
                 )
             )
         if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the blur
-            reasons += Findings.model_validate_json(remembered).reasons
+            reasons += Verdict.model_validate_json(remembered).reasons
         has_doubts = not reasons and bool(state.doubts() or at_home.doubtful)
         if not reasons and not has_doubts:
             at_home.enter(ledger)
         shows_own = any(entry.is_own for entry in at_home.new[state.wanted :])
-        return findings.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=shows_own)
+        return verdict.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=shows_own)
 
     def make_secret(self, request: MakeSecret) -> Answer:
         site = self._site
@@ -148,23 +148,25 @@ class ScreeningSteps:
         self._keep(counts=_joined(request.pack()))
         state = self._resumed()
         if state.at_home is None:
-            return Answer(clear=Findings())
-        covered = set(request.covered)
+            return Answer(clear=Verdict())
+        large_enough = set(request.large_enough)
         reasons = [
             state.at_home.reason_for(entry, group)
             for entry, group in state.doubts().values()
-            if group.refuses and self._doubt(group) not in covered and not self._is_rare_too(group, covered, state)
+            if group.refuses
+            and self._doubt(group) not in large_enough
+            and not self._is_rare_too(group, large_enough, state)
         ]
         columns = tuple(self._tag(("column", column)) for column in state.at_home.doubtful)
         self._keep(refused=b"yes" if reasons else b"")
         return self._concluded(
-            state, Findings(reasons=tuple(dict.fromkeys(reasons)), doubted_columns=columns), not columns
+            state, Verdict(reasons=tuple(dict.fromkeys(reasons)), doubted_columns=columns), not columns
         )
 
-    def _is_rare_too(self, group: CountedGroup, covered: set[Doubt], state: PooledScreening) -> bool:
+    def _is_rare_too(self, group: CountedGroup, large_enough: set[Doubt], state: PooledScreening) -> bool:
         """Return whether it is the name of a level that is too small, which needs no second reason."""
         level = state.doubts().get(group.of.name[:-1]) if group.of.names_a_level else None
-        return level is not None and self._doubt(level[1]) not in covered
+        return level is not None and self._doubt(level[1]) not in large_enough
 
     def list_vectors(self, request: ListVectors) -> Answer:
         sizes = {column: own[1].sizes for column in request.columns if (own := self._share(column))}
@@ -184,7 +186,7 @@ class ScreeningSteps:
     def judge_leverage(self, request: JudgeLeverage) -> Answer:
         state = self._resumed()
         if state.at_home is None:
-            return Answer(clear=Findings())
+            return Answer(clear=Verdict())
         tested = {each.column: place for place, each in enumerate(request.matrices)}
         reasons = []
         for column in map(self._tag, (("column", column) for column in state.at_home.doubtful)):
@@ -197,35 +199,35 @@ class ScreeningSteps:
                 reason = matrix.reason(person.shares)
                 reasons.append(reason.but(text=f"{reason.text}. {TINY_SITE}") if person.is_at_a_tiny_site else reason)
                 state.at_home.details.append(f"Row {person.place} stands out.")
-        findings = Findings(reasons=tuple(dict.fromkeys(reasons))[:MOST_REASONS])
+        verdict = Verdict(reasons=tuple(dict.fromkeys(reasons))[:MOST_REASONS])
         if reasons:
             with self._guards.ledger.opened() as ledger:
-                ledger.remember_refusal(state.question, findings.model_dump_json())
-        return self._concluded(state, findings, bool(request.bounds))
+                ledger.remember_refusal(state.question, verdict.model_dump_json())
+        return self._concluded(state, verdict, bool(request.bounds))
 
     def weigh(self, request: Weigh) -> Answer:
         totals = [each.totals for each in self._guards.weighed_once_passed(request.concerns)]
         return Answer({"totals": totals or np.zeros((request.weightings, 3))})
 
-    def _concluded(self, state: PooledScreening, findings: Findings, has_no_doubt_left: bool) -> Answer:
+    def _concluded(self, state: PooledScreening, verdict: Verdict, has_no_doubt_left: bool) -> Answer:
         """Record the study in the ledger if no doubt is left. This must happen before others rely on these rows."""
-        is_refused = findings.reasons or self._kept("refused")
+        is_refused = verdict.reasons or self._kept("refused")
         if state.at_home and has_no_doubt_left and not is_refused and not state.final_reasons():
             with self._guards.ledger.opened() as ledger:
                 if state.at_home.is_outdated(ledger):
                     raise FaultError("stale", "another process has used its ledger during the screening")
                 state.at_home.enter(ledger, json.loads(self._kept("relying")))
-        return Answer(clear=self._told(findings), offer_key=True)
+        return Answer(clear=self._told(verdict), offer_key=True)
 
-    def _told(self, findings: Findings) -> Findings:
+    def _told(self, verdict: Verdict) -> Verdict:
         at_home = self._state.at_home if self._state else None
-        if findings.reasons and at_home and at_home.details:
+        if verdict.reasons and at_home and at_home.details:
             self._complain(f"At '{self._site.name}': " + " ".join(list(dict.fromkeys(at_home.details))[:MOST_DETAILS]))
-        for reason in findings.reasons:
+        for reason in verdict.reasons:
             if reason.text not in self._announced:
                 self._announced.add(reason.text)
                 self._site.announce(f"Refused, by {reason.text}.")
-        return findings
+        return verdict
 
     def _keep(self, **values: bytes) -> None:
         self._site.memory.keep("screening", self._site.memory.recall("screening") | values)

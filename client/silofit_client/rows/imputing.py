@@ -79,7 +79,7 @@ class Chains:
         for name, levels in base.levels.items():
             places = cells.places_among(name, levels)
             values[name] = np.where(places > len(levels), 0.0, places)
-        whole = Design(rows, rows.train, self.models.analysis, self.site, sampled=True).whole
+        whole = Design(rows, rows.train, self.models.analysis, self.site, of_the_sample=True).whole
         return Filled(recipe, values, replace(whole, z=whole.z[:, :0])), whole.z
 
     @cached_property

@@ -31,18 +31,18 @@ def block_slices(rows: int, width: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class Design:
-    """Over the `chosen` rows. If the rows are large, it is over all the training rows, unless it is `sampled`."""
+    """Over the `chosen` rows. If the rows are large, it is over all the training rows, unless `of_the_sample`."""
 
     rows: Rows
     chosen: Ints
     plan: Plan
     site: str = ""
-    sampled: bool = False
+    of_the_sample: bool = False
     room: int | None = None  # the cells that it may keep in memory
 
     @property
     def _in_parts(self) -> bool:
-        return bool(self.rows.large) and not self.sampled
+        return bool(self.rows.large) and not self.of_the_sample
 
     @property
     def is_timed(self) -> bool:
@@ -139,7 +139,7 @@ class Design:
     @property
     def sample(self) -> Block:
         """The whole, or the sample that stands for a large table."""
-        return (replace(self, sampled=True) if self._in_parts else self).whole
+        return (replace(self, of_the_sample=True) if self._in_parts else self).whole
 
     def _as_built(self, width: int, hold: bool) -> Iterable[Block]:
         blocks = (self._build(*each, self._coding) for each in self._pieces(width))
@@ -209,7 +209,7 @@ def _only(blocks: Iterable[Block], keep: Flags | None) -> Iterator[Block]:
         yield block if keep is None else block.take(keep[start : (start := start + len(block))])
 
 
-def fold(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece]) -> dict[str, Any]:
+def added_up(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Piece]) -> dict[str, Any]:
     """Add up what each block gives."""
     parts = map(sums_of, blocks)
     total = dict(next(parts))
@@ -222,4 +222,4 @@ def held_out_blocks(rows: Rows, plan: Plan, site: str, wanted: bool = True) -> I
     """Those whose levels the plan knows. There is always a block, if only an empty one."""
     for part in rows.parts() if wanted and rows.counts[1] else [rows]:
         chosen = part.with_known_levels(plan.levels, part.test if wanted else part.test[:0])
-        yield from Design(part, chosen, plan, site, sampled=True).blocks(hold=False)
+        yield from Design(part, chosen, plan, site, of_the_sample=True).blocks(hold=False)

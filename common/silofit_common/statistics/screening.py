@@ -26,7 +26,7 @@ _VERDICT = Says("the site's verdict, and its reasons")
 _TAGS = Says("scrambled names of small groups and of columns, which the server cannot read")
 
 
-class Decision(Packet):
+class ApprovalState(Packet):
     state: Annotated[Literal["approved", "waiting", "refused"], _DECISION]
     study: Annotated[Label, _DECISION] = ""  # its id, which `silofit approve` takes
     reason: Annotated[Text, _DECISION] = ""
@@ -42,7 +42,7 @@ class Propose(Request):
     """The first request of a study. It holds no code and no path, only options."""
 
     route = "query.propose"
-    clear = Decision
+    clear = ApprovalState
 
     title: Text = ""
     purpose: Text = ""
@@ -64,7 +64,7 @@ class Reason(Packet):
     text: Text
 
 
-class Findings(Packet):
+class Verdict(Packet):
     reasons: Annotated[tuple[Reason, ...], _VERDICT] = ()
     has_doubts: Annotated[bool, _VERDICT] = False  # somebody is not hidden by the site's own rows alone
     shows_own: Annotated[bool, _VERDICT] = False  # it would give figures for itself alone
@@ -85,7 +85,7 @@ class Screen(Request):
     """Each site judges all that a study will ask, on its own rows."""
 
     route = "query.screen"
-    clear = Findings
+    clear = Verdict
 
     analyses: tuple[Screened, ...] = Field(max_length=MAX_ANALYSES)
     roster: Sites
@@ -151,10 +151,10 @@ class CountDoubted(Request):
 
 class JudgeCounts(Request):
     route = "query.judge_counts"
-    clear = Findings
+    clear = Verdict
 
-    covered: tuple[Doubt, ...]
-    uncovered: tuple[Doubt, ...]
+    large_enough: tuple[Doubt, ...]
+    too_small: tuple[Doubt, ...]
     tallies: tuple[tuple[Doubt, Count], ...] = ()
 
 
@@ -210,7 +210,7 @@ class JudgeLeverage(OnMatrices):
     """Against `rough` alone, or, once they are known, against bounds on the totals less any one site."""
 
     route = "query.judge_leverage"
-    clear = Findings
+    clear = Verdict
     bounds: tuple[Array, ...] = ()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from silofit_common.statistics.request import Fault
-from silofit_common.statistics.screening import Decision, Propose
+from silofit_common.statistics.screening import ApprovalState, Propose
 from silofit_common.statistics.standing import AskForMark
 from silofit_server.federation.courier import Courier
 from silofit_server.grids.base import NamedGrid
@@ -15,7 +15,9 @@ class Approvals:
     def __init__(self, grid: NamedGrid) -> None:
         self._grid = grid
         self._marks: dict[str, str] = {}  # of the sites that are connected
-        self._known: dict[str, dict[str, tuple[str, Decision | Fault]]] = {}  # by study and site, with the mark then
+        self._known: dict[
+            str, dict[str, tuple[str, ApprovalState | Fault]]
+        ] = {}  # by study and site, with the mark then
 
     def look(self, studies: Sequence[str], sites: set[str]) -> None:
         """Ask each of these sites whether anything has changed there, and forget every study but these."""
@@ -36,12 +38,12 @@ class Approvals:
         courier = Courier(self._grid, PATIENCE)
         courier.present()
         replies, faults = courier.exchange(dict.fromkeys(sites, proposal))
-        answers: dict[str, Decision | Fault] = {site: reply.clear for site, reply in replies.items()}
+        answers: dict[str, ApprovalState | Fault] = {site: reply.clear for site, reply in replies.items()}
         answers |= {site: fault for site, fault in faults.items() if fault.kind not in ("lost", "late")}
         self._known[proposal.id] |= {site: (self._marks[site], answer) for site, answer in answers.items()}
 
     def denials(self, study: str) -> dict[str, str]:
-        decisions = ((site, each) for site, (_, each) in self._known[study].items() if isinstance(each, Decision))
+        decisions = ((site, each) for site, (_, each) in self._known[study].items() if isinstance(each, ApprovalState))
         return {site: each.reason for site, each in decisions if each.state == "refused"}
 
     def awaited(self, study: str, sites: Sequence[str]) -> dict[str, str]:
@@ -49,7 +51,7 @@ class Approvals:
         reasons = {}
         for site in sites:
             _, answer = self._known[study].get(site, ("", None))
-            has_decided = isinstance(answer, Decision) and answer.state != "waiting"
+            has_decided = isinstance(answer, ApprovalState) and answer.state != "waiting"
             if site not in self._marks:
                 reasons[site] = "it has decided, and is not connected now" if has_decided else "it is not connected"
             elif isinstance(answer, Fault):

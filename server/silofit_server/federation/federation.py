@@ -15,7 +15,7 @@ from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
-from silofit_server.federation.screening import Asking, Verdict, screened
+from silofit_server.federation.screening import Asking, Verdicts, screened
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 
 REMIND_SECONDS = 30.0
@@ -193,7 +193,7 @@ class Federation:
                     self.screen_late([request], sites)
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
-    def screen(self, request: Screen) -> Verdict:
+    def screen(self, request: Screen) -> Verdicts:
         """Return the sites' verdict on the request. Its sums are masked, whether or not the run's are."""
         masked = Federation(self.courier, self._wait, self._say)
         masked.roster = list(request.roster)

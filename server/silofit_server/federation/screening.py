@@ -18,7 +18,6 @@ from silofit_common.statistics.screening import (
     POWER,
     CountDoubted,
     Doubt,
-    Findings,
     JudgeCounts,
     JudgeLeverage,
     ListVectors,
@@ -28,6 +27,7 @@ from silofit_common.statistics.screening import (
     Reason,
     Screen,
     SumMatrices,
+    Verdict,
 )
 from silofit_server.federation.totals import Total
 
@@ -36,7 +36,7 @@ WHITENED_FLOOR = 1e-5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdicts:
     reasons: dict[str, tuple[Reason, ...]]  # of each site that refuses
     digests: dict[str, dict[str, str]]  # for each site, the fingerprint of each analysis's rows
     relies_on_all: bool  # so no sum may go on without a site
@@ -53,25 +53,25 @@ class Asking:
     ask_each: Callable[[Mapping[str, Request]], Total]
 
 
-def screened(sites: Asking, request: Screen) -> Verdict:
+def screened(sites: Asking, request: Screen) -> Verdicts:
     """Return the verdict. If some sites' own figures would show another's people, further sites keep theirs back."""
     why_kept_back: dict[Reason, None] = {}
     while True:
-        findings: dict[str, Findings] = sites.ask(request).clear
-        reasons = _reasons(findings)
-        relying = tuple(site for site, each in findings.items() if each.has_doubts)
+        verdicts: dict[str, Verdict] = sites.ask(request).clear
+        reasons = _reasons(verdicts)
+        relying = tuple(site for site, each in verdicts.items() if each.has_doubts)
         pooled = _pooled(sites, relying) if relying else {}
-        showing = [site for site, each in findings.items() if each.shows_own]
+        showing = [site for site, each in verdicts.items() if each.shows_own]
         if reasons or not pooled or not showing:
             merged = {site: (*reasons.get(site, ()), *pooled.get(site, ())) for site in sorted({*reasons, *pooled})}
-            digests = {site: each.digests for site, each in findings.items()}
-            return Verdict(merged, digests, bool(relying), tuple(why_kept_back))
+            digests = {site: each.digests for site, each in verdicts.items()}
+            return Verdicts(merged, digests, bool(relying), tuple(why_kept_back))
         why_kept_back |= dict.fromkeys(reason for each in pooled.values() for reason in each)
         request = request.but(keep_back=tuple(sites.roster if request.keep_back or len(showing) < 3 else showing[-2:]))
 
 
-def _reasons(findings: Mapping[str, Findings]) -> dict[str, tuple[Reason, ...]]:
-    return {site: each.reasons for site, each in findings.items() if each.reasons}
+def _reasons(verdicts: Mapping[str, Verdict]) -> dict[str, tuple[Reason, ...]]:
+    return {site: each.reasons for site, each in verdicts.items() if each.reasons}
 
 
 def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, ...]]:
@@ -82,13 +82,13 @@ def _pooled(sites: Asking, relying: tuple[str, ...]) -> dict[str, tuple[Reason, 
     people = np.rint(needs * shares[:, 0]).astype(int)
     found = list(zip(doubts, people.tolist(), (people - most_at_one_site >= needs).tolist(), strict=True))
     counts = JudgeCounts(
-        covered=tuple(doubt for doubt, _, is_enough in found if is_enough and not doubt.is_tallied),
-        uncovered=tuple(doubt for doubt, _, is_enough in found if not is_enough and not doubt.is_tallied),
+        large_enough=tuple(doubt for doubt, _, is_enough in found if is_enough and not doubt.is_tallied),
+        too_small=tuple(doubt for doubt, _, is_enough in found if not is_enough and not doubt.is_tallied),
         tallies=tuple((doubt, min(count, doubt.need)) for doubt, count, _ in found if doubt.is_tallied),
     )
-    findings: dict[str, Findings] = sites.ask(counts).clear
-    reasons = _reasons(findings)
-    if columns := sorted({column for each in findings.values() for column in each.doubted_columns}):
+    verdicts: dict[str, Verdict] = sites.ask(counts).clear
+    reasons = _reasons(verdicts)
+    if columns := sorted({column for each in verdicts.values() for column in each.doubted_columns}):
         for site, more in _leverage(sites, columns, roughly=bool(reasons)).items():
             reasons[site] = (*reasons.get(site, ()), *more)
     return reasons

@@ -14,13 +14,13 @@ from silofit_common.formula.tree import OF_LEVELS
 from silofit_common.names import counted, listing
 from silofit_common.spec.analyses import Fitting
 from silofit_common.spec.study import Study
-from silofit_common.statistics.screening import Decision, Propose, Reason, Screen, Screened
+from silofit_common.statistics.screening import ApprovalState, Propose, Reason, Screen, Screened
 from silofit_common.statistics.survey import Declare
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.analyses.surveyed import hello_for
 from silofit_server.federation.federation import Federation, RefusalError, Stage, VerdictError
 from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
-from silofit_server.federation.screening import Verdict
+from silofit_server.federation.screening import Verdicts
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.outcomes import is_reversed, with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.schema import check_schema
@@ -63,10 +63,10 @@ def proposal_of(study: Study) -> Propose:
 
 def await_approvals(
     federation: Federation, study: Study, proposal: Propose, wait: float, say: Say
-) -> dict[str, Decision]:
+) -> dict[str, ApprovalState]:
     """Ask until every custodian has decided, or one's refusal ends the study. A submitted study is asked only once."""
     federation.stage = Stage("the approval")
-    approvals: dict[str, Decision] = {}
+    approvals: dict[str, ApprovalState] = {}
     waiting = list(federation.roster)
     started = time.monotonic()
     while True:
@@ -86,7 +86,7 @@ def await_approvals(
 
 
 def screen_study(
-    federation: Federation, study: Study, approvals: Mapping[str, Decision], needs_digests: bool
+    federation: Federation, study: Study, approvals: Mapping[str, ApprovalState], needs_digests: bool
 ) -> Participants:
     """Get the sites' verdict. Raises InputError with every reason, if a site refuses any analysis, or one cannot run.
 
@@ -98,7 +98,7 @@ def screen_study(
     is_screened = (any(guarded) or needs_digests) and not all(each.joined or each.noise for each in analyses)
     is_checked = len(analyses) > 1  # a single analysis finds its own errors before its first sum
     allow_pairs = all(each.min_group <= SMALLEST_GROUP for each in approvals.values())
-    verdict = Verdict({}, {}, False)
+    verdict = Verdicts({}, {}, False)
     prepared = _Prepared()
     while is_screened or is_checked:
         federation.stage = Stage("the screening")
@@ -137,7 +137,7 @@ def _may_skip_sites(study: Study) -> bool:
     return all(job.analysis.skip_refusing_sites and not job.analysis.joined for job in study.analyses.values())
 
 
-def _denials(approvals: Mapping[str, Decision]) -> dict[str, Sequence[Reason]]:
+def _denials(approvals: Mapping[str, ApprovalState]) -> dict[str, Sequence[Reason]]:
     return {
         site: [Reason(text=f"approval: {each.reason}")] for site, each in approvals.items() if each.state == "refused"
     }

@@ -40,8 +40,8 @@ _OTHER_SITES = "(the other sites)"
 
 
 @dataclass
-class Verdict:
-    """On one analysis."""
+class Preview:
+    """What the site would answer to one analysis, and what would leave it."""
 
     refusals: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # what the other sites' rows may lift
@@ -62,11 +62,11 @@ class Verdict:
             ]
         return ["The policy allows this job."]
 
-    def add_companion(self, analysis: Analysis, verdict: "Verdict") -> None:
+    def add_companion(self, analysis: Analysis, preview: "Preview") -> None:
         """A table of balance, or the model of a subgroup."""
         self.about_rows.append(f"{analysis.title} of {listing(dict.fromkeys(analysis.own_columns), 50)} goes with it.")
-        self.levels |= verdict.levels
-        self.leaving[-1:-1] = [line for line in verdict.leaving if line not in self.leaving]
+        self.levels |= preview.levels
+        self.leaving[-1:-1] = [line for line in preview.leaving if line not in self.leaving]
 
     def text(self) -> str:
         if self.refusals:
@@ -75,7 +75,7 @@ class Verdict:
         return "\n".join([*self.conclusions(), *self.about_rows, "", *self.leaving, *levels])
 
 
-class Rehearsal:
+class TrialScreening:
     """A gate that works on a copy of the site's ledger, so nothing is written."""
 
     def __init__(self, site: Site, policy: Policy, sites: int | None = None) -> None:
@@ -83,54 +83,54 @@ class Rehearsal:
         self.sites = sites  # in the run, if known
         gate.private.budget.entries()  # a ledger that is lost stops this too
         gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
-        gate.ledger.rehearse()
+        gate.ledger.work_on_a_copy()
         self.details: list[str] = []  # of the refusals, such as the row that stands out
 
     def study(self, study: Study) -> tuple[str, list[str]]:
         """The verdict on each analysis, and the names of those that would fail. A single job's refusal is raised."""
-        verdicts = self.verdicts(study)
+        previews = self.previews(study)
         details = " ".join(list(dict.fromkeys(self.details))[:MOST_DETAILS])
         if study.only_job:
-            if (verdict := verdicts[UNNAMED]).refusals:
-                raise InputError(f"{verdict.text()} {details}".strip())
-            return "\n".join(filter(None, [verdict.text(), details])), []
+            if (preview := previews[UNNAMED]).refusals:
+                raise InputError(f"{preview.text()} {details}".strip())
+            return "\n".join(filter(None, [preview.text(), details])), []
         blocks = []
         for place, (name, job) in enumerate(study.analyses.items(), 1):
             options = job.options.in_words()
             if job.options.formula or job.options.describe or job.options.curves:
                 del options["target"]
             written = "; ".join(f"{option} = {value}" for option, value in options.items())
-            blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{verdicts[name].text()}")
-        return "\n\n".join(filter(None, [*blocks, details])), [name for name, each in verdicts.items() if each.refusals]
+            blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{previews[name].text()}")
+        return "\n\n".join(filter(None, [*blocks, details])), [name for name, each in previews.items() if each.refusals]
 
-    def verdicts(self, study: Study) -> dict[str, Verdict]:
-        verdicts = {name: Verdict() for name in study.analyses}
+    def previews(self, study: Study) -> dict[str, Preview]:
+        previews = {name: Preview() for name in study.analyses}
         screened = []
         selections: dict[str, list[Selection]] = {}  # an analysis's own, and its companions'
         for name, job in study.with_companions():
-            if verdicts[name].refusals:
+            if previews[name].refusals:
                 continue
             try:
                 is_companion = name in selections
-                verdict = Verdict() if is_companion else verdicts[name]
-                selection, own = self._prepare(name, job, verdict)
+                preview = Preview() if is_companion else previews[name]
+                selection, own = self._prepare(name, job, preview)
                 selections.setdefault(name, []).append(selection)
                 screened += own
                 if is_companion:
-                    verdicts[name].add_companion(job.analysis, verdict)
+                    previews[name].add_companion(job.analysis, preview)
             except FaultError as error:
                 fault = error.fault
                 if fault.kind == "refused":
-                    verdicts[name].refusals.append(f"{_refusal(fault.text)} {error.local or ''}".strip())
+                    previews[name].refusals.append(f"{_refusal(fault.text)} {error.local or ''}".strip())
                 else:
                     source = self.gate.site.source
-                    verdicts[name].refusals.append(error.local or f"{source.path or source.label}: {fault.text}.")
+                    previews[name].refusals.append(error.local or f"{source.path or source.label}: {fault.text}.")
             except InputError as error:
-                verdicts[name].refusals.append(str(error))
-        self._screen(screened, verdicts, selections)
-        return verdicts
+                previews[name].refusals.append(str(error))
+        self._screen(screened, previews, selections)
+        return previews
 
-    def _prepare(self, name: str, job: Job, verdict: Verdict) -> tuple[Selection, list[Screened]]:
+    def _prepare(self, name: str, job: Job, preview: Preview) -> tuple[Selection, list[Screened]]:
         """All but the guards' verdict, which is on the whole study."""
         site = self.gate.site
         analysis = job.analysis
@@ -141,8 +141,8 @@ class Rehearsal:
             catalogue.check_compared(analysis.where)
             for column in analysis.named_columns:
                 catalogue.spelling(column)
-        verdict.about_rows += job.notes
-        selection = procedure.select(catalogue, verdict.about_rows.append)
+        preview.about_rows += job.notes
+        selection = procedure.select(catalogue, preview.about_rows.append)
         requests = procedure.asks(procedure.outline(selection))
         count = self.sites or MAX_SITES
         why_unmasked = reason_not_to_mask(
@@ -153,22 +153,22 @@ class Rehearsal:
         self._check_masking(analysis, why_unmasked)
         self.gate.private.check(requests[0], self.gate.guards.footprint_of(requests[0]))
         self.gate.policy.check_selection(selection)
-        self._list_what_leaves(analysis, requests, why_unmasked, verdict)
-        verdict.leaving.append(f"Column names: {listing(table.names, 50)}.")
+        self._list_what_leaves(analysis, requests, why_unmasked, preview)
+        preview.leaving.append(f"Column names: {listing(table.names, 50)}.")
         if analysis.noise:
-            verdict.about_rows += self._with_noise(
-                analysis.noise, procedure.public_outline(selection, verdict.about_rows.append)
+            preview.about_rows += self._with_noise(
+                analysis.noise, procedure.public_outline(selection, preview.about_rows.append)
             )
             return selection, []
         self.gate.guards.foresee(procedure.manifest(selection), (), name)
-        verdict.about_rows += self._rows_in_words(job, site.rows(selection))
-        verdict.about_rows += _event_in_words(analysis, site, selection)
-        verdict.levels = site.rows(selection).levels
+        preview.about_rows += self._rows_in_words(job, site.rows(selection))
+        preview.about_rows += _event_in_words(analysis, site, selection)
+        preview.levels = site.rows(selection).levels
         pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
         return selection, [Screened(name=name, requests=procedure.manifest(selection), pooled=pooled)]
 
     def _screen(
-        self, screened: list[Screened], verdicts: dict[str, Verdict], selections: dict[str, list[Selection]]
+        self, screened: list[Screened], previews: dict[str, Preview], selections: dict[str, list[Selection]]
     ) -> None:
         request = Screen(analyses=tuple(screened), roster=(self.gate.site.name, _OTHER_SITES))
         with self.gate.ledger.opened() as ledger:
@@ -179,18 +179,18 @@ class Rehearsal:
         for reason in dict.fromkeys([*final, *(at_home.reasons_at_home(pooled_too=True) if at_home else ())]):
             for name in reason.analyses or [each.name for each in screened]:
                 if reason in final:
-                    verdicts[name].refusals.append(_refusal(reason.text))
-                elif reason.text not in verdicts[name].doubts:
-                    verdicts[name].doubts.append(reason.text)
+                    previews[name].refusals.append(_refusal(reason.text))
+                elif reason.text not in previews[name].doubts:
+                    previews[name].doubts.append(reason.text)
         if at_home is None:
             return
         self.details += at_home.details
         for name, own in selections.items():
             uses = [use for use in map(use_of, own) if use.key in at_home.census]
             named = [(use, set(named_here(at_home.census[use.key]))) for use in uses]
-            verdicts[name].levels = {
+            previews[name].levels = {
                 column: tuple(level for level in levels if _is_named(column, level, named))
-                for column, levels in verdicts[name].levels.items()
+                for column, levels in previews[name].levels.items()
             }
 
     def _with_noise(self, noise: Noise, plan: Plan) -> list[str]:
@@ -242,24 +242,24 @@ class Rehearsal:
         return lines
 
     def _list_what_leaves(
-        self, analysis: Analysis, requests: list[Request], why_unmasked: str | None, verdict: Verdict
+        self, analysis: Analysis, requests: list[Request], why_unmasked: str | None, preview: Preview
     ) -> None:
         leaving = [self.gate.leaving(request) for request in requests]
         clear = {says.text: says.from_data for each in leaving for says in each.clear}
         sums = list(dict.fromkeys(words for each in leaving for words in each.sums))
-        verdict.seen_alone = [words for words, from_data in clear.items() if from_data]
+        preview.seen_alone = [words for words, from_data in clear.items() if from_data]
         if analysis.joined:
             why_unmasked = "no other party has these columns"
         if why_unmasked:
-            verdict.seen_alone.append(f"all its sums, since {why_unmasked}")
-        verdict.leaving = [
+            preview.seen_alone.append(f"all its sums, since {why_unmasked}")
+        preview.leaving = [
             "What would leave this site, for the server to read:",
             *(f"  - {words}" for words in clear),
             f"What would leave as sums, {f'not masked, since {why_unmasked}' if why_unmasked else 'masked'}:",
             *(f"  - {words}" for words in sums),
         ]
         if not self.gate.policy.share_summaries:
-            verdict.leaving.append("The site's own error and column means would stay here.")
+            preview.leaving.append("The site's own error and column means would stay here.")
 
 
 def _event_in_words(analysis: Analysis, site: Site, selection: Selection) -> list[str]:
