@@ -47,6 +47,8 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
     shared = load_model(model) if isinstance(model, Path | str) else model.file
     if shared.joined:
         raise InputError(f"adapt takes a horizontal model, and this one is {shared.mode}.")
+    if shared.gives_only_ratios:
+        raise InputError(f"adapt moves fitted values, and a model of the kind '{shared.kind}' has only ratios.")
     if not shared.loss.fits_the_mean:
         raise InputError("adapt moves a model toward the site's mean, so it cannot take a model of a quantile.")
     source = data if isinstance(data, Source) else Source(data)

@@ -62,7 +62,7 @@ def split_follow_up(chance: Chance, draw: Draw) -> Changed | None:
     """Split each person's follow-up into rows, unless something in the study is by row and not by person."""
     options = draw.options
     is_robust = options.get("errors") == "hc1" or options.get("weights") == "sampled"
-    is_by_row = "propensity" in options or (is_robust and "cluster" not in options)
+    is_by_row = {"propensity", "l2"} & options.keys() or (is_robust and "cluster" not in options)
     if draw.family not in TIMED or is_by_row or re.search(r"scale\(|poly\(age", draw.formula):
         return None
     table = draw.table if "start" in draw.outcome else draw.table.assign(start=0.0)
@@ -72,7 +72,8 @@ def split_follow_up(chance: Chance, draw: Draw) -> Changed | None:
 
 
 def rescale_a_feature(chance: Chance, draw: Draw) -> Changed | None:
-    if "pressure" not in draw.formula or "I(pressure > 130)" in draw.options.get("subgroups", ()):
+    depends_on_the_unit = "l2" in draw.options or "I(pressure > 130)" in draw.options.get("subgroups", ())
+    if "pressure" not in draw.formula or depends_on_the_unit:
         return None
     factor = chance.one_of(1e-6, 0.1333, 1e6)
 

@@ -14,6 +14,7 @@ QUANTILE_ERRORS = 1e-2  # they rest on two further quantiles, which are fitted o
 SEPARATED = 1e-3  # two fits stop at different points on their way to infinity
 AUC = 2e-3  # it comes from binned ranks, and two such may each be 1e-3 off
 
+SPREAD = "spread"  # R's error of a penalised estimate. The product gives none, so it serves only as the estimate's size
 OF_ERRORS = ("error", "low", "high", "p", "statistic")
 NEAR_ONE = ("p", "statistic", "share", "auc", "r2", "adjusted_r2", "imbalance", "proportional_hazards")
 
@@ -34,7 +35,8 @@ def size_of(name: Name, figures: Figures) -> float:
     kind, *rest = name
     size = abs(figures[name])
     if kind in ("estimate", "low", "high"):
-        return max(size, (figures.get(("error", *rest)) or 0.0) * (1 if kind == "estimate" else 3))
+        error = figures.get(("error", *rest)) or figures.get((SPREAD, *rest)) or 0.0
+        return max(size, error * (1 if kind == "estimate" else 3))
     if kind == "criterion":
         return 20.0  # only its differences mean anything
     if kind == "sd":
@@ -53,7 +55,8 @@ def differences(draw: Draw, got: Figures, right: Figures, is_separated: bool) ->
         tolerance = tolerance_of(draw, name[0], is_separated, got["rows",])
         return abs(got[name] - right[name]) <= tolerance * size_of(name, right)
 
-    return [f"{' / '.join(name)}: got {got.get(name)}, right {right[name]}" for name in right if not agrees(name)]
+    differing = (name for name in right if name[0] != SPREAD and not agrees(name))
+    return [f"{' / '.join(name)}: got {got.get(name)}, right {right[name]}" for name in differing]
 
 
 def outside_ranges(got: Figures, ranges: dict[Name, tuple[float, float]]) -> list[str]:

@@ -112,7 +112,7 @@ def draw_study(seed: int) -> Draw:
         steps += [with_weights, with_errors, with_exposure, with_deaths_censored]
     for step in steps:
         draw = step(chance, draw)
-    return draw
+    return with_options_of_a_baseline(Chance(seed, 3), draw)
 
 
 def with_outcome(chance: Chance, draw: Draw) -> Draw:
@@ -198,6 +198,16 @@ def with_site_terms(chance: Chance, draw: Draw) -> Draw:
         draw = with_random_effects(chance, draw)
     has_random_sites = draw.random and draw.random[1] == "site"
     return draw.with_options(site_effects=True) if not has_random_sites and chance.happens(0.2) else draw
+
+
+def with_options_of_a_baseline(chance: Chance, draw: Draw) -> Draw:
+    """Sometimes add site effects, or to a Cox model that needs no standard errors a ridge penalty."""
+    if draw.family in ("flexible", "ordinal") and chance.happens(0.35):
+        return draw.with_options(site_effects=True)
+    needs_errors = {"errors", "cluster", "exposure", "propensity"} & draw.options.keys()
+    if draw.family == "cox" and not needs_errors and chance.happens(0.5):
+        return draw.with_options(l2=chance.one_of(0.002, 0.05), scaling="none")
+    return draw
 
 
 def with_random_effects(chance: Chance, draw: Draw) -> Draw:

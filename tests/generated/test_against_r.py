@@ -12,6 +12,7 @@ from generated.verdicts import AGREED, Verdict, against_r, outcome_of
 pytestmark = pytest.mark.thorough
 DRAWS = 50
 LAST_SEED = 300
+WITH_RARE_OPTIONS = (55, 108, 110)  # a ridge Cox model, and site effects in an ordinal and a flexible one
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def quick_verdicts(oracle: Oracle) -> list[Verdict]:
     """Judge the first seeds, and then further ones of any model that has only been refused."""
     verdicts = []
     for seed in range(LAST_SEED):
-        if seed < DRAWS or model_of(seed) not in answered_models(verdicts):
+        if seed < DRAWS or seed in WITH_RARE_OPTIONS or model_of(seed) not in answered_models(verdicts):
             draw = draw_study(seed)
             verdicts.append(against_r(draw, outcome_of(draw), oracle))
     return verdicts
@@ -45,4 +46,6 @@ def test_drawn_studies_of_every_model_agree_with_r(oracle):
     failures = [str(each) for each in verdicts if each.is_failure]
     assert not failures, "\n\n".join(failures)
     assert answered_models(verdicts) == {*registered_models(), CURVES}
+    agreed = {(each.draw.family, option) for each in verdicts if each.kind == AGREED for option in each.draw.options}
+    assert {("cox", "l2"), ("flexible", "site_effects"), ("ordinal", "site_effects")} <= agreed
     assert sum(each.kind == AGREED for each in verdicts) > 0.6 * len(verdicts), "Most draws must be answered"

@@ -35,6 +35,8 @@ JOBS = [
     {"strategy": "exact", "by_site": True},
     {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "errors": "hc1"},
     {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "family": "flexible"},
+    {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "cv": 2, "test_fraction": 0.3},
+    {"target": None, "formula": "Surv(age, y > dose * -1.5 + 20) ~ dose", "family": "flexible", "site_effects": True},
     {"target": None, "curves": "Surv(age, y > dose * -1.5 + 20) ~ ward"},
     {"target": None, "formula": "factor(ward, levels=c('e', 'n', 'w')) ~ age", "family": "ordinal"},
     {"target": None, "describe": "age,ward", "by": "site"},
@@ -47,7 +49,7 @@ JOBS = [
 
 def entries_of(path):
     entries = [json.loads(line) for line in path.read_text().splitlines()]
-    return [each for each in entries if each["request"] not in PLUMBING]
+    return [each for each in entries if each["request"] not in PLUMBING and each["kind"] != "doubt"]
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: " ".join(map(str, job.values())))

@@ -50,7 +50,7 @@ def test_it_is_what_it_declares(loss):
     assert np.allclose(loss.value(Y + 1, ETA + 1), loss.value(Y, ETA)) == loss.of_residual
     assert np.allclose(loss.curvature(Y, ETA), loss.steepest) == loss.quadratic
     assert np.abs(loss.smoothed(0.01).value(Y, ETA) - loss.value(Y, ETA)).max() <= 0.01
-    assert loss.smooth or loss.exposure(Y, ETA)
+    assert loss.smooth or loss.gradient_leak(Y, ETA)
 
 
 def test_it_crosses_the_wire(loss):

@@ -89,6 +89,10 @@ def test_an_ordinal_model_with_site_effects_is_polrs():
     own = silofit.Model(parse_model(fitted.copies_for("d")["d"], "the copy"))
     assert list(own.site_intercepts) == ["d"]
     np.testing.assert_allclose(own.predict_proba(PATIENT, site="d").iloc[0], chances, rtol=1e-6)
+    with pytest.raises(silofit.InputError, match="does not hold the intercept of 'a'"):
+        own.predict(PATIENT, site="a")
+    with pytest.raises(silofit.InputError, match="has only ratios"):
+        silofit.adapt(model, four_sites())
 
 
 def test_a_weibull_model_with_site_effects_is_survregs():

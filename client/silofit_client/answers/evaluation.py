@@ -83,7 +83,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
 
 
 def _score_factors(request: Sandwich, block: Block) -> Floats:
-    """What each row's score is multiplied by. Squared error is halved, so that its score is the residual times z."""
+    """Return each score's factor. Squared error is halved, so that its score is the residual times z."""
     loss = request.loss
     unit = loss.steepest if loss.quadratic else 1.0
     if request.hat is None:
@@ -197,7 +197,7 @@ def slopes(site: Site, request: Slopes) -> Answer:
 
 @answers(OwnFit, over_the_rows)
 def own_fit(site: Site, request: OwnFit) -> Answer:
-    """Least squares at this site alone. It is fitted to the pooled fit's residuals, which keeps more digits."""
+    """Fit least squares at this site alone, to the pooled fit's residuals, which keeps more digits."""
     design = site.design(request.plan)
     gram = gram_of(
         Block(block.z, block.residuals(request.coefficients), block.row_weights) for block in design.blocks()
@@ -215,7 +215,7 @@ def _own_slopes_footprint(site: Site, request: OwnSlopes) -> Footprint:
 
 @answers(OwnSlopes, _own_slopes_footprint)
 def own_slopes(site: Site, request: OwnSlopes) -> Answer:
-    """Centring within the site takes its intercept out. b is measured from the pooled fit."""
+    """Fit the site's own slopes b, as a change from the pooled fit. Centring takes its intercept out."""
     design = site.design(request.plan)
     means = added_up(
         lambda block: {"z": block.z.sum(axis=0), "r": block.residuals(request.coefficients).sum()}, design.blocks()

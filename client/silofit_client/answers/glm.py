@@ -32,12 +32,12 @@ def _family(loss: Loss) -> Family:
 
 
 def weighted_gram(z: Floats, row_weights: Floats) -> Floats:
-    """The upper triangle. The weights are not negative."""
+    """Return the upper triangle, for weights that are not negative."""
     return upper(gram_with(z, row_weights))
 
 
 def _guessed(request: FirstGuess, block: Block) -> tuple[Floats, Floats]:
-    """The η around which each row is expanded, and its weight in the step."""
+    """Return the η around which each row is expanded, and its weight in the step."""
     loss = _family(request.loss)
     around = loss.link.to_eta(loss.guess(block.y, request.mean))
     return around, block.weigh(loss.information(block.y, around))

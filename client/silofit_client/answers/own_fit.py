@@ -30,7 +30,7 @@ def _check_loss(loss: Loss) -> None:
 
 
 def _own_parameters(design: Design, request: OwnEstimates, span: Floats) -> Floats | None:
-    """From the pooled fit, within the directions that the site's rows can tell. None if there is no finite fit."""
+    """Search from the pooled fit, in the directions that the site's rows can tell. Return None if it is not finite."""
     likelihood = request.likelihood
     start = span.T @ request.parameters
     fixed = request.parameters - span @ start
@@ -57,7 +57,7 @@ def _own_parameters(design: Design, request: OwnEstimates, span: Floats) -> Floa
 
 
 def _covariance(design: Design, request: OwnEstimates, parameters: Floats, span: Floats) -> Floats:
-    """Of the coefficients. `span` holds the directions among them that the site's rows can tell."""
+    """Return the coefficients' covariance. `span` holds the directions among them that the site's rows can tell."""
     likelihood = request.likelihood
     loss = likelihood.loss_at(parameters)
     width = request.plan.width

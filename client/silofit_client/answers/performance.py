@@ -40,7 +40,7 @@ FEWEST_OF_AN_OUTCOME = 5  # for a site's own AUC and slope
 
 
 def _at_this_site(describe: Callable[[Site, Any], Footprint]) -> Callable[[Site, Scored], Footprint]:
-    """With other coefficients at each site, a total can show one site's part."""
+    """Return the footprint at this site's coefficients. If each has its own, a total can show one site's part."""
 
     def footprint(site: Site, request: Scored) -> Footprint:
         found = describe(site, request.at(site.name))

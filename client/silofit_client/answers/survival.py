@@ -54,7 +54,7 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
 
 
 def people_to_count(site: Site, rows: Rows) -> Ints | None:
-    """The person of each row. None if the table does not tell, or if only one or two people have several rows."""
+    """Return each row's person, or None if the table does not tell, or only one or two people have several rows."""
     is_hidden = site.suppression.agreement.suppresses(ModelUse.of(rows.selection).later_rows_name)
     return None if is_hidden else person_of_each(rows)
 
@@ -140,13 +140,13 @@ def pairs_in(block: Block, coefficients: Floats) -> Floats:
 
 
 def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
-    """Each event is paired with those who outlasted it. How many had a lower risk, a higher one, and the same."""
+    """Pair each event with those who outlasted it, and count those with a lower risk, a higher one, and the same."""
     times = block.at_risk
     ranks = np.unique(block.eta(coefficients).round(12), return_inverse=True)[1]
     is_event = block.y > 0
 
     def among_later(ends: Floats, ties: Ints) -> Floats:
-        """Of the rows whose end comes after an event's time. A row whose `ties` is 1 comes after an equal time."""
+        """Count among the rows that end after an event. A row whose `ties` is 1 comes after an equal time."""
         places = 2 * np.unique(np.append(ends, times.stop[is_event]), return_inverse=True)[1]
         own, of_events = np.split(places, [len(ends)])
         order = np.argsort(-(own + ties), kind="stable")
@@ -159,7 +159,7 @@ def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
 
 
 def _count_below(values: Ints, lengths: Ints, limits: Ints) -> int:
-    """The total, over the queries, of how many of the first `length` values are under the limit.
+    """Return the total, over the queries, of how many of the first `length` values are under the limit.
 
     A length is a sum of powers of two, and so a few blocks. All the blocks of one size are sorted at once.
     """

@@ -267,13 +267,13 @@ class Guards:
         Batches do not hide that, since they add up to it.
         """
         loss = gradient.loss
-        if not self.policy.guards or (self.policy.allow_full_batch_mae and loss.exposure_may_be_allowed):
+        if not self.policy.guards or (self.policy.allow_full_batch_mae and loss.leak_may_be_allowed):
             return
         rows: Counter[str | None] = Counter()
         for y, eta in fitted:
-            rows[loss.exposure(y, eta)] += len(y)
+            rows[loss.gradient_leak(y, eta)] += len(y)
         if reason := rows.most_common()[0][0]:
-            raise refusal("allow_full_batch_mae = false" if loss.exposure_may_be_allowed else "bandwidth", reason)
+            raise refusal("allow_full_batch_mae = false" if loss.leak_may_be_allowed else "bandwidth", reason)
 
 
 def _own_figures(request: Request, footprint: Footprint) -> list[Use]:

@@ -22,7 +22,7 @@ class Huber(Loss):
     options = {"delta": "delta"}
     errors_take_weights = False
     takes_clusters = False
-    exposure_may_be_allowed = True
+    leak_may_be_allowed = True
     of_residual = True
     curvature_varies = True
     is_squared_near_zero = True
@@ -68,6 +68,6 @@ class Huber(Loss):
     def residual_size(self, mean_loss: float) -> float:
         return max(float((2 * mean_loss) ** 0.5), mean_loss / self.delta)
 
-    def exposure(self, y: Floats, eta: Floats) -> str | None:
+    def gradient_leak(self, y: Floats, eta: Floats) -> str | None:
         tiny = 2 * np.count_nonzero(TINY_DELTA * np.abs(eta - y) > self.delta) > len(y)
         return f"Huber's δ is so small that it acts as MAE, and {EXPOSURE}" if tiny else None

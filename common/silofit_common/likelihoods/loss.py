@@ -47,7 +47,7 @@ class Loss(Packet):
     takes_clusters: ClassVar[bool] = True
     takes_random_effects: ClassVar[bool] = False
     fits_the_mean: ClassVar[bool] = True  # false for a quantile
-    exposure_may_be_allowed: ClassVar[bool] = False  # a policy's allow_full_batch_mae lifts the rule on `exposure`
+    leak_may_be_allowed: ClassVar[bool] = False  # a policy's allow_full_batch_mae lifts the rule on `gradient_leak`
     is_squared_near_zero: ClassVar[bool] = False  # so its gradient is that of least squares, but for large residuals
 
     @property
@@ -122,7 +122,7 @@ class Loss(Packet):
         """Return the change in the fitted values against which a solver measures its steps."""
         return min(self.scale or math.inf, math.sqrt(2 * mean_loss))
 
-    def exposure(self, y: Floats, eta: Floats) -> str | None:
+    def gradient_leak(self, y: Floats, eta: Floats) -> str | None:
         """Return why two total gradients over these rows could differ by exactly one row, if they could."""
         return None
 

@@ -18,7 +18,7 @@ class Absolute(Loss):
     solver = "smoothing"
     smooth = False
     takes_clusters = False
-    exposure_may_be_allowed = True
+    leak_may_be_allowed = True
     why_no_errors = "for MAE they depend on the density of the residuals, which sums do not give. Huber has them"
 
     smoothing: float = Field(default=0.0, ge=0)
@@ -49,6 +49,6 @@ class Absolute(Loss):
     def residual_size(self, mean_loss: float) -> float:
         return 1.25 * mean_loss
 
-    def exposure(self, y: Floats, eta: Floats) -> str:
+    def gradient_leak(self, y: Floats, eta: Floats) -> str:
         """Return why a gradient always can: the one row is that whose residual changed its sign between the two."""
         return EXPOSURE

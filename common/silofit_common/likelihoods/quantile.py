@@ -69,7 +69,7 @@ class Quantile(Loss):
             reach /= 2
         return self.but(share=self.share - reach), self.but(share=self.share + reach)
 
-    def exposure(self, y: Floats, eta: Floats) -> str | None:
+    def gradient_leak(self, y: Floats, eta: Floats) -> str | None:
         tiny = 2 * np.count_nonzero(LEAST_BANDWIDTH * np.abs(eta - y) > self.bandwidth) > len(y)
         return (
             "the bandwidth is so small beside this site's residuals that gradients could expose a row" if tiny else None

@@ -49,7 +49,7 @@ class BaselineModel(ModelFile):
 
     @property
     def sections(self) -> list[Section]:
-        sites = ["A site's intercept compares it with the mean of the sites, weighted by their rows."]
+        sites = ["A site's intercept compares it with the mean of the sites' intercepts."]
         own = [Sentences(lines=sites) if self.site_intercepts else None, self.test_figures]
         return [*super().sections, *filter(None, own)]
 

@@ -15,6 +15,8 @@ def site_of(model: ModelFile, site: str) -> str:
     for name in model.site_intercepts or model.sites:
         if key(name) == key(site):
             return name
+    if key(site) in map(key, model.sites):
+        raise InputError(f"This model does not hold the intercept of '{site}'. A site's copy has only its own.")
     raise InputError(
         f"The model has no site '{site}'.{suggestion(site, model.sites)} Its sites are {listing(model.sites)}."
     )

@@ -67,7 +67,8 @@ class OrdinalModel(BaselineModel):
         return {"Order": " < ".join(self.outcome_levels)}
 
     def explanations(self) -> list[str]:
-        return ["An odds ratio over 1 points to a later level of the outcome."]
+        own = " Each site has its own intercept." * bool(self.site_intercepts)
+        return [f"An odds ratio over 1 points to a later level of the outcome.{own}"]
 
     def probabilities(self, eta: Floats) -> Floats:
         """Return each level's chance, in a column. `eta` is the linear predictor, with the centring `intercept`."""

@@ -85,6 +85,8 @@ class CoxModel(HazardsModel):
 
     def paper_figures(self) -> dict[str, str]:
         figures = super().paper_figures() | {"Concordance": number(self.concordance, 3)}
+        if self.test_figures:
+            figures["Held-out concordance"] = number(self.test_figures.concordance, 3)
         if self.proportional_hazards:
             *_, of_all_terms = self.proportional_hazards.values()
             figures["Test of proportional hazards, p"] = p_value(of_all_terms.p)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from silofit_common.console import Say, stay_quiet
-from silofit_common.design.plan import INTERCEPT, Plan
+from silofit_common.design.plan import INTERCEPT, Plan, site_intercept
 from silofit_common.errors import InputError, RunError
 from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.names import listing
@@ -163,7 +163,7 @@ class FitExactly(Regression[ExactRegression]):
             )
         if self.analysis.checks_dispersion and self.analysis.errors == "classical":
             _allow_for_overdispersion(session, survey, fit, model, evidence)
-        if model.inference and not model.gives_only_ratios and (doubt := _doubt_about_clusters(model, survey, sums)):
+        if model.inference and (doubt := _doubt_about_clusters(model, survey, sums)):
             session.note(doubt)
         if fit.plan.levels:
             model.level_counts = level_counts(self.analysis.model, fit.plan, sums["level_counts"])
@@ -191,7 +191,7 @@ class FitRatios(FitExactly):
         last = ask(Expand(**fit.at_likelihood))
         if last["outside"]:
             raise RunError(f"The fit of {fit.loss.title} did not converge. No model was saved. Try fewer terms.")
-        baseline = centred(fit, survey, fit.parameters[:, None])[: len(fit.likelihood.to_baseline()), 0]
+        baseline = centred(fit, fit.parameters[:, None])[: len(fit.likelihood.to_baseline()), 0]
         own = {"baseline": baseline.tolist(), "log_likelihood": -float(last["loss"]) * fit.plan.mean_weight}
         model = self.model_of(fit, model_fields(session, survey, fit) | own)
         sums = {"loss": last["loss"], "information": last["hessian"]}
@@ -203,7 +203,7 @@ class FitRatios(FitExactly):
         return model, sums
 
     def evaluate(self, session: Session, survey: Survey, fit: Fit) -> ModelFile:
-        values = centred(fit, survey, fit.parameters[:, None])[:, 0]
+        values = centred(fit, fit.parameters[:, None])[:, 0]
         return super().evaluate(session, survey, fit).with_centred_values(values)
 
 
@@ -253,15 +253,20 @@ def _separation(model: ModelFile, terms: Sequence[str]) -> str:
     """Return the warning about these coefficients, which are infinite. Raise InputError if no finite fit is left."""
     named = listing(name for name in terms if name != INTERCEPT)
     cure = "Merge levels, drop a term, or add --l2 0.01."
-    if model.glm is None:
-        return (
-            f"Warning: separation. The coefficient of {named} has no finite estimate, and gets no standard error. That "
-            "happens if a level has no events, or only one outcome. Merge levels, or drop the term."
-        )
-    if model.glm.deviance < 1e-3:
+    if model.glm and model.glm.deviance < 1e-3:
         raise InputError(
             f"Complete separation: the outcome follows exactly from {named}, so no finite fit exists. {cure}",
             for_sites="The outcome is completely separated, so no finite fit exists.",
+        )
+    if set(terms) <= set(map(site_intercept, model.site_intercepts or ())):
+        return (
+            f"Warning: separation. {named} has no finite estimate, since the outcome is always the same at that site. "
+            "The other sites' estimates stand."
+        )
+    if model.glm is None:
+        return (
+            f"Warning: separation. The coefficient of {named} has no finite estimate, and gets no standard error. That "
+            f"happens if a level has no events, or only one outcome. {cure}"
         )
     references = [
         f"{column}={level}"

@@ -36,19 +36,19 @@ def reason_for_none(fit: Fit, kind: Covariance | None, rows: int) -> str | None:
     return None
 
 
-def centred(fit: Fit, survey: Survey, directions: Floats) -> Floats:
+def centred(fit: Fit, directions: Floats) -> Floats:
     """Turn each column, which is over the unrotated parameters, into one over the model's `centred_values`.
 
-    Beside a baseline, a site's intercept is how far it lies from the mean of those that are finite.
+    Beside a baseline, a site's intercept is how far it lies from the mean of those that are finite. That mean
+    has no weights, since a site's rows are as many as its follow-up happens to be split into.
     """
     plan = fit.plan
     intercepts, slopes, extra = np.split(directions, [plan.intercepts, plan.intercepts + len(plan.terms)])
     slopes = slopes / plan.scale[:, None]
     if not fit.likelihood.has_baseline:
         return np.vstack([intercepts, slopes])
-    rows = np.array([survey.declared[site].rows for site in plan.sites] or [1])
     is_finite = ~np.isin(plan.coefficient_names[: plan.intercepts], fit.separated)
-    typical = np.average(intercepts, axis=0, weights=rows * is_finite if is_finite.any() else rows)
+    typical = intercepts[is_finite if is_finite.any() else ~is_finite].mean(axis=0)
     baseline = fit.likelihood.to_baseline() @ np.vstack([typical, extra])
     return np.vstack([baseline, (intercepts - typical)[: len(plan.sites)], slopes])
 
@@ -71,7 +71,7 @@ def add_inference(
         return
 
     whitened = kind.whitened(basis, evidence)
-    to_centred = centred(fit, survey, basis.full)
+    to_centred = centred(fit, basis.full)
     values = model.values
     names = [name for name in names if name in values]
     to_data = to_centred[len(to_centred) - len(names) :].copy()

@@ -210,6 +210,8 @@ def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
         parts.append(f"random effects for each {random.group or 'site'}, by {method}")
     if model.site_intercepts:
         parts.append("an intercept for each site")
+    if share := model.options.test_fraction:
+        parts.append(f"{spell(round(100 * share, 6))}% of each site's rows held out")
     if strata := re.findall(r"\bstrata\(([^()]+)\)", model.options.formula or ""):
         parts.append(f"strata of {joined_by_and(label_of(model, each) for each in strata)}")
     how = f", with {joined_by_and(parts)}" if parts else ""

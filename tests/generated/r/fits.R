@@ -64,14 +64,20 @@ fit_negative_binomial <- function(study, design) {
 
 fit_cox <- function(study, design) {
   control <- coxph.control(eps = 1e-12, toler.chol = 1e-13, iter.max = 60)
-  model <- with(design, coxph(
-    y ~ x + offset(offset) + strata(stratum), weights = w, robust = FALSE, control = control, x = TRUE, model = TRUE
-  ))
+  theta <- 2 * study$options$l2 * sum(design$w)
+  formula <- if (length(theta)) y ~ ridge(x, theta = theta, scale = FALSE) else y ~ x
+  formula <- update(formula, . ~ . + offset(offset) + strata(stratum))
+  environment(formula) <- list2env(design)
+  model <- coxph(formula, weights = w, robust = FALSE, control = control, x = TRUE, model = TRUE)
   fact("a term is constant within strata", anyNA(coef(model)))
   figures <- c(log_likelihood = model$loglik[2], follow_up(design$y))
   if (is.null(study$propensity)) {
     risk <- model$linear.predictors
     figures["concordance"] <- with(design, concordance(y ~ risk + strata(stratum), reverse = TRUE))$concordance
+  }
+  if (length(theta)) {
+    figure(sqrt(diag(vcov(model))), "spread", "coefficient", colnames(design$x))
+    return(list(coef = setNames(coef(model), colnames(design$x)), figures = figures))
   }
   scores <- function() cbind(residuals(model, "score", weighted = TRUE))
   fit_from(model, design, df = Inf, figures = figures, scores = scores)

@@ -36,10 +36,10 @@ report_model <- function(study, table) {
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
   if (is.null(fit$vcov)) fit$figures <- fit$figures[names(fit$figures) != "sigma"]  # it comes with the errors
   figure(fit$figures, names(fit$figures))
-  report_coefficients(design, fit)
+  report_coefficients(study, design, fit)
   report_level_counts(study, design)
   report_auc(study, design, fit)
-  if (study$family == "cox" && !length(fit$separated)) report_proportional_hazards(fit)
+  if (study$family == "cox" && !is.null(fit$vcov) && !length(fit$separated)) report_proportional_hazards(fit)
   if (is.null(fit$vcov)) return()
   report_r2(study, design)
   report_joint_tests(design, fit)
@@ -53,7 +53,12 @@ report_highest_deviance <- function(stopped) {
   if (!is.null(stopped$deviance)) figure_between(0, stopped$deviance * (1 + 1e-4), "deviance")
 }
 
-report_coefficients <- function(design, fit) {
+report_coefficients <- function(study, design, fit) {
+  if (length(fit$separated) && study$family %in% c("flexible", "ordinal")) {
+    # The sites are then compared with the mean of the finite ones, which is not the mean that R was given.
+    others <- function(x) x[, !startsWith(colnames(x), "(Intercept"), drop = FALSE]
+    design[c("x", "all_columns")] <- lapply(design[c("x", "all_columns")], others)
+  }
   columns <- setdiff(colnames(design$x), fit$separated)
   errors <- if (is.null(fit$vcov)) rep(NA, length(columns)) else errors_of(fit, picking(fit, columns))
   report_lines(fit$coef[columns], errors, fit$df %||% NA, "coefficient", columns)

@@ -88,10 +88,11 @@ columns_of <- function(study, design, frame) {
   x <- model.matrix(terms(design$frame), frame)
   term <- c("", labels(terms(design$frame)))[attr(x, "assign") + 1]
   slopes <- x[, term != "", drop = FALSE]
-  if (isTRUE(study$options$site_effects)) {
-    x <- cbind(indicators(design$rows$site, "(Intercept %s)"), slopes)
-  } else if (study$family %in% c("cox", "flexible", "ordinal")) {
-    x <- slopes
+  sites <- if (isTRUE(study$options$site_effects)) indicators(design$rows$site, "(Intercept %s)")
+  if (study$family %in% c("cox", "flexible", "ordinal")) {
+    x <- cbind(if (!is.null(sites)) sites[, -1, drop = FALSE] - sites[, 1], slopes) # against the sites' mean
+  } else if (!is.null(sites)) {
+    x <- cbind(sites, slopes)
   }
   structure(x, term = setNames(term[term != ""], colnames(slopes)))
 }
@@ -107,5 +108,6 @@ independent_columns <- function(study, design) {
   kept <- found$pivot[seq_len(found$rank)] - before
   rank_without_strata <- qr(cbind(1, design$all_columns), tol = 1e-9)$rank - 1
   fact("a term is constant within strata", study$family == "cox" && sum(kept > 0) < rank_without_strata)
-  kept[kept > 0]
+  if (is.null(study$options$l2)) return(kept[kept > 0])
+  which(apply(design$all_columns, 2, sd) > 0) # a penalty tells the others apart
 }
