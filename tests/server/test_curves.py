@@ -287,8 +287,8 @@ def test_what_cannot_be_drawn_is_refused_by_name(job, words):
 
 def test_a_guarded_curve_does_not_fall_to_0_where_the_last_person_is_censored():
     """The censorings' last group has its mean time before that of the last deaths."""
-    table = pd.DataFrame({"time": [*range(1, 58), 300, 310, 320, 330], "site": np.resize([*"abc"], 61)})
-    table["died"] = 1 * ~table.time.isin([*range(5, 58, 5), 330])
+    table = pd.DataFrame({"time": [*range(1, 58), *range(300, 361, 10)], "site": np.resize([*"abc"], 64)})
+    table["died"] = 1 * ~table.time.isin([*range(5, 58, 5), 360])
     [curve] = fit_guarded(table, curves="Surv(time, died) ~ 1").curves
     last = curve.points[-1]
     assert 0 < last.estimate == pytest.approx(true_survival(table, last.time), abs=0.03)

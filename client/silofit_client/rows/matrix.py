@@ -103,23 +103,21 @@ class Design:
             blocks = (self._build(*each) for each in self._pieces(width))
         yield from _only(blocks, keep)
 
-    def piece_by_piece(self) -> Iterator[Block]:
-        """For a sum over single rows of a time to event, whose `blocks` are otherwise the whole."""
-        return (self._build(*each) for each in self._pieces(self.plan.width)) if self._in_parts else iter([self.whole])
+    def piece_by_piece(self, keep: Flags | None = None) -> Iterator[Block]:
+        """Yield blocks for a sum over single rows of a time to event, whose `blocks` are otherwise the whole."""
+        pieces = (self._build(*each) for each in self._pieces(self.plan.width))
+        return _only(pieces if self._in_parts else [self.whole], keep)
 
     def blocks_for(self, likelihood: Likelihood, parameters: Floats, keep: Flags | None = None) -> Iterator[Block]:
-        """Those over which its value, its gradient and its Hessian add up."""
+        """Yield the blocks over which its value, its gradient and its Hessian add up."""
         if not (self._in_parts and self.is_timed):
             return self.blocks(keep, as_built=True)
-        pieces = _only(self.piece_by_piece(), keep)
-        if not likelihood.compares_within_sites:
-            return pieces
-        return (self._by_time if keep is None else ByTime(pieces, self.sample, len(self))).blocks(parameters)
+        return self._in_time(keep).blocks(parameters) if likelihood.compares_within_sites else self.piece_by_piece(keep)
 
     def row_blocks(self, keep: Flags | None = None, dense: bool = False) -> Iterator[Block]:
         """Yield blocks for work on each row by itself, in whichever form is at hand. `dense` rules out codes."""
-        if self._in_parts and self.is_timed and keep is None:
-            return self.piece_by_piece()
+        if self.is_timed:
+            return self.piece_by_piece(keep)
         return self.blocks(keep, as_built=not dense and (self.has_codes or not self.is_whole))
 
     def predictors(
@@ -127,10 +125,13 @@ class Design:
     ) -> Iterator[tuple[Block, Floats]]:
         """Yield each of the `row_blocks` with its linear predictor, the baseline hazard included."""
         baseline: Callable[[Block], Floats | float] = partial(likelihood.baseline, parameters=parameters)
-        if self._in_parts and likelihood.compares_within_sites and keep is None:
-            baseline = self._by_time.baseline(parameters)
+        if self._in_parts and likelihood.compares_within_sites:
+            baseline = self._in_time(keep).baseline(parameters)
         coefficients = likelihood.split(parameters)[0]
         return ((block, block.eta(coefficients) + baseline(block)) for block in self.row_blocks(keep, dense))
+
+    def _in_time(self, keep: Flags | None) -> ByTime:
+        return self._by_time if keep is None else ByTime(self.piece_by_piece(keep), self.sample, len(self))
 
     @cached_property
     def _by_time(self) -> ByTime:
