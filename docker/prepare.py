@@ -14,7 +14,7 @@ import tomli_w
 
 from silofit.demo import write_islands
 from silofit.deploy.provisioning import Provisioner, kit_name
-from silofit_client.tables.labels import catalogue_beside
+from silofit_client.tables.options import catalogue_beside
 from silofit_client.tables.reading import READERS, Source
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.spec.job import make_job

@@ -87,3 +87,9 @@ class ReadOptions:
             if not 1e-30 < abs(factors[column]) < 1e30:
                 raise InputError(f"--multiply takes a factor such as 2.54 or 1/12, not '{texts[-1]}'.")
         return factors
+
+
+def catalogue_beside(path: Path) -> Path | None:
+    """Return the file in which SAS keeps this table's value labels, if there is one."""
+    beside = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
+    return next((each for each in beside if each.is_file()), None) if path.suffix.lower() == ".sas7bdat" else None

@@ -29,7 +29,7 @@ READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".gz"), "delimited:read_delimited"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook:read_workbook"),
     **dict.fromkeys(PARQUET_ENDINGS, "typed:read_parquet"),
-    **dict.fromkeys((".sav", ".zsav", ".por", ".dta", ".sas7bdat", ".xpt"), "statistical:read_statistical"),
+    **dict.fromkeys((".sav", ".zsav", ".por", ".dta", ".sas7bdat", ".xpt"), "typed:read_statistical"),
     ".silofit-table": "typed:read_arrow",
 }
 FOLDER_READER = "batches:read_folder"
@@ -104,7 +104,13 @@ class Source:
 
             frame = joined(self.data.batches(2**24), self.label) if isinstance(self.data, Database) else self.data
             return cured(read_frame(frame, self.label, self.options, is_verbatim), self.options)
-        return cured(_read_file(self.path, self.options, is_verbatim), self.options)
+        require_file(self.path)
+        read: Callable[..., Table] = resolve_name(f"{__package__}.{self._reader}")
+        with _damage_named(self.path, self.options):
+            table = read(self.path, self.options, is_verbatim)
+        if self._reader.startswith(_TYPED_BY_HAND):
+            table = without_footer(table, self.options.skip_footer)
+        return cured(table, self.options)
 
     def _verbatim(self, names: Collection[str]) -> Callable[[str], bool]:
         wanted = set(map(key, names))
@@ -113,7 +119,9 @@ class Source:
 
     @property
     def _reader(self) -> str:
-        return _reader_of(self.path) if self.path else ""
+        if self.path is None:
+            return ""
+        return FOLDER_READER if self.path.is_dir() else READERS.get(self.path.suffix.lower(), READERS[".csv"])
 
     def has_more_cells_than(self, most: int) -> bool:
         # Never for what cannot be read in batches, such as a workbook. For text it is judged by the file's size.
@@ -169,18 +177,6 @@ class Source:
 def require_file(path: Path) -> None:
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"There is no file {path}.")
-
-
-def _reader_of(path: Path) -> str:
-    return FOLDER_READER if path.is_dir() else READERS.get(path.suffix.lower(), READERS[".csv"])
-
-
-def _read_file(path: Path, options: ReadOptions, is_verbatim: Callable[[str], bool]) -> Table:
-    require_file(path)
-    read: Callable[..., Table] = resolve_name(f"{__package__}.{(reader := _reader_of(path))}")
-    with _damage_named(path, options):
-        table = read(path, options, is_verbatim)
-    return without_footer(table, options.skip_footer) if reader.startswith(_TYPED_BY_HAND) else table
 
 
 @contextmanager

@@ -12,14 +12,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyreadstat
 
-from silofit_client.tables.labels import catalogue_beside
+from silofit_client.tables.options import catalogue_beside
 from silofit_client.tables.sizes import check_cells
-from silofit_client.tables.stored_dates import as_dates
+from silofit_client.tables.table import VALUE_LABELS
+from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
-from silofit_common.names import key, listing
+from silofit_common.limits import MAX_LABEL_CHARS
+from silofit_common.names import key, listing, tidy
 
 READERS: dict[str, Callable[..., Any]] = {
     ".sav": pyreadstat.read_sav,
@@ -34,7 +38,65 @@ _XPORT_RECORD = 80  # bytes. A file has three records of its own, and then its d
 _XPORT_DATASET = re.compile(rb"HEADER RECORD\*{7}MEMB(ER|V8)  HEADER RECORD!{7}")
 
 
+# A date is stored as a number. Only the column's display format says what it counts, and from when.
+_SAS_FORMATS = {
+    "seconds": (
+        "DATETIME|DATEAMPM|DT(DATE|MONYY|WKDATX|YEAR|YYQC)|(E|B|IS)8601(DN|DT|DX|DZ|LX)|MDYAMPM|NLDATM[A-Z]*|EURDFDT"
+    ),
+    "days": (
+        "DATE|DAY|DOWNAME|JUL(DAY|IAN)|PDJUL[GI]|MON(NAME|TH|YY)|QTRR?|YEAR|YYMON|WEEK(DATE|DATX|DAY|[UVW])|WORDDAT[EX]"
+        "|(DDMMYY|MMDDYY|YYMMDD|MMYY|YYMM|YYQR?)[BCDNPS]?|YYWEEK[UVW]|(E|B|IS)8601DA|NLDATE[A-Z]*"
+        "|EURDF(DD|DE|DN|DWN|MN|MY|WDX|WKX)|NENGO|MINGUO|HDATE|HEBDATE"
+    ),
+    "duration": "TIME|TIMEAMPM|HHMM|HOUR|MMSS|TOD|(E|B|IS)8601(TM|TX|TZ|LZ)|NLTIM(E|AP)",
+}
+_SPSS_FORMATS = {"seconds": "[AEJS]?DATE|QYR|MOYR|WKYR|DATETIME|YMDHMS", "duration": "[DM]?TIME"}
+_STATA_UNITS = {"d": "days", "c": "milliseconds", "w": "weeks", "m": "months", "q": "quarters", "h": "half-years"}
+_SECONDS_IN = {"days": 86400, "seconds": 1, "milliseconds": 1e-3}
+_MONTHS_IN = {"months": 1, "quarters": 3, "half-years": 6}
+_FIRST = np.datetime64("0001-01-01", "s")
+_LAST = np.datetime64("9999-12-31T23:59:59", "s")
+
+
+def as_dates(values: Any, ending: str, display: str) -> Any:
+    """Return the column as dates in text, or as durations, if its format says so. A number that is no date stays."""
+    is_spss = ending in (".sav", ".zsav", ".por")
+    if not (unit := _stata_unit(display) if ending == ".dta" else _unit(display, is_spss)):
+        return values
+    numbers = np.asarray(values.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    is_usable = np.abs(numbers) * _SECONDS_IN.get(unit, 1) < 1e12
+    usable = np.where(is_usable, numbers, 0.0)
+    if unit == "duration":
+        return pa.array(np.round(usable * 1000).astype("timedelta64[ms]"), mask=~is_usable)
+    moments = _moments(usable, unit, np.datetime64("1582-10-14" if is_spss else "1960-01-01", "s"))
+    is_date = is_usable & (moments >= _FIRST) & (moments <= _LAST)
+    texts = pc.replace_substring(pa.array(moments, mask=~is_date).cast(pa.string()), " 00:00:00", "")
+    return pc.coalesce(texts, values.cast(pa.string()))
+
+
+def _stata_unit(display: str) -> str | None:
+    found = re.match(r"%-?(?:t([dcwmqh])|(d))", display, re.IGNORECASE)
+    return _STATA_UNITS[(found[1] or found[2]).lower()] if found else None
+
+
+def _unit(display: str, is_spss: bool) -> str | None:
+    formats = _SPSS_FORMATS if is_spss else _SAS_FORMATS
+    return next((unit for unit, names in formats.items() if re.fullmatch(rf"({names})[\d.]*", display.upper())), None)
+
+
+def _moments(numbers: Floats, unit: str, epoch: np.datetime64) -> Any:
+    """Return the moments that these counts stand for. A week, a month or a longer period is its first day."""
+    if unit in _SECONDS_IN:
+        return epoch + np.round(numbers * _SECONDS_IN[unit]).astype("timedelta64[s]")
+    count = np.clip(np.floor(numbers), -1e7, 1e7).astype(np.int64)
+    if unit == "weeks":  # Stata's year has 52, and the last is longer
+        year = epoch.astype("datetime64[Y]") + count // 52
+        return (year.astype("datetime64[D]") + 7 * (count % 52)).astype("datetime64[s]")
+    return (epoch.astype("datetime64[M]") + count * _MONTHS_IN[unit]).astype("datetime64[s]")
+
+
 def as_table(path: Path, encoding: str | None) -> Any:
+    """Return the file as an Arrow table, with each column's labels in its metadata."""
     read = READERS[path.suffix.lower()]
     given = {"output_format": "dict", "disable_datetime_conversion": True}
     given |= {} if read is pyreadstat.read_por else {"encoding": encoding}
@@ -47,12 +109,14 @@ def as_table(path: Path, encoding: str | None) -> Any:
             arrays[name] = arrays[name].cast(pa.float32())
         if pa.types.is_floating(arrays[name].type) or pa.types.is_integer(arrays[name].type):
             arrays[name] = as_dates(arrays[name], path.suffix.lower(), about.original_variable_types.get(name) or "")
-    value_labels = {
-        name: list(each.items()) for name, each in (about.variable_value_labels | _catalogued(path, about)).items()
-    }
-    return pa.table(
-        arrays, metadata={"about": json.dumps({"labels": about.column_names_to_labels, "value_labels": value_labels})}
-    )
+    value_labels = about.variable_value_labels | _catalogued(path, about)
+    fields = []
+    for name, array in arrays.items():
+        metadata = {b"label": tidy(about.column_names_to_labels.get(name) or "")[:MAX_LABEL_CHARS]}
+        if value_labels.get(name):
+            metadata[VALUE_LABELS] = json.dumps(list(value_labels[name].items()))
+        fields.append(pa.field(name, array.type, metadata=metadata))
+    return pa.table(arrays, pa.schema(fields))
 
 
 def _catalogued(path: Path, about: Any) -> dict[str, dict[Any, str]]:

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from silofit_client.tables.column import flags
+from silofit_client.tables.footer import is_total_label
 from silofit_client.tables.layout import Layout, open_bytes, too_long
-from silofit_client.tables.proofs import is_total_label
 from silofit_client.tables.spelling import trimmed
 from silofit_common.arrays import Ints
 from silofit_common.errors import InputError

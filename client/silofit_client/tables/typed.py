@@ -1,6 +1,11 @@
-"""Parquet and Arrow files, and data frames. Their columns already have types, and a number is never read as text."""
+"""Parquet, Arrow, SPSS, Stata and SAS files, and data frames. Their columns have types, so a number is never text.
+
+Value labels become levels, and their codes give the levels' order.
+"""
 
 import json
+import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +19,6 @@ import pyarrow.parquet
 from silofit_client.tables.cells import Stored, interpret
 from silofit_client.tables.column import LONG, Column, blank_out, floats
 from silofit_client.tables.header import column_name
-from silofit_client.tables.labels import labelled
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.sizes import check_cells, check_expansion
 from silofit_client.tables.table import LEVEL_ORDER, VALUE_LABELS, Table, assemble
@@ -69,6 +73,16 @@ def read_arrow(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Tab
     return read_frame(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), str(path), options, is_verbatim)
 
 
+def read_statistical(path: Path, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
+    """Read an SPSS, Stata or SAS file, through `readstat.py`. Its own missing codes are missing."""
+    arguments = str(path.absolute()), options.encoding or "", options.sheet or ""
+    worker = subprocess.run([sys.executable, "-P", "-m", f"{__package__}.readstat", *arguments], capture_output=True)
+    if worker.returncode:
+        said = worker.stdout.decode(errors="replace") if worker.returncode == InputError.status else ""
+        raise InputError(said or f"Cannot read {path}: it is damaged, or does not fit in this machine's memory.")
+    return read_frame(pa.ipc.open_stream(worker.stdout).read_all(), str(path), options, is_verbatim)
+
+
 def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVerbatim) -> Table:
     table = as_arrow(frame, origin)
     check_names(origin, table.column_names)
@@ -78,7 +92,7 @@ def read_frame(frame: Any, origin: str, options: ReadOptions, is_verbatim: IsVer
         plain = stored_array(field.name, array, pa.types.is_dictionary(field.type), is_verbatim, about.get(b"label"))
         if LEVEL_ORDER in about:
             plain = replace(plain, traits=plain.traits | {"order": tuple(json.loads(about[LEVEL_ORDER]))})
-        if VALUE_LABELS not in about or plain.numbers is None:
+        if VALUE_LABELS not in about or plain.verbatim:
             return plain
         return labelled(plain, array.to_pylist(), dict(json.loads(about[VALUE_LABELS])), options)
 
@@ -157,6 +171,24 @@ def stored_array(
         return Stored(name=name, numbers=np.zeros(len(texts)), traits={"problem": problem})
     traits["typed_category"] &= not pa.types.is_temporal(kind)
     return Stored(name=name, texts=texts, verbatim=is_verbatim(name), traits=traits)
+
+
+def labelled(stored: Stored, values: list[Any], labels: dict[Any, str], options: ReadOptions) -> Stored:
+    """Turn the codes into their labels. Labels on only some values, such as the ends of a scale, leave it a number."""
+    [plain] = interpret([stored], options)
+    has_codes = stored.texts is None
+    labels = {code: label for code, label in labels.items() if isinstance(code, str) != has_codes}
+    present = {value for value, missing in zip(values, plain.is_missing.tolist(), strict=True) if not missing}
+    traits = stored.traits | ({"value_labels": labels} if has_codes else {})
+    if present <= labels.keys():
+        texts = pa.array([labels[value] if value in present else None for value in values], pa.string())
+        traits = {"order": tuple(tidy(labels[code]) for code in sorted(labels))} | traits
+        return Stored(name=stored.name, texts=texts, traits=traits | ({"coded": plain.numbers} if has_codes else {}))
+    if not (named := [f"{value} is '{labels[value]}'" for value in labels if value in present]):
+        return stored
+    cure = "If the others mean missing, give each as a --missing-marker, and the labels become levels"
+    remark = f"only some values have labels ({', '.join(named[:4])}), so it is read as it is stored. {cure}"
+    return replace(stored, traits=traits | {"remarks": (remark,)})
 
 
 def _stored_order(array: Any) -> tuple[str, ...]:
