@@ -19,21 +19,6 @@ if TYPE_CHECKING:
     from silofit.predict.model import Model as Model
 
 __version__ = "0.2.0"
-__all__ = [
-    "InputError",
-    "Model",
-    "RunError",
-    "SilofitError",
-    "adapt",
-    "describe",
-    "fit",
-    "load",
-    "run_study",
-    "serve",
-    "status",
-    "submit",
-    "validate",
-]
 
 # Imported on first use, so that `silofit --help` and a site do not pay for them.
 _HOMES = {
@@ -49,6 +34,8 @@ _HOMES = {
     "adapt": "predict.adaptation",
     "FederatedRegressor": "estimator",
 }
+# The estimator is left out, since it needs scikit-learn.
+__all__ = ["InputError", "RunError", "SilofitError", *sorted(_HOMES.keys() - {"FederatedRegressor"})]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import home_of, kit_option, site_policy_option
+from silofit.cli.options import home_of, kit_option, site_policy_option
 from silofit_common.console import printable, stay_quiet
 from silofit_common.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import (
+from silofit.cli.options import (
     insecure_option,
     kit_from,
     kit_option,

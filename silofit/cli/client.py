@@ -8,17 +8,6 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import (
-    insecure_option,
-    keepalive_option,
-    kit_from,
-    kit_option,
-    proxy_option,
-    server_option,
-    site_policy_option,
-    table_options,
-    wait_option,
-)
 from silofit.launch import process
 from silofit_common.console import say
 from silofit_common.errors import InputError
@@ -28,13 +17,13 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 
 
 @click.command(short_help="Serve one site's table to a run.")
-@table_options
-@server_option
-@proxy_option
-@kit_option
-@insecure_option
+@shared.table_options
+@shared.server_option
+@shared.proxy_option
+@shared.kit_option
+@shared.insecure_option
 @click.option("--name", help="The site's name, with --insecure. Default: the file's stem.")
-@site_policy_option
+@shared.site_policy_option
 @click.option("--study", type=shared.PATH, metavar="TOML", help="Approve this study or job, and refuse any other.")
 @click.option(
     "--audit", type=shared.PATH, metavar="FILE", help="The audit log. Default: audit.jsonl, beside the policy."
@@ -50,8 +39,8 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
     "--backend", type=click.Choice(["auto", "numpy", "numba", "torch"]), default="auto", help="Overrides the job's."
 )
 @click.option("--device", default="cpu", show_default=True, help="For the torch backend, such as cuda.")
-@wait_option
-@keepalive_option
+@shared.wait_option
+@shared.keepalive_option
 @shared.recode_option
 @shared.read_options
 def client(file: Path | None, address: str | None, **options: Any) -> int:
@@ -67,7 +56,7 @@ def client(file: Path | None, address: str | None, **options: Any) -> int:
 
     if process.is_command:
         process.settle_arrow()
-    kit = kit_from(options["kit"], options["insecure"], "site")
+    kit = shared.kit_from(options["kit"], options["insecure"], "site")
     patience = {"wait": options["wait"], "keepalive": options["keepalive"], "stays": options["keep_serving"]}
     dial = dial_for("", kit, address, options["proxy"], **patience)
     own = {"data": file, "reading": shared.reading_from(options), "memory": memory_of(options["memory"])}

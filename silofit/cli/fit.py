@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 @click.command(short_help="Fit a model with one site for each file, all on this machine.")
 @click.argument("files", nargs=-1, required=True, type=shared.PATH)
 @shared.out_option()
-@shared.site_column_option
-@shared.runtime_option
-@shared.local_policy_option
+@shared.local_run_options
 @shared.resume_option
 @shared.overwrite_option
 @shared.job_options
@@ -48,9 +46,7 @@ def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, opt
     "--columns", "describe", metavar="A,B", help="Default: all that the sites share, but for dates, ids and free text."
 )
 @shared.out_option(required=False, text="A folder for description.csv and the report.")
-@shared.site_column_option
-@shared.runtime_option
-@shared.local_policy_option
+@shared.local_run_options
 @shared.overwrite_option
 @partial(shared.job_options, only=set(DESCRIBING[1:]) - set(OF_PROPENSITY))
 @shared.read_options
@@ -68,9 +64,7 @@ def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
 @click.argument("model_path", metavar="MODEL", type=shared.PATH)
 @click.argument("files", nargs=-1, required=True, type=shared.PATH)
 @shared.out_option(text="A folder for validation.csv and the report.")
-@shared.site_column_option
-@shared.runtime_option
-@shared.local_policy_option
+@shared.local_run_options
 @shared.overwrite_option
 @partial(shared.job_options, only={"where", "na", "recode", "event", "censored", "secure"})
 @shared.read_options

@@ -2,21 +2,30 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import fields
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
+from silofit_common.errors import InputError
 from silofit_common.spec.options import WRITTEN, flag
+from silofit_common.wire.transport import KEEPALIVE
 
 if TYPE_CHECKING:
     from silofit_client.tables.options import ReadOptions
+    from silofit_common.crypto.kit import Kit, Role
     from silofit_common.spec.study import Study
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 REPEATED = ("reference", "na", "recode", "party_id", "complete", "bounds", "levels")
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Return one decorator that adds all these options, in this order."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 def metavar(field: FieldInfo) -> str:
@@ -90,9 +99,7 @@ def read_options(command: Command, sheet_flag: str = "--sheet") -> Command:
         repeated("--multiply", metavar="COLUMN=FACTOR", text="Change a column's unit, as with age=1/12."),
         click.option("--dictionary", type=PATH, metavar="TOML", help="Check the file against this data dictionary."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return together(*options)(command)
 
 
 # For commands that take no job, which has this option too.
@@ -123,14 +130,83 @@ site_column_option = click.option(
 )
 
 
-runtime_option = click.option(
-    "--runtime", type=click.Choice(["grpc", "inline", "superlink"]), help="Default: grpc, or inline above 16 sites."
+local_run_options = together(
+    site_column_option,
+    click.option(
+        "--runtime", type=click.Choice(["grpc", "inline", "superlink"]), help="Default: grpc, or inline above 16 sites."
+    ),
+    click.option(
+        "--policy", type=PATH, metavar="TOML", help="Apply this policy at every site. Its ledger remembers the run."
+    ),
+)
+
+# For the commands that connect to another machine, or that stand for a site.
+kit_option = click.option("--kit", type=PATH, metavar="DIR", help="The kit from `silofit provision`.")
+
+
+server_option = click.option("--server", "address", metavar="HOST:PORT", help="The server to dial. Default: the kit's.")
+
+
+proxy_option = click.option(
+    "--proxy", envvar="SILOFIT_PROXY", metavar="URL", help="Dial through this HTTP proxy. Or set SILOFIT_PROXY."
 )
 
 
-local_policy_option = click.option(
-    "--policy",
-    type=PATH,
-    metavar="TOML",
-    help="Apply this policy at every site. Its ledger remembers the run.",
+insecure_option = click.option(
+    "--insecure", is_flag=True, help="Plain text, with no proof of who is who. For trials only."
 )
+
+
+site_policy_option = click.option(
+    "--policy", type=PATH, metavar="TOML", help="The site's rules. Default: the kit's policy.toml."
+)
+
+
+wait_option = click.option(
+    "--wait",
+    type=click.FloatRange(0),
+    default=3600,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for the other side. 0 is forever.",
+)
+
+
+keepalive_option = click.option(
+    "--keepalive",
+    type=click.FloatRange(0.1, 3600),
+    default=KEEPALIVE,
+    show_default=True,
+    metavar="SECONDS",
+    help="Ping a silent peer this often.",
+)
+
+
+table_options = together(
+    click.argument("file", type=PATH, required=False),
+    click.option("--database", metavar="URI", help="In place of FILE: sqlite:///PATH or postgresql://USER@HOST/NAME."),
+    click.option("--query", metavar="SQL", help="What to read from it. End it with ORDER BY."),
+    click.option(
+        "--memory",
+        metavar="SIZE",
+        help="Such as 400MB. A larger table is read in parts. Default: half of what is free.",
+    ),
+)
+
+
+def kit_from(folder: Path | None, insecure: bool, *roles: "Role") -> "Kit | None":
+    from silofit_common.crypto.kit import Kit
+
+    if (folder is None) != insecure:
+        raise InputError("Give either --kit DIR, from `silofit provision`, or --insecure for plain text.")
+    return Kit.load(folder, *roles) if folder else None
+
+
+def home_of(kit: Path | None, policy: Path | None) -> Path:
+    """Return the folder of a site's policy, which also holds its approvals and its audit log."""
+    home = policy.parent if policy else kit
+    if home is None:
+        raise InputError("Give the site's --kit, or its --policy.")
+    if not home.is_dir():
+        raise InputError(f"There is no folder {home}.")
+    return home

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import insecure_option, keepalive_option, kit_from, kit_option, wait_option
 from silofit.cli.showing import show_outcome
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
@@ -23,13 +22,13 @@ from silofit_common.wire.transport import split_address
 @click.option(
     "--site", "names", multiple=True, metavar="NAME", help="Or admit only these sites, and wait for each. Repeatable."
 )
-@kit_option
-@insecure_option
+@shared.kit_option
+@shared.insecure_option
 @shared.out_option(required=False)
 @shared.resume_option
 @shared.overwrite_option
-@wait_option
-@keepalive_option
+@shared.wait_option
+@shared.keepalive_option
 @click.option(
     "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
 )
@@ -52,7 +51,7 @@ def server(
     progress = on_standard_error()
     if max(count or 0, len(names)) > MAX_SITES:
         raise InputError(f"A run takes at most {MAX_SITES:,} sites.")
-    kit = kit_from(options["kit"], options["insecure"], "server")
+    kit = shared.kit_from(options["kit"], options["insecure"], "server")
 
     if options["keep_serving"]:
         from silofit_server.consortium.service import keep_serving

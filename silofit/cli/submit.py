@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from silofit.cli import options as shared
-from silofit.cli.connecting import proxy_option, server_option
+from silofit.cli.showing import show_results
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 
@@ -18,8 +18,8 @@ _kit_option = click.option("--kit", type=shared.PATH, required=True, metavar="DI
 @shared.out_option(required=False, text="The folder for the results.")
 @click.option("--site", "sites", multiple=True, metavar="NAME", help="Default: every provisioned site. Repeatable.")
 @click.option("--no-wait", is_flag=True, help="Return at once, with the study's id.")
-@server_option
-@proxy_option
+@shared.server_option
+@shared.proxy_option
 def submit(
     path: Path,
     kit: Path,
@@ -31,6 +31,8 @@ def submit(
 ) -> None:
     """Wait for the approvals and the run. Repeating the command picks the same study up again."""
     from silofit.analyst import Analyst, error_of
+    from silofit_common.results.loading import finished_results
+    from silofit_common.results.studies import read_study
 
     analyst = Analyst(kit, address, proxy)
     if no_wait:
@@ -40,24 +42,16 @@ def submit(
         raise InputError("Give --out DIR, the folder for the results, or --no-wait.")
     ended = analyst.submit(path, out, sites)
     if ended.has_results:
-        _show(path, out)
+        show_results(finished_results(out, read_study(path).analyses), out)
     if error := error_of(ended):
         raise error
-
-
-def _show(path: Path, out: Path) -> None:
-    from silofit.cli.showing import show_results
-    from silofit_common.results.loading import finished_results
-    from silofit_common.results.studies import read_study
-
-    show_results(finished_results(out, read_study(path).analyses), out)
 
 
 @click.command(short_help="Show who is connected, and each study's state.")
 @_kit_option
 @click.option("--json", "as_json", is_flag=True, help="For a program to read.")
-@server_option
-@proxy_option
+@shared.server_option
+@shared.proxy_option
 def status(kit: Path, as_json: bool, address: str | None, proxy: str | None) -> None:
     """Ask the consortium's server."""
     from silofit.analyst import Analyst, state_in_words
@@ -79,8 +73,8 @@ def status(kit: Path, as_json: bool, address: str | None, proxy: str | None) -> 
 @click.command(short_help="Take back a study that you submitted.")
 @click.argument("study", metavar="ID")
 @_kit_option
-@server_option
-@proxy_option
+@shared.server_option
+@shared.proxy_option
 def withdraw(study: str, kit: Path, address: str | None, proxy: str | None) -> None:
     """It stops if it is running. Submitting it again lets it go on."""
     from silofit.analyst import Analyst

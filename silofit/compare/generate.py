@@ -76,15 +76,10 @@ def synthetic(
 
 
 def parse_alpha_beta(text: str) -> tuple[float, float]:
-    numbers = [as_number(part) for part in text.split(",")]
-    if (
-        len(numbers) != 2
-        or numbers[0] is None
-        or numbers[1] is None
-        or not (0 <= numbers[0] <= 100 and 0 <= numbers[1] <= 100)
-    ):
-        raise InputError(f"--synthetic takes two numbers from 0 to 100, such as 0.5,0.5, not '{text}'.")
-    return numbers[0], numbers[1]
+    match [as_number(part) for part in text.split(",")]:
+        case [float(alpha), float(beta)] if 0 <= alpha <= 100 and 0 <= beta <= 100:
+            return alpha, beta
+    raise InputError(f"--synthetic takes two numbers from 0 to 100, such as 0.5,0.5, not '{text}'.")
 
 
 def _spoil(target: Floats, share: float, sd: float, random: np.random.Generator) -> Floats:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from silofit.launch import process
-from silofit.launch.sandbox import HOST, Sandbox, sandbox
+from silofit.launch.sandbox import HOST, Sandbox
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import Kit
@@ -36,7 +36,7 @@ def _start_clients(box: Sandbox) -> IO[bytes]:
 def grpc_grid(
     sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
 ) -> Iterator["NamedGrid"]:
-    with sandbox() as box:
+    with Sandbox() as box:
         orders = _start_clients(box)
         from silofit_server.grids.grpc_grid import GrpcGrid
 

@@ -7,9 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -26,10 +25,15 @@ HOST = "127.0.0.1"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-@dataclass(frozen=True)
-class Sandbox:
-    folder: Path
-    _stack: ExitStack
+class Sandbox(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="silofit-")))
+
+    def write_toml(self, name: Path | str, keys: Mapping[str, Any]) -> str:
+        """Write the keys to a file in the folder, and return its path."""
+        (self.folder / name).write_text(tomli_w.dumps(keys), encoding="utf-8")
+        return str(self.folder / name)
 
     def start(
         self, command: Sequence[str], env: Mapping[str, str] | None = None, **streams: Any
@@ -39,8 +43,8 @@ class Sandbox:
             command, env={**os.environ, **ONE_THREAD, **(env or {})}, start_new_session=True, **streams
         )
         if process.stdin:
-            self._stack.callback(_close, process.stdin)
-        self._stack.callback(_end, process.pid, process.wait)
+            self.callback(_close, process.stdin)
+        self.callback(_end, process.pid, process.wait)
         return process
 
     def fork(self, work: Callable[[IO[bytes]], None]) -> IO[bytes]:
@@ -57,8 +61,8 @@ class Sandbox:
         assert process.pid is not None
         os.setpgid(process.pid, process.pid)
         os.close(reading)
-        self._stack.callback(_close, pipe := open(writing, "wb"))  # noqa: SIM115
-        self._stack.callback(_end, process.pid, process.join)
+        self.callback(_close, pipe := open(writing, "wb"))  # noqa: SIM115
+        self.callback(_end, process.pid, process.join)
         return pipe
 
     def prepare(self, sources: Mapping[str, Source], policy: Policy) -> list["SiteSettings"]:
@@ -69,28 +73,20 @@ class Sandbox:
         authority.issue(
             self.folder / "server", "server", new_key(self.folder / "server").public_key(), 30, [host_name(HOST)]
         )
-        (self.folder / "policy.toml").write_text(
-            tomli_w.dumps(policy.model_dump(mode="json", exclude_none=True)), encoding="utf-8"
-        )
+        rules = self.write_toml("policy.toml", policy.model_dump(mode="json", exclude_none=True))
         settings = []
         for number, (name, source) in enumerate(sources.items()):
             kit = self.folder / "sites" / str(number)
             authority.issue(kit, name, new_site_key(kit).public_key(), 30)
             source = source.on_disk(kit)
             own = {"data": source.path, "reading": source.options, "kit": kit}
-            shared = {"policy": self.folder / "policy.toml", "log": self.folder / "complaints", "local": True}
+            shared = {"policy": rules, "log": self.folder / "complaints", "local": True}
             settings.append(SiteSettings.model_validate(own | shared))
         return settings
 
     def complaints(self) -> list[str]:
         path = self.folder / "complaints"
         return sorted(path.read_text(encoding="utf-8").splitlines()) if path.exists() else []
-
-
-@contextmanager
-def sandbox() -> Iterator[Sandbox]:
-    with tempfile.TemporaryDirectory(prefix="silofit-") as folder, ExitStack() as stack:
-        yield Sandbox(Path(folder), stack)
 
 
 def _end(pid: int, wait: Callable[[float | None], object]) -> None:

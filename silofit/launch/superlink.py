@@ -11,11 +11,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import tomli_w
-
 from silofit.deploy.authority import SUPERNODE_KEY
 from silofit.launch.order import Launch, add_complaints
-from silofit.launch.sandbox import HOST, Sandbox, sandbox
+from silofit.launch.sandbox import HOST, Sandbox
 from silofit_client.settings import SiteSettings
 from silofit_client.tables.reading import Source
 from silofit_common.crypto.kit import CA_FILE, CERT_FILE, KEY_FILE
@@ -34,20 +32,17 @@ def run_on_superlink(sources: Mapping[str, Source], study: Study, how: Launch) -
     with closing(StudyFolder(how.out, study, how.resume, how.overwrite)) as folder:  # the ServerApp opens it again
         if outcome := folder.earlier_outcome(how.progress.say):
             return outcome
-    with sandbox() as box:
+    with Sandbox() as box:
         engine = _Engine(box)
         out = (how.out or box.folder / "out").resolve()
         how.progress.say("Starting Flower's SuperLink and SuperNodes. An exchange takes several seconds on them.")
         engine.start(box.prepare(sources, how.site_policy()))
-        (box.folder / "job.toml").write_text(
-            tomli_w.dumps(job.options.model_dump(exclude_unset=True, exclude_none=True)), encoding="utf-8"
-        )
+        job_file = box.write_toml("job.toml", job.options.model_dump(exclude_unset=True, exclude_none=True))
         events = box.folder / "events"
         events.touch()
-        config = {"job": str(box.folder / "job.toml"), "sites": len(sources), "out": str(out), "wait": START_SECONDS}
+        config = {"job": job_file, "sites": len(sources), "out": str(out), "wait": START_SECONDS}
         config |= {"resume": how.resume, "overwrite": how.overwrite, "events": str(events)}
-        (box.folder / "run.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-        engine.spawn("flwr", "run", str(APP_FOLDER), "--stream", "--run-config", str(box.folder / "run.toml"))
+        engine.spawn("flwr", "run", str(APP_FOLDER), "--stream", "--run-config", box.write_toml("run.toml", config))
         status, message = engine.follow(events, how)
         if status:
             error = (InputError if status == InputError.status else RunError)(message)
@@ -98,16 +93,16 @@ class _Engine:
         home = Path(self._env["FLWR_HOME"])
         home.mkdir(exist_ok=True)
         connection = {"default": "silofit", "silofit": {"address": address, "root-certificates": str(kit / CA_FILE)}}
-        (home / "config.toml").write_text(tomli_w.dumps({"superlink": connection}), encoding="utf-8")
+        self._box.write_toml(home / "config.toml", {"superlink": connection})
         self._await_port(port)
         for settings, node_port in zip(sites, node_ports, strict=True):
             key = Path(settings.kit or "") / SUPERNODE_KEY
             if self.spawn("flwr", "supernode", "register", str(key.with_suffix(".pub"))).wait():
                 raise self._failure()
             self._running.pop()
-            (config := key.with_name("node.toml")).write_text(tomli_w.dumps(settings.node_config()), encoding="utf-8")
+            config = self._box.write_toml(key.with_name("node.toml"), settings.node_config())
             trust = "--root-certificates", str(kit / CA_FILE), "--auth-supernode-private-key", str(key)
-            node = "--superlink", address, "--port", str(node_port), "--node-config", str(config)
+            node = "--superlink", address, "--port", str(node_port), "--node-config", config
             self.spawn("flower-supernode", *node, *trust, home=key.with_name("flwr"))
 
     def _await_port(self, port: int) -> None:

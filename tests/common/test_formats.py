@@ -18,7 +18,7 @@ from silofit_client.gate.policy import Policy
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.results.loading import load_description
-from silofit_common.spec.study import read_study
+from silofit_common.results.studies import read_study
 from support import oracles, recorded
 from support.tables import ROOT, pooled, with_ones
 from support.wiring import Wiring

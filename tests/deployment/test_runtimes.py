@@ -66,10 +66,10 @@ def test_flowers_stock_fedavg_and_a_plain_client_app_run_over_our_grid():
 def test_a_fork_that_is_ended_while_it_starts_says_nothing():
     script = """
 import os, signal, time
-from silofit.launch.sandbox import sandbox
+from silofit.launch.sandbox import Sandbox
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # as the command does
 begun, tell = os.pipe()
-with sandbox() as box:
+with Sandbox() as box:
     box.fork(lambda orders: (os.write(tell, b"."), time.sleep(60)))
     os.read(begun, 1)
 """

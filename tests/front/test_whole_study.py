@@ -12,8 +12,8 @@ from silofit.deploy.custodian import OneStudy
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
+from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
-from silofit_common.spec.study import read_study
 from silofit_common.statistics.screening import ApprovalState
 from silofit_server.analyses import surveyed
 from silofit_server.study.folders import StudyFolder

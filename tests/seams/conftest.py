@@ -11,7 +11,7 @@ from support import outside
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     for registry in (LOSSES, TERMS):
-        monkeypatch.setattr(registry, "_kinds", dict(registry._kinds))
+        monkeypatch.setattr(registry, "data", dict(registry.data))
     LOSSES.register("counts", outside.Counts)
     TERMS.register("product", outside.Product)
     answers(outside.Cubes, over_the_rows)(outside.cubes)

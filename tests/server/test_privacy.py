@@ -23,7 +23,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.maths.accounting import cost_of
-from silofit_common.spec.study import read_study
+from silofit_common.results.studies import read_study
 from silofit_common.statistics.request import REQUESTS
 from silofit_common.statistics.survey import Declare
 from silofit_common.wire.envelope import request_parts

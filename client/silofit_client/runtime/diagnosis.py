@@ -150,33 +150,29 @@ def _shake_hands(connect: Callable[[], socket.socket], address: str, kit: Kit | 
             context.wrap_socket(connection, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
         if kit is None:
-            return Diagnosis(
-                f"The server at {address} uses TLS. Give this site's kit with --kit, not --insecure.", True
-            )
-        if AUTHORITY_NAME not in (issuer := _issuer(connect, host)):
-            return Diagnosis(
+            text = f"The server at {address} uses TLS. Give this site's kit with --kit, not --insecure."
+        elif AUTHORITY_NAME not in (issuer := _issuer(connect, host)):
+            text = (
                 f"A proxy on the way to {address} ends TLS: the certificate that comes back was issued by "
                 f"{issuer[:200]}, and not by this federation. Have {host} exempted from TLS inspection. If nginx "
-                "stands before the server, it must pass TLS through, with a `stream` block.",
-                True,
+                "stands before the server, it must pass TLS through, with a `stream` block."
             )
-        if error.verify_code in (WRONG_HOST, WRONG_IP):
-            return Diagnosis(
+        elif error.verify_code in (WRONG_HOST, WRONG_IP):
+            text = (
                 f"The certificate of the server at {address} names another host than '{host}'. Dial the name that it "
-                f"was provisioned for, or run `silofit provision --host {host}` and give the server its new kit.",
-                True,
+                f"was provisioned for, or run `silofit provision --host {host}` and give the server its new kit."
             )
-        if error.verify_code in (EXPIRED, NOT_YET_VALID):
-            return Diagnosis(
+        elif error.verify_code in (EXPIRED, NOT_YET_VALID):
+            text = (
                 f"The certificate of the server at {address} has expired, or this machine's clock is wrong. "
-                "Renew it with `silofit provision --renew`.",
-                True,
+                "Renew it with `silofit provision --renew`."
             )
-        return Diagnosis(
-            f"The server at {address} has another certificate authority (CA) than this kit: they belong to different "
-            "federations. Use a kit from the same `silofit provision` folder as the server's.",
-            True,
-        )
+        else:
+            text = (
+                f"The server at {address} has another certificate authority (CA) than this kit: they belong to "
+                "different federations. Use a kit from the same `silofit provision` folder as the server's."
+            )
+        return Diagnosis(text, final=True)
     except OSError as error:
         if kit is not None and getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
             return Diagnosis(

@@ -227,7 +227,7 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
     if response.shape or left.bare.marks[1:2] == ("+",):
         raise left.error("the outcome is one column or expression. Write a sum as I(a + b).")
     fixed = expander.expand(right, on_top=True)
-    if frozenset([response]) in fixed.terms or any(response in term for term in fixed.terms):
+    if any(response in term for term in fixed.terms):
         raise right.error("the outcome cannot also be a term.")
     try:
         offset = applied("+", *expander.offsets) if len(expander.offsets) > 1 else next(iter(expander.offsets), None)

@@ -79,46 +79,40 @@ class _Parser:
         self.source = source
         # Hindi and Thai write vowels as marks, which Python's \w does not match. For finding tokens they are letters.
         self._with_plain_letters = "".join("a" if unicodedata.category(c)[0] == "M" else c for c in source.whole)
-        self.start = 0
-        self.end = 0
-        self.kind = ""
-        self.value = ""
+        self.token = Node("", "", source, 0, 0)
         self.advance()
 
     def advance(self) -> Node:
-        """Returns the token that it leaves."""
-        left = Node(self.kind, self.value, self.source, self.start, self.end)
+        """Go on to the next token, and return the one that is left."""
+        left = self.token
         text = self.source.whole
-        self.start = space.end() if (space := _SPACE.match(text, self.end)) else self.end
-        if not (token := _TOKEN.match(self._with_plain_letters, self.start)):
-            problem = "this quote is not closed." if text[self.start] in "\"'`" else None
-            raise self.source.error(self.start, problem or "this is not allowed. Put an unusual name in `backticks`.")
-        self.kind = str(token.lastgroup)
-        self.end = token.end()
-        typed = text[self.start : self.end]
-        if self.kind == "quoted":
-            self.value = typed[1:-1].replace("``", "`")
-        elif self.kind == "text":
-            self.value = typed[1:-1]
-        else:
-            self.value = _SAME.get(typed, typed)
+        start = space.end() if (space := _SPACE.match(text, left.end)) else left.end
+        if not (found := _TOKEN.match(self._with_plain_letters, start)):
+            problem = "this quote is not closed." if text[start] in "\"'`" else None
+            raise self.source.error(start, problem or "this is not allowed. Put an unusual name in `backticks`.")
+        kind = str(found.lastgroup)
+        typed = text[start : found.end()]
+        value = typed[1:-1] if kind in ("quoted", "text") else _SAME.get(typed, typed)
+        self.token = Node(
+            kind, value.replace("``", "`") if kind == "quoted" else value, self.source, start, found.end()
+        )
         return left
 
     @property
     def mark(self) -> str:
-        return self.value if self.kind == "mark" else ""
+        return self.token.value if self.token.kind == "mark" else ""
 
     def expect(self, mark: str, wanted: str) -> Node:
-        if self.mark != mark or (not mark and self.kind != "end"):
+        if self.mark != mark or (not mark and self.token.kind != "end"):
             hint = " To compare, write ==." if self.mark == "=" else ""
-            hint = " Put a name with spaces in `backticks`." if self.kind == "name" else hint
-            hint = " Write & for and, and | for or." if self.value.lower() in ("and", "or") else hint
-            raise self.source.error(self.start, f"expected {wanted}.{hint}")
+            hint = " Put a name with spaces in `backticks`." if self.token.kind == "name" else hint
+            hint = " Write & for and, and | for or." if self.token.value.lower() in ("and", "or") else hint
+            raise self.token.error(f"expected {wanted}.{hint}")
         return self.advance()
 
     def expression(self, weakest: int, depth: int) -> Node:
         if depth > MAX_DEPTH:
-            raise self.source.error(self.start, f"this is nested more than {MAX_DEPTH} deep.")
+            raise self.token.error(f"this is nested more than {MAX_DEPTH} deep.")
         node = self.operand(depth)
         while (binding := _BINDING.get(self.mark, 0)) >= weakest:
             args = [node]
@@ -138,8 +132,8 @@ class _Parser:
             first = self.advance()
             inner = self.expression(2, depth + 1)
             return replace(first, kind="group", end=self.expect(")", "a closing bracket").end, args=(inner,))
-        if self.kind in ("mark", "end"):
-            raise self.source.error(self.start, "expected a column, a number or a function.")
+        if self.token.kind in ("mark", "end"):
+            raise self.token.error("expected a column, a number or a function.")
         first = self.advance()
         return self.call(first, depth) if first.kind == "name" and self.mark == "(" else first
 

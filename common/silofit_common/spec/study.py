@@ -69,11 +69,7 @@ def check_name(name: object) -> str:
     return name
 
 
-def _no_stored_models(name: str) -> Options:
-    raise InputError(f"'{name}' is no earlier analysis of this study.")
-
-
-def read_study(config: Path | None, stored_model: StoredOptions = _no_stored_models, /, **options: Any) -> Study:
+def read_study(config: Path | None, stored_model: StoredOptions, /, **options: Any) -> Study:
     """Read a job file or a study file. The options win over its top-level keys."""
     return study_of(read_toml(config) if config else {}, str(config), stored_model, options)
 

@@ -50,12 +50,12 @@ class Desk:
         yield from self.status(analyst, entry.id.encode())
 
     def status(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
-        """Yield the status of one study, or of all."""
+        """Yield the status of one study, or of all. Only the fields of a StudyStatus are written."""
         members = self._members()
         connected = members.connected()
         entries = [self._queue.entry(request.decode(errors="replace"))] if request else self._queue.entries()
         sites = [desk.SiteStatus(name=name, connected=name in connected) for name in members.names()]
-        yield desk.Status(sites=sites, studies=[each.status() for each in entries]).model_dump_json().encode()
+        yield desk.Status(sites=sites, studies=[*entries]).model_dump_json().encode()
 
     def withdraw(self, analyst: Caller, request: bytes) -> Iterator[bytes]:
         entry = self._queue.entry(request.decode(errors="replace"), analyst.name)

@@ -34,9 +34,6 @@ class Entry(StudyStatus):
     for_sites: str = ""  # what they are told of a failure
     undelivered: list[str] = []  # the sites that have not heard of its end
 
-    def status(self) -> StudyStatus:
-        return StudyStatus(**self.model_dump(include=set(StudyStatus.model_fields)))
-
 
 class Queue:
     """Analysts' calls add to it in their own threads."""

@@ -17,17 +17,16 @@ from silofit_common.results.loading import finished_results
 from silofit_common.spec.study import Study
 from silofit_common.statistics.screening import Propose
 from silofit_common.statistics.standing import AskForMark, Deliver
-from silofit_server.consortium.approvals import PATIENCE, Approvals
 from silofit_server.consortium.desk import Desk
-from silofit_server.consortium.members import Members
+from silofit_server.consortium.members import PATIENCE, Approvals, Members
 from silofit_server.consortium.queue import Entry, Queue
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import AbsenceError
-from silofit_server.grids.base import NamedGrid, PartOfAGrid
+from silofit_server.grids.base import NamedGrid, Relay
 from silofit_server.grids.grpc_grid import GrpcGrid
 from silofit_server.report.files import files_for_a_site
 from silofit_server.session.progress import Progress
-from silofit_server.session.store import FolderLock
+from silofit_server.session.store import locked
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.run import LARGEST_FAREWELL
 from silofit_server.study.screening import UnapprovedError, proposal_of
@@ -41,7 +40,7 @@ MOST_INTERRUPTIONS = 50
 def keep_serving(listen: str, kit: Kit, folder: Path, keepalive: float, progress: Progress) -> None:
     """Serve the consortium. It never returns."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    with closing(FolderLock(folder)):
+    with locked(folder):
         queue = Queue(folder)
         desk = Desk(queue, lambda: members, progress.say)
         grid = GrpcGrid(listen, kit, None, keepalive, progress.say, desk.calls())
@@ -209,7 +208,7 @@ class WithdrawnError(Exception):
     """The analyst has withdrawn the study that is running."""
 
 
-class RosterGrid(PartOfAGrid):
+class RosterGrid(Relay[NamedGrid]):
     """The part of the server's grid that one study may use."""
 
     def __init__(self, grid: NamedGrid, roster: Collection[str], is_withdrawn: Callable[[], bool]) -> None:

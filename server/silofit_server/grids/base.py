@@ -4,6 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, TypeVar
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -13,6 +14,7 @@ from silofit_common.wire import flower
 # Codes of the error replies that a Grid makes on a site's behalf. Flower's own codes are below 100.
 LOST = 101
 MALFORMED = 102
+Inner = TypeVar("Inner", bound=Grid)
 
 
 class NamedGrid(Grid):
@@ -58,16 +60,13 @@ class NamedGrid(Grid):
         return message_id
 
 
-class PartOfAGrid(NamedGrid):
-    """It passes everything on to the grid, but for what a subclass changes."""
+class Relay(NamedGrid, Generic[Inner]):
+    """It passes its messages on to another grid. A subclass says which sites it has."""
 
-    def __init__(self, grid: NamedGrid) -> None:
+    def __init__(self, grid: Inner) -> None:
         self._grid = grid
         self._run = grid.run
-        self.in_one_process = grid.in_one_process
-
-    def connected(self) -> dict[str, int]:
-        return self._grid.connected()
+        self.in_one_process = isinstance(grid, NamedGrid) and grid.in_one_process
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self._grid.push_messages(messages)

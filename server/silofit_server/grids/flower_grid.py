@@ -1,6 +1,6 @@
 """Flower's own Grid, whose nodes have no names until they are asked."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -10,16 +10,15 @@ from silofit_common.statistics.request import Fault
 from silofit_common.statistics.survey import Identify, Identity
 from silofit_common.wire.envelope import parts_of, request_parts
 from silofit_common.wire.flower import content
-from silofit_server.grids.base import NamedGrid
+from silofit_server.grids.base import Relay
 
 
-class FlowerGrid(NamedGrid):
+class FlowerGrid(Relay[Grid]):
     poll_seconds = 0.5
 
     def __init__(self, grid: Grid, timeout: float) -> None:
-        self._grid = grid
+        super().__init__(grid)
         self._timeout = timeout
-        self._run = grid.run
         self._names: dict[int, str] = {}
         self._under_way = False
 
@@ -41,15 +40,6 @@ class FlowerGrid(NamedGrid):
 
     def fix_roster(self, names: Collection[str]) -> None:
         self._under_way = True
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self._grid.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(message_ids)
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        return self._grid.send_and_receive(messages, timeout=timeout)
 
 
 def _name_in(message: Message) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from flwr.app import Message
 
-from silofit_server.grids.base import NamedGrid, PartOfAGrid
+from silofit_server.grids.base import NamedGrid, Relay
 
 Work = Callable[[NamedGrid], None]
 
@@ -19,7 +19,7 @@ class _Abandoned(BaseException):
     """It unwinds a lane whose study has ended."""
 
 
-class _Lane(PartOfAGrid):
+class _Lane(Relay[NamedGrid]):
     def __init__(self, grid: NamedGrid, number: int, work: Work) -> None:
         super().__init__(grid)
         self.lane = number
@@ -61,7 +61,7 @@ class _Lane(PartOfAGrid):
     def connected(self) -> dict[str, int]:
         if self._is_abandoned:
             raise _Abandoned
-        return super().connected()
+        return self._grid.connected()
 
     @contextmanager
     def alone(self) -> Iterator[None]:

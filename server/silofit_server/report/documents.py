@@ -13,27 +13,17 @@ LATEX_LETTERS, LATEX_LINES = 100, 22  # of small type on a page, if each line of
 PORTRAIT_LETTERS, LANDSCAPE_LETTERS = 125, 170
 # The soft hyphen, and the marks that part or join letters or give their direction.
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
-_GREEK = "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
+_COMMANDS = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho varsigma sigma tau upsilon "
+    "varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega geq leq neq approx times pm rightarrow "
+    "infty mu"
+)
+_MARKS = "αβγδεζηθικλμνξπρςστυφχψωΓΔΘΛΞΠΣΦΨΩ≥≤≠≈×±→∞µ"
 _SYMBOLS = {
-    **{
-        chr(ord("α") + place): name if name == "o" else f"\\{name}"
-        for place, name in enumerate(f"{_GREEK} upsilon varphi chi psi omega".split())
-    },
-    **dict(
-        zip(
-            "ΓΔΘΛΞΠΣΦΨΩ",
-            [r"\Gamma", r"\Delta", r"\Theta", r"\Lambda", r"\Xi", r"\Pi", r"\Sigma", r"\Phi", r"\Psi", r"\Omega"],
-            strict=True,
-        )
-    ),
-    **dict(
-        zip(
-            "≥≤≠≈×±−→∞µ",
-            [r"\geq", r"\leq", r"\neq", r"\approx", r"\times", r"\pm", r"-", r"\rightarrow", r"\infty", r"\mu"],
-            strict=True,
-        )
-    ),
+    **{mark: f"\\{name}" for mark, name in zip(_MARKS, _COMMANDS.split(), strict=True)},
     **{chr(ord("₀") + digit): f"_{digit}" for digit in range(10)},
+    "ο": "o",
+    "−": "-",
 }
 # Any other character that pdflatex has no shape for is set as a question mark, so that the document still compiles.
 _PREAMBLE = r"""% Needs \usepackage{booktabs}. For other scripts than Latin and Greek, use xelatex or lualatex.

@@ -1,13 +1,11 @@
-"""Training by rounds. A new strategy is a file here, a line in ALGORITHMS, and a line in the spec's STRATEGIES."""
+"""Training by rounds. A new strategy is a class here, a line in ALGORITHMS, and a line in the spec's STRATEGIES."""
 
 from silofit_server.rounds.algorithm import Algorithm
-from silofit_server.rounds.fedadam import FedAdam
 from silofit_server.rounds.fedavg import FedAvg
-from silofit_server.rounds.fedavgm import FedAvgM
+from silofit_server.rounds.fedopt import FedAdam, FedAvgM, FedYogi
 from silofit_server.rounds.fedprox import FedProx
 from silofit_server.rounds.fedsgd import FedSGD
 from silofit_server.rounds.fedsvrg import FedSVRG
-from silofit_server.rounds.fedyogi import FedYogi
 from silofit_server.rounds.scaffold import Scaffold
 
 ALGORITHMS: dict[str, type[Algorithm]] = {

@@ -44,6 +44,8 @@ class Algorithm(ABC):
 
     wants_gradient: ClassVar[bool] = False  # from every site, before each round
     keeps_partial_work: ClassVar[bool] = True  # if not, a round goes on without its stragglers
+    can_be_paced: ClassVar[bool] = False
+    has_controls: ClassVar[bool] = False  # control variates, as SCAFFOLD has
 
     @cached_property
     def loss(self) -> Loss:
@@ -51,12 +53,12 @@ class Algorithm(ABC):
 
     @cached_property
     def steps(self) -> StepRule:
-        return StepRule(self.analysis, self.survey)
+        return StepRule(self.analysis, self.survey, self.has_controls)
 
     @classmethod
     def paces(cls, analysis: RegressionByRounds) -> bool:
-        """Whether each site sets its own step, from the round's reach."""
-        return False
+        """Return whether each site sets its own step, from the round's reach."""
+        return cls.can_be_paced and analysis.lr == "auto" and analysis.model.loss.smooth
 
     @classmethod
     def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:

@@ -4,7 +4,6 @@ Under `--lr auto` a smooth loss is paced, as steps.py explains.
 """
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -18,8 +17,7 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Train
 from silofit_server.federation.totals import Ask, Total
 from silofit_server.rounds.algorithm import Algorithm, Round, outline_of_measure
-from silofit_server.rounds.steps import requests_of_pacing
-from silofit_server.rounds.whitening import whitened
+from silofit_server.rounds.steps import requests_of_pacing, whitened
 from silofit_server.session.checkpoint import Training
 
 # The compiled kernel costs a site about a second to load, and saves about 10 µs on each step.
@@ -27,11 +25,8 @@ STEPS_THAT_REPAY_NUMBA = 150_000
 
 
 class FedAvg(Algorithm):
-    keeps_partial_work: ClassVar[bool] = False
-
-    @classmethod
-    def paces(cls, analysis: RegressionByRounds) -> bool:
-        return analysis.lr == "auto" and analysis.model.loss.smooth
+    keeps_partial_work = False
+    can_be_paced = True
 
     @classmethod
     def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:

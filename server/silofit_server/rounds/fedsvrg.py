@@ -12,21 +12,18 @@ from silofit_common.statistics.training import Train
 from silofit_server.federation.totals import Ask
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
-from silofit_server.rounds.whitening import whitened
+from silofit_server.rounds.steps import whitened
 from silofit_server.session.checkpoint import Training
 
 
 class FedSVRG(FedAvg):
     keeps_partial_work = True
     wants_gradient = True
+    can_be_paced = False
 
     def common_step(self, state: Training, this: Round) -> float:
         """The features are white, so one Newton step is all that a round needs."""
         return self.steps.common_step(state, this.number, shrinks=not self.loss.smooth, reach=1 / self.local_steps)
-
-    @classmethod
-    def paces(cls, analysis: RegressionByRounds) -> bool:
-        return False
 
     @classmethod
     def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:

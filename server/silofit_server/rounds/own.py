@@ -4,7 +4,8 @@ import logging
 import random
 import runpy
 import traceback
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from silofit_common.arrays import Floats
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
@@ -20,7 +21,8 @@ from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.spec.analyses import RegressionByRounds
 from silofit_common.statistics.training import JOB_ENTRY, Measure
 from silofit_common.wire.arrays import weights_in
-from silofit_server.grids.watched import WatchedGrid
+from silofit_common.wire.flower import to_bytes
+from silofit_server.grids.base import NamedGrid, Relay
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedprox import FedProx
 from silofit_server.rounds.sampling import Sampler
@@ -77,9 +79,47 @@ def seeded(seed: int) -> Iterator[None]:
 class LocalWork(FedProx):
     """What a site does for a Flower strategy, whose config has one step size for all the sites."""
 
-    @classmethod
-    def paces(cls, analysis: RegressionByRounds) -> bool:
-        return False
+    can_be_paced = False
+
+
+class WatchedGrid(Relay[NamedGrid]):
+    """The Grid that the strategy gets. It keeps count, and lets no round fail in silence."""
+
+    def __init__(
+        self, grid: NamedGrid, picked: Callable[[int], Collection[str]] | None, roster: Collection[str]
+    ) -> None:
+        """Wrap the grid. With `picked`, only those sites train in a round, whomever the strategy addresses."""
+        super().__init__(grid)
+        self._picked = picked
+        self._roster = roster
+        self.last_trained: list[str] = []
+        self.rounds = self.exchanges = self.bytes_down = self.bytes_up = 0
+        self.participation = Counter[str]()
+
+    def connected(self) -> dict[str, int]:
+        """Return the roster's connected sites in order, so that a seeded draw among them repeats."""
+        return {site: node for site, node in sorted(self._grid.connected().items()) if site in self._roster}
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        messages = list(messages)
+        names = {node: site for site, node in self.connected().items()}
+        if not messages:
+            return []
+        trains = messages[0].metadata.message_type.startswith("train")
+        if trains and self._picked and len(messages) == len(names):
+            picked = self._picked(self.rounds + 1)
+            messages = [each for each in messages if names[each.metadata.dst_node_id] in picked]
+        self.bytes_down += sum(len(to_bytes(each)) for each in messages)
+        replies = list(self._grid.send_and_receive(messages, timeout=timeout))
+        if replies and all(each.has_error() for each in replies):
+            raise InputError(f"No site can answer this strategy: {replies[0].error.reason}.")
+        self.rounds = self.rounds + trains
+        self.exchanges = self.exchanges + 1
+        self.bytes_up += sum(len(to_bytes(each)) for each in replies)
+        if trains:
+            self.last_trained = sorted(names[each.metadata.src_node_id] for each in replies if each.has_content())
+            self.participation.update(self.last_trained)
+        return replies
 
 
 class FlowerLoop:

@@ -4,8 +4,6 @@ This is the paper's option I: c_k is the site's gradient at the weights where it
 weights and the site works c_k out again, so a site keeps no state, and the server still sees only totals.
 """
 
-from functools import cached_property
-
 import numpy as np
 
 from silofit_common.arrays import Floats
@@ -16,19 +14,16 @@ from silofit_common.statistics.training import Controls, Train
 from silofit_server.federation.totals import Total
 from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
-from silofit_server.rounds.steps import StepRule
 from silofit_server.session.checkpoint import Training
 
 
 class Scaffold(FedAvg):
+    has_controls = True
+
     @classmethod
     def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
         *others, train = super().asks(analysis, plan)
         return [*others, train.but(controls=_controls({}, plan.width))]
-
-    @cached_property
-    def steps(self) -> StepRule:
-        return StepRule(self.analysis, self.survey, has_controls=True)
 
     def request(self, state: Training, this: Round) -> Train:
         return super().request(state, this).but(controls=_controls(state.memory, state.plan.width))

@@ -22,11 +22,11 @@ from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.maths.triangles import symmetric, upper
 from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Request
-from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Hessian
+from silofit_common.statistics.training import CURVATURE_GRID, NARROW_FROM, Curvature, Hessian
 from silofit_server.federation.federation import Federation
 from silofit_server.federation.totals import Ask
-from silofit_server.rounds.whitening import covariance_of
 from silofit_server.session.checkpoint import Training
 from silofit_server.survey.survey import Survey
 
@@ -100,10 +100,6 @@ class StepRule:
         """A median of the updates is no pooled gradient. The sites then travel the whole reach, with the penalty."""
         return not self.analysis.has_resistant_aggregate
 
-    @property
-    def _picked_share(self) -> float:
-        return self.analysis.picked(len(self.survey.sites)) / len(self.survey.sites)
-
     def _passes(self, number: int) -> float:
         """Over all the sites, before this round."""
         return (number - 1) * self.analysis.picked(len(self.survey.sites)) / len(self.survey.sites)
@@ -111,7 +107,7 @@ class StepRule:
     def round_reach(self, number: int) -> float:
         analysis = self.analysis
         passes = self._passes(number)
-        if self._picked_share == 1 and self.server_stretches:
+        if analysis.picked(len(self.survey.sites)) == len(self.survey.sites) and self.server_stretches:
             return WITH_EVERY_SITE.after(passes, analysis.lr_decay)
         if self.has_controls:
             return WITH_CONTROLS.after(passes, analysis.lr_decay)
@@ -192,3 +188,29 @@ def steepest_site(plan: Plan, batch_size: int, ask: Ask) -> float:
     """The largest curvature of squared error at any site, rounded up. Under masks, nobody learns whose it is."""
     marks = ask(Curvature(plan=plan, batch_size=batch_size))["marks"]
     return float(CURVATURE_GRID[marks > 0.5].max(initial=CURVATURE_GRID[0]))
+
+
+def whitened(analysis: RegressionByRounds, survey: Survey, ask: Ask) -> tuple[Plan, Penalty]:
+    """Return a plan whose pooled covariance is the identity, so that training converges alike in every direction."""
+    plan = survey.standardised()
+    penalty = survey.penalty(plan, analysis.model.l1, analysis.model.l2)
+    first = plan.intercepts
+    if analysis.model.l1 or not plan.terms:  # the lasso's zeros do not survive a rotation
+        return plan, penalty
+    gram = covariance_of(plan, survey, ask)[first:, first:]
+    # Make covariance + ridge the identity, and then turn so that the ridge is still one strength for each weight.
+    ridge = np.diag(penalty.l2[first:])
+    values, vectors = np.linalg.eigh(gram + ridge)
+    useful = values > 1e-12 * np.diag(gram).max()
+    whitening = vectors[:, useful] / np.sqrt(values[useful])
+    strengths, turn = np.linalg.eigh(whitening.T @ ridge @ whitening)
+    rotation = np.eye(plan.width, first + len(strengths))
+    rotation[first:, first:] = whitening @ turn
+    l2 = np.concatenate([np.zeros(first), np.maximum(strengths, 0.0)])
+    return plan.but(rotation=rotation), Penalty(np.zeros_like(l2), l2)
+
+
+def covariance_of(plan: Plan, survey: Survey, ask: Ask) -> Floats:
+    """Return the pooled mean of z·z'."""
+    narrow = plan.width > NARROW_FROM and survey.target_size < 1e7
+    return symmetric(ask(Gram(plan=plan, narrow=narrow))["gram"][0])[:-1, :-1] / survey.rows

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,34 +45,26 @@ CHECKPOINT_SECONDS = 0.1
 LOCK_FILE = ".lock"
 
 
-class FolderLock:
-    """One run at a time in an output folder."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._lock: FileLock | None = None
-        if folder is not None:
-            self._take(folder)
-
-    def _take(self, folder: Path) -> None:
-        """Lock the folder. The system lets go when the process ends, so a crash leaves no stale lock."""
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"--out {folder} is a file, not a folder.")
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. The system lets go when the process ends, so a crash leaves no stale lock."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file, not a folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK_FILE, blocking=False, thread_local=False).acquire()
+    except Timeout:
+        raise InputError(
+            f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
+    with lock:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(folder / LOCK_FILE, blocking=False, thread_local=False)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
-
-    def close(self) -> None:
-        if self._lock is not None and self._lock.is_locked:
+            yield
+        finally:
             with suppress(OSError):
-                Path(self._lock.lock_file).unlink()
-            self._lock.release()
+                (folder / LOCK_FILE).unlink()
 
 
 class _Line(BaseModel):
@@ -83,7 +75,7 @@ class _Line(BaseModel):
 
 
 class Store:
-    """With no folder, the history stays in memory and nothing is written."""
+    """It locks its folder until it is closed. With no folder, the history stays in memory and nothing is written."""
 
     def __init__(self, folder: Path | None, job: Job, resume: bool = False, overwrite: bool = False) -> None:
         self.folder = folder
@@ -93,16 +85,11 @@ class Store:
         self._entries: list[dict[str, Any]] = []
         self._saved_at, self._wrote = 0.0, False
         self.repairs: list[str] = []  # for the user
-        self._lock = FolderLock(folder)
-        if folder is not None:
-            try:
+        with ExitStack() as stack:
+            if folder is not None:
+                stack.enter_context(locked(folder))
                 self._open(folder, resume, overwrite)
-            except BaseException:
-                self.close()
-                raise
-
-    def close(self) -> None:
-        self._lock.close()
+            self.close = stack.pop_all().close
 
     def _open(self, folder: Path, resume: bool, overwrite: bool) -> None:
         if (folder / STUDY_FILE).exists():
@@ -156,9 +143,10 @@ class Store:
 
     def _set_old_model_aside(self, folder: Path) -> None:
         """Rename the old model under --overwrite, so it is neither lost if this run fails nor taken for its own."""
-        if not self._wrote and not self.checkpoint.finished:
-            _remove(folder, OTHER_RESULTS)
-        if not self._wrote and not self.checkpoint.finished and (folder / "model.json").exists():
+        if self._wrote or self.checkpoint.finished:
+            return
+        _remove(folder, OTHER_RESULTS)
+        if (folder / "model.json").exists():
             (folder / "model.json").replace(folder / PREVIOUS_MODEL)
             _remove(folder, RESULTS)
 

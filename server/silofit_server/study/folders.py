@@ -7,7 +7,7 @@ for study.json, its report is the study's, and its failure is the run's.
 import hashlib
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ from silofit_server.grids.lanes import run_together
 from silofit_server.rounds.own import own_strategy
 from silofit_server.session.checkpoint import read_checkpoint
 from silofit_server.session.progress import Named
-from silofit_server.session.store import STUDY_FILE, FolderLock, Store, differences_between
+from silofit_server.session.store import STUDY_FILE, Store, differences_between, locked
 from silofit_server.study.sites import ConnectedSites
 
 
@@ -91,18 +91,16 @@ class StudyFolder:
         self._state = _State()
         self._stores: dict[str, Store] = {}
         self._own_path = None if study.only_job else path  # for study.json and the study's own report
-        self._lock = FolderLock(self._own_path)
-        try:
+        with ExitStack() as stack:
             if study.only_job:
                 store = self._stores[UNNAMED] = Store(path, study.only_job, resume, overwrite)
                 self._state = _State(
                     sites=tuple(store.checkpoint.invited), finished=store.checkpoint.finished, begun=[UNNAMED]
                 )
             elif path:
+                stack.enter_context(locked(path))
                 self._open(path, resume)
-        except BaseException:
-            self.close()
-            raise
+            self._lock = stack.pop_all()
 
     def _open(self, path: Path, resume: bool) -> None:
         if not self._overwrite:

@@ -1,4 +1,4 @@
-"""FedAdam (Reddi et al. 2021): m ← β·m + (1 − β)·Δ, v ← β₂·v + (1 − β₂)·Δ² and w ← w + η·m / (√v + τ)."""
+"""FedAvg with an optimiser at the server, which takes the sites' mean update Δ for its gradient."""
 
 import numpy as np
 
@@ -14,7 +14,20 @@ TAU = 1e-3  # the paper's, for a given η
 AUTO_RATE, AUTO_TAU = 0.3, 0.1  # in sds of the target, which is the unit of the coefficients
 
 
+class FedAvgM(FedAvg):
+    """Hsu et al. 2019: v ← β·v + Δ and w ← w + η·v. Under auto, η = 1 − β, so that v's steady gain is 1."""
+
+    def step(self, state: Training, this: Round, total: Total) -> Floats:
+        momentum = AUTO_MOMENTUM if self.analysis.momentum == "auto" else self.analysis.momentum
+        rate = 1 - momentum if self.analysis.server_lr == "auto" else self.analysis.server_lr
+        update = super().step(state, this, total) - state.coefficients
+        state.memory["velocity"] = momentum * state.memory.get("velocity", 0.0) + update
+        return state.coefficients + rate * state.memory["velocity"]
+
+
 class FedAdam(FedAvg):
+    """Reddi et al. 2021: m ← β·m + (1 − β)·Δ, v ← β₂·v + (1 − β₂)·Δ² and w ← w + η·m / (√v + τ)."""
+
     def second_moment(self, last: Floats, squares: Floats) -> Floats:
         return SECOND_MOMENTUM * last + (1 - SECOND_MOMENTUM) * squares
 
@@ -28,3 +41,10 @@ class FedAdam(FedAvg):
         memory["first"] = momentum * memory.get("first", 0.0) + (1 - momentum) * update
         memory["second"] = self.second_moment(memory.get("second", np.full_like(update, tau**2)), update**2)
         return np.asarray(state.coefficients + rate * memory["first"] / (np.sqrt(memory["second"]) + tau))
+
+
+class FedYogi(FedAdam):
+    """Reddi et al. 2021: FedAdam with v ← v − (1 − β₂)·Δ²·sign(v − Δ²), which forgets more slowly."""
+
+    def second_moment(self, last: Floats, squares: Floats) -> Floats:
+        return np.asarray(last - (1 - SECOND_MOMENTUM) * squares * np.sign(last - squares))
