@@ -73,7 +73,7 @@ def test_a_table_that_is_read_in_parts_gives_the_same_model(job, small_parts, tm
     whole, model = (
         (wiring := wired(tmp_path, None, ending, memory, Policy.unrestricted())).fit(**job) for memory in (None, 1)
     )
-    assert len(wiring.sites["a"]._at_hand.rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
+    assert wiring.sites["a"]._at_hand.rows.large.part_count > 2 and wiring.sites["a"]._table is None
     for part in ("coefficients", "standard_errors", "glm", "metrics", "test_metrics"):
         ours, theirs = (
             {name: v for name, v in dict(getattr(each, part) or {}).items() if isinstance(v, float | int)}
@@ -88,7 +88,7 @@ def whole_and_in_parts(folder, table, **job):
     for memory in (None, 1):
         wiring = wired(folder, table, memory=memory)
         results.append(wiring.fit(target=None, secure="on", **job))
-    assert len(wiring.sites["a"]._at_hand.rows.large.spool.sizes) > 2 and wiring.sites["a"]._table is None
+    assert wiring.sites["a"]._at_hand.rows.large.part_count > 2 and wiring.sites["a"]._table is None
     return results
 
 

@@ -12,7 +12,6 @@ from silofit_client.answers import (  # noqa: F401  (each registers its answers)
     effects,
     evaluation,
     exact,
-    glm,
     imputation,
     matching,
     noisy,

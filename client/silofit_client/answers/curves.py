@@ -7,7 +7,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import over_the_rows_of
 from silofit_client.rows.cells import RowCells
-from silofit_client.rows.passages import passages_in
+from silofit_client.rows.follow_up import passages_in
 from silofit_client.rows.selected import Rows
 from silofit_client.rules.spans import COUNT, SQUARE, TIME, WEIGHT, in_spans, totals_by_cell
 from silofit_client.site import Site

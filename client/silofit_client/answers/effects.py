@@ -11,8 +11,8 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows, over_the_rows_of, weights_in
 from silofit_client.answers.survival import people_to_count
 from silofit_client.rows.cells import RowCells
+from silofit_client.rows.follow_up import first_rows, has_starts
 from silofit_client.rows.matrix import Design, added_up
-from silofit_client.rows.people import first_rows, has_starts
 from silofit_client.rows.selected import Rows
 from silofit_client.site import Site
 from silofit_client.uses.balance import BalanceUse

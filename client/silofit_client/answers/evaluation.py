@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.exact import gram_of
+from silofit_client.answers.exact import gram_of, weighted_gram
 from silofit_client.answers.footprint import (
     Footprint,
     OptionalPart,
@@ -21,7 +21,6 @@ from silofit_client.answers.footprint import (
     with_gradient,
     with_held_out_rows,
 )
-from silofit_client.answers.glm import weighted_gram
 from silofit_client.answers.standing import standing
 from silofit_client.rows.matrix import added_up, held_out_blocks
 from silofit_client.rules.inputs import People

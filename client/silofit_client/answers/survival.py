@@ -7,8 +7,8 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import varies
 from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, over_the_rows_of, row_weights
+from silofit_client.rows.follow_up import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.matrix import Design, added_up
-from silofit_client.rows.people import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.selected import Rows
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site

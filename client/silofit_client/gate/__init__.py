@@ -5,7 +5,7 @@
     approval.py   whether the custodian approved what is asked
     guards.py     whether the rows behind an answer have passed, and the rules that follow a fit
     screening.py  the verdict on new uses of the rows, with vectors.py for the leverage rule
-    history.py    the earlier answers that bear on it. changes.py and row_hashes.py compare two exports
+    exports.py    the earlier answers that bear on it, and whether the table has changed too little since
     pooling.py    the doubts that other sites' rows may lift, and steps.py the messages for that
     masking.py    the masks, and which sums must have them
     private.py    noise, and budget.py what it has cost

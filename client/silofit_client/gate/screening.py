@@ -9,11 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from silofit_client.gate.changes import CHANGED
-from silofit_client.gate.history import History
+from silofit_client.gate.exports import CHANGED, History, RowHasher
 from silofit_client.gate.ledger import LedgerEntry, OpenLedger, distinct_uses
 from silofit_client.gate.policy import Policy
-from silofit_client.gate.row_hashes import RowHasher
 from silofit_client.gate.vectors import SideBySide
 from silofit_client.rules.inputs import Name
 from silofit_client.rules.leverage import mixture_of, whitener

@@ -6,8 +6,9 @@ rows at once. So it keeps a row of every level, and each number's extremes.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from silofit_client.rows.selected import Identity, Large, Rows, select_rows
 from silofit_client.rows.spool import Spool
 from silofit_client.tables.column import PADDED, spelled_twice
 from silofit_client.tables.table import Table
-from silofit_common.arrays import Flags, Floats, Ints
+from silofit_common.arrays import Floats, Ints
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings
@@ -56,32 +57,6 @@ def needs_whole_table(selection: Selection, table: Table) -> str | None:
         ),
     }
     return next((what for what, applies in reasons.items() if applies), None)
-
-
-@dataclass(frozen=True)
-class Spooled(Large):
-    spool: Spool
-    like: Rows
-    gaps: dict[str, int]
-    outcome_levels: list[str]
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        return self.spool.counts
-
-    @property
-    def held_out(self) -> Flags | None:
-        return self.spool.held_out
-
-    def digest(self) -> bytes:
-        return self.spool.digest()
-
-    def part(self, index: int) -> Rows:
-        return self.spool.part(index, self.like)
-
-    def parts(self, random: np.random.Generator | None = None) -> Iterator[Rows]:
-        count = len(self.spool.sizes)
-        return map(self.part, random.permutation(count).tolist() if random else range(count))
 
 
 class _Spellings:
@@ -128,11 +103,20 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, ident
     spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
     like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
-    large = Spooled(spool, like, Counter[str](), list(outcome_levels))
-    return replace(_sample(large), large=large)
+    held_out = 0 if spool.held_out is None else int(np.count_nonzero(spool.held_out))
+    large = Large(
+        part=partial(spool.part, like=like),
+        part_count=len(spool.sizes),
+        counts=(sum(spool.sizes) - held_out, held_out),
+        held_out=spool.held_out,
+        digest=spool.hash.digest(),
+        gaps=Counter[str](),
+        outcome_levels=list(outcome_levels),
+    )
+    return replace(_sample(large, partial(spool.rows_of, like=like)), large=large)
 
 
-def _sample(large: Spooled) -> Rows:
+def _sample(large: Large, rows_of: Callable[[Floats], Rows]) -> Rows:
     plain = list[Floats]()
     telling = list[Floats]()
     for part in large.parts():
@@ -143,8 +127,8 @@ def _sample(large: Spooled) -> Rows:
         step = max(large.counts[0] * len(values) // SAMPLE_CELLS, 1)
         plain.append(values[:, ::step].copy())
         merged = np.hstack([*telling, np.delete(values, np.s_[::step], axis=1)])
-        telling = [merged[:, _telling(large.spool.rows_of(merged, large.like))]]
-    return large.spool.rows_of(np.hstack([*plain, *telling]), large.like)
+        telling = [merged[:, _telling(rows_of(merged))]]
+    return rows_of(np.hstack([*plain, *telling]))
 
 
 def _telling(rows: Rows) -> Ints:

@@ -10,7 +10,6 @@ from typing import IO
 import numpy as np
 
 from silofit_client.rows.imputing import Chains, States
-from silofit_client.rows.large import Spooled
 from silofit_client.rows.selected import Rows
 from silofit_common.arrays import Floats
 
@@ -49,16 +48,10 @@ class LargeChains(Chains):
         return (self.of_part(index, rows) for index, rows in enumerate(self.rows.parts()))
 
     def completed_rows(self, draws: Floats, chain: int) -> Rows:
-        assert isinstance(self.rows.large, Spooled)
-        large = _Completed(**vars(self.rows.large), chains=self, draws=draws, chain=chain)
-        return replace(super().completed_rows(draws, chain), large=large)
+        large = self.rows.large
+        assert large
 
+        def part(index: int) -> Rows:
+            return self.of_part(index, large.part(index)).completed_rows(draws, chain)
 
-@dataclass(frozen=True)
-class _Completed(Spooled):
-    chains: LargeChains
-    draws: Floats
-    chain: int
-
-    def part(self, index: int) -> Rows:
-        return self.chains.of_part(index, super().part(index)).completed_rows(self.draws, self.chain)
+        return replace(super().completed_rows(draws, chain), large=replace(large, part=part))

@@ -3,8 +3,7 @@
 import hmac
 import json
 import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -42,27 +41,21 @@ class Identity(NamedTuple):
 UNSTATED = Identity()
 
 
-class Large(ABC):
+@dataclass(frozen=True, kw_only=True)
+class Large:
     """Rows that are not in memory."""
 
+    part: Callable[[int], "Rows"]
+    part_count: int
+    counts: tuple[int, int]
+    held_out: Flags | None  # for each usable row in the table's order, if any is held out
+    digest: bytes
     gaps: dict[str, int]
     outcome_levels: list[str]
 
-    @property
-    @abstractmethod
-    def counts(self) -> tuple[int, int]: ...
-
-    @property
-    @abstractmethod
-    def held_out(self) -> Flags | None:
-        """For each usable row in the table's order, if any is held out."""
-
-    @abstractmethod
-    def digest(self) -> bytes: ...
-
-    @abstractmethod
     def parts(self, random: np.random.Generator | None = None) -> Iterator["Rows"]:
-        """With `random`, in a shuffled order."""
+        """Yield each part. With `random`, they come in a shuffled order."""
+        return map(self.part, random.permutation(self.part_count).tolist() if random else range(self.part_count))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,7 +213,7 @@ class Rows:
 
     def _hashed(self, secret: bytes) -> str:
         if self.large:
-            return hmac.new(secret, self.large.digest(), "sha256").hexdigest()
+            return hmac.new(secret, self.large.digest, "sha256").hexdigest()
         digest = hmac.new(secret, np.concatenate([self.train, self.test]).tobytes(), "sha256")
         for name, column in self.sources.items():
             if name in self.selection.categorical or column.is_word.any():

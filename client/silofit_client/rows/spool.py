@@ -7,7 +7,6 @@ import hashlib
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import OFFSET, ROW_WEIGHTS, Selection
 from silofit_common.formula.values import Coded
 from silofit_common.limits import MAX_LEVELS
-from silofit_common.maths.ties import to_digits
+from silofit_common.maths.times import to_digits
 from silofit_common.names import key
 from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
@@ -38,12 +37,12 @@ class Spool:
     _names: list[str] = field(default_factory=list)
     _file: IO[bytes] = field(default_factory=lambda: tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     _waiting: list[Floats] = field(default_factory=list)
-    _hash: Any = field(default_factory=hashlib.sha256)
+    hash: Any = field(default_factory=hashlib.sha256)
     _categories: dict[str, tuple[Categories, Ints]] = field(default_factory=dict)
 
     def add(self, rows: Rows) -> None:
         """The rows of one batch, none of them held out."""
-        self._hash.update(rows.secret_label.encode())  # of the cells: what is derived changes once it is scaled
+        self.hash.update(rows.secret_label.encode())  # of the cells: what is derived changes once it is scaled
         values = {"(place)": rows.places, "(person)": rows.person, ROW_WEIGHTS: rows.row_weights, OFFSET: rows.offsets}
         for name, column in rows.columns.items():
             values[name] = column.numbers
@@ -84,15 +83,6 @@ class Spool:
             self.held_out = np.zeros(total, bool)
             for start in range(0, count, PART_CELLS):
                 self.held_out[order[start : min(start + PART_CELLS, count)]] = True
-
-    @cached_property
-    def counts(self) -> tuple[int, int]:
-        """Of the training rows, and of the held-out ones."""
-        held_out = 0 if self.held_out is None else int(np.count_nonzero(self.held_out))
-        return sum(self.sizes) - held_out, held_out
-
-    def digest(self) -> bytes:
-        return bytes(self._hash.digest())
 
     def part(self, index: int, like: Rows) -> Rows:
         start = sum(self.sizes[:index])

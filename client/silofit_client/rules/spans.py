@@ -8,8 +8,7 @@ import numpy as np
 
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.maths.grouping import sums_by
-from silofit_common.maths.spans import CENSORING, ENTRY, cells_of
-from silofit_common.maths.ties import to_digits
+from silofit_common.maths.times import CENSORING, ENTRY, cells_of, to_digits
 
 PARTS_OF_A_CELL = 10  # a time is rounded to one of these
 WEIGHT_DIGITS = 2  # the exact total of three people's weights could be searched for their values

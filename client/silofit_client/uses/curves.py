@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from silofit_client.rows.passages import passages_in
+from silofit_client.rows.follow_up import passages_in
 from silofit_client.rules.inputs import Limits, Name
 from silofit_client.rules.size import Group, IfSmall
 from silofit_client.rules.suppression import Agreement
@@ -17,7 +17,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.selection import ForCurves, Selection
 from silofit_common.formula.status import PLAIN_LEVELS
 from silofit_common.maths.grouping import members_of
-from silofit_common.maths.spans import ENTRY, cells_of
+from silofit_common.maths.times import ENTRY, cells_of
 
 MOST_IN_A_CELL = 200  # rows. No more are needed to tell that it has enough people
 

@@ -8,8 +8,8 @@ from itertools import product
 
 import numpy as np
 
+from silofit_client.rows.follow_up import first_rows, has_starts, person_of_each
 from silofit_client.rows.imputing import starting_weights
-from silofit_client.rows.people import first_rows, has_starts, person_of_each
 from silofit_client.rules.inputs import Limits, Name
 from silofit_client.rules.size import Group, IfSmall, exceptions, small_group, whole_group
 from silofit_client.rules.suppression import Agreement

@@ -11,7 +11,7 @@ from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
 from silofit_common.design.terms import Cells
 from silofit_common.fields import Label
-from silofit_common.maths.ties import TOLERANCE, with_ties_joined
+from silofit_common.maths.times import TOLERANCE, with_ties_joined
 from silofit_common.packet import Packet, sent_by_kind
 
 _MOST_STRATA = 2**41  # four columns of the most levels that a large table may have

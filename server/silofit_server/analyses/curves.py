@@ -12,7 +12,7 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import ForCurves, Selection
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
-from silofit_common.maths.spans import CENSORING, ENTRY
+from silofit_common.maths.times import CENSORING, ENTRY
 from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
 from silofit_common.results.estimates import JointTest

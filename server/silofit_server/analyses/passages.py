@@ -9,8 +9,7 @@ from silofit_common.arrays import Floats, Ints
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import ForCurves
 from silofit_common.errors import InputError
-from silofit_common.maths.spans import CENSORING, ENTRY, cells_of
-from silofit_common.maths.ties import to_digits, with_ties_joined
+from silofit_common.maths.times import CENSORING, ENTRY, cells_of, to_digits, with_ties_joined
 from silofit_common.statistics.curves import ExactPassages, GroupedPassages
 from silofit_common.statistics.request import Sums
 from silofit_server.federation.federation import Federation

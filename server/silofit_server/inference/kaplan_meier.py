@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from silofit_common.arrays import Floats
-from silofit_common.maths.spans import CENSORING, ENTRY
+from silofit_common.maths.times import CENSORING, ENTRY
 
 Z = 1.959963984540054
 AT_A_HALF = 1.5e-8
