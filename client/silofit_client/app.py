@@ -19,7 +19,7 @@ from silofit_common.wire.flower import parts_in, reply
 
 
 def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> ClientApp:
-    """`mods` wrap the training that a Flower strategy asks for. They see the answer after the gate has passed it."""
+    """Make the app. `mods` wrap the training that a Flower strategy asks for, after the gate has passed it."""
 
     def opened(context: Context) -> Gate:
         gate = gate_of(context)

@@ -9,7 +9,7 @@ from silofit_common.statistics.request import FaultError, refusal
 
 
 def offer_key(site: Site, run: bytes) -> list[bytes]:
-    """A key share for the next sum. Its salt replaces the last one."""
+    """Return a key share for the next sum. Its salt replaces the last one."""
     if "keys" not in site.memory or site.memory.recall("keys")["run"] != run:
         private, public = new_pair()
         [share] = key_share(public, run, site.kit).pack()
@@ -19,7 +19,7 @@ def offer_key(site: Site, run: bytes) -> list[bytes]:
 
 
 def agree_with(site: Site, shares: dict[str, KeyShare], peers: list[str]) -> dict[str, bytes]:
-    """A secret with each peer, from which a key is derived for each purpose.
+    """Return a secret with each peer, from which a key is derived for each purpose.
 
     This spends the site's salt, so that no secret serves twice, whatever salts the server gives for the peers.
     """

@@ -49,7 +49,7 @@ class SiteSettings(BaseModel):
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:
-        """A SuperNode's --node-config is flat, and separates repeated values with |."""
+        """Read a SuperNode's --node-config, which is flat and separates repeated values with |."""
         if "data" not in config and "database" not in config:
             raise InputError("The SuperNode has no table. Start it with --node-config 'data=\"FILE\"'.")
         given = {_FIELDS.get(name, name.replace("-", "_")): value for name, value in config.items() if value != ""}
@@ -70,7 +70,7 @@ class SiteSettings(BaseModel):
         return self.policy.parent if self.policy else self.kit
 
     def open(self) -> Gate:
-        """The gate has no custodian yet."""
+        """Make the site and its gate, which has no custodian yet."""
         kit = Kit.load(self.kit, "site") if self.kit else None
         source = source_of(
             self.data, self.database.get_secret_value() if self.database else None, self.query, self.reading

@@ -105,7 +105,7 @@ class Site:
         vars(self).pop("is_large", None)
 
     def refresh(self) -> None:
-        """A study sees the table as it is when the study starts."""
+        """Read the table anew if it has changed, so that a study sees it as it is when the study starts."""
         self._lanes = {lane: each for lane, each in self._lanes.items() if not lane}
         if self._stamp is None or self._stamp != self.source.stamp:
             self.forget()
@@ -124,7 +124,7 @@ class Site:
         return self.source.has_more_cells_than(self.room)
 
     def head(self, id_column: str | None = None) -> Table:
-        """The table, or its first rows if it is large. It tells the columns and their kinds."""
+        """Return the table, or its first rows if it is large. It tells the columns and their kinds."""
         if id_column or not self.is_large:
             return self.table(id_column)
         if self._head is None:
@@ -137,7 +137,7 @@ class Site:
         return self._head
 
     def parts(self) -> Iterator[Table]:
-        """A large table is read many times, and must be the same each time."""
+        """Yield a large table part by part. It is read many times, and must be the same each time."""
         checksum = 0
         for table, _ in self.source.batches(PART_CELLS):
             checksum = (checksum + table.checksum()) % 2**64
@@ -249,7 +249,7 @@ class Site:
         return kept.chains[1]
 
     def in_fold(self, plan: Plan, fold: Fold | None) -> Flags | None:
-        """Which rows of the design count, or None for all."""
+        """Return which rows of the design count, or None for all."""
         if fold is None:
             return None
         return np.asarray((self.rows(plan.selection).fold_of(fold.folds) == fold.index) == fold.held_out)

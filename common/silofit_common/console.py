@@ -8,7 +8,7 @@ Say = Callable[[str], None]
 
 
 def printable(text: str) -> str:
-    """The text without control characters, which could drive a terminal."""
+    """Return the text without control characters, which could drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" or unicodedata.category(c) == "Zs" else "?" for c in text)
 
 

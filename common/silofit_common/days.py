@@ -16,7 +16,7 @@ def day_number(year: int, month: int, day: int) -> float | None:
 
 
 def iso_day(text: str) -> float | None:
-    """A date in a job is written with its year first, so that it means the same everywhere."""
+    """Read a date in a job. It is written with its year first, so that it means the same everywhere."""
     found = _ISO.fullmatch(text.strip())
     return day_number(*map(int, found.groups())) if found else None
 

@@ -11,7 +11,7 @@ class SilofitError(Exception):
     status: Literal[1, 2] = 1
 
     def __init__(self, message: str = "", *, for_sites: str | None = None) -> None:
-        """`for_sites` is what the sites are told instead, if the message holds what some of them may not know."""
+        """Make the error. The sites are told `for_sites` instead, if the message holds what some may not know."""
         super().__init__(message)
         self.for_sites = for_sites
 
@@ -36,7 +36,7 @@ class DivergenceError(RunError):
 
 
 def first_problem(error: ValidationError) -> str:
-    """One line about the first thing that pydantic objected to."""
+    """Return one line about the first thing that pydantic objected to."""
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     text = problem["msg"].removeprefix("Value error, ")

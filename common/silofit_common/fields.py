@@ -32,13 +32,13 @@ def _split_outside(text: str, mark: str) -> list[str]:
 
 
 def split_pair(text: str, mark: str = "=") -> tuple[str, str] | None:
-    """The column before the first mark, and the rest."""
+    """Return the column before the first mark, and the rest."""
     column, *rest = _split_outside(text, mark)
     return (unquoted(column), mark.join(rest)) if rest else None
 
 
 def protected(column: str, mark: str = "=") -> str:
-    """The name as it must stand before the mark."""
+    """Return the name as it must stand before the mark."""
     return column if len(_split_outside(column, mark)) == 1 else f"`{column}`"
 
 
@@ -60,7 +60,7 @@ def _as_pairs(value: object) -> object:
 
 
 def _as_joined(mark: str, value: object) -> object:
-    """In a table, each column's list is one value."""
+    """Join the lists of a table, in which each column's list is one value."""
     if isinstance(value, Mapping):
         value = {n: mark.join(map(str, each)) if isinstance(each, list | tuple) else each for n, each in value.items()}
     return _as_pairs(value)
@@ -71,7 +71,7 @@ def _number_or_day(text: str) -> float | None:
 
 
 def dated_ranges(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys of the columns whose bounds are dates."""
+    """Return the keys of the columns whose bounds are dates."""
     return tuple(column for column, each in by_column(texts).items() if iso_day(each[-1].partition(":")[0]) is not None)
 
 
@@ -104,7 +104,7 @@ def _as_recodings(value: object) -> object:
 
 
 def _recoding(text: str) -> tuple[str, str, str] | None:
-    """The column, the old level and the new one. The = of a level such as >=65 does not end it."""
+    """Return the column, the old level and the new one. The = of a level such as >=65 does not end it."""
     column, change = split_pair(text, ":") or ("", "")
     levels = re.fullmatch(r"(.*?[^<>])=(.*)", change)
     return (column, levels[1], levels[2]) if column and levels else None
@@ -117,7 +117,7 @@ Names = Annotated[tuple[Label, ...], BeforeValidator(split_names)]
 
 
 def _as_level(value: object) -> object:
-    """A job file may write a level as a number or as true."""
+    """Spell a level, which a job file may write as a number or as true."""
     if isinstance(value, bool):
         return str(value).upper()
     return spell(value) if isinstance(value, int | float) else value

@@ -57,7 +57,7 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The file's keys, in lower case and with underscores for hyphens."""
+    """Return the file's keys, in lower case and with underscores for hyphens."""
     return parse_toml(read_text(path), str(path))
 
 
@@ -77,7 +77,7 @@ def csv_text(rows: Iterable[Sequence[object]], separator: str = ",") -> str:
 
 
 def csv_bytes(rows: Iterable[Sequence[object]], separator: str = ",") -> bytes:
-    """On Windows, Excel takes a file for UTF-8 only if it starts with a byte-order mark."""
+    """Write CSV with a byte-order mark, without which Excel on Windows does not take it for UTF-8."""
     return csv_text(rows, separator).encode("utf-8-sig" if sys.platform == "win32" else "utf-8")
 
 

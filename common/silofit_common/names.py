@@ -11,18 +11,18 @@ from silofit_common.limits import MAX_NAME_BYTES
 
 
 def tidy(name: str) -> str:
-    """The name in composed Unicode form, without stray spaces."""
+    """Return the name in composed Unicode form, without stray spaces."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 @lru_cache(maxsize=2**14)
 def key(name: str) -> str:
-    """What two spellings of one name have in common."""
+    """Return what two spellings of one name have in common."""
     return tidy(name).casefold()
 
 
 def spell(number: float) -> str:
-    """A number as a level: 1.0 is spelled 1."""
+    """Return a number as a level: 1.0 is spelled 1."""
     return str(int(number)) if float(number).is_integer() and abs(number) < 1e16 else repr(float(number))
 
 
@@ -36,12 +36,12 @@ def as_number(text: str) -> float | None:
 
 @lru_cache(maxsize=2**14)
 def level_key(level: str, cased: bool = False) -> str:
-    """What two spellings of one level have in common. With `cased`, Aa is not aa. The code 0389 is never 389."""
+    """Return what two spellings of a level have in common. With `cased`, Aa is not aa. 0389 is never 389."""
     return tidy(level) if cased else key(level)
 
 
 def plain_level(level: str) -> str:
-    """A level that is a number, as a column of numbers spells it: 01 and 1.0 are 1. A word stays as it is."""
+    """Spell a level that is a number as a column of numbers does: 01 and 1.0 are 1. A word stays as it is."""
     number = as_number(level)
     if number is None:
         return level
@@ -50,7 +50,7 @@ def plain_level(level: str) -> str:
 
 
 def find_level(wanted: str, levels: Iterable[str], cased: bool = False) -> str | None:
-    """The level that a user means. A number may be spelled otherwise, unless a level is spelled just so."""
+    """Return the level that a user means. A number may be spelled otherwise, unless a level is spelled just so."""
     by_key = {level_key(level, cased): level for level in levels}
     return by_key.get(level_key(wanted, cased), by_key.get(level_key(plain_level(wanted), cased)))
 
@@ -62,7 +62,7 @@ def level_order(level: str) -> tuple[bool, float, str, str]:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing if none is near."""
+    """Return a sentence that offers the nearest known name, or nothing if none is near."""
     spellings = {key(other): other for other in known}
     nearest = difflib.get_close_matches(key(name), spellings, n=1)
     return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""

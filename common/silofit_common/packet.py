@@ -80,11 +80,11 @@ class Packet(BaseModel):
         return cls.model_validate_json(parts[0], context=parts[1:])
 
     def but(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """Return a validated copy with some fields changed."""
         return type(self)(**({name: getattr(self, name) for name in type(self).model_fields} | changes))
 
     def in_the_log(self) -> dict[str, Any]:
-        """What a site's audit log shows of it, where it is a field of a request. By default, nothing."""
+        """Return what a site's audit log shows of it, where it is a field of a request. By default, nothing."""
         return {}
 
 

@@ -19,6 +19,6 @@ class _Digest(ISeedSequence):
 
 
 def generator(seed: int, *labels: str | int) -> np.random.Generator:
-    """A reproducible stream. It never feeds a key or a mask."""
+    """Return a reproducible stream. It never feeds a key or a mask."""
     digest: Any = _Digest(hashlib.sha256(json.dumps([seed, *labels]).encode()).digest())
     return np.random.Generator(np.random.PCG64(digest))

@@ -19,7 +19,7 @@ from silofit_common.text_table import TextTable
 
 
 def describe_table(table: Table, policy: Policy, parts: Iterable[Table] | None = None, extremes: bool = False) -> str:
-    """If the table is only the head of a large one, counts and ranges come from all its `parts`.
+    """Describe the columns. If the table is the head of a large one, counts and ranges come from its `parts`.
 
     An extreme is one person's value, and this text is often passed on. So a range is rounded outward unless asked for.
     """

@@ -51,7 +51,7 @@ class RecordedApprovals(Custodian):
     """A study that is not yet approved is filed, and waits."""
 
     def __init__(self, home: Path | None, site: Site, policy: Policy, option: str) -> None:
-        """`option` is how `silofit approve` finds the same folder."""
+        """Keep the approvals in `home`. `option` is how `silofit approve` finds the same folder."""
         self._studies = Studies(home) if home else None
         self._site = site
         self._policy = policy
@@ -86,7 +86,7 @@ class RecordedApprovals(Custodian):
         return ApprovalState(state=record.state, study=record.id)
 
     def _record_for(self, asked: StudyRecord, studies: Studies) -> StudyRecord:
-        """An approval is for one export of the table, and may have an end."""
+        """Return the study's record. An approval is for one export of the table, and may have an end."""
         from silofit.deploy.facts import data_checksum, facts_of
 
         record = studies.get(asked.id)
@@ -117,7 +117,7 @@ class RecordedApprovals(Custodian):
         return record
 
     def _decided_before(self, asked: StudyRecord, studies: Studies) -> StudyRecord | None:
-        """A submission that differs from a decided study only in its labels or its spelling needs no new decision."""
+        """Find a decided study from which the submission differs only in its labels or its spelling."""
         if not asked.is_submitted:
             return None
         alike = [each for each in studies.all() if each.id == asked.fingerprint or each.asks_the_same_as(asked)]
@@ -127,7 +127,7 @@ class RecordedApprovals(Custodian):
         return self._studies and self._studies.stamp()
 
     def approvals(self) -> Iterator[Approval]:
-        """Only the one in use is kept in memory, however many there are."""
+        """Yield those in force. Only the one in use is kept in memory, however many there are."""
         if self._studies is None:
             return
         first = self._last
@@ -165,7 +165,7 @@ def _approval_of(study: Study, site: Site) -> Approval:
 
 
 def open_site(settings: SiteSettings) -> Gate:
-    """The site's gate, with its custodian."""
+    """Return the site's gate, with its custodian."""
     gate = settings.open()
     if settings.study:
         gate.custodian = OneStudy(read_study(settings.study), gate.site)

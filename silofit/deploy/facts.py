@@ -20,7 +20,7 @@ _LIKELY_IDENTIFIER = re.compile(
 
 
 def _columns_of(study: Study, site: Site) -> list[str]:
-    """With a dot in a formula, any column may be used."""
+    """Return the columns that the study may use. With a dot in a formula, that is all of them."""
     head = _head(study, site)
     analyses = [job.analysis for job in study.analyses.values()]
     if any(formula.has_dot for each in analyses for formula in (*each.own_formulas, *each.complete)):
@@ -34,7 +34,7 @@ def _head(study: Study, site: Site) -> Table:
 
 
 def data_checksum(study: Study, site: Site) -> str:
-    """It changes with a new export that differs in a column of the study."""
+    """Return a checksum that changes with a new export that differs in a column of the study."""
     used = list(map(key, _columns_of(study, site)))
     is_joined = any(job.analysis.joined for job in study.analyses.values())
     parts = site.parts() if site.is_large and not is_joined else [_head(study, site)]

@@ -63,7 +63,7 @@ def sentence_for(job: Job) -> str:
 
 
 def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRecord | None) -> list[Section]:
-    """`earlier` is the approved study that this one amends, if any."""
+    """Return the sheet's sections. `earlier` is the approved study that this one amends, if any."""
     facts = record.facts
     analyses = [f"{f'{name}: ' if name else ''}{sentence_for(job)}" for name, job in record.study.analyses.items()]
     about = [

@@ -110,11 +110,11 @@ def study_in(analyses: Mapping[str, str], **about: Any) -> Study:
 
 class Studies:
     def __init__(self, home: Path) -> None:
-        """`home` is the folder of the site's policy."""
+        """Keep them beside the site's policy, which is in `home`."""
         self.folder = home / FOLDER
 
     def all(self) -> list[StudyRecord]:
-        """The last to be decided comes last."""
+        """Return every record, with the last to be decided last."""
         records = (self._read(path) for path in sorted(self.folder.glob("*.json")))
         return sorted(records, key=lambda record: record.decided)
 
@@ -127,7 +127,7 @@ class Studies:
         write_atomically(self.folder / f"{record.id}.json", record.model_dump_json(indent=1).encode())
 
     def drop_if_undecided(self, study: str) -> None:
-        """It has ended at the server. If it is submitted again, it is filed again."""
+        """Forget a study that has ended at the server. If it is submitted again, it is filed again."""
         if (record := self.get(study)) and not record.history:
             (self.folder / f"{study}.json").unlink(missing_ok=True)
 
@@ -136,13 +136,13 @@ class Studies:
         return [path.stem for path in paths]
 
     def stamp(self, study: str = "*") -> object:
-        """It changes with every decision on this study, or by default on any."""
+        """Return a value that changes with every decision on this study, or by default on any."""
         paths = self.folder.glob("*.json") if study == "*" else [self.folder / f"{study}.json"]
         found = sorted((path.name, path.stat()) for path in paths if path.exists())
         return date.today(), [(name, each.st_mtime_ns, each.st_ino) for name, each in found]
 
     def decide(self, record: StudyRecord) -> None:
-        """A decision on a study's file holds for every submission of those analyses."""
+        """Save a decision. One on a study's file holds for every submission of those analyses."""
         self.save(record)
         for each in self.all():
             if each.fingerprint == record.id:

@@ -63,7 +63,7 @@ class Preview:
         return ["The policy allows this job."]
 
     def add_companion(self, analysis: Analysis, preview: "Preview") -> None:
-        """A table of balance, or the model of a subgroup."""
+        """Add a table of balance, or the model of a subgroup."""
         self.about_rows.append(f"{analysis.title} of {listing(dict.fromkeys(analysis.own_columns), 50)} goes with it.")
         self.levels |= preview.levels
         self.leaving[-1:-1] = [line for line in preview.leaving if line not in self.leaving]
@@ -87,7 +87,7 @@ class TrialScreening:
         self.details: list[str] = []  # of the refusals, such as the row that stands out
 
     def study(self, study: Study) -> tuple[str, list[str]]:
-        """The verdict on each analysis, and the names of those that would fail. A single job's refusal is raised."""
+        """Return the verdict on each analysis, and the names of those that would fail. A job's refusal is raised."""
         previews = self.previews(study)
         details = " ".join(list(dict.fromkeys(self.details))[:MOST_DETAILS])
         if study.only_job:
@@ -131,7 +131,7 @@ class TrialScreening:
         return previews
 
     def _prepare(self, name: str, job: Job, preview: Preview) -> tuple[Selection, list[Screened]]:
-        """All but the guards' verdict, which is on the whole study."""
+        """Work out all but the guards' verdict, which is on the whole study."""
         site = self.gate.site
         analysis = job.analysis
         procedure = procedure_for(analysis)
@@ -263,7 +263,7 @@ class TrialScreening:
 
 
 def _event_in_words(analysis: Analysis, site: Site, selection: Selection) -> list[str]:
-    """What a status would mean, if the other sites have the same levels."""
+    """Return what a status would mean, if the other sites have the same levels."""
     is_timed = selection.outcome is not None and selection.outcome.is_timed
     if not (isinstance(analysis, Fitting) and is_timed and len(site.rows(selection).outcome_levels) > 1):
         return []

@@ -63,7 +63,7 @@ def cross(site: Site, request: Cross) -> Answer:
 
 
 def _quantised(site: Site, request: Cross) -> Words:
-    """The chunk's columns at norm 1, as integers. Random rounding keeps indicator columns from erring all one way."""
+    """Return the chunk's columns at norm 1, as integers. Random rounding keeps indicators from erring one way."""
     plan = request.plan
     design = site.design(request.plan).whole
     keep = site.in_fold(plan, request.fold)

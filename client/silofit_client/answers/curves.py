@@ -29,7 +29,7 @@ for_curves = over_the_rows_of(CurveUse)
 
 
 def _groups_of(rows: Rows, chosen: Ints, request: CurveRequest) -> Ints:
-    """Each row's place among the request's groups."""
+    """Return each row's place among the request's groups."""
     for name, levels in request.plan.levels.items():
         return RowCells(rows.columns, chosen).places_among(name, levels)
     return np.zeros(len(chosen), np.int64)
@@ -72,7 +72,7 @@ def grouped_passages(site: Site, request: GroupedPassages) -> Answer:
 
 
 def _by_cell(site: Site, request: GroupedPassages) -> Floats:
-    """This site's totals, by group, kind and cell."""
+    """Add up this site's passages by group, kind and cell."""
     rows = site.rows(request.plan.selection)
     grid = request.plan.selection.grid
     totals = np.zeros((len(request.groups), request.kinds, len(grid) + 1, 4))
@@ -119,7 +119,7 @@ def _excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[
 
 
 def _weighted_excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
-    """The robust score test of a Cox model of the groups, which allows for the weights."""
+    """Return the robust score test of a Cox model of the groups, which allows for the weights."""
     of_groups = replace(block, z=1.0 * (groups[:, None] == np.arange(count)), y=1.0 * (block.y == cause))
     scores = Cox().scores(of_groups, np.zeros(count))
     return -scores.sum(axis=0), scores.T @ scores

@@ -32,7 +32,7 @@ for_description = over_the_rows_of(TableUse)
 
 
 def group_rows(rows: Rows, request: Describing) -> list[Ints]:
-    """Those of each group, and then all."""
+    """Return the rows of each group, and then all."""
     if not (by := rows.selection.by):
         return [rows.train]
     places = _places(rows.columns[by], request.groups)[rows.train]
@@ -40,7 +40,7 @@ def group_rows(rows: Rows, request: Describing) -> list[Ints]:
 
 
 def _places(column: Column, levels: Sequence[str]) -> Ints:
-    """Each row's place among the levels, of which the last takes any other. It is -1 where the cell is missing."""
+    """Return each row's place among the levels, of which the last takes any other. It is -1 for a missing cell."""
     places = RowCells({"": column}, np.arange(len(column.numbers))).places_among("", levels[:-1])
     return np.where(places == len(levels), -1, places)
 
@@ -72,7 +72,7 @@ def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
 
 
 def _shown_values(site: Site, request: Describing) -> tuple[Floats, Flags, Iterator[tuple[int, int, People]]]:
-    """The cells, their marks, and part by part the values of each group and number that is not suppressed."""
+    """Return the cells, their marks, and part by part the values of each group and number that is not suppressed."""
     cells, hidden = _cells(site, request)
     spans = request.spans
     values = (
@@ -137,7 +137,7 @@ def tally_below(site: Site, request: TallyBelow) -> Answer:
 
 @answers(OwnTally, for_description)
 def own_tally(site: Site, request: OwnTally) -> Answer:
-    """A large table's own quartiles are those of its sample."""
+    """Answer with the site's own figures. A large table's quartiles are those of its sample."""
     rows = site.rows(request.plan.selection)
     cells, hidden = _cells(site, request)
     numbers = np.zeros((len(request.numbers), 2 + len(QUARTILES)))

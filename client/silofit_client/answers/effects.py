@@ -25,12 +25,12 @@ from silofit_common.statistics.exposure import ByTreatment, Standardise
 
 
 def _slopes(request: Standardise, block: Block) -> Floats:
-    """How each row's weighted fitted mean changes with its linear predictor."""
+    """Return how each row's weighted fitted mean changes with its linear predictor."""
     return block.weigh(LINKS[request.link].slope(block.eta(request.coefficients)))
 
 
 def _of_people(site: Site, request: Standardise) -> Design:
-    """The design of each person's first row. If the table cannot tell which those are, that of every row."""
+    """Return the design of each person's first row. If the table cannot tell which those are, that of every row."""
     design = site.design(request.plan)
     people = people_to_count(site, design.rows) if has_starts(design.rows) and not design.rows.large else None
     return design if people is None else replace(design, chosen=design.chosen[first_rows(design.rows, people)])

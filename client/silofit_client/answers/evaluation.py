@@ -60,7 +60,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
     parts: list[dict[str, Any]] = []
 
     def errors() -> Iterator[People]:
-        """One pass serves the totals and the histogram."""
+        """Yield the errors for the histogram, and add up the totals in the same pass."""
         for block in design.blocks(as_built=True):
             parts.append(sums_of(block, eta := block.eta(request.coefficients)))
             yield People.with_values(block.person, block.y - loss.link.to_mean(eta))

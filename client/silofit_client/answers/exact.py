@@ -75,7 +75,7 @@ def expansion_at(
 
 
 def answer_with(total: Expansion) -> Answer:
-    """If a fitted value is impossible, the answer says only that."""
+    """Answer with the totals, or only with the fact that a fitted value is impossible."""
     sums: dict[str, Any] = {
         "rows": total.rows,
         "loss": total.value,

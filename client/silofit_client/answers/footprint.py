@@ -192,7 +192,7 @@ def with_gradient(site: Site, request: AtAFit, in_batches: bool = False, scale_i
         return footprint.but(gradient=gradient)
 
     def beyond() -> Iterator[People]:
-        """The gradient differs from that of least squares by just these rows."""
+        """Yield the rows by which the gradient differs from that of least squares."""
         for block, eta in predictors(site, request):
             yield People(block.person, eta - block.y - loss.gradient(block.y, eta))
 

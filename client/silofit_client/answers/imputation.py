@@ -51,7 +51,7 @@ class _Chain:
         return self._rows.features.weigh(self._chances[place])
 
     def doubt(self, place: int) -> Floats:
-        """A gradient rests on the rows whose class is in doubt."""
+        """Return how much each row's class is in doubt. A gradient rests on those rows."""
         return np.asarray(self.chance(place) * (1 - self._chances[place]))
 
     def sums(self) -> dict[str, Any]:

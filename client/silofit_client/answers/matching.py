@@ -38,7 +38,7 @@ def agree_on_secret(site: Site, request: Agree) -> Answer:
 
 
 def run_secret(site: Site) -> tuple[bytes, list[str]]:
-    """The secret of this attempt, and the parties that hold it."""
+    """Return the secret of this attempt, and the parties that hold it."""
     kept = site.memory.recall("secret")
     return kept["secret"], json.loads(kept["parties"])
 
@@ -87,7 +87,7 @@ def _hashed_selection(site: Site) -> Selection:
 
 
 def _match_footprint(site: Site, request: Match) -> Footprint:
-    """Each score is about one person however many are scored, so scoring needs a permission and no crowd."""
+    """Describe a match. Each score is about one person, so scoring needs a permission and no crowd."""
     shared = people_among(lambda: site.rows(_hashed_selection(site)), lambda rows: shared_rows(site, request))
     crowds = () if request.to_score else (Crowd(shared, "the overlap is too small"),)
     return Footprint(scores_rows=request.to_score, crowds=crowds, one_time_mask=("match", [request.shared]))

@@ -36,7 +36,7 @@ def with_noise(site: Site, request: Noisy) -> Footprint:
 
 
 def _clipped(rows: Floats, length: float) -> Floats:
-    """No row is longer than this afterwards, whatever it held."""
+    """Shorten each row to this length at most, whatever it held."""
     rows = np.nan_to_num(np.clip(rows, -1e100, 1e100))
     return np.asarray(rows * (length / np.maximum(np.linalg.norm(rows, axis=1), length))[:, None])
 

@@ -24,14 +24,14 @@ MOST_STEPS = 100
 
 
 def _residual_gram(site: Site, request: RandomRequest) -> Floats:
-    """Of the design and the residuals at the request's weights, which keeps more digits than the target would."""
+    """Return the Gram matrix of the design and the residuals, which keeps more digits than the target would."""
     return gram_of(
         Block(b.z, -b.residuals(request.coefficients), b.row_weights) for b in site.design(request.plan).blocks()
     )
 
 
 def _groups(site: Site, request: RandomRequest) -> Ints:
-    """Each row's, from 0."""
+    """Return each row's group, from 0."""
     design = site.design(request.plan)
     if request.plan.selection.cluster is None:
         return np.zeros(len(design), np.int64)
@@ -39,7 +39,7 @@ def _groups(site: Site, request: RandomRequest) -> Ints:
 
 
 def _cross_products(site: Site, request: RandomRequest, gram: Floats) -> Floats:
-    """For each group: the design and the residuals, times the random columns."""
+    """Return, for each group, the design and the residuals times the random columns."""
     if request.plan.selection.cluster is None:
         return np.asarray(gram[:, :-1] @ request.mix)[None]
     block = site.design(request.plan).whole
@@ -54,7 +54,7 @@ def _by_group(site: Site, request: RandomRequest) -> Footprint:
 
 
 def _of_the_site(site: Site, request: RandomRequest) -> Footprint:
-    """A site's random intercept rests on its own means, and a random slope on its own cross products too."""
+    """Describe a site's random effect. An intercept rests on its own means, and a slope on its cross products too."""
     has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix)[1:].round(9).any())
     shown: Shown = "all" if has_slopes else "means"
     return at_a_fit(site, request).seen_alone(shown).but(shows=shown)
@@ -103,7 +103,7 @@ class Mode:
         return sums_by(self.groups, values, len(self.u))
 
     def _moved(self, a: Floats, effects: Floats) -> Floats:
-        """What its group's effects add to each row's η."""
+        """Return what its group's effects add to each row's η."""
         return np.asarray(np.einsum("ij,ij->i", a, effects[self.groups]))
 
     def _curvatures(self, a: Floats, eta: Floats) -> Floats:
@@ -111,7 +111,7 @@ class Mode:
         return np.eye(a.shape[1]) + self._by_group(np.einsum("i,ij,ik->ijk", weights, a, a))
 
     def eta(self, coefficients: Floats, theta: Floats) -> Floats:
-        """The linear predictor with the most likely u, which it keeps. All the groups take Newton's steps at once."""
+        """Return the linear predictor with the most likely u, which it keeps. All the groups step at once."""
         rows = self.rows
         loss = self.request.loss
         fixed = rows.eta(coefficients)

@@ -17,7 +17,7 @@ SMALLEST_FACTOR = 2.0
 
 
 def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, float], tuple[str, ...]]:
-    """The site's mean of each number, and those that lie far. The others' mean and sd follow from the pooled ones."""
+    """Return the site's mean of each number, and the numbers that lie far from the other sites'."""
     names = [term.number for term in plan.terms] + [plan.selection.target]
     centres = {
         name: centre

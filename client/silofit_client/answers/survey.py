@@ -141,7 +141,7 @@ def verify(site: Site, request: Verify) -> Answer:
 
 
 def _deviations(plan: Plan, rows: Rows, centres: Floats, with_squares: bool) -> Floats:
-    """For each term and then the target: the cells with a value, their total deviation, and that of its square."""
+    """Add up, for each term and then the target: the cells with a value, their deviations, and the squares."""
     coding = Coding.of(plan)
     dense = np.arange(len(plan.terms)) if coding is None else coding.places[plan.intercepts :] - plan.intercepts
 
@@ -190,7 +190,7 @@ def means(site: Site, request: Means) -> Answer:
 
 @answers(Spread, over_own_columns)
 def spread(site: Site, request: Spread) -> Answer:
-    """A missing cell is filled with the mean, so it deviates by nothing."""
+    """Answer with the deviations from the means. A missing cell is filled with the mean, so it adds nothing."""
     plan = request.plan
     centres = np.append(plan.fill, plan.target_centre)
     _, totals, squares = _deviations(plan, site.rows(plan.selection), centres, with_squares=True)

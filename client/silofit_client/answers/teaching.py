@@ -31,7 +31,7 @@ def _overlap(plan: Plan) -> JoinUse:
 
 def _teach_footprint(site: Site, request: Teach) -> Footprint:
     def outside_the_overlap(rows: Rows) -> Ints:
-        """The means over all the rows and over the overlap differ by just these."""
+        """Return the rows by which the means over all and over the overlap differ."""
         return np.setdiff1d(rows.train, site.memory.matched_rows())
 
     outside = people_among(lambda: site.rows(request.plan.selection), outside_the_overlap)
@@ -53,13 +53,13 @@ def teach(site: Site, request: Teach) -> Answer:
 
 
 def teacher_columns(site: Site, overlap: Block) -> Floats:
-    """The source model's scores on the overlap, and the labels there, both centred."""
+    """Return the source model's scores on the overlap, and the labels there, both centred."""
     columns = np.array([overlap.z @ np.frombuffer(site.memory.recall("teacher")["coefficients"]), overlap.y])
     return np.asarray(columns - columns.mean(axis=1, keepdims=True))
 
 
 def _taught_weights(centred: Floats, request: Learn) -> Floats:
-    """The scores give a direction with little noise. The labels then undo the shrinkage that all scores have."""
+    """Fit the teacher's scores, which have little noise, and undo their shrinkage by the labels."""
     gram = centred.T @ centred
     rows = len(centred)
     (with_scores, with_labels) = request.cross

@@ -49,7 +49,7 @@ def _hessian_footprint(site: Site, request: Hessian) -> Footprint:
         return block.weigh(_curvatures(request, block))
 
     def shortfalls(block: Block) -> Floats:
-        """What the sum lacks beside the plain Gram matrix."""
+        """Return what the sum lacks beside the plain Gram matrix."""
         return block.weigh(1 - _curvatures(request, block))
 
     weightings = [fit_weighting(row_weights(site, request.plan, weights))]
@@ -180,7 +180,7 @@ def train_locally(site: Site, request: Train) -> Answer:
 
 
 def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:
-    """In units of 1/step. A family's curvature depends on the fit, so it is taken where the round starts."""
+    """Return it in units of 1/step. A family's depends on the fit, so it is taken where the round starts."""
     if not request.loss.family:
         return design.curvature(batch_size)
     total = largest = 0.0

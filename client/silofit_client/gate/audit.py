@@ -22,7 +22,7 @@ class Leaving:
 
 
 def subject(request: Request, selection: Selection | None, group: Group | None, rows: Rows | None) -> dict[str, object]:
-    """What was asked, of which rows, and in whose company."""
+    """Return what was asked, of which rows, and in whose company."""
     entry: dict[str, object] = {}
     if selection:
         entry["columns"] = list(dict.fromkeys([*selection.sources_of(selection.target), *selection.sources]))

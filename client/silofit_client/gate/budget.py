@@ -80,7 +80,7 @@ class Budget:
             raise refusal(f"max_epsilon = {limit:g}", reason)
 
     def foresee(self, cost: float, allowed: ApprovedSpending | None = None) -> None:
-        """It writes the witness too, so that a site that cannot do so stops before any site has paid."""
+        """Refuse a cost that is not covered. Write the witness too, so that a failure comes before any pays."""
         with self.ledger.transaction(writes=bool(self.policy.witness)) as database:
             self._check(self._read(database), cost, allowed)
         self._write_witness()
@@ -94,7 +94,7 @@ class Budget:
         self._write_witness()  # only after the entry is safe, so that a crash between the two stops nobody
 
     def keep_answer(self, question: str, answer: bytes) -> None:
-        """The same noisy answer again shows nothing new, so a sum that was lost can be repeated for nothing."""
+        """Keep a noisy answer. It shows nothing new if it is sent again, so a lost sum can be repeated for nothing."""
         with self.ledger.transaction() as database:
             database.execute("INSERT OR REPLACE INTO noisy_answers VALUES (?, ?, ?)", (self.account, question, answer))
 

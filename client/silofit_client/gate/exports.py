@@ -55,10 +55,7 @@ class RowHasher:
         return self.columns.keys() >= set(view.split())
 
     def views_of(self, columns: Iterable[str], rows: Flags) -> list[str]:
-        """A view is the tags of some columns.
-
-        These are of all the columns, and of the first that tells most rows apart.
-        """
+        """Return the views of all the columns, and of the first that tells most rows apart."""
         tags = [tag for tag in map(self.tag, columns) if tag in self.columns]
         views = [" ".join(sorted(tags))] if tags else []
         first_rows = np.flatnonzero(rows)[:1000]
@@ -68,7 +65,7 @@ class RowHasher:
         return views
 
     def hashes(self, tags: Collection[str]) -> Words:
-        """For every row of the table, from the columns with these tags."""
+        """Hash every row of the table, by the columns with these tags."""
         if (view := frozenset(tags)) not in self._views:
             if len(self._views) >= MOST_VIEWS_KEPT:
                 del self._views[next(reversed(self._views))]
@@ -160,7 +157,7 @@ class Tracing:
 
 
 def has_changed_too_little(then: Trace, now: Trace, policy: Policy) -> bool:
-    """For one use, in two exports. With fewer new people than terms, the sums could be solved for their rows."""
+    """Compare one use in two exports. With fewer new people than terms, the sums could be solved for their rows."""
     if then.by_person != now.by_person:
         return is_nearly(then, now, policy.min_level_rows)
     if is_nearly(then, now, max(policy.min_rows, policy.min_level_rows, min(then.terms + 1, MOST_TO_CHANGE))):
@@ -175,7 +172,7 @@ def has_changed_too_little(then: Trace, now: Trace, policy: Policy) -> bool:
 
 
 def is_nearly(then: Trace, now: Trace, enough: int) -> bool:
-    """Whether two sets of rows differ, but by fewer than `enough` people."""
+    """Return whether two sets of rows differ, but by fewer than `enough` people."""
     views = then.views.keys() & now.views.keys() if then.by_person == now.by_person else set()
     if not views and then.by_person and now.by_person and then.views and now.views:
         return 0 < people_apart(*(next(iter(each.views.values())) for each in (then, now))) < enough
@@ -209,7 +206,7 @@ class History:
             tracing.also_under(entry.trace.views if entry.trace else ())
 
     def _is_related(self, entry: LedgerEntry) -> bool:
-        """Whether it sums one of the same columns, or one that has gone, and so may have a new name."""
+        """Return whether it sums one of the same columns, or one that has gone, and so may have a new name."""
         if entry.use is None:
             return True
         summed = {key(column) for use in self._new_uses for column in use.summed}
@@ -245,7 +242,7 @@ class History:
 
 
 def _is_near(earlier: LedgerEntry, new: LedgerEntry, policy: Policy) -> bool:
-    """For an earlier entry that cannot be worked out again."""
+    """Compare a new entry with an earlier one that cannot be worked out again."""
     if earlier.trace is None or new.trace is None:
         return False
     sums_other_columns = earlier.trace.summed and not set(earlier.trace.summed) & set(new.trace.summed)

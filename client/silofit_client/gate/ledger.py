@@ -88,7 +88,7 @@ def distinct_uses(entries: Iterable[LedgerEntry]) -> list[Use]:
 
 class Ledger:
     def __init__(self, path: Path | None, site: str = "", is_local: bool = False) -> None:
-        """With no path, it lasts as long as this process.
+        """Open the ledger at this path. With none, it lasts as long as this process.
 
         What was released under any name counts, since a site may be renamed. Only the sites of a local run, which share
         one ledger, are kept apart.
@@ -129,7 +129,7 @@ class Ledger:
             yield database
 
     def work_on_a_copy(self) -> None:
-        """From now on, read and write only a copy in memory."""
+        """Read and write only a copy in memory from now on."""
         if self.path is not None and self.path.exists():
             with self.transaction(), closing(sqlite3.connect(self.path)) as stored:
                 stored.backup(self._memory)

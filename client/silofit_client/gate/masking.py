@@ -109,7 +109,7 @@ def _last_sum(site: Site, nonce: bytes) -> dict[str, bytes]:
 
 
 def _opened(kept: dict[str, bytes], sealed: dict[str, bytes]) -> dict[str, bytes]:
-    """A share opens only if its sender was shown the same group and the same request."""
+    """Open the shares. One opens only if its sender was shown the same group and the same request."""
     try:
         return {name: unseal(kept[f"with {name}"], box, name) for name, box in sealed.items()}
     except (KeyError, ValueError):

@@ -83,7 +83,7 @@ class Policy(BaseModel):
 
     @classmethod
     def load(cls, path: Path | None) -> Self:
-        """With no path, the standard policy. The ledger is beside the file, unless the file names another place."""
+        """Read a policy, or with no path return the standard one. By default the ledger is beside the file."""
         rules = current_policy(read_toml(path), path, say) if path else {}
         for name in rules.keys() - cls.model_fields.keys():
             raise InputError(f"{path}: a policy has no rule '{name}'.{suggestion(name, cls.model_fields)}")
@@ -101,7 +101,7 @@ class Policy(BaseModel):
 
     @classmethod
     def of_site(cls, path: Path | None, kit: Path | None) -> Self:
-        """The named policy, or else the kit's. A kit that has none gets the standard policy, and holds the ledger."""
+        """Read the named policy, or else the kit's. A kit that has none gets the standard one, and holds the ledger."""
         if path or not kit:
             return cls.load(path)
         if (kit / POLICY_FILE).exists():
@@ -110,7 +110,7 @@ class Policy(BaseModel):
 
     @classmethod
     def unrestricted(cls) -> Self:
-        """For a federation on one machine, whose user already holds every file."""
+        """Return the policy for a federation on one machine, whose user already holds every file."""
         return cls(
             disclosure="ignore",
             require_approval=False,
@@ -123,7 +123,7 @@ class Policy(BaseModel):
         )
 
     def doubts(self, table: Table) -> list[str]:
-        """A misspelt name in deny_columns would protect nothing."""
+        """Warn of each misspelt name in deny_columns, which would protect nothing."""
         unknown = (name for name in self.deny_columns if name not in table)
         return [
             f"deny_columns lists '{name}', which is no column here.{suggestion(name, table.names)}" for name in unknown

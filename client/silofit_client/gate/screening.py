@@ -148,7 +148,7 @@ class Screening:
         return self._doubtful([*self.new, *self.earlier], self.columns) if self._everything.leverages.standouts else {}
 
     def _doubtful(self, entries: Sequence[LedgerEntry], columns: Sequence[str]) -> dict[str, SideBySide]:
-        """A column whose vectors are all among another's needs no test of its own."""
+        """Test each column, but none whose vectors are all among another's."""
         matrices = {column: SideBySide(self._parts, entries, column) for column in sorted(columns)}
         widest: dict[str, SideBySide] = {}
         for column, matrix in sorted(matrices.items(), key=lambda item: -len(item[1].slots)):

@@ -53,7 +53,7 @@ class ByTime:
             yield from (self._read([each]) for each in pieces) if span % 3 == 2 else [self._read(pieces)]
 
     def blocks(self, coefficients: Floats) -> Iterator[Block]:
-        """Each of one stratum. Their Cox sums at these coefficients add up to those of the whole table."""
+        """Yield blocks of one stratum each. Their Cox sums at these coefficients add up to the whole table's."""
         later: dict[int, Floats] = {}  # for each stratum, the Gram matrix of 1 and the terms, weighted by the risks
         for span in self._spans():
             for block in map(span.take, members_of(span.at_risk.strata)):
@@ -87,7 +87,7 @@ class ByTime:
 
 
 def _stored(block: Block) -> Floats:
-    """A row that enters late is at risk up to its stop, and is taken out again by a negative row at its start."""
+    """Return the rows as they are stored. One that enters late is taken out again by a negative row at its start."""
     times = block.at_risk
     offset = np.zeros(len(block)) if block.offset is None else block.offset
     values = np.column_stack([times.stop, times.strata, block.y, block.weigh(np.ones(len(block))), offset, block.z])
@@ -99,7 +99,7 @@ def _stored(block: Block) -> Floats:
 
 
 def _stand_ins(moments: Floats, stratum: int, coefficients: Floats) -> Block:
-    """Two rows on each axis of the covariance, and never with an event."""
+    """Make two rows on each axis of the covariance, never with an event."""
     total = moments[0, 0]
     is_usable = total > 0 and np.isfinite(moments).all()
     mean = moments[0, 1:] / total if is_usable else np.zeros(len(coefficients))

@@ -29,7 +29,7 @@ class RowCells:
         return np.where(codes == -1, np.nan, codes == categories.code_of(level))
 
     def places_among(self, column: str, levels: Sequence[str]) -> Ints:
-        """Each row's place among the levels. The next place is for any other level, and the last for a missing cell."""
+        """Return each row's place among the levels. The next is for any other level, and the last for a gap."""
         categories = self._columns[column].categories
         places = np.append(np.full(len(categories.labels), len(levels)), len(levels) + 1)
         for place, level in enumerate(levels):
@@ -39,12 +39,12 @@ class RowCells:
 
 
 def in_blocks(columns: Mapping[str, Column], rows: Ints, size: int) -> Iterator[RowCells]:
-    """There is always a block, if only an empty one."""
+    """Yield the rows in blocks of this size. There is always one, if only an empty one."""
     return (RowCells(columns, rows[start : start + size]) for start in range(0, len(rows) or 1, size))
 
 
 def unknown_levels(column: Column, known: Sequence[str]) -> Flags:
-    """The rows whose level is not among the known ones."""
+    """Return the rows whose level is not among the known ones."""
     return ~np.isin(column.categories.codes, [-1, *map(column.categories.code_of, known)])
 
 

@@ -26,7 +26,7 @@ class Category:
     values: Floats  # those terms' values at a product of 1: for each of their levels, for any other, and for a gap
 
     def read(self, cells: RowCells) -> tuple[Ints, Floats | None]:
-        """Each row's line of `values`, and the product of its numbers."""
+        """Return each row's line of `values`, and the product of its numbers."""
         codes = cells.places_among(self.column, self.levels)
         if not self.numbers:
             return codes, None
@@ -36,7 +36,7 @@ class Category:
         return codes, np.where(codes == gap, 1.0, product)
 
     def deviations(self, cells: RowCells, centres: Floats) -> tuple[int, Floats, Floats]:
-        """The rows without a gap. For each term, their total deviation from its centre, and the total of its square."""
+        """Return the rows without a gap, and for each term their total deviation from its centre and its square."""
         codes, product = self.read(cells)
         size = len(self.levels)
         counts = np.bincount(codes, minlength=size + 2)

@@ -63,7 +63,7 @@ class TableInputs:
 
 
 def column_of(inputs: TableInputs, selection: Selection, name: str) -> Column:
-    """A column of the table, or one that is derived. Where that is undefined, as log(0) is, it is missing."""
+    """Return a column of the table, or one that is derived. Where that is undefined, as log(0) is, it is missing."""
     categorical = name in selection.categorical
     if (tree := selection.trees.get(name)) is None:
         return usable_column(inputs.table, name, categorical)
@@ -97,7 +97,7 @@ def category_of(name: str, coded: Coded) -> Column:
 
 
 def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
-    """As in R's `subset`, a row in which the condition is NA does not meet it."""
+    """Return the rows that meet the condition. As in R's `subset`, one in which it is NA does not."""
     return np.ones(len(inputs), bool) if condition is None else np.abs(numbers_of(condition, inputs)) > 0
 
 

@@ -55,7 +55,7 @@ class FirstParts:
 
 
 def _readings_of_values(selection: Selection) -> Iterator[Reading]:
-    """What is done with each column. In a column that is known to hold levels, any cell may be compared."""
+    """Return what is done with each column. In one that is known to hold levels, any cell may be compared."""
     levels = {name for name, kind in selection.types if kind == "levels"}
     levels |= {each.column for each in selection.readings if each.role == "category" or each.is_quoted}
     # The model that needs a whole column judges its cells itself.

@@ -59,7 +59,7 @@ def may_repeat_people(rows: Rows) -> bool:
 
 
 def seems_split(rows: Rows) -> bool:
-    """Whether most of the rows that start late do so just when another is censored, as in follow-up that is split."""
+    """Return whether most rows that start late do so just when another is censored, as in split follow-up."""
     starts, stops = [], []
     for part in rows.parts():
         if (times := part.times(part.train)) and times.start is not None:
@@ -70,7 +70,7 @@ def seems_split(rows: Rows) -> bool:
 
 
 def first_rows(rows: Rows, people: Ints) -> Flags:
-    """For each training row, whether it is its person's earliest."""
+    """Return, for each training row, whether it is its person's earliest."""
     times = rows.times(rows.train)
     starts: Floats = np.zeros(len(people)) if times is None or times.start is None else times.start
     order = np.lexsort((starts, people))
@@ -87,7 +87,7 @@ class Passages(NamedTuple):
 
 
 def passages_in(rows: Rows, is_whole: bool) -> Iterator[Passages]:
-    """Of each group and kind that has any.
+    """Yield the passages of each group and kind that has any.
 
     A censoring and an entry at one time, as where follow-up is split into rows, leave the same number at risk. Both are
     left out, if these are all of the table's rows. In a part of a table, that would depend on where the part ends.
@@ -114,7 +114,7 @@ def passages_in(rows: Rows, is_whole: bool) -> Iterator[Passages]:
 
 
 def is_unmatched(times: Floats, others: Floats) -> Flags:
-    """For each time, whether it is left over once each of the `others` has matched one equal time."""
+    """Return, for each time, whether it is left over once each of the `others` has matched one equal time."""
     order = np.argsort(times, kind="stable")
     ranked = times[order]
     others = np.sort(others)

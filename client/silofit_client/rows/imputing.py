@@ -23,7 +23,7 @@ FIRST_PASSES = 5  # a chain's numbers start at their means, which may be far fro
 
 
 def starting_weights(rows: Rows, label: str | None = None) -> Floats:
-    """For each row of the table: 0 if it lacks a feature, and otherwise a secret number near 1."""
+    """Return, for each row of the table, 0 if it lacks a feature and otherwise a secret number near 1."""
     gaps = [rows.columns[name].is_missing for name in rows.selection.features]
     weights = generator(rows.selection.seed, "start", label or rows.secret_label).uniform(0.5, 1.5, len(rows.inputs))
     return np.where(np.logical_or.reduce(gaps), 0.0, weights)
@@ -62,7 +62,7 @@ class Chains:
     states: States = field(default_factory=States)
 
     def parts(self) -> Iterator["Chains"]:
-        """Those whose sums add up to the site's."""
+        """Yield the chains whose sums add up to the site's."""
         yield self
 
     @cached_property
@@ -92,7 +92,7 @@ class Chains:
         return np.flatnonzero(self.rows.columns[feature].is_missing[self.rows.train[self._incomplete]])
 
     def _filled(self, draws: Floats, chain: int) -> Filled:
-        """The incomplete rows after these cycles."""
+        """Return the incomplete rows after these cycles."""
         drawn = self.models.recipe.drawn
         done, filled = draws[:0], self._unfilled[0].take(self._incomplete)
         if (state := self.states.get(chain)) and np.array_equal(state[0], draws[: len(state[0])]):
@@ -135,7 +135,7 @@ class Chains:
         return self._unfilled[0].predictors(self.site)
 
     def at_the_start(self) -> Completed:
-        """The complete rows, by their secret weights."""
+        """Return the complete rows, by their secret weights."""
         unfilled, z = self._unfilled
         weights = starting_weights(self.rows, self.label)[self.rows.train]
         outcomes = unfilled.outcomes

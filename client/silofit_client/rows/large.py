@@ -32,7 +32,7 @@ JOINED = "a vertical or transfer run"
 
 
 def head_of(tables: Iterator[Table]) -> Table | None:
-    """The first batch. A column that is empty there shows its kind by cells of a later one."""
+    """Return the first batch. A column that is empty there shows its kind by cells of a later one."""
     if (head := next(tables, None)) is None:
         return None
     columns = dict(head.columns)
@@ -46,7 +46,7 @@ def head_of(tables: Iterator[Table]) -> Table | None:
 
 
 def needs_whole_table(selection: Selection, table: Table) -> str | None:
-    """What in the job cannot be done in parts, if anything."""
+    """Return what in the job cannot be done in parts, if anything."""
     reasons = {
         JOINED: selection.id_column,
         "grouping the rows by a column": selection.cluster,

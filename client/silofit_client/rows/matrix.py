@@ -24,7 +24,7 @@ Piece = TypeVar("Piece")
 
 
 def block_slices(rows: int, width: int) -> Iterator[slice]:
-    """There is always one, if only an empty one."""
+    """Cut the rows into blocks. There is always one, if only an empty one."""
     size = max(BLOCK_CELLS // max(width, 1), 512)
     return (slice(start, start + size) for start in range(0, rows or 1, size))
 
@@ -83,7 +83,7 @@ class Design:
                 yield rows, chosen[pieces[index]]
 
     def blocks(self, keep: Flags | None = None, hold: bool = True, as_built: bool = False) -> Iterator[Block]:
-        """All the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
+        """Yield all the rows, or those to `keep`. With `hold`, they stay in memory for the next pass if they fit.
 
         With `as_built`, a block's z may be a CodedMatrix, or lie column by column. That spares an exact fit
         the copy into `whole`, but is no use between rounds of training, which has that copy.
@@ -149,12 +149,12 @@ class Design:
         return self._kept or blocks
 
     def as_if(self, feature: str, level: str) -> Iterator[Block]:
-        """The blocks that there would be if every row had this level of the feature."""
+        """Yield the blocks that there would be if every row had this level of the feature."""
         for rows, chosen in self._pieces(self.plan.width):
             yield self._with(rows, self.plan.block(CellsAsIf(rows.columns, chosen, feature, level), self.site), chosen)
 
     def shuffled(self, random: np.random.Generator) -> Iterator[Block]:
-        """For training on more than memory holds: the blocks in a random order."""
+        """Yield the blocks in a random order, for training on more than memory holds."""
         for rows, chosen in self._pieces(self.plan.width, random):
             block = self._build(rows, chosen)
             yield replace(block, z=np.ascontiguousarray(block.z))
@@ -182,7 +182,7 @@ class Design:
         return np.linalg.eigvalsh(gram / len(self))[-1], largest
 
     def curvature(self, batch_size: int) -> float:
-        """The top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
+        """Return the top eigenvalue of Z'Z/n, plus what the largest row adds to a mini-batch."""
         top, largest_row = self._extremes
         return top + largest_row / batch_size if 0 < batch_size < len(self) else top
 
@@ -220,7 +220,7 @@ def added_up(sums_of: Callable[[Piece], Mapping[str, Any]], blocks: Iterable[Pie
 
 
 def held_out_blocks(rows: Rows, plan: Plan, site: str, wanted: bool = True) -> Iterator[Block]:
-    """Those whose levels the plan knows. There is always a block, if only an empty one."""
+    """Yield the held-out rows whose levels the plan knows. There is always a block, if only an empty one."""
     for part in rows.parts() if wanted and rows.counts[1] else [rows]:
         chosen = part.with_known_levels(plan.levels, part.test if wanted else part.test[:0])
         yield from Design(part, chosen, plan, site, of_the_sample=True).blocks(hold=False)

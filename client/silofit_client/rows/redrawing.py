@@ -97,7 +97,7 @@ class Redraw:
         return self._choose(feature, rows, classes, scores)
 
     def _numbers(self, feature: str, rows: Filled, model: FeatureModel, scores: Floats) -> Floats:
-        """Each step keeps the target distribution: the present value competes with candidates that are like it."""
+        """Draw numbers. The present value competes with candidates that are like it, which keeps the distribution."""
         base = self.models.recipe.base
         term = self.models.recipe.columns_of(feature)[0] - base.intercepts
         mean = base.centre[term] + base.scale[term] * scores
@@ -115,7 +115,7 @@ class Redraw:
         return values
 
     def _choose(self, feature: str, rows: Filled, candidates: Floats, log_prior: Floats | float) -> Floats:
-        """One candidate from each column. If none is possible, it is the first."""
+        """Choose one candidate from each column. If none is possible, it is the first."""
         places = np.arange(len(rows))
         tried = rows.take(np.tile(places, len(candidates))).with_values(feature, candidates.ravel())
         with np.errstate(all="ignore"):

@@ -170,7 +170,7 @@ class Rows:
         return outcome.times(RowCells(self.columns, rows), codes_of)
 
     def cells(self) -> Iterator[RowCells]:
-        """The training rows, for work on one term at a time."""
+        """Yield the training rows, for work on one term at a time."""
         return (cells for part in self.parts() for cells in in_blocks(part.columns, part.train, ROWS_AT_ONCE))
 
     def with_known_levels(self, levels: Mapping[str, Sequence[str]], chosen: Ints) -> Ints:
@@ -179,7 +179,7 @@ class Rows:
         return chosen
 
     def remarks(self) -> Iterator[str]:
-        """On how these columns were read. They stay at the site."""
+        """Yield remarks on how these columns were read. They stay at the site."""
         for name, column in self.sources.items():
             yield from (f"column '{name}': {remark}." for remark in column.remarks)
             if (
@@ -196,7 +196,7 @@ class Rows:
         return {label: count for label, count in zip(categories.labels, counts.tolist(), strict=True) if count}
 
     def fold_of(self, folds: int) -> NDArray[np.int8]:
-        """The fold of each training row."""
+        """Return the fold of each training row."""
         dealt = np.resize(np.arange(folds, dtype=np.int8), self.counts[0])
         generator(self.selection.seed, "folds", self.shuffle_label).shuffle(dealt)
         return dealt
@@ -302,7 +302,7 @@ def _complete(
     row_weights: Column | None,
     wanted: Flags,
 ) -> tuple[Flags, dict[str, int], dict[str, int]]:
-    """The complete rows. And of those that are wanted, how many lack each column, and each expression's value."""
+    """Return the complete rows, and how many of the wanted ones lack each column and each expression's value."""
     gaps = dict[str, Flags]()
     undefined = dict[str, Flags]()
     fills = selection.missing == "mean"

@@ -41,7 +41,7 @@ class Spool:
     _categories: dict[str, tuple[Categories, Ints]] = field(default_factory=dict)
 
     def add(self, rows: Rows) -> None:
-        """The rows of one batch, none of them held out."""
+        """Add the rows of one batch, none of them held out."""
         self.hash.update(rows.secret_label.encode())  # of the cells: what is derived changes once it is scaled
         values = {"(place)": rows.places, "(person)": rows.person, ROW_WEIGHTS: rows.row_weights, OFFSET: rows.offsets}
         for name, column in rows.columns.items():
@@ -72,7 +72,7 @@ class Spool:
         self.sizes.append(part.shape[1])
 
     def close(self, site: str, cased: Collection[str]) -> None:
-        """The rows that are held out are the very ones that the same table would give in memory."""
+        """Finish the copy, and hold out the very rows that the same table would in memory."""
         if self._waiting:
             self.flush()
         for name, known in self.labels.items():
@@ -126,7 +126,7 @@ def _times_of(selection: Selection) -> tuple[str, ...]:
 
 
 def coded_column(like: Column, categories: Categories) -> Column:
-    """Its numbers are its codes, which only tell its missing cells."""
+    """Make a column of categories. Its numbers are its codes, which only tell its missing cells."""
     column = Column(
         like.name, np.where(categories.codes < 0, np.nan, categories.codes), label=like.label, cased=categories.cased
     )

@@ -56,7 +56,7 @@ def vocabularies(
 def stored_orders(
     cleaned: Table, selection: Selection, levels: Mapping[str, Sequence[str]]
 ) -> dict[str, tuple[str, ...]]:
-    """The levels that are named, in the order that the file stores for them."""
+    """Return the levels that are named, in the order that the file stores for them."""
     orders = {}
     for name, named in levels.items():
         tree = selection.trees.get(name) or column_named(name)

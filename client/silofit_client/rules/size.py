@@ -65,7 +65,7 @@ def whole_group(name: Name, members: Flags, limits: Limits, terms: int, scope: s
 
 
 def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | Ints, bool]]:
-    """For a number with few values: yield each, the rows that differ from it, and whether it matters if they are few.
+    """Yield each value of a number that has few, the rows that differ from it, and whether it matters if they are few.
 
     It does for 0 and 1, as with events, and for any value that many rows share. A number with many values may have few
     at a smaller site, so some of its rows are still counted, to hide that site's.
@@ -146,7 +146,7 @@ class Census:
             counted.of = replace(stricter, members=group.members[:0].copy())
 
     def count_each_person_in_one_cell(self) -> None:
-        """A span's people are the total of its cells', so somebody with several events must count only once."""
+        """Count somebody with several events only once, since a span's people are the total of its cells'."""
         counted: dict[Name, set[int]] = {}
         for name, cell in self.groups.items():
             if cell.of.is_cell and len(cell.people):
@@ -165,7 +165,7 @@ class Census:
         return self.people < limits.min_rows or any(refusing)
 
     def reason_against_an_own_mean(self, limits: Limits) -> str | None:
-        """A site effect makes the site a level of the model, and that level has only this site's people."""
+        """Judge a site effect. It makes the site a level of the model, which has only this site's people."""
         if not 0 < self.people < limits.min_level_rows:
             return None
         return (

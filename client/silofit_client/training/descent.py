@@ -67,7 +67,7 @@ def train(
     random: np.random.Generator,
     budget: float | None = None,
 ) -> tuple[Floats, bool]:
-    """The coefficients after E epochs from the anchor, and whether the time ran out first."""
+    """Return the coefficients after E epochs from the anchor, and whether the time ran out first."""
     deadline = None if budget is None else time.monotonic() + budget
     take_steps = _backend(backend)(design, descent)
     coefficients = descent.anchor
@@ -89,7 +89,7 @@ def train_in_blocks(
     random: np.random.Generator,
     budget: float | None,
 ) -> tuple[Floats, bool]:
-    """The same for rows that come a block at a time, each shuffled within itself."""
+    """Train on rows that come a block at a time, each shuffled within itself."""
     deadline = math.inf if budget is None else time.monotonic() + budget
     for index, (block, descent) in enumerate(pieces):
         if index and time.monotonic() > deadline:

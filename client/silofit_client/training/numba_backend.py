@@ -45,7 +45,7 @@ register_jitable(proximal_terms)
 
 @cache
 def _kernel(kind: type[Loss]) -> Callable[..., None]:
-    """For a loss of the residual, the dot product starts from −y, and the loss is asked about a target of 0."""
+    """Compile the steps. For a loss of the residual, the dot product starts from −y, and the target is 0."""
     gradient_of = register_jitable(kind.gradient)
     shift = kind.of_residual
 

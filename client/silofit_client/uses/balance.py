@@ -12,7 +12,7 @@ class BalanceUse(ModelUse):
     title = "a table of balance"
 
     def vectors(self, used: UsedRows, agreement: Agreement) -> Iterator[Summed]:
-        """A weight multiplies one term here, and never a product of two."""
+        """Yield each term by treatment. A weight multiplies one term here, and never a product of two."""
         treatment = str(self.selection.target)
         one = self.constant(used)
         treated = one.of(self.name_of(treatment), used.rows.columns[treatment].numbers, treatment)

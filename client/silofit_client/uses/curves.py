@@ -32,7 +32,7 @@ class CurveUse(ModelUse):
         return cls(selection=selection) if selection.grid else super().of(selection)
 
     def as_approved(self, approved: Selection) -> Selection:
-        """The grid follows from the pooled follow-up."""
+        """Leave out the grid, which follows from the pooled follow-up."""
         return self.selection.but(made_for=ForCurves())
 
     def declared_levels(self, variable: str) -> Sequence[str]:

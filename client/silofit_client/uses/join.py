@@ -19,7 +19,7 @@ class JoinUse(ModelUse):
         return " among the held-out rows" if join.held_out else " in the overlap" if join.matched else ""
 
     def summed_with(self, used: UsedRows, terms: Sequence[Vector]) -> Iterator[Summed]:
-        """Of a party's rows beyond the shared ones, only each column's mean and sd leave."""
+        """Yield each column by itself until the ids are matched, since only its mean and sd leave then."""
         [together] = super().summed_with(used, terms)
         if self.selection.is_matched:
             yield together
@@ -29,7 +29,7 @@ class JoinUse(ModelUse):
             yield Summed([column], list(own))
 
     def as_approved(self, approved: Selection) -> Selection:
-        """A party's rows are used before and after the match, held out or not, and with or without the outcome."""
+        """Leave out the stage. A party's rows are used matched or not, held out or not, with the outcome or without."""
         selection = self.selection.with_join(matched=False, held_out=False)
         if selection.outcome is None:
             of_the_outcome = tuple(each for each in approved.derived if each[0] == approved.target)
@@ -51,5 +51,5 @@ class LabelsUse(JoinUse):
     kind = "labels"
 
     def term_count(self, used: UsedRows) -> int:
-        """They are few by definition, and their fit is shrunk. So only min_rows binds them."""
+        """Return 0, so that only min_rows binds them. They are few by definition, and their fit is shrunk."""
         return 0

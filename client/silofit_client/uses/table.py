@@ -28,7 +28,7 @@ class TableUse(Use):
         return "described", self.rows_name, *counted, *grouping
 
     def _figures(self, number: str, group: str) -> Name:
-        """One group's figures follow from those of the others and of all. So the groups' are suppressed together."""
+        """Name a number's figures. One group's follow from the others' and the total's, so the groups share a name."""
         return self._part(number, ALL_ROWS if group == ALL_ROWS else None)
 
     @property
@@ -68,7 +68,7 @@ class TableUse(Use):
                     yield Group((*cell, f"other than {value!r}"), others, few, if_small, hides=hides)
 
     def vectors(self, used: UsedRows, agreement: Agreement) -> Iterator[Summed]:
-        """Each variable is summed by itself, in each group that is not suppressed. A number also with its square."""
+        """Yield each variable by itself, in each group that is not suppressed. A number is summed with its square."""
         selection = self.selection
         one = self.constant(used)
         groups = [self.level_vector(used, str(selection.by), *each) for each in self._groups_in(used)]

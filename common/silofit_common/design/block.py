@@ -38,7 +38,7 @@ class Block:
         return len(self.y)
 
     def eta(self, coefficients: Floats) -> Floats:
-        """The linear predictor."""
+        """Return the linear predictor."""
         return self.z @ coefficients if self.offset is None else self.z @ coefficients + self.offset
 
     def residuals(self, coefficients: Floats) -> Floats:

@@ -47,11 +47,11 @@ class Outcome(Packet):
         return (self.name,)
 
     def times(self, cells: Cells, codes_of: Callable[[str], tuple[Ints, int]]) -> Times | None:
-        """`codes_of` gives a category's code in each of the rows, and how many codes it has."""
+        """Return when each row was at risk. `codes_of` gives a category's code in each row, and how many it has."""
         return None
 
     def response(self, cells: Cells) -> Floats:
-        """What a likelihood gets as y."""
+        """Return what a likelihood gets as y."""
         return cells.numbers(self.name)
 
     def impossible(self, cells: Cells) -> list[Impossible]:
@@ -59,7 +59,7 @@ class Outcome(Packet):
 
     @classmethod
     def possible_mean(cls, mean: float, sd: float) -> float:
-        """The nearest mean that such an outcome can have. Noise can give an impossible one."""
+        """Return the nearest mean that such an outcome can have. Noise can give an impossible one."""
         return mean
 
 
@@ -174,5 +174,5 @@ SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]
 
 
 def is_binary(mean: float, sd: float) -> bool:
-    """Whether these are the moments of zeros and ones."""
+    """Return whether these are the moments of zeros and ones."""
     return 0 < mean < 1 and math.isclose(sd * sd, mean * (1 - mean), rel_tol=1e-9)

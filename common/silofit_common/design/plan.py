@@ -41,7 +41,7 @@ class Recipe(Packet):
     has_sampling_weights: bool = False  # they say how rows were sampled, and not how much a row's outcome tells
 
     def classes(self, feature: str) -> int:
-        """How many values the feature can have, or 0 for a number."""
+        """Return how many values the feature can have, or 0 for a number."""
         return len(self.base.levels.get(feature, ())) or 2 * (feature in self.yes_or_no)
 
     @property
@@ -125,13 +125,13 @@ class Plan(Packet):
         return cls(selection=selection, terms=terms, levels=levels, fill=zeros, centre=zeros, scale=zeros + 1)
 
     def filled(self, cells: Cells) -> Iterator[Floats]:
-        """Each term in the data's units, with its fill value where a cell is missing."""
+        """Yield each term in the data's units, with its fill value where a cell is missing."""
         for values, fill in zip(values_of(self.terms, cells), self.fill, strict=True):
             gaps = np.isnan(values)
             yield np.where(gaps, fill, values) if gaps.any() else values
 
     def block(self, cells: Cells, site: str = "") -> Floats:
-        """The rows of the design for these cells. `site` chooses among the sites' own intercepts."""
+        """Return the rows of the design for these cells. `site` chooses among the sites' own intercepts."""
         first = self.intercepts
         block = np.zeros((first + len(self.terms), len(cells)))
         if first:
@@ -145,7 +145,7 @@ class Plan(Packet):
         return coefficients if self.rotation is None else np.linalg.lstsq(self.rotation, coefficients)[0] + 0.0
 
     def to_data_units(self) -> Floats:
-        """The matrix that turns coefficients into intercepts and slopes in the data's units, less `target_centre`."""
+        """Return the map from coefficients to intercepts and slopes in the data's units, less `target_centre`."""
         first = self.intercepts
         full = np.eye(self.width) if self.rotation is None else self.rotation
         matrix = full / np.concatenate([np.ones(first), self.scale])[:, None]
@@ -153,7 +153,7 @@ class Plan(Packet):
         return matrix
 
     def in_data_units(self, coefficients: Floats) -> Floats:
-        """The intercepts and the slopes that these coefficients of the design stand for."""
+        """Return the intercepts and the slopes that these coefficients of the design stand for."""
         values = self.to_data_units() @ coefficients
         values[: self.intercepts] += self.target_centre
         return values

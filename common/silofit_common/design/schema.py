@@ -34,7 +34,7 @@ class ColumnSchema(Packet):
 
 
 def clashing_label(one: Codes, other: Codes) -> str | None:
-    """A label of the first coding that the second gives another code, or whose code it gives another label."""
+    """Return a label of the first coding that the second gives another code, or whose code it labels otherwise."""
     codes = {key(label): code for label, code in other.items()}
     for label, code in one.items():
         if codes.get(key(label), code) != code or (key(label) not in codes and code in codes.values()):

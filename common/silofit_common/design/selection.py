@@ -34,7 +34,7 @@ class Cleaning(Packet):
 
     @classmethod
     def of(cls, options: Iterable[tuple[str, Any]]) -> Self:
-        """From a job's options."""
+        """Take it from a job's options."""
         return cls(**{name: value for name, value in options if name in cls.model_fields})
 
     def in_the_log(self) -> dict[str, Any]:
@@ -170,14 +170,14 @@ class Selection(Packet):
         return self.but(derived=tuple((self.trees | {name: tree}).items()))
 
     def sources_of(self, *names: str | None) -> list[str]:
-        """The columns of the table behind these names."""
+        """Return the columns of the table behind these names."""
         columns = []
         for name in filter(None, names):
             columns += self.trees[name].columns if name in self.trees else [name]
         return list(dict.fromkeys(columns))
 
     def in_terms_of(self, feature: str, numbers: Iterable[str]) -> Expr | None:
-        """The feature's tree with these other features as its columns, if it needs nothing but their values."""
+        """Return the feature's tree with these other features as its columns, if it needs nothing but their values."""
         known = {self.trees.get(name) or column_named(name): name for name in numbers if name != feature}
 
         def rewritten(tree: Expr) -> Expr | None:

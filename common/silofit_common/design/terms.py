@@ -67,11 +67,11 @@ class Term(Packet):
         """NaN where a cell that it needs is missing."""
 
     def expression(self, read: Callable[[Read], Expr]) -> Expr:
-        """The same values as a tree. `read` gives the tree of each number or level that the term reads."""
+        """Return the same values as a tree. `read` gives the tree of each number or level that the term reads."""
         return read(self.reads[0])
 
     def renamed(self, name_of: Callable[[str], str]) -> Self:
-        """The same term of a table that spells its columns otherwise."""
+        """Return the same term of a table that spells its columns otherwise."""
         return self.but(column=name_of(self.reads[0][0]))
 
 
@@ -194,7 +194,7 @@ class Interaction(Term):
 
 
 def values_of(terms: Iterable[Term], cells: Cells) -> Iterator[Floats]:
-    """Those of each term in turn. A factor that several interactions share is worked out once."""
+    """Yield each term's values in turn. A factor that several interactions share is worked out once."""
     known: dict[str, Floats] = {}
     for term in terms:
         if len(term.factors) == 1:

@@ -11,7 +11,7 @@ _OF_TWO_ALIKE = ("<", "<=", ">", ">=", "==", "pmin", "pmax", "ifelse")
 
 
 def is_date(tree: Expr, holds_dates: Callable[[str], bool]) -> bool:
-    """Whether the tree's value is a date. Raises InputError if it does something with dates that R would refuse."""
+    """Return whether the tree's value is a date. Raises InputError for what R would refuse to do with dates."""
     if not tree.args:
         return tree.op == "date" or (tree.op == "column" and holds_dates(tree.text))
     dated = [is_date(each, holds_dates) for each in tree.args]

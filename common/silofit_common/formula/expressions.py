@@ -78,7 +78,7 @@ def literal(node: Node) -> float | str | None:
 
 
 def literals(node: Node) -> list[float | str]:
-    """One value, c(...) of them, or a range such as 1:5."""
+    """Read one value, c(...) of them, or a range such as 1:5."""
     node = node.bare
     if node.calls("c"):
         values = [value for each in node.args for value in literals(each)]
@@ -135,14 +135,14 @@ def _chain(node: Node) -> Expr:
 
 
 def _operand(node: Node) -> Expr:
-    """Where only a number can stand, text that spells a day is a date."""
+    """Read an operand. Where only a number can stand, text that spells a day is a date."""
     value = literal(node)
     day = iso_day(value) if isinstance(value, str) else None
     return tree_of(node) if day is None else Expr(op="date", numbers=(day,))
 
 
 def _ordered(op: str, left: Expr, right: Expr) -> Expr:
-    """A column is compared with a date by its calendar day, whatever its time of day."""
+    """Make a comparison. A column is compared with a date by its calendar day, whatever its time of day."""
     if "date" in (left.op, right.op):
         left, right = (applied("as.Date", each) if each.op == "column" else each for each in (left, right))
     return applied(op, left, right)
@@ -200,7 +200,7 @@ def _call(node: Node) -> Expr:
 
 
 def _extreme(name: str, given: dict[str, Node]) -> Expr:
-    """With na.rm, it is the other value where one is missing."""
+    """Make pmin or pmax. With na.rm, it is the other value where one is missing."""
     x = _operand(given["x"])
     y = _operand(given["y"])
     both = applied(name, x, y)

@@ -35,7 +35,7 @@ class Formula:
     has_site_strata: bool = False  # it says strata(site)
 
     def with_dot(self, columns: Iterable[str]) -> "Formula":
-        """The formula with its dot standing for these columns."""
+        """Return the formula with its dot standing for these columns."""
         return parse_formula(self.text, tuple(columns)) if self.has_dot else self
 
     @cached_property
@@ -48,7 +48,7 @@ class Formula:
         return self.response, *self.times, *self.strata
 
     def feature_of(self, variable: Variable) -> str:
-        """The name of the column that a site works out for a variable.
+        """Return the name of the column that a site works out for a variable.
 
         That of factor(ward) is just ward, unless the formula has ward in another form too.
         """
@@ -177,7 +177,7 @@ class _Expander:
 
 
 def _counted_outcome(node: Node) -> tuple[Variable, Expr]:
-    """The share of hits, and the trials that it is a share of."""
+    """Return the share of hits, and the trials that it is a share of."""
     given = node.arguments("hits", "misses", needed=2)
     hits, misses = tree_of(given["hits"]), tree_of(given["misses"])
     try:
@@ -188,7 +188,7 @@ def _counted_outcome(node: Node) -> tuple[Variable, Expr]:
 
 
 def _timed_outcome(node: Node) -> tuple[Variable, list[Variable]]:
-    """The status, and the one or two times."""
+    """Return the status, and the one or two times."""
     given = node.arguments("time", "time2", "event")
     *times, status = (given[name] for name in ("time", "time2", "event") if name in given)
     if not times:
@@ -208,7 +208,7 @@ def _timed_outcome(node: Node) -> tuple[Variable, list[Variable]]:
 
 @lru_cache(maxsize=64)
 def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
-    """`dot` holds the columns that a dot stands for."""
+    """Parse a formula. `dot` holds the columns that a dot stands for."""
     node = parse("--formula", text)
     expander = _Expander(dot)
     if node.kind != "chain" or node.marks != ("", "~"):
@@ -252,6 +252,6 @@ def parse_formula(text: str, dot: tuple[str, ...] = ()) -> Formula:
 
 
 def formula_text(target: str, features: Sequence[str] | None) -> str:
-    """The formula that --target and --features stand for. With no features, it takes all the other columns."""
+    """Return the formula that --target and --features stand for. With no features, it takes all other columns."""
     terms = "." if features is None else " + ".join(map(quoted, features))
     return f"{quoted(target)} ~ {terms or 1}"

@@ -16,7 +16,7 @@ CURVED = "~"  # after the place of a variable that is a spline or a polynomial
 def unfitted_weights(
     estimand: str, treatment: Expr, variables: Sequence[Expr], terms: Iterable[Iterable[tuple[Expr, bool]]]
 ) -> Expr:
-    """A term is its variables, each with whether it is curved."""
+    """Return the weights' tree before the fit. A term is its variables, each with whether it is curved."""
     labels = sorted(
         _label(f"{variables.index(tree)}{CURVED * is_curved}" for tree, is_curved in term) for term in terms
     )
@@ -28,12 +28,12 @@ def are_propensity_weights(tree: Expr | None) -> bool:
 
 
 def keeps_to_its_terms(weights: Expr) -> bool:
-    """Whether the log odds are a sum of the model's terms, each times a number."""
+    """Return whether the log odds are a sum of the model's terms, each times a number."""
     _, *variables, log_odds = weights.args
     places = {as_it_is(tree): str(place) for place, tree in enumerate(variables)}
 
     def products(tree: Expr) -> set[str]:
-        """The labels of the terms that the tree is a sum of. A constant's is empty."""
+        """Return the labels of the terms that the tree is a sum of. A constant's is empty."""
         if as_it_is(tree) in places:
             return {places[as_it_is(tree)]}
         if tree.op in ("number", "by_site"):
@@ -56,7 +56,7 @@ def keeps_to_its_terms(weights: Expr) -> bool:
 
 
 def at_site(tree: Expr, site: str) -> Expr:
-    """With the site's own intercept in place of the list of all. A site that is not in the list gets no value."""
+    """Put the site's own intercept in place of the list of all. A site that is not in the list gets no value."""
     if tree.op == "by_site":
         return constant(tree.numbers[tree.labels.index(site)]) if site in tree.labels else Expr(op="NA")
     if not any(each.op == "by_site" for each in tree.walk()):
@@ -69,5 +69,5 @@ def _label(places: Iterable[str]) -> str:
 
 
 def as_it_is(tree: Expr) -> Expr:
-    """A variable without the mark that makes it a category."""
+    """Return a variable without the mark that makes it a category."""
     return tree.args[0] if tree.op == "factor" and not tree.labels else tree

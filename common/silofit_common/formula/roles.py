@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 
 def readings(tree: Expr, role: Role = "number", values: tuple[str, ...] = ()) -> Iterator[Reading]:
-    """`role` is that of the whole tree's value."""
+    """Yield what the tree does with each column. `role` is that of the whole tree's value."""
     if tree.op == "column":
         yield Reading(tree.text, role, values)
     elif tree.op in ("is", "%in%"):

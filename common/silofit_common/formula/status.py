@@ -20,12 +20,12 @@ PLAIN_LEVELS = (*"0123456789", *(level for pair in NO_AND_YES for level in pair)
 
 
 def is_level(tree: Expr, level: str) -> Expr:
-    """The condition that the tree has this level."""
+    """Return the condition that the tree has this level."""
     return Expr(op="is", args=(tree,), labels=_spellings([level]))
 
 
 def event_of(outcome: Expr, level: str | None = None) -> Expr:
-    """The condition that an outcome's events meet. `level` picks one of several causes."""
+    """Return the condition that an outcome's events meet. `level` picks one of several causes."""
     if outcome.op in OF_LEVELS:
         level = level or outcome.labels[-1]
         outcome = outcome.args[0]
@@ -37,12 +37,12 @@ def event_of(outcome: Expr, level: str | None = None) -> Expr:
 
 
 def with_censoring(status: Expr, censored: Sequence[str]) -> Expr:
-    """The status with these levels merged into CENSORED."""
+    """Return the status with these levels merged into CENSORED."""
     is_censored = Expr(op="%in%", args=(status,), labels=_spellings(censored))
     return applied("ifelse", is_censored, Expr(op="text", text=CENSORED), status)
 
 
 def _spellings(levels: Sequence[str]) -> tuple[str, ...]:
-    """A file may spell TRUE as a word or as 1."""
+    """Return the spellings of a level. A file may spell TRUE as a word or as 1."""
     numbers = {"TRUE": "1", "FALSE": "0"}
     return (*map(tidy, levels), *(numbers[each.upper()] for each in levels if each.upper() in numbers))

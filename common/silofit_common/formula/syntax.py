@@ -155,7 +155,7 @@ class _Parser:
 
 
 def quoted(column: str) -> str:
-    """A column's name as a formula must spell it."""
+    """Return a column's name as a formula must spell it."""
     if _PLAIN_NAME.fullmatch(column) and column not in _RESERVED_WORDS:
         return column
     return "`" + column.replace("`", "``") + "`"

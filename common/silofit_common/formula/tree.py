@@ -85,7 +85,7 @@ class Expr(Packet):
         return self.but(args=tuple(each.respelled(spelling) for each in self.args))
 
     def __str__(self) -> str:
-        """In R's manner, for a site's own records. It is never parsed."""
+        """Write it in R's manner, for a site's own records. It is never parsed."""
         parts = [*map(str, self.args), *map(spell, self.numbers), *map(json.dumps, self.labels)]
         if self.op == "date":
             return json.dumps(iso_text(self.numbers[0]))

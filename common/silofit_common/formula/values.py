@@ -33,12 +33,12 @@ class Inputs(Protocol):
     def numbers(self, column: str) -> Floats: ...
 
     def days(self, column: str) -> Floats:
-        """Of a column that must hold dates."""
+        """Return the days of a column that must hold dates."""
 
     def coded(self, column: str) -> Coded: ...
 
     def among(self, column: str, values: Sequence[str]) -> Floats:
-        """Whether each cell holds one of the values, or NaN where it is missing."""
+        """Return whether each cell holds one of the values, or NaN where it is missing."""
 
 
 def _years_of(days: Floats) -> Floats:

@@ -21,7 +21,7 @@ def _boundary(holds: Callable[[float], bool], safe: float, unsafe: float) -> flo
 
 
 def cost_of(epsilon: float, delta: float) -> float:
-    """The most that (ε, δ) allows."""
+    """Return the most that (ε, δ) allows."""
     return _boundary(lambda cost: delta_at(epsilon, cost) <= delta, 1e-30, 1e6)
 
 

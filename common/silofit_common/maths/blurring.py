@@ -11,7 +11,7 @@ def random_rotation(size: int, random: np.random.Generator) -> Floats:
 
 
 def blur(size: int, random: np.random.Generator) -> Floats:
-    """A matrix B such that B'B is randomly rotated and has eigenvalues from ½ to 1.
+    """Return a matrix B such that B'B is randomly rotated and has eigenvalues from ½ to 1.
 
     So the rows B·X have a Gram matrix between half that of X and all of it.
     """
@@ -19,6 +19,6 @@ def blur(size: int, random: np.random.Generator) -> Floats:
 
 
 def inverse_root(gram: Floats, floor: float) -> Floats:
-    """What whitens this matrix. No eigenvalue counts as less than `floor`."""
+    """Return what whitens this matrix. No eigenvalue counts as less than `floor`."""
     values, vectors = np.linalg.eigh(gram)
     return np.asarray(vectors / np.sqrt(np.maximum(values, floor)))

@@ -6,7 +6,7 @@ from silofit_common.arrays import Floats
 
 
 def spline_basis(knots: Floats, x: Floats, slope: bool = False) -> Floats:
-    """A row for each x. Its product with the values at the knots is the spline there, or the spline's slope."""
+    """Return a row for each x. Its product with the values at the knots is the spline there, or the spline's slope."""
     width = knots[-1] - knots[0]
     places = (knots - knots[0]) / width
     powers = _truncated_powers(places, (x - knots[0]) / width, slope)
@@ -14,7 +14,7 @@ def spline_basis(knots: Floats, x: Floats, slope: bool = False) -> Floats:
 
 
 def _truncated_powers(knots: Floats, x: Floats, slope: bool) -> Floats:
-    """Of knots from 0 to 1."""
+    """Return the basis for knots from 0 to 1."""
     beyond = np.maximum(x[:, None] - knots, 0.0)
     cubes = 3 * beyond**2 if slope else beyond**3
     inner = knots[1:-1]

@@ -9,12 +9,12 @@ from silofit_common.maths.newton import Expansion, Newton
 
 
 def mid_ranks(counts: Floats) -> Floats:
-    """For bins in order: the share of the rows that lie below each, with half of its own."""
+    """Return, for bins in order, the share of the rows that lie below each, with half of its own."""
     return np.asarray((np.cumsum(counts) - counts / 2) / max(counts.sum(), 1e-300))
 
 
 def auc_of(no: Floats, yes: Floats) -> tuple[float, float]:
-    """From the rows with each outcome, in bins of rising score. The variance is DeLong's, and needs two of each."""
+    """Return the AUC and DeLong's variance, from the rows with each outcome in bins of rising score."""
     below = mid_ranks(no)
     above = 1 - mid_ranks(yes)
     auc = float(yes @ below / yes.sum())
@@ -27,7 +27,7 @@ def auc_of(no: Floats, yes: Floats) -> tuple[float, float]:
 def calibration_slope(
     expand: Callable[[Floats], Expansion | None], rows: float, is_least_squares: bool
 ) -> tuple[float, float] | None:
-    """`expand` takes an intercept and a slope. A score that is constant or separates the outcomes has none."""
+    """Fit the line that `expand` takes. A score that is constant or separates the outcomes has no slope."""
     search = Newton(expand=expand, log_likelihood=not is_least_squares, may_be_unbounded=True)
     found = search.minimise(np.array([0.0, 1.0]))
     there = expand(found.point) if found and found.unbounded is None and rows > 2 else None

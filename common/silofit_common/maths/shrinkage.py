@@ -39,7 +39,7 @@ def shrinkage_path(features: Floats, target: Floats, centre: Floats, intercept: 
 
 
 def blend(candidates: Sequence[Candidate], rows: int, prior: Floats | None = None) -> tuple[Candidate, Floats]:
-    """The candidates averaged by their leave-one-out likelihood, and the share of each.
+    """Return the candidates averaged by their leave-one-out likelihood, and the share of each.
 
     With few rows, picking the single best one would mostly pick noise.
     """

@@ -8,7 +8,7 @@ BUCKETS = 256
 
 
 def sketch_of(hashes: Words, buckets: Ints | None = None) -> Ints:
-    """For each bucket, a count and a checksum. The sketches of two parts add up to that of the whole."""
+    """Return a count and a checksum for each bucket. The sketches of two parts add up to that of the whole."""
     if buckets is None:
         buckets = (hashes % np.uint64(BUCKETS)).astype(np.int64)
     checksums = np.bincount(buckets, (hashes >> np.uint64(40)).astype(np.float64), BUCKETS)

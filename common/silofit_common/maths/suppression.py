@@ -6,7 +6,7 @@ from silofit_common.arrays import Flags, Floats
 
 
 def hidden_cells(table: Floats, min_count: int, already: Flags | None = None) -> Flags:
-    """The last row and the last column are the totals. A table of one row, or of one column, has none that way.
+    """Return the cells to hide. The last row and column are the totals, unless the table has only one.
 
     The hidden cells make up a rectangle, so each can be raised and others lowered with every margin unchanged. Along
     each of its lines they add up to `min_count` or more, unless the line's total is hidden too.

@@ -12,7 +12,7 @@ TOLERANCE = 1.5e-8  # of the mean time
 
 
 def with_ties_joined(times: Floats) -> Floats:
-    """Each time becomes the smallest of those that it is tied with."""
+    """Make each time the smallest of those that it is tied with."""
     distinct, places = np.unique(times, return_inverse=True)
     known = distinct[np.isfinite(distinct)]
     is_tied = np.diff(distinct, prepend=-np.inf) <= TOLERANCE * np.abs(known).sum() / max(len(known), 1)

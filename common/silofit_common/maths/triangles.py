@@ -8,7 +8,7 @@ from silofit_common.arrays import Floats
 
 
 def upper(matrix: Floats) -> Floats:
-    """The triangle that is sent for a symmetric matrix."""
+    """Return the triangle that is sent for a symmetric matrix."""
     return matrix[np.triu_indices(len(matrix))]
 
 

@@ -30,7 +30,7 @@ def current_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plan_from_format_1(plan: dict[str, Any]) -> None:
-    """A term was a column with or without a level, and had no kind. Missing codes were the only cleaning."""
+    """Give each term its kind, and move the missing codes into the cleaning."""
     selection = plan["selection"]
     selection["cleaning"] = {"na": selection.pop("na")}
     plan["terms"] = [
@@ -40,7 +40,7 @@ def _plan_from_format_1(plan: dict[str, Any]) -> None:
 
 
 def _plan_from_format_2(plan: dict[str, Any]) -> None:
-    """The outcome was a name and a domain."""
+    """Give the outcome a kind in place of a domain, and rename the weights and the offset."""
     selection = plan["selection"]
     selection["outcome"] = {"kind": _OUTCOME_OF_DOMAIN[selection.pop("domain", "any")], "name": selection.pop("target")}
     selection.pop("guarded", None)
@@ -50,7 +50,7 @@ def _plan_from_format_2(plan: dict[str, Any]) -> None:
 
 
 def _training_from_format_2(training: dict[str, Any]) -> None:
-    """A paced run had one step size, and had not measured the sites' curvature. It goes on by today's rule."""
+    """Let a paced run go on by today's rule. It had one step size, and had not measured the curvature."""
     training.pop("trained_loss", None)
     training.pop("steep_rounds", None)
     if training.get("paced"):

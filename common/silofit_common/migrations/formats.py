@@ -17,7 +17,7 @@ SUBMISSION_FORMAT = 1
 
 
 def versioned(text: str | bytes, origin: str, kind: str, newest: int) -> dict[str, Any]:
-    """A stored JSON object whose format number this release can read."""
+    """Return a stored JSON object whose format number this release can read."""
     try:
         stored = json.loads(text)
     except (ValueError, RecursionError):

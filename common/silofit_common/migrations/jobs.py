@@ -5,7 +5,7 @@ from silofit_common.spec.options import Options
 
 
 def options_in_0_1(job: Job) -> Options:
-    """What that version made of the same file."""
+    """Return what that version made of the same file."""
     if not job.is_exact_by_default:
         return job.options
     with_noise = {"local_epochs": 1} if job.options.epsilon else {}
@@ -13,5 +13,5 @@ def options_in_0_1(job: Job) -> Options:
 
 
 def as_it_began(job: Job, began: Options) -> Job:
-    """A resumed run goes on with the strategy that it began with."""
+    """Return the job with the strategy that its run began with."""
     return Job.of(options_in_0_1(job)) if began.strategy == "fedavg" and job.is_exact_by_default else job

@@ -13,7 +13,7 @@ from silofit_common.migrations.selections import typed_selection
 
 
 def entries_of_format_1(database: sqlite3.Connection) -> Iterator[str]:
-    """It kept the sorted hashes of each set of rows, and not the question that chose it. That table stays, unread."""
+    """Yield each set of rows as an entry. Only its hashes were kept, and that table stays, unread."""
     for time, size, view, hashes, summed, narrow in database.execute("SELECT * FROM row_sets").fetchall():
         sketch = packed(sketch_of(np.frombuffer(hashes, "<u8")))
         trace = {
@@ -25,7 +25,7 @@ def entries_of_format_1(database: sqlite3.Connection) -> Iterator[str]:
 
 
 def entry_of_format_2(text: bytes) -> str:
-    """A use had no kind, and what the sites had agreed on was called the cover."""
+    """Give the entry's use its kind, and rename what the sites agreed on."""
     entry = json.loads(text)
     if "cover" in entry:
         entry["agreement"] = entry.pop("cover")

@@ -76,16 +76,16 @@ class Recover(Request):
 
 @lru_cache(maxsize=8)
 def circle(members: frozenset[str]) -> tuple[str, ...]:
-    """The members in an order that depends on their names alone, so the server cannot shuffle until it suits."""
+    """Order the members by their names alone, so that the server cannot shuffle until it suits."""
     return tuple(sorted(members, key=lambda name: hashlib.sha256(name.encode()).digest()))
 
 
 def neighbours(order: Sequence[str], position: int) -> list[str]:
-    """All the others in a small group; in a large one, the nearest on the circle, as in Bell et al. (2020)."""
+    """Return all the others in a small group, or else the nearest on the circle, as in Bell et al. (2020)."""
     reach = range(-NEIGHBOURS // 2, NEIGHBOURS // 2 + 1)
     return sorted({order[(position + step) % len(order)] for step in reach} - {order[position]})
 
 
 def threshold(holders: int) -> int:
-    """The shares that rebuild a seed: more than half of the neighbourhood, its owner included."""
+    """Return the shares that rebuild a seed: more than half of the neighbourhood, its owner included."""
     return min(holders, (holders + 1) // 2 + 1)

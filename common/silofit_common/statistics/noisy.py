@@ -41,19 +41,19 @@ class Noisy(PlanRequest):
         return 1
 
     def after(self, noisy: Floats, so_far: Floats) -> tuple[Self, Floats]:
-        """The next step's request, and the answer up to here. This sees only what has noise."""
+        """Return the next step's request, and the answer up to here. This sees only what has noise."""
         return self, noisy
 
     def sharers(self, members: int) -> int:
-        """`members` is the size of the masked sum's group, or 1."""
+        """Return how many sites share the noise. `members` is the size of the masked sum's group, or 1."""
         return min(self.honest, members) if self.steps == 1 else 1
 
     def question_to(self, group: Sequence[str]) -> str:
-        """A digest of this request to these sites."""
+        """Return a digest of this request to these sites."""
         return hashlib.sha256(b"\0".join([*self.pack(), *(site.encode() for site in sorted(group))])).hexdigest()
 
     def noise_sd(self, members: int) -> float:
-        """What one site adds in each step."""
+        """Return what one site adds in each step."""
         return self.sensitivity * math.sqrt(self.steps / self.cost / self.sharers(members))
 
 
@@ -106,7 +106,7 @@ class NoisyGradient(Noisy):
         return self.epochs
 
     def after(self, noisy: Floats, so_far: Floats) -> tuple[Self, Floats]:
-        """A local step of FedProx on the whole table. The answer is the site's move, times its rows over the step."""
+        """Take a local step of FedProx on the whole table. The answer is the move, times the rows over the step."""
         rows = max(noisy[-1] / (self.COUNT * self.clip), 3 * self.noise_sd(1) / self.clip)
         move = noisy[:-1] - self.step * self.mu * so_far[:-1]
         following = self.but(coefficients=self.coefficients - self.step * self.mix @ move / rows)

@@ -193,7 +193,7 @@ def refusal(rule: str, reason: str, local: str | None = None) -> FaultError:
 
 @contextmanager
 def local_faults(origin: str) -> Iterator[None]:
-    """On one machine there is no server to keep the details from."""
+    """Raise a fault with its details, since on one machine there is no server to keep them from."""
     try:
         yield
     except FaultError as error:
