@@ -9,7 +9,7 @@ from sklearn.linear_model import SGDRegressor
 from benchmarks.measure import medians, report
 from silofit_client.training.descent import Descent, train
 from silofit_common.design.block import Block
-from silofit_common.likelihoods.huber import Huber
+from silofit_common.likelihoods.residuals import Huber
 from silofit_common.maths.penalty import Penalty
 
 DELTA, STEP, BATCH = 1.35, 0.01, 32

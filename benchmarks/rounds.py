@@ -12,7 +12,7 @@ from benchmarks.federations import JOB, module_command, plain_round, running, si
 from benchmarks.measure import Clock, report
 from silofit_client.training.descent import Descent, train
 from silofit_common.design.block import Block
-from silofit_common.likelihoods.mse import Squared
+from silofit_common.likelihoods.residuals import Squared
 from silofit_common.maths.penalty import Penalty
 
 ROUNDS, LOSS = 150, Squared()

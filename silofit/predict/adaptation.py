@@ -14,7 +14,7 @@ from silofit_common.console import Say, stay_quiet
 from silofit_common.errors import InputError
 from silofit_common.formula.wording import condition_in_words
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.likelihoods.mse import Squared
+from silofit_common.likelihoods.residuals import Squared
 from silofit_common.maths.shrinkage import Candidate, blend, shrinkage_path
 from silofit_common.names import find_level, listing
 from silofit_common.results.fitted import intercept_for, linear_predictor, slopes_of

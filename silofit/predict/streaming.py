@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from silofit.predict.prediction import Scorer, terms_of, with_known_markers
-from silofit.predict.schema import as_the_model_sees_it
+from silofit.predict.prediction import Scorer, as_the_model_sees_it, terms_of, with_known_markers
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import READERS, Source
 from silofit_common.console import Say

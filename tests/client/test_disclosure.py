@@ -26,8 +26,8 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.errors import InputError
-from silofit_common.likelihoods.binomial import Logistic
 from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.glm import Logistic
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator

@@ -11,8 +11,7 @@ from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.likelihood import SumOfLosses
-from silofit_common.likelihoods.mae import Absolute
-from silofit_common.likelihoods.mse import Squared
+from silofit_common.likelihoods.residuals import Absolute, Squared
 from silofit_common.statistics.fitting import Expand, Gram
 from silofit_common.statistics.request import Fault
 from silofit_common.statistics.training import Measure

@@ -12,9 +12,9 @@ from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.tree import Expr
+from silofit_common.likelihoods.glm import Poisson
 from silofit_common.likelihoods.likelihood import SumOfLosses
-from silofit_common.likelihoods.poisson import Poisson
-from silofit_common.likelihoods.quantile import Quantile
+from silofit_common.likelihoods.residuals import Quantile
 from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.request import Fault
 from silofit_common.statistics.survey import Declaration

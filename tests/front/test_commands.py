@@ -168,7 +168,8 @@ def test_help_imports_no_flower_and_the_maths_no_network():
         "from silofit.cli import status_of; status_of(['fit', '--help'])"
     )
     assert not {"flwr", "grpc"} & imported_by(
-        "import silofit_common.likelihoods.huber, silofit_server.solvers.bfgs, silofit_client.training.numpy_backend"
+        "import silofit_common.likelihoods.residuals, silofit_server.solvers.bfgs, "
+        "silofit_client.training.numpy_backend"
     )
 
 

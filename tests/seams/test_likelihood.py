@@ -9,7 +9,7 @@ from silofit_client.gate.policy import Policy
 from silofit_common.design.block import Block, Times
 from silofit_common.errors import InputError
 from silofit_common.likelihoods import LIKELIHOODS
-from silofit_common.likelihoods.poisson import Poisson
+from silofit_common.likelihoods.glm import Poisson
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.wiring import Wiring
 

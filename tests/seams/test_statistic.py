@@ -17,10 +17,9 @@ from silofit_common.design.terms import Number
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.tree import applied
 from silofit_common.likelihoods.cox import Cox
-from silofit_common.likelihoods.gaussian import LogGaussian
-from silofit_common.likelihoods.huber import Huber
+from silofit_common.likelihoods.glm import LogGaussian
 from silofit_common.likelihoods.likelihood import SumOfLosses
-from silofit_common.likelihoods.mse import Squared
+from silofit_common.likelihoods.residuals import Huber, Squared
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
 from silofit_common.statistics.description import Describing
 from silofit_common.statistics.imputation import Models, as_sent

@@ -13,21 +13,21 @@ _HERE = "silofit_common.likelihoods"
 
 LOSSES: Registry[Any] = Registry(
     {
-        "mse": f"{_HERE}.mse:Squared",
-        "huber": f"{_HERE}.huber:Huber",
-        "mae": f"{_HERE}.mae:Absolute",
-        "quantile": f"{_HERE}.quantile:Quantile",
-        "gaussian-log": f"{_HERE}.gaussian:LogGaussian",
-        "gaussian-inverse": f"{_HERE}.gaussian:InverseGaussian",
-        "binomial-logit": f"{_HERE}.binomial:Logistic",
-        "binomial-probit": f"{_HERE}.binomial:Probit",
-        "binomial-log": f"{_HERE}.binomial:LogBinomial",
-        "poisson-log": f"{_HERE}.poisson:Poisson",
-        "poisson-identity": f"{_HERE}.poisson:AdditivePoisson",
+        "mse": f"{_HERE}.residuals:Squared",
+        "huber": f"{_HERE}.residuals:Huber",
+        "mae": f"{_HERE}.residuals:Absolute",
+        "quantile": f"{_HERE}.residuals:Quantile",
+        "gaussian-log": f"{_HERE}.glm:LogGaussian",
+        "gaussian-inverse": f"{_HERE}.glm:InverseGaussian",
+        "binomial-logit": f"{_HERE}.glm:Logistic",
+        "binomial-probit": f"{_HERE}.glm:Probit",
+        "binomial-log": f"{_HERE}.glm:LogBinomial",
+        "poisson-log": f"{_HERE}.glm:Poisson",
+        "poisson-identity": f"{_HERE}.glm:AdditivePoisson",
         "negative-binomial-log": f"{_HERE}.negative_binomial:NegativeBinomialLoss",
-        "gamma-inverse": f"{_HERE}.gamma:Gamma",
-        "gamma-log": f"{_HERE}.gamma:LogGamma",
-        "gamma-identity": f"{_HERE}.gamma:AdditiveGamma",
+        "gamma-inverse": f"{_HERE}.glm:Gamma",
+        "gamma-log": f"{_HERE}.glm:LogGamma",
+        "gamma-identity": f"{_HERE}.glm:AdditiveGamma",
     }
 )
 

@@ -15,7 +15,7 @@ from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import key, listing, suggestion
 from silofit_common.spec.analyses import Noise
-from silofit_common.spec.companions import with_companions
+from silofit_common.spec.exposure import with_companions
 from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.linking import (
     StoredOptions,

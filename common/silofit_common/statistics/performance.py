@@ -13,9 +13,9 @@ from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
 from silofit_common.fields import Label
 from silofit_common.likelihoods import LOSSES
-from silofit_common.likelihoods.binomial import Logistic
 from silofit_common.likelihoods.cox import Cox, CoxHazard
 from silofit_common.likelihoods.flexible import FlexibleHazard
+from silofit_common.likelihoods.glm import Logistic
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
 from silofit_common.likelihoods.links import LOG, LOGIT
 from silofit_common.likelihoods.loss import Loss

@@ -13,7 +13,7 @@ from silofit_common.results.sections import Heterogeneity
 from silofit_common.spec.analyses import ExactRegression
 from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
 from silofit_common.statistics.request import Request
-from silofit_server.analyses.performance import performance_of, performance_requests
+from silofit_server.analyses.validating import performance_of, performance_requests
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
 from silofit_server.session.fit import Fit

@@ -4,7 +4,7 @@ from silofit_common.names import listing
 from silofit_common.results.loading import as_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
-from silofit_common.spec.companions import balance_of, subgroup_models
+from silofit_common.spec.exposure import balance_of, subgroup_models
 from silofit_server.analyses.balance import CheckBalance
 from silofit_server.analyses.exposure import subgroups_in
 from silofit_server.analyses.lookup import procedure_for

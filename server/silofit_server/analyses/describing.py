@@ -26,7 +26,7 @@ from silofit_server.inference.describing import FIGURES, Figures, table_lines
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
-from silofit_server.survey.quantiles import quantiles, rounded, usual_size
+from silofit_server.survey.moments import quantiles, rounded, usual_size
 from silofit_server.survey.selection import select_description
 from silofit_server.survey.survey import site_record
 

@@ -37,8 +37,7 @@ from silofit_server.session.session import Session
 from silofit_server.solvers.least_squares import LeastSquares
 from silofit_server.solvers.maximum_likelihood import FromAGuess, FromTheNullModel
 from silofit_server.solvers.mixed import mixed_requests, with_random_effects
-from silofit_server.solvers.robust import ByGradients, QuantileSolver
-from silofit_server.solvers.smoothing import BySmoothing
+from silofit_server.solvers.robust import ByGradients, BySmoothing, QuantileSolver
 from silofit_server.survey.survey import Survey
 
 FEW_CLUSTERS = 30

@@ -9,7 +9,7 @@ from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import ROW_WEIGHTS, Selection
 from silofit_common.errors import InputError
-from silofit_common.results.expression import fitted_weights
+from silofit_common.results.fitted import fitted_weights
 from silofit_common.spec.analyses import Analysis, Fitting
 from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of

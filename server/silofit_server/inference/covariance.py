@@ -11,7 +11,7 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.likelihoods.quantile import Quantile
+from silofit_common.likelihoods.residuals import Quantile
 from silofit_common.maths.triangles import symmetric
 from silofit_common.maths.whitening import Basis
 from silofit_common.statistics.evaluation import OwnFit, OwnSlopes, Sandwich, Slopes

@@ -13,8 +13,8 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
-from silofit_common.likelihoods.huber import DELTA_PER_MEDIAN
 from silofit_common.likelihoods.loss import Loss
+from silofit_common.likelihoods.residuals import DELTA_PER_MEDIAN
 from silofit_common.maths.penalty import Penalty
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import RegressionByRounds

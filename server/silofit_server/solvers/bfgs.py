@@ -11,8 +11,8 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.errors import RunError
-from silofit_common.likelihoods.huber import DELTA_PER_MEDIAN
 from silofit_common.likelihoods.loss import Loss
+from silofit_common.likelihoods.residuals import DELTA_PER_MEDIAN
 from silofit_common.maths.penalty import Penalty, solve_quadratic
 
 MOST_STEPS = 1000

@@ -1,29 +1,38 @@
-"""Huber's loss, quantiles, and any other smooth loss that is no family, from losses and gradients alone."""
+"""The solvers of Huber's loss, quantiles, MAE, and any other loss that is no likelihood."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from silofit_common.arrays import Flags, Floats
+from silofit_common.errors import RunError
+from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.likelihoods.loss import Loss
-from silofit_common.likelihoods.quantile import Quantile
-from silofit_common.maths.penalty import Penalty
+from silofit_common.likelihoods.residuals import Quantile
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.spec.analyses import ModelSpec
 from silofit_common.statistics.evaluation import Densities
+from silofit_common.statistics.fitting import Expand, Trials
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Fold, Measure
 from silofit_server.session.fit import Fit
 from silofit_server.solvers.bfgs import Probe, QuasiNewton
 from silofit_server.solvers.iterative import Iterative
 from silofit_server.solvers.least_squares import squared_error
-from silofit_server.survey.quantiles import quantiles
+from silofit_server.solvers.maximum_likelihood import mean_expansion
+from silofit_server.survey.moments import quantiles
 
 MOST_SMOOTHING = 0.004  # of the loss, that a quantile's bandwidth may add
+MOST_STEPS = 1000
+TRIAL_STEPS = (0.0, *(2.0 ** -np.arange(0, 40, 0.5)).tolist())
 
 
 class ByGradients(Iterative):
+    """For a smooth loss, from losses and gradients alone."""
+
     @classmethod
     def step_requests(cls, model: ModelSpec, fit: Fit, fold: Fold | None) -> list[Request]:
         thresholds = (1.0,) if model.finds_scale else ()
@@ -97,3 +106,45 @@ class QuantileSolver(ByGradients):
 
     def finished(self, fit: Fit) -> Fit:
         return replace(fit, quantile_slopes=self._slopes)
+
+
+class BySmoothing(Iterative):
+    """For a loss with a kink, such as MAE: steps on its smoothed form, while the smoothing ε shrinks to nothing.
+
+    The curvature changes too fast for Newton's full step. So the sites measure many step lengths in one exchange.
+    """
+
+    @classmethod
+    def step_requests(cls, model: ModelSpec, fit: Fit, fold: Fold | None) -> list[Request]:
+        trials = Trials(**fit.at_loss, fold=fold, direction=fit.coefficients, steps=(1.0,))
+        return [Expand(**fit.at_likelihood, fold=fold), trials]
+
+    def solver(self, fold: Fold | None, rough: bool) -> Callable[[Floats, Penalty], Floats]:
+        return partial(self._solve, fold=fold, tolerance=1e-2 if rough else 1e-8)
+
+    def _solve(self, coefficients: Floats, penalty: Penalty, fold: Fold | None, tolerance: float) -> Floats:
+        """Return the fit. The smoothed objective is within ε of the true one, so ε ends at `tolerance` times it."""
+        first_smoothing = smoothing = max(squared_error(self.gram, coefficients) ** 0.5 / 4, self.rounding)
+        for _ in range(MOST_STEPS):
+            loss = self.loss.smoothed(smoothing)
+            request = Expand(plan=self.plan, likelihood=SumOfLosses(loss=loss), parameters=coefficients, fold=fold)
+            here = mean_expansion(self.ask(request))
+            hessian = here.hessian + self.gram[:-1, :-1] * (1e-8 / first_smoothing)
+            move = (
+                solve_quadratic(hessian, hessian @ coefficients - here.gradient, penalty, coefficients) - coefficients
+            )
+
+            trials = Trials(
+                plan=self.plan, coefficients=coefficients, loss=loss, fold=fold, direction=move, steps=TRIAL_STEPS
+            )
+            penalties = [penalty.value(coefficients + step * move) for step in TRIAL_STEPS]
+            objectives = self.ask(trials)["losses"] / here.rows + penalties
+            best = 1 if objectives[1] <= objectives.min() * (1 + 1e-14) else int(objectives.argmin())
+            coefficients = coefficients + TRIAL_STEPS[best] * move
+
+            promised = -(here.gradient @ move + penalties[1] - penalties[0])
+            if promised <= 0.01 * smoothing / len(coefficients) or best == 0:
+                if smoothing <= max(tolerance * objectives[best], self.rounding):
+                    return coefficients
+                smoothing /= 8
+        raise RunError(f"The fit did not converge in {MOST_STEPS} steps. No model was saved. Try --loss huber.")

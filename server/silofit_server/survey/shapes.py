@@ -24,8 +24,7 @@ from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import CountsBelow
 from silofit_server.federation.totals import Ask
-from silofit_server.survey.moments import pooled_moments
-from silofit_server.survey.quantiles import quantiles, rounded, usual_size
+from silofit_server.survey.moments import pooled_moments, quantiles, rounded, usual_size
 from silofit_server.survey.splines import orthonormal_mix, power_columns, spline_columns
 
 # A boundary knot leaves out this share of the rows, or this many. An extreme would be one person's value.

@@ -23,9 +23,8 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import CountsBelow, Declaration, Means, Spread
 from silofit_server.federation.totals import Ask
 from silofit_server.survey.disagreements import unmatched_everywhere
-from silofit_server.survey.moments import pooled_moments
+from silofit_server.survey.moments import COUNTING, SCALERS, Pooled, pooled_moments
 from silofit_server.survey.outcomes import with_outcome_levels
-from silofit_server.survey.scalers import COUNTING, SCALERS, Pooled
 from silofit_server.survey.shapes import find_shapes, shape_requests
 from silofit_server.survey.terms import plan_terms
 
