@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from silofit_common.maths.spans import CENSORING, ENTRY
 
 from silofit_client.rows.selected import Rows
 from silofit_client.rows.usable import present
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.outcome import TimeToEvent
 from silofit_common.maths.grouping import members_of
+from silofit_common.maths.times import CENSORING, ENTRY
 
 FEWEST_SIGNS = 3
 

@@ -4,32 +4,18 @@ Each group's life table comes from the times as they are, or else from people wh
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from silofit_common.arrays import Floats, Ints
-from silofit_common.design.plan import Plan
-from silofit_common.design.selection import ForCurves
-from silofit_common.errors import InputError
-from silofit_common.maths.times import CENSORING, ENTRY, cells_of, to_digits, with_ties_joined
-from silofit_common.statistics.curves import ExactPassages, GroupedPassages
-from silofit_common.statistics.request import Sums
-from silofit_server.federation.federation import Federation
-
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-import numpy as np
-
-from silofit_common.arrays import Floats
 from silofit_common.console import Say
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import ForCurves, Selection
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
-from silofit_common.maths.times import CENSORING, ENTRY
+from silofit_common.maths.times import CENSORING, ENTRY, cells_of, to_digits, with_ties_joined
 from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
 from silofit_common.results.estimates import JointTest
