@@ -32,6 +32,7 @@ from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator
 from silofit_common.statistics.fitting import Expand
+from silofit_common.statistics.performance import Predicted
 from silofit_common.statistics.request import Fault
 from silofit_common.statistics.survey import Means
 from silofit_common.statistics.training import Fold, Train
@@ -633,3 +634,19 @@ def test_a_mean_and_an_sd_that_one_person_dominates_are_suppressed(layout, sites
     lines = layout.wiring({"a": table}).fit(target=None, describe=["y", "age"]).lines
     means = {line.variable: line.value for line in lines if line.statistic == "mean"}
     assert means == {"y": None, "age": pytest.approx(table.age.mean())}
+
+
+def test_coefficients_so_steep_that_every_weight_is_zero(layout, sites):
+    """Two steps on either side of one person's age differ by her outcome."""
+    table = sites["site0"].assign(y=lambda rows: 1.0 * (rows.index % 3 == 0))
+    her = table.loc[7]
+    plan = Plan.unscaled(Selection(outcome=YesOrNo(name="y"), features=("age",)), (Number(column="age"),), {})
+
+    def answer(wiring, cut):
+        request = Predicted(plan=plan, loss=Logistic(), coefficients=1e12 * np.array([-cut, 1.0]))
+        return wiring.gates["a"].answer(Predicted, request_parts(request))
+
+    below, above = (np.frombuffer(answer(Wiring({"a": table}), her.age + each)["sums"][0]) for each in (-1e-6, 1e-6))
+    _, _, predicted, squared_errors, *_ = below - above
+    assert (predicted, squared_errors) == pytest.approx((1, 1 - 2 * her.y))
+    assert "are all zero" in Fault.unpack(answer(layout.wiring({"a": table}), her.age + 1e-6)["fault"]).text

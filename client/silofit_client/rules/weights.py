@@ -30,11 +30,13 @@ class Weighed:
         """Raises FloatingPointError for weights that cannot be judged."""
         self._weighting = weighting
         by_person = WeightsByPerson()
+        self._has_rows = False
         for block in weighting.stream():
+            self._has_rows |= len(block.weights) > 0
             if not np.isfinite(block.weights).all():
                 if not weighting.may_be_impossible:
                     raise FloatingPointError(weighting.what)
-                by_person = WeightsByPerson()
+                by_person, self._has_rows = WeightsByPerson(), False
                 break
             by_person.add(block)
         self._largest, self.totals = by_person.close()
@@ -44,7 +46,9 @@ class Weighed:
         what = self._weighting.what
         cure = self._weighting.cure
         if not self._largest:
-            return None
+            # Coefficients that are so steep make a step, and two such steps differ by the people between them.
+            is_a_step = self._weighting.must_spread and self._has_rows
+            return f"leverage: {what} are all zero. {cure}" if is_a_step else None
         if self._largest > MOST_LEVERAGE * totals.weights:
             return f"leverage: one person holds nearly all of {what}. {cure}"
         if self._weighting.must_spread and totals.weights**2 < limits.min_rows * totals.squares * (1 - 1e-9):
