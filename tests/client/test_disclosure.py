@@ -650,3 +650,12 @@ def test_coefficients_so_steep_that_every_weight_is_zero(layout, sites):
     _, _, predicted, squared_errors, *_ = below - above
     assert (predicted, squared_errors) == pytest.approx((1, 1 - 2 * her.y))
     assert "are all zero" in Fault.unpack(answer(layout.wiring({"a": table}), her.age + 1e-6)["fault"]).text
+
+
+def test_an_earlier_studys_cluster_is_not_the_person_of_a_later_one(sites):
+    for name, table in sites.items():
+        table["surgeon"] = table.index % 12
+        table["unit"] = np.where(table.surgeon == 0, f"robot at {name}", "theatre")
+    wiring = Wiring(sites, Policy())
+    assert wiring.fit(strategy="exact", features="age", cluster="surgeon").inference.clusters == 48
+    assert wiring.fit(strategy="exact", features="age,unit").rows == 582

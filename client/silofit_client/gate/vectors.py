@@ -37,6 +37,8 @@ class SideBySide:
         self._parts = parts
         self._entries = entries
         self._uses = [entry.known_use for entry in entries]
+        # Only these say who is who, or an earlier study's clusters of surgeons would be people ever after.
+        self._asked = [entry.known_use for entry in entries if entry.is_new]
         self._column = column
         self._is_whole = parts.is_whole(self._uses)
         self._digests: dict[str, str] = {}
@@ -49,7 +51,7 @@ class SideBySide:
                 name = ("own" if entry.is_own else " ".join(entry.roster), vector.rows_name, *vector.term)
                 slot = Slot(place, vector.rows_name, vector.variables, vector.marks_gaps, entry.is_own, [])
                 self.slots.setdefault(name, slot).entries.append(entry)
-        content = tuple(self._places), tuple(dict.fromkeys(use.selection.cluster for use in self._uses))
+        content = tuple(self._places), tuple(dict.fromkeys(use.selection.cluster for use in self._asked))
         self.leverages = parts.leverages.setdefault(content, Leverages(self._stream, len(self._places)))
 
     def _vectors(self, part: Part) -> Iterator[tuple[LedgerEntry, Vector]]:
@@ -72,7 +74,8 @@ class SideBySide:
             vectors = {self._places[self._content(vector)]: vector for _, vector in self._vectors(part)}
             masks = {each.rows_name: each.mask for each in vectors.values()}
             is_summed = np.logical_or.reduce([np.zeros(len(part.table), bool), *masks.values()])
-            person = next((each.rows.person for each in part.used.values() if each.rows.person is not None), None)
+            people = (part.used[use.key].rows.person for use in self._asked)
+            person = next((each for each in people if each is not None), None)
             for start in range(0, len(part.table), size):
                 rows = slice(start, start + size)
                 places = part.table.places[rows]
