@@ -61,7 +61,7 @@ def _request_in(message: Message) -> Request:
     job = Train.unpack(config[JOB_ENTRY])
     try:
         changes = {field: config[name] for name, field in OVERRIDES.items() if name in config}
-        train = job.but(coefficients=weights_in(arrays[0], job.plan.width), **changes)
+        train = job.but(coefficients=weights_in(arrays[0], job.plan.width), by_own_strategy=True, **changes)
     except ValueError as error:
         raise FaultError("input", first_problem(error) if isinstance(error, ValidationError) else str(error)) from None
     if decay := config.get("lr-decay"):

@@ -71,6 +71,7 @@ class Footprint:
     # What the policy may forbid outright
     own_figures: str | None = None  # why it shows figures of this site alone
     scores_rows: bool = False
+    by_own_strategy: bool = False
     masks: Literal["usual", "needed", "impossible"] = "usual"  # the last if no other party has these columns
     one_time_mask: tuple[str, list[bytes]] | None = None  # its name, and the request whose values it hides
 

@@ -112,7 +112,9 @@ def _train_footprint(site: Site, request: Train) -> Footprint:
             check_streamed_batch(request)
 
     in_batches = bool(request.batch_size) and not request.controls  # a control variate is a gradient over all the rows
-    return with_gradient(site, request, in_batches, scale_is_known=not request.thresholds).but(feasible=feasible)
+    return with_gradient(site, request, in_batches, scale_is_known=not request.thresholds).but(
+        feasible=feasible, by_own_strategy=request.by_own_strategy
+    )
 
 
 @answers(Train, _train_footprint)

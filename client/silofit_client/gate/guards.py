@@ -221,6 +221,9 @@ class Guards:
             check_unmasked(policy)
         if footprint.scores_rows and not policy.allow_scoring:
             raise refusal("allow_scoring = false", "this site takes no part in joint scoring")
+        if footprint.by_own_strategy and policy.guards and not policy.allow_own_strategies:
+            reason = "a Flower strategy of the analyst's own can read a site's rows. Use a built-in strategy"
+            raise refusal("allow_own_strategies = false", reason)
         if footprint.own_figures and not policy.share_summaries:
             raise refusal("share_summaries = false", footprint.own_figures)
         for selection in filter(None, (footprint.reads, footprint.counted, *(use.selection for use in footprint.uses))):

@@ -46,6 +46,7 @@ class Policy(BaseModel):
     share_summaries: bool = True
     allow_full_batch_mae: bool = False
     allow_scoring: bool = False
+    allow_own_strategies: bool = False
     allow_columns: Names | None = None
     deny_columns: Names = ()
 

@@ -119,6 +119,12 @@ class Train(MeasuringRequest):
     any_backend: bool = False  # the job left the choice open, so a site that lacks that one may use NumPy
     budget: float | None = Field(default=None, gt=0)  # seconds, after which the site sends what it has
     stragglers: dict[Label, Epochs] = {}  # simulated: these sites stop after fewer epochs
+    by_own_strategy: bool = False  # the analyst's own code sets the coefficients, and reads each site's answer
+
+    @property
+    def question(self) -> object:
+        """A user's strategy may set its own batches and epochs, which a site allows by its policy."""
+        return super().question, self.by_own_strategy or (self.batch_size, self.epochs)
 
     def sums(self) -> dict[str, Sum]:
         return super().sums() | {

@@ -16,10 +16,12 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.spec.analyses import RegressionByRounds
-from silofit_common.statistics.training import JOB_ENTRY, Measure
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import JOB_ENTRY, Measure, Train
 from silofit_common.wire.arrays import weights_in
 from silofit_common.wire.flower import to_bytes
 from silofit_server.grids.base import NamedGrid, Relay
@@ -120,6 +122,12 @@ class WatchedGrid(Relay[NamedGrid]):
             self.last_trained = sorted(names[each.metadata.src_node_id] for each in replies if each.has_content())
             self.participation.update(self.last_trained)
         return replies
+
+    @classmethod
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
+        return [
+            each.but(by_own_strategy=True) if isinstance(each, Train) else each for each in super().asks(analysis, plan)
+        ]
 
 
 class FlowerLoop:
