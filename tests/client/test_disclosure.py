@@ -659,3 +659,24 @@ def test_an_earlier_studys_cluster_is_not_the_person_of_a_later_one(sites):
     wiring = Wiring(sites, Policy())
     assert wiring.fit(strategy="exact", features="age", cluster="surgeon").inference.clusters == 48
     assert wiring.fit(strategy="exact", features="age,unit").rows == 582
+
+
+@pytest.mark.parametrize("arms", [("control", "new"), (0, 1)], ids=["words", "0 and 1"])
+def test_an_arm_with_one_death_and_a_slope_of_its_own(hospitals, arms):
+    """The first score of that slope is her age, less the arm's mean."""
+    for table in hospitals.tables.values():
+        table["arm"] = np.where(table.index % 5 == 0, arms[1], arms[0])
+        table["died"] = 1 * ((table.index % 3 == 0) & (table.index % 5 > 0))
+        table["days"] = 30 + table.index * 7 % 400
+    hospitals.tables["site1"].loc[10, ["died", "days"]] = 1, 20
+    job = {"target": None, "formula": "Surv(days, died) ~ age * arm"}
+    site = hospitals.tables["site1"].assign(new=lambda rows: 1.0 * (rows.arm == arms[1])).query("new == 1")
+    plan = Plan.unscaled(
+        Selection(outcome=TimeToEvent(name="died", stop="days"), features=("age",)), (Number(column="age"),), {}
+    )
+    request = Expand(plan=plan, likelihood=Cox(), parameters=np.zeros(2))
+    sums = Wiring({"a": site}).gates["a"].answer(Expand, request_parts(request))["sums"][0]
+    assert site.age.mean() - request.split(np.frombuffer(sums))["gradient"][1] == pytest.approx(site.age[10])
+    for each in (job, {"target": None, "formula": "died ~ age * arm", "family": "binomial"}):
+        assert "a slope of its own" in hospitals.refuses("min_level_rows", **each)
+    assert hospitals.run("refuse", target=None, formula="died ~ age + arm", family="binomial").coefficients["age"]

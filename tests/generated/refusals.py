@@ -68,6 +68,12 @@ def rests_on_few_people(draw: Draw, facts: Facts) -> bool:
     return bool(draw.guarded and (facts & {"separated", "at the boundary"} or has_effect_of_a_small_site))
 
 
+def has_a_level_with_few_events(draw: Draw, facts: Facts) -> bool:
+    """R's facts do not count events by level, so this checks only that some level has a slope."""
+    is_crossed = "subgroups" in draw.options or any(mark in term for term in draw.terms for mark in "*:/")
+    return bool(draw.guarded and is_crossed and draw.family not in ("gaussian", "gamma", "ordinal"))
+
+
 def found(*wanted: str) -> Callable[[Draw, Facts], bool]:
     """Return the check that R found one of these facts."""
     return lambda draw, facts: bool(facts & set(wanted))
@@ -109,6 +115,7 @@ REFUSALS = (
         guarded_with("a small site"),
     ),
     Refusal("guards: few events", r"has too few events, or too few people without", guarded_with("few events")),
+    Refusal("guards: a slope rests on few events", r"has a slope of its own", has_a_level_with_few_events),
     Refusal("guards: the fit rests on few people", r"weights rest on too few", rests_on_few_people),
     Refusal("guards: analyses of nearly the same rows", r"rows of these analyses differ", has_analyses_of_other_rows),
     # The screening blurs leverage at random, so R cannot say whom it will find.

@@ -14,6 +14,7 @@ from silofit_client.rules.inputs import Limits, Name
 from silofit_client.rules.size import Group, IfSmall, exceptions, small_group, whole_group
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.use import Summed, Use, UsedRows, Vector, levels_in
+from silofit_common.arrays import Flags
 from silofit_common.design.selection import OFFSET
 from silofit_common.formula.tree import Expr, applied, constant
 from silofit_common.formula.values import numbers_of
@@ -56,6 +57,7 @@ class ModelUse(Use):
         for name in used.rows.categories:
             yield from self.levels_of(name, used, limits)
         yield from self._cells_of_interactions(used, limits)
+        yield from self._events_behind_slopes(used, limits)
         yield from self._rare_values(used, limits)
         yield from self._filled_cells(used, limits)
         yield from self._clusters(used, limits)
@@ -86,6 +88,38 @@ class ModelUse(Use):
                 labels, members = zip(*cell, strict=True)
                 levels = sorted(map("=".join, map(self.level_name, categories, labels)))
                 yield small_group((self.rows_name, *levels), np.logical_and.reduce(members), limits, what)
+
+    def _events_behind_slopes(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
+        """The score of a slope within one level is the number's total over that level's events."""
+        outcome = self.selection.outcome
+        if not (outcome and outcome.has_events and self.selection.crossed):
+            return
+        y = used.rows.target(np.arange(len(used.mask)))
+        sides = {"events": y > 0} | ({"others": y < 1} if outcome.is_yes_or_no else {})
+        for names in self.selection.crossed:
+            with_levels = {name: levels for name in names if (levels := self._levels_or_none(name, used))}
+            if not 0 < len(with_levels) < len(names):
+                continue
+            what = (
+                f"a level in '{':'.join(names)}' has a slope of its own, and too few events or too few people without "
+                "one. Merge levels, or leave the interaction out"
+            )
+            for cell in product(*with_levels.values()):
+                labels, members = zip(*cell, strict=True)
+                levels = sorted(map("=".join, map(self.level_name, with_levels, labels)))
+                for side, has in sides.items():
+                    yield small_group(
+                        (self.rows_name, *levels, side), np.logical_and.reduce([*members, has]), limits, what
+                    )
+
+    def _levels_or_none(self, name: str, used: UsedRows) -> list[tuple[str, Flags]]:
+        """Return the levels of a category, or of a number that is 0 or 1."""
+        column = used.rows.columns[name]
+        if name in self.selection.categorical:
+            return list(levels_in(column, used.mask))
+        sides = [(str(value), used.mask & (column.numbers == value)) for value in (0, 1)]
+        is_other = used.mask & ~column.is_missing & ~sides[0][1] & ~sides[1][1]
+        return [] if is_other.any() else sides
 
     def _rare_values(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         rows = used.rows
