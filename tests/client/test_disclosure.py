@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -680,3 +681,26 @@ def test_an_arm_with_one_death_and_a_slope_of_its_own(hospitals, arms):
     for each in (job, {"target": None, "formula": "died ~ age * arm", "family": "binomial"}):
         assert "a slope of its own" in hospitals.refuses("min_level_rows", **each)
     assert hospitals.run("refuse", target=None, formula="died ~ age + arm", family="binomial").coefficients["age"]
+
+
+@pytest.mark.parametrize("loss", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["missing", "empty"])
+def test_a_lost_ledger_beside_an_audit_log_stops_the_site_until_it_is_restored(sites, tmp_path, loss):
+    ledger, audit = tmp_path / "ledger.sqlite", tmp_path / "audit.jsonl"
+
+    def run():
+        wiring = Wiring(sites, Policy(), {"site1": Policy(ledger=ledger)})
+        wiring.gates["site1"] = replace(wiring.gates["site1"], audit=audit, complain=said.append)
+        return wiring.fit(strategy="exact", features="age").rows
+
+    said = []
+    assert run() == 582
+    backup = ledger.read_bytes()
+    loss(ledger)
+    with pytest.raises(InputError, match="'site1'"):
+        run()
+    assert "is missing or empty" in said[0]
+    ledger.write_bytes(backup)
+    assert run() == 582
+    loss(ledger)
+    audit.rename(tmp_path / "earlier.jsonl")
+    assert run() == 582

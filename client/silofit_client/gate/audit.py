@@ -77,3 +77,11 @@ def record(path: Path, route: str, entry: dict[str, object], size: int) -> None:
             "it cannot write its audit log, so it sends nothing",
             f"Cannot write the audit log {path}: {error.strerror}.",
         ) from None
+
+
+def has_guarded_answers(path: Path) -> bool:
+    """Return whether the log shows an answer about some rows, which the ledger must then know of."""
+    if not path.exists():
+        return False
+    with path.open("rb") as log:
+        return any(b'"fingerprint": ' in line for line in log)

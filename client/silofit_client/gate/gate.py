@@ -48,7 +48,8 @@ class Gate:
         if self.custodian is None and self.policy.require_approval:
             self.custodian = Custodian()
         self.site.identity = self.policy.identity
-        self.ledger = Ledger(self.policy.ledger, self.site.name, is_local=bool(self.account))
+        evidence = self.audit if self.policy.guards else None
+        self.ledger = Ledger(self.policy.ledger, self.site.name, bool(self.account), evidence)
         self.guards = Guards(self.site, self.policy, self.ledger)
         self.steps = ScreeningSteps(self.guards, lambda: self.custodian, lambda text: self.complain(text))
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))

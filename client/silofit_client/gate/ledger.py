@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from silofit_client.gate.audit import has_guarded_answers
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.use import StoredUse, Use
 from silofit_common.errors import InputError
@@ -87,13 +88,14 @@ def distinct_uses(entries: Iterable[LedgerEntry]) -> list[Use]:
 
 
 class Ledger:
-    def __init__(self, path: Path | None, site: str = "", is_local: bool = False) -> None:
+    def __init__(self, path: Path | None, site: str = "", is_local: bool = False, audit: Path | None = None) -> None:
         """Open the ledger at this path. With none, it lasts as long as this process.
 
         What was released under any name counts, since a site may be renamed. Only the sites of a local run, which share
         one ledger, are kept apart.
         """
         self.path = path
+        self._audit = audit
         self._site = site
         self._is_local = is_local
         self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
@@ -121,8 +123,14 @@ class Ledger:
         if self.path is None or not (writes or self.path.exists()):
             yield self._memory
             return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        if not self.path.exists():
+        if not (self.path.exists() and self.path.stat().st_size):
+            if self._audit and has_guarded_answers(self._audit):
+                raise InputError(
+                    f"The ledger {self.path} is missing or empty, but {self._audit} shows earlier answers. Without it "
+                    "the site cannot know what it has released, so it answers nothing. Restore it from a backup. Only "
+                    f"to start anew on other people's rows, move {self._audit.name} aside."
+                )
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch(0o600)
         with closing(sqlite3.connect(self.path, timeout=LOCK_SECONDS, isolation_level=None)) as database:
             database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
