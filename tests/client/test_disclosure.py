@@ -22,6 +22,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.rules.inputs import Limits, People
 from silofit_client.rules.suppression import Suppression
 from silofit_client.rules.weights import Weighting
+from silofit_client.training import descent
 from silofit_common.design.outcome import TimeToEvent, YesOrNo
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
@@ -32,6 +33,8 @@ from silofit_common.likelihoods.glm import Logistic
 from silofit_common.likelihoods.likelihood import SumOfLosses
 from silofit_common.results.flow import flow_table
 from silofit_common.seeds import generator
+from silofit_common.spec.job import make_job
+from silofit_common.spec.study import Study
 from silofit_common.statistics.fitting import Expand
 from silofit_common.statistics.performance import Predicted
 from silofit_common.statistics.request import Fault
@@ -704,3 +707,55 @@ def test_a_lost_ledger_beside_an_audit_log_stops_the_site_until_it_is_restored(s
     loss(ledger)
     audit.rename(tmp_path / "earlier.jsonl")
     assert run() == 582
+
+
+def test_the_server_cannot_replay_the_batches_of_a_site_with_guards(sites, monkeypatch):
+    """With the order known, each round is a known function of the rows, and enough rounds can be solved for them."""
+    batches = []
+
+    def recording(design, descent):
+        def take_steps(coefficients, order):
+            batches.append(
+                [len(order[start : start + descent.batch_size]) for start in range(0, len(order), descent.batch_size)]
+            )
+            orders.append(order.tolist())
+            return coefficients
+
+        return take_steps
+
+    def first_order(table, policy):
+        batches.clear()
+        orders.clear()
+        Wiring({"a": table}, policy).fit(features="age", rounds=1, local_epochs=1, backend="numpy")
+        return orders[0]
+
+    orders = []
+    monkeypatch.setattr(descent, "_backend", lambda name: recording)
+    table = sites["site0"][:65]
+    known = generator(0, "train", "a", 1).permutation(65).tolist()
+    assert first_order(table, Policy.unrestricted()) == known
+    assert batches == [[32, 32, 1]]
+    secret = first_order(table, Policy())
+    assert batches == [[21, 21, 21]]
+    assert secret != known[:63]
+    assert secret == first_order(table, Policy())
+    assert secret != first_order(table.assign(y=table.y + 1e-6 * (table.index == 7)), Policy())
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedsvrg", "scaffold"])
+def test_equal_batches_in_a_secret_order_end_as_near_the_pooled_fit(sites, strategy):
+    pooled = Wiring(sites).fit(strategy="exact")
+    model = Wiring(sites, Policy()).fit(strategy=strategy, rounds=60)
+    for name, value in pooled.coefficients.items():
+        assert model.coefficients[name] == pytest.approx(value, abs=0.1 * pooled.standard_errors[name])
+
+
+def test_an_approval_binds_the_batch_size_and_the_epochs(sites):
+    wiring = Wiring(sites, Policy())
+    wiring.approve_only(Study.of(make_job(target="y", rounds=1, secure="off")))
+    wiring.fit(rounds=1, secure="off")
+    asked = Train.unpack(next(each for each in wiring.log if each.route == Train.route).asked["request"])
+    gate = wiring.gates["site0"]
+    assert "sums" in gate.answer(Train, request_parts(asked))
+    for change in ({"batch_size": 1}, {"epochs": 1}, {"by_own_strategy": True}):
+        assert Fault.unpack(gate.answer(Train, request_parts(asked.but(**change)))["fault"]).text.startswith("approval")

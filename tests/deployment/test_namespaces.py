@@ -14,6 +14,7 @@ from support.consortium import Consortium, study_of
 from support.middlemen import PASSWORD, start_nginx, start_tinyproxy
 from support.processes import rounds_done, wait_until
 from support.tables import ROOT, write_sites
+from support.wiring import fit_under_guards
 
 
 def ip(*arguments):
@@ -64,7 +65,7 @@ def test_a_tls_run_completes_across_a_partition_that_heals(hosts, processes, fil
     ip("-n", hosts[0], "link", "set", "port2", "master", "hub")
     for process in (server, *clients):
         process.ends_with(0)
-    assert silofit.load(processes.out).coefficients == silofit.fit(files, "y", rounds=300).coefficients
+    assert silofit.load(processes.out).coefficients == fit_under_guards(files, rounds=300).coefficients
 
 
 def test_a_link_that_moves_bytes_is_alive_however_slow(hosts, processes, tmp_path):

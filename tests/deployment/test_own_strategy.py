@@ -5,8 +5,10 @@ import json
 import pytest
 
 import silofit
+from silofit_client.gate.policy import Policy
 from support.processes import history
 from support.tables import write_sites
+from support.wiring import Wiring
 
 STRATEGY = """
 from flwr.serverapp.strategy import FedAvg
@@ -31,6 +33,9 @@ def strategy(tmp_path):
 def test_it_trains_approving_sites_over_tls_and_they_never_open_its_file(processes, sites, strategy, tmp_path):
     files, kits = write_sites(tmp_path / "data", sites), processes.provision(list(sites))
     (job := tmp_path / "job.toml").write_text('target = "y"\nrounds = 40\nstrategy = "absent/at/sites.py:Other"')
+    for path in files:
+        policy = kits / "sites" / path.stem / "policy.toml"
+        policy.write_text(policy.read_text().replace("# allow_own_strategies = false", "allow_own_strategies = true"))
     clients = [processes.client(path, "--study", job, kits=kits) for path in files]
     server = processes.server("--sites", len(files), "--config", job, "--strategy", f"{strategy}:Annealed", kits=kits)
     assert "sees each site's update" in server.ends_with(0)
@@ -49,6 +54,13 @@ def test_a_site_that_approved_masked_training_refuses_it(processes, sites, strat
         processes.client(path, "--study", job, kits=kits)
     server = processes.server("--sites", len(files), "--target", "y", "--strategy", f"{strategy}:Annealed", kits=kits)
     assert "approval" in server.ends_with(2)
+
+
+def test_the_default_policy_refuses_it_before_any_sum(sites, strategy):
+    wiring = Wiring(sites, Policy())
+    with pytest.raises(silofit.InputError, match="allow_own_strategies = false"):
+        wiring.fit(strategy=f"{strategy}:Annealed")
+    assert not wiring.sent_sums()
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import silofit
+from silofit_client.gate.policy import Policy
 from support.processes import history, rounds_done, wait_until
 from support.tables import ROOT, make_sites, write_sites
+from support.wiring import Wiring, fit_under_guards, lost
 
 # All 20 moments run with SILOFIT_KILLS=20.
 KILLS = int(os.environ.get("SILOFIT_KILLS", "4"))
@@ -26,7 +28,7 @@ def test_sites_that_start_first_join_when_the_server_is_up(processes, files):
     assert "not on this run's roster" in processes.client(files[3]).ends_with(1)
     for process in (processes.client(files[2]), server, *clients):
         process.ends_with(0)
-    assert silofit.load(processes.out).coefficients == silofit.fit(files[:3], "y", rounds=3).coefficients
+    assert silofit.load(processes.out).coefficients == fit_under_guards(files[:3], rounds=3).coefficients
     assert "already finished" in processes.server("--sites", 3, "--target", "y", "--rounds", 3, "--resume").ends_with(0)
 
 
@@ -77,7 +79,7 @@ def test_a_site_that_computes_for_many_keepalive_periods_is_used(processes, tmp_
     assert "broke" not in processes.client(path, "--keepalive", 0.5).ends_with(0)
     server.ends_with(0)
     assert silofit.load(processes.out).coefficients == pytest.approx(
-        silofit.fit(path, "y", **job | {"backend": "numba"}).coefficients
+        fit_under_guards([path], **job | {"backend": "numba"}).coefficients
     )
 
 
@@ -91,8 +93,6 @@ def test_fedprox_takes_a_slow_sites_partial_work(processes, tmp_path):
 
 
 def test_the_timeout_drops_a_stalled_site_and_its_late_answer_counts_in_no_other_round(processes, files, sites):
-    from support.wiring import Wiring, lost
-
     job = (
         "--target",
         "y",
@@ -124,7 +124,7 @@ def test_the_timeout_drops_a_stalled_site_and_its_late_answer_counts_in_no_other
             else asked
         )
 
-    replay = Wiring(dict(zip(sites, files, strict=True)), meddle=as_it_went)
+    replay = Wiring(dict(zip(sites, files, strict=True)), Policy(), meddle=as_it_went)
     assert silofit.load(processes.out).coefficients == replay.fit(rounds=300, backend="numpy").coefficients
 
 

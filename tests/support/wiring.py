@@ -153,3 +153,8 @@ class Wiring:
         Keys and masks are random, so three or four letters turn up in them by chance. Search for a longer text.
         """
         return b"".join(piece for each in self.log for pieces in each.answered.values() for piece in pieces)
+
+
+def fit_under_guards(files, **job):
+    """The model that sites with the default policy give. Guards change the order of their batches."""
+    return Wiring({path.stem: path for path in files}, Policy()).fit(**job)

@@ -93,7 +93,7 @@ def tally(site: Site, request: Tally) -> Answer:
         values = people.values - (0.0 if request.centres is None else request.centres[group, number])
         moments[:, group, number] += values.sum(), values @ values
     return Answer(
-        {"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.suppression.is_few(1))]}
+        {"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.suppression.is_in_force)]}
     )
 
 

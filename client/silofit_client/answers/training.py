@@ -157,12 +157,14 @@ def train_locally(site: Site, request: Train) -> Answer:
     )
 
     def descent_on(block: Block) -> Descent:
-        corrects = request.pooled_gradient is not None
-        return (
-            replace(descent, baseline=loss.gradient(block.y, block.eta(request.coefficients))) if corrects else descent
-        )
+        own = descent.in_equal_batches(len(block)) if site.suppression.is_in_force and len(block) else descent
+        if request.pooled_gradient is None:
+            return own
+        return replace(own, baseline=loss.gradient(block.y, block.eta(request.coefficients)))
 
-    random = generator(request.plan.selection.seed, "train", site.name, request.round)
+    # A server that knew the order of the batches could solve the rounds for the rows.
+    secret = [design.rows.secret_label] if site.suppression.is_in_force else []
+    random = generator(request.plan.selection.seed, "train", site.name, request.round, *secret)
     epochs = request.stragglers.get(site.name, request.epochs)
     backend = site.backend or request.backend
     if request.any_backend and not site.backend and not is_installed(backend):

@@ -47,6 +47,10 @@ class Suppression:
     limits: Limits = field(default_factory=Limits)
     agreement: Agreement = field(default_factory=Agreement)  # for the present request
 
+    @property
+    def is_in_force(self) -> bool:
+        return self.limits.min_count > 1
+
     def is_few(self, count: float) -> bool:
         """Return whether a count is too small to be told from 0."""
         return count < self.limits.min_count
@@ -82,7 +86,7 @@ class Suppression:
         """Count the values below each threshold, in such a way that an interval holds nobody or enough people."""
         if not len(thresholds):
             return np.zeros(0, np.int64)
-        if self.limits.min_count == 1:
+        if not self.is_in_force:
             return np.asarray(np.sum([np.searchsorted(np.sort(each.values), thresholds) for each in blocks], axis=0))
         counter = CounterBelow(self, thresholds, keep_ties)
         for block in blocks:

@@ -7,13 +7,14 @@ With ψ the loss's gradient, one step on a batch is
 
 FedSVRG sets `baseline` to each row's ψ at the anchor and `drift` to the pooled gradient; otherwise both are zero.
 A short last batch takes a step that is shorter in proportion, so every row weighs the same.
+Under guards there is none, since it could be a single row.
 """
 
 import importlib
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 
@@ -40,6 +41,16 @@ class Descent:
     baseline: Floats | None = None
     drift: Floats | None = None
     device: str = "cpu"
+    has_equal_batches: bool = False  # so the few rows that are left over sit the epoch out
+
+    def in_equal_batches(self, rows: int) -> "Descent":
+        """Return as many batches, all of one size, whose steps add up to the same."""
+        count = math.ceil(rows / self.batch_size)
+        step = self.step * rows / (count * self.batch_size)
+        return replace(self, batch_size=rows // count, step=step, has_equal_batches=True)
+
+    def order(self, rows: int, random: np.random.Generator) -> Ints:
+        return random.permutation(rows)[: rows - rows % self.batch_size if self.has_equal_batches else rows]
 
 
 # Takes the steps of these rows, in this order, and returns the new coefficients.
@@ -74,8 +85,8 @@ def train(
     rows = len(design)
     stride = rows if deadline is None else BATCHES_PER_LOOK * descent.batch_size
     for epoch in range(epochs):
-        order = random.permutation(rows) if descent.batch_size < rows else np.arange(rows)
-        for start in range(0, rows, stride):
+        order = descent.order(rows, random) if descent.batch_size < rows else np.arange(rows)
+        for start in range(0, len(order), stride):
             if deadline is not None and (epoch or start) and time.monotonic() > deadline:
                 return coefficients, True
             coefficients = take_steps(coefficients, order[start : start + stride])
@@ -94,7 +105,7 @@ def train_in_blocks(
     for index, (block, descent) in enumerate(pieces):
         if index and time.monotonic() > deadline:
             return coefficients, True
-        coefficients = _backend(backend)(block, descent)(coefficients, random.permutation(len(block)))
+        coefficients = _backend(backend)(block, descent)(coefficients, descent.order(len(block), random))
     return coefficients, False
 
 

@@ -106,10 +106,10 @@ class ModelUse(Use):
             )
             for cell in product(*with_levels.values()):
                 labels, members = zip(*cell, strict=True)
-                levels = sorted(map("=".join, map(self.level_name, with_levels, labels)))
+                known_as = sorted(map("=".join, map(self.level_name, with_levels, labels)))
                 for side, has in sides.items():
                     yield small_group(
-                        (self.rows_name, *levels, side), np.logical_and.reduce([*members, has]), limits, what
+                        (self.rows_name, *known_as, side), np.logical_and.reduce([*members, has]), limits, what
                     )
 
     def _levels_or_none(self, name: str, used: UsedRows) -> list[tuple[str, Flags]]:
