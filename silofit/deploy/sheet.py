@@ -14,6 +14,10 @@ from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import Options
 
 _NEEDS_THE_TABLE = "Not known yet. Give --data with the site's table to see this."
+_NO_PROOF = (
+    "The guards test for some ways of singling a person out, and others are known to work. Only noise, by --epsilon, "
+    "is a proof. The page on disclosure lists both kinds."
+)
 _SAID_IN_THE_SENTENCE = {
     "target",
     "features",
@@ -103,7 +107,7 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
             Section("Level names that will leave", levels or ["None."]),
             Section("What the analyst sees for this site alone", facts.seen_alone or ["Nothing."]),
             *_shown_to_other_sites(record),
-            Section("The guards' verdict, on this site's rows", facts.verdict),
+            Section("The guards' verdict, on this site's rows", [*facts.verdict, _NO_PROOF]),
         ]
     if not policy.guards:
         sections.append(Section("Warning", ["The policy switches the guards off, so nothing protects anybody."]))
