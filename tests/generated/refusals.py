@@ -116,8 +116,17 @@ REFUSALS = (
     ),
     Refusal("guards: few events", r"has too few events, or too few people without", guarded_with("few events")),
     Refusal("guards: a slope rests on few events", r"has a slope of its own", has_a_level_with_few_events),
+    Refusal(
+        "guards: few residuals are beyond δ",
+        r"the residuals beyond δ are those of too few",
+        lambda draw, facts: draw.guarded and draw.model == "huber" and "a small site" in facts,
+    ),
     Refusal("guards: the fit rests on few people", r"weights rest on too few", rests_on_few_people),
-    Refusal("guards: analyses of nearly the same rows", r"rows of these analyses differ", has_analyses_of_other_rows),
+    Refusal(
+        "guards: analyses of nearly the same rows",
+        r"rows of these analyses differ|differ from those of an earlier analysis",
+        has_analyses_of_other_rows,
+    ),
     # The screening blurs leverage at random, so R cannot say whom it will find.
     Refusal("guards: leverage", r"by leverage: (?!the rows of)", lambda draw, facts: draw.guarded),
 )

@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import silofit
 from silofit_common.results.studies import read_study
@@ -211,3 +212,14 @@ def test_a_papers_tables_name_the_event_the_comparison_and_the_population(tmp_pa
         assert "with age >= 45, from 5 sites" in paper.footnote
         assert "control" in str([paper.headings, paper.lines, paper.footnote])
     assert "time to status = Died" in zipfile.ZipFile(tmp_path / "out/tables.docx").read("word/document.xml").decode()
+
+
+def test_the_auc_of_a_model_whose_number_has_hardly_any_effect_beside_its_levels():
+    """The scores then lie in a few tight clumps, and the order within each decides the third digit."""
+    random = np.random.default_rng(3)
+    table = pd.DataFrame({"arm": random.choice(["a", "b"], 200), "pressure": random.normal(130, 15, 200)})
+    table["y"] = 1 * (random.random(200) < np.where(table.arm == "a", 0.3, 0.6))
+    within = table.y - table.groupby("arm").y.transform("mean")
+    table["pressure"] -= within * (within @ table.pressure) / (within @ within) * 0.999
+    model = silofit.fit({"a": table[:90], "b": table[90:]}, formula="y ~ arm + pressure", family="binomial")
+    assert model.glm.auc == pytest.approx(roc_auc_score(table.y, model.predict(table)), abs=5e-4)

@@ -197,7 +197,7 @@ def with_gradient(site: Site, request: AtAFit, in_batches: bool = False, scale_i
         for block, eta in predictors(site, request):
             yield People(block.person, eta - block.y - loss.gradient(block.y, eta))
 
-    weighting = Weighting("the residuals beyond δ", "Leave --delta automatic, or make it smaller", beyond)
+    weighting = Weighting("the residuals beyond δ", "Give a smaller --delta", beyond)
     return footprint.but(gradient=gradient).weighted_by(weighting)
 
 

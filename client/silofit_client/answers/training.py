@@ -55,7 +55,7 @@ def _hessian_footprint(site: Site, request: Hessian) -> Footprint:
     weightings = [fit_weighting(row_weights(site, request.plan, weights))]
     if request.loss.is_squared_near_zero:
         lacking = row_weights(site, request.plan, shortfalls)
-        weightings.append(Weighting("the large residuals", "Leave --delta automatic, or make it smaller", lacking))
+        weightings.append(Weighting("the large residuals", "Give a smaller --delta", lacking))
     return over_the_rows(site, request).weighted_by(*weightings)
 
 

@@ -49,11 +49,13 @@ def leverage_of(whitened: Floats) -> float:
 
 def mixture_of(rows: Floats, white: Floats, sizes: Floats) -> Floats:
     """Return how much each vector, of these sizes, counts in the mixture that sets this person apart."""
-    mixtures, gains, directions = np.linalg.svd(white * sizes[:, None], full_matrices=False)
-    whitened = np.nan_to_num(rows @ white) @ directions.T
+    scaled = white * sizes[:, None]
+    directions = np.linalg.eigh(scaled.T @ scaled)[1]  # LAPACK's SVD sometimes fails on these, as many gains are equal
+    mixtures = scaled @ directions
+    whitened = np.nan_to_num(rows @ white) @ directions
     # A tiny direction would outweigh all others, though the person's part in it may be only rounding error.
-    is_noise = (gains > 1e4) & (np.abs(whitened) < 0.3 * np.abs(whitened).max())
-    return np.asarray(np.abs(np.where(is_noise, 0.0, whitened) * gains @ mixtures.T).max(axis=0))
+    is_noise = (np.linalg.norm(mixtures, axis=0) > 1e4) & (np.abs(whitened) < 0.3 * np.abs(whitened).max())
+    return np.asarray(np.abs(np.where(is_noise, 0.0, whitened) @ mixtures.T).max(axis=0))
 
 
 def _row_leverages(rows: Floats, white: Floats) -> Floats:

@@ -67,7 +67,7 @@ def whole_group(name: Name, members: Flags, limits: Limits, terms: int, scope: s
 def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | Ints, bool]]:
     """Yield each value of a number that has few, the rows that differ from it, and whether it matters if they are few.
 
-    It does for 0 and 1, as with events, and for any value that many rows share. A number with many values may have few
+    It does for 0 and 1, as with events, and for any value that many people share. A number with many values may have few
     at a smaller site, so some of its rows are still counted, to hide that site's.
     """
     values, mask = block.values, np.asarray(block.weights, bool)
@@ -80,7 +80,8 @@ def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | I
             yield value, early[values[early] != value], False
         return
     present = mask & ~np.isnan(values)
-    distinct, counts = np.unique(values[present], return_counts=True)
+    held = values[present] if block.person is None else np.unique([values[present], block.person[present]], axis=1)[0]
+    distinct, counts = np.unique(held, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:FEW_VALUES]
     holders = dict(zip((distinct[commonest] + 0.0).tolist(), counts[commonest].tolist(), strict=True))
     for value, count in ({0.0: 0, 1.0: 0} | holders).items():

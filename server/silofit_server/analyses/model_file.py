@@ -83,13 +83,13 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
     outcome = plan.selection.outcome
     has_events = outcome is not None and outcome.has_events and not model.formula.trials
     found: dict[str, dict[str, tuple[int, int | None]]] = {}
-    pairs = iter(totals[:, :2].tolist())
+    counts = iter(totals[:, [0, 1, 2 if totals.shape[1] > 2 else 0]].tolist())  # the last is of people
     for column, levels in plan.levels.items():
-        own = {level: next(pairs) for level in levels}
-        cells = [each for rows, events in own.values() for each in (events, rows - events)]
+        own = {level: next(counts) for level in levels}
+        cells = [each for _, events, people in own.values() for each in (events, people - events)]
         is_shown = has_events and not any(0 < each < SMALLEST_CELL or each % 1 for each in cells)
         found[column] = {
-            level: (round(rows), round(events) if is_shown else None) for level, (rows, events) in own.items()
+            level: (round(rows), round(events) if is_shown else None) for level, (rows, events, _) in own.items()
         }
     return found
 

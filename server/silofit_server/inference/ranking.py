@@ -21,6 +21,7 @@ from silofit_server.federation.totals import Ask
 GRID = 0.02 * np.sinh(np.linspace(-7.2, 7.2, 998))
 BEYOND_ALL = 1e300
 PEOPLE_PER_FUNCTION = 3  # with the rarer outcome. More totals than that could be solved for their ranks
+MOST_DOUBT = 5e-4
 RIDGE = 0.02  # holds the curve to the predictions where the totals say nothing
 
 
@@ -46,6 +47,8 @@ def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
 
 def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
     """Return the AUC and the calibration curve. `below` is the total of `ranks`."""
+    if finer := _finer_bins(ranks, np.diff(below[0], prepend=0.0)):
+        ranks, below = finer, ask(finer)["ranks"]
     counts = np.pad(np.diff(below, prepend=0.0), ((0, 0), (0, 1)))
     request = totals_request(ranks, counts, fewest)
     training, held_out = ask(request)["rank_totals"]
@@ -58,6 +61,21 @@ def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
     yes = rows * _chances(request.functions[0], scores, rows, training)
     calibration = _by_tenth(rows, LOGIT.to_mean(scores), yes)
     return Ranking(auc, auc_of(rows - yes, yes)[1], calibration, held_out_auc)
+
+
+def _finer_bins(ranks: Ranks, counts: Floats) -> Ranks | None:
+    """Return the request with its crowded bins cut up, if their rows' unknown order could show in the AUC.
+
+    That happens where a number has hardly any effect beside the levels. With levels alone, such rows are truly tied.
+    """
+    doubt = np.sqrt(counts @ (counts**2 - 1) / 3) / max(counts.sum(), 1) ** 2  # the sd that it adds
+    if doubt < MOST_DOUBT or not any(term.scaled for term in ranks.plan.terms):
+        return None
+    edges = np.array(ranks.thresholds[:-1])
+    inner = counts[1:-1]  # the bins between two edges
+    cuts = np.ceil(inner / max(inner.sum(), 1) * (len(edges) - 2 * np.count_nonzero(inner))).astype(int)
+    finer = [np.linspace(*edges[place : place + 2], max(cuts[place], 1) + 1) for place in np.flatnonzero(inner)]
+    return ranks.but(thresholds=(*np.unique(np.concatenate([edges[[0, -1]], *finer])).tolist(), BEYOND_ALL))
 
 
 def _bin_scores(ranks: Ranks) -> Floats:

@@ -72,7 +72,7 @@ fit_cox <- function(study, design) {
   fact("a term is constant within strata", anyNA(coef(model)))
   figures <- c(log_likelihood = model$loglik[2], follow_up(design$y))
   if (is.null(study$propensity)) {
-    risk <- model$linear.predictors
+    risk <- round(model$linear.predictors, 9)  # poly() gives equal values slightly different columns
     figures["concordance"] <- with(design, concordance(y ~ risk + strata(stratum), reverse = TRUE))$concordance
   }
   if (length(theta)) {

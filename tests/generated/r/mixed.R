@@ -8,6 +8,11 @@ fit_mixed <- function(study, design) {
   rows[c("x", "w", "o")] <- list(design$x %*% basis, design$w, design$offset)
   rows$y <- if (is.factor(design$y)) design$y else unclass(design$y)
   model <- fit_by_lme4(study, rows)
+  if (lme4::isSingular(model, 1e-3) && length(lme4::getME(model, "theta")) == 3) {  # lme4 can stop at a poorer edge
+    others <- lapply(list(c(0.1, 1, 0.1), c(0.1, -1, 0.1)), function(theta) fit_by_lme4(study, rows, list(theta = theta)))
+    models <- c(model, others)
+    model <- models[[which.max(vapply(models, logLik, 0))]]
+  }
   sds <- attr(lme4::VarCorr(model)$group, "stddev")
   figures <- c(criterion = -2 * c(logLik(model)), setNames(sds, paste0("sd\t", names(sds))))
   if (study$model == "mse") {
@@ -24,14 +29,14 @@ fit_mixed <- function(study, design) {
   fit
 }
 
-fit_by_lme4 <- function(study, rows) {
+fit_by_lme4 <- function(study, rows, start = NULL) {
   formula <- as.formula(sprintf("y ~ 0 + x + offset(o) + (%s | group)", study$random[1]))
   settings <- list(optimizer = "bobyqa", optCtrl = list(rhoend = 1e-9), calc.derivs = FALSE)
   if (study$model == "mse") {
-    return(lme4::lmer(formula, rows, weights = w, control = do.call(lme4::lmerControl, settings)))
+    return(lme4::lmer(formula, rows, weights = w, start = start, control = do.call(lme4::lmerControl, settings)))
   }
   control <- do.call(lme4::glmerControl, c(settings, tolPwrss = 1e-10))  # the default leaves estimates 1e-3 off
-  lme4::glmer(formula, rows, study$family, weights = w, control = control)
+  lme4::glmer(formula, rows, study$family, weights = w, start = start, control = control)
 }
 
 # Return the covariance of the fixed effects. glmer's own can be 1% off, as it finds the groups' effects roughly.
