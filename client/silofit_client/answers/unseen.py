@@ -8,7 +8,7 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import expansion_at, total_expansion
-from silofit_client.answers.footprint import Footprint, OptionalPart, row_weights, weights_in, with_held_out_rows
+from silofit_client.answers.footprint import Footprint, OptionalPart, weights_in, with_held_out_rows
 from silofit_client.answers.survival import pairs_in
 from silofit_client.rows.by_time import ByTime
 from silofit_client.rows.matrix import held_out_blocks
@@ -29,16 +29,9 @@ def _held_out(site: Site, request: UnseenLoss) -> Iterable[Block]:
 def _footprint(site: Site, request: UnseenLoss) -> Footprint:
     """Return the footprint of the fold or of the held-out rows. Over one event, a hazard model's total is hers."""
     footprint = with_held_out_rows(site, request)
-    if not request.loss.outcome.is_timed:
+    if request.fold or not request.loss.outcome.is_timed:
         return footprint
-
-    def events(block: Block) -> Floats:
-        return block.weigh(block.y)
-
-    if request.fold:
-        in_the_fold = row_weights(site, request.plan, events, request.fold)
-        return footprint.weighted_by(Weighting("the events of a cross-validation fold", "Use fewer folds", in_the_fold))
-    among_the_held_out = weights_in(partial(_held_out, site, request), events)
+    among_the_held_out = weights_in(partial(_held_out, site, request), lambda block: block.weigh(block.y))
     held_out = Footprint(weightings=(Weighting("the held-out events", "Hold more rows out", among_the_held_out),))
     return footprint.but(optional=(*footprint.optional, OptionalPart(held_out, {"held_out": False})))
 

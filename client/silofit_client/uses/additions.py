@@ -10,7 +10,7 @@ import numpy as np
 from silofit_client.rows.cells import RowCells
 from silofit_client.rules.inputs import Limits
 from silofit_client.rules.leverage import Mixture
-from silofit_client.rules.size import Group, whole_group
+from silofit_client.rules.size import Group, small_group, whole_group
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.model import ModelUse
 from silofit_client.uses.use import Summed, Use, UsedRows, Vector, use_of
@@ -53,9 +53,14 @@ class FoldUse(Addition):
 
     def groups(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         terms = self.whole.term_count(used)
+        outcome = self.selection.outcome
         for name, members in self._each(used).items():
             known_as = self.rows_name, name
             yield whole_group(known_as, members, limits, terms, " in a cross-validation fold", "Use fewer folds")
+            if outcome and outcome.has_events:
+                what = "a cross-validation fold has too few events. Use fewer folds"
+                events = np.flatnonzero(members)[used.rows.target(np.flatnonzero(members)) > 0]
+                yield small_group((*known_as, "events"), events, limits, what)
 
     def vectors(self, used: UsedRows, agreement: Agreement) -> Iterator[Summed]:
         folds = {f"{self.rows_name} {name}": members for name, members in self._each(used).items()}

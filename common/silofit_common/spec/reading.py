@@ -7,25 +7,16 @@ from silofit_common.errors import InputError
 from silofit_common.names import joined_by_and
 from silofit_common.spec.options import Options, flag
 
-_EXACT = "--strategy exact in horizontal mode"
 _WITH_NOISE = "--bounds and --levels are for --epsilon, and without it no noise is added. Give --epsilon."
 # What to say of an option that was not taken, if the analysis gave no reason of its own.
 _NEEDS = {
-    "cv": "--cv needs --strategy exact.",
-    "site_effects": f"--site-effects needs {_EXACT}.",
-    "errors": f"--errors {{value}} needs {_EXACT}, with the mse loss or a family, and no penalty.",
-    "cluster": f"--cluster needs {_EXACT}, with no penalty, and no Huber or MAE loss.",
-    "by_site": f"--by-site needs {_EXACT}, with no penalty, and the mse loss or a family.",
     "by": "--by groups a description. For each site's own fit, give --by-site.",
-    "exposure": f"--exposure needs {_EXACT}.",
     "at": "--at is for the risks of --exposure, with --family flexible.",
     "subgroups": "--subgroups needs --exposure, the term whose effect they are about.",
-    "propensity": f"--propensity needs {_EXACT}.",
     "estimand": "--estimand is for --propensity.",
     "treated": "--treated is for --propensity.",
     "event": "--event is for a Surv() outcome, or for --family binomial.",
     "censored": "--censored is for a Surv() outcome.",
-    "leave_site_out": f"--leave-site-out needs {_EXACT}.",
     "times": "--times is for --curves.",
     "source": "--source needs --mode transfer.",
     "party_id": "--party-id is for parties that are joined by id, with --mode vertical or transfer.",
@@ -79,10 +70,7 @@ class OptionReader:
 
     def refuse_the_rest(self, title: str) -> None:
         given = [name for name in self.unused if name not in self._without_effect and self.is_given(name)]
-        messages = (
-            _NEEDS.get(name, f"{title} takes no {flag(name)}.").format(value=getattr(self.options, name))
-            for name in given
-        )
+        messages = (_NEEDS.get(name, f"{title} takes no {flag(name)}.") for name in given)
         if given:
             raise InputError(" ".join(dict.fromkeys(messages)))
 
