@@ -67,8 +67,8 @@ def whole_group(name: Name, members: Flags, limits: Limits, terms: int, scope: s
 def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | Ints, bool]]:
     """Yield each value of a number that has few, the rows that differ from it, and whether it matters if they are few.
 
-    It does for 0 and 1, as with events, and for any value that many people share. A number with many values may have few
-    at a smaller site, so some of its rows are still counted, to hide that site's.
+    It does for 0 and 1, as with events, and for any value that many people share. A number with many values may have
+    few at a smaller site, so some of its rows are still counted, to hide that site's.
     """
     values, mask = block.values, np.asarray(block.weights, bool)
     first = int(mask.argmax())

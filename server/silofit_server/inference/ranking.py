@@ -74,7 +74,7 @@ def _finer_bins(ranks: Ranks, counts: Floats) -> Ranks | None:
     edges = np.array(ranks.thresholds[:-1])
     inner = counts[1:-1]  # the bins between two edges
     cuts = np.ceil(inner / max(inner.sum(), 1) * (len(edges) - 2 * np.count_nonzero(inner))).astype(int)
-    finer = [np.linspace(*edges[place : place + 2], max(cuts[place], 1) + 1) for place in np.flatnonzero(inner)]
+    finer = [np.linspace(edges[place], edges[place + 1], cuts[place] + 1) for place in np.flatnonzero(inner)]
     return ranks.but(thresholds=(*np.unique(np.concatenate([edges[[0, -1]], *finer])).tolist(), BEYOND_ALL))
 
 

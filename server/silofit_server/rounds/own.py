@@ -83,6 +83,12 @@ class LocalWork(FedProx):
 
     can_be_paced = False
 
+    @classmethod
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
+        return [
+            each.but(by_own_strategy=True) if isinstance(each, Train) else each for each in super().asks(analysis, plan)
+        ]
+
 
 class WatchedGrid(Relay[NamedGrid]):
     """The Grid that the strategy gets. It keeps count, and lets no round fail in silence."""
@@ -122,12 +128,6 @@ class WatchedGrid(Relay[NamedGrid]):
             self.last_trained = sorted(names[each.metadata.src_node_id] for each in replies if each.has_content())
             self.participation.update(self.last_trained)
         return replies
-
-    @classmethod
-    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
-        return [
-            each.but(by_own_strategy=True) if isinstance(each, Train) else each for each in super().asks(analysis, plan)
-        ]
 
 
 class FlowerLoop:
