@@ -81,9 +81,9 @@ class TrialScreening:
     def __init__(self, site: Site, policy: Policy, sites: int | None = None) -> None:
         self.gate = gate = Gate(site=site, policy=policy, complain=stay_quiet)
         self.sites = sites  # in the run, if known
+        gate.ledger.work_on_a_copy()
         gate.private.budget.entries()  # a ledger that is lost stops this too
         gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
-        gate.ledger.work_on_a_copy()
         self.details: list[str] = []  # of the refusals, such as the row that stands out
 
     def study(self, study: Study) -> tuple[str, list[str]]:

@@ -665,7 +665,7 @@ def test_an_earlier_studys_cluster_is_not_the_person_of_a_later_one(sites):
     assert wiring.fit(strategy="exact", features="age,unit").rows == 582
 
 
-@pytest.mark.parametrize("arms", [("control", "new"), (0, 1)], ids=["words", "0 and 1"])
+@pytest.mark.parametrize("arms", [("control", "new"), (0, 1), (1, 2)], ids=str)
 def test_an_arm_with_one_death_and_a_slope_of_its_own(hospitals, arms):
     """The first score of that slope is her age, less the arm's mean."""
     for table in hospitals.tables.values():
@@ -759,3 +759,23 @@ def test_an_approval_binds_the_batch_size_and_the_epochs(sites):
     assert "sums" in gate.answer(Train, request_parts(asked))
     for change in ({"batch_size": 1}, {"epochs": 1}, {"by_own_strategy": True}):
         assert Fault.unpack(gate.answer(Train, request_parts(asked.but(**change)))["fault"]).text.startswith("approval")
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+def test_folds_with_one_or_two_of_an_outcome_are_refused_and_fewer_folds_pass(sites, rare):
+    table = sites["site0"].assign(y=lambda rows: np.where(rows.index % 6 == 0, rare, 1 - rare))
+    job = {"features": "age", "family": "binomial", "strategy": "exact"}
+    with pytest.raises(InputError, match="a cross-validation fold has too few events"):
+        Wiring({"a": table}, Policy()).fit(cv=10, **job)
+    assert Wiring({"a": table}, Policy()).fit(cv=2, **job).rows == 120
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4, 32, 200])
+@pytest.mark.parametrize("rows", [5, 33, 101, 1025])
+def test_equal_batches_add_up_to_the_same_step(rows, batch_size):
+    usual = descent.Descent(loss=Logistic(), step=1.0, batch_size=batch_size, penalty=None, anchor=np.zeros(1))
+    equal = usual.in_equal_batches(rows)
+    count, left_over = divmod(len(equal.order(rows, np.random.default_rng(0))), equal.batch_size)
+    assert left_over == 0
+    assert count * equal.step == pytest.approx(rows / batch_size)
+    assert min(batch_size, 2) <= equal.batch_size <= batch_size

@@ -187,6 +187,7 @@ def test_a_stored_ledger_knows_that_a_study_differs_by_one_row_from_an_earlier_o
     study, policy = CONSORTIUM / "one-fewer.toml", homes / "east" / "policy.toml"
     check = ("check", SITES["east"], "--policy", policy, "--study", study)
     assert "ledger: " in cli(*check)[1]
+    assert (homes / "east" / "ledger.sqlite").read_bytes() == (CONSORTIUM / "sites/east/ledger.sqlite").read_bytes()
     (homes / "east" / "ledger.sqlite").unlink()
     assert "The policy allows this job" in cli(*check)[1]
 

@@ -223,3 +223,11 @@ def test_the_auc_of_a_model_whose_number_has_hardly_any_effect_beside_its_levels
     table["pressure"] -= within * (within @ table.pressure) / (within @ within) * 0.999
     model = silofit.fit({"a": table[:90], "b": table[90:]}, formula="y ~ arm + pressure", family="binomial")
     assert model.glm.auc == pytest.approx(roc_auc_score(table.y, model.predict(table)), abs=1e-3)
+
+
+def test_the_auc_where_half_of_many_rows_share_one_dose():
+    random = np.random.default_rng(0)
+    dose = random.gamma(2, 1, 10_000) * (random.random(10_000) < 0.5)
+    table = pd.DataFrame({"dose": dose, "y": 1 * (random.random(10_000) < 1 / (1 + np.exp(1 - dose / 2)))})
+    model = silofit.fit({"a": table[:5000], "b": table[5000:]}, formula="y ~ dose", family="binomial")
+    assert model.glm.auc == pytest.approx(roc_auc_score(table.y, table.dose), abs=1e-4)

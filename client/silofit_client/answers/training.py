@@ -165,7 +165,7 @@ def train_locally(site: Site, request: Train) -> Answer:
     # A server that knew the order of the batches could solve the rounds for the rows.
     secret = [design.rows.secret_label] if site.suppression.is_in_force else []
     random = generator(request.plan.selection.seed, "train", site.name, request.round, *secret)
-    epochs = request.stragglers.get(site.name, request.epochs)
+    epochs = min(request.stragglers.get(site.name, request.epochs), request.epochs)
     backend = site.backend or request.backend
     if request.any_backend and not site.backend and not is_installed(backend):
         backend = "numpy"

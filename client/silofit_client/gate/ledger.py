@@ -96,6 +96,7 @@ class Ledger:
         """
         self.path = path
         self._audit = audit
+        self._is_a_copy = False
         self._site = site
         self._is_local = is_local
         self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
@@ -103,16 +104,20 @@ class Ledger:
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
         """Open it for one process at a time. Without `writes`, a ledger that does not exist yet is not made."""
+        with self._naming_it_in_errors(), self._connect(writes) as database:
+            database.execute("BEGIN IMMEDIATE")
+            try:
+                self._prepare(database)
+                yield database
+            except BaseException:
+                database.rollback()
+                raise
+            database.commit()
+
+    @contextmanager
+    def _naming_it_in_errors(self) -> Iterator[None]:
         try:
-            with self._connect(writes) as database:
-                database.execute("BEGIN IMMEDIATE")
-                try:
-                    self._prepare(database)
-                    yield database
-                except BaseException:
-                    database.rollback()
-                    raise
-                database.commit()
+            yield
         except (sqlite3.Error, OSError) as error:
             raise InputError(
                 f"Cannot use the ledger {self.path}: {error}. Mend that, or restore it from a backup."
@@ -120,7 +125,7 @@ class Ledger:
 
     @contextmanager
     def _connect(self, writes: bool) -> Iterator[sqlite3.Connection]:
-        if self.path is None or not (writes or self.path.exists()):
+        if self.path is None or self._is_a_copy or not (writes or self.path.exists()):
             yield self._memory
             return
         if not (self.path.exists() and self.path.stat().st_size):
@@ -139,9 +144,9 @@ class Ledger:
     def work_on_a_copy(self) -> None:
         """Read and write only a copy in memory from now on."""
         if self.path is not None and self.path.exists():
-            with self.transaction(), closing(sqlite3.connect(self.path)) as stored:
+            with self._naming_it_in_errors(), closing(sqlite3.connect(self.path, timeout=LOCK_SECONDS)) as stored:
                 stored.backup(self._memory)
-        self.path = None
+        self._is_a_copy = True
 
     def _prepare(self, database: sqlite3.Connection) -> None:
         [version] = database.execute("PRAGMA user_version").fetchone()

@@ -44,10 +44,10 @@ class Descent:
     has_equal_batches: bool = False  # so the few rows that are left over sit the epoch out
 
     def in_equal_batches(self, rows: int) -> "Descent":
-        """Return as many batches, all of one size, whose steps add up to the same."""
-        count = math.ceil(rows / self.batch_size)
-        step = self.step * rows / (count * self.batch_size)
-        return replace(self, batch_size=rows // count, step=step, has_equal_batches=True)
+        """Return about as many batches, all of one size, whose steps add up to the same."""
+        size = max(rows // math.ceil(rows / self.batch_size), min(self.batch_size, rows, 2))
+        step = self.step * rows / (rows // size * self.batch_size)
+        return replace(self, batch_size=size, step=step, has_equal_batches=True)
 
     def order(self, rows: int, random: np.random.Generator) -> Ints:
         return random.permutation(rows)[: rows - rows % self.batch_size if self.has_equal_batches else rows]

@@ -53,14 +53,12 @@ class FoldUse(Addition):
 
     def groups(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         terms = self.whole.term_count(used)
-        outcome = self.selection.outcome
         for name, members in self._each(used).items():
             known_as = self.rows_name, name
             yield whole_group(known_as, members, limits, terms, " in a cross-validation fold", "Use fewer folds")
-            if outcome and outcome.has_events:
-                what = "a cross-validation fold has too few events. Use fewer folds"
-                events = np.flatnonzero(members)[used.rows.target(np.flatnonzero(members)) > 0]
-                yield small_group((*known_as, "events"), events, limits, what)
+            what = "a cross-validation fold has too few events, or too few people without one. Use fewer folds"
+            for side, has in used.sides.items():
+                yield small_group((*known_as, side), members & has, limits, what)
 
     def vectors(self, used: UsedRows, agreement: Agreement) -> Iterator[Summed]:
         folds = {f"{self.rows_name} {name}": members for name, members in self._each(used).items()}

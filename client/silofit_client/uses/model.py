@@ -1,7 +1,7 @@
 """The rows of a model. Its sums are the products of all its terms and its outcome with each other."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import product
@@ -23,6 +23,7 @@ from silofit_common.names import joined_by_and
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.request import FaultError
 
+FEWEST_TO_TELL = 50  # rows
 _TESTS = ("<", "<=", ">", ">=", "==", "is", "%in%", "is.na", "&", "|")
 
 
@@ -90,36 +91,30 @@ class ModelUse(Use):
                 yield small_group((self.rows_name, *levels), np.logical_and.reduce(members), limits, what)
 
     def _events_behind_slopes(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
-        """The score of a slope within one level is the number's total over that level's events."""
-        outcome = self.selection.outcome
-        if not (outcome and outcome.has_events and self.selection.crossed):
-            return
-        y = used.rows.target(np.arange(len(used.mask)))
-        sides = {"events": y > 0} | ({"others": y < 1} if outcome.is_yes_or_no else {})
+        """Yield the events of each level that has a slope of its own, whose score is the number's total over them."""
+        categorical = self.selection.categorical
         for names in self.selection.crossed:
-            with_levels = {name: levels for name in names if (levels := self._levels_or_none(name, used))}
-            if not 0 < len(with_levels) < len(names):
-                continue
             what = (
                 f"a level in '{':'.join(names)}' has a slope of its own, and too few events or too few people without "
                 "one. Merge levels, or leave the interaction out"
             )
-            for cell in product(*with_levels.values()):
-                labels, members = zip(*cell, strict=True)
-                known_as = sorted(map("=".join, map(self.level_name, with_levels, labels)))
-                for side, has in sides.items():
-                    yield small_group(
-                        (self.rows_name, *known_as, side), np.logical_and.reduce([*members, has]), limits, what
-                    )
+            for slope in (name for name in names if name not in categorical):
+                others = [name for name in names if name != slope]
+                are_levels = all(name in categorical or _has_two_values(used, name) for name in others)
+                matters = are_levels and not _has_two_values(used, slope)
+                for cell in product(*(self._levels_or_codes(name, used) for name in others)):
+                    labels, members = zip(*cell, strict=True)
+                    known_as = self.rows_name, *sorted(map("=".join, map(self.level_name, others, labels)))
+                    for side, has in used.sides.items():
+                        in_cell = np.logical_and.reduce([*members, has])
+                        yield small_group((*known_as, self.name_of(slope), side), in_cell, limits, what, matters)
 
-    def _levels_or_none(self, name: str, used: UsedRows) -> list[tuple[str, Flags]]:
-        """Return the levels of a category, or of a number that is 0 or 1."""
+    def _levels_or_codes(self, name: str, used: UsedRows) -> Iterable[tuple[str, Flags]]:
+        """Return the levels of a category, or the values by which a number usually codes two levels."""
         column = used.rows.columns[name]
         if name in self.selection.categorical:
-            return list(levels_in(column, used.mask))
-        sides = [(str(value), used.mask & (column.numbers == value)) for value in (0, 1)]
-        is_other = used.mask & ~column.is_missing & ~sides[0][1] & ~sides[1][1]
-        return [] if is_other.any() else sides
+            return levels_in(column, used.mask)
+        return [(str(value), used.mask & (column.numbers == value)) for value in (0, 1, 2)]
 
     def _rare_values(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         rows = used.rows
@@ -226,6 +221,13 @@ class ModelUse(Use):
             start = self.constant(used).of(f"(start of {self.key})", starting_weights(used.rows))
             vectors += [each.times(start) for each in vectors if not each.marks_gaps]
         yield Summed(self.summed, vectors)
+
+
+def _has_two_values(used: UsedRows, name: str) -> bool:
+    """Return whether a number has no more. A short part of a large table cannot tell."""
+    values = used.rows.columns[name].numbers[used.mask]
+    can_tell = used.rows.inputs.whole or len(values) >= FEWEST_TO_TELL
+    return can_tell and len(np.unique(values[~np.isnan(values)])) <= 2
 
 
 def _condition_in(part: Expr) -> Expr | None:

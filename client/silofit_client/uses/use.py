@@ -40,6 +40,15 @@ class UsedRows:
     def mask(self) -> Flags:
         return self.flags(self.rows.train)
 
+    @cached_property
+    def sides(self) -> dict[str, Flags]:
+        """The rows with an event, and of a yes/no outcome those without one."""
+        outcome = self.rows.selection.outcome
+        if outcome is None or not outcome.has_events:
+            return {}
+        y = self.rows.target(np.arange(len(self.mask)))
+        return {"events": y > 0} | ({"others": y < 1} if outcome.is_yes_or_no else {})
+
     @property
     def people(self) -> People:
         return People(self.rows.person, self.mask)

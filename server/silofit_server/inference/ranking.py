@@ -47,7 +47,7 @@ def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
 
 def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
     """Return the AUC and the calibration curve. `below` is the total of `ranks`."""
-    if finer := _finer_bins(ranks, np.diff(below[0], prepend=0.0)):
+    if finer := _finer_bins(ranks, np.diff(below, prepend=0.0)):
         ranks, below = finer, ask(finer)["ranks"]
     counts = np.pad(np.diff(below, prepend=0.0), ((0, 0), (0, 1)))
     request = totals_request(ranks, counts, fewest)
@@ -63,18 +63,21 @@ def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
     return Ranking(auc, auc_of(rows - yes, yes)[1], calibration, held_out_auc)
 
 
-def _finer_bins(ranks: Ranks, counts: Floats) -> Ranks | None:
+def _finer_bins(ranks: Ranks, both: Floats) -> Ranks | None:
     """Return the request with its crowded bins cut up, if their rows' unknown order could show in the AUC.
 
     That happens where a number has hardly any effect beside the levels. With levels alone, such rows are truly tied.
+    `both` has each bin's training and held-out rows. The edges between empty bins make room for the new ones.
     """
+    counts = both[0]
     doubt = np.sqrt(counts @ (counts**2 - 1) / 3) / max(counts.sum(), 1) ** 2  # the sd that it adds
     if doubt < MOST_DOUBT or not any(term.scaled for term in ranks.plan.terms):
         return None
     edges = np.array(ranks.thresholds[:-1])
-    inner = counts[1:-1]  # the bins between two edges
-    cuts = np.ceil(inner / max(inner.sum(), 1) * (len(edges) - 2 * np.count_nonzero(inner))).astype(int)
-    finer = [np.linspace(edges[place], edges[place + 1], cuts[place] + 1) for place in np.flatnonzero(inner)]
+    occupied = np.flatnonzero(both[:, 1:-1].any(axis=0))  # of the bins between two edges
+    spare = len(edges) - len(np.union1d(occupied, occupied + 1))
+    cuts = (counts[occupied + 1] / counts.sum() * spare).astype(int)
+    finer = [np.linspace(edges[place], edges[place + 1], more + 2) for place, more in zip(occupied, cuts, strict=True)]
     return ranks.but(thresholds=(*np.unique(np.concatenate([edges[[0, -1]], *finer])).tolist(), BEYOND_ALL))
 
 
