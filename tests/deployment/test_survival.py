@@ -125,7 +125,9 @@ def test_the_timeout_drops_a_stalled_site_and_its_late_answer_counts_in_no_other
         )
 
     replay = Wiring(dict(zip(sites, files, strict=True)), Policy(), meddle=as_it_went)
-    assert silofit.load(processes.out).coefficients == replay.fit(rounds=300, backend="numpy").coefficients
+    assert (
+        silofit.load(processes.out).coefficients == replay.fit(rounds=300, backend="numpy", secure="off").coefficients
+    )
 
 
 def test_a_server_killed_at_seeded_moments_resumes_to_the_same_model(processes, files, tmp_path):
