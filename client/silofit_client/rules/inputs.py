@@ -69,6 +69,13 @@ def with_known_people(stream: Stream, may_repeat: bool) -> Stream:
     return checked
 
 
+def people_by_code(codes: Ints, person: Ints | None, count: int) -> Ints:
+    """Count the different people who have each of so many codes, from 0."""
+    if person is not None:
+        codes = np.unique(person.astype(np.int64) * count + codes) % count
+    return np.bincount(codes, minlength=count)
+
+
 class Totals(NamedTuple):
     weights: float
     squares: float

@@ -5,9 +5,7 @@ A model's level that is too rare to name here must be named by another site, or 
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
-from silofit_client.rules.inputs import Limits, Name
+from silofit_client.rules.inputs import Limits, Name, people_by_code
 from silofit_client.rules.size import Census, CountedGroup, Group, IfSmall
 from silofit_common.arrays import Ints
 
@@ -59,9 +57,7 @@ def named_here(census: Census) -> list[Name]:
 
 def common_levels(labels: Sequence[str], codes: Ints, person: Ints | None, limits: Limits) -> tuple[str, ...]:
     """Return the levels of a column that may be named whatever the rows of an analysis. A missing cell's code is −1."""
-    if person is not None:
-        codes = np.unique([codes, person], axis=1)[0]
-    people = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+    people = people_by_code(codes + 1, person, len(labels) + 1)[1:]
     need = max(limits.min_rows, limits.min_count)
     common = tuple(label for label, count in zip(labels, people, strict=True) if count >= need)
     fits = len(common) <= limits.max_levels and all(len(label) <= limits.max_level_length for label in common)

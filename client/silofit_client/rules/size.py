@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from silofit_client.rules.inputs import Limits, Name, People, Stream
+from silofit_client.rules.inputs import Limits, Name, People, Stream, people_by_code
 from silofit_common.arrays import Flags, Ints
 
 MOST_COUNTED = 10_000  # people with several rows are counted up to this many
@@ -80,8 +80,9 @@ def exceptions(block: People, limits: Limits) -> Iterator[tuple[float, Flags | I
             yield value, early[values[early] != value], False
         return
     present = mask & ~np.isnan(values)
-    held = values[present] if block.person is None else np.unique([values[present], block.person[present]], axis=1)[0]
-    distinct, counts = np.unique(held, return_counts=True)
+    distinct = np.unique(values[present])
+    person = None if block.person is None else block.person[present]
+    counts = people_by_code(np.searchsorted(distinct, values[present]), person, max(len(distinct), 1))[: len(distinct)]
     commonest = np.argsort(-counts, kind="stable")[:FEW_VALUES]
     holders = dict(zip((distinct[commonest] + 0.0).tolist(), counts[commonest].tolist(), strict=True))
     for value, count in ({0.0: 0, 1.0: 0} | holders).items():
