@@ -300,9 +300,9 @@ def test_names_that_become_levels(hospitals, names, visits, rule):
     assert names[-1].encode() not in hospitals.last.received()
 
 
-def test_levels_for_most_rows_are_refused_by_their_share(sites):
+def test_levels_for_most_rows_are_refused_by_their_share(sites, layout):
     with pytest.raises(InputError, match="max_level_share"):
-        Wiring(sites, Policy(disclosure="refuse", max_level_share=0.02)).fit()
+        layout.wiring(sites, Policy(disclosure="refuse", max_level_share=0.02)).fit()
 
 
 def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sites):
@@ -328,9 +328,9 @@ def test_totals_are_never_opened_with_a_site_and_again_without_it(hospitals, sit
         reopened("refuse")
 
 
-def test_a_refusing_site_sends_no_sum_and_no_level_and_the_run_can_go_on(sites):
+def test_a_refusing_site_sends_no_sum_and_no_level_and_the_run_can_go_on(sites, layout):
     sites["site0"] = sites["site0"].assign(ward=[f"side room {n % 30}" for n in range(120)])
-    wiring = Wiring(sites, Policy())
+    wiring = layout.wiring(sites)
     assert list(wiring.fit(strategy="exact", skip_refusing_sites=True).sites) == ["site1", "site2", "site3"]
     assert not wiring.sent_sums("site0") and b"side room" not in wiring.received()
 
@@ -386,9 +386,9 @@ def test_a_refusal_carries_no_number_from_the_data_and_no_sum_leaves_before_it(s
     assert not (tmp_path / "ledger.sqlite").exists()
 
 
-def test_no_error_carries_one_sites_levels_to_another(sites):
+def test_no_error_carries_one_sites_levels_to_another(sites, layout):
     sites["site1"]["ward"] = sites["site1"].ward.replace("west", "hospice")
-    wiring = Wiring(sites, Policy())
+    wiring = layout.wiring(sites)
     with pytest.raises(InputError, match="hospice"):
         wiring.fit(reference="ward=south")
     assert not any(b"hospice" in piece for each in wiring.log for piece in each.asked["request"])
@@ -515,7 +515,7 @@ def test_a_missing_code_does_not_show_that_a_person_is_there(hospitals):
     assert "drops 1 of" in " ".join(hospitals.run("ignore", features="age,mrn", na="mrn=1017").notes)
     said = []
     for number in (1017, 999):
-        wiring = Wiring(hospitals.tables, Policy())
+        wiring = hospitals.layout.wiring(hospitals.tables)
         model = wiring.fit(strategy="exact", features="age,mrn", na=f"mrn={number}")
         table = [line[2:-1] for line in flow_table(model).lines]
         said.append(([note.replace(str(number), "") for note in model.notes], table, model.sites["site1"].dropped))

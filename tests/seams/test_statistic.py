@@ -163,7 +163,7 @@ def test_a_statistic_cannot_be_answered_without_a_footprint(sites, monkeypatch):
 
 
 @pytest.mark.parametrize("route", STATISTICS | OF_A_WHOLE_SITE)
-def test_no_statistic_gives_a_planted_person_away(sites, route):
+def test_no_statistic_gives_a_planted_person_away(sites, route, layout):
     """With the guards off, the sums with and without her differ by just her. With them on, the second is refused."""
     table = sites["site0"].assign(visit=np.arange(120.0))
     table.loc[7, "age"] = 54.0
@@ -174,7 +174,8 @@ def test_no_statistic_gives_a_planted_person_away(sites, route):
     )
     answers = {}
     for policy in (Policy.unrestricted(), Policy()):
-        gate = Wiring({"a": table}, policy).gates["a"]
+        wiring = layout.wiring({"a": table}) if policy.guards else Wiring({"a": table}, policy)
+        gate = wiring.gates["a"]
         plans = [{"plan": each} for each in (plan, without)]
         if "recipe" in fields:
             plans = [each | {"recipe": RECIPE.but(base=each["plan"])} for each in plans]

@@ -87,8 +87,11 @@ def declare(site: Site, request: Declare) -> Answer:
     selection = request.selection
     rows = site.rows(selection)
     suppression = site.suppression
-    missing = suppression.counts(rows.missing)
-    undefined = suppression.counts(rows.undefined)
+    shown = {step: count for step, (count, people) in rows.flow.items() if not suppression.is_few(people)}
+    missing, undefined, filled = (
+        {step.partition(" ")[2]: count for step, count in shown.items() if step.startswith(cause)}
+        for cause in ("missing ", "undefined ", "filled ")
+    )
     levels = use_of(selection).named_levels(rows, suppression.agreement)
     fills = selection.missing == "mean" and not isinstance(selection.made_for, ForTable)
     as_read = site.head(selection.id_column)
@@ -96,16 +99,16 @@ def declare(site: Site, request: Declare) -> Answer:
     declaration = Declaration(
         rows=rows.counts[0],
         held_out=rows.counts[1],
-        dropped=suppression.total_beside(rows.dropped, [*missing.values(), *undefined.values()]),
+        dropped=suppression.total_beside(shown.get("dropped", 0), [*missing.values(), *undefined.values()]),
         missing=missing,
         levels=levels,
         orders=stored_orders(cleaned, selection, levels),
         vocabularies=vocabularies(as_read, cleaned, selection, site.identity.column, suppression.limits),
         digest=rows.digest,
-        filled=suppression.counts(rows.gaps) if fills else {},
+        filled=filled if fills else {},
         merged=tuple(name for name in selection.categorical if rows.columns[name].categories.merged),
         unmatched_codes=() if rows.large else _unmatched(rows, site.table(selection.id_column), suppression),
-        excluded=suppression.count(rows.excluded),
+        excluded=shown.get("excluded", 0),
         undefined=undefined,
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
@@ -114,25 +117,25 @@ def declare(site: Site, request: Declare) -> Answer:
 
 @answers(FlowTotals, over_the_rows)
 def flow_totals(site: Site, request: FlowTotals) -> Answer:
-    rows = site.rows(request.plan.selection)
-    counts = {"excluded": rows.excluded, "dropped": rows.dropped}
-    counts |= {f"missing {name}": count for name, count in rows.missing.items()}
-    counts |= {f"undefined {name}": count for name, count in rows.undefined.items()}
-    return Answer({"flow": [counts.get(step, 0) for step in request.steps]})
+    flow = site.rows(request.plan.selection).flow
+    return Answer({"flow": [flow.get(step, (0, 0)) for step in request.steps]})
 
 
 def _unmatched(rows: Rows, table: Table, suppression: Suppression) -> tuple[str, ...]:
     """Return the job's codes and words that match no cell.
 
-    One in a few cells counts as in none, or asking for a name would show whether that person is here.
+    One that few people have counts as matching none, or asking for a name would show whether that person is here.
     """
     cleaning = rows.selection.cleaning
     used = set(map(key, rows.sources))
     codes = [(code, *(split_pair(code) or ("", ""))) for code in cleaning.na]
     codes += [(f"--recode {name}:{old}", name, old) for name, own in recodings(cleaning.recode).items() for old in own]
-    cells = {text: table[name].holding(value).sum() for text, name, value in codes if key(name) in used}
+    cells = {text: table[name].holding(value) for text, name, value in codes if key(name) in used}
     cells |= cells_with_compared_words(rows.inputs.table, rows.selection)
-    return tuple(text[:MAX_LABEL_CHARS] for text, count in cells.items() if suppression.is_few(count))
+    people = {
+        text: each.sum() if rows.person is None else len(np.unique(rows.person[each])) for text, each in cells.items()
+    }
+    return tuple(text[:MAX_LABEL_CHARS] for text, count in people.items() if suppression.is_few(count))
 
 
 @answers(Verify, lambda site, request: Footprint(counted=request.selection))

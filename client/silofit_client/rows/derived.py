@@ -101,8 +101,8 @@ def meeting(inputs: TableInputs, condition: Expr | None) -> Flags:
     return np.ones(len(inputs), bool) if condition is None else np.abs(numbers_of(condition, inputs)) > 0
 
 
-def cells_with_compared_words(table: Table, selection: Selection) -> Iterator[tuple[str, int]]:
-    """Yield each comparison with a word, and the number of cells that hold the word."""
+def cells_with_compared_words(table: Table, selection: Selection) -> Iterator[tuple[str, Flags]]:
+    """Yield each comparison with a word, and the cells that hold the word."""
     for tree in filter(None, (selection.where, *selection.trees.values())):
         for each in tree.walk():
             if each.op in ("is", "%in%") and each.args[0].op == "column":
@@ -110,4 +110,4 @@ def cells_with_compared_words(table: Table, selection: Selection) -> Iterator[tu
                 truth = not {"TRUE", "FALSE"}.isdisjoint(map(str.upper, each.labels))
                 codes_count = table[name].kind == "text" and not truth  # as in sex == 1, where the file has words
                 words = [w for w in each.labels if (codes_count or as_number(w) is None) and w not in ("TRUE", "FALSE")]
-                yield from ((f'{name} == "{word}"', table[name].holding(word).sum()) for word in words)
+                yield from ((f'{name} == "{word}"', table[name].holding(word)) for word in words)

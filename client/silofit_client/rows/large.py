@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from silofit_client.rows.doubtful import FirstParts
-from silofit_client.rows.selected import Identity, Large, Rows, select_rows
+from silofit_client.rows.selected import Identity, Large, Rows, select_rows, some_of
 from silofit_client.rows.spool import Spool
 from silofit_client.tables.column import PADDED, spelled_twice
 from silofit_client.tables.table import Table
@@ -82,6 +82,7 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, ident
     like = None
     totals = Counter[str]()
     causes = {"missing": Counter[str](), "undefined": Counter[str]()}
+    left_out: dict[str, Ints] = {}
     everybody = selection.but(test_fraction=0.0)
     spellings = _Spellings(selection)
     first_parts = FirstParts(selection)
@@ -95,6 +96,8 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, ident
             rows.outcome_levels[: MAX_LEVELS + 1] if len(outcome_levels) <= MAX_LEVELS else ()
         )
         totals.update(dropped=rows.dropped, excluded=rows.excluded)
+        for step, people in rows.left_out.items():
+            left_out[step] = some_of(np.append(left_out.get(step, people), people))
         for kind, counts in causes.items():
             counts.update(getattr(rows, kind))
     if like is None:
@@ -102,7 +105,7 @@ def select_large(tables: Iterable[Table], selection: Selection, site: str, ident
     pa.default_memory_pool().release_unused()
     spool.close(site, [name for name in selection.categorical if like.columns[name].cased])
     counted: dict[str, Any] = {**totals, **{kind: dict(counts) for kind, counts in causes.items()}}
-    like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, **counted))
+    like = spool.rows_of(spool.part(0, like).raw[:, :0].copy(), replace(like, left_out=left_out, **counted))
     held_out = 0 if spool.held_out is None else int(np.count_nonzero(spool.held_out))
     large = Large(
         part=partial(spool.part, like=like),

@@ -29,6 +29,7 @@ from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
 
 ROWS_AT_ONCE = 2**20
+MOST_REMEMBERED = 1000  # of the people who are left out for one cause
 
 
 class Identity(NamedTuple):
@@ -72,6 +73,8 @@ class Rows:
     inputs: TableInputs
     undefined: dict[str, int]
     excluded: int  # by the filter
+    # Some of the people behind each of those counts, by its step in the flow table, where a person may have many rows
+    left_out: dict[str, Ints]
     row_weights: Floats | None
     offsets: Floats | None
     identity: Identity
@@ -94,6 +97,14 @@ class Rows:
             else {name: int(c.is_missing[self.train].sum()) for name, c in self.columns.items()}
         )
         return {name: count for name, count in own.items() if count}
+
+    @property
+    def flow(self) -> dict[str, tuple[int, int]]:
+        """The rows and the people that are left out or filled in, by cause. Many people are counted as fewer."""
+        counts = {"excluded": self.excluded, "dropped": self.dropped}
+        for cause, own in (("missing", self.missing), ("undefined", self.undefined), ("filled", self.gaps)):
+            counts |= {f"{cause} {name}": count for name, count in own.items()}
+        return {step: (rows, len(self.left_out.get(step, range(rows)))) for step, rows in counts.items()}
 
     def parts(self) -> Iterator["Rows"]:
         return self.large.parts() if self.large else iter([self])
@@ -253,6 +264,12 @@ def select_rows(
     held_out = np.zeros(len(kept), bool)
     if count := int(selection.test_fraction * len(kept) + 1e-9):
         held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
+    person = _person_of_each(table, identity.column, selection.cluster)
+    causes = {"excluded": ~wanted, "dropped": wanted & ~complete}
+    causes |= {f"missing {name}": each for name, each in missing.items()}
+    causes |= {f"undefined {name}": each for name, each in undefined.items()}
+    if selection.missing == "mean":
+        causes |= {f"filled {name}": usable & column.is_missing for name, column in columns.items()}
     return Rows(
         selection=selection,
         columns=columns,
@@ -260,15 +277,24 @@ def select_rows(
         train=kept[held_out == selection.is_held_out],
         test=kept[held_out != selection.is_held_out],
         dropped=int((wanted & ~complete).sum()),
-        missing=missing,
-        undefined=undefined,
+        missing=_counted(missing),
+        undefined=_counted(undefined),
+        left_out={} if person is None else {step: some_of(person[each]) for step, each in causes.items()},
         excluded=int((~wanted).sum()),
         row_weights=row_weights.numbers if row_weights else None,
         offsets=extras[OFFSET].numbers if extras else None,
         shuffle_label=label,
         identity=identity,
-        person=_person_of_each(table, identity.column, selection.cluster),
+        person=person,
     )
+
+
+def _counted(causes: Mapping[str, Flags]) -> dict[str, int]:
+    return {name: count for name, each in causes.items() if (count := int(np.count_nonzero(each)))}
+
+
+def some_of(people: Ints) -> Ints:
+    return np.unique(people)[:MOST_REMEMBERED]
 
 
 def _person_of_each(table: Table, column: str | None, cluster: str | None) -> Ints | None:
@@ -301,8 +327,8 @@ def _complete(
     labels: dict[str, Column],
     row_weights: Column | None,
     wanted: Flags,
-) -> tuple[Flags, dict[str, int], dict[str, int]]:
-    """Return the complete rows, and how many of the wanted ones lack each column and each expression's value."""
+) -> tuple[Flags, dict[str, Flags], dict[str, Flags]]:
+    """Return the complete rows, and which of the wanted ones lack each column and each expression's value."""
     gaps = dict[str, Flags]()
     undefined = dict[str, Flags]()
     fills = selection.missing == "mean"
@@ -325,10 +351,7 @@ def _complete(
     complete = np.ones(len(inputs), bool)
     for each in (*gaps.values(), *undefined.values()):
         complete &= ~each
-    missing, lacking = (
-        {name: count for name, each in kind.items() if (count := int(np.count_nonzero(each & wanted)))}
-        for kind in (gaps, undefined)
-    )
+    missing, lacking = ({name: each & wanted for name, each in kind.items()} for kind in (gaps, undefined))
     return complete, missing, lacking
 
 

@@ -5,7 +5,7 @@ An answer hands its figures to the site's `Suppression`, and sends what comes ba
 
 import hmac
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,12 +54,6 @@ class Suppression:
     def is_few(self, count: float) -> bool:
         """Return whether a count is too small to be told from 0."""
         return count < self.limits.min_count
-
-    def count(self, count: int) -> int:
-        return 0 if self.is_few(count) else count
-
-    def counts(self, counts: Mapping[str, int]) -> dict[str, int]:
-        return {name: count for name, count in counts.items() if not self.is_few(count)}
 
     def total_beside(self, total: int, parts: Iterable[int]) -> int:
         """Return a total that does not give back the few rows that its shown parts leave out."""

@@ -128,7 +128,7 @@ class FlowTotals(PlanRequest):
         return ["excluded", "dropped", *causes]
 
     def sums(self) -> dict[str, Sum]:
-        return {"flow": Sum("counts of the rows that are left out, by cause", (len(self.steps),))}
+        return {"flow": Sum("counts of the rows and people that are left out, by cause", (len(self.steps), 2))}
 
 
 class Means(PlanRequest):

@@ -216,16 +216,16 @@ def _scaled(analysis: Fitting, ask: Ask, plan: Plan, rows: int, sd: Floats) -> P
 
 
 def with_pooled_flow(
-    declared: dict[str, Declaration], totals: dict[str, float]
+    declared: dict[str, Declaration], totals: dict[str, list[float]]
 ) -> tuple[dict[str, Declaration], dict[str, int]]:
-    """Return the declarations as the result may show them, and the totals that it may show.
+    """Return the declarations as the result may show them, and those totals of rows that enough people are behind.
 
     A total less the sites' own counts is what the other sites keep back. If that is a few people, the smallest count
     that was given is withdrawn, which then hides them.
     """
     few = max(each.min_count for each in declared.values())
     declared = dict(declared)
-    shown = {step: round(total) for step, total in totals.items() if total >= few}
+    shown = {step: round(total) for step, (total, people) in totals.items() if people >= few}
     for step, total in shown.items():
         own = {site: count for site, each in declared.items() if (count := _count(each, step))}
         if own and 0 < total - sum(own.values()) < few:
