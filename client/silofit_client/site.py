@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from silofit_client.free_memory import free_memory
 from silofit_client.memory import Memory
+from silofit_client.rows.blurring import blurred
 from silofit_client.rows.bounded import bounded_blocks
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
@@ -26,6 +27,7 @@ from silofit_client.tables.reading import Source
 from silofit_client.tables.table import GUESSED_ENCODING, Table
 from silofit_common.arrays import Flags
 from silofit_common.console import Say, say
+from silofit_common.crypto.keys import derive
 from silofit_common.crypto.kit import Kit
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan, Recipe
@@ -70,18 +72,20 @@ class Site:
     memory_limit: int | None = None  # in bytes. By default, half of what is free
     on_end: Callable[[str], None] | None = None  # takes the id of a submitted study that has ended
     identity: Identity = field(default_factory=Identity)  # the gate sets it
+    secret: Callable[[], bytes] | None = None  # the gate sets it, if the site has a ledger on disk
     suppression: Suppression = field(default_factory=Suppression)  # the gate sets it, for each request
 
     # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
     memory: Memory = field(default_factory=Memory, init=False)
     finished: Finish | None = field(default=None, init=False)
     proposed: set[str] = field(default_factory=set, init=False)  # the submitted studies whose end it would leave at
+    findings: dict[str, str | None] = field(default_factory=dict, init=False)  # the gate's, about this table
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _told: set[str] = field(default_factory=set, init=False)
     _lanes: dict[int, _AtHand] = field(default_factory=dict, init=False)
     _head: Table | None = field(default=None, init=False)
     _stamp: object = field(default=None, init=False)  # of the file, when it was read
-    _checksum: int | None = field(default=None, init=False)  # of a large table, when it was first read through
+    _checksum: int | None = field(default=None, init=False)  # of the table, when it was first read through
 
     @property
     def _at_hand(self) -> _AtHand:
@@ -100,6 +104,7 @@ class Site:
         """Read the file anew for the next run."""
         self._stamp = self._checksum = None
         self._told = set()
+        self.findings = {}
         self.finished = self._table = self._head = None
         self._lanes = {}
         vars(self).pop("is_large", None)
@@ -145,6 +150,17 @@ class Site:
         if self._checksum not in (None, checksum):
             raise FaultError("input", "its data has changed since the study began. Serve a copy that stays as it is")
         self._checksum = checksum
+
+    @property
+    def checksum(self) -> int:
+        """Of the whole table, as it was read."""
+        if self._checksum is None:
+            self._checksum = sum(part.checksum() for part in (self.parts() if self.is_large else [self.head()])) % 2**64
+        return self._checksum
+
+    def keyed(self, *labels: str | int) -> str:
+        """Return a secret that outlasts a restart. A site without a ledger has only its table to make it from."""
+        return derive(self.secret() if self.secret else self.checksum.to_bytes(8), *labels).hex()
 
     def batches(self, cleaning: Cleaning) -> Iterator[Table]:
         return (self.source.clean(table, cleaning, self.na) for table in self.parts())
@@ -196,6 +212,8 @@ class Site:
             rows = self._select(selection)
             for remark in rows.remarks():
                 self.tell(remark)
+            if selection.draw:
+                rows = blurred(rows, self.keyed("blur", selection.draw))
             kept = self._at_hand  # reading the table may have replaced it
             kept.rows = replace(rows, digest_key=self.digest_key)
         kept.selection = selection  # the next round brings this very object, which is quicker to recognise
@@ -206,7 +224,10 @@ class Site:
         kept = self._at_hand
         if kept.design is None or kept.design.plan.wire != plan.wire:
             if imputed := plan.imputed:
-                rows = self.chains(imputed.analysis, imputed.recipe).completed_rows(imputed.draws, imputed.chain)
+                chains = self.chains(imputed.analysis, imputed.recipe)
+                rows = chains.completed_rows(imputed.draws, imputed.chain)
+                if self.suppression.is_in_force:
+                    rows = blurred(rows, chains.seed_of(imputed.draws, imputed.chain, "fit"))
             room = self.room // MAX_LANES if self.memory.lane else self.room if self.memory_limit else None
             kept.design = Design(rows, rows.train, plan, self.name, room=room)
         return kept.design

@@ -23,6 +23,9 @@ from silofit_common.errors import InputError
 )
 @click.option("--yes", is_flag=True, help="Approve without asking.")
 @click.option("--until", type=click.DateTime(["%Y-%m-%d"]), metavar="YYYY-MM-DD", help="The last day of the approval.")
+@click.option(
+    "--exact", metavar="REASON", help="Answer this study exactly, where the site would blur it. That can show people."
+)
 @click.option("--deny", metavar="REASON", help="Deny the study, or withdraw its approval. The analyst sees the reason.")
 @click.option(
     "--sheet", "page", type=shared.PATH, metavar="FILE.html", help="Also write the sheet as a page to sign and file."
@@ -54,6 +57,10 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     until = options["until"] and options["until"].date()
     if options["yes"] and options["deny"] is not None:
         raise InputError("Give --yes or --deny, not both.")
+    if options["exact"] is not None and (options["deny"] is not None or not options["exact"].strip()):
+        raise InputError(
+            '--exact approves a study and needs a reason, as in --exact "final analysis of corrected data".'
+        )
     if until and until < date.today():
         raise InputError(f"--until {until} is in the past.")
 
@@ -70,10 +77,14 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     name = Kit.load(kit, "site").name if kit else "this site"
     if options["data"]:
         site = Site(name=name, source=Source(options["data"], shared.reading_from(options)), say=stay_quiet)
-        record.facts = facts_of(record.study, site, rules)
-    elif options["yes"] and record.state != "waiting":
-        record.facts = None  # a renewed approval is for the table as the client next finds it
+        record.facts = facts_of(record.study, site, rules, record.sites)
     record.until = until or (None if options["yes"] or not record.is_in_force else record.until)
+    exact = options["exact"] or ""
+    shown = record.model_copy(
+        update={"exact": exact or ("" if options["yes"] or not record.is_in_force else record.exact)}
+    )
+    if options["yes"] and record.state != "waiting" and not options["data"]:
+        record.facts = None  # a renewed approval is for the table as the client next finds it
     amended = [
         each
         for each in studies.all()
@@ -82,7 +93,7 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
         and each.title == record.title
         and each.analyses.keys() & record.analyses.keys()
     ]
-    sections = sheet.sections_of(record, rules, name, amended[-1] if amended else None)
+    sections = sheet.sections_of(shown, rules, name, amended[-1] if amended else None)
     title = f"Approval sheet: {record.title}"
     click.echo(printable(sheet.as_text(title, sections) + "\n"))
 
@@ -90,9 +101,9 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
         studies.decide(record := record.decided_now("denied", options["deny"]))
         decision = f"Denied on {record.decided[:10]}: {options['deny']}"
     elif options["yes"] or (sys.stdin.isatty() and click.confirm("Approve this study?")):
-        studies.decide(record := record.decided_now("approved"))
+        studies.decide(record := record.decided_now("approved", exact=exact))
         decision = f"Approved on {record.decided[:10]}."
-    elif record.is_in_force:
+    elif record.is_in_force and exact in ("", record.exact):
         decision = f"Approved on {record.decided[:10]}."
     else:
         decision = "Not approved yet. To approve it, add --yes."

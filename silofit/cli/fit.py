@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_outcome
+from silofit_common.console import printable
 from silofit_common.errors import InputError
 from silofit_common.spec.options import DESCRIBING, OF_PROPENSITY
 
@@ -18,26 +19,32 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Fit a model with one site for each file, all on this machine.")
 @click.argument("files", nargs=-1, required=True, type=shared.PATH)
-@shared.out_option()
+@shared.out_option(required=False)
+@shared.screen_option
 @shared.local_run_options
 @shared.resume_option
 @shared.overwrite_option
 @shared.job_options
 @shared.read_options
-def fit(files: tuple[Path, ...], out: Path, **options: Any) -> None:
+def fit(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     """Run a whole federation on this machine. Each file is a site, named by its stem."""
+    if out is None and not options["screen"]:
+        raise click.MissingParameter(param_hint="'--out'", param_type="option")
     _fit_on_this_machine(shared.study_from(options), files, out, options)
 
 
-def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path, options: dict[str, Any]) -> None:
-    from silofit.launch.local import launch_study
+def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path | None, options: dict[str, Any]) -> None:
+    from silofit.launch.local import launch_study, screen_study
     from silofit.launch.order import Launch
     from silofit.launch.sources import by_site_column, site_sources
 
     study = study.changed(partial(by_site_column, site_column=options["site_column"]))
     sources = site_sources(files, study, options["site_column"], shared.reading_from(options))
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "resume", "overwrite")})
-    show_outcome(launch_study(sources, study, how), out)
+    if options.get("screen"):
+        click.echo(printable(screen_study(sources, study, how).in_words()))
+    else:
+        show_outcome(launch_study(sources, study, how), out)
 
 
 @click.command(short_help='Describe the pooled rows, as in the "Table 1" of a paper.')

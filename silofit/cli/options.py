@@ -122,6 +122,9 @@ def out_option(
 
 
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what an earlier run left in --out.")
+screen_option = click.option(
+    "--screen", is_flag=True, help="Only say which analyses would be exact, blurred or refused. No result is opened."
+)
 resume_option = click.option(
     "--resume", is_flag=True, help="Continue the run in --out. Starts afresh if there is none."
 )

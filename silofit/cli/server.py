@@ -32,7 +32,7 @@ from silofit_common.wire.transport import split_address
 @click.option(
     "--score", type=shared.PATH, metavar="MODEL", help="Score jointly with this vertical model, instead of fitting."
 )
-@click.option("--screen", is_flag=True, help="Only ask the sites for their verdict on the study. No result is opened.")
+@shared.screen_option
 @click.option("--keep-serving", is_flag=True, help="Stay up, and run the studies that analysts submit.")
 @shared.job_options
 def server(
@@ -84,9 +84,8 @@ def server(
         raise InputError("Give either --sites K, or a --site NAME for each site.")
     if options["screen"]:
         with listening(names) as connected, connected.ending_on_error(stay_if_some_are_away=True):
-            participants = connected.convene(study, needs_digests=True)
-            connected.end(0, "The study has passed the screening. Nothing was run.")
-        click.echo(printable("\n".join([*participants.notes, participants.in_words()])))
+            participants = connected.screen(study)
+        click.echo(printable(participants.in_words()))
         return
     if out is None:
         raise InputError("Give --out DIR, the folder for the model.")

@@ -1,5 +1,8 @@
 """From a study file to what a site permits of it. The site works this out itself, from its own copy."""
 
+import math
+from collections.abc import Mapping
+
 from silofit.deploy.studies import id_of
 from silofit_client.answers.survey import declared_columns
 from silofit_client.gate.approval import Approval, ApprovedAnalysis, ApprovedSpending
@@ -12,23 +15,24 @@ from silofit_common.names import key
 from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of, tree_meaning
 from silofit_common.spec.study import Study
+from silofit_common.statistics.screening import StoredModel
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.survey.columns import Catalogue
 
 
-def approval_of(study: Study, site: Site) -> Approval:
+def approval_of(study: Study, site: Site, count: int, models: Mapping[str, StoredModel]) -> Approval:
+    """Return what the site permits. It expects the masks that so many sites have."""
     analyses = []
     for name, job in study.with_companions():
         try:
-            analyses.append(_approved(job, site))
+            analyses.append(_approved(job, site, count, models.get(job.options.validate or "")))
         except InputError as error:
             site.say(f"This site cannot serve '{name or 'the job'}'. {error}")
-    return Approval(
-        id_of(study), analyses, ApprovedSpending(allowance_name(study), sum(each.cost for each in analyses))
-    )
+    spending = ApprovedSpending(allowance_name(study), sum(each.cost for each in analyses))
+    return Approval(id_of(study), analyses, spending)
 
 
-def _approved(job: Job, site: Site) -> ApprovedAnalysis:
+def _approved(job: Job, site: Site, count: int, model: StoredModel | None) -> ApprovedAnalysis:
     analysis = job.analysis
     procedure = procedure_for(analysis)
     columns = declared_columns(site.source.clean(site.head(analysis.id_of(site.name)), analysis.cleaning, site.na))
@@ -43,4 +47,7 @@ def _approved(job: Job, site: Site) -> ApprovedAnalysis:
         cost=analysis.noise.cost if analysis.noise else 0.0,
         curved=frozenset(tree_meaning(without_constants(each.tree)) for each in curves),
         unsure=frozenset(key(column) for column, kind in columns.kinds.items() if kind == "empty"),
+        is_masked=count >= (analysis.fewest_sites_for_masks or math.inf),
+        may_skip_sites=analysis.skip_refusing_sites,
+        coefficients=tuple(model.coefficients.values()) if model else None,
     )

@@ -23,6 +23,7 @@ class _Analysis:
     name: str = ""
     job: dict[str, str] = field(default_factory=dict)
     study: str = ""
+    is_blurred: bool = False
     masked: int = 0
     unmasked: int = 0
     clear: dict[str, None] = field(default_factory=dict)
@@ -33,6 +34,7 @@ class _Analysis:
         self.name = options.get("analysis", self.name)
         self.job = options.get("job", self.job)
         self.study = entry.get("study", self.study)
+        self.is_blurred |= "draw" in entry.get("selection", {})
         self.masked += bool(entry.get("masked"))
         self.unmasked += entry["kind"].startswith("sums")
         if "clear fields" in entry["kind"] and "decision" not in entry:
@@ -54,7 +56,7 @@ class _Analysis:
             (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), unstated
         )
         counts = (self.masked, "masked sum"), (self.unmasked, "unmasked sum")
-        sent = [counted(count, noun) for count, noun in counts if count]
+        sent = [counted(count, "blurred " * self.is_blurred + noun) for count, noun in counts if count]
         sent += [f"without a mask: {', '.join(self.clear)}"] if self.clear else []
         return " | ".join(
             [
@@ -107,7 +109,8 @@ def _decision_line(record: StudyRecord, decision: PastDecision) -> str:
     title = f", '{record.title}'" if record.title else ""
     until = f", until {decision.until}" if decision.until and decision.state == "approved" else ""
     reason = f": {decision.reason}" if decision.reason else ""
-    return f"The account {decision.by} {decision.state} study {record.id}{title}{until}{reason}"
+    exact = f", for exact answers: {decision.exact}" if decision.exact else ""
+    return f"The account {decision.by} {decision.state} study {record.id}{title}{until}{reason}{exact}"
 
 
 def audit_lines(log: Path, studies: Studies) -> list[str]:

@@ -1,6 +1,6 @@
 """The two ways in which a site's custodian approves: by starting the client with a study, or by `silofit approve`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,13 @@ from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
 from silofit_client.settings import SiteSettings
 from silofit_client.site import Site
+from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.names import listing
 from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import Study
 from silofit_common.statistics.request import refusal
-from silofit_common.statistics.screening import ApprovalState, Propose
+from silofit_common.statistics.screening import ApprovalState, Propose, StoredModel, stored_models
 
 
 class OneStudy(Custodian):
@@ -25,6 +26,7 @@ class OneStudy(Custodian):
         self._study = study
         self._site = site
         self._approval: Approval | None = None
+        self._sites: tuple[str, ...] = ()  # of the first proposal
 
     def decide(self, proposal: Propose) -> ApprovalState:
         self._approval = None  # the table may have been read anew
@@ -35,6 +37,10 @@ class OneStudy(Custodian):
             for name, job in asked.analyses.items()
             if meaning_of(job.analysis) not in approved
         ]
+        models = stored_models(self._study)
+        others += [f"the model '{name}'" for name, each in proposal.models.items() if models.get(name) != each]
+        self._sites = self._sites or proposal.sites
+        others += [f"the roster {listing(proposal.sites, 50)}"] * (set(proposal.sites) != set(self._sites))
         if not others:
             return ApprovalState(state="approved", study=id_of(self._study))
         reason = f"{listing(others)} {'is' if len(others) == 1 else 'are'} not in the study that the site approved"
@@ -43,7 +49,9 @@ class OneStudy(Custodian):
 
     def approvals(self) -> Sequence[Approval]:
         if self._approval is None:
-            self._approval = _approval_of(self._study, self._site)
+            count = max(len(self._sites), SMALLEST_GROUP)  # nobody has shown the custodian a roster of one
+            approval = _approval_of(self._study, self._site, count, stored_models(self._study))
+            self._approval = replace(approval, sites=self._sites)
         return [self._approval]
 
 
@@ -61,9 +69,9 @@ class RecordedApprovals(Custodian):
 
     def decide(self, proposal: Propose) -> ApprovalState:
         study = study_in(proposal.analyses, title=proposal.title, purpose=proposal.purpose, analyst=proposal.analyst)
-        asked = StudyRecord.of(study)
+        asked = StudyRecord.of(study).model_copy(update={"sites": proposal.sites, "models": proposal.models})
         if proposal.id:
-            submitted = proposal.model_dump(include={"id", "sites", "version"})
+            submitted = proposal.model_dump(include={"id", "version"})
             asked = asked.model_copy(update=submitted | {"fingerprint": asked.id})
         if self._studies is None:
             self._site.tell(
@@ -98,7 +106,14 @@ class RecordedApprovals(Custodian):
             if sum(each.state == "waiting" for each in studies.all()) >= MOST_WAITING:
                 raise refusal("approval", "too many studies wait at this site already")
             record = asked
-        elif record.state == "denied" or (record.state == "waiting" and record.facts):
+        elif record.state == "denied":
+            return record
+        if (record.sites, record.models) != (asked.sites, asked.models):
+            changes: dict[str, object] = {"sites": asked.sites, "models": asked.models}
+            if (new := record.what_is_new_in(asked)) or record.state == "waiting":
+                changes |= {"state": "waiting", "reason": new, "facts": None}
+            studies.save(record := record.model_copy(update=changes))
+        if record.state == "waiting" and record.facts:
             return record
         study = record.study
         if record.state == "approved":
@@ -112,7 +127,7 @@ class RecordedApprovals(Custodian):
                 )
             elif record.facts:
                 return record
-        record = record.model_copy(update={"facts": facts_of(study, self._site, self._policy)})
+        record = record.model_copy(update={"facts": facts_of(study, self._site, self._policy, record.sites)})
         studies.save(record)
         return record
 
@@ -121,7 +136,8 @@ class RecordedApprovals(Custodian):
         if not asked.is_submitted:
             return None
         alike = [each for each in studies.all() if each.id == asked.fingerprint or each.asks_the_same_as(asked)]
-        return next((each for each in reversed(alike) if each.state != "waiting"), None)
+        decided = (each for each in reversed(alike) if each.state != "waiting")
+        return next((each for each in decided if each.state == "denied" or not each.what_is_new_in(asked)), None)
 
     def stamp(self) -> object:
         return self._studies and self._studies.stamp()
@@ -143,7 +159,8 @@ class RecordedApprovals(Custodian):
             record = studies.get(study)
             approval = None
             if record and self._is_for_this_table(record):
-                approval = replace(_approval_of(record.study, self._site), study=record.id)
+                approval = _approval_of(record.study, self._site, len(record.sites) or SMALLEST_GROUP, record.models)
+                approval = replace(approval, study=record.id, sites=record.sites, exact=record.exact)
             self._last = study
             self._kept = stamp, approval
         return self._kept[1]
@@ -158,10 +175,10 @@ class RecordedApprovals(Custodian):
         )
 
 
-def _approval_of(study: Study, site: Site) -> Approval:
+def _approval_of(study: Study, site: Site, count: int, models: Mapping[str, StoredModel]) -> Approval:
     from silofit.deploy.approving import approval_of  # it loads the server's analyses, which a site needs only for this
 
-    return approval_of(study, site)
+    return approval_of(study, site, count, models)
 
 
 def open_site(settings: SiteSettings) -> Gate:

@@ -42,9 +42,10 @@ def data_checksum(study: Study, site: Site) -> str:
     return f"{total % 2**64:016x}"
 
 
-def facts_of(study: Study, site: Site, policy: Policy) -> Facts:
+def facts_of(study: Study, site: Site, policy: Policy, sites: tuple[str, ...] = ()) -> Facts:
     head = _head(study, site)
-    previews = TrialScreening(site, policy).previews(study)
+    trial = TrialScreening(site, policy, len(sites) or None, sites)
+    previews = trial.previews(study)
     levels: dict[str, list[str]] = {}
     for preview in previews.values():
         for column, names in preview.levels.items():
@@ -59,6 +60,8 @@ def facts_of(study: Study, site: Site, policy: Policy) -> Facts:
         levels=levels,
         seen_alone=list(dict.fromkeys(words for each in previews.values() for words in each.seen_alone)),
         verdict=lines,
+        blurred=list(dict.fromkeys(why for each in previews.values() for why in each.protection.why_blurred)),
+        draws=trial.draws,
     )
 
 

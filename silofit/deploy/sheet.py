@@ -6,7 +6,8 @@ from typing import NamedTuple
 from silofit.deploy.studies import StudyRecord
 from silofit_client.gate.policy import Policy
 from silofit_common.formula.formula import formula_text
-from silofit_common.names import joined_by_and, listing
+from silofit_common.limits import SMALLEST_GROUP
+from silofit_common.names import counted, joined_by_and, listing
 from silofit_common.spec.job import Job
 from silofit_common.spec.linking import formula_of
 from silofit_common.spec.meaning import meaning_of
@@ -15,8 +16,19 @@ from silofit_common.spec.options import Options
 
 _NEEDS_THE_TABLE = "Not known yet. Give --data with the site's table to see this."
 _NO_PROOF = (
-    "The guards test for some ways of singling a person out, and others are known to work. Only noise, by --epsilon, "
-    "is a proof. The page on disclosure lists both kinds."
+    "The guards test for known ways of singling a person out: small groups, one person who stands out, and subtracting "
+    "one answer from another. That is no proof. Only noise, by --epsilon, is one. They do not hide whether somebody is "
+    "in a table with hundreds of columns, nor exact numbers of rows. The page on disclosure lists the tests and "
+    "the limits."
+)
+_BLUR = (
+    "If an analysis could show somebody beside another answer, each person counts in it with a secret weight near 1. "
+    "That stops exact subtraction. It still gives a rough idea of a person who came, left or changed, above all in a "
+    "small group, and each fresh draw of the weights tells a little more."
+)
+_WITHOUT_BLUR = (
+    "This site will not ask for blur. By subtracting one answer from another, the analyst can then get the exact "
+    "values of anybody who is in only one of them, or whose row has changed. Another site may still ask for blur."
 )
 _SAID_IN_THE_SENTENCE = {
     "target",
@@ -73,7 +85,7 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
     about = [
         f"Site: {site}",
         f"Asked by: {record.analyst or 'not stated'}",
-        *[f"Version {record.version}, for the sites {listing(record.sites, 200)}"] * record.is_submitted,
+        *[f"Version {record.version}"] * record.is_submitted,
         f"Purpose: {record.purpose or 'not stated'}",
         f"Valid until {record.until or 'you withdraw it'}, or until the table changes",
         f"Fingerprint of the study: {record.id}",
@@ -82,6 +94,8 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
     people = (
         f"Rows with the same '{policy.person}' are taken to be one person."
         if policy.person
+        else "The policy says that every row is a different person."
+        if policy.one_row_each
         else "Every row is taken to be a different person. If somebody can have several rows, do not approve until the "
         'policy names their column, as in person = "patient".'
     )
@@ -92,7 +106,12 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
                 f"What differs from study {earlier.id}, approved {earlier.decided[:10]}", _differences(earlier, record)
             )
         )
-    sections.append(Section("The analyses", analyses))
+    for name, model in record.models.items():
+        coefficients = listing((f"{term} {value:.4g}" for term, value in model.coefficients.items()), 200)
+        analyses.append(
+            f"The model '{name}' has these coefficients, and the approval holds for no others: {coefficients}."
+        )
+    sections += [Section("The analyses", analyses), Section("Sites and masks", _masks(record))]
     if facts is None:
         named = dict.fromkeys(name for job in record.study.analyses.values() for name in job.analysis.named_columns)
         sections += [
@@ -109,9 +128,44 @@ def sections_of(record: StudyRecord, policy: Policy, site: str, earlier: StudyRe
             *_shown_to_other_sites(record),
             Section("The guards' verdict, on this site's rows", [*facts.verdict, _NO_PROOF]),
         ]
-    if not policy.guards:
+    if policy.guards:
+        sections.append(_blur(record))
+    else:
         sections.append(Section("Warning", ["The policy switches the guards off, so nothing protects anybody."]))
     return [*sections, Section("People and rows", [people])]
+
+
+def _masks(record: StudyRecord) -> list[str]:
+    """Say among which sites the study runs, and which analyses' sums are masked. The site refuses any other run."""
+    count = len(record.sites)
+    alike: dict[str, list[str]] = {}
+    for name, job in record.study.analyses.items():
+        fewest = job.analysis.fewest_sites_for_masks
+        if job.analysis.noise:
+            words = "have noise, with or without masks"
+        elif fewest is None or 0 < count < fewest:
+            words = "are not masked, so the server sees this site's own"
+        elif count or fewest == SMALLEST_GROUP:
+            words = "are masked"
+        else:
+            words = f"are masked only if the run has at least {fewest} sites"
+        alike.setdefault(words, []).append(name or "the job")
+    roster = f"the sites {listing(record.sites, 200)}" if count else "the sites of its first run"
+    lines = (f"The sums of {listing(names, 200)} {words}." for words, names in alike.items())
+    return [f"The approval holds for {roster}, and for no others.", *lines]
+
+
+def _blur(record: StudyRecord) -> Section:
+    facts = record.facts
+    if not record.exact:
+        draws = (
+            [f"This site has answered with {counted(facts.draws, 'draw')} so far. Each blurred analysis can add one."]
+            if facts
+            else []
+        )
+        return Section("Blur", [_BLUR, *draws])
+    causes = [f"Here, {why}." for why in facts.blurred] if facts else []
+    return Section("Exact answers in place of blur", [f"Reason: {record.exact}", _WITHOUT_BLUR, *causes])
 
 
 def _shown_to_other_sites(record: StudyRecord) -> list[Section]:

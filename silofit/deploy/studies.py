@@ -16,10 +16,13 @@ from pydantic import BaseModel, ValidationError
 
 from silofit_common.errors import InputError
 from silofit_common.files import read_text, write_atomically
+from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.migrations.formats import APPROVAL_FORMAT, versioned
+from silofit_common.names import listing
 from silofit_common.spec.job import make_job
 from silofit_common.spec.meaning import study_id
 from silofit_common.spec.study import Study, check_name
+from silofit_common.statistics.screening import StoredModel, stored_models
 
 FOLDER = "studies"
 MOST_WAITING = 100
@@ -37,6 +40,8 @@ class Facts(BaseModel):
     levels: dict[str, list[str]]
     seen_alone: list[str]
     verdict: list[str]
+    blurred: list[str] = []  # why the site would blur some analyses
+    draws: int = 0  # of the blur, that the site has answered with so far
 
 
 class PastDecision(BaseModel):
@@ -45,6 +50,7 @@ class PastDecision(BaseModel):
     by: str  # the account that gave the command
     reason: str = ""
     until: date | None = None
+    exact: str = ""
 
 
 class StudyRecord(BaseModel):
@@ -54,7 +60,9 @@ class StudyRecord(BaseModel):
     purpose: str = ""
     analyst: str = ""
     analyses: dict[str, str]  # the options of each, as JSON
-    sites: tuple[str, ...] = ()  # the roster of a submitted study
+    sites: tuple[str, ...] = ()  # its roster. An approval of a file has none, until the first run names one
+    models: dict[str, StoredModel] = {}  # those that it validates
+    exact: str = ""  # the custodian's reason to answer exactly, where the site would blur
     version: int = 1
     fingerprint: str = ""  # of its analyses, if its id is that of a submission
     state: Literal["waiting", "approved", "denied"] = "waiting"
@@ -67,7 +75,8 @@ class StudyRecord(BaseModel):
     @classmethod
     def of(cls, study: Study) -> "StudyRecord":
         analyses = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
-        return cls(id=id_of(study), title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=analyses)
+        about = {name: getattr(study, name) for name in ("title", "purpose", "analyst")}
+        return cls(id=id_of(study), analyses=analyses, models=stored_models(study), **about)
 
     @property
     def study(self) -> Study:
@@ -81,15 +90,32 @@ class StudyRecord(BaseModel):
         about = {"title", "purpose", "analyst", "sites", "fingerprint"}
         return self.model_dump(include=about) == other.model_dump(include=about)
 
+    def what_is_new_in(self, asked: "StudyRecord") -> str:
+        """Return why an approval of this does not cover the same analyses as they are asked now, if it does not."""
+        if self.models != asked.models:
+            return "A model that it validates is not the one that was approved."
+        if self.sites and asked.sites and set(self.sites) != set(asked.sites):
+            return f"It was approved for the sites {listing(self.sites, 200)}."
+        is_masked = any(job.analysis.fewest_sites_for_masks == SMALLEST_GROUP for job in self.study.analyses.values())
+        if is_masked and len(asked.sites) == 1 and not self.sites:
+            return "It was approved with masked sums, and would now run at this site alone."
+        return ""
+
     def with_the_decision_of(self, other: "StudyRecord") -> "StudyRecord":
-        decision = {name: getattr(other, name) for name in ("state", "reason", "decided", "until", "facts")}
+        decision = {name: getattr(other, name) for name in ("state", "reason", "decided", "until", "facts", "exact")}
         return self.model_copy(update=decision | {"history": (*self.history, *other.history[-1:])})
 
-    def decided_now(self, state: Literal["approved", "denied"], reason: str = "") -> "StudyRecord":
+    def decided_now(self, state: Literal["approved", "denied"], reason: str = "", exact: str = "") -> "StudyRecord":
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         account = os.environ.get("SUDO_USER") or psutil.Process().username()
-        decision = PastDecision(time=now, state=state, by=account, reason=reason, until=self.until)
-        changes = {"state": state, "reason": reason, "decided": now, "history": (*self.history, decision)}
+        decision = PastDecision(time=now, state=state, by=account, reason=reason, until=self.until, exact=exact)
+        changes = {
+            "state": state,
+            "reason": reason,
+            "decided": now,
+            "exact": exact,
+            "history": (*self.history, decision),
+        }
         return self.model_copy(update=changes)
 
     @property
@@ -145,11 +171,12 @@ class Studies:
         """Save a decision. One on a study's file holds for every submission of those analyses."""
         self.save(record)
         for each in self.all():
-            if each.fingerprint == record.id:
+            if each.fingerprint == record.id and not (record.state == "approved" and record.what_is_new_in(each)):
                 self.save(each.with_the_decision_of(record))
 
     def _read(self, path: Path) -> StudyRecord:
         try:
-            return StudyRecord.model_validate(versioned(read_text(path), str(path), "approval", APPROVAL_FORMAT))
+            stored = versioned(read_text(path), str(path), "approval", APPROVAL_FORMAT)
+            return StudyRecord.model_validate(stored | {"format": APPROVAL_FORMAT})
         except ValidationError:
             raise InputError(f"{path} is damaged. Remove it, and approve that study again.") from None

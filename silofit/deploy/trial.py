@@ -17,22 +17,25 @@ from silofit_client.rules.names import named_here
 from silofit_client.site import Site
 from silofit_client.uses.use import Use, use_of
 from silofit_common.console import stay_quiet
+from silofit_common.design.blur import EVENED, Protection
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.status import event_of
 from silofit_common.formula.wording import condition_in_words
-from silofit_common.limits import MAX_SITES
+from silofit_common.limits import MAX_SITES, SMALLEST_GROUP
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import counted, key, listing
 from silofit_common.spec.analyses import Analysis, Fitting, Noise
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.statistics.request import FaultError, Request
-from silofit_common.statistics.screening import Screen, Screened
+from silofit_common.statistics.screening import Reason
 from silofit_common.statistics.survey import Declaration, Declare
 from silofit_server.analyses.lookup import procedure_for
-from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
+from silofit_server.federation.mask_decision import reason_not_to_mask
+from silofit_server.federation.screening import amended
+from silofit_server.study.screening import Prepared, screen_request
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.outcomes import with_outcome_levels
 
@@ -49,8 +52,14 @@ class Preview:
     seen_alone: list[str] = field(default_factory=list)
     leaving: list[str] = field(default_factory=list)
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    protection: Protection = field(default_factory=Protection)
 
     def conclusions(self) -> list[str]:
+        protection = self.protection
+        blurred = [f"This site would blur it, since {' and '.join(protection.why_blurred)}."] * protection.is_blurred
+        return [*self._verdict(), *blurred, *[EVENED] * protection.evens_clusters]
+
+    def _verdict(self) -> list[str]:
         if self.refusals:
             return self.refusals
         if self.doubts:
@@ -70,7 +79,7 @@ class Preview:
 
     def text(self) -> str:
         if self.refusals:
-            return "\n".join(self.refusals)
+            return "\n".join(self.conclusions())
         levels = [f"Levels of {name}: {listing(own, 50)}." for name, own in self.levels.items()]
         return "\n".join([*self.conclusions(), *self.about_rows, "", *self.leaving, *levels])
 
@@ -78,12 +87,15 @@ class Preview:
 class TrialScreening:
     """A gate that works on a copy of the site's ledger, so nothing is written."""
 
-    def __init__(self, site: Site, policy: Policy, sites: int | None = None) -> None:
+    def __init__(self, site: Site, policy: Policy, sites: int | None = None, roster: tuple[str, ...] = ()) -> None:
         self.gate = gate = Gate(site=site, policy=policy, complain=stay_quiet)
         self.sites = sites  # in the run, if known
         gate.ledger.work_on_a_copy()
         gate.private.budget.entries()  # a ledger that is lost stops this too
         gate.private.budget = replace(gate.private.budget, policy=policy.model_copy(update={"witness": None}))
+        with gate.ledger.opened() as ledger:
+            self.draws = ledger.draws()
+            self._roster = roster or ledger.last_roster() or (site.name, _OTHER_SITES)  # the likeliest
         self.details: list[str] = []  # of the refusals, such as the row that stands out
 
     def study(self, study: Study) -> tuple[str, list[str]]:
@@ -105,7 +117,7 @@ class TrialScreening:
 
     def previews(self, study: Study) -> dict[str, Preview]:
         previews = {name: Preview() for name in study.analyses}
-        screened = []
+        screened: list[Prepared] = []
         selections: dict[str, list[Selection]] = {}  # an analysis's own, and its companions'
         for name, job in study.with_companions():
             if previews[name].refusals:
@@ -130,7 +142,7 @@ class TrialScreening:
         self._screen(screened, previews, selections)
         return previews
 
-    def _prepare(self, name: str, job: Job, preview: Preview) -> tuple[Selection, list[Screened]]:
+    def _prepare(self, name: str, job: Job, preview: Preview) -> tuple[Selection, list[Prepared]]:
         """Work out all but the guards' verdict, which is on the whole study."""
         site = self.gate.site
         analysis = job.analysis
@@ -153,6 +165,8 @@ class TrialScreening:
         self._check_masking(analysis, why_unmasked)
         self.gate.private.check(requests[0], self.gate.guards.footprint_of(requests[0]))
         self.gate.policy.check_selection(selection)
+        if not self.sites and (fewest := analysis.fewest_sites_for_masks or 0) > SMALLEST_GROUP:
+            why_unmasked = f"masks need {fewest} sites with these settings, and the run may have fewer"
         self._list_what_leaves(analysis, requests, why_unmasked, preview)
         preview.leaving.append(f"Column names: {listing(table.names, 50)}.")
         if analysis.noise:
@@ -165,28 +179,47 @@ class TrialScreening:
         preview.about_rows += _event_in_words(analysis, site, selection)
         preview.levels = site.rows(selection).levels
         pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
-        return selection, [Screened(name=name, requests=procedure.manifest(selection), pooled=pooled)]
+        return selection, [Prepared(name, procedure, selection, pooled)]
+
+    def _with_protections(
+        self, screened: list[Prepared]
+    ) -> tuple[PooledScreening, list[Reason], dict[str, Protection]]:
+        """Screen as a run would, until nothing more needs protection. Returns the last screening and its reasons."""
+        protections: dict[str, Protection] = {}
+        while True:
+            with self.gate.ledger.opened() as ledger:
+                ledger.drop_unreleased()
+                state = PooledScreening(self.gate.guards, screen_request(screened, self._roster, protections), ledger)
+            final = state.final_reasons()
+            if not (lifted := [each for each in final if each.lifted_by]):
+                return state, final, protections
+            protections = amended(protections, lifted, {self.gate.site.name: state.marks()}.copy)
 
     def _screen(
-        self, screened: list[Screened], previews: dict[str, Preview], selections: dict[str, list[Selection]]
+        self, screened: list[Prepared], previews: dict[str, Preview], selections: dict[str, list[Selection]]
     ) -> None:
-        request = Screen(analyses=tuple(screened), roster=(self.gate.site.name, _OTHER_SITES))
-        with self.gate.ledger.opened() as ledger:
-            ledger.drop_unreleased()
-            state = PooledScreening(self.gate.guards, request, ledger)
+        state, final, protections = self._with_protections(screened)
+        for name, protection in protections.items():
+            previews[name].protection = protection
         at_home = state.at_home
-        final = state.final_reasons()
         for reason in dict.fromkeys([*final, *(at_home.reasons_at_home(pooled_too=True) if at_home else ())]):
             for name in reason.analyses or [each.name for each in screened]:
                 if reason in final:
                     previews[name].refusals.append(_refusal(reason.text))
+                elif reason.lifted_by:
+                    how = "blur it" if reason.lifted_by == "blur" else "leave out some last rows"
+                    previews[name].about_rows.append(
+                        f"Unless other sites' rows help, this site would {how}: {reason.text}."
+                    )
                 elif reason.text not in previews[name].doubts:
                     previews[name].doubts.append(reason.text)
         if at_home is None:
             return
         self.details += at_home.details
         for name, own in selections.items():
-            uses = [use for use in map(use_of, own) if use.key in at_home.census]
+            uses = [
+                use for use in map(use_of, map(previews[name].protection.applied_to, own)) if use.key in at_home.census
+            ]
             named = [(use, set(named_here(at_home.census[use.key]))) for use in uses]
             previews[name].levels = {
                 column: tuple(level for level in levels if _is_named(column, level, named))

@@ -20,6 +20,7 @@ from silofit_common.spec.study import UNNAMED, Study
 if TYPE_CHECKING:
     from silofit_server.grids.base import NamedGrid
     from silofit_server.study.folders import StudyOutcome
+    from silofit_server.study.screening import Participants
     from silofit_server.study.sites import ConnectedSites
 
 RUNTIMES = ("grpc", "inline", "superlink")
@@ -70,6 +71,11 @@ def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "S
     if outcome.failures:
         add_complaints(list(outcome.failures.values())[-1], complaints)
     return outcome
+
+
+def screen_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "Participants":
+    with local_sites(sources, how, []) as connected, connected.ending_on_error():
+        return connected.screen(study)
 
 
 def launch_model(sources: Mapping[str, Source], job: Job, how: Launch) -> ModelFile:

@@ -79,7 +79,9 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
 
     name = site or source.stem or "site"
     fitted = metrics_from(
-        error_sums(target - loss.link.to_mean(eta + design @ best.coefficients), target - target.mean())
+        error_sums(
+            target - loss.link.to_mean(eta + design @ best.coefficients), target - target.mean(), np.ones(len(target))
+        )
     )
     left_out = best.error**0.5 if loss.quadratic and own.row_weights is None else None
     judged = (

@@ -49,12 +49,22 @@ CHANGES = {
 
 
 def approving(selection):
-    return ApprovedAnalysis("", selection, (), any_subset=False, cost=0.0, curved=frozenset(), unsure=frozenset())
+    return ApprovedAnalysis(
+        "",
+        selection,
+        (),
+        any_subset=False,
+        cost=0.0,
+        curved=frozenset(),
+        unsure=frozenset(),
+        is_masked=True,
+        may_skip_sites=False,
+    )
 
 
 def test_every_field_has_a_change_here_or_is_on_the_list():
-    assert {*CHANGES, "types"} == set(Selection.model_fields)
-    assert NOT_COMPARED == ("types", "codes")
+    assert {*CHANGES, "types", "draw", "evens_clusters"} == set(Selection.model_fields)
+    assert NOT_COMPARED == ("types", "codes", "draw", "evens_clusters")
 
 
 @pytest.mark.parametrize(("field", "value"), [(field, each) for field, own in CHANGES.items() for each in own], ids=str)

@@ -74,6 +74,12 @@ class Hospitals:
         assert not any("clear" in e.answered for e in self.last.log if (e.site, e.route) == (site, "query.declare"))
         return str(caught.value)
 
+    def blurs(self, why, **job):
+        model = self.run("refuse", **job)
+        assert model.blurred
+        assert why in " ".join(model.notes)
+        return model
+
 
 @pytest.fixture
 def hospitals(sites, layout):
@@ -95,11 +101,11 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
     }[way]
     person = totals(hospitals.run("ignore", **base)) - totals(hospitals.run("ignore", **second))
     assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person).all(axis=1).any()
-    hospitals.run("refuse", **base)
-    said = hospitals.refuses("ledger", "site3" if way == "test fraction" else "site1", **second)
-    assert "the same filter, missing codes and complete rows" in said and not re.search(r" \d", said)
-    assert "stands out" in hospitals.last.complaints[0]
-    assert hospitals.run("refuse", features="age").metrics.rows == 582 * hospitals.layout.copies
+    first = hospitals.run("refuse", **base)
+    assert not first.blurred
+    person = totals(first) - totals(hospitals.blurs("its rows differ from those of an answer of 20", **second))
+    assert not np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person / hospitals.layout.copies).any()
+    assert not hospitals.run("refuse", features="age").blurred
 
 
 @pytest.mark.parametrize("job", [{"where": "age > {}", "features": "ward"}, {"formula": "y ~ sqrt(age - {}) + ward"}])
@@ -114,7 +120,7 @@ def test_a_run_that_stops_at_the_counts_of_rows_is_remembered(hospitals, job):
     with pytest.raises(InputError, match="has no level 'none'"):
         hospitals.run("refuse", **above(30))
     assert not any("sums" in each.answered for each in hospitals.last.log)
-    hospitals.refuses("ledger", **above(31))
+    hospitals.blurs("its rows differ", **above(31) | {"reference": None})
 
 
 def test_a_held_out_row_whose_level_the_fit_never_saw(hospitals):
@@ -137,21 +143,21 @@ def test_a_cell_that_is_filled_in_or_recoded_counts_as_a_row_that_differs(hospit
     hospitals.tables["site1"].loc[7, "age"] = 97
     hospitals.refuses("min_level_rows", na="age=97", missing="mean")
     hospitals.run("refuse")
-    hospitals.refuses("ledger", recode="age:97=50")
+    hospitals.blurs("could show a person", recode="age:97=50")
 
 
 @pytest.mark.parametrize("ending", [".csv", ".xlsx", ".dta"])
 @pytest.mark.thorough
-def test_the_ledger_knows_the_rows_of_a_new_export_and_holds_none_that_can_be_read(hospitals, tmp_path, ending):
+def test_the_ledger_knows_the_same_rows_in_another_file_and_holds_none_that_can_be_read(hospitals, tmp_path, ending):
     hospitals.tables = {name: each.replace({"ward": {"west": "west wing"}}) for name, each in hospitals.tables.items()}
     table = hospitals.tables["site1"] = hospitals.tables["site1"].round(4).assign(exported=1.0)
     hospitals.run("refuse", features="age,dose,ward")
-    again = table.sample(frac=1, random_state=0).iloc[:, ::-1].assign(exported=2.0, ward=lambda t: t.ward.str.upper())
+    again = table.iloc[:, ::-1].assign(exported=2.0, ward=lambda t: t.ward.str.upper())
     again = again.rename(columns=str.upper).assign(more=range(len(table)))
     hospitals.tables["site1"], hospitals.endings["site1"] = again, ending
     hospitals.run("refuse", features="age")
     hospitals.tables["site1"] = again[1:]
-    hospitals.refuses("ledger", features="dose")
+    hospitals.blurs("the table has changed", features="dose")
     stored = (tmp_path / "site1.refuse").read_bytes()
     values = table[["age", "dose", "y"]].to_numpy().ravel()
     forms = [form for value in values for form in (value.tobytes(), repr(float(value)).encode().ljust(6, b"0"))]
@@ -163,28 +169,25 @@ def test_a_rare_value_that_one_job_counts_and_another_merges(hospitals):
         table["stage"] = table.index % 3 + 1
     hospitals.tables["site1"].loc[7, "stage"] = 4
     hospitals.run("refuse", features="stage")
-    hospitals.refuses("ledger", features="stage", categorical="stage", recode="stage:4=3")
+    hospitals.blurs("could show a person", features="stage", categorical="stage", recode="stage:4=3")
 
 
 def test_the_ledger_knows_rows_that_have_lost_a_column_and_changed_a_coding(hospitals):
     hospitals.run("refuse")
     hospitals.tables["site1"] = hospitals.tables["site1"][1:].drop(columns="age").replace({"east": "E"})
-    hospitals.refuses("ledger", features="dose,ward")
+    hospitals.blurs("the table has changed", features="dose,ward", categorical="ward", recode="ward:E=east")
 
 
 @pytest.mark.thorough
-def test_of_processes_that_race_for_one_ledger_only_one_gets_its_rows(tmp_path):
+def test_of_processes_that_race_for_one_ledger_only_one_gets_exact_sums(tmp_path):
     script = """
 import sys, numpy as np, silofit
 table = {"x": np.arange(900.0), "y": np.sin(np.arange(900))}
 print("ready", flush=True), input()
 for n in range(1, 11):
-    try:
-        where = f"x < {40 * n + int(sys.argv[1])}"
-        silofit.fit({"a": table}, formula="y ~ 1", where=where, strategy="exact", policy=sys.argv[2])
-        print(1)
-    except silofit.InputError:
-        print(0)
+    where = f"x < {40 * n + int(sys.argv[1])}"
+    model = silofit.fit({"a": table}, formula="y ~ 1", where=where, strategy="exact", policy=sys.argv[2])
+    print(int(not model.file.blurred))
 """
     (tmp_path / "policy.toml").touch()
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -495,7 +498,7 @@ def test_a_copy_of_the_weights_with_one_trimmed(hospitals):
         totals.append(survey.weighted_mean * survey.plan.mean_weight * survey.rows)
     assert totals[0] - totals[1] == pytest.approx(person.y)
     hospitals.run("refuse", features="age", weights="w")
-    hospitals.refuses("ledger", features="age", weights="trimmed")
+    hospitals.blurs("could show a person", features="age", weights="trimmed")
 
 
 def test_three_filters_that_each_differ_by_many_and_together_by_one(hospitals):
@@ -507,7 +510,7 @@ def test_three_filters_that_each_differ_by_many_and_together_by_one(hospitals):
     )
     for each in filters[:2]:
         hospitals.run("refuse", where=each, features="age")
-    hospitals.refuses("ledger", where=filters[2], features="age")
+    hospitals.blurs("its rows differ", where=filters[2], features="age")
 
 
 def test_a_missing_code_does_not_show_that_a_person_is_there(hospitals):
@@ -529,10 +532,12 @@ def visits(tables):
     }
 
 
-@pytest.mark.parametrize("job", [{"features": "patient"}, {"target": None, "describe": ["y"], "by": "patient"}])
+@pytest.mark.parametrize("job", [{"features": "who"}, {"target": None, "describe": ["y"], "by": "who"}])
 def test_the_names_of_patients_with_four_visits_each(hospitals, job):
-    hospitals.tables = dict(list(visits(hospitals.tables).items())[:3])
-    job = job | {"categorical": "patient"}
+    hospitals.tables = {
+        name: each.rename(columns={"patient": "who"}) for name, each in list(visits(hospitals.tables).items())[:3]
+    }
+    job = job | {"categorical": "who"}
     hospitals.run("ignore", **job)
     assert b"site1 person 7" in hospitals.last.received()
     if "by" in job:
@@ -546,7 +551,7 @@ def test_with_a_person_column_people_are_counted_and_not_rows(sites):
     tables = visits(sites)
     tables["site1"].loc[:7, "ward"] = "hospice"
     job = {"strategy": "exact", "features": "age,ward"}
-    assert "ward=hospice" in Wiring(tables, Policy()).fit(**job).coefficients
+    assert "ward=hospice" in Wiring(tables, Policy(one_row_each=True)).fit(**job).coefficients
     with pytest.raises(InputError, match="'site1': refused, by min_level_rows = 3: column 'ward'"):
         Wiring(tables, Policy(person="patient")).fit(**job)
     with pytest.raises(InputError, match="only be a cluster, a random group or an id"):
@@ -573,9 +578,9 @@ def test_a_new_export_that_differs_by_one_person(hospitals, change):
     found = [50, 10] - found if change == "swapped" else found
     np.testing.assert_allclose(found, table.loc[17, ["age", "y"]].tolist())
     run("refuse", first)
-    with pytest.raises(InputError, match="'site1': refused, by ledger"):
-        run("refuse", later, filters[0])
-    assert run("refuse", first[30:])[0] < before[0] * hospitals.layout.copies
+    found = sum(run("refuse", later, each) for each in filters) / hospitals.layout.copies - before
+    assert "the table has changed" in hospitals.last.heard
+    assert not np.isclose([found, [50, 10] - found], table.loc[17, ["age", "y"]].tolist(), rtol=1e-3).any()
 
 
 @pytest.mark.parametrize("fold", [None, Fold(folds=5, index=0)], ids=["all the rows", "a fold"])
@@ -607,7 +612,7 @@ def test_a_guard_that_cannot_tell_whose_rows_it_is_given_refuses(sites, monkeypa
         return over_the_rows(site, request).weighted_by(weights)
 
     monkeypatch.setitem(FOOTPRINTS, Means, without_people)
-    assert Wiring(visits(sites), Policy()).fit(strategy="exact", features="age").rows == 192
+    assert Wiring(visits(sites), Policy(one_row_each=True)).fit(strategy="exact", features="age").rows == 192
     with pytest.raises(InputError, match="cannot tell whose rows are in this sum"):
         Wiring(visits(sites), Policy(person="patient")).fit(strategy="exact", features="age")
 
@@ -627,7 +632,7 @@ def test_two_models_that_differ_by_one_person_and_hold_rows_out(hospitals):
 def test_a_number_that_is_zero_but_in_the_many_visits_of_two_people(sites):
     tables = {name: table.assign(patient=table.index // 12, hours=0.0) for name, table in sites.items()}
     tables["site1"].loc[:23, "hours"] = 10 + np.arange(24) % 12 + np.arange(24) / 100
-    assert Wiring(tables, Policy()).fit(strategy="exact", features="hours").rows == 582
+    assert Wiring(tables, Policy(one_row_each=True)).fit(strategy="exact", features="hours").rows == 582
     with pytest.raises(InputError, match="'hours' has one value for all but a few people"):
         Wiring(tables, Policy(person="patient")).fit(strategy="exact", features="hours")
 

@@ -168,7 +168,6 @@ def test_training_in_parts_repeats_to_the_bit_and_reaches_the_pooled_fit(strateg
         ({"ward": "icu"}, {}, "rare level"),
         ({"cost": 1e6}, {}, "stands out in 'cost'"),
         ({"ward": "west", "plan": "full"}, {"formula": "cost ~ ward * plan"}, "a cell with too few"),
-        ({"age": 97.0}, {"where": "age < 97"}, "ledger"),
         ({"age": 97.0}, {"formula": "cost ~ pmin(age, 96)"}, "too few people apart"),
         ({"one": 2.0}, {"weights": "one"}, "all but a few"),
         ({"twice": 101.0, "age": 50.0}, {"formula": "cost ~ age + twice"}, "leverage"),
@@ -183,19 +182,25 @@ def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp
     assert wired(tmp_path, table).fit(**usual).coefficients
     table.loc[table.index[table.site == "a"][151], list(cells)] = list(cells.values())
     with pytest.raises(silofit.InputError, match=words):
-        wiring = wired(tmp_path, table)
-        if "where" in job:
-            wiring.fit(**usual)
-        wiring.fit(**usual | job)
+        wired(tmp_path, table).fit(**usual | job)
 
 
-def test_one_missing_cell_in_a_large_table_is_neither_dropped_nor_filled_beside_an_earlier_fit(small_parts, tmp_path):
+def test_a_filter_that_leaves_out_one_row_of_any_part_is_blurred(small_parts, tmp_path):
+    table = pooled_clinics()
+    table.loc[table.index[table.site == "a"][151], "age"] = 97.0
+    wiring = wired(tmp_path, table)
+    assert not wiring.fit(target=None, formula=FORMULA).blurred
+    assert wiring.fit(target=None, formula=FORMULA, where="age < 97").blurred
+
+
+def test_one_missing_cell_in_a_large_table_is_neither_dropped_exactly_nor_filled_beside_an_earlier_fit(
+    small_parts, tmp_path
+):
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
     wiring = wired(tmp_path, table, policy=Policy(disclosure="refuse"))
     for _ in range(2):
         wiring.fit(target=None, formula="cost ~ age", strategy="exact")
-    with pytest.raises(silofit.InputError, match="ledger"):
-        wiring.fit(target=None, formula="cost ~ age + bmi", strategy="exact")
+    assert wiring.fit(target=None, formula="cost ~ age + bmi", strategy="exact").blurred
     with pytest.raises(silofit.InputError, match="would be filled in"):
         wiring.fit(target="cost", features="age,bmi", missing="mean", strategy="exact")
 

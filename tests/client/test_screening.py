@@ -109,28 +109,32 @@ def test_a_person_whom_only_one_other_site_covers_is_refused(layout, coverers):
         with pytest.raises(InputError, match="'h00': refused, by leverage: a combination of 'age' and 'twice'"):
             exact(wiring, "cost ~ age + twice")
         assert not wiring.sent_sums()
-    assert JudgeLeverage.route not in wiring.routes()  # the refusal is remembered, so the blur cannot be averaged away
+    assert (
+        JudgeLeverage.route not in wiring.routes()
+    )  # the refusal is remembered, so the distortion cannot be averaged away
 
 
-def test_a_later_study_cannot_leave_out_the_small_site_that_was_hidden(layout, tmp_path):
+def test_a_later_study_without_the_small_site_that_was_hidden_is_blurred(layout, tmp_path):
     sites = dealt(pooled_clinics(), [2, 100, 100, 100])
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
     exact(layout.wiring(sites, policies=policies), "cost ~ age")
     others = {name: table for name, table in sites.items() if name != "h00"}
-    with pytest.raises(InputError, match="hid people of h00"):
-        exact(layout.wiring(others, policies=policies), "cost ~ age")
+    model = exact(layout.wiring(others, policies=policies), "cost ~ age")
+    assert model.blurred
+    assert "hid people of h00" in model.notes[0]
     with pytest.raises(InputError, match="'h00'"):
         exact(layout.wiring(sites, policies=policies), "cost ~ age", secure="off")
-    assert exact(layout.wiring(others, policies=policies), "visits ~ bmi").rows == 300 * layout.copies
+    assert not exact(layout.wiring(sites, policies=policies), "visits ~ bmi").blurred
 
 
 @pytest.mark.parametrize("job", [{"formula": "cost ~ age", "strategy": "exact"}, {"describe": ["ward"]}], ids=str)
-def test_a_later_study_cannot_add_a_site_of_one_person(layout, tmp_path, job):
+def test_a_later_study_that_adds_a_site_of_one_person_is_blurred(layout, tmp_path, job):
     sites = dealt(pooled_clinics(), [100, 100, 100, 1])
     policies = {name: Policy(ledger=tmp_path / name) for name in sites}
     layout.wiring(dict(list(sites.items())[:3]), policies=policies).fit(target=None, **job)
-    with pytest.raises(InputError, match=r"'h03': refused.*an earlier study without it"):
-        layout.wiring(sites, policies=policies).fit(target=None, **job)
+    result = layout.wiring(sites, policies=policies).fit(target=None, **job)
+    assert result.blurred
+    assert "h03 needs other sites to hide its people" in result.notes[0]
 
 
 def test_one_verdict_has_every_reason_and_nothing_runs(layout, tmp_path):
@@ -206,13 +210,16 @@ def test_no_random_study_that_passes_lets_a_value_be_solved_for(tmp_path):
         home = rows.index.get_level_values(0)
         vectors = []
         for own, limit, model in zip(terms, limits, models, strict=True):
+            if model.blurred:
+                continue
             used = (rows[own].notna().all(axis=1) & (rows.age > limit)).to_numpy()
             vectors += [used, *(rows[name].fillna(0) * used for name in (*own, "cost"))]
             vectors += [used & (home == name) for name, site in model.sites.items() if site.means]
         for absent in (None, *sites):
             matrix = np.array(vectors, float).T[home != absent]
             assert np.diag(matrix @ np.linalg.pinv(matrix, 1e-11)).max() <= 0.9 + 1e-9, seed
-    assert passed > 15 and refused > 15
+    assert passed > 15
+    assert refused > 10
 
 
 @pytest.mark.parametrize("by", [{}, {"by": "sex"}, {"by": "site"}], ids=str)
@@ -225,8 +232,7 @@ def test_two_tables_of_categories_that_differ_by_one_person(layout, tmp_path, by
     )
     hers = "all", "ward", sites["h00"].ward[7], "n"
     assert everybody[hers] - others[hers] == 1
-    with pytest.raises(InputError, match="differ by so few people"):
-        run_study(layout.wiring(sites), tmp_path, analyses)
+    assert [each.blurred for each in run_study(layout.wiring(sites), tmp_path, analyses)] == [None, True]
 
 
 def test_a_renamed_column_is_not_forgotten(layout, tmp_path):
@@ -235,11 +241,10 @@ def test_a_renamed_column_is_not_forgotten(layout, tmp_path):
     layout.wiring(sites, policies=policies).fit(target=None, describe=["cost"])
     sites["h00"] = sites["h00"][1:]
     renamed = {name: table.rename(columns={"cost": "bill"}) for name, table in sites.items()}
-    with pytest.raises(InputError, match="'h00': refused, by ledger"):
-        layout.wiring(renamed, policies=policies).fit(target=None, describe=["bill"])
+    assert layout.wiring(renamed, policies=policies).fit(target=None, describe=["bill"]).blurred
 
 
 def test_errors_by_patient_where_a_small_site_has_one_patient_with_two_rows(layout):
     sites = dealt(pooled_clinics(), [3, 100, 100])
-    sites = {name: table.assign(patient=np.arange(len(table)) // 2) for name, table in sites.items()}
-    assert exact(layout.wiring(sites), "cost ~ age", cluster="patient").inference.clusters == 102
+    sites = {name: table.assign(pair=np.arange(len(table)) // 2) for name, table in sites.items()}
+    assert exact(layout.wiring(sites), "cost ~ age", cluster="pair").inference.clusters == 102

@@ -144,8 +144,7 @@ def test_a_stored_ledger_still_knows_the_rows_that_it_answered_for(tmp_path):
     ages = pd.read_csv(SITES["east"]).age
     wiring = Wiring(SITES, policies={"east": Policy.load(tmp_path / "policy.toml")})
     job = {"target": None, "formula": "y ~ age + dose", "strategy": "exact"}
-    with pytest.raises(InputError, match="by ledger"):
-        wiring.fit(where=f"age > {ages[ages > 45].min()}", **job)
+    assert wiring.fit(where=f"age > {ages[ages > 45].min()}", **job).blurred
     assert wiring.fit(where="age > 45", **job).sites["east"].rows == (ages > 45).sum()
 
 

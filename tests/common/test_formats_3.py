@@ -186,10 +186,10 @@ def test_a_stored_audit_log_shows_each_analysis_under_its_approval(homes, cli):
 def test_a_stored_ledger_knows_that_a_study_differs_by_one_row_from_an_earlier_one(homes, cli):
     study, policy = CONSORTIUM / "one-fewer.toml", homes / "east" / "policy.toml"
     check = ("check", SITES["east"], "--policy", policy, "--study", study)
-    assert "ledger: " in cli(*check)[1]
+    assert "This site would blur it, since its rows differ from those of" in cli(*check)[1]
     assert (homes / "east" / "ledger.sqlite").read_bytes() == (CONSORTIUM / "sites/east/ledger.sqlite").read_bytes()
     (homes / "east" / "ledger.sqlite").unlink()
-    assert "The policy allows this job" in cli(*check)[1]
+    assert "would blur" not in cli(*check)[1]
 
 
 @pytest.mark.parametrize("stored", sorted(THIRD.rglob("ledger.sqlite")), ids=lambda path: path.parent.name)
@@ -204,12 +204,12 @@ def test_a_stored_ledger_forgets_no_release(stored, tmp_path):
         selection = entry["use"]["selection"]
         agreed = entry.get("cover") or entry["agreement"]
         hidden = agreed["salt"], sorted(agreed["suppressed"]), sorted(agreed["named"] or ())
-        kept = [entry[name] for name in ("time", "analysis", "relying", "trace")]
+        kept = [entry[name] for name in ("time", "analysis", "relying")]
         return json.dumps([filed, selection["features"], selection["where"], hidden, kept])
 
     before = entries(path := Path(shutil.copy(stored, tmp_path)))
     with Ledger(path).opened() as ledger:
-        released = [entry for entry in ledger.entries() if entry.released]
+        released = [entry for entry in ledger.entries_of_draw("") if entry.released]
         assert all(ledger.entries(entry.use, entry.digest) for entry in released)
     assert len(released) == sum(row[3] for row in before) > 0
     assert sorted(map(facts, entries(path))) == sorted(map(facts, before))
@@ -298,23 +298,24 @@ def test_a_standing_server_restarts_on_its_stored_queue(processes):
     assert consortium.settled(IDS["waiting"])["state"] == "finished"
 
 
-def test_stored_sites_refuse_and_allow_the_studies_that_they_did(processes):
+def test_stored_sites_blur_what_they_refused_and_allow_what_they_allowed(processes):
     """The server has no results, so each study is screened and run again.
 
-    The refusals come first, because the study that is allowed would fill even an empty ledger.
+    The blurred ones come first, because the study that is allowed would fill even an empty ledger.
     """
     consortium = StoredConsortium(processes)
     consortium.start_sites()
     consortium.start_server("empty")
 
-    status = consortium.settled(consortium.send("without-clinic", sites=list(SITES)))
-    assert status["state"] == "failed", status
-    assert "by ledger" in status["message"]
-    assert "clinic" in status["message"]
-
-    status = consortium.settled(consortium.send("one-fewer"))
-    assert status["state"] == "failed", status
-    assert "by ledger" in status["message"]
+    for name, sites, why in (
+        ("without-clinic", {"sites": list(SITES)}, "people of clinic"),
+        ("one-fewer", {}, "rows differ"),
+    ):
+        status = consortium.settled(consortium.send(name, **sites))
+        assert status["state"] == "finished", status
+        [result] = consortium.results(name).values()
+        assert result.blurred
+        assert why in " ".join(result.notes)
 
     study = consortium.send("denied")
     wait_until(lambda: consortium.statuses()[study]["state"] == "denied", "the denial")

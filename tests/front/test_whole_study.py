@@ -98,7 +98,10 @@ def test_sites_serve_their_approved_study_and_nothing_of_one_with_a_further_anal
     ],
 )
 def test_a_server_that_claims_an_approved_analysis_still_gets_nothing_else(job, tmp_path, monkeypatch):
-    study, wiring = read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')), Wiring(clinics())
+    study, wiring = (
+        read_study(written(tmp_path, 'formula = "cost ~ age"\nstrategy = "exact"')),
+        Wiring(clinics(), Policy()),
+    )
     wiring.approve_only(study)
     monkeypatch.setattr(OneStudy, "decide", lambda *given: ApprovalState(state="approved"))
     monkeypatch.setattr(surveyed, "meaning_of", lambda job: meaning_of(study.only_job.analysis))
@@ -159,10 +162,9 @@ def test_one_key_gives_every_model_the_same_rows_and_check_foresees_the_ledger(c
     table = pooled_clinics().assign(bmi=lambda rows: rows.bmi.where(rows.index != 0))
     files, policy = write_sites(tmp_path, clinics(table)), written(tmp_path, 'disclosure = "refuse"', "policy.toml")
     own, path = tmp_path / f"{table.site[0]}.csv", written(tmp_path, STUDY)
-    status, shown, said = cli("check", own, "--study", path, "--policy", policy)
-    assert status == 0 and "only if the other sites' rows do" in shown and not (tmp_path / "ledger.sqlite").exists()
-    status, shown, said = cli("check", own, "--study", path, "--policy", policy, "--sites", 1)
-    assert status == 2 and "'adjusted'" in said and "same_rows" in shown
+    status, shown, _ = cli("check", own, "--study", path, "--policy", policy)
+    assert status == 0 and not (tmp_path / "ledger.sqlite").exists()
+    assert "This site would blur it, since its rows differ from those of 'crude'" in shown
     written(tmp_path, "same_rows = true\n" + STUDY)
     status, shown, _ = cli("check", own, "--study", path, "--policy", policy)
     assert status == 0 and shown.count("The policy allows") == 5 and "the site's own random effects" in shown

@@ -187,6 +187,6 @@ def draw_change(draw: Draw) -> tuple[Callable, Changed]:
     raise AssertionError("reordering the rows always applies")
 
 
-def is_blurred_by_guards(draw: Draw) -> bool:
+def is_grouped_by_guards(draw: Draw) -> bool:
     """Whether the guards make its figures approximate, in a way that depends on which rows a site has."""
     return draw.model in (CURVES, "quantile") or (draw.model == "huber" and "delta" not in draw.options)

@@ -13,6 +13,12 @@ OF_FAMILY = {"ordinal": 1e-4, "huber": 1e-4, "mae": 1e-4, "quantile": 1e-3}
 QUANTILE_ERRORS = 1e-2  # they rest on two further quantiles, which are fitted only roughly
 SEPARATED = 1e-3  # two fits stop at different points on their way to infinity
 AUC = 2e-3  # it comes from binned ranks, and two such may each be 1e-3 off
+BLURRED_ERRORS = 1.0  # of its standard errors, that an estimate may move. That is five times its usual move
+EVENED_ERRORS = 2.0  # where some last rows are left out
+BLURRED_SHARE = 0.1  # that a curve may move
+BLURRED_ERROR = 0.5  # of a standard error's size. A robust one in a level of ten moves by a tenth or more
+ROUGH_ERROR = 0.15  # where somebody is rare. A level of three moves by about 0.03
+FROM_ERRORS = ("low", "high", "p", "statistic", "proportional_hazards")
 
 SPREAD = "spread"  # R's error of a penalised estimate. The product gives none, so it serves only as the estimate's size
 OF_ERRORS = ("error", "low", "high", "p", "statistic")
@@ -68,9 +74,40 @@ def outside_ranges(got: Figures, ranges: dict[Name, tuple[float, float]]) -> lis
     ]
 
 
-def differences_from_r(draw: Draw, got: Figures, answer: Answer) -> list[str]:
+def differences_from_r(draw: Draw, got: Figures, answer: Answer, has_rough_errors: bool = False) -> list[str]:
     right = {name: value for name, value in answer.figures.items() if not is_withheld(name, got, answer.figures)}
-    return differences(draw, got, right, "separated" in answer.facts) + outside_ranges(got, answer.ranges)
+    ranges = answer.ranges
+    if has_rough_errors:
+        ranges = {name: each for name, each in ranges.items() if name[0] not in FROM_ERRORS}
+        ranges |= {
+            name: around(each, ROUGH_ERROR * each) for name, each in right.items() if name[0] == "error" and each
+        }
+        errors = {name[1:]: each for name, each in right.items() if name[0] == "error"}
+        right = {name: each for name, each in right.items() if name not in ranges and name[0] not in FROM_ERRORS}
+        right |= {(SPREAD, *name): each for name, each in errors.items()}
+    return differences(draw, got, right, "separated" in answer.facts) + outside_ranges(got, ranges)
+
+
+def differences_when_blurred(draw: Draw, got: Figures, answer: Answer, errors: float) -> list[str]:
+    """Compare the estimates, which may move by so many of their errors, those errors, and the curves."""
+    right = answer.figures
+    ranges = {
+        name: (low - BLURRED_SHARE, high + BLURRED_SHARE)
+        for name, (low, high) in answer.ranges.items()
+        if name[0] == "share" and name[-1] == "estimate"
+    }
+    for (kind, *rest), error in right.items():
+        if kind == "error" and error and right.get(("estimate", *rest)) is not None:
+            ranges["estimate", *rest] = around(
+                right["estimate", *rest], errors * max(error, got.get((kind, *rest)) or 0)
+            )
+            if draw.options.get("cluster") != "site":  # an error from a few clusters is itself mostly chance
+                ranges[kind, *rest] = around(error, BLURRED_ERROR * error)
+    return outside_ranges(got, ranges)
+
+
+def around(value: float, reach: float) -> tuple[float, float]:
+    return value - reach, value + reach
 
 
 def is_withheld(name: Name, got: Figures, right: Figures) -> bool:

@@ -58,9 +58,10 @@ def may_have_split_follow_up(draw: Draw, facts: Facts) -> bool:
     return any(set(rows.start) & set(rows.stop) for _, rows in draw.table.groupby("site"))
 
 
-def has_analyses_of_other_rows(draw: Draw, facts: Facts) -> bool:
+def may_be_blurred(draw: Draw, facts: Facts) -> bool:
+    """R's facts count levels only up to 3, so this checks only that there is a cause for blur."""
     has_several = draw.other_analyses or "subgroups" in draw.options
-    return bool(draw.guarded and has_several and (draw.table.isna().any(axis=None) or "log(dose)" in draw.terms))
+    return draw.is_of_a_changed_table or bool(draw.guarded and has_several)
 
 
 def rests_on_few_people(draw: Draw, facts: Facts) -> bool:
@@ -106,6 +107,7 @@ REFUSALS = (
     Refusal("a risk beside a competing cause", r"would count death as censored", has_a_competing_cause),
     Refusal("a risk of people who are not known", r"A risk is averaged over people", may_have_split_follow_up),
     Refusal("guards: MAE", r"by allow_full_batch_mae", lambda draw, facts: draw.guarded and draw.model == "mae"),
+    Refusal("guards: a group is too small to blur", r"by blur: |^That analysis must be blurred", may_be_blurred),
     Refusal("guards: a rare level", r"has a rare level|has one value for all but a few", guarded_with("a rare level")),
     Refusal("guards: a level may be a name", r"by level names", guarded_with("a level is scarce everywhere")),
     Refusal("guards: a rare cell", r"has a cell with too few people", guarded_with("a rare cell")),
@@ -122,13 +124,8 @@ REFUSALS = (
         lambda draw, facts: draw.guarded and draw.model == "huber" and "a small site" in facts,
     ),
     Refusal("guards: the fit rests on few people", r"weights rest on too few", rests_on_few_people),
-    Refusal(
-        "guards: analyses of nearly the same rows",
-        r"rows of these analyses differ|differ from those of an earlier analysis",
-        has_analyses_of_other_rows,
-    ),
-    # The screening blurs leverage at random, so R cannot say whom it will find.
-    Refusal("guards: leverage", r"by leverage: (?!the rows of)", lambda draw, facts: draw.guarded),
+    # The screening distorts leverage at random, so R cannot say whom it will find.
+    Refusal("guards: leverage", r"by leverage: ", lambda draw, facts: draw.guarded),
 )
 
 

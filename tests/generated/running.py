@@ -2,12 +2,13 @@
 
 import io
 import tempfile
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from unittest import mock
 
 from generated.studies import MAIN, Draw
 from silofit_client import site
+from silofit_client.gate.history import History
 from silofit_client.gate.policy import Policy
 from silofit_common.errors import SilofitError
 from silofit_common.results.result import Result
@@ -21,7 +22,7 @@ from support.wiring import Wiring
 def result_or_refusal(draw: Draw) -> Result | SilofitError:
     """Return the main analysis's result, or the error that a user would be shown. Any other exception is raised."""
     try:
-        with redirect_stderr(io.StringIO()), sites_of(draw) as wiring:
+        with redirect_stderr(io.StringIO()), history_of(draw), sites_of(draw) as wiring:
             study = study_of({"analysis": draw.analyses}, "study.toml", None, {})
             connected = ConnectedSites(wiring.grid, len(wiring.tables), tuple(wiring.tables), 0.3, wiring.heard)
             with closing(StudyFolder(None, study)) as folder:
@@ -31,11 +32,20 @@ def result_or_refusal(draw: Draw) -> Result | SilofitError:
     return next(iter(outcome.failures.values()), None) or outcome.results[MAIN]
 
 
+def history_of(draw: Draw):
+    """Stand in for an exact answer on an earlier export, if the draw has one."""
+    if not draw.is_of_a_changed_table:
+        return nullcontext()
+    return mock.patch.object(History, "_change", lambda self: None if self.new[0].draw else "the table has changed")
+
+
 @contextmanager
 def sites_of(draw: Draw):
     policy = Policy() if draw.guarded else Policy.unrestricted()
     policy = policy.model_copy(update={"person": "patient" if draw.repeated else None})
     tables = {name: rows.drop(columns="site") for name, rows in draw.table.groupby("site", sort=False)}
+    if not draw.repeated and any(rows.patient.duplicated().any() for rows in tables.values()):
+        policy = policy.model_copy(update={"one_row_each": True})
     if not draw.stored_as:
         yield Wiring(tables, policy)
         return

@@ -86,6 +86,11 @@ class Draw:
         main = {"name": MAIN, "curves" if self.model == CURVES else "formula": self.formula}
         return [*self.other_analyses, main | options_that_choose(self.model) | self.options]
 
+    @property
+    def is_of_a_changed_table(self) -> bool:
+        """Whether the guards must blur it."""
+        return self.guarded and Chance(self.seed, 2).happens(0.25)
+
     def with_options(self, **options) -> "Draw":
         return replace(self, options=self.options | options)
 
@@ -205,7 +210,9 @@ def with_options_of_a_baseline(chance: Chance, draw: Draw) -> Draw:
     if draw.family in ("flexible", "ordinal") and chance.happens(0.35):
         return draw.with_options(site_effects=True)
     needs_errors = {"errors", "cluster", "exposure", "propensity"} & draw.options.keys()
-    if draw.family == "cox" and not needs_errors and chance.happens(0.5):
+    # With both of these, coxph's ridge() does not tend to its own unpenalised fit as the penalty vanishes.
+    is_beyond_r = "weights" in draw.options and "start" in draw.outcome
+    if draw.family == "cox" and not needs_errors and chance.happens(0.5) and not is_beyond_r:
         return draw.with_options(l2=chance.one_of(0.002, 0.05), scaling="none")
     return draw
 

@@ -4,13 +4,20 @@ import traceback
 from dataclasses import dataclass, replace
 from functools import wraps
 
-from generated.changes import Changed, is_blurred_by_guards
-from generated.comparing import differences_after_a_change, differences_from_r
+from generated.changes import Changed, is_grouped_by_guards
+from generated.comparing import (
+    BLURRED_ERRORS,
+    EVENED_ERRORS,
+    differences_after_a_change,
+    differences_from_r,
+    differences_when_blurred,
+)
 from generated.figures import figures_of
-from generated.oracle import Oracle
+from generated.oracle import Answer, Oracle
 from generated.refusals import Facts, lines_of, reason_for
 from generated.running import result_or_refusal
 from generated.studies import Draw
+from silofit_common.design.blur import EVENED
 from silofit_common.errors import SilofitError
 from silofit_common.results.result import Result
 from silofit_server.report.paper import counts_rows
@@ -63,14 +70,14 @@ def against_r(draw: Draw, outcome: Result | Exception, oracle: Oracle) -> Verdic
     answer = oracle.answer(draw, outcome)
     if answer.error:
         return Verdict(WRONG, draw, f"The product gave a result, and R an error: {answer.error}")
-    verdict = of_differences(draw, differences_from_r(draw, figures_of(outcome), answer))
+    verdict = of_differences(draw, differences_of(draw, outcome, answer))
     return Verdict(UNCHECKED, draw, answer.no_fit) if answer.no_fit and not verdict.is_failure else verdict
 
 
 @going_on_after_a_traceback
 def after_a_change(draw: Draw, outcome: Result | Exception, changed: Changed) -> Verdict:
     """Compare the outcomes before and after. The guards may refuse either, since they depend on who is where."""
-    if draw.guarded and is_blurred_by_guards(draw):
+    if draw.guarded and (is_grouped_by_guards(draw) or draw.is_of_a_changed_table or is_approximate(outcome)):
         draw, changed = replace(draw, guarded=False), replace(changed, draw=replace(changed.draw, guarded=False))
         outcome = outcome_of(draw)
     if isinstance(outcome, SilofitError):
@@ -81,16 +88,40 @@ def after_a_change(draw: Draw, outcome: Result | Exception, changed: Changed) ->
     if isinstance(after, SilofitError):
         if changed.draw.stored_as and "A site that reads its table in parts cannot tell people apart" in str(after):
             return Verdict(REFUSED, draw, "people who are split over the parts of a table")
-        is_by_guards = draw.guarded and all("refused, by " in line for line in lines_of(str(after)))
+        is_by_guards = draw.guarded and all(
+            "refused, by " in line or "must be blurred" in line for line in lines_of(str(after))
+        )
         return Verdict(REFUSED, draw, "by the guards") if is_by_guards else Verdict(WRONG, changed.draw, str(after))
     if isinstance(after, Exception):
         return of_traceback(changed.draw, after)
+    if is_approximate(after):
+        return Verdict(REFUSED, draw, "approximate after the change")
     expected = changed.expect(figures_of(outcome))
     if counts_rows(after) and after.rows != outcome.rows:  # its tables then say "Rows" in place of N
         expected = {
             name: value for name, value in expected.items() if name[0] != "people" and (name[0] != "events" or value)
         }
     return of_differences(draw, differences_after_a_change(draw, figures_of(after), expected))
+
+
+def is_approximate(outcome: Result | Exception) -> bool:
+    return isinstance(outcome, Result) and bool(outcome.approximations or is_evened(outcome))
+
+
+def is_evened(result: Result) -> bool:
+    return EVENED in result.notes
+
+
+def differences_of(draw: Draw, result: Result, answer: Answer) -> list[str]:
+    """Compare within the tolerance of what the result says of itself."""
+    figures = figures_of(result)
+    if draw.is_of_a_changed_table and not result.blurred:
+        return ["The table has changed, and the result is not blurred."]
+    if is_evened(result):
+        return differences_when_blurred(draw, figures, answer, EVENED_ERRORS)
+    if result.blurred:
+        return differences_when_blurred(draw, figures, answer, BLURRED_ERRORS)
+    return differences_from_r(draw, figures, answer, has_rough_errors=bool(result.approximations))
 
 
 def of_refusal(draw: Draw, message: str, facts: Facts) -> Verdict:

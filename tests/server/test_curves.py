@@ -178,7 +178,7 @@ def test_under_guards_cumulative_incidence_follows_an_early_rise():
 @pytest.mark.parametrize("fit", [unguarded, fit_guarded])
 def test_splitting_follow_up_into_rows_changes_no_curve(fit):
     whole = fit(cohort(), curves=BY_ARM, times=[100, 365])
-    split = fit(in_periods(cohort()), curves="Surv(start, time, died) ~ arm", times=[100, 365])
+    split = fit(in_periods(cohort()).drop(columns="id"), curves="Surv(start, time, died) ~ arm", times=[100, 365])
     for one, other in zip(whole.curves, split.curves, strict=True):
         np.testing.assert_allclose([other.at(100), other.at(365)], [one.at(100), one.at(365)], atol=0.002)
 

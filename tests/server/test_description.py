@@ -111,8 +111,7 @@ def test_the_ledger_knows_each_described_columns_rows():
     for _ in range(2):
         assert wiring.fit(target=None, describe=["age", "bmi"], by="sex").lines
     assert wiring.fit(target=None, formula="cost ~ age", strategy="exact").coefficients
-    with pytest.raises(silofit.InputError, match="ledger"):
-        wiring.fit(target=None, formula="years ~ age + bmi", strategy="exact")
+    assert wiring.fit(target=None, formula="years ~ age + bmi", strategy="exact").blurred
 
 
 def test_the_command_describes_every_column_that_it_can(cli, tmp_path):

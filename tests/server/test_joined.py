@@ -121,10 +121,11 @@ def test_nothing_that_anybody_receives_holds_an_id_a_value_or_anything_correlate
         )
     assert not any(value.tobytes() in heard for value in secrets[["age", "dose", "y", "residual"]].to_numpy().ravel())
 
-    blocks = {party: [] for party in parties}
+    blocks = {}
     for each in (each for each in wiring.log if each.route == Cross.route):
-        width = Cross.unpack(each.asked["request"]).widths[each.site]
-        blocks[each.site].append(
+        request = Cross.unpack(each.asked["request"])
+        width = request.widths[each.site]
+        blocks.setdefault((each.site, request.marks), []).append(
             np.frombuffer(MaskedBlock.unpack(each.answered["clear"]).block, np.int64).reshape(width, -1)
         )
     seen = np.vstack([np.hstack(each) for each in blocks.values()])

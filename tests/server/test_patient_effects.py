@@ -49,11 +49,19 @@ def test_three_sites_of_six_patients_hide_each_other_and_two_of_nine_do_not():
         fit(guarded(table.assign(site=np.where(table.patient < 9, "a", "b"))), "score ~ week + (1 | patient)")
 
 
-def test_the_only_patient_with_another_number_of_visits_is_not_given_away_and_the_cure_works():
+def test_the_only_patient_with_another_number_of_visits_loses_her_last():
+    usual = visits().query("week < 2")
+    table = pd.concat([usual, visits().query("week == 2")[:1]])
+    model = fit(guarded(table, person="patient"), "score ~ week + (1 | patient)")
+    assert model.coefficients == fit(guarded(usual, person="patient"), "score ~ week + (1 | patient)").coefficients
+    assert "leaves out the last rows" in model.notes[0]
+
+
+def test_the_only_cluster_of_another_size_is_not_given_away_and_the_cure_works():
     table = pd.concat([visits().query("week < 2"), visits().query("week == 2")[:1]])
     with pytest.raises(silofit.InputError, match="--cluster patient"):
-        fit(guarded(table), "score ~ week + (1 | patient)")
-    assert fit(guarded(table), "score ~ treated", cluster="patient").inference.clusters == 150
+        fit(guarded(table, one_row_each=True), "score ~ week + (1 | patient)")
+    assert fit(guarded(table, one_row_each=True), "score ~ treated", cluster="patient").inference.clusters == 150
 
 
 def test_groups_of_one_row_get_a_message():

@@ -90,10 +90,10 @@ def test_every_imputed_table_of_overdispersed_counts_gets_robust_errors():
 RISK = {"family": "flexible", "exposure": "arm", "at": 365}
 
 
-@pytest.mark.parametrize(("job", "policy"), [({"cluster": "id"}, {}), ({}, {"person": "id"})], ids=str)
+@pytest.mark.parametrize(("job", "policy"), [({"cluster": "whose"}, {}), ({}, {"person": "whose"})], ids=str)
 def test_risks_and_counts_are_of_people_and_not_of_rows(job, policy):
     whole = fit(cohort(), "Surv(time, died) ~ arm + age", **RISK)
-    wiring = guarded(in_periods(cohort()), **policy)
+    wiring = guarded(in_periods(cohort()).rename(columns={"id": "whose"}), **policy)
     split = wiring.fit(target=None, formula="Surv(start, time, died) ~ arm + age", secure="on", **RISK, **job)
     assert split.effects.means == pytest.approx(whole.effects.means)
     table = exhibits_of(split)[0].table

@@ -35,7 +35,7 @@ class Cubes(PlanRequest):
 
 
 def cubes(site, request):
-    return Answer(added_up(lambda block: {"cubes": (block.z**3).sum(axis=0)}, site.design(request.plan).blocks()))
+    return Answer(added_up(lambda block: {"cubes": block.counts @ block.z**3}, site.design(request.plan).blocks()))
 
 
 class Skewness(Surveyed):

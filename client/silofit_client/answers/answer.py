@@ -18,6 +18,7 @@ class Answer:
     clear: Packet | None = None
     digest: str | None = None  # of the rows behind an answer without sums; the gate adds it to all sums
     offer_key: bool = False
+    is_rough: bool = False  # its weighted products have random errors
 
 
 ANSWERS: dict[type[Request], Callable[[Site, Any], Answer]] = {}

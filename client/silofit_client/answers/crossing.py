@@ -12,18 +12,21 @@ from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, over_the_rows, people_among
 from silofit_client.answers.matching import run_secret
 from silofit_client.answers.teaching import teacher_columns
+from silofit_client.rows.cells import RowCells
+from silofit_client.rows.selected import Rows
 from silofit_client.rules.size import Crowd
 from silofit_client.site import Site
-from silofit_common.arrays import Floats, Words
+from silofit_common.arrays import Flags, Floats, Words
 from silofit_common.crypto.keys import derive
 from silofit_common.crypto.words import chunk_bounds, product, random_words
+from silofit_common.design.plan import Plan
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.seeds import generator
-from silofit_common.statistics.joined import CROSS_BITS, Cross, MaskedBlock
+from silofit_common.statistics.joined import CROSS_BITS, Cross, MaskedBlock, marks_of
 
 
 def _footprint(site: Site, request: Cross) -> Footprint:
-    terms = sum(request.widths.values()) - 1
+    terms = 0 if request.marks else sum(request.widths.values()) - 1
     shared = people_among(lambda: site.rows(request.plan.selection), lambda rows: rows.train)
     return over_the_rows(site, request).but(
         crowds=(Crowd(shared, f"too few shared rows for the model's {terms} terms", terms),),
@@ -62,6 +65,18 @@ def cross(site: Site, request: Cross) -> Answer:
     return Answer(clear=clear, digest=site.rows(request.plan.selection).digest)
 
 
+def _marks(rows: Rows, plan: Plan, summed: Flags) -> Floats:
+    cells = RowCells(rows.columns, rows.train)
+    marks = []
+    for name, which in marks_of(plan):
+        if isinstance(which, str):
+            marks.append(cells.is_level(name, which) == 1)
+        else:
+            values, counts = np.unique(cells.numbers(name)[summed], return_counts=True)
+            marks.append((cells.numbers(name) == values[counts.argmax()]) == which)
+    return np.array([*marks, np.ones(len(cells))], np.float64)
+
+
 def _quantised(site: Site, request: Cross) -> Words:
     """Return the chunk's columns at norm 1, as integers. Random rounding keeps indicators from erring one way."""
     plan = request.plan
@@ -74,6 +89,8 @@ def _quantised(site: Site, request: Cross) -> Words:
     values: Floats
     if request.teacher:
         values = teacher_columns(site, design)[:, rows]
+    elif request.marks:
+        values = _marks(site.rows(plan.selection), plan, np.ones(len(design), bool) if keep is None else keep)[:, rows]
     else:
         target = design.y[None, rows] if plan.selection.target else np.zeros((0, len(rows)))
         values = np.vstack([design.z[rows, plan.intercepts :].T, target])

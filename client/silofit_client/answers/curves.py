@@ -79,7 +79,9 @@ def _by_cell(site: Site, request: GroupedPassages) -> Floats:
     for part in rows.parts():
         for each in passages_in(part, is_whole=not rows.large):
             [place] = _groups_of(part, each.rows[:1], request)
-            totals[place, each.kind] += totals_by_cell(grid, each.times, _weights_of(part, each.rows))
+            totals[place, each.kind] += totals_by_cell(
+                grid, each.times, _weights_of(part, each.rows), part.counts_as[each.rows]
+            )
     return totals
 
 

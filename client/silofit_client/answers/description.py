@@ -47,21 +47,22 @@ def _places(column: Column, levels: Sequence[str]) -> Ints:
 
 def _present(rows: Rows, name: str, chosen: Ints) -> People:
     values = rows.columns[name].numbers[chosen]
-    return People.with_values(rows.person_of(chosen), values, ~np.isnan(values))
+    return People.with_values(rows.person_of(chosen), values, ~np.isnan(values), rows.blur_of(chosen))
 
 
 def _counts(rows: Rows, request: Describing) -> dict[str, Floats]:
     """Count by group: each variable's table, and last, under no name, the sizes."""
     groups = group_rows(rows, request)
+    blur = rows.counts_as
     tables = {}
     for name in request.variables:
         if levels := request.levels(name):
             places = _places(rows.columns[name], levels)
-            counts = np.array([np.bincount(places[each] + 1, minlength=len(levels) + 1)[1:] for each in groups])
+            counts = np.array([np.bincount(places[each] + 1, blur[each], len(levels) + 1)[1:] for each in groups])
             tables[name] = np.column_stack([counts, counts.sum(axis=1)]).astype(np.float64)
         else:
-            tables[name] = np.array([[len(_present(rows, name, each).values)] for each in groups], np.float64)
-    return tables | {"": np.array([[len(each)] for each in groups], np.float64)}
+            tables[name] = np.array([[_present(rows, name, each).weights.sum()] for each in groups], np.float64)
+    return tables | {"": np.array([[blur[each].sum()] for each in groups], np.float64)}
 
 
 def _cells(site: Site, request: Describing) -> tuple[Floats, Flags]:
@@ -91,7 +92,7 @@ def tally(site: Site, request: Tally) -> Answer:
     moments = np.zeros((2, len(cells), len(request.numbers)))
     for group, number, people in shown:
         values = people.values - (0.0 if request.centres is None else request.centres[group, number])
-        moments[:, group, number] += values.sum(), values @ values
+        moments[:, group, number] += (people.weights * values).sum(), people.weights * values @ values
     return Answer(
         {"cells": cells, "hidden": hidden, "moments": moments, "grouping": [float(site.suppression.is_in_force)]}
     )
@@ -109,13 +110,13 @@ def _weighted(request: WeightedTally, is_shown: Flags, rows: Rows) -> dict[str, 
     totals = np.zeros((2, *is_shown.shape))
     moments = np.zeros((2, len(groups), len(request.numbers)))
     for group, chosen in enumerate(groups):
-        own = weights[chosen]
+        own = (weights * rows.counts_as)[chosen]
         members = []  # of each cell, in the order of `spans`
         for name in request.variables:
             levels = request.levels(name)
             places = _places(rows.columns[name], levels)[chosen] if levels else None
             members += [*(places == place for place in range(len(levels))), ~rows.columns[name].is_missing[chosen]]
-        totals[:, group] = np.array([own, own**2]) @ np.array([*members, np.ones(len(chosen))]).T
+        totals[:, group] = np.array([own, own * weights[chosen]]) @ np.array([*members, np.ones(len(chosen))]).T
         for number, name in enumerate(request.numbers):
             centre = 0.0 if request.centres is None else request.centres[group, number]
             values = np.nan_to_num(rows.columns[name].numbers[chosen] - centre)
@@ -135,6 +136,11 @@ def tally_below(site: Site, request: TallyBelow) -> Answer:
     return Answer({"counts": counts})
 
 
+def _total(rows: Rows, name: str, centre: float, power: int) -> float:
+    parts = (_present(part, name, part.train) for part in rows.parts())
+    return float(sum((each.weights * (each.values - centre) ** power).sum() for each in parts))
+
+
 @answers(OwnTally, for_description)
 def own_tally(site: Site, request: OwnTally) -> Answer:
     """Answer with the site's own figures. A large table's quartiles are those of its sample."""
@@ -143,9 +149,9 @@ def own_tally(site: Site, request: OwnTally) -> Answer:
     numbers = np.zeros((len(request.numbers), 2 + len(QUARTILES)))
     for number, name in enumerate(request.numbers):
         if count := cells[-1, request.spans[name].start]:
-            mean = sum(_present(part, name, part.train).values.sum() for part in rows.parts()) / count
-            squares = sum(((_present(part, name, part.train).values - mean) ** 2).sum() for part in rows.parts())
+            mean = _total(rows, name, 0.0, 1) / count
+            squares = _total(rows, name, mean, 2)
             edges, means = site.suppression.grouped(_present(rows, name, rows.train), keep_ties=True)
-            quartiles = np.quantile(np.repeat(means, np.diff(edges)), QUARTILES)
+            quartiles = np.quantile(np.repeat(means, np.diff(np.rint(edges).astype(int))), QUARTILES)
             numbers[number] = mean, np.sqrt(squares / max(count - 1, 1)), *quartiles
     return Answer(clear=OwnFigures(cells=cells[-1], hidden=1.0 * hidden[-1], numbers=numbers))

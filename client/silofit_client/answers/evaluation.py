@@ -1,14 +1,15 @@
 """The answers that close a fit: error totals, the site's own figures, and what standard errors need."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.exact import gram_of, weighted_gram
+from silofit_client.answers.exact import expansion_at, gram_of, weighted_gram
 from silofit_client.answers.footprint import (
     Footprint,
     OptionalPart,
@@ -20,12 +21,15 @@ from silofit_client.answers.footprint import (
     squared_residuals,
     with_gradient,
     with_held_out_rows,
+    with_products,
 )
+from silofit_client.answers.roughening import rare_rows, roughened
 from silofit_client.answers.standing import standing
-from silofit_client.rows.matrix import added_up, held_out_blocks
+from silofit_client.rows.matrix import Design, added_up, held_out_blocks
+from silofit_client.rows.selected import Rows
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
-from silofit_common.arrays import Floats
+from silofit_common.arrays import Flags, Floats
 from silofit_common.design.block import Block
 from silofit_common.maths.triangles import upper
 from silofit_common.results.sites import error_sums, metrics_from
@@ -42,6 +46,8 @@ from silofit_common.statistics.evaluation import (
     far_warning,
 )
 
+SMALL_STEP = 1e-4
+
 
 @answers(Evaluate, with_held_out_rows)
 def evaluate(site: Site, request: Evaluate) -> Answer:
@@ -52,7 +58,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
         residuals = loss.link.to_mean(eta) - block.y
         return {
             "loss": block.weigh(loss.value(block.y, eta)).sum(),
-            "train": error_sums(residuals, block.y),
+            "train": error_sums(residuals, block.y, block.counts),
         }
 
     rows = site.rows(plan.selection)
@@ -63,7 +69,7 @@ def evaluate(site: Site, request: Evaluate) -> Answer:
         """Yield the errors for the histogram, and add up the totals in the same pass."""
         for block in design.blocks(as_built=True):
             parts.append(sums_of(block, eta := block.eta(request.coefficients)))
-            yield People.with_values(block.person, block.y - loss.link.to_mean(eta))
+            yield People.with_values(block.person, block.y - loss.link.to_mean(eta), blur=block.blur)
 
     below = site.suppression.count_below(pieces := errors(), request.edges)
     deque(pieces, maxlen=0)
@@ -105,26 +111,80 @@ def _sandwich_footprint(site: Site, request: Sandwich) -> Footprint:
             residuals = block.weigh(request.loss.gradient(block.y, eta)) * _score_factors(request, block)
             yield People(block.person, residuals**2)
 
-    return at_a_fit(site, request).weighted_by(squared_residuals(squares))
+    return with_products(at_a_fit(site, request), of_residuals=True).weighted_by(squared_residuals(squares))
 
 
 @answers(Sandwich, _sandwich_footprint)
 def sandwich(site: Site, request: Sandwich) -> Answer:
     design = site.design(request.plan)
-    is_by_row = request.loss.outcome.is_timed and not request.likelihood.compares_within_sites
-    parts = (scores_of(request, block) for block in (design.piece_by_piece() if is_by_row else design.blocks()))
-    if request.clusters is None:
-        return Answer(added_up(lambda part: {"sandwich": upper(part.T @ part)}, parts) | {"clusters": ()})
     if request.clusters == "site":
-        total = sum(part.sum(axis=0) for part in parts)
+        total = sum(scores_of(request, block).sum(axis=0) for block in _blocks_of_scores(design, request))
         return Answer({"sandwich": upper(np.outer(total, total)), "clusters": 1})
+    rough = roughened(site, request.plan, request.parameters, "sandwich", of_residuals=True)
+    if rough is None:
+        return Answer(_sandwich_of(design, request, np.ones(len(design))))
+
+    # A rare person's residual gives way to what the model expects of it.
+    is_rare = np.concatenate([rare_rows(site, part, True)[part.train] for part in design.rows.parts()])
+    jitter = np.concatenate(
+        [new.counts / old.counts for old, new in zip(design.row_blocks(), rough.row_blocks(), strict=True)]
+    )
+    sums = _sandwich_of(design, request, ~is_rare * np.sqrt(jitter))
+    sums["sandwich"] += _dispersion(site, design, request, ~is_rare) * upper(
+        _expected_of_the_rare(site, rough, request)
+    )
+    return Answer(sums, is_rough=True)
+
+
+def _blocks_of_scores(design: Design, request: Sandwich) -> Iterator[Block]:
+    is_by_row = request.loss.outcome.is_timed and not request.likelihood.compares_within_sites
+    return design.piece_by_piece() if is_by_row else design.blocks()
+
+
+def _sandwich_of(design: Design, request: Sandwich, factors: Floats) -> dict[str, Any]:
+    """Return the sums, with each row's score multiplied by its factor."""
+
+    def scores() -> Iterator[tuple[slice, Floats]]:
+        start = 0
+        for block in _blocks_of_scores(design, request):
+            rows = slice(start, start := start + len(block))
+            yield rows, scores_of(request, block) * factors[rows, None]
+
+    if request.clusters is None:
+        return added_up(lambda each: {"sandwich": upper(each[1].T @ each[1])}, scores()) | {"clusters": ()}
     names, codes = np.unique(design.rows.clusters[design.chosen], return_inverse=True)
     totals = np.zeros((len(names), request.count))
-    start = 0
-    for part in parts:
-        np.add.at(totals, codes[start : start + len(part)], part)
-        start += len(part)
-    return Answer({"sandwich": upper(totals.T @ totals), "clusters": len(names)})
+    for rows, part in scores():
+        np.add.at(totals, codes[rows], part)
+    return {"sandwich": upper(totals.T @ totals), "clusters": len(names)}
+
+
+def _expected_of_the_rare(site: Site, design: Design, request: Sandwich) -> Floats:
+    """Return the rare people's information, with each row's weight squared as it is in a sandwich."""
+
+    def information(step: float) -> Floats:
+        def factors(part: Rows) -> Floats:
+            weights = 1.0 if part.row_weights is None else np.nan_to_num(part.row_weights) / request.plan.mean_weight
+            return np.asarray(1 + step * weights * rare_rows(site, part, True))
+
+        changed = replace(design, rows=design.rows.reweighted(factors))
+        return expansion_at(changed, request.likelihood, request.parameters, expected=True).hessian
+
+    return (information(SMALL_STEP) - information(0.0)) / SMALL_STEP
+
+
+def _dispersion(site: Site, design: Design, request: Sandwich, is_common: Flags) -> float:
+    """Return the factor that turns information into a sandwich, as the site's other rows show it."""
+    loss = request.loss
+    if request.likelihood.has_baseline or loss.outcome.is_yes_or_no:
+        return 1.0
+    squares = information = 0.0
+    for block, eta in design.predictors(request.likelihood, request.parameters, is_common):
+        squares += float(np.square(block.weigh(loss.gradient(block.y, eta))).sum())
+        information += float(block.weigh(block.own_weights * loss.information(block.y, eta)).sum())
+    if site.suppression.is_few(is_common.sum()) or not information:
+        return float(loss.known_dispersion)
+    return squares / information / (loss.steepest if loss.quadratic else 1.0) ** 2
 
 
 def densities_of(request: Densities, block: Block) -> Floats:
@@ -133,16 +193,22 @@ def densities_of(request: Densities, block: Block) -> Floats:
 
 def _densities_footprint(site: Site, request: Densities) -> Footprint:
     weights = row_weights(site, request.plan, partial(densities_of, request))
-    return over_the_rows(site, request).weighted_by(fit_weighting(weights))
+    return with_products(over_the_rows(site, request)).weighted_by(fit_weighting(weights))
 
 
 @answers(Densities, _densities_footprint)
 def densities(site: Site, request: Densities) -> Answer:
-    def sums_of(block: Block) -> dict[str, Any]:
-        spread = weighted_gram(block.z, block.weigh(np.ones(len(block))) ** 2)
-        return {"information": weighted_gram(block.z, densities_of(request, block)), "spread": spread}
-
-    return Answer(added_up(sums_of, site.design(request.plan).blocks()))
+    """Each sum has rough factors of its own, or else one would give the other's away."""
+    weights: dict[str, Callable[[Block], Floats]] = {
+        "information": partial(densities_of, request),
+        "spread": lambda block: block.weigh(np.ones(len(block))) ** 2,
+    }
+    sums = {}
+    for name, weights_of in weights.items():
+        rough = roughened(site, request.plan, request.gap, name)
+        blocks = (rough or site.design(request.plan)).blocks()
+        sums[name] = sum(weighted_gram(block.z, weights_of(block)) for block in blocks)
+    return Answer(sums, is_rough=rough is not None)
 
 
 @answers(Varies, over_the_rows)
@@ -217,13 +283,16 @@ def own_slopes(site: Site, request: OwnSlopes) -> Answer:
     """Fit the site's own slopes b, as a change from the pooled fit. Centring takes its intercept out."""
     design = site.design(request.plan)
     means = added_up(
-        lambda block: {"z": block.z.sum(axis=0), "r": block.residuals(request.coefficients).sum()}, design.blocks()
+        lambda block: {"z": block.counts @ block.z, "r": block.counts @ block.residuals(request.coefficients)},
+        design.blocks(),
     )
 
     def centred() -> Iterator[Block]:
         for block in design.blocks():
             yield Block(
-                block.z - means["z"] / len(design), block.residuals(request.coefficients) - means["r"] / len(design)
+                block.z - means["z"] / len(design),
+                block.residuals(request.coefficients) - means["r"] / len(design),
+                block.blur,
             )
 
     gram = gram_of(centred())
@@ -231,7 +300,7 @@ def own_slopes(site: Site, request: OwnSlopes) -> Answer:
     useful = values > 1e-10 * len(design)
     white = vectors[:, useful] / np.sqrt(values[useful])  # the site's own slopes are `score` in this basis
     score = white.T @ gram[:-1, -1]
-    weighted = (block.z @ white * block.residuals(white @ score)[:, None] for block in centred())
+    weighted = (block.z @ white * block.weigh(block.residuals(white @ score))[:, None] for block in centred())
     precision = np.linalg.pinv(sum(each.T @ each for each in weighted), hermitian=True)
     back = gram[:-1, :-1] @ white
     sums = {"precision": upper(back @ precision @ back.T), "pull": back @ precision @ score}

@@ -15,9 +15,10 @@ from silofit_client.answers.footprint import (
     over_own_columns,
     over_the_rows,
     predictors,
-    row_weights,
     with_gradient,
+    with_products,
 )
+from silofit_client.answers.roughening import roughened, seed_at, with_errors_of_a_step
 from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
@@ -28,7 +29,7 @@ from silofit_common.likelihoods.loss import Family, Loss
 from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.evaluation import DevianceTotals, Information
-from silofit_common.statistics.fitting import Expand, FirstGuess, Gram, Trials
+from silofit_common.statistics.fitting import Expand, FirstGuess, Gram, LikelihoodRequest, Trials
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.training import Fold
 
@@ -54,7 +55,7 @@ def gram(site: Site, request: Gram) -> Answer:
 
     def over(keep: Flags | None) -> Floats:
         blocks = design.piece_by_piece() if design.is_timed and keep is None else design.blocks(keep, as_built=True)
-        return upper(gram_of(block if request.weighted else replace(block, row_weights=None) for block in blocks))
+        return upper(gram_of(block if request.weighted else replace(block, row_weights=block.blur) for block in blocks))
 
     folds = [Fold(folds=count, index=index, held_out=True) if count > 1 else None for index in range(count)]
     parts = [site.in_fold(request.plan, each) for each in folds]
@@ -74,6 +75,17 @@ def expansion_at(
     return replace(total, rows=len(design) if keep is None else int(keep.sum()))
 
 
+def expansion_to_send(site: Site, request: LikelihoodRequest, parameters: Floats, expected: bool = False) -> Expansion:
+    """Return the expansion over the request's rows, with a roughened Hessian if somebody is rare."""
+    keep = site.in_fold(request.plan, request.fold)
+    found = expansion_at(site.design(request.plan), request.likelihood, parameters, expected, keep)
+    rough = roughened(site, request.plan, parameters, "information" if expected else "hessian")
+    if rough is None:
+        return found
+    hessian = expansion_at(rough, request.likelihood, parameters, expected, keep).hessian
+    return replace(found, hessian=hessian, is_rough=True)
+
+
 def answer_with(total: Expansion) -> Answer:
     """Answer with the totals, or only with the fact that a fitted value is impossible."""
     sums: dict[str, Any] = {
@@ -83,27 +95,30 @@ def answer_with(total: Expansion) -> Answer:
         "hessian": upper(total.hessian),
     }
     if all((np.abs(each) < 1e60).all() for each in sums.values()):
-        return Answer(sums | {"outside": 0})
+        return Answer(sums | {"outside": 0}, is_rough=total.is_rough)
     return Answer({name: np.zeros_like(each) for name, each in sums.items()} | {"outside": 1})
 
 
 def _expand_footprint(site: Site, request: Expand) -> Footprint:
     loss = request.loss
     if not loss.is_a_likelihood:
-        return with_gradient(site, request)
+        return with_products(with_gradient(site, request))
 
     def information() -> Iterator[People]:
         for block, eta in predictors(site, request):
             is_possible = np.isfinite(loss.value(block.y, block.eta(request.coefficients)))
             yield People(block.person, np.where(is_possible, block.weigh(loss.information(block.y, eta)), np.nan))
 
-    return over_the_rows(site, request).weighted_by(fit_weighting(information, may_be_impossible=True))
+    return with_products(over_the_rows(site, request)).weighted_by(fit_weighting(information, may_be_impossible=True))
 
 
 @answers(Expand, _expand_footprint)
 def expand(site: Site, request: Expand) -> Answer:
-    keep = site.in_fold(request.plan, request.fold)
-    return answer_with(expansion_at(site.design(request.plan), request.likelihood, request.parameters, keep=keep))
+    found = expansion_to_send(site, request, request.parameters)
+    if found.is_rough and request.last_step is not None and np.isfinite(found.hessian).all():
+        seed = seed_at(site, request.plan, request.parameters, "gradient")
+        found = with_errors_of_a_step(found, request.last_step, seed)
+    return answer_with(found)
 
 
 @answers(Trials, with_gradient)
@@ -130,36 +145,29 @@ def weighted_gram(z: Floats, row_weights: Floats) -> Floats:
     return upper(gram_with(z, row_weights))
 
 
-def _guessed(request: FirstGuess, block: Block) -> tuple[Floats, Floats]:
-    """Return the η around which each row is expanded, and its weight in the step."""
-    loss = _family(request.loss)
-    around = loss.link.to_eta(loss.guess(block.y, request.mean))
-    return around, block.weigh(loss.information(block.y, around))
-
-
-def _first_guess_footprint(site: Site, request: FirstGuess) -> Footprint:
-    weights = row_weights(site, request.plan, lambda block: _guessed(request, block)[1])
-    return over_the_rows(site, request).weighted_by(fit_weighting(weights, may_be_impossible=True))
-
-
-@answers(FirstGuess, _first_guess_footprint)
+@answers(FirstGuess, over_the_rows)
 def first_guess(site: Site, request: FirstGuess) -> Answer:
+    """Answer with least squares on the working response. All rows weigh alike, or the weights would hold outcomes."""
+    loss = _family(request.loss)
+    at_the_mean = loss.information(request.mean, np.float64(loss.start(request.mean)))
+
     def expand(block: Block) -> Expansion:
-        around, row_weights = _guessed(request, block)
-        slopes = block.weigh(request.loss.gradient(block.y, around))
+        around = loss.link.to_eta(loss.guess(block.y, request.mean))
+        working = around - loss.gradient(block.y, around) / loss.information(block.y, around)
+        row_weights = block.weigh(np.full(len(block), at_the_mean))
         return Expansion(
-            value=block.weigh(request.loss.value(block.y, around)).sum(),
-            gradient=(slopes + row_weights * (block.eta(request.coefficients) - around)) @ block.z,
+            value=block.weigh(loss.value(block.y, around)).sum(),
+            gradient=row_weights * (block.eta(request.coefficients) - working) @ block.z,
             hessian=gram_with(block.z, row_weights),
         )
 
     return answer_with(total_expansion(expand, site.design(request.plan).blocks(as_built=True)))
 
 
-@answers(Information, at_a_fit)
+@answers(Information, lambda site, request: with_products(at_a_fit(site, request)))
 def information(site: Site, request: Information) -> Answer:
-    total = expansion_at(site.design(request.plan), request.likelihood, request.parameters, expected=True)
-    return Answer({"information": upper(total.hessian)})
+    total = expansion_to_send(site, request, request.parameters, expected=True)
+    return Answer({"information": upper(total.hessian)}, is_rough=total.is_rough)
 
 
 @answers(DevianceTotals, at_a_fit)
@@ -173,7 +181,7 @@ def deviance_totals(site: Site, request: DevianceTotals) -> Answer:
         return {
             "pearson": row_weights @ ((y - mean) ** 2 / np.maximum(loss.variance(mean)[0], 1e-300)),
             "null": row_weights @ loss.value(y, np.full(len(y), loss.start(request.mean))),
-            "saturated": loss.saturated(y, row_weights).sum(),
+            "saturated": block.blurred(loss.saturated(y, block.own_weights * request.plan.mean_weight)).sum(),
             "impure": loss.known_dispersion and bool((y % 1).any()),
         }
 

@@ -67,7 +67,8 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
 
     def sums_of(rows: Rows) -> dict[str, Any]:
         cells = RowCells(rows.columns, rows.train)
-        counted = np.ones(len(cells)), rows.target(rows.train) * has_events
+        blur = rows.counts_as[rows.train]
+        counted = blur, blur * rows.target(rows.train) * has_events
         pairs = [np.empty((0, 2))]
         for name, levels in request.plan.levels.items():
             places = cells.places_among(name, levels)
@@ -85,18 +86,21 @@ def level_counts(site: Site, request: LevelCounts) -> Answer:
 
 
 def _people_by_level(rows: Rows, plan: Plan, people: Ints) -> Floats:
-    counts: list[int] = []
+    counts: list[float] = []
+    blur = rows.counts_as[rows.train]
     for name, levels in plan.levels.items():
         places = RowCells(rows.columns, rows.train).places_among(name, levels)
-        counts += (len(np.unique(people[places == place])) for place in range(len(levels)))
+        for place in range(len(levels)):
+            own = np.flatnonzero(places == place)
+            counts.append(blur[own[np.unique(people[own], return_index=True)[1]]].sum())
     return np.array(counts, np.float64)
 
 
 @answers(ByTreatment, over_the_rows_of(BalanceUse))
 def by_treatment(site: Site, request: ByTreatment) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
-        groups = np.array([1 - block.y, block.y])
-        weights = block.weigh(np.ones(len(block)))
+        groups = np.array([1 - block.y, block.y]) * block.counts
+        weights = block.own_weights
         return {
             "totals": groups @ block.z,
             "squares": groups @ block.z**2,

@@ -20,6 +20,7 @@ from silofit_client.site import Site
 from silofit_client.uses.additions import FoldUse, HeldOutUse, ShapeUse, Shown, SiteAloneUse
 from silofit_client.uses.join import JoinUse
 from silofit_client.uses.model import ModelUse
+from silofit_client.uses.products import ProductsUse
 from silofit_client.uses.use import Use, use_of
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
@@ -118,6 +119,12 @@ def over_the_rows(site: Site, request: PlanRequest) -> Footprint:
     if request.plan.sites:
         return footprint.seen_alone("means", "site effects would show this site's own means")
     return footprint
+
+
+def with_products(footprint: Footprint, of_residuals: bool = False) -> Footprint:
+    """Add that the answer holds the products of the terms, weighted by the fit or by its squared residuals."""
+    use = ProductsUse(selection=footprint.uses[0].selection, of_residuals=of_residuals)
+    return footprint.but(further_uses=(*footprint.further_uses, use))
 
 
 def over_own_columns(site: Site, request: PlanRequest) -> Footprint:

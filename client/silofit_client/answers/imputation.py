@@ -8,6 +8,8 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, fit_weighting, over_the_rows
+from silofit_client.answers.roughening import RARE_SD
+from silofit_client.rows.blurring import weights_near_one
 from silofit_client.rows.imputing import Chains
 from silofit_client.rows.matrix import added_up
 from silofit_client.rules.inputs import People, Stream
@@ -22,12 +24,25 @@ from silofit_common.statistics.imputation import Chained
 class _Chain:
     """One chain of a request, at its last draw."""
 
-    def __init__(self, chains: Chains, request: Chained, place: int) -> None:
+    def __init__(self, site: Site, chains: Chains, request: Chained, place: int) -> None:
         draws = request.draws[place]
         self._models = request.models
         self._draw = request.models.draw(draws[-1])
-        self._rows = chains.at_the_start() if request.starts else chains.after(draws, request.first_chain + place)
+        if request.starts:
+            self._rows = chains.at_the_start()
+        else:
+            self._rows = chains.after(draws, request.first_chain + place, site.suppression.is_in_force)
         self.person = self._rows.analysis.person
+        self._chains = chains
+        self._seed = (
+            chains.seed_of(draws, request.first_chain + place, "rough") if site.suppression.is_in_force else None
+        )
+
+    def _rough_gram(self, weights: Floats, purpose: str) -> Floats:
+        """Return a Gram matrix with factors of its own. The ratio of two would else give a rare pair's fitted value."""
+        features, rows = self._rows.features, self._chains.rows
+        factors = weights_near_one(rows, f"{self._seed} {purpose}", RARE_SD)[rows.train] if self._seed else 1.0
+        return upper(gram_with(features.z, features.weigh(weights * factors)))
 
     @cached_property
     def _chances(self) -> Floats:
@@ -62,9 +77,9 @@ class _Chain:
         residuals = self._chances - np.reshape(members, self._chances.shape)
         return self._of_the_analysis() | {
             "rows": self._rows.rows,
-            "gram": upper(gram_with(features.z, features.row_weights)),
+            "gram": self._rough_gram(np.ones(len(features)), "gram"),
             "class_gradients": features.weigh(residuals) @ features.z,
-            "class_grams": [upper(gram_with(features.z, features.weigh(each))) for each in self._chances],
+            "class_grams": [self._rough_gram(each, f"class {place}") for place, each in enumerate(self._chances)],
         }
 
     def _of_the_analysis(self) -> dict[str, Any]:
@@ -87,13 +102,15 @@ class _Chain:
 
 def _footprint(site: Site, request: Chained) -> Footprint:
     models = request.models
-    in_memory = lru_cache(maxsize=1)(lambda place: _Chain(site.chains(request.plan, request.recipe), request, place))
+    in_memory = lru_cache(maxsize=1)(
+        lambda place: _Chain(site, site.chains(request.plan, request.recipe), request, place)
+    )
 
     def stream(place: int, weights: Callable[[_Chain], Floats]) -> Stream:
         def people() -> Iterator[People]:
             chains = site.chains(request.plan, request.recipe)
             for part in chains.parts():
-                chain = in_memory(place) if part is chains else _Chain(part, request, place)
+                chain = in_memory(place) if part is chains else _Chain(site, part, request, place)
                 yield People(chain.person, weights(chain))
 
         return people
@@ -113,7 +130,7 @@ def _footprint(site: Site, request: Chained) -> Footprint:
 @answers(Chained, _footprint)
 def chained(site: Site, request: Chained) -> Answer:
     def sums_of(chains: Chains) -> dict[str, Any]:
-        own = [_Chain(chains, request, place).sums() for place in range(len(request.draws))]
+        own = [_Chain(site, chains, request, place).sums() for place in range(len(request.draws))]
         return {name: np.reshape([each[name] for each in own], kind.shape) for name, kind in request.sums().items()}
 
     sums = added_up(sums_of, site.chains(request.plan, request.recipe).parts())

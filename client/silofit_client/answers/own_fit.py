@@ -6,12 +6,13 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import scores_of
-from silofit_client.answers.exact import expansion_at, gram_of
-from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows
+from silofit_client.answers.exact import expansion_at, expansion_to_send, gram_of
+from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, with_products
 from silofit_client.rows.matrix import Design
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
+from silofit_common.design.blur import variance_factor
 from silofit_common.likelihoods.likelihood import profile_matrix, with_identity
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.newton import Expansion, Newton
@@ -75,6 +76,7 @@ def _covariance(design: Design, request: OwnEstimates, parameters: Floats, span:
         scores = (scores_of(sandwich, block) @ profile.T @ root for block in design.blocks())
         middle = sum(each.T @ each for each in scores) * (rows / (rows - rank) if request.errors == "hc1" else 1.0)
         return np.asarray(root @ middle @ root.T)
+    root = root * variance_factor(request.plan.selection) ** 0.5
     if loss.known_dispersion:
         return np.asarray(root @ root.T / request.plan.mean_weight)
 
@@ -121,6 +123,8 @@ def own_estimates(site: Site, request: OwnEstimates) -> Answer:
 def _leaving_out_footprint(site: Site, request: LeaveOneSiteOut) -> Footprint:
     weightings = [at_a_fit(site, request.but(parameters=point)).weightings for point in request.points]
     footprint = over_the_rows(site, request).weighted_by(*chain(*weightings))
+    if not request.loss.quadratic:
+        footprint = with_products(footprint)
     if site.name in request.sites:
         return footprint.seen_alone("all", "the fit without this site would show its own sums")
     return footprint
@@ -129,12 +133,11 @@ def _leaving_out_footprint(site: Site, request: LeaveOneSiteOut) -> Footprint:
 @answers(LeaveOneSiteOut, _leaving_out_footprint)
 def leave_one_site_out(site: Site, request: LeaveOneSiteOut) -> Answer:
     _check_loss(request.loss)
-    design = site.design(request.plan)
     gradients = np.zeros((len(request.sites), request.count))
     hessians = np.zeros((len(request.sites), upper_size(request.count)))
     for place, (name, point) in enumerate(zip(request.sites, request.points, strict=True)):
         if name != site.name:
-            found = expansion_at(design, request.likelihood, point)
+            found = expansion_to_send(site, request, point)
             gradients[place] = found.gradient
             hessians[place] = upper(found.hessian)
     return Answer({"gradients": gradients, "hessians": hessians})

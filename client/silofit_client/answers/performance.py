@@ -65,7 +65,7 @@ def ranks(site: Site, request: Ranks) -> Answer:
     request = request.at(site.name)
     counts = np.zeros((2, len(request.thresholds)))
     for part, blocks in zip(counts, _training_and_held_out(site, request), strict=True):
-        scores = (People.with_values(block.person, request.scores(block)) for block in blocks)
+        scores = (People.with_values(block.person, request.scores(block), blur=block.blur) for block in blocks)
         part += site.suppression.count_below(scores, request.thresholds, keep_ties=True)
         part *= not site.suppression.is_few(part.max(initial=0))
     return Answer({"ranks": counts})
@@ -77,7 +77,11 @@ def rank_totals(site: Site, request: RankTotals) -> Answer:
 
     def sums_of(functions: Floats, block: Block) -> dict[str, Any]:
         bins = np.searchsorted(request.thresholds, request.scores(block), "right")
-        return {"totals": [np.bincount(bins, each, len(functions)) @ functions for each in (1 - block.y, block.y)]}
+        return {
+            "totals": [
+                np.bincount(bins, block.blurred(each), len(functions)) @ functions for each in (1 - block.y, block.y)
+            ]
+        }
 
     parts = zip(request.functions, _training_and_held_out(site, request), strict=True)
     return Answer(
@@ -88,16 +92,16 @@ def rank_totals(site: Site, request: RankTotals) -> Answer:
 def _totals(site: Site, request: Predicted | OwnPerformance) -> Floats:
     if request.loss.outcome.is_timed:
         design = site.design(request.plan)
-        events = sum(block.y.sum() for block in design.piece_by_piece())
+        events = sum(block.counts @ block.y for block in design.piece_by_piece())
         return np.array([len(design), events, *pairs_within_strata(design, request.coefficients)])
 
     def of_values(block: Block) -> list[float]:
         predictions = request.loss.link.to_mean(block.eta(request.coefficients))
         squares = (block.y - predictions) ** 2
         # Of a number, the fourth powers would be little more than the largest error.
-        fourth_powers = squares @ squares if request.loss.outcome.is_yes_or_no else 0.0
-        centred = block.y - request.centre
-        return [len(block), block.y.sum(), predictions.sum(), squares.sum(), fourth_powers, float(centred @ centred)]
+        fourth_powers = squares**2 * request.loss.outcome.is_yes_or_no
+        values = block.y, predictions, squares, fourth_powers, (block.y - request.centre) ** 2
+        return [len(block), *(block.blurred(each).sum() for each in values)]
 
     return np.asarray(np.sum([of_values(block) for block in _blocks(site, request)], axis=0))
 
@@ -160,6 +164,6 @@ def own_performance(site: Site, request: OwnPerformance) -> Answer:
 
 
 def _own_auc(site: Site, request: Scored) -> tuple[float, float]:
-    scores, y = np.hstack([(request.scores(block).round(12), block.y) for block in _blocks(site, request)])
+    scores, y, counts = np.hstack([(request.scores(b).round(12), b.y, b.counts) for b in _blocks(site, request)])
     bins = np.unique(scores, return_inverse=True)[1]
-    return auc_of(*(np.bincount(bins, each).astype(float) for each in (1 - y, y)))
+    return auc_of(*(np.bincount(bins, each * counts).astype(float) for each in (1 - y, y)))

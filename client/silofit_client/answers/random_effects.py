@@ -8,7 +8,9 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import gram_of
-from silofit_client.answers.footprint import Footprint, at_a_fit
+from silofit_client.answers.footprint import Footprint, at_a_fit, with_products
+from silofit_client.answers.roughening import roughened
+from silofit_client.rows.matrix import Design
 from silofit_client.rows.selected import too_large_for
 from silofit_client.site import Site
 from silofit_client.uses.additions import Shown
@@ -36,6 +38,11 @@ def _groups(site: Site, request: RandomRequest) -> Ints:
     if request.plan.selection.cluster is None:
         return np.zeros(len(design), np.int64)
     return np.unique(design.rows.clusters[design.chosen], return_inverse=True)[1]
+
+
+def _blur_of_groups(block: Block, groups: Ints) -> Floats:
+    """Return each group's mean secret weight, by which its whole share counts."""
+    return np.asarray(np.bincount(groups, block.counts) / np.bincount(groups))
 
 
 def _cross_products(site: Site, request: RandomRequest, gram: Floats) -> Floats:
@@ -66,15 +73,18 @@ def profile(site: Site, request: Profile) -> Answer:
     grams = []
     log_dets = []
     blocks = site.design(request.plan).blocks() if request.plan.selection.row_weights else ()
-    of_weights = sum(np.log(block.weigh(np.ones(len(block)))).sum() for block in blocks)
+    of_weights = sum(block.counts @ np.log(block.own_weights) for block in blocks)
     products = _cross_products(site, request, gram)
+    blur = np.ones(1)
+    if request.plan.selection.cluster:
+        blur = _blur_of_groups(site.design(request.plan).whole, _groups(site, request))
     for theta in request.thetas:
         factor = request.factor(theta)
-        cross = products @ factor
+        cross = products @ factor / blur[:, None, None]
         inner = np.eye(len(factor)) + (request.mix @ factor).T @ cross[:, :-1]
-        explained = np.tensordot(cross @ np.linalg.inv(inner), cross, ([0, 2], [0, 2]))
+        explained = np.tensordot(cross @ np.linalg.inv(inner), cross * blur[:, None, None], ([0, 2], [0, 2]))
         grams.append(upper(gram - explained))
-        log_dets.append(np.linalg.slogdet(inner)[1].sum() - of_weights)
+        log_dets.append(blur @ np.linalg.slogdet(inner)[1] - of_weights)
     return Answer({"gram": grams, "log_det": log_dets, "groups": len(products)})
 
 
@@ -86,14 +96,16 @@ class Mode:
     rows: Block
     groups: Ints
     u: Floats  # a row for each group
+    blur: Floats  # of each group
 
     @classmethod
-    def at(cls, site: Site, request: RandomRequest) -> Self:
-        rows = site.design(request.plan).whole
-        row_weights = rows.weigh(np.full(len(rows), request.plan.mean_weight))
+    def at(cls, site: Site, request: RandomRequest, design: Design | None = None) -> Self:
+        rows = (design or site.design(request.plan)).whole
         groups = _groups(site, request)
+        blur = _blur_of_groups(rows, groups)
+        row_weights = rows.weigh(request.plan.mean_weight / blur[groups])
         u = np.zeros((groups.max() + 1, request.mix.shape[1]))
-        return cls(request, replace(rows, row_weights=row_weights), groups, u)
+        return cls(request, replace(rows, row_weights=row_weights), groups, u, blur)
 
     @cached_property
     def z(self) -> Floats:
@@ -153,8 +165,11 @@ class Mode:
         shift = self._by_group(spread * bend[:, None])
         pull = g + bend - w * self._moved(a, shift)
         by_row = pull[:, None] * self.u[self.groups] - g[:, None] * shift[self.groups] + w[:, None] * spread
-        value = rows.weigh(loss.value(rows.y, eta)).sum() + ((self.u**2).sum() + np.linalg.slogdet(inner)[1].sum()) / 2
-        return float(value), np.concatenate([pull @ rows.z, (self.z.T @ by_row)[np.tril_indices(a.shape[1])]])
+        blur = self.blur[self.groups]
+        of_groups = (self.u**2).sum(axis=1) + np.linalg.slogdet(inner)[1]
+        value = blur @ rows.weigh(loss.value(rows.y, eta)) + self.blur @ of_groups / 2
+        of_theta = (self.z.T * blur @ by_row)[np.tril_indices(a.shape[1])]
+        return float(value), np.concatenate([blur * pull @ rows.z, of_theta])
 
 
 def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
@@ -162,7 +177,7 @@ def _laplace_footprint(site: Site, request: Laplace) -> Footprint:
         if site.rows(request.plan.selection).large:
             raise too_large_for("a family with random effects")
 
-    return _by_group(site, request).but(feasible=feasible)
+    return with_products(_by_group(site, request)).but(feasible=feasible)
 
 
 @answers(Laplace, _laplace_footprint)
@@ -170,11 +185,19 @@ def laplace(site: Site, request: Laplace) -> Answer:
     mode = Mode.at(site, request)
     point = np.append(request.coefficients, request.theta)
     value, gradient = mode.share(point)
+    if rough := roughened(site, request.plan, point, "hessian"):
+        mode = replace(Mode.at(site, request, rough), u=mode.u)
     hessian = np.array(
         [mode.share(point + each)[1] - mode.share(point - each)[1] for each in STEP * np.eye(len(point))]
     )
     return Answer(
-        {"loss": value, "gradient": gradient, "hessian": upper(hessian + hessian.T) / (4 * STEP), "groups": len(mode.u)}
+        {
+            "loss": value,
+            "gradient": gradient,
+            "hessian": upper(hessian + hessian.T) / (4 * STEP),
+            "groups": len(mode.u),
+        },
+        is_rough=rough is not None,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.matrix import added_up
 from silofit_client.rows.selected import Rows
+from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.statistics.evaluation import Pooled
 
@@ -27,13 +28,15 @@ def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, f
         if name
     }
 
-    def sums_of(cells: RowCells) -> dict[str, Any]:
+    def sums_of(piece: tuple[RowCells, Floats | None]) -> dict[str, Any]:
+        cells, blur = piece
+        weights = np.ones(len(cells)) if blur is None else blur
         deviations = (cells.numbers(name) - centre for name, centre in centres.items())
         filled = map(np.nan_to_num, deviations) if rows.selection.missing == "mean" else deviations
-        return {name: (each.sum(), each @ each) for name, each in zip(centres, filled, strict=True)}
+        return {name: (weights @ each, weights * each @ each) for name, each in zip(centres, filled, strict=True)}
 
     own = rows.counts[0]
-    sums = added_up(sums_of, rows.cells())
+    sums = added_up(sums_of, rows.blurred_cells())
     means = {name: float(centre + sums[name][0] / own) for name, centre in centres.items()}
     return means, () if pooled is None else _far_columns(rows, names, sums, pooled)
 

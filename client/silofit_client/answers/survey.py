@@ -145,23 +145,26 @@ def verify(site: Site, request: Verify) -> Answer:
 
 def _deviations(plan: Plan, rows: Rows, centres: Floats, with_squares: bool) -> Floats:
     """Add up, for each term and then the target: the cells with a value, their deviations, and the squares."""
-    coding = Coding.of(plan)
+    coding = Coding.of(plan) if rows.blur is None else None
     dense = np.arange(len(plan.terms)) if coding is None else coding.places[plan.intercepts :] - plan.intercepts
 
-    def of_values(values: Floats, centre: float) -> tuple[float, float, float]:
+    def of_values(values: Floats, centre: float, blur: Floats | None) -> tuple[float, float, float]:
         deviations = values - centre if centre else values
+        if blur is not None:
+            blur, deviations = blur * ~np.isnan(deviations), np.nan_to_num(deviations)
+            return blur.sum(), float(blur @ deviations), float(blur @ deviations**2) if with_squares else 0.0
         if np.isnan(total := deviations.sum()):
             total = (deviations := deviations[~np.isnan(deviations)]).sum()
         return len(deviations), total, float(deviations @ deviations) if with_squares else 0.0
 
     sums = np.zeros((3, len(centres)))
-    for cells in rows.cells():
+    for cells, blur in rows.blurred_cells():
         for index in dense.tolist():
-            sums[:, index] += of_values(plan.terms[index].values(cells), centres[index])
+            sums[:, index] += of_values(plan.terms[index].values(cells), centres[index], blur)
         for category in coding.categories if coding else ():
             own = category.places - plan.intercepts
             sums[:, own] += np.broadcast_arrays(*category.deviations(cells, centres[own]))
-        sums[:, -1] += of_values(_target(plan, cells), centres[-1])
+        sums[:, -1] += of_values(_target(plan, cells), centres[-1], blur)
     return sums
 
 
@@ -180,7 +183,9 @@ def means(site: Site, request: Means) -> Answer:
             for each, v in ((part.row_weights, 1.0), (part.offsets, 0.0))
         )
         y = part.target(part.train)
-        return {"totals": [w.sum(), w @ y, w @ offsets], "fractions": [np.count_nonzero(each % 1) for each in (w, y)]}
+        fractions = [np.count_nonzero(each % 1) for each in (w, y)]
+        w = w * part.counts_as[part.train]
+        return {"totals": [w.sum(), w @ y, w @ offsets], "fractions": fractions}
 
     rows = site.rows(plan.selection)
     of_weights = []
@@ -209,7 +214,7 @@ def counts_below(site: Site, request: CountsBelow) -> Answer:
         for part in rows.parts():
             values = term.values(RowCells(part.columns, part.train))
             values = np.nan_to_num(values, nan=fill) if request.fills_gaps else values
-            yield People.with_values(part.person_of(part.train), values, ~np.isnan(values))
+            yield People.with_values(part.person_of(part.train), values, ~np.isnan(values), part.blur_of(part.train))
 
     scaled = [(term, fill) for term, fill in zip(plan.terms, plan.fill.tolist(), strict=True) if term.scaled]
     counts = [

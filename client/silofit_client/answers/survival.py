@@ -6,7 +6,15 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.evaluation import varies
-from silofit_client.answers.footprint import Footprint, at_a_fit, over_the_rows, over_the_rows_of, row_weights
+from silofit_client.answers.footprint import (
+    Footprint,
+    at_a_fit,
+    over_the_rows,
+    over_the_rows_of,
+    row_weights,
+    with_products,
+)
+from silofit_client.answers.roughening import roughened
 from silofit_client.rows.follow_up import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rows.selected import Rows
@@ -29,12 +37,13 @@ def follow_up(site: Site, request: FollowUp) -> Answer:
 
     def sums_of(block: Block) -> dict[str, Any]:
         times = block.at_risk
-        of_events = times.stop[block.y > 0]
+        counts = block.counts
+        events = counts * (block.y > 0)
         return {
-            "person_time": times.lengths.sum(),
-            "of_ends": [times.stop.sum(), times.stop @ times.stop],
-            "events": [len(of_events)] * of_a_model,
-            "of_events": [of_events.sum(), np.log(of_events[of_events > 0]).sum()] * of_a_model,
+            "person_time": counts @ times.lengths,
+            "of_ends": [counts @ times.stop, counts @ times.stop**2],
+            "events": [events.sum()] * of_a_model,
+            "of_events": [events @ times.stop, events @ np.log(np.where(times.stop > 0, times.stop, 1.0))] * of_a_model,
         }
 
     rows = site.rows(request.plan.selection)
@@ -62,10 +71,11 @@ def people_to_count(site: Site, rows: Rows) -> Ints | None:
 def _within_the_site(rows: Rows, request: FollowUp) -> Floats:
     """Count, for each indicator, its rows and the smaller side."""
     sides = np.zeros((len(request.indicators), 2))
-    for cells in rows.cells():
+    for cells, blur in rows.blurred_cells():
+        counts = np.ones(len(cells)) if blur is None else blur
         for side, (column, level) in zip(sides, request.indicators, strict=True):
             values = cells.is_level(column, level)
-            side += np.count_nonzero(values == 1), np.count_nonzero(values == 0)
+            side += counts @ (values == 1), counts @ (values == 0)
     return np.column_stack([sides[:, 0], sides.min(axis=1)])
 
 
@@ -75,12 +85,13 @@ def _spread_within(rows: Rows, name: str) -> tuple[float, float]:
     The usual value is the median of the table's first part.
     """
     usual, totals = None, np.zeros(4)
-    for cells in rows.cells():
+    for cells, blur in rows.blurred_cells():
         values = cells.numbers(name)
+        counts = (np.ones(len(cells)) if blur is None else blur)[~np.isnan(values)]
         if len(values := values[~np.isnan(values)]):
             usual = np.median(values) if usual is None else usual
             values = values - usual
-            totals += np.array([len(values), values.sum(), values @ values, np.count_nonzero(values)])
+            totals += np.array([counts.sum(), counts @ values, counts @ values**2, counts @ (values != 0)])
     count, total, squares, differing = totals.tolist()
     return (squares - total**2 / count, differing) if differing else (0.0, 0.0)
 
@@ -97,9 +108,10 @@ def survival_totals(site: Site, request: SurvivalTotals) -> Answer:
         times = block.at_risk
         starts = np.zeros(len(block)) if times.start is None else times.start
         degree = 2 * curve.degree + 1
+        counts = block.counts
         return {
-            "of_events": curve.totals(times.stop[block.y > 0], curve.degree),
-            "of_stops_less_starts": curve.totals(times.stop, degree) - curve.totals(starts, degree),
+            "of_events": curve.totals(times.stop, counts * (block.y > 0), curve.degree),
+            "of_stops_less_starts": curve.totals(times.stop, counts, degree) - curve.totals(starts, counts, degree),
         }
 
     return Answer(added_up(sums_of, site.design(request.plan).piece_by_piece()))
@@ -110,12 +122,23 @@ def _checks_footprint(site: Site, request: CoxChecks) -> Footprint:
         return block.weigh(block.y * request.curve.at(block.at_risk.stop) ** 2)
 
     early = Weighting("the early events", "The model needs more events", row_weights(site, request.plan, of_events))
-    return at_a_fit(site, request).weighted_by(early)
+    return with_products(at_a_fit(site, request)).weighted_by(early)
 
 
 @answers(CoxChecks, _checks_footprint)
 def cox_checks(site: Site, request: CoxChecks) -> Answer:
     design = site.design(request.plan)
+    gradient, hessians = _scores_over_time(design, request)
+    if rough := roughened(
+        site, request.plan, request.parameters, "hessian"
+    ):  # as the fit's own, which it is set beside
+        hessians = _scores_over_time(rough, request)[1]
+    pairs = pairs_within_strata(design, request.parameters)
+    sums = {"gradient": gradient, "hessians": list(map(upper, hessians)), "pairs": pairs}
+    return Answer(sums, is_rough=rough is not None)
+
+
+def _scores_over_time(design: Design, request: CoxChecks) -> tuple[Floats, Floats]:
     gradient = np.zeros(request.count)
     hessians = np.zeros((2, request.count, request.count))
     for block in design.blocks_for(request.likelihood, request.parameters):
@@ -123,8 +146,7 @@ def cox_checks(site: Site, request: CoxChecks) -> Answer:
             factors = request.curve.at(stratum.event_times)
             gradient += stratum.gradient(factors)
             hessians += [stratum.hessian(factors), stratum.hessian(factors**2)]
-    pairs = pairs_within_strata(design, request.parameters)
-    return Answer({"gradient": gradient, "hessians": list(map(upper, hessians)), "pairs": pairs})
+    return gradient, hessians
 
 
 def pairs_within_strata(design: Design, coefficients: Floats) -> Floats:
@@ -144,6 +166,7 @@ def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
     times = block.at_risk
     ranks = np.unique(block.eta(coefficients).round(12), return_inverse=True)[1]
     is_event = block.y > 0
+    counts = block.counts
 
     def among_later(ends: Floats, ties: Ints) -> Floats:
         """Count among the rows that end after an event. A row whose `ties` is 1 comes after an equal time."""
@@ -151,23 +174,27 @@ def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
         own, of_events = np.split(places, [len(ends)])
         order = np.argsort(-(own + ties), kind="stable")
         later = np.searchsorted(-(own + ties)[order], -of_events)
-        lower, not_higher = (_count_below(ranks[order], later, ranks[is_event] + each) for each in (0, 1))
-        return np.array([lower, later.sum() - not_higher, not_higher - lower], np.float64)
+        limits = ranks[is_event] + np.array([[0], [1]])
+        lower, not_higher = _count_below(ranks[order], counts[order], later, limits) @ counts[is_event]
+        everybody = np.append(0.0, np.cumsum(counts[order]))[later] @ counts[is_event]
+        return np.array([lower, everybody - not_higher, not_higher - lower])
 
     pairs = among_later(times.stop, 1 * ~is_event)
     return pairs if times.start is None else pairs - among_later(times.start, np.ones(len(block), np.int64))
 
 
-def _count_below(values: Ints, lengths: Ints, limits: Ints) -> int:
-    """Return the total, over the queries, of how many of the first `length` values are under the limit.
+def _count_below(values: Ints, counts: Floats, lengths: Ints, limits: Ints) -> Floats:
+    """Return, for each query and each of its limits, how many of the first `length` values are under the limit.
 
     A length is a sum of powers of two, and so a few blocks. All the blocks of one size are sorted at once.
     """
-    total = 0
+    found = np.zeros(limits.shape)
     span = int(values.max()) + 2
     for bit in range(len(values).bit_length()):
-        keys = np.sort((np.arange(len(values)) >> bit) * span + values)
+        keys = (np.arange(len(values)) >> bit) * span + values
+        order = np.argsort(keys)
+        so_far = np.append(0.0, np.cumsum(counts[order]))
         asks = (lengths >> bit) & 1 == 1
         blocks = (lengths[asks] >> bit) - 1
-        total += int((np.searchsorted(keys, blocks * span + limits[asks]) - (blocks << bit)).sum())
-    return total
+        found[:, asks] += so_far[np.searchsorted(keys[order], blocks * span + limits[:, asks])] - so_far[blocks << bit]
+    return found

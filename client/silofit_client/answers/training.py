@@ -15,6 +15,8 @@ from silofit_client.answers.footprint import (
     row_weights,
     with_gradient,
 )
+from silofit_client.answers.roughening import RARE_SD, seed_at
+from silofit_client.rows.blurring import weights_near_one
 from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rules.inputs import People
 from silofit_client.rules.weights import Weighting
@@ -67,11 +69,18 @@ def hessian(site: Site, request: Hessian) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         return {"hessian": upper(gram_with(block.z, block.weigh(_curvatures(request, block))))}
 
-    return Answer(added_up(sums_of, site.design(request.plan).blocks(as_built=True)))
+    design = site.design(request.plan)
+    if site.suppression.is_in_force:  # it only sets the steps, so it can be rough whether or not anybody is rare
+        seed = seed_at(site, request.plan, request.coefficients, "steps")
+        design = replace(design, rows=design.rows.reweighted(lambda part: weights_near_one(part, seed, RARE_SD)))
+    return Answer(added_up(sums_of, design.blocks(as_built=True)))
 
 
 def _residuals_below(site: Site, request: Measure | Train, blocks: Iterable[Block]) -> Ints:
-    sizes = (People.with_values(block.person, np.abs(block.residuals(request.coefficients))) for block in blocks)
+    sizes = (
+        People.with_values(block.person, np.abs(block.residuals(request.coefficients)), blur=block.blur)
+        for block in blocks
+    )
     return site.suppression.count_below(sizes, request.thresholds)
 
 

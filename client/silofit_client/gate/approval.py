@@ -1,7 +1,7 @@
 """A site answers only what its custodian has approved. It checks every request, whatever the server says of it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from silofit_client.answers.footprint import Footprint
@@ -12,21 +12,24 @@ from silofit_common.design.terms import Term
 from silofit_common.fields import by_column, recodings
 from silofit_common.formula.propensity import as_it_is, keeps_to_its_terms
 from silofit_common.formula.tree import Expr, column_named
-from silofit_common.names import key
+from silofit_common.names import key, listing
 from silofit_common.packet import Packet
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.statistics.noisy import Noisy
+from silofit_common.statistics.performance import Scored
 from silofit_common.statistics.request import Request, refusal
 from silofit_common.statistics.screening import ApprovalState, Propose
 from silofit_common.statistics.survey import Opening, PrivateHello
 
 REFUSAL = "approval"
 
-# Every field of a selection must equal the approved one's, in meaning, except these. They follow from the columns of
+# Every field of a selection must equal the approved one's, in meaning, except these. They follow from the tables of
 # all the sites, which this one cannot know.
 NOT_COMPARED = (
     "types",  # they only decide what is refused
     "codes",  # of the cleaning: the columns in which some site spells a number in two ways, as 0389 and 389
+    "draw",  # this and the next only take away from what an answer shows
+    "evens_clusters",
 )
 
 
@@ -41,6 +44,9 @@ class ApprovedAnalysis:
     cost: float  # of its noise
     curved: frozenset[str]  # the meanings of the features that may make splines or polynomials
     unsure: frozenset[str]  # the keys of columns that are empty here, and so may be categories elsewhere
+    is_masked: bool
+    may_skip_sites: bool
+    coefficients: tuple[float, ...] | None = None  # of the stored model that it validates
 
     def covers(self, selection: Selection) -> bool:
         if (weights := selection.propensity_weights) and not keeps_to_its_terms(weights):
@@ -67,10 +73,19 @@ class ApprovedAnalysis:
     def allows(self, request: Request, plan: Plan) -> bool:
         if not self.covers(plan.selection):
             return False
+        if isinstance(request, Scored) and not self._allows_coefficients(request):
+            return False
         plans = [plan, plan.imputed.analysis] if plan.imputed else [plan]
         if not all(self._allows_term(plan.selection, term) for each in plans for term in each.terms):
             return False
         return any(_asks_alike(request, plan, part) for each in self.requests for part in each.parts)
+
+    def _allows_coefficients(self, request: Scored) -> bool:
+        """A screening asks with zeros in their place."""
+        asked = request.plan.in_data_units(request.coefficients)
+        if self.coefficients is None or not (asked.any() or request.own):
+            return True
+        return not request.own and asked.tolist() == list(self.coefficients)
 
     def _allows_term(self, selection: Selection, term: Term) -> bool:
         if len(term.factors) > 1 and _compact(column for column, _ in term.reads) not in map(
@@ -149,6 +164,23 @@ class Approval:
     study: str  # its id
     analyses: Sequence[ApprovedAnalysis]
     spending: ApprovedSpending
+    sites: tuple[str, ...] = ()  # its roster, once a server has named one
+    exact: str = ""  # the custodian's reason to answer exactly, where the site would blur
+
+    def check_company(self, sites: Sequence[str], is_the_roster: bool) -> None:
+        """Refuse a sum or a screening among other sites than were approved."""
+        may_be_fewer = not is_the_roster or all(each.may_skip_sites for each in self.analyses)
+        if self.sites and not (set(sites) <= set(self.sites) and (may_be_fewer or set(sites) == set(self.sites))):
+            raise refusal(REFUSAL, f"the study was approved for the sites {listing(self.sites, 50)}")
+
+    def check_unmasked(self, request: Request, footprint: Footprint) -> None:
+        unmasked = replace(self, analyses=[each for each in self.analyses if not each.is_masked])
+        if not unmasked.allows(request, footprint):
+            raise refusal(
+                REFUSAL,
+                "the study was approved with masked sums, which need at least two sites. To show this site's own sums, "
+                'have it approved with secure = "off"',
+            )
 
     def allows(self, request: Request, footprint: Footprint) -> bool:
         analyses = [each for each in self.analyses if bool(each.cost) == isinstance(request, Noisy | PrivateHello)]

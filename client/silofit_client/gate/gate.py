@@ -9,7 +9,7 @@ import numpy as np
 
 from silofit_client.answers.answer import ANSWERS, FOOTPRINTS, Answer
 from silofit_client.answers.footprint import Footprint
-from silofit_client.gate.approval import ApprovedSpending, Custodian
+from silofit_client.gate.approval import Approval, ApprovedSpending, Custodian
 from silofit_client.gate.audit import Leaving, answered, record, subject
 from silofit_client.gate.budget import Budget
 from silofit_client.gate.guards import Guards
@@ -21,6 +21,7 @@ from silofit_client.gate.steps import OWN_REQUESTS, ScreeningSteps
 from silofit_client.keys import offer_key
 from silofit_client.rules.inputs import CannotJudgeError
 from silofit_client.site import Site
+from silofit_client.uses.products import ProductsUse
 from silofit_common.console import Say, say
 from silofit_common.crypto.ring import NARROW, ring_of
 from silofit_common.errors import InputError
@@ -29,7 +30,8 @@ from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Fault, FaultError, Request, Says, clear_fields, refusal
-from silofit_common.statistics.survey import FINGERPRINT, Opening
+from silofit_common.statistics.screening import Screen
+from silofit_common.statistics.survey import FINGERPRINT, ROUGHNESS, Opening
 from silofit_common.wire import PROTOCOL
 from silofit_common.wire.envelope import size_of
 from silofit_common.wire.flower import Parts
@@ -55,7 +57,7 @@ class Gate:
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
         self._told_unmasked = False
         self._last_polled: Parts = {}
-        self._study = ""  # the id of the approved study that the last request belonged to
+        self._approval: Approval | None = None  # of the study that the last request belonged to
 
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
         """Return the parts of the answer to a message, or of a fault."""
@@ -91,9 +93,8 @@ class Gate:
             if request.is_a_poll:
                 self._last_polled = parts
             if self.audit and is_news:
-                entry = subject(request, selection, group, rows) | answered(
-                    self._leaving(request, shows_own, "digest" in parts), "masked" in parts
-                )
+                leaving = self._leaving(request, shows_own, "digest" in parts)
+                entry = subject(request, selection, group, rows) | answered(leaving, "masked" in parts)
                 record(self.audit, route, entry | self._about(request, parts), size_of(parts))
         except Exception as error:
             fault = self._fault_for(error)
@@ -109,12 +110,19 @@ class Gate:
         about = self._place_in_the_study()
         if "digest" in parts:
             about["fingerprint"] = parts["digest"][0].decode()
+        if "rough" in parts:
+            about["rough"] = True
         if type(request) in OWN_REQUESTS and request.clear and "clear" in parts:
             about |= request.clear.unpack(parts["clear"]).in_the_log()
         return about
 
     def _place_in_the_study(self) -> dict[str, object]:
-        known = {"study": self._study, "lane": self.site.memory.lane}
+        approval = self._approval
+        known = {
+            "study": approval and approval.study,
+            "exact": approval and approval.exact,
+            "lane": self.site.memory.lane,
+        }
         return {name: value for name, value in known.items() if value}
 
     def leaving(self, request: Request) -> Leaving:
@@ -125,7 +133,9 @@ class Gate:
     def _leaving(self, request: Request, shows_own: bool, has_fingerprint: bool) -> Leaving:
         clear = [says for says in clear_fields(request.clear).values() if self._may_leave(says, shows_own)]
         if has_fingerprint:
-            clear.append(FINGERPRINT)
+            uses = (use for part in request.parts for use in self.guards.footprint_of(part).uses)
+            may_be_rough = self.policy.guards and any(isinstance(use, ProductsUse) for use in uses)
+            clear += [FINGERPRINT, *[ROUGHNESS] * may_be_rough]
         return Leaving(request.summed, list(dict.fromkeys(clear)))
 
     def _may_leave(self, field: Says, shows_own: bool) -> bool:
@@ -141,6 +151,8 @@ class Gate:
         if len(request.parts) > 1 and any(isinstance(each, Noisy) for each in request.parts):
             raise refusal("sums", "a sum with noise has an exchange of its own")
         spending = self._check_approval(request.parts, footprints)
+        if self._approval and group:
+            self._approval.check_company(group.members, is_the_roster=False)
         self.private.check(request.parts[0], footprint, spending)
         masker = self._masker(request, asked["request"], group) if group else None
         if not group:
@@ -166,6 +178,8 @@ class Gate:
         digest = answers[0].digest
         if footprint.summed and (request.size or not footprint.summed.selection.id_column):
             digest = self.site.rows(footprint.summed.selection).digest
+        if any(each.is_rough for each in answers):
+            parts["rough"] = [b""]
         if digest:
             parts["digest"] = [digest.encode()]
         return parts, shows_own
@@ -179,6 +193,8 @@ class Gate:
         self._check_approval(request.concerns, footprints)
         for each, footprint in zip(request.concerns, footprints, strict=True):
             self.private.check(each, footprint)
+        if self._approval and request.concerns and isinstance(request, Screen):
+            self._approval.check_company(request.roster, is_the_roster=not request.adds)
         answer = OWN_REQUESTS[type(request)](self.steps, request)
         return self._packed(request, [answer], masker, asked, shows_own=True)
 
@@ -187,8 +203,8 @@ class Gate:
         spending = None
         for request, footprint in zip(requests, footprints, strict=True):
             if self.custodian and not footprint.is_plumbing:
-                approval = self.custodian.approval_for(request, footprint)
-                self._study = approval.study
+                self._approval = approval = self.custodian.approval_for(request, footprint)
+                self.guards.allows_exact = bool(approval.exact)
                 spending = approval.spending
         return spending
 
@@ -215,15 +231,21 @@ class Gate:
         if isinstance(request, Opening):
             self._told_unmasked = False
             if not request.secure:
+                self._check_approved_without_masks(request, footprint)
                 self._tell_unmasked(request.why_unmasked or "the server gave no reason")
         elif request.size and footprint.masks == "impossible":
             self.site.memory.recall("matched")  # so only a run that has matched ids can use this exception
             self._tell_unmasked("no other party has these columns")
         elif request.size:
             check_unmasked(self.policy)
+            self._check_approved_without_masks(request, footprint)
             if footprint.masks == "needed" and self.policy.min_count > 1:
                 raise refusal("masks", "this sum could show a small site's people, unless it is masked")
             self._tell_unmasked("the server gave no reason")
+
+    def _check_approved_without_masks(self, request: Request, footprint: Footprint) -> None:
+        if self._approval:
+            self._approval.check_unmasked(request, footprint)
 
     def _tell_unmasked(self, reason: str) -> None:
         if not self._told_unmasked:

@@ -8,17 +8,19 @@ import numpy as np
 
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.answers.footprint import Footprint, GradientOf
+from silofit_client.gate.identifiers import repeated_identifier
 from silofit_client.gate.ledger import Ledger, LedgerEntry, OpenLedger
 from silofit_client.gate.masking import check_unmasked
 from silofit_client.gate.policy import Policy
 from silofit_client.gate.screening import MOST_DETAILS, Screening
 from silofit_client.rows.selected import Rows
 from silofit_client.rules.inputs import Stream, Totals, with_known_people
-from silofit_client.rules.suppression import Agreement, Suppression
+from silofit_client.rules.suppression import Suppression
 from silofit_client.rules.weights import Weighed
 from silofit_client.site import Site
 from silofit_client.uses.additions import SiteAloneUse
 from silofit_client.uses.parts import TableParts
+from silofit_client.uses.products import ProductsUse
 from silofit_client.uses.use import Use, use_of
 from silofit_common.arrays import Floats
 from silofit_common.statistics.masking import Group
@@ -36,10 +38,10 @@ class Guards:
         self.ledger = ledger
         self._limits = policy.limits
         self._released: dict[tuple[str, str, Roster | None], LedgerEntry] = {}
-        self._agree(Agreement())
-
-    def _agree(self, agreement: Agreement) -> None:
-        self.site.suppression = Suppression(self._limits, agreement)
+        self.allows_exact = False  # the custodian has waived the blur of the present study
+        site.suppression = Suppression(self._limits)
+        if policy.ledger:
+            site.secret = ledger.secret
 
     def footprint_of(self, request: Request) -> Footprint:
         if type(request) not in FOOTPRINTS:
@@ -92,7 +94,7 @@ class Guards:
 
     def admit(self, requests: Sequence[Request], footprints: Sequence[Footprint], group: Group | None) -> list[Request]:
         """Return the requests without the optional parts that the guards keep back. Raises FaultError to refuse."""
-        self._agree(Agreement())
+        self.site.suppression = Suppression(self._limits)
         roster = tuple(sorted(set(group.members))) if group else ()
         for request, footprint in zip(requests, footprints, strict=True):
             self._check_permissions(request, footprint)
@@ -180,8 +182,12 @@ class Guards:
                     if not entry.released:
                         ledger.enter(entry.but(released=True))
                 self._released[use.key, digest, roster] = entry
-            if use.whole is use or is_offered:
-                self._agree(self._released[use.key, digest, roster].agreement)
+            agreement = self._released[use.key, digest, roster].agreement
+            suppression = self.site.suppression
+            if isinstance(use, ProductsUse):
+                self.site.suppression = replace(suppression, on_rare_people=(*suppression.on_rare_people, agreement))
+            elif use.whole is use or is_offered:
+                self.site.suppression = replace(suppression, agreement=agreement)
 
     def _screen_alone(
         self,
@@ -203,14 +209,17 @@ class Guards:
             parts.keep(entry.known_use, self._rows_of(entry.known_use, footprint))
         whole = [entry.but(use=entry.known_use.whole) for entry in entries]
         wanted, offered = (whole, entries) if is_offered else ([*entries, *whole], [])
-        screening = Screening(parts, self.policy, ledger, wanted, offered)
-        reasons = [each.text for each in screening.reasons_at_home(pooled_too=True)]
-        if screening.relied_on:
-            reasons.append("ledger: other sites' people are hidden among this site's, so those sites must take part")
+        screening = Screening(parts, self.policy, ledger, wanted, offered, is_late=True, allows_exact=self.allows_exact)
+        found = screening.reasons_at_home(pooled_too=True)
+        reasons = [
+            f"ledger: it needs {each.lifted_by}, since {each.text}" if each.lifted_by else each.text for each in found
+        ]
         if screening.kept_back:
             reasons.append("min_rows: this site is too small for figures of its own")
         if reasons and others_may_help:
             raise FaultError("doubt", "its own rows do not hide everybody")
+        if any(each.lifted_by for each in found) and not is_offered:
+            raise FaultError("doubt", reasons[0])
         if reasons:
             raise FaultError("refused", ". Also by ".join(reasons), " ".join(screening.details[:MOST_DETAILS]) or None)
         screening.enter(ledger)
@@ -219,6 +228,8 @@ class Guards:
         policy = self.policy
         if isinstance(request, Opening) and not request.secure:
             check_unmasked(policy)
+        if policy.guards and not (footprint.is_plumbing or policy.person or policy.one_row_each):
+            self._check_who_is_who()
         if footprint.scores_rows and not policy.allow_scoring:
             raise refusal("allow_scoring = false", "this site takes no part in joint scoring")
         if footprint.by_own_strategy and policy.guards and not policy.allow_own_strategies:
@@ -230,6 +241,17 @@ class Guards:
             policy.check_selection(selection)
         if footprint.summed and type(use := footprint.uses[0]) not in footprint.serves:
             raise refusal("sums", f"rows that were chosen for {use.title} serve nothing else")
+
+    def _check_who_is_who(self) -> None:
+        if "repeated" not in self.site.findings:
+            column = repeated_identifier(self.site)
+            self.site.findings["repeated"] = column
+        if column := self.site.findings["repeated"]:
+            raise refusal(
+                "person",
+                f"column '{column}' looks like an id and has repeats, so one person may have several rows. The site's "
+                f'policy must say who is who: add person = "{column}", or one_row_each = true if nobody has several',
+            )
 
     def _check_what_follows_the_fit(self, footprints: Sequence[Footprint], group: Group | None) -> None:
         """Apply the rules that no screening can. Raises a refusal, or a doubt that asks for the pooled totals."""

@@ -1,10 +1,9 @@
 """What a site remembers: each use of its rows that it has answered for, its refusals, and its privacy spending.
 
 It is an SQLite file, whose transactions keep two processes apart and survive a power cut. It holds questions and keyed
-sketches, and no row.
+fingerprints, and no row.
 """
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -30,34 +29,25 @@ _TABLES = (
     "CREATE TABLE spending (time TEXT NOT NULL, account TEXT NOT NULL, run TEXT NOT NULL, purpose TEXT NOT NULL, "
     "cost REAL NOT NULL, study TEXT NOT NULL)",
 )
-_TABLES_OF_ANSWERS = (
+_ENTRIES = (
     "CREATE TABLE entries (site TEXT NOT NULL, use TEXT NOT NULL, digest TEXT NOT NULL, roster TEXT NOT NULL, "
-    "released INTEGER NOT NULL, entry BLOB NOT NULL, UNIQUE (site, use, digest, roster))",
+    "draw TEXT NOT NULL, released INTEGER NOT NULL, entry BLOB NOT NULL, UNIQUE (site, use, digest, roster))"
+)
+_TABLES_OF_ANSWERS = (
     "CREATE TABLE refusals (site TEXT NOT NULL, question TEXT NOT NULL, findings TEXT NOT NULL)",
     "CREATE TABLE noisy_answers (account TEXT PRIMARY KEY, question TEXT NOT NULL, answer BLOB NOT NULL)",
 )
 
 
-class Trace(Packet):
-    """By which a use's rows are known again in a later export."""
-
-    size: int
-    terms: int = 0
-    by_person: bool = False
-    summed: tuple[str, ...] = ()  # the tags of the columns. With none, it counts beside every column
-    views: dict[str, bytes] = {}  # a sketch of its rows, for each set of columns by which they are known
-    groups: dict[str, bytes] = {}  # and one of each of its groups, under the first view
-
-
 class LedgerEntry(Packet):
     """A use that has passed the guards. It counts against later studies once an answer has been `released`."""
 
-    use: StoredUse | None = None  # None if only its trace is known
-    digest: str = ""  # of its rows
+    use: StoredUse | None = None  # None if a ledger of format 1 recorded it, which kept no question
+    digest: str = ""  # of its rows, as the server knows them
+    contents: str = ""  # of the same, under the ledger's secret. It outlasts a new kit
     roster: tuple[str, ...] = ()  # the sites of the masked sums that it passed for. With none, it passed for any sum
     relying: tuple[str, ...] = ()  # the sites whose people are hidden among this site's
     agreement: Agreement = Agreement()
-    trace: Trace | None = None
     analysis: str = ""
     time: str = ""
     released: bool = False
@@ -70,17 +60,18 @@ class LedgerEntry(Packet):
 
     @property
     def known_use(self) -> Use:
-        """The use of an entry that has more than a trace."""
+        """The use of an entry that has one."""
         assert self.use
         return self.use
 
     @property
     def identity(self) -> tuple[str, str, str]:
-        return (
-            self.use.key if self.use else hashlib.sha256(self.model_dump_json().encode()).hexdigest(),
-            self.digest,
-            json.dumps(self.roster),
-        )
+        return self.use.key if self.use else "", self.digest, json.dumps(self.roster)
+
+    @property
+    def draw(self) -> str:
+        """Of the secret weights in its sums. It is empty if they are exact."""
+        return self.use.selection.draw if self.use else ""
 
 
 def distinct_uses(entries: Iterable[LedgerEntry]) -> list[Use]:
@@ -98,6 +89,7 @@ class Ledger:
         self._audit = audit
         self._is_a_copy = False
         self._site = site
+        self._secret = b""
         self._is_local = is_local
         self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
 
@@ -165,7 +157,8 @@ class Ledger:
         if version == 2:
             stored = database.execute("SELECT site, entry FROM entries ORDER BY released").fetchall()
             earlier = [(site, entry_of_format_2(zlib.decompress(entry))) for site, entry in stored]
-            database.execute("DELETE FROM entries")
+            database.execute("DROP TABLE entries")
+        database.execute(_ENTRIES)
         for site, entry in earlier:
             OpenLedger(database, site, self._is_local).enter(LedgerEntry.model_validate_json(entry))
         database.execute(f"PRAGMA user_version = {LEDGER_FORMAT}")
@@ -173,7 +166,15 @@ class Ledger:
     @contextmanager
     def opened(self) -> Iterator["OpenLedger"]:
         with self.transaction() as database:
-            yield OpenLedger(database, self._site, self._is_local)
+            opened = OpenLedger(database, self._site, self._is_local)
+            self._secret = opened.secret
+            yield opened
+
+    def secret(self) -> bytes:
+        if not self._secret:
+            with self.opened():
+                pass
+        return self._secret
 
 
 @dataclass(frozen=True)
@@ -188,13 +189,29 @@ class OpenLedger:
     def secret(self) -> bytes:
         return bytes(self.database.execute("SELECT key FROM secret").fetchone()[0])
 
-    def entries(self, use: Use | None = None, digest: str = "") -> list[LedgerEntry]:
-        """Return all of them, or those of one use of these very rows."""
-        query = (
-            "SELECT entry FROM entries WHERE (site IN ('', ?) OR (released AND ?)) AND (? OR (use = ? AND digest = ?))"
-        )
-        found = self.database.execute(query, (self.site, not self.is_local, use is None, use and use.key, digest))
-        return [LedgerEntry.model_validate_json(zlib.decompress(stored)) for (stored,) in found]
+    def _select(self, columns: str, condition: str, *values: object) -> sqlite3.Cursor:
+        query = f"SELECT {columns} FROM entries WHERE (site IN ('', ?) OR (released AND ?)) AND {condition}"
+        return self.database.execute(query, (self.site, not self.is_local, *values))
+
+    def entries(self, use: Use, digest: str) -> list[LedgerEntry]:
+        """Return those of one use of these very rows."""
+        return _parsed(self._select("entry", "use = ? AND digest = ?", use.key, digest))
+
+    def entries_of_draw(self, draw: str) -> list[LedgerEntry]:
+        """Return those whose sums have these secret weights, or with no draw the exact ones."""
+        return _parsed(self._select("entry", "draw = ?", draw))
+
+    def identities(self) -> set[tuple[str, str, str]]:
+        return set(self._select("use, digest, roster", "TRUE"))
+
+    def last_roster(self) -> tuple[str, ...]:
+        """Return the sites of the latest masked answer, if there was one."""
+        found = self._select("roster", "released AND roster != '[]' ORDER BY rowid DESC").fetchone()
+        return tuple(json.loads(found[0])) if found else ()
+
+    def draws(self) -> int:
+        """Count the draws of secret weights that the site has answered with. Each tells a little more."""
+        return int(self._select("count(DISTINCT draw)", "released AND draw != ''").fetchone()[0])
 
     def has_passed_other_rows(self, use: Use) -> bool:
         query = "SELECT 1 FROM entries WHERE site = ? AND use = ?"
@@ -203,8 +220,8 @@ class OpenLedger:
     def enter(self, entry: LedgerEntry) -> None:
         stored = zlib.compress(entry.model_dump_json().encode(), 1)
         self.database.execute(
-            "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
-            (self.site, *entry.identity, entry.released, stored),
+            "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (self.site, *entry.identity, entry.draw, entry.released, stored),
         )
 
     def drop_unreleased(self) -> None:
@@ -217,3 +234,7 @@ class OpenLedger:
 
     def remember_refusal(self, question: str, verdict: str) -> None:
         self.database.execute("INSERT INTO refusals VALUES (?, ?, ?)", (self.site, question, verdict))
+
+
+def _parsed(found: sqlite3.Cursor) -> list[LedgerEntry]:
+    return [LedgerEntry.model_validate_json(zlib.decompress(stored)) for (stored,) in found]

@@ -56,7 +56,8 @@ class Policy(BaseModel):
 
     @property
     def limits(self) -> Limits:
-        return Limits(**{each.name: getattr(self, each.name) for each in fields(Limits)}) if self.guards else Limits()
+        keys = (each for each in fields(Limits) if each.name in type(self).model_fields)
+        return Limits(**{each.name: getattr(self, each.name) for each in keys}) if self.guards else Limits()
 
     @property
     def min_count(self) -> int:
@@ -64,7 +65,7 @@ class Policy(BaseModel):
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.person, self.one_row_each and not self.person)
+        return Identity(self.person, self.one_row_each and not self.person, self.min_count)
 
     def check_columns(self, names: Iterable[str]) -> None:
         for name in names:

@@ -14,6 +14,8 @@ from silofit_client.rules.names import named_here
 from silofit_client.rules.size import CountedGroup, Group, IfSmall
 from silofit_client.rules.suppression import Agreement, tag_of
 from silofit_client.uses.parts import TableParts
+from silofit_client.uses.table import TableUse
+from silofit_client.uses.use import Use
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.screening import JudgeCounts, Reason, Screen
 
@@ -27,9 +29,11 @@ class PooledScreening:
         self.digests: dict[str, str] = {}
         self.has_counts = False
         self._policy = policy = guards.policy
-        parts = TableParts(guards.site)
+        self._parts = parts = TableParts(guards.site)
+        self._first_uses: dict[str, Use] = {}
         wanted: list[LedgerEntry] = []
         self._offered: list[LedgerEntry] = []
+        may_show: list[LedgerEntry] = []
         for analysis in request.analyses:
             roster = tuple(sorted(request.roster)) if analysis.pooled and len(set(request.roster)) > 1 else ()
             try:
@@ -40,16 +44,29 @@ class PooledScreening:
                 continue
             wanted += needed
             self._offered += offered
+            may_show += offered if policy.share_summaries and guards.site.name not in analysis.keep_back else ()
             if needed:
                 self.digests.setdefault(analysis.name, needed[0].digest)
-        may_show = policy.share_summaries and guards.site.name not in request.keep_back
+                self._first_uses.setdefault(analysis.name, needed[0].known_use)
         self.at_home = None
         if policy.guards and wanted:
-            self.at_home = Screening(parts, policy, ledger, wanted, self._offered if may_show else ())
-        self.wanted = len({entry.identity for entry in wanted})
+            self.at_home = Screening(parts, policy, ledger, wanted, may_show, request.adds, guards.allows_exact)
+        shown = {entry.identity for entry in self.at_home.new if entry.is_own} if self.at_home else ()
+        self.shows_own = tuple(dict.fromkeys(entry.analysis for entry in may_show if entry.identity in shown))
         stored = sorted(self.at_home.stored) if self.at_home else ()
-        asked = sorted(entry.identity for entry in wanted), request.keep_back, stored
+        asked = (
+            sorted(entry.identity for entry in wanted),
+            [each.keep_back for each in request.analyses],
+            stored,
+            guards.allows_exact,
+        )
         self.question = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
+
+    def marks(self) -> dict[str, str]:
+        """Return a fingerprint of each analysis's rows and of the table that they are in."""
+        site = self._parts.site
+        rows = {name: self._parts.fingerprints(use).membership for name, use in self._first_uses.items()}
+        return {name: site.keyed("rows", site.checksum, each)[:16] for name, each in rows.items()}
 
     def final_reasons(self) -> list[Reason]:
         """Return those that no other site's rows can lift."""
@@ -89,12 +106,16 @@ class PooledScreening:
         """Return the groups whose people may hide another site's. Those whom it shows by themselves hide nobody."""
         if self.at_home is None:
             return {}
-        entries = self.at_home.new
-        shown = {each.known_use.rows_name for each in entries if not each.roster or each.known_use.shows_all_alone}
+        alone = [each.known_use for each in self.at_home.new if not each.roster or each.known_use.shows_all_alone]
+        shown_uses = {use.whole.key for use in alone}
+        # A table has only the count of a level, which `take_counts` suppresses if need be.
+        shown = {
+            name for use in alone if not isinstance(use.whole, TableUse) for name in self.at_home.census_of(use).groups
+        }
         groups = {
             group.of.name: group
             for entry, group in self.at_home.groups()
-            if entry.known_use.rows_name not in shown
+            if (entry.known_use.whole.key not in shown_uses and group.of.name not in shown)
             or group.is_small
             or group.of.if_small == IfSmall.TALLY
             or group.of.names_a_level
@@ -124,5 +145,20 @@ class PooledScreening:
             )
             if any(group.of.is_cell for group in census.groups.values()):
                 pooled = replace(pooled, tallies=tallies, need=need)
-            agreements.append(entry.agreement if entry.is_own else pooled)
+            agreements.append(self._own_agreement(entry, pooled, self.at_home) if entry.is_own else pooled)
         self.at_home.take_agreements(agreements)
+
+    def _own_agreement(self, entry: LedgerEntry, pooled: Agreement, at_home: Screening) -> Agreement:
+        """Return what the site's own figures suppress.
+
+        A model of these rows gives a level's pooled count. Less the other sites' tables, that is a small site's.
+        """
+        use = entry.known_use.whole
+        rows = self._parts.fingerprints(use).membership
+        wholes = (each.known_use.whole for each in at_home.new)
+        if all(isinstance(each, TableUse) for each in wholes if self._parts.fingerprints(each).membership == rows):
+            return entry.agreement
+        hidden = (
+            group.of.hides for group in at_home.census_of(use).groups.values() if pooled.suppresses(group.of.hides)
+        )
+        return replace(entry.agreement, suppressed=entry.agreement.suppressed | {tag_of(b"", name) for name in hidden})

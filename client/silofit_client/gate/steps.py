@@ -6,7 +6,7 @@ lacks, and find out under masks whether their rows together hide the people in d
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,14 @@ from silofit_client.gate.guards import Guards
 from silofit_client.gate.ledger import OpenLedger
 from silofit_client.gate.pooling import PooledScreening
 from silofit_client.gate.screening import MOST_DETAILS, Screening
-from silofit_client.gate.vectors import SideBySide
 from silofit_client.keys import agree_with
 from silofit_client.rules.inputs import Name
-from silofit_client.rules.pooled_leverage import TINY_SITE, Share
+from silofit_client.rules.pooled_leverage import Share
 from silofit_client.rules.size import CountedGroup, IfSmall
 from silofit_client.rules.suppression import tag_of
 from silofit_common.console import Say
 from silofit_common.crypto.keys import derive, seal, unseal
 from silofit_common.maths.triangles import upper
-from silofit_common.names import listing
 from silofit_common.statistics.request import FaultError, Request
 from silofit_common.statistics.screening import (
     POWER,
@@ -39,11 +37,13 @@ from silofit_common.statistics.screening import (
     JudgeLeverage,
     ListVectors,
     MakeSecret,
+    MarkRows,
     Matrices,
     Matrix,
     NameDoubts,
+    NameLargeGroups,
     Propose,
-    Reason,
+    RowMarks,
     Screen,
     SumMatrices,
     Verdict,
@@ -62,7 +62,7 @@ class ScreeningSteps:
         self._announced: set[str] = set()  # a study may be screened again, with more figures kept back
         self._site = guards.site
         self._state: PooledScreening | None = None
-        self._shares: dict[bytes, tuple[SideBySide, Share]] = {}  # by the tag of a column
+        self._shares: dict[bytes, Share] = {}  # by the tag of a scope
         self._salt = os.urandom(32)
 
     def propose(self, request: Propose) -> Answer:
@@ -85,7 +85,9 @@ class ScreeningSteps:
     def screen(self, request: Screen) -> Answer:
         self._guards.forget()
         self._shares = {}
-        self._site.memory.keep("screening", {"request": _joined(request.pack()), "seed": os.urandom(32)})
+        self._site.memory.keep(
+            "screening", {"request": _joined(request.pack()), "exact": b"yes" * self._guards.allows_exact}
+        )
         with self._guards.ledger.opened() as ledger:
             if not request.adds:
                 ledger.drop_unreleased()
@@ -99,23 +101,15 @@ class ScreeningSteps:
         self, state: PooledScreening, at_home: Screening, verdict: Verdict, ledger: OpenLedger
     ) -> Verdict:
         reasons = list(verdict.reasons)
-        if absent := at_home.relied_on - set(state.request.roster):
-            reasons.append(
-                Reason(
-                    text=(
-                        f"ledger: an earlier study hid people of {listing(sorted(absent))} among this site's. "
-                        "The same columns without "
-                        "them would show those people, so they must take part"
-                    )
-                )
-            )
-        if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the blur
+        if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the distortion
             reasons += Verdict.model_validate_json(remembered).reasons
         has_doubts = not reasons and bool(state.doubts() or at_home.doubtful)
         if not reasons and not has_doubts:
             at_home.enter(ledger)
-        shows_own = any(entry.is_own for entry in at_home.new[state.wanted :])
-        return verdict.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=shows_own)
+        return verdict.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=state.shows_own)
+
+    def mark_rows(self, request: MarkRows) -> Answer:
+        return Answer(clear=RowMarks(marks=self._resumed().marks()))
 
     def make_secret(self, request: MakeSecret) -> Answer:
         site = self._site
@@ -125,7 +119,7 @@ class ScreeningSteps:
         sealed = {peer: seal(derive(each, "screening"), secret) for peer, each in agreed.items()}
         return Answer(clear=Envelopes(sealed=sealed), offer_key=True)
 
-    def name_doubts(self, request: NameDoubts) -> Answer:
+    def name_large_groups(self, request: NameLargeGroups) -> Answer:
         site = self._site
         state = self._resumed()
         first = min(state.request.roster)
@@ -134,8 +128,12 @@ class ScreeningSteps:
                 secret=unseal(derive(agree_with(site, request.keys, [first])[first], "screening"), request.sealed)
             )
         self._keep(relying=json.dumps(request.relying).encode())
-        doubts = {self._doubt(group) for _, group in state.doubts().values()}
-        return Answer(clear=Doubts(doubts=tuple(sorted(doubts, key=lambda each: each.group))), offer_key=True)
+        groups = (each for each in state.groups_that_hide().values() if each.of.if_small != IfSmall.TALLY)
+        return _listed(self._doubt(each) for each in groups if each.count >= max(each.of.need, 1))
+
+    def name_doubts(self, request: NameDoubts) -> Answer:
+        doubts = {self._doubt(group) for _, group in self._resumed().doubts().values()}
+        return _listed(doubts - set(request.large_enough))
 
     def count_doubted(self, request: CountDoubted) -> Answer:
         groups = {self._tag(name): group for name, group in self._resumed().groups_that_hide().items()}
@@ -157,7 +155,8 @@ class ScreeningSteps:
             and self._doubt(group) not in large_enough
             and not self._is_rare_too(group, large_enough, state)
         ]
-        columns = tuple(self._tag(("column", column)) for column in state.at_home.doubtful)
+        reasons += state.at_home.reasons_about(json.loads(self._kept("relying")))
+        columns = tuple(map(self._tag, state.at_home.doubtful))
         self._keep(refused=b"yes" if reasons else b"")
         return self._concluded(
             state, Verdict(reasons=tuple(dict.fromkeys(reasons)), doubted_columns=columns), not columns
@@ -169,7 +168,7 @@ class ScreeningSteps:
         return level is not None and self._doubt(level[1]) not in large_enough
 
     def list_vectors(self, request: ListVectors) -> Answer:
-        sizes = {column: own[1].sizes for column in request.columns if (own := self._share(column))}
+        sizes = {column: own.sizes for column in request.columns if (own := self._share(column))}
         listed = (Matrix(column=column, vectors=tuple(own), sizes=tuple(own.values())) for column, own in sizes.items())
         return Answer(clear=Matrices(matrices=tuple(listed)))
 
@@ -178,8 +177,7 @@ class ScreeningSteps:
         for place, agreed in enumerate(request.matrices):
             gram = np.zeros((len(agreed.vectors),) * 2)
             if own := self._share(agreed.column):
-                seed = int.from_bytes(derive(self._kept("seed"), agreed.column))
-                gram = own[1].gram(agreed.by_vector, request.whiteners(place), seed)
+                gram = own.gram(agreed.by_vector, request.whiteners(place))
             sums[str(place)] = upper(gram)
         return Answer(sums)
 
@@ -189,16 +187,13 @@ class ScreeningSteps:
             return Answer(clear=Verdict())
         tested = {each.column: place for place, each in enumerate(request.matrices)}
         reasons = []
-        for column in map(self._tag, (("column", column) for column in state.at_home.doubtful)):
-            place = tested[column]
-            own = self._share(column)
-            assert own
-            matrix, share = own
+        for scope in state.at_home.doubtful:
+            place = tested[self._tag(scope)]
+            share = self._share(self._tag(scope))
+            assert share
             bound = request.bounds[place] if request.bounds else None
             for person in share.exposed(request.matrices[place].by_vector, request.whiteners(place), bound):
-                reason = matrix.reason(person.shares)
-                reasons.append(reason.but(text=f"{reason.text}. {TINY_SITE}") if person.is_at_a_tiny_site else reason)
-                state.at_home.details.append(f"Row {person.place} stands out.")
+                reasons.append(state.at_home.reason_by_leverage(scope, person.shares, person.place))
         verdict = Verdict(reasons=tuple(dict.fromkeys(reasons))[:MOST_REASONS])
         if reasons:
             with self._guards.ledger.opened() as ledger:
@@ -217,13 +212,15 @@ class ScreeningSteps:
                 if state.at_home.is_outdated(ledger):
                     raise FaultError("stale", "another process has used its ledger during the screening")
                 state.at_home.enter(ledger, json.loads(self._kept("relying")))
-        return Answer(clear=self._told(verdict), offer_key=True)
+        return Answer(clear=self._told(verdict, is_final=False), offer_key=True)
 
-    def _told(self, verdict: Verdict) -> Verdict:
+    def _told(self, verdict: Verdict, is_final: bool = True) -> Verdict:
+        """Tell the custodian. After a refusal that is not final, the server may ask again for fewer figures."""
         at_home = self._state.at_home if self._state else None
-        if verdict.reasons and at_home and at_home.details:
+        refusals = [reason for reason in verdict.reasons if not reason.lifted_by]
+        if refusals and at_home and at_home.details:
             self._complain(f"At '{self._site.name}': " + " ".join(list(dict.fromkeys(at_home.details))[:MOST_DETAILS]))
-        for reason in verdict.reasons:
+        for reason in refusals if is_final else ():
             if reason.text not in self._announced:
                 self._announced.add(reason.text)
                 self._site.announce(f"Refused, by {reason.text}.")
@@ -250,35 +247,34 @@ class ScreeningSteps:
         """Return the present screening. On a SuperNode each message meets a new process, which works it out again."""
         packed = self._kept("request")
         if self._state is None or _joined(self._state.request.pack()) != packed:
+            self._guards.allows_exact = bool(self._kept("exact"))
             with self._guards.ledger.opened() as ledger:
                 self._state = PooledScreening(self._guards, Screen.unpack(_split(packed)), ledger)
         if (counts := self._kept("counts")) and not self._state.has_counts:
             self._state.take_counts(JudgeCounts.unpack(_split(counts)), self._kept("secret"))
         return self._state
 
-    def _share(self, column: bytes) -> tuple[SideBySide, Share] | None:
-        """Return this site's part in the pooled test of the column with this tag, if it sums that column."""
+    def _share(self, tag: bytes) -> Share | None:
+        """Return this site's part in the pooled test of the scope with this tag, if it has any vector there."""
         at_home = self._resumed().at_home
+        if at_home is None or tag in self._shares:
+            return self._shares.get(tag)
         secret = self._kept("secret")
-        for name in at_home.columns if at_home and column not in self._shares else ():
-            if at_home and self._tag(("column", name)) == column:
-                matrix = at_home.doubtful.get(name) or at_home.matrix(name)
-                self._shares[column] = (
-                    matrix,
-                    Share(
-                        root=matrix.leverages.root,
-                        standouts=matrix.leverages.standouts,
-                        pooled={
-                            self._tag(known_as): slot.place
-                            for known_as, slot in matrix.slots.items()
-                            if not slot.is_own
-                        },
-                        own={slot.place for slot in matrix.slots.values() if slot.is_own},
-                        shift=lambda tag: int.from_bytes(derive(secret, "size", tag)[:4]),
-                        seed=int.from_bytes(derive(secret, "transform", column)),
-                    ),
-                )
-        return self._shares.get(column)
+        for scope in (each for each in dict.fromkeys(at_home.scopes()) if self._tag(each) == tag):
+            matrix = at_home.doubtful.get(scope) or at_home.matrix(scope)
+            self._shares[tag] = Share(
+                root=matrix.leverages.root,
+                standouts=matrix.leverages.standouts,
+                pooled={self._tag(name): slot.place for name, slot in matrix.slots.items() if not slot.is_own},
+                own={slot.place for slot in matrix.slots.values() if slot.is_own},
+                shift=lambda vector: int.from_bytes(derive(secret, "size", vector)[:4]),
+                seed=int.from_bytes(derive(secret, "transform", tag)),
+            )
+        return self._shares.get(tag)
+
+
+def _listed(groups: Iterable[Doubt]) -> Answer:
+    return Answer(clear=Doubts(doubts=tuple(sorted(set(groups), key=lambda each: each.group))), offer_key=True)
 
 
 OWN_REQUESTS: dict[type[Request], Callable[[ScreeningSteps, Any], Answer]] = {
@@ -286,6 +282,8 @@ OWN_REQUESTS: dict[type[Request], Callable[[ScreeningSteps, Any], Answer]] = {
     AskForMark: ScreeningSteps.mark,
     Screen: ScreeningSteps.screen,
     MakeSecret: ScreeningSteps.make_secret,
+    MarkRows: ScreeningSteps.mark_rows,
+    NameLargeGroups: ScreeningSteps.name_large_groups,
     NameDoubts: ScreeningSteps.name_doubts,
     CountDoubted: ScreeningSteps.count_doubted,
     JudgeCounts: ScreeningSteps.judge_counts,

@@ -1,21 +1,30 @@
 """The vectors of several ledger entries, side by side, as the stream that the leverage rule reads."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from silofit_client.gate.ledger import LedgerEntry
 from silofit_client.rules.inputs import Name, People
-from silofit_client.rules.leverage import Leverages, Mixture
+from silofit_client.rules.leverage import Leverages, Mixture, Standout, mixture_of, whitener
 from silofit_client.uses.parts import Part, TableParts
 from silofit_client.uses.use import Vector
 from silofit_common.arrays import Floats
-from silofit_common.names import key
-from silofit_common.statistics.screening import Reason
+from silofit_common.names import key, listing
 
 BLOCK_CELLS = 2**18
+
+
+def named(entries: Iterable[LedgerEntry]) -> str:
+    """Return words for some analyses. An earlier one has the day on which it passed."""
+
+    def one(entry: LedgerEntry) -> str:
+        name = f"'{entry.analysis}'" if entry.analysis else "a job" if entry.is_new else "an answer"
+        return name if entry.is_new else f"{name} of {entry.time[:10]}"
+
+    return listing(dict.fromkeys(map(one, entries)), 3)
 
 
 @dataclass
@@ -56,7 +65,7 @@ class SideBySide:
 
     def _vectors(self, part: Part) -> Iterator[tuple[LedgerEntry, Vector]]:
         for entry, use in zip(self._entries, self._uses, strict=True):
-            for columns, vectors in use.vectors(part.used[use.key], entry.agreement):
+            for columns, vectors in part.used[use.key].vectors_of(use, entry.agreement):
                 if self._column is None or self._column in map(key, columns):
                     yield from ((entry, vector) for vector in vectors)
 
@@ -82,19 +91,25 @@ class SideBySide:
                 values = _side_by_side(vectors, rows, len(places), width)
                 yield People(None if person is None else person[rows], is_summed[rows], values, places)
 
-    def reason(self, shares: Floats) -> Reason:
-        """Word the refusal. `shares` says how much each vector counts in the mixture that sets a person apart."""
-        involved = [slot for slot in self.slots.values() if not shares[slot.place] < 0.2 * np.nanmax(shares)]
-        new = [entry for slot in involved for entry in slot.entries if entry.is_new]
-        sizes = {entry.trace.size for slot in involved for entry in slot.entries if entry.trace}
-        mixture = Mixture(
+    def shares_of(self, person: Standout) -> Floats:
+        """Return how much each vector counts in the mixture that sets this person apart at this site alone."""
+        root = self.leverages.root
+        return mixture_of(person.rows, whitener(root), np.linalg.norm(root, axis=0))
+
+    def _involved(self, shares: Floats) -> list[Slot]:
+        return [slot for slot in self.slots.values() if not shares[slot.place] < 0.2 * np.nanmax(shares)]
+
+    def entries_in(self, shares: Floats) -> list[LedgerEntry]:
+        return [entry for slot in self._involved(shares) for entry in slot.entries]
+
+    def mixture(self, shares: Floats) -> Mixture:
+        involved = self._involved(shares)
+        return Mixture(
             variables=list(dict.fromkeys(name for slot in involved for name in slot.variables)),
-            has_earlier=any(not any(entry.is_new for entry in slot.entries) for slot in involved),
-            rows_differ=len({slot.rows_name.partition(" ")[0] for slot in involved}) > 1 and len(sizes) != 1,
+            rows_differ=len({self._parts.fingerprints(each.known_use).membership for each in self.entries_in(shares)})
+            > 1,
             is_filled_in=all(slot.marks_gaps for slot in involved),
         )
-        text = next(filter(None, (entry.known_use.advice(mixture) for entry in new)), mixture.reason)
-        return Reason(analyses=tuple(dict.fromkeys(entry.analysis for entry in new)), text=text)
 
 
 def _side_by_side(vectors: dict[int, Vector], rows: slice, count: int, width: int) -> Floats:

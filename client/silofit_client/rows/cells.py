@@ -13,6 +13,7 @@ class RowCells:
 
     def __init__(self, columns: Mapping[str, Column], rows: Ints) -> None:
         self._columns = columns
+        self.rows = rows
         self._count = len(rows)
         unbroken = len(rows) and bool((np.diff(rows) == 1).all())
         self._rows = slice(rows[0], rows[-1] + 1) if unbroken else rows

@@ -1,5 +1,6 @@
 """A site's chains of imputations. The draws are seeded from the rows, so the server cannot repeat them."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from silofit_client.rows.blurring import weights_near_one
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.derived import category_of
 from silofit_client.rows.matrix import Design, block_slices
@@ -64,6 +66,10 @@ class Chains:
     def parts(self) -> Iterator["Chains"]:
         """Yield the chains whose sums add up to the site's."""
         yield self
+
+    def seed_of(self, draws: Floats, chain: int, purpose: str) -> str:
+        """Return the seed of fresh blur for one completed table. Two exact ones might differ in one person's draw."""
+        return f"{self.label} {chain} {purpose} {hashlib.sha256(draws.tobytes()).hexdigest()}"
 
     @cached_property
     def _unfilled(self) -> tuple[Filled, Floats]:
@@ -140,23 +146,31 @@ class Chains:
         weights = starting_weights(self.rows, self.label)[self.rows.train]
         outcomes = unfilled.outcomes
         weighed = outcomes.weigh(weights)
+        counts = outcomes.blurred(weights)
         return Completed(
             replace(outcomes, z=z, row_weights=weighed),
-            Block(self._predictors, outcomes.y, weighed if self.models.recipe.has_sampling_weights else weights),
+            Block(self._predictors, outcomes.y, weighed if self.models.recipe.has_sampling_weights else counts),
             unfilled.values,
-            float(weights.sum()),
+            float(counts.sum()),
         )
 
-    def after(self, draws: Floats, chain: int) -> Completed:
+    def after(self, draws: Floats, chain: int, with_fresh_blur: bool) -> Completed:
         unfilled = self._unfilled[0]
         filled = self._filled(draws, chain)
-        outcomes = unfilled.outcomes
+        analysis = self._analysis_with(filled)
+        if with_fresh_blur:
+            weights = weights_near_one(self.rows, self.seed_of(draws, chain, "cycle"))[self.rows.train]
+            analysis = replace(analysis, row_weights=analysis.weigh(weights), blur=analysis.blurred(weights))
         predictors = self._with_own(self._predictors, filled.predictors(self.site))
         return Completed(
-            self._analysis_with(filled),
-            Block(predictors, outcomes.y, outcomes.row_weights if self.models.recipe.has_sampling_weights else None),
+            analysis,
+            Block(
+                predictors,
+                analysis.y,
+                analysis.row_weights if self.models.recipe.has_sampling_weights else analysis.blur,
+            ),
             {name: self._with_own(unfilled.values[name], filled.values[name]) for name in self.models.recipe.drawn},
-            len(unfilled),
+            float(analysis.counts.sum()),
         )
 
     def completed_rows(self, draws: Floats, chain: int) -> Rows:

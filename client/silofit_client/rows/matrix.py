@@ -193,14 +193,18 @@ class Design:
         )
 
     def _with(self, rows: Rows, z: Floats, chosen: Ints) -> Block:
-        coefficients = None if rows.row_weights is None else rows.row_weights[chosen] / self.plan.mean_weight
+        blur = rows.blur_of(chosen)
+        weights = blur
+        if rows.row_weights is not None:
+            weights = rows.row_weights[chosen] / self.plan.mean_weight * (1.0 if blur is None else blur)
         return Block(
             z,
             rows.target(chosen) - self.plan.target_centre,
-            coefficients,
+            weights,
             None if rows.offsets is None else rows.offsets[chosen],
             rows.times(chosen),
             rows.person_of(chosen),
+            blur,
         )
 
 

@@ -1,10 +1,11 @@
 """The rows and columns that a job uses."""
 
+import hashlib
 import hmac
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silofit_client.rows.cells import RowCells, in_blocks, unknown_levels
+from silofit_client.rows.clusters import rows_beyond_a_common_size
 from silofit_client.rows.derived import TableInputs, category_of, column_of, lacks_value, meeting
 from silofit_client.rows.doubtful import refuse_doubtful_cells
 from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_column
@@ -19,7 +21,7 @@ from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.design.block import Times
-from silofit_common.design.selection import OFFSET, Selection
+from silofit_common.design.selection import LATE_ROWS, OFFSET, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.propensity import at_site
 from silofit_common.formula.tree import OF_LEVELS
@@ -37,6 +39,7 @@ class Identity(NamedTuple):
 
     column: str | None = None
     one_row_each: bool = False
+    min_count: int = 1  # so many people must share a number of rows, where a selection evens its clusters
 
 
 UNSTATED = Identity()
@@ -79,6 +82,7 @@ class Rows:
     offsets: Floats | None
     identity: Identity
     person: Ints | None  # a number for whose each row is, or None if every row is taken to be another person
+    blur: Floats | None = None  # each row's secret weight, if the sums are blurred
     digest_key: bytes = b""
     large: Large | None = None
     raw: Floats = field(default_factory=lambda: np.zeros((0, 0)))  # of a part: its values, as the spool holds them
@@ -108,6 +112,29 @@ class Rows:
 
     def parts(self) -> Iterator["Rows"]:
         return self.large.parts() if self.large else iter([self])
+
+    @property
+    def counts_as(self) -> Floats:
+        """What each row of the table adds to a count."""
+        return np.ones(len(self.places)) if self.blur is None else self.blur
+
+    def reweighted(self, factors: Callable[["Rows"], Floats]) -> "Rows":
+        """Return the rows with each part's blur multiplied by its factors."""
+
+        def of_part(part: Rows) -> Rows:
+            return replace(part, blur=part.counts_as * factors(part))
+
+        if (large := self.large) is None:
+            return of_part(self)
+        return replace(of_part(self), large=replace(large, part=lambda index: of_part(large.part(index))))
+
+    @cached_property
+    def membership(self) -> str:
+        """A fingerprint of which rows of the file are the training rows."""
+        digest = hashlib.sha256()
+        for part in self.parts():
+            digest.update(part.places[part.train].astype(np.int64).data)
+        return digest.hexdigest()
 
     @property
     def places(self) -> Ints:
@@ -165,6 +192,9 @@ class Rows:
     def person_of(self, rows: Ints) -> Ints | None:
         return None if self.person is None else self.person[rows]
 
+    def blur_of(self, rows: Ints) -> Floats | None:
+        return None if self.blur is None else self.blur[rows]
+
     def target(self, rows: Ints) -> Floats:
         outcome = self.selection.outcome
         return np.zeros(len(rows)) if outcome is None else outcome.response(RowCells(self.columns, rows))
@@ -183,6 +213,12 @@ class Rows:
     def cells(self) -> Iterator[RowCells]:
         """Yield the training rows, for work on one term at a time."""
         return (cells for part in self.parts() for cells in in_blocks(part.columns, part.train, ROWS_AT_ONCE))
+
+    def blurred_cells(self) -> Iterator[tuple[RowCells, Floats | None]]:
+        """Yield the same, each with its secret weights if it has any."""
+        for part in self.parts():
+            for cells in in_blocks(part.columns, part.train, ROWS_AT_ONCE):
+                yield cells, part.blur_of(cells.rows)
 
     def with_known_levels(self, levels: Mapping[str, Sequence[str]], chosen: Ints) -> Ints:
         for name, known in levels.items():
@@ -257,6 +293,11 @@ def select_rows(
     labels = {name: present(table, name) for name in (selection.id_column, selection.cluster) if name}
     wanted = meeting(inputs, selection.where)
     complete, missing, undefined = _complete(inputs, selection, columns | extras, labels, row_weights, wanted)
+    person = _person_of_each(table, identity.column, selection.cluster)
+    if selection.evens_clusters and selection.cluster and person is not None:
+        clusters = table[selection.cluster].categories.codes
+        undefined[LATE_ROWS] = rows_beyond_a_common_size(clusters, person, complete & wanted, identity.min_count)
+        complete &= ~undefined[LATE_ROWS]
     usable = complete & wanted
     _check_values(table, selection, columns, row_weights, usable)
     kept = np.flatnonzero(usable) if matched is None else matched[usable[matched]]
@@ -264,7 +305,6 @@ def select_rows(
     held_out = np.zeros(len(kept), bool)
     if count := int(selection.test_fraction * len(kept) + 1e-9):
         held_out[generator(selection.seed, "test", label).permutation(len(kept))[:count]] = True
-    person = _person_of_each(table, identity.column, selection.cluster)
     causes = {"excluded": ~wanted, "dropped": wanted & ~complete}
     causes |= {f"missing {name}": each for name, each in missing.items()}
     causes |= {f"undefined {name}": each for name, each in undefined.items()}

@@ -15,10 +15,10 @@ A refusal opens with the name of its rule, and holds no count or value from the 
     max_levels, max_level_length, max_level_share   names.py
     level names                                     names.py
     leverage                                        leverage.py, or weights.py if it speaks of weights or residuals
-    ledger                                          leverage.py, if an earlier study's sums are in the mixture
+    blur                                            size.py, for a group that is too small for secret weights
 
 The gate makes the other refusals, which need no look at single people: `approval`, `masks`, the policy's other keys,
-and `ledger` for a table that has changed too little or a site that has left.
+and `ledger` for what would have to be blurred and cannot be. `gate/history.py` says what must be blurred.
 
 The groups and the vectors that these rules judge come from `silofit_client.uses`, where each kind of analysis has one
 file. So a new group that must not be small, or a new thing that is summed, goes there and needs no new rule. A new

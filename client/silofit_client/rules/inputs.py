@@ -28,6 +28,7 @@ class Limits:
     max_levels: int = 40
     max_level_share: float = 1
     max_level_length: int = 10**9
+    min_blurred: int = 0  # no key of the policy: the people that a level needs, if its sums have secret weights
 
     @property
     def min_count(self) -> int:
@@ -45,9 +46,17 @@ class People:
     places: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # for leverage: the row's number in the file
 
     @classmethod
-    def with_values(cls, person: Ints | None, values: Floats, kept: Flags | slice = slice(None)) -> "People":
-        """Return the rows that are kept, each with one value and a weight of 1."""
-        return cls(None if person is None else person[kept], np.broadcast_to(True, len(values := values[kept])), values)
+    def with_values(
+        cls, person: Ints | None, values: Floats, kept: Flags | slice = slice(None), blur: Floats | None = None
+    ) -> "People":
+        """Return the rows that are kept, each with one value. Its weight is its blur, or else 1."""
+        weights = np.broadcast_to(True, len(values)) if blur is None else blur
+        return cls(None if person is None else person[kept], weights[kept], values[kept])
+
+    @property
+    def blur(self) -> Floats | None:
+        """The weights of rows that came from `with_values`, if they have any."""
+        return None if self.weights.dtype == bool else np.asarray(self.weights, np.float64)
 
 
 Stream = Callable[[], Iterable[People]]  # each call is one pass over all the rows

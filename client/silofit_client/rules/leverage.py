@@ -2,8 +2,8 @@
 
 A *vector* has a value for each row: a term of a model, the outcome, or just 1 for the rows that an analysis uses. The
 sums give the server a column's product with each vector beside it. So if some mixture of the vectors is 1 for one
-person and 0 for everybody else, the server has that person's value. The vectors are those of every analysis of the
-study, and of every earlier one in the ledger that summed the same column.
+person and 0 for everybody else, the server has that person's value. The vectors are those of all the answers
+in which people count with the same weights: the exact ones, or those of one draw of the blur.
 
 A person's leverage is 1 if there is such a mixture, and is near 0 for one of a crowd. This one test finds a huge value,
 a rare combination, a contrived formula, a trimmed weight, and filters that differ by a few people.
@@ -142,7 +142,6 @@ class Mixture:
     """What is known of the vectors that set a person apart. It holds no value."""
 
     variables: Sequence[str]
-    has_earlier: bool  # some are an earlier study's
     rows_differ: bool  # they are over different sets of rows
     is_filled_in: bool  # they only mark the cells that are filled in
 
@@ -154,26 +153,10 @@ class Mixture:
     @property
     def reason(self) -> str:
         """Why the study is refused, unless its kind of analysis has better advice."""
-        if self.rows_differ and self.has_earlier:
-            return (
-                "ledger: these rows differ from those of an earlier analysis by so few people that comparing the two "
-                "would show one. Use the same filter, missing codes and complete rows as before"
-            )
-        if self.rows_differ:
-            return (
-                "leverage: the rows of these analyses differ by so few people that comparing them would show one. Set "
-                "same_rows = true, and use one filter for the whole study, which also leaves out any row where a term "
-                "is undefined, as log(0) is. If one model imputes a column, let no other drop the rows that lack it"
-            )
         if self.is_filled_in:
             return (
                 f"leverage: the one person whose {self.columns} would be filled in would show. Leave out the rows that "
                 "lack it"
-            )
-        if self.has_earlier:
-            return (
-                f"ledger: beside an earlier analysis, {self.columns} would show one person. Keep the earlier coding, "
-                "weights and sites"
             )
         if not self.variables:
             return "leverage: the figures that would be seen for single sites would show one person. Leave those out"

@@ -50,6 +50,11 @@ def judge_names(
             census.groups[naming.name] = CountedGroup(of=naming, count=level.count)
 
 
+def name_of(level: CountedGroup) -> Name:
+    """Return the category and the level of such a group, as `named_here` gives them."""
+    return level.of.name[1:]
+
+
 def named_here(census: Census) -> list[Name]:
     """Return the category and the level of each name that enough people have at this site."""
     return [name[1:-1] for name, each in census.groups.items() if each.of.names_a_level and each.count >= each.of.need]

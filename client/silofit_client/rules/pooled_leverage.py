@@ -3,10 +3,10 @@
 The person must stay hidden when any one other site takes its own rows out of the total. The sites' Gram matrices S are
 summed three times under masks, and always under a transform that the server does not know.
 
-1. The server returns the total blurred. A person who stands out even in that is refused now, before any site learns
-   more.
-2. The sites whiten by it, and sum again. A site with a doubtful person blurs its own S first.
-   The server returns this total.
+1. The server returns the total distorted at random. A person who stands out even in that is refused now, before
+   any site learns more.
+2. The sites whiten by it, and sum again. The server returns this total. No site distorts its own S, or the two
+   totals would differ by a multiple of it.
 3. The sites whiten by that, and sum the squares. F = ΣS − √(ΣS²) is a lower bound on the total less any one site.
 """
 
@@ -19,17 +19,12 @@ import numpy as np
 
 from silofit_client.rules.leverage import MOST_LEVERAGE, ROUNDING, Standout, leverage_of, mixture_of
 from silofit_common.arrays import Flags, Floats
-from silofit_common.maths.blurring import blur, inverse_root, random_rotation
+from silofit_common.maths.distortion import inverse_root, random_rotation
 
 # The total less another site is at least F, and is at least this site's own S. So it is at least any blend of the two.
 BLENDS = (1.0, 0.7, 0.3, 0.05)
-SURELY_SHOWN = 0.999  # blurring only raises a leverage
+SURELY_SHOWN = 0.999  # the distortion only raises a leverage
 LEAST_COVER = 1e-8  # of a whitened total. Less is rounding error
-
-TINY_SITE = (
-    "This site has few people, so the cause may also be an earlier study without it, whose sums could be subtracted. "
-    "Then it cannot join on those columns until it has more"
-)
 
 Sizes = Mapping[bytes, int]  # by each vector's tag: its size as a power of 2, shifted by a secret amount
 
@@ -39,7 +34,6 @@ class Exposed(NamedTuple):
 
     place: int
     shares: Floats  # how much each vector counts in the mixture that sets them apart
-    is_at_a_tiny_site: bool
 
 
 @dataclass(frozen=True)
@@ -85,11 +79,9 @@ class Share:
         mixing = random_rotation(size, random) * random.uniform(0.5, 2.0, size) @ random_rotation(size, random)
         return np.asarray(self._own_part[1] @ to_common @ mixing)
 
-    def gram(self, agreed: Sizes, whiteners: list[Floats], own_seed: int) -> Floats:
+    def gram(self, agreed: Sizes, whiteners: list[Floats]) -> Floats:
         """Return what this site adds in step 1, 2 or 3, which have so many `whiteners` less one."""
         rows = reduce(np.matmul, whiteners, self.root @ self._transform(agreed))
-        if whiteners and self.standouts:
-            rows = blur(len(rows), np.random.default_rng(own_seed)) @ rows
         gram = rows.T @ rows
         return np.asarray(gram @ gram if len(whiteners) == 2 else gram)
 
@@ -109,12 +101,11 @@ class Share:
             white = min(whites, key=lambda each: leverage_of(person.rows @ each))
             if leverage_of(person.rows @ white) <= (SURELY_SHOWN if bound is None else MOST_LEVERAGE):
                 continue
-            # The blur smears the mixture over other vectors. One that this person holds nearly alone is plainer.
+            # The distortion smears the mixture over other vectors. One that this person holds nearly alone is plainer.
             if (held_alone := self._held_alone(person.rows, agreed)).any():
-                yield Exposed(person.place, held_alone.astype(np.float64), False)
+                yield Exposed(person.place, held_alone.astype(np.float64))
             else:
-                shares = mixture_of(person.rows, white, self._norms(self.root, agreed))
-                yield Exposed(person.place, shares, np.linalg.matrix_rank(self.root) <= len(self.standouts))
+                yield Exposed(person.place, mixture_of(person.rows, white, self._norms(self.root, agreed)))
 
     def _norms(self, root: Floats, agreed: Sizes) -> Floats:
         """Return each vector's norm in `root`, or the least that it has at the largest site."""

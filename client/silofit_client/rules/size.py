@@ -15,6 +15,7 @@ from silofit_client.rules.inputs import Limits, Name, People, Stream, people_by_
 from silofit_common.arrays import Flags, Ints
 
 MOST_COUNTED = 10_000  # people with several rows are counted up to this many
+FEWEST_BLURRED = 10  # people. The weights of fewer would hide little of a change, and could be searched for
 FEW_VALUES = 20  # a number with more different values is no category in disguise
 
 
@@ -22,6 +23,7 @@ class IfSmall(Enum):
     REFUSE = auto()  # the study does not run
     SUPPRESS = auto()  # the figures that the group `hides` stay at the site
     TALLY = auto()  # the sites learn how many people it has in all, up to its need, and join it with others
+    EVEN = auto()  # it is those with one number of rows, so the study must even its clusters
     NOTHING = auto()  # it is no concern here. It is counted because its people may hide another site's
 
 
@@ -52,6 +54,20 @@ def small_group(name: Name, members: Flags | Ints, limits: Limits, what: str, ma
     return Group(
         name, members, need, IfSmall.REFUSE if matters else IfSmall.NOTHING, f"min_level_rows = {need}: {what}"
     )
+
+
+def for_blur(limits: Limits, terms: int) -> Limits:
+    """Return the limits of sums with secret weights. With more terms than people, a level's could be solved for."""
+    return replace(limits, min_blurred=max(FEWEST_BLURRED, terms))
+
+
+def summed_group(name: Name, members: Flags | Ints, limits: Limits, what: str, matters: bool = True) -> Group:
+    """Return a group that has sums of its own, such as a level. With secret weights it needs more people."""
+    group = small_group(name, members, limits, what, matters)
+    if limits.min_blurred <= group.need:
+        return group
+    rule = f"blur: with secret weights, each group needs {FEWEST_BLURRED} people and as many as the model has terms"
+    return replace(group, need=limits.min_blurred, reason=f"{rule}, and {what}")
 
 
 def whole_group(name: Name, members: Flags, limits: Limits, terms: int, scope: str, cure: str) -> Group:
@@ -112,11 +128,11 @@ class CountedGroup(Headcount):
 
     @property
     def is_small(self) -> bool:
-        return 0 < self.count < self.of.need and self.of.if_small in (IfSmall.REFUSE, IfSmall.SUPPRESS)
+        return 0 < self.count < self.of.need and self.of.if_small not in (IfSmall.TALLY, IfSmall.NOTHING)
 
     @property
     def refuses(self) -> bool:
-        return self.is_small and self.of.if_small == IfSmall.REFUSE
+        return self.is_small and self.of.if_small in (IfSmall.REFUSE, IfSmall.EVEN)
 
     @property
     def wants_a_tally(self) -> bool:

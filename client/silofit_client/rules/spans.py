@@ -15,7 +15,7 @@ WEIGHT_DIGITS = 2  # the exact total of three people's weights could be searched
 COUNT, TIME, WEIGHT, SQUARE = range(4)  # what is added up for each cell
 
 
-def totals_by_cell(grid: tuple[float, ...], times: Floats, weights: Floats) -> Floats:
+def totals_by_cell(grid: tuple[float, ...], times: Floats, weights: Floats, blur: Floats) -> Floats:
     """Add up some passages in each cell. A time past the grid's end is taken as a tenth further than that."""
     cells = cells_of(grid, times)
     edges = np.array([0.0, *grid, 1.1 * grid[-1]])
@@ -23,7 +23,7 @@ def totals_by_cell(grid: tuple[float, ...], times: Floats, weights: Floats) -> F
     parts = np.clip(np.round((times - low) / width * PARTS_OF_A_CELL), times > 0, PARTS_OF_A_CELL)
     weights = to_digits(weights, WEIGHT_DIGITS)
     values = np.column_stack([np.ones(len(cells)), low + width * parts / PARTS_OF_A_CELL, weights, weights**2])
-    return sums_by(cells, values, len(grid) + 1)
+    return sums_by(cells, values * blur[:, None], len(grid) + 1)
 
 
 @dataclass(frozen=True)

@@ -46,10 +46,14 @@ class Agreement:
 class Suppression:
     limits: Limits = field(default_factory=Limits)
     agreement: Agreement = field(default_factory=Agreement)  # for the present request
+    on_rare_people: tuple[Agreement, ...] = ()  # and those on its weighted products
 
     @property
     def is_in_force(self) -> bool:
         return self.limits.min_count > 1
+
+    def is_rare(self, name: Name) -> bool:
+        return any(each.suppresses(name) for each in self.on_rare_people)
 
     def is_few(self, count: float) -> bool:
         """Return whether a count is too small to be told from 0."""
@@ -87,8 +91,8 @@ class Suppression:
             counter.add(block)
         return counter.counts()
 
-    def grouped(self, block: People, keep_ties: bool = False) -> tuple[Ints, Floats]:
-        """Return where each group of the sorted values starts, with the end last, and each group's mean.
+    def grouped(self, block: People, keep_ties: bool = False) -> tuple[Floats, Floats]:
+        """Return how many rows lie before each group of the sorted values and in all, and each group's mean.
 
         The groups do not depend on any threshold, so that closing in on a step in the counts finds a group's mean, and
         not one person's value. With `keep_ties`, a group is at its middle value instead if enough people share that, as
@@ -96,22 +100,27 @@ class Suppression:
         """
         need = self.limits.min_count
         if not len(block.values):
-            return np.zeros(2, np.int64), np.zeros(1)
+            return np.zeros(2), np.zeros(1)
+        if block.person is None and block.blur is None:
+            values = np.sort(block.values)
+            weights = np.ones(len(values))
+        else:
+            order = np.lexsort((np.zeros(len(block.values)) if block.person is None else block.person, block.values))
+            values, weights = block.values[order], np.asarray(block.weights[order], np.float64)
         if block.person is None or need == 1:
-            values = of_each_person = np.sort(block.values)
+            of_each_person = values
             starts = np.arange(max(len(values) // need, 1)) * need
         else:
-            order = np.lexsort((block.person, block.values))
-            values, person = block.values[order], block.person[order]
+            person = block.person[order]
             of_each_person = values[np.append(True, (np.diff(values) != 0) | (np.diff(person) != 0))]
             starts = _starts_of_groups(person, need)
-        edges = np.append(starts, len(values))
-        centres = np.add.reduceat(values, starts) / np.diff(edges)
+        sizes = np.add.reduceat(weights, starts)
+        centres = np.add.reduceat(values * weights, starts) / sizes
         if keep_ties:
-            middles = values[(starts + edges[1:]) // 2]
+            middles = values[(starts + np.append(starts[1:], len(values))) // 2]
             holders = np.searchsorted(of_each_person, middles, "right") - np.searchsorted(of_each_person, middles)
             centres = np.where(holders >= need, middles, centres)
-        return edges, np.maximum.accumulate(centres)
+        return np.append(0.0, np.cumsum(sizes)), np.maximum.accumulate(centres)
 
 
 def _starts_of_groups(person: Ints, need: int) -> Ints:
@@ -134,7 +143,7 @@ class CounterBelow:
     thresholds: Sequence[float] | Floats
     keep_ties: bool
     most_held: int = MOST_SORTED
-    _counted: Ints | int = 0
+    _counted: Floats | float = 0.0
     _held: list[People] = field(default_factory=list)
 
     def add(self, block: People) -> None:
@@ -144,13 +153,17 @@ class CounterBelow:
         self._held.append(block)
 
     def counts(self) -> Ints:
-        return self._counted + self._of(self._of_the_held(slice(None)))
+        """Return whole numbers, or else each step would be the total of a few secret weights."""
+        return np.rint(self._counted + self._of(self._of_the_held(slice(None)))).astype(np.int64)
 
     def _of_the_held(self, rows: slice) -> People:
         people = [each.person for each in self._held if each.person is not None]
         values = np.concatenate([each.values for each in self._held])
-        return People.with_values(np.concatenate(people) if people else None, values, rows)
+        blur = [each.blur for each in self._held if each.blur is not None]
+        return People.with_values(
+            np.concatenate(people) if people else None, values, rows, np.concatenate(blur) if blur else None
+        )
 
-    def _of(self, block: People) -> Ints:
+    def _of(self, block: People) -> Floats:
         edges, means = self.suppression.grouped(block, self.keep_ties)
         return np.asarray(edges[np.searchsorted(means, self.thresholds)])

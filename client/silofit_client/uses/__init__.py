@@ -6,10 +6,11 @@
     curves.py     of survival curves
     join.py       of one party's columns in a vertical or transfer run
     additions.py  what folds, held-out rows, splines and a site's own figures add to one of those
+    products.py   the people who are rare in a model's Hessians and sandwiches
 
 A use decides nothing. `silofit_client.rules` judges its groups and its vectors.
 """
 
-from silofit_client.uses import additions, balance, curves, join, model, table
+from silofit_client.uses import additions, balance, curves, join, model, products, table
 
-__all__ = ["additions", "balance", "curves", "join", "model", "table"]
+__all__ = ["additions", "balance", "curves", "join", "model", "products", "table"]

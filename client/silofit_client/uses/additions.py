@@ -97,7 +97,7 @@ class ShapeUse(Addition):
         return self._summed_with(used, terms)
 
     def advice(self, mixture: Mixture) -> str | None:
-        if (advice := super().advice(mixture)) or mixture.rows_differ:
+        if advice := super().advice(mixture):
             return advice
         return (
             f"leverage: a piece of the curve of {mixture.columns} rests on one person. Use fewer knots, or move them "

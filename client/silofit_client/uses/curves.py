@@ -25,6 +25,7 @@ MOST_IN_A_CELL = 200  # rows. No more are needed to tell that it has enough peop
 class CurveUse(ModelUse):
     kind = "curves"
     title = "curves"
+    turn = 1
 
     @classmethod
     def of(cls, selection: Selection) -> Self:
@@ -34,6 +35,13 @@ class CurveUse(ModelUse):
     def as_approved(self, approved: Selection) -> Selection:
         """Leave out the grid, which follows from the pooled follow-up."""
         return self.selection.but(made_for=ForCurves())
+
+    @property
+    def spans(self) -> tuple[str, str]:
+        """Weights have no part in the spans, and the status's levels are known only once there is a grid."""
+        selection = self.selection.but(row_weights=None)
+        before = CurveUse.of(selection.but(made_for=ForCurves()))
+        return before._curves_name, CurveUse.of(selection)._curves_name * bool(selection.grid)
 
     def declared_levels(self, variable: str) -> Sequence[str]:
         return *(PLAIN_LEVELS if variable == self.selection.target else ()), *super().declared_levels(variable)
@@ -56,8 +64,10 @@ class CurveUse(ModelUse):
             yield Group(name, rows.train[kinds == cause], need, IfSmall.SUPPRESS, hides=name)
 
     def levels_of(self, name: str, used: UsedRows, limits: Limits) -> Iterator[Group]:
-        levels = super().levels_of(name, used, limits)
-        return (replace(each, if_small=IfSmall.TALLY) for each in levels) if name == self.selection.target else levels
+        if name != self.selection.target:
+            return super().levels_of(name, used, limits)
+        levels = super().levels_of(name, used, replace(limits, min_blurred=0))
+        return (replace(each, if_small=IfSmall.TALLY) for each in levels)
 
     def sides_of_conditions(self, name: str, used: UsedRows, limits: Limits) -> Iterator[Group]:
         return iter(()) if name == self.selection.target else super().sides_of_conditions(name, used, limits)

@@ -11,6 +11,7 @@ from silofit_common.design.selection import Selection
 class JoinUse(ModelUse):
     kind = "join"
     title = "a vertical or transfer run"
+    can_be_blurred = False  # the parties would all have to know the weights
     may_have_fewer_columns = True  # the parties settle among themselves which each brings
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from silofit_client.rows.follow_up import first_rows, has_starts, person_of_each
 from silofit_client.rows.imputing import starting_weights
 from silofit_client.rules.inputs import Limits, Name
-from silofit_client.rules.size import Group, IfSmall, exceptions, small_group, whole_group
+from silofit_client.rules.size import Group, IfSmall, exceptions, small_group, summed_group, whole_group
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.use import Summed, Use, UsedRows, Vector, levels_in
 from silofit_common.arrays import Flags
@@ -74,7 +74,7 @@ class ModelUse(Use):
         )
         if outcome and outcome.is_timed and name == outcome.name:
             what = f"'{name}' has too few events, or too few people without one. Use a wider filter"
-        return self.level_groups(name, used.rows.categories[name], used, small_group((), used.mask, limits, what))
+        return self.level_groups(name, used.rows.categories[name], used, summed_group((), used.mask, limits, what))
 
     def _cells_of_interactions(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         for names in self.selection.crossed:
@@ -88,7 +88,7 @@ class ModelUse(Use):
             for cell in product(*(levels_in(used.rows.columns[name], used.mask) for name in categories)):
                 labels, members = zip(*cell, strict=True)
                 levels = sorted(map("=".join, map(self.level_name, categories, labels)))
-                yield small_group((self.rows_name, *levels), np.logical_and.reduce(members), limits, what)
+                yield summed_group((self.rows_name, *levels), np.logical_and.reduce(members), limits, what)
 
     def _events_behind_slopes(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         """Yield the events of each level that has a slope of its own, whose score is the number's total over them."""
@@ -130,7 +130,7 @@ class ModelUse(Use):
                 )
             for value, others, matters in exceptions(replace(used.people, values=values), limits):
                 known_as = self.rows_name, self.name_of(name), f"other than {value!r}"
-                yield small_group(known_as, others, limits, what, matters)
+                yield summed_group(known_as, others, limits, what, matters)
 
     def _filled_cells(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         for name in self.selection.features if self.selection.missing == "mean" else ():
@@ -148,19 +148,26 @@ class ModelUse(Use):
     def _clusters(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         """Errors by cluster and by row differ by just the rows that share one.
 
-        A random effect weighs a cluster by its size. If nearly all have one size, two sums would part the others.
+        A random effect weighs a cluster by its size, so sums at several variances part the clusters of each size.
         """
         if not (name := self.selection.cluster):
             return
         clusters = used.rows.clusters + 1
         sizes = np.bincount(clusters[used.mask], minlength=clusters.max() + 1)[clusters]
         known_as = self.rows_name, self.name_of(name)
+        cure = f"Use --cluster {name} in their place"
         what = f"too few rows share a cluster of '{name}'. Use --errors hc1"
         yield small_group((*known_as, "is shared"), used.mask & (sizes > 1), limits, what)
-        if self.selection.clusters_have_effects:
+        if self.selection.clusters_have_effects and used.rows.identity.column:
+            what = f"too few people share their number of rows in '{name}', so random effects would show them. {cure}"
+            if_small = IfSmall.REFUSE if self.selection.evens_clusters else IfSmall.EVEN
+            for size in np.unique(sizes[used.mask]).tolist():
+                of_that_size = small_group((*known_as, f"of {size} rows"), used.mask & (sizes == size), limits, what)
+                yield replace(of_that_size, if_small=if_small)
+        elif self.selection.clusters_have_effects:
             what = (
                 f"all but one or two groups of '{name}' have the same number of rows, so random effects would show "
-                f"those. Use --cluster {name} in their place"
+                f"those. {cure}"
             )
             for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
                 yield small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters)

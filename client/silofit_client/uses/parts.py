@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,17 +26,33 @@ class Part:
     used: dict[str, UsedRows]  # by the key of each use
 
 
+class Fingerprints(NamedTuple):
+    """Of one use's rows. Only the first ever leaves the site."""
+
+    digest: str
+    contents: str
+    membership: str
+
+
 class TableParts:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.leverages: dict[object, Leverages] = {}  # of each set of vectors, since many columns have the same
         self._in_memory: dict[str, UsedRows] = {}
         self._selected: dict[Selection, Rows] = {}
+        self._fingerprints: dict[Selection, Fingerprints] = {}
 
     def keep(self, use: Use, rows: Rows) -> None:
         """Take rows that the site has selected already."""
         if not rows.large:
             self._selected[use.selection] = rows
+        if use.selection not in self._fingerprints:
+            self._fingerprints[use.selection] = Fingerprints(rows.digest, rows.secret_label, rows.membership)
+
+    def fingerprints(self, use: Use) -> Fingerprints:
+        if use.selection not in self._fingerprints:
+            self.keep(use, self.site.rows(use.selection))
+        return self._fingerprints[use.selection]
 
     def is_whole(self, uses: Sequence[Use]) -> bool:
         return not self.site.is_large or any(use.selection in self._selected for use in uses)

@@ -19,6 +19,7 @@ ALL_ROWS = ""  # in the place of a group
 class TableUse(Use):
     kind = "table"
     title = "a description"
+    turn = 2
     if_unnamed = IfSmall.NOTHING  # it is counted among the other levels
 
     def _part(self, variable: str | None, group: str | None, level: str = "") -> Name:
@@ -45,7 +46,7 @@ class TableUse(Use):
 
     def groups(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
         columns = used.rows.columns
-        few = limits.min_level_rows
+        few = max(limits.min_level_rows, limits.min_blurred)
         for name in self.selection.categorical:
             yield from self.level_groups(name, columns[name], used, Group((), used.mask, few, IfSmall.NOTHING))
         for group, in_group in [*self._groups_in(used), (ALL_ROWS, used.mask)]:

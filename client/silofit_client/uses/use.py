@@ -30,11 +30,18 @@ class UsedRows:
 
     rows: Rows
     fold_of: Ints  # for each training row, if the use has folds
+    _vectors: tuple[Agreement, list["Summed"]] | None = None
 
     def flags(self, chosen: Ints) -> Flags:
         flags = np.zeros(len(self.rows.places), bool)
         flags[chosen] = True
         return flags
+
+    def vectors_of(self, use: "Use", agreement: Agreement) -> list["Summed"]:
+        """Return those of the use that these rows belong to. Each test of leverage asks for them again."""
+        if self._vectors is None or self._vectors[0] is not agreement:
+            self._vectors = agreement, list(use.vectors(self, agreement))
+        return self._vectors[1]
 
     @cached_property
     def mask(self) -> Flags:
@@ -100,6 +107,9 @@ class Use(Packet):
     title: ClassVar[str]  # what the rows were chosen for
     is_seen_alone: ClassVar[bool] = False  # the server gets its sums for this site alone, even under masks
     if_unnamed: ClassVar[IfSmall] = IfSmall.REFUSE  # a level that no site may name
+    has_vectors: ClassVar[bool] = True
+    can_be_blurred: ClassVar[bool] = True
+    turn: ClassVar[int] = 0  # of two that cannot both be exact, the one with the later turn is blurred
     may_have_fewer_columns: ClassVar[bool] = False  # than were approved
 
     selection: Selection
@@ -133,8 +143,7 @@ class Use(Packet):
     def advice(self, mixture: Mixture) -> str | None:
         """Return a better reason and cure than the leverage rule's own, if it has one for this mixture."""
         weights = self.selection.propensity_weights
-        made_the_weights = mixture.has_earlier and not mixture.rows_differ
-        if weights is None or not (ROW_WEIGHTS in mixture.variables or made_the_weights):
+        if weights is None or ROW_WEIGHTS not in mixture.variables:
             return None
         if weights.text != "overlap":
             return (
@@ -173,6 +182,11 @@ class Use(Packet):
         return False
 
     @property
+    def spans(self) -> tuple[str, str] | None:
+        """If it gives people in spans of time: what its curves are of, and once it has a grid, their spans."""
+        return None
+
+    @property
     def fold_count(self) -> int:
         return 1
 
@@ -195,10 +209,16 @@ class Use(Packet):
 
     def name_of(self, variable: str) -> str:
         """Return a name that says how the variable is worked out, and not how the analyst spelled it."""
-        selection = self.selection
-        tree = selection.trees.get(variable) or column_named(variable)
-        cleaning = selection.cleaning.in_the_log()
-        return tree_meaning(tree) + (json.dumps(cleaning) if cleaning else "")
+        if variable not in self._names:
+            selection = self.selection
+            tree = selection.trees.get(variable) or column_named(variable)
+            cleaning = selection.cleaning.in_the_log()
+            self._names[variable] = tree_meaning(tree) + (json.dumps(cleaning) if cleaning else "")
+        return self._names[variable]
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {}
 
     def level_key(self, variable: str, level: str) -> str:
         return level_key(level, cased=key(variable) in map(key, self.selection.cleaning.keep_case))
@@ -223,7 +243,7 @@ class Use(Packet):
             "split": selection.test_fraction and (selection.test_fraction, selection.seed, selection.is_held_out),
             "matched": selection.is_matched,
         }
-        return digest_of(parts)
+        return digest_of(parts | ({"evened": True} if selection.evens_clusters else {}))
 
     def constant(self, used: UsedRows) -> Vector:
         return Vector(self.rows_name, used.mask)

@@ -33,6 +33,7 @@ class Block:
     offset: Floats | None = None
     times: Times | None = None  # of a time to event, whose y is 1 for an event
     person: Ints | None = None  # whose each row is, where somebody may have several
+    blur: Floats | None = None  # the secret weights of a blurred answer. `row_weights` includes them
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,6 +47,20 @@ class Block:
 
     def weigh(self, values: Floats) -> Floats:
         return values if self.row_weights is None else values * self.row_weights
+
+    def blurred(self, values: Floats) -> Floats:
+        """Return what each row adds to a sum that the analysis's own weights have no part in."""
+        return values if self.blur is None else values * self.blur
+
+    @property
+    def counts(self) -> Floats:
+        """What each row adds to a count."""
+        return self.blurred(np.ones(len(self)))
+
+    @property
+    def own_weights(self) -> Floats:
+        """The analysis's weights, without the blur."""
+        return self.weigh(np.ones(len(self))) / self.counts
 
     def as_plain(self) -> "Block":
         """Rows with no weight or offset that have the same least-squares fit."""
@@ -63,13 +78,17 @@ class Block:
 
         own_times = [each.times for each in blocks]
         times = own_times[0] and Times(*(joined(name, own_times) for name in ("start", "stop", "strata")))
-        return Block(joined("z"), joined("y"), joined("row_weights"), joined("offset"), times, joined("person"))
+        z, y, row_weights, offset = map(joined, ("z", "y", "row_weights", "offset"))
+        return Block(z, y, row_weights, offset, times, joined("person"), joined("blur"))
 
     def take(self, rows: slice | Flags | Ints) -> "Block":
-        row_weights = None if self.row_weights is None else self.row_weights[rows]
-        offset = None if self.offset is None else self.offset[rows]
-        person = None if self.person is None else self.person[rows]
-        return Block(self.z[rows], self.y[rows], row_weights, offset, self.times and self.times.take(rows), person)
+        def taken(values: Any) -> Any:
+            return None if values is None else values[rows]
+
+        z, y, row_weights, offset = map(taken, (self.z, self.y, self.row_weights, self.offset))
+        return Block(
+            z, y, row_weights, offset, self.times and self.times.take(rows), taken(self.person), taken(self.blur)
+        )
 
     @property
     def at_risk(self) -> Times:

@@ -18,6 +18,7 @@ from silofit_common.packet import Packet
 # The names of the derived columns that are no features.
 OFFSET = "(offset)"
 ROW_WEIGHTS = "(weights)"
+LATE_ROWS = "(last rows of a person)"  # the cause of their being left out, where clusters are evened
 
 Levels = Annotated[tuple[Label, ...], Field(max_length=MAX_LEVELS)]
 # What a column of an expression holds, where one site's cells may not show it. It only decides what is refused.
@@ -117,6 +118,10 @@ class Selection(Packet):
     test_fraction: float = Field(default=0.0, ge=0, lt=1)
     seed: int = 0
     public: Public | None = None  # in an analysis with noise
+
+    # The screening sets these.
+    draw: Label = ""  # of the secret weights that blur its sums. With none, they are exact
+    evens_clusters: bool = False  # a person whose number of rows few others have loses the last of them
 
     @property
     def target(self) -> str | None:

@@ -27,11 +27,11 @@ class SmoothSurvival(Packet):
     def _clock(self, times: Floats) -> Floats:
         return np.asarray(1 - 2 * np.exp(-((times / self.scale) ** self.power)))
 
-    def totals(self, times: Floats, degree: int) -> Floats:
-        """Return the total of each polynomial up to this degree, at these times."""
+    def totals(self, times: Floats, counts: Floats, degree: int) -> Floats:
+        """Return the total of each polynomial up to this degree, at these times, each so many times."""
         rounded = np.round(self._clock(times) * CLOCK_STEPS) / CLOCK_STEPS
-        values, counts = np.unique(rounded, return_counts=True)
-        return np.asarray(counts @ legendre.legvander(values, degree))
+        values, places = np.unique(rounded, return_inverse=True)
+        return np.asarray(np.bincount(places, counts) @ legendre.legvander(values, degree))
 
     def fitted(self, of_events: Floats, of_stops_less_starts: Floats) -> "SmoothSurvival":
         """Fit the curve to the totals over the events, up to the degree, and over all rows, up to twice that plus 1."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ MOST_HALVINGS = 30
 # Below the second, nothing is left to gain.
 SMALL_GAIN = 1e-6
 NO_GAIN = 1e-11
+ROUGH_STEP = 1e-3  # a fit that runs off takes longer steps than this
 FLATTENED = 1e-4  # of the curvature at the start. Less is left only where the fit has run off
 
 
@@ -26,10 +27,11 @@ class Expansion:
     gradient: Floats
     hessian: Floats
     rows: float = 1.0  # if the three are means, the number of rows behind them
+    is_rough: bool = False  # the Hessian has small random errors
 
     def only(self, kept: Flags) -> "Expansion":
         """Return the expansion in these parameters, with the others held fixed."""
-        return Expansion(self.value, self.gradient[kept], self.hessian[np.ix_(kept, kept)], self.rows)
+        return Expansion(self.value, self.gradient[kept], self.hessian[np.ix_(kept, kept)], self.rows, self.is_rough)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Newton:
         for point in starts:
             here = self.expand(point)
             if here is not None:
-                return self._descend(point, here)
+                return (replace(self, exact_hessian=False) if here.is_rough else self)._descend(point, here)
         return None
 
     def _descend(self, point: Floats, here: Expansion) -> Minimum | None:
@@ -91,7 +93,8 @@ class Newton:
             gain = -(float(here.gradient @ step) + self._penalty_at(point + step) - self._penalty_at(point)) * here.rows
             if not at_saddle and (found := self._ending(point, step, length, last_length, gain)):
                 return found
-            if not at_saddle and self._is_running_off(step, length, last_length, gain):
+            is_noise = here.is_rough and length < ROUGH_STEP  # such steps need not shrink one after the other
+            if not (at_saddle or is_noise) and self._is_running_off(step, length, last_length, gain):
                 return Minimum(point + step, Unbounded.between(first.hessian, here.hessian))
             if not self.convex:
                 step = step * min(1.0, _trusted_length(point) / np.abs(step).max())

@@ -1,32 +1,26 @@
 """The entries of ledgers of formats 1 and 2, in the JSON of today's."""
 
-import base64
+import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from silofit_common.maths.sketch import packed, sketch_of
 from silofit_common.migrations.selections import typed_selection
 
 
 def entries_of_format_1(database: sqlite3.Connection) -> Iterator[str]:
-    """Yield each set of rows as an entry. Only its hashes were kept, and that table stays, unread."""
-    for time, size, view, hashes, summed, narrow in database.execute("SELECT * FROM row_sets").fetchall():
-        sketch = packed(sketch_of(np.frombuffer(hashes, "<u8")))
-        trace = {
-            "size": size,
-            "summed": summed.split() if narrow else [],
-            "views": {view: base64.urlsafe_b64encode(sketch).decode()} if view else {},
-        }
-        yield json.dumps({"time": time, "released": True, "trace": trace})
+    """Yield each set of rows as an exact answer to a question that is not known. Its table stays, unread."""
+    for number, time in database.execute("SELECT rowid, time FROM row_sets").fetchall():
+        yield json.dumps({"digest": f"set {number}", "time": time, "released": True})
 
 
 def entry_of_format_2(text: bytes) -> str:
     """Give the entry's use its kind, and rename what the sites agreed on."""
     entry = json.loads(text)
+    trace = entry.pop("trace", None)  # by which rows were followed from one export to the next
+    if not entry.get("use"):
+        entry["digest"] = hashlib.sha256(json.dumps([entry.get("time"), trace]).encode()).hexdigest()
     if "cover" in entry:
         entry["agreement"] = entry.pop("cover")
     if entry.get("use"):

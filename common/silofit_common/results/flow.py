@@ -1,10 +1,8 @@
 """The flow table: how many of each site's rows were read, left out for each cause, and used."""
 
 from silofit_common.results.model import ModelFile
-from silofit_common.results.sites import SiteRecord
+from silofit_common.results.sites import HIDDEN, SiteRecord
 from silofit_common.text_table import TextTable
-
-HIDDEN = "suppressed"
 
 
 def flow_table(model: ModelFile) -> TextTable:
@@ -22,7 +20,7 @@ def flow_table(model: ModelFile) -> TextTable:
 
 
 def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:
-    if step in ("used", "held out"):
+    if step in ("used", "held out") and not site.hides_rows:
         return str(counts.get(step, 0))
     if site.withdrawn or (site.suppressed and step in (*site.suppressed, "read", "dropped")):
         return HIDDEN
@@ -35,10 +33,13 @@ def _own_cell(site: SiteRecord, counts: dict[str, int], step: str) -> str:
 def _totals(model: ModelFile, counts: list[dict[str, int]]) -> dict[str, str]:
     """Return the text of each step's total over the sites. "other" is for a step that has no total of its own."""
     sums = {step: sum(each.get(step, 0) for each in counts) for step in {step for each in counts for step in each}}
+    sums["used"] = model.rows
     few = max(site.least for site in model.sites.values())
     if few < 2:
         return {step: str(total) for step, total in sums.items()} | {"other": "0"}
     totals: dict[str, str] = {step: str(sums[step]) for step in ("used", "held out") if step in sums}
+    if "held out" in sums and any(site.hides_rows for site in model.sites.values()):
+        return {"used": totals["used"], "other": HIDDEN}
     if not model.secure or any(site.suppressed for site in model.sites.values()):
         return totals | {"other": HIDDEN}
     read = sums["used"] + sums.get("held out", 0) + model.flow.get("excluded", 0) + model.flow.get("dropped", 0)

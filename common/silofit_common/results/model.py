@@ -39,7 +39,11 @@ from silofit_common.results.sites import Metrics
 from silofit_common.results.terms import FeatureRecord, TermRecord, term_of
 from silofit_common.results.validation import Performance
 from silofit_common.spec.models import likelihood_of
-from silofit_common.spec.strategies import strategy_title
+from silofit_common.spec.strategies import EXACT, strategy_title
+
+APPROXIMATE_ERRORS = (
+    "few people have some level or pair of levels, so the sites added small random errors to the sums behind them"
+)
 
 
 class ModelFile(Result):
@@ -71,6 +75,7 @@ class ModelFile(Result):
     df_resid: int | None = None
     inference: Inference | None = None
     no_inference_reason: str | None = None
+    approximate_errors: bool | None = None  # true for the reason in APPROXIMATE_ERRORS
     tests: dict[str, JointTest] = {}
 
     # How rows become terms
@@ -138,7 +143,7 @@ class ModelFile(Result):
     @property
     def method(self) -> str:
         """A word for how it was fitted."""
-        return strategy_title(self.options.strategy)
+        return "Blurred" if self.blurred and self.options.strategy == EXACT else strategy_title(self.options.strategy)
 
     @property
     def event(self) -> Expr:
@@ -246,12 +251,17 @@ class ModelFile(Result):
     def opening_sentence(self) -> str:
         if self.privacy:
             return f"{counted(len(self.sites), 'site')} fitted a model of {self.target} on about {self.rows_in_words}."
-        sites = counted(sum(site.rows > 0 for site in self.sites.values()), "site")
+        sites = counted(sum(site.may_have_rows for site in self.sites.values()), "site")
         return f"{sites} fitted a model of {self.target} on {self.rows_in_words}, without pooling them."
 
     @property
     def rows_in_words(self) -> str:
         return counted(self.rows, "row")
+
+    @property
+    def approximations(self) -> list[str]:
+        approximate = f"The standard errors are approximate: {APPROXIMATE_ERRORS}."
+        return super().approximations + [approximate] * bool(self.approximate_errors)
 
     def masking_sentence(self) -> str:
         if self.secure:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import ValidationError, field_validator
 from pydantic_core import to_json
 
+from silofit_common.design.blur import BLURRED
 from silofit_common.errors import first_problem
 from silofit_common.files import write_atomically
 from silofit_common.results.exposure import BalanceTable
@@ -29,6 +30,8 @@ class Result(Record):
     secure: bool
     secure_reason: str | None = None
     guarded: bool | None = None  # whether every site applied its guards, if that is known
+    blurred: bool | None = None  # true if each person counted with a secret weight
+    hidden_rows: int | None = None  # the total at the sites that hide theirs, unless that is only a few
     people: int | None = None  # of a time to event, if the sites can tell whose each row is
     exchanges: int = 0
     privacy: Privacy | None = None
@@ -43,7 +46,9 @@ class Result(Record):
 
     @property
     def rows(self) -> int:
-        return self.privacy.rows if self.privacy else sum(site.rows for site in self.sites.values())
+        if self.privacy:
+            return self.privacy.rows
+        return sum(site.rows for site in self.sites.values()) + (self.hidden_rows or 0)
 
     @property
     def lack_of_protection(self) -> str | None:
@@ -54,6 +59,11 @@ class Result(Record):
             "This run applied no disclosure guards, as when `silofit fit` is given no --policy. Its figures may reveal "
             "individuals, and it claims no protection."
         )
+
+    @property
+    def approximations(self) -> list[str]:
+        """What every table of it must say."""
+        return [f"Blurred. {BLURRED}"] * bool(self.blurred)
 
     def copies_for(self, sites: Iterable[str]) -> dict[str, bytes]:
         """Return the file that each site receives, if sites receive this kind."""

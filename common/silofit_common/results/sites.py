@@ -11,6 +11,8 @@ from silofit_common.arrays import Floats
 from silofit_common.names import counted, listing
 from silofit_common.results.record import Record
 
+HIDDEN = "suppressed"
+
 
 class Metrics(Record):
     rows: int
@@ -31,6 +33,7 @@ class SiteRecord(Record):
     undefined: dict[str, int] = {}  # of the dropped rows, those in which an expression has no value
     least: int = 0  # a count under this is given as 0
     withdrawn: bool = False  # its counts are all given as 0, since with the totals they would show another site's
+    hides_rows: bool | None = None  # true if its rows are given as 0 too: a filter keeps few people here, or elsewhere
     # The counts that the site kept back: "excluded", "missing NAME" or "undefined NAME". `dropped` is then a lower
     # bound.
     suppressed: list[str] = []
@@ -38,8 +41,19 @@ class SiteRecord(Record):
     test_metrics: Metrics | None = None
     means: dict[str, float] | None = None
 
+    @property
+    def may_have_rows(self) -> bool:
+        return bool(self.rows or self.hides_rows)
+
+    @property
+    def rows_in_words(self) -> str:
+        return HIDDEN if self.hides_rows else f"{self.rows:,}"
+
+    def without_rows(self) -> "SiteRecord":
+        return SiteRecord(rows=0, dropped=0, least=self.least, withdrawn=True, hides_rows=True)
+
     def only_counts(self) -> "SiteRecord":
-        counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded", "least"}
+        counts = {"rows", "dropped", "held_out", "rounds", "unmatched", "excluded", "least", "hides_rows"}
         return SiteRecord(**self.model_dump(include=counts))
 
     def fills(self, site: str, imputed: bool = False) -> str | None:
@@ -56,7 +70,7 @@ class SiteRecord(Record):
             if names:
                 parts.append(f"{cause}: {listing(names)}")
         causes = "; ".join(parts)
-        if not self.rows:
+        if not self.may_have_rows:
             return f"Site '{site}' has no usable row and takes no part ({causes or 'the filter keeps none'})."
         if not causes and not self.dropped:
             return None
@@ -73,14 +87,14 @@ class SiteRecord(Record):
 ERROR_SUMS = 5
 
 
-def error_sums(residuals: Floats, target: Floats) -> Floats:
+def error_sums(residuals: Floats, target: Floats, counts: Floats) -> Floats:
     """Return the count, Σr², Σ|r|, Σy and Σy². The target should be centred on its pooled mean."""
-    return np.array([len(target), residuals @ residuals, np.abs(residuals).sum(), target.sum(), target @ target])
+    return np.array([counts.sum(), *(counts @ each for each in (residuals**2, np.abs(residuals), target, target**2))])
 
 
 def metrics_from(sums: Floats) -> Metrics | None:
     rows, squares, sizes, total, total_squares = sums.tolist()
-    if rows < 1:
+    if rows < 0.5:
         return None
     spread = total_squares - total * total / rows
     r2 = 1 - squares / spread if spread > 1e-14 * total_squares else None

@@ -15,6 +15,7 @@ from silofit_common.formula.tree import Expr
 from silofit_common.formula.variables import Variable
 from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Loss
+from silofit_common.limits import MAX_SITES, SMALLEST_GROUP
 from silofit_common.maths.accounting import cost_of
 from silofit_common.names import key
 from silofit_common.spec.options import Backend
@@ -128,6 +129,13 @@ class Analysis:
 
     def fewest_in_a_sum(self, sites: int) -> int:
         return self.picked(sites)
+
+    @property
+    def fewest_sites_for_masks(self) -> int | None:
+        """The number of sites from which a site relies on its sums being masked. With noise, none does."""
+        if self.secure == "off" or self.why_each_update or self.joined or self.noise:
+            return None
+        return next((count for count in range(1, MAX_SITES + 1) if self.fewest_in_a_sum(count) >= SMALLEST_GROUP), None)
 
 
 @dataclass(frozen=True, kw_only=True)

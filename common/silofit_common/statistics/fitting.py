@@ -72,6 +72,7 @@ class Expand(LikelihoodRequest):
     """The likelihood's value, gradient and Hessian, for one step of Newton's method."""
 
     route = "query.expand"
+    last_step: Array | None = None  # that led here, once the Hessians have turned out to be rough
 
     @property
     def is_narrow(self) -> bool:

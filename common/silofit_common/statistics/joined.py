@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from silofit_common.design.plan import SentPlan
+from silofit_common.design.plan import Plan, SentPlan
 from silofit_common.design.selection import Selection
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_IDS, MAX_MESSAGE_BYTES, MAX_TERMS
@@ -71,6 +71,17 @@ class MaskedBlock(Packet):
     corrections: Annotated[dict[Label, Blob], Field(max_length=MAX_PARTIES), Says("masked correction terms")]
 
 
+def marks_of(plan: Plan) -> list[tuple[str, str | bool]]:
+    """Return the yes/no columns whose products show where two parties' columns set few people apart.
+
+    Each is a variable with one of its levels, or with whether a number has its commonest value. A row of ones follows.
+    """
+    selection = plan.selection
+    numbers = [name for name in (*selection.features, selection.target) if name and name not in selection.categorical]
+    levels = [(name, level) for name, own in plan.levels.items() for level in own]
+    return [*levels, *((name, is_usual) for name in numbers for is_usual in (True, False))]
+
+
 class Cross(PlanRequest):
     """One chunk of the matched rows under a one-time mask, with terms that let only the cross products out."""
 
@@ -84,6 +95,7 @@ class Cross(PlanRequest):
     chunk: Count
     fold: Fold | None = None
     teacher: bool = False  # send the scores of the party's own model, and its labels, instead of its columns
+    marks: bool = False  # or send the `marks_of` its plan
 
     @property
     def fold_count(self) -> int:
@@ -93,7 +105,7 @@ class Cross(PlanRequest):
     def _check(self) -> Self:
         if self.chunk >= self.chunks or self.norms.ndim != 1 or not (self.norms > 0).all():
             raise ValueError("the chunk or the norms are out of range")
-        if min(self.widths.values()) < 1 or sum(self.widths.values()) > MAX_TERMS + 1:
+        if min(self.widths.values()) < 1 or sum(self.widths.values()) > 2 * (MAX_TERMS + MAX_PARTIES + 1):
             raise ValueError("the widths are out of range")
         return self
 

@@ -3,14 +3,18 @@
 The gate answers these itself. docs/disclosure.md says what each step shows, and to whom.
 """
 
+import hashlib
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from silofit_common.design.plan import INTERCEPT
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_ANALYSES, MAX_SITES, MAX_WEIGHTINGS
 from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array, Count, Packet
+from silofit_common.results.loading import parse_model
+from silofit_common.spec.study import Study
 from silofit_common.statistics.masking import KeyShare
 from silofit_common.statistics.request import Request, Says, SentRequest, Sum
 from silofit_common.statistics.survey import FINGERPRINT, LIMITS, Manifest
@@ -23,7 +27,7 @@ POWER = 8  # the sum of this power of some shares shows about how large the larg
 
 _DECISION = Says("whether the study is approved", from_data=False)
 _VERDICT = Says("the site's verdict, and its reasons")
-_TAGS = Says("scrambled names of small groups and of columns, which the server cannot read")
+_TAGS = Says("scrambled names of groups and of columns, which the server cannot read")
 
 
 class ApprovalState(Packet):
@@ -38,8 +42,24 @@ class ApprovalState(Packet):
         return {"study": self.study, "decision": self.state, "reason": self.reason}
 
 
+class StoredModel(Packet):
+    """A model in a file, as a site is asked to approve its validation."""
+
+    coefficients: dict[str, float]  # with the intercept first
+    terms: Label  # a fingerprint of how each is worked out
+
+
+def stored_models(study: Study) -> dict[str, StoredModel]:
+    found = {}
+    for name, text in study.models.items():
+        model = parse_model(text, name)
+        terms = hashlib.sha256(model.model_dump_json(include={"terms", "derived"}).encode()).hexdigest()[:16]
+        found[name] = StoredModel(coefficients={INTERCEPT: model.intercept} | model.coefficients, terms=terms)
+    return found
+
+
 class Propose(Request):
-    """The first request of a study. It holds no code and no path, only options."""
+    """The first request of a study. It holds no code and no path, only options and coefficients."""
 
     route = "query.propose"
     clear = ApprovalState
@@ -48,8 +68,8 @@ class Propose(Request):
     purpose: Text = ""
     analyst: Text = ""
     analyses: dict[str, str] = Field(max_length=MAX_ANALYSES)  # the options of each, as JSON
-    # A submitted study has an id of its own, and names its roster.
-    id: str = Field(default="", pattern="^([0-9a-f]{16})?$")
+    models: dict[str, StoredModel] = Field(default={}, max_length=MAX_ANALYSES)  # those that it validates
+    id: str = Field(default="", pattern="^([0-9a-f]{16})?$")  # a submitted study has one of its own
     sites: tuple[Label, ...] = Field(default=(), max_length=MAX_SITES)
     version: Count = 1
     continues: bool = (
@@ -62,23 +82,29 @@ class Reason(Packet):
 
     analyses: tuple[str, ...] = ()
     text: Text
+    lifted_by: Literal["blur", "evening"] | None = None  # the server then asks again, and nothing is refused
 
 
 class Verdict(Packet):
     reasons: Annotated[tuple[Reason, ...], _VERDICT] = ()
     has_doubts: Annotated[bool, _VERDICT] = False  # somebody is not hidden by the site's own rows alone
-    shows_own: Annotated[bool, _VERDICT] = False  # it would give figures for itself alone
+    shows_own: Annotated[tuple[str, ...], _VERDICT] = ()  # the analyses in which it would give figures for itself alone
     doubted_columns: Annotated[tuple[Tag, ...], _TAGS] = ()
     digests: Annotated[dict[str, Label], FINGERPRINT] = {}
 
     def in_the_log(self) -> dict[str, Any]:
-        return {"refusals": [each.model_dump() for each in self.reasons]} if self.reasons else {}
+        reasons: dict[str, Any] = {}
+        for each in self.reasons:
+            heading = f"needs {each.lifted_by}" if each.lifted_by else "refusals"
+            reasons.setdefault(heading, []).append(each.model_dump(exclude={"lifted_by"}))
+        return reasons
 
 
 class Screened(Packet):
     name: str = Field(max_length=200)
     requests: Manifest
     pooled: bool  # each of its sums is masked, and has every site in it
+    keep_back: Sites = ()  # these give no figures for themselves alone, so that they can hide a small site
 
 
 class Screen(Request):
@@ -89,12 +115,22 @@ class Screen(Request):
 
     analyses: tuple[Screened, ...] = Field(max_length=MAX_ANALYSES)
     roster: Sites
-    keep_back: Sites = ()  # these give no figures for themselves alone, so that they can hide a small site
     adds: bool = False  # it adds to the last screening, as a spline does once its knots are known
 
     @property
     def concerns(self) -> tuple[Request, ...]:
         return tuple(part for each in self.analyses for request in each.requests for part in request.parts)
+
+
+class RowMarks(Packet):
+    marks: Annotated[dict[str, Label], FINGERPRINT]  # by analysis
+
+
+class MarkRows(Request):
+    """Asks for a fingerprint of each screened analysis's rows. Its secret weights follow from all of them."""
+
+    route = "query.mark_rows"
+    clear = RowMarks
 
 
 class Envelopes(Packet):
@@ -122,13 +158,24 @@ class Doubts(Packet):
     doubts: Annotated[tuple[Doubt, ...], _TAGS]
 
 
-class NameDoubts(Request):
-    route = "query.name_doubts"
+class NameLargeGroups(Request):
+    """Hands a site the secret, and asks for the groups that are large enough there by themselves."""
+
+    route = "query.name_large_groups"
     clear = Doubts
 
     keys: dict[Label, KeyShare] = Field(max_length=2)  # the site's own and the first site's
     sealed: bytes
     relying: Sites  # those that have doubts
+
+
+class NameDoubts(Request):
+    """Asks for a site's small groups, less those that are large at two sites. They would tell who its people are."""
+
+    route = "query.name_doubts"
+    clear = Doubts
+
+    large_enough: tuple[Doubt, ...]
 
 
 class CountDoubted(Request):
@@ -184,7 +231,7 @@ class OnMatrices(Request):
     """Each step of the pooled test of leverage repeats what the server has worked out so far."""
 
     matrices: tuple[Matrix, ...]
-    rough: tuple[Array, ...] = ()  # for each matrix, what whitens a blurred copy of the total
+    rough: tuple[Array, ...] = ()  # for each matrix, what whitens a distorted copy of the total
     exact: tuple[Array, ...] = ()  # and what then whitens the total of the sites' second matrices
 
     def whiteners(self, place: int) -> list[Array]:

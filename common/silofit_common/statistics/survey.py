@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from silofit_common.design.schema import ColumnKind, Vocabulary
-from silofit_common.design.selection import Cleaning, Levels, Selection
+from silofit_common.design.selection import LATE_ROWS, Cleaning, Levels, Selection
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_COLUMNS
 from silofit_common.packet import Array, Blob, Count, Packet
@@ -15,6 +15,7 @@ from silofit_common.statistics.request import PlanRequest, Request, Says, SentRe
 ROW_COUNTS = Says("counts of rows and missing cells")
 LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
+ROUGHNESS = Says("whether the weighted products have small random errors", from_data=False)
 
 
 class Identity(Packet):
@@ -123,7 +124,9 @@ class FlowTotals(PlanRequest):
     def steps(self) -> list[str]:
         """As the flow table names them."""
         selection = self.plan.selection
-        expressions = dict.fromkeys([*selection.trees, *dict(selection.needed)])
+        expressions = dict.fromkeys(
+            [*selection.trees, *dict(selection.needed), *[LATE_ROWS] * selection.evens_clusters]
+        )
         causes = [*(f"missing {name}" for name in selection.sources), *(f"undefined {name}" for name in expressions)]
         return ["excluded", "dropped", *causes]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats, Ints
 from silofit_common.console import Say
+from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import ForCurves, Selection
 from silofit_common.errors import InputError
@@ -101,6 +102,7 @@ def grouped_passages(request: GroupedPassages, sums: Sums, marks: tuple[float, .
     for place in range(len(request.groups)):
         counts, times = sums["counts"][place], sums["times"][place]
         weights, squares = sums["weights"][:, place] if len(sums["weights"]) else (counts, counts)
+        squares = squares * variance_factor(request.plan.selection)
         kinds, cells = np.nonzero(counts)
         lines = np.column_stack([kinds, *(each[kinds, cells] for each in (times, counts, weights, squares))])
         timeless = sums["timeless"][place]

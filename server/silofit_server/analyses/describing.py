@@ -60,6 +60,7 @@ class DescribeRows(Procedure[Description]):
         table = (_weighted if self.analysis.propensity else _pooled)(session.federation.ask, request, first)
         if self.analysis.by_site:
             table = _with_sites(session, request, table)
+        table.cells = _whole_numbers(table.cells, request)
         if table.hidden.any():
             session.note(
                 "Cells with too few people are suppressed, with enough others to hide them. "
@@ -93,7 +94,7 @@ def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
         bounds = mean.ravel() - 2.3 * size, mean.ravel() + 2.4 * size  # Cantelli's inequality, with room to spare
         found, doubt = quantiles(
             count_below,
-            rows.ravel(),
+            rows.ravel().round(),
             list(QUARTILES),
             bounds,
             lambda found, doubt: doubt.max(axis=1) < 3e-9 * usual_size(found, doubt, size),
@@ -102,6 +103,16 @@ def _pooled(ask: Ask, request: Tally, first: Total) -> Figures:
         quartiles = rounded(found, usual_size(found, doubt, size), digits=7)
         numbers = np.dstack([mean, sd, np.reshape(quartiles, (*counts.shape, -1))])
     return Figures(_groups(request), first["cells"], first["hidden"] > 0, numbers)
+
+
+def _whole_numbers(cells: Floats, request: Tally) -> Floats:
+    """Round blurred counts, in such a way that the levels of a category still add up to its total."""
+    rounded = cells.round()
+    for name, span in request.spans.items():
+        if request.levels(name):
+            so_far = np.cumsum(cells[:, span][:, :-1], axis=1).round()
+            rounded[:, span.start : span.stop - 1] = np.diff(so_far, prepend=0.0)
+    return rounded
 
 
 def _groups(request: Tally) -> list[str | None]:
@@ -129,7 +140,8 @@ def _with_sites(session: Session, request: Tally, pooled: Figures) -> Figures:
     own = {
         site: (each.cells, each.hidden > 0, each.numbers.reshape(pooled.numbers.shape[1:]))
         for site, each in answers.items()
-        if each.cells is not None
+        if site not in session.checkpoint.hides_rows
+        and each.cells is not None
         and each.hidden is not None
         and each.numbers is not None
         and each.cells.shape == each.hidden.shape == shape

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.flexible import Flexible
@@ -169,7 +170,9 @@ def _tests_of_proportionality(survey: Survey, fit: Fit, sums: Sums) -> dict[str,
         return {}
     once, twice = map(symmetric, sums["hessians"])
     explained = once @ fit.basis.step
-    variance = (twice - explained @ explained.T / survey.rows) / fit.plan.mean_weight
+    variance = (
+        (twice - explained @ explained.T / survey.rows) / fit.plan.mean_weight * variance_factor(fit.plan.selection)
+    )
     names = fit.plan.coefficient_names
     scores = Estimates(names, sums["gradient"], variance, math.inf, frozenset(compress(names, fit.basis.aliased)))
     label_of = {name: label for label, group in survey.groups.items() for name in group}

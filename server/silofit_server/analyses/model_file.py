@@ -83,6 +83,7 @@ def level_counts(model: ModelSpec, plan: Plan, totals: Floats) -> dict[str, dict
     outcome = plan.selection.outcome
     has_events = outcome is not None and outcome.has_events and not model.formula.trials
     found: dict[str, dict[str, tuple[int, int | None]]] = {}
+    totals = totals.round() if plan.selection.draw else totals
     counts = iter(totals[:, [0, 1, 2 if totals.shape[1] > 2 else 0]].tolist())  # the last is of people
     for column, levels in plan.levels.items():
         own = {level: next(counts) for level in levels}

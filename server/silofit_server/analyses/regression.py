@@ -187,20 +187,21 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
     rank = fit.basis.rank if fit.basis else plan.width
     record = GlmRecord(deviance=2 * float(sums["loss"]) * plan.mean_weight)
     weights = plan.selection.trees.get(plan.selection.row_weights or "")
+    digits = 0 if plan.selection.draw else 6  # of the events
     has_aic = not (weights and weights.op == "*")  # the sums cannot tell a row's trials from its weight
     if fit.random:
         fit.random.criterion = record.deviance = fit.random.criterion - 2 * float(sums["saturated"])
         record.aic = record.deviance + 2 * (rank + upper_size(len(fit.random.sd))) if has_aic else None
-        record.events = float(round(survey.outcome_mean * weight, 6))
+        record.events = float(round(survey.outcome_mean * weight, digits))
         return record
     if plan.intercept and not plan.selection.has_offset:
         record.null_deviance = 2 * float(sums["null"])
     if plan.selection.propensity_weights:
         # Such weights make no likelihood, so there is no AIC. And a paper counts people's events, not their weights.
-        record.events = float(round(survey.target_mean * survey.rows, 6)) if loss.known_dispersion else None
+        record.events = float(round(survey.target_mean * survey.rows, digits)) if loss.known_dispersion else None
         return record
     if loss.known_dispersion:
-        record.events = float(round(survey.outcome_mean * survey.rows * plan.mean_weight, 6))
+        record.events = float(round(survey.outcome_mean * survey.rows * plan.mean_weight, digits))
     if rows > rank:
         record.dispersion = float(sums["pearson"]) / (rows - rank)
     # An outcome of 0 or 1 cannot be overdispersed. Over unequal times at risk, Pearson's figure only makes it seem so.

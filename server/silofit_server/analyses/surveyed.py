@@ -24,7 +24,14 @@ from silofit_server.survey.disagreements import report_disagreements
 from silofit_server.survey.outcomes import check_named_levels, is_reversed
 from silofit_server.survey.schema import check_schema
 from silofit_server.survey.selection import select_model
-from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms, with_pooled_flow
+from silofit_server.survey.survey import (
+    Survey,
+    report_rows,
+    sites_with_few_rows,
+    survey_requests,
+    survey_terms,
+    with_pooled_flow,
+)
 
 Kind = TypeVar("Kind", bound=Fitting)
 
@@ -105,12 +112,12 @@ def declare(
     greetings = federation.ask(hello_for(session.job, session.checkpoint.secure_reason)).clear
     catalogue = Catalogue(greetings)
     catalogue.check_named(analysis)
-    selection = procedure.select(catalogue, session.note)
+    selection = session.checkpoint.protection.applied_to(procedure.select(catalogue, session.note))
     if unfitted := selection.propensity_weights:
         weights = fitted_weights(unfitted, session.earlier_model, treats_the_other_level(session))
         selection = selection.with_tree(ROW_WEIGHTS, weights)
-        if federation.secure:  # the sites judge the weights, now that they are known
-            federation.screen_late(procedure.manifest(selection), federation.roster)
+    if unfitted or session.checkpoint.is_protected_late:  # the sites judge what is new
+        federation.screen_late(procedure.manifest(selection), federation.roster)
     declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
     if changed := [
         site for site, each in declared.items() if each.digest != session.screened_digests.get(site, each.digest)
@@ -134,7 +141,11 @@ def declare(
         declared, flow = with_pooled_flow(
             declared, dict(zip(request.steps, federation.ask(request)["flow"].tolist(), strict=True))
         )
-    report_rows(declared, session.note, selection.imputes)
+    if selection.where and not procedure.outline(selection).sites and (federation.secure or not selection.outcome):
+        session.checkpoint.hides_rows = sites_with_few_rows(
+            declared
+        )  # any other site has passed alone, with many or none
+    report_rows(declared, session.note, selection.imputes, session.checkpoint.hides_rows)
     report_disagreements(analysis, selection, declared, session.note)
     return selection, declared, flow
 

@@ -1,14 +1,16 @@
 """How well given coefficients predict the sites' rows, pooled and by site. Only the calibration line is fitted."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
@@ -73,7 +75,9 @@ class Validate(Procedure[ValidationResult]):
             event=event_of(selection.trees.get(str(selection.target)) or column_named(model.target))
             if model.has_event
             else None,
-            is_internal={site: each.rows for site, each in sites.items()}
+            is_internal={
+                site: 0 if site in session.checkpoint.hides_rows else each.rows for site, each in sites.items()
+            }
             == {site: each.rows for site, each in model.sites.items()},
             performance=performance_of(session, scored, model.target_mean, session.federation.roster),
             labels=model.labels | {name: label for each in declared.values() for name, label in each.labels.items()},
@@ -162,17 +166,16 @@ def performance_requests(scored: dict[str, Any]) -> list[Request]:
 def performance_of(session: Session, scored: dict[str, Any], centre: float, sites: list[str]) -> Performance:
     """Measure it at these sites, and pooled if they are all that have rows. `centre` is a usual outcome."""
     federation = session.federation
-    loss: Loss = scored["loss"]
     performance = Performance(lines=[])
     if not scored.get("own") or set(sites) == set(federation.roster):
         performance = _pooled(session, scored, centre)
     own: dict[str, OwnFigures] = federation.ask(OwnPerformance(**scored, centre=centre), sites).clear if sites else {}
     size = Predicted(**scored).size
     for site in sorted(federation.roster, key=level_order) if len(federation.roster) > 1 else ():
-        figures = own.get(site)
+        figures = None if site in session.checkpoint.hides_rows else own.get(site)
         if figures and figures.totals is not None and figures.totals.shape == (size,):
             name = f"site={site}" if key(site) == ALL_SITES else site
-            performance.lines += _lines(name, loss, figures.totals, centre, figures.auc, figures.slope)
+            performance.lines += _lines(name, scored, figures.totals, centre, figures.auc, figures.slope)
         else:
             performance.kept_back.append(site)
     if performance.kept_back:
@@ -201,51 +204,58 @@ def _pooled(session: Session, scored: dict[str, Any], centre: float) -> Performa
     has_slope = request.recalibration and (events or not loss.outcome.has_events)
     slope = calibration_slope(expand, rows, loss.quadratic) if has_slope else None
     auc = None if ranking.auc is None else (ranking.auc, ranking.variance)
-    lines = list(_lines(ALL_SITES, loss, totals, centre, auc, slope))
+    lines = list(_lines(ALL_SITES, scored, totals, centre, auc, slope))
     return Performance(lines=lines, calibration=list(ranking.calibration))
 
 
 def _lines(
     site: str,
-    loss: Loss,
+    scored: dict[str, Any],
     totals: Floats,
     centre: float,
     auc: tuple[float, float | None] | None,
     slope: tuple[float, float] | None,
 ) -> Iterator[Line]:
     """Yield a site's lines of validation.csv. `auc` and `slope` come with their variances."""
-    rows, observed = totals[:2].tolist()
+    loss: Loss = scored["loss"]
+    selection: Selection = scored["plan"].selection
+    line = partial(_line, site, variance_factor(selection))
+    rows, observed = (totals[:2].round() if selection.draw else totals[:2]).tolist()
     yield Line(site, "n", rows)
     if loss.outcome.has_events:
         yield Line(site, "events", observed)
     if auc:
-        yield _within_0_and_1(_line(site, "auc", *auc))
+        yield _within_0_and_1(line("auc", *auc))
     if loss.outcome.is_timed:
         if (concordance := concordance_of(totals[2:])) is not None:
             yield Line(site, "concordance", concordance)
     else:
-        yield from _of_the_errors(site, loss, totals, centre)
+        yield from _of_the_errors(site, line, loss, totals, centre)
     if slope:
-        yield _line(site, "calibration_slope", *slope, df=rows - 2 if loss.quadratic else math.inf)
+        yield line("calibration_slope", *slope, df=rows - 2 if loss.quadratic else math.inf)
 
 
-def _of_the_errors(site: str, loss: Loss, totals: Floats, centre: float) -> Iterator[Line]:
+def _of_the_errors(site: str, line: Callable[..., Line], loss: Loss, totals: Floats, centre: float) -> Iterator[Line]:
     rows, observed, expected, squares, fourth_powers, outcome_squares = totals.tolist()
     if loss.outcome.is_yes_or_no:
         brier = squares / rows
-        yield _within_0_and_1(_line(site, "brier", brier, (fourth_powers / rows - brier**2) / max(rows - 1, 1)))
+        yield _within_0_and_1(line("brier", brier, (fourth_powers / rows - brier**2) / max(rows - 1, 1)))
     else:
         yield Line(site, "rmse", math.sqrt(squares / rows))
         if (spread := outcome_squares - (observed - rows * centre) ** 2 / rows) > 1e-12 * outcome_squares:
             yield Line(site, "r2", 1 - squares / spread)
     if loss.outcome.has_events and observed > 0 and expected > 0:
         variance = (1 - observed / rows) / observed if loss.outcome.is_yes_or_no else squares / observed**2
-        logs = _line(site, "observed_expected", math.log(observed / expected), variance)
+        logs = line("observed_expected", math.log(observed / expected), variance)
         yield Line(site, logs.statistic, *(math.exp(each or 0.0) for each in logs[2:]))
 
 
-def _line(site: str, statistic: str, estimate: float, variance: float | None, df: float = math.inf) -> Line:
-    found = Coefficient.of(statistic, estimate, None if variance is None else math.sqrt(max(variance, 0.0)), df)
+def _line(
+    site: str, factor: float, statistic: str, estimate: float, variance: float | None, df: float = math.inf
+) -> Line:
+    found = Coefficient.of(
+        statistic, estimate, None if variance is None else math.sqrt(max(variance * factor, 0.0)), df
+    )
     return Line(site, statistic, estimate, found.low, found.high)
 
 

@@ -20,6 +20,7 @@ from silofit_common.statistics.request import Request
 from silofit_common.statistics.training import Fold
 from silofit_server.analyses.joined import Joining
 from silofit_server.analyses.model_file import model_fields, record_exact_round
+from silofit_server.analyses.rare_pairs import refuse_rare_pairs
 from silofit_server.federation.crossing import CROSS_NOISE, cross_products, crossing_request
 from silofit_server.federation.matching import match_ids
 from silofit_server.inference.covariance import Classical, Evidence
@@ -202,6 +203,7 @@ def _joint_grams(
     for index, gram in enumerate(grams):
         norms = {party: np.sqrt(np.diag(gram)[place]) for party, place in places.items()}
         fold = Fold(folds=folds, index=index, held_out=True) if folds > 1 else None
+        refuse_rare_pairs(session.federation, surveys, plans, int(counts[index]), fold)
         for (a, b), block in cross_products(session.federation, plans, norms, int(counts[index]), fold).items():
             gram[np.ix_(places[a], places[b])] = block
             gram[np.ix_(places[b], places[a])] = block.T

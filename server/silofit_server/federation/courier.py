@@ -40,6 +40,7 @@ class Courier:
     digests: dict[str, str] = field(default_factory=dict)  # what each site's data looked like at the survey
     keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
     run: bytes = field(default_factory=lambda: os.urandom(16))  # key shares are signed for it
+    is_rough: bool = False  # some weighted products had small random errors, since somebody is rare in them
     _nodes: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -98,6 +99,7 @@ class Courier:
                 self.keys[site] = KeyShare.unpack(parts["key"])
             if "digest" in parts and site in self.digests and parts["digest"][0] != self.digests[site].encode():
                 return Fault(kind="changed", text="its data has changed since the survey")
+            self.is_rough |= "rough" in parts
             self._count(site, _words(request.summed, request.clear, masked), size_of(parts))
             return _reply(request, parts, masked)
         except (ValueError, KeyError):

@@ -26,6 +26,7 @@ def cross_products(
     rows: int,
     fold: Fold | None = None,
     teacher: str | None = None,
+    marks: bool = False,
 ) -> dict[tuple[str, str], Floats]:
     """Return A'B for each pair of parties, in order of name."""
     federation.stage = Stage("the cross products")
@@ -46,6 +47,7 @@ def cross_products(
                 chunk=chunk,
                 fold=fold,
                 teacher=party == teacher,
+                marks=marks,
             )
             for party in widths
         }

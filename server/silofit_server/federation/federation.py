@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from silofit_common.console import Say
 from silofit_common.crypto.ring import ring_of
+from silofit_common.design.blur import Protection
 from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
@@ -15,7 +16,7 @@ from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
 from silofit_server.federation.courier import Courier, Faults
 from silofit_server.federation.masking import HalfOpenError, sum_under_masks
-from silofit_server.federation.screening import Asking, Verdicts, screened
+from silofit_server.federation.screening import Asking, Verdicts, amended, screened, with_figures_kept_back
 from silofit_server.federation.totals import Ask, Total, sum_in_clear
 
 REMIND_SECONDS = 30.0
@@ -64,6 +65,25 @@ class VerdictError(InputError):
             for text, names in sites.items()
         ]
         super().__init__("\n  ".join(filter(None, [opening, *lines, closing])))
+
+
+def why_the_floor(reasons: Mapping[str, Sequence[Reason]], protections: Mapping[str, Protection]) -> str:
+    """Return why the analyses need secret weights, if some are refused for want of people to bear them."""
+    names = [name for own in reasons.values() for each in own if each.text.startswith("blur") for name in each.analyses]
+    if not (causes := [why for name in names for why in protections.get(name, Protection()).why_blurred]):
+        return "An imputation's sums have secret weights. Without it, such a group may pass." if names else ""
+    return (
+        f"That analysis must be blurred, since {causes[0]}. If the custodians accept the risk, each can instead "
+        "approve the study with `silofit approve --exact REASON`."
+    )
+
+
+class ProtectionError(RunError):
+    """A late screening has found that the analysis must start over, with this protection."""
+
+    def __init__(self, protection: Protection) -> None:
+        super().__init__("The sites could not agree on how to blur this analysis.")
+        self.protection = protection
 
 
 class _DoubtError(Exception):
@@ -115,6 +135,8 @@ class Federation:
         self.stage = Stage("the survey")
         self.has_summed = False
         self.needs_every_site = False  # a small site is hidden among all the others
+        self.analysis = ""  # its name in the study
+        self.protection = Protection()
         self._reports: Counter[str] = Counter()
         self._away: set[str] = set()
 
@@ -193,21 +215,31 @@ class Federation:
                     self.screen_late([request], sites)
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
-    def screen(self, request: Screen) -> Verdicts:
-        """Return the sites' verdict on the request. Its sums are masked, whether or not the run's are."""
+    def _asking(self, sites: Sequence[str]) -> Asking:
+        """Return the sites of a screening. Its sums are masked, whether or not the run's are."""
         masked = Federation(self.courier, self._wait, self._say)
-        masked.roster = list(request.roster)
+        masked.roster = list(sites)
         masked.secure = True
         masked.stage = Stage("the screening")
+        return Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each)
+
+    def screen(self, request_for: Callable[[Mapping[str, Protection]], Screen]) -> Verdicts:
+        """Return the sites' verdict on a study, and the protections with which it passed."""
         with self.courier.grid.alone():  # a site's ledger must not change under a screening
-            return screened(Asking(masked.roster, self.courier.keys, masked.ask, masked.ask_each), request)
+            return screened(self._asking(self.roster), request_for, {})
 
     def screen_late(self, requests: Sequence[Request], sites: Sequence[str]) -> None:
-        """Screen what was not known at the start, such as a spline's knots. Raises if a site refuses."""
-        analysis = Screened(name="", requests=tuple(requests), pooled=True)
-        verdict = self.screen(Screen(analyses=(analysis,), roster=tuple(sites), keep_back=tuple(sites), adds=True))
+        """Screen what was not known at the start, such as a spline's knots. Raises if a site refuses or needs blur."""
+        analysis = Screened(name=self.analysis, requests=tuple(requests), pooled=self.secure, keep_back=tuple(sites))
+        asking = self._asking(sites)
+        with self.courier.grid.alone():
+            verdict = with_figures_kept_back(asking, Screen(analyses=(analysis,), roster=tuple(sites), adds=True))
+            if lifted := verdict.lifted:
+                raise ProtectionError(amended({self.analysis: self.protection}, lifted, asking.marks)[self.analysis])
         if verdict.reasons:
-            raise VerdictError(verdict.reasons)
+            raise VerdictError(
+                verdict.reasons, closing=why_the_floor(verdict.reasons, {self.analysis: self.protection})
+            )
         self.needs_every_site |= verdict.relies_on_all
 
     def ask_each(self, requests: Mapping[str, Request]) -> Total:
@@ -265,9 +297,8 @@ class Federation:
             if total is not None and len(total.clear) >= need:
                 self._report(resting | failed, total)
                 diverged = [site for site, fault in failed.items() if fault.kind == "diverged"]
-                return replace(
-                    total, diverged=diverged, left_out={site: fault.text for site, fault in (resting | failed).items()}
-                )
+                left_out = {site: fault.text for site, fault in (resting | failed).items()}
+                return replace(total, diverged=diverged, left_out=left_out, is_rough=self.courier.is_rough)
 
     def _keep_waiting(self, since: float | None, missing: Faults) -> float:
         if since is None:

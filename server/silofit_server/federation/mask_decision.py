@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from silofit_common.errors import InputError
+from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.names import counted
 from silofit_common.spec.analyses import Analysis
 from silofit_common.statistics.request import Fault
 from silofit_server.federation.federation import RefusalError
-
-SMALLEST_GROUP = 2
 
 
 def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True) -> str | None:

@@ -21,6 +21,7 @@ class Total:
     left_out: dict[str, str] = field(default_factory=dict)  # site -> why
     diverged: Sequence[str] = ()  # those of them whose result was not finite
     each: Iterable[Sums] = ()  # the sites' own sums, if they were not masked. It can be read once
+    is_rough: bool = False  # its Hessians may have small random errors
 
     def __getitem__(self, name: str) -> Floats:
         return self.sums[name]

@@ -10,6 +10,7 @@ import numpy as np
 
 from silofit_common.arrays import Floats
 from silofit_common.console import Say
+from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import INTERCEPT, Plan
 from silofit_common.likelihoods.likelihood import profile_matrix
 from silofit_common.maths.triangles import symmetric, upper
@@ -70,7 +71,7 @@ def add_inference(
     if model.no_inference_reason or basis is None or kind is None:
         return
 
-    whitened = kind.whitened(basis, evidence)
+    whitened = kind.whitened(basis, evidence) * (1.0 if kind.robust else variance_factor(plan.selection))
     to_centred = centred(fit, basis.full)
     values = model.values
     names = [name for name in names if name in values]
@@ -151,7 +152,7 @@ def _add_least_squares_figures(
         wald = float(tested @ np.linalg.lstsq(others.T @ whitened @ others, tested)[0])
         if not inference.clusters or len(tested) < inference.clusters:
             inference.overall = _f_test(wald / len(tested), len(tested), int(df), robust)
-    inference.slopes_differ = _slopes_differ(evidence, basis, first, 1e-28 * total)
+    inference.slopes_differ = _slopes_differ(evidence, basis, plan, 1e-28 * total)
 
 
 def _column_means(survey: Survey, plan: Plan) -> Floats:
@@ -159,7 +160,7 @@ def _column_means(survey: Survey, plan: Plan) -> Floats:
     return np.concatenate([shares, (plan.fill - plan.centre) / plan.scale])
 
 
-def _slopes_differ(evidence: Evidence, basis: Basis, intercepts: int, floor: float) -> FTest | None:
+def _slopes_differ(evidence: Evidence, basis: Basis, plan: Plan, floor: float) -> FTest | None:
     """Test the model against that in which each site has its own slopes too."""
     sums = evidence.sums
     freedom = evidence.rows - basis.rank
@@ -167,9 +168,10 @@ def _slopes_differ(evidence: Evidence, basis: Basis, intercepts: int, floor: flo
         squares = float(sums["own_squares"])
         left = round(float(sums["own_freedom"]))
         if 0 < left < freedom and squares > floor:
-            return _f_test((evidence.squares - squares) / (freedom - left) / (squares / left), freedom - left, left)
+            f = (evidence.squares - squares) / (freedom - left) / (squares / left)
+            return _f_test(f / variance_factor(plan.selection), freedom - left, left)
     if "precision" in sums:
-        left = evidence.rows - intercepts - round(float(sums["own_slopes"]))
+        left = evidence.rows - plan.intercepts - round(float(sums["own_slopes"]))
         common = np.linalg.lstsq(symmetric(sums["precision"]), sums["pull"], rcond=1e-12)[0]
         if 0 < left < freedom:
             wald = float(sums["distance"] - sums["pull"] @ common) * left / evidence.rows
@@ -213,4 +215,6 @@ def extra_errors(fit: Fit, sums: Sums) -> dict[str, float | None]:
         np.array([likelihood.natural(fit.extra + each) - likelihood.natural(fit.extra - each) for each in steps]) / 2e-5
     )
     variances = np.diag(slopes.T @ inverse[fit.plan.width :, fit.plan.width :] @ slopes)
-    return dict(zip(likelihood.extra, np.sqrt(np.abs(variances)).tolist(), strict=True))
+    return dict(
+        zip(likelihood.extra, np.sqrt(np.abs(variances) * variance_factor(fit.plan.selection)).tolist(), strict=True)
+    )

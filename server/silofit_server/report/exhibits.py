@@ -1,6 +1,7 @@
 """What each kind of result shows in a paper."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import singledispatch
 
 from silofit_common.results.curves import Curves
@@ -27,7 +28,7 @@ from silofit_server.report.validation import validation_exhibit
 
 def exhibits_of(result: Result, name: str = "") -> list[Exhibit]:
     """Return the result's exhibits, the main one first. A caption ends with the analysis's name, if it has one."""
-    return [_main(result, f" ({name})" if name else ""), *findings_of(result, name)]
+    return [_with_approximations(_main(result, f" ({name})" if name else ""), result), *findings_of(result, name)]
 
 
 def findings_of(result: Result, name: str = "") -> list[Exhibit]:
@@ -36,7 +37,12 @@ def findings_of(result: Result, name: str = "") -> list[Exhibit]:
     found = [each for model in results_of_kind(ModelFile, {name: result}).values() for each in _of_a_fit(model, suffix)]
     if result.balance:
         found.append(balance_exhibit(f"Balance under the propensity weights{suffix}", result, result.balance))
-    return found
+    return [_with_approximations(each, result) for each in found]
+
+
+def _with_approximations(exhibit: Exhibit, result: Result) -> Exhibit:
+    footnote = " ".join(filter(None, [exhibit.table.footnote, *result.approximations]))
+    return replace(exhibit, table=replace(exhibit.table, footnote=footnote))
 
 
 def each_once(exhibits: Iterable[Exhibit]) -> list[Exhibit]:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from silofit_common.names import counted, joined_by_and
-from silofit_common.results.flow import HIDDEN, flow_table
+from silofit_common.results.flow import flow_table
 from silofit_common.results.model import ModelFile
+from silofit_common.results.sites import HIDDEN
 from silofit_server.report.paper import label_of, sites_in, who_is_not_in
 from silofit_server.report.svg import CHARACTER, COLOURS, Figure
 
@@ -41,7 +42,7 @@ def _flow_of(model: ModelFile) -> Flow:
             left_out.insert(place, f"  {cause} {label_of(model, column)}: {count}")
             place += 1
     read = totals["read"] if totals["read"] != HIDDEN else "not shown"
-    sites = ", ".join(f"{site}{UNBROKEN}({model.sites[site].rows:,})" for site in sites_in(model))
+    sites = ", ".join(f"{site}{UNBROKEN}({model.sites[site].rows_in_words})" for site in sites_in(model))
     return Flow(
         (f"Rows at {counted(len(model.sites), 'site')}: {read}", *filter(None, [who_is_not_in(model).strip()])),
         ("Left out", *left_out) if left_out else (),

@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import singledispatch
 from importlib.metadata import version
 
+from silofit_common.design.blur import EVENED, WEIGHTS_SD
 from silofit_common.fields import by_column
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and, key, level_order, spell
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.loading import results_of_kind
-from silofit_common.results.model import ModelFile
+from silofit_common.results.model import APPROXIMATE_ERRORS, ModelFile
 from silofit_common.results.result import Result
 from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
@@ -116,6 +117,14 @@ def _own_figures(result: Result) -> Iterator[str]:
 def _details(result: Result) -> Iterator[str]:
     """Yield the statements that several analyses may share."""
     options = result.options
+    if result.blurred:
+        yield (
+            "So that no answer could be subtracted from another, the sums were blurred: each person counted with a "
+            f"secret random weight of mean 1 and standard deviation {WEIGHTS_SD} (Evans, Zayatz and Slanta 1998), "
+            "and the intervals allow for that"
+        )
+    if EVENED in result.notes:
+        yield "The last rows of anybody whose number of rows was rare were left out"
     if options.describe:
         yield "Every figure of the description has noise" if result.privacy else "Any small cell was suppressed"
     for curves in results_of_kind(Curves, {"": result}).values():
@@ -141,6 +150,8 @@ def _details(result: Result) -> Iterator[str]:
         yield from _missing_values(model)
         if model.inference:
             yield f"Standard errors are {errors_in_words(model, model.inference)}"
+        if model.approximate_errors:
+            yield f"The standard errors are approximate: {APPROXIMATE_ERRORS}"
 
 
 def _missing_values(model: ModelFile) -> Iterator[str]:
@@ -151,6 +162,8 @@ def _missing_values(model: ModelFile) -> Iterator[str]:
             f"{counted(imputation.cycles, 'cycle')}, compatibly with the analysis as in Bartlett et al. 2015, and the "
             "fits were pooled by Rubin's rules"
         )
+        if model.guarded:
+            yield "In each completed table, each person counted with a fresh secret weight near 1"
         for site, record in model.sites.items():
             if lacking := [label_of(model, name) for name, cells in record.filled.items() if cells >= record.rows]:
                 yield f"No row at {site} had {_listed(lacking)}, so all its values there were imputed"

@@ -278,7 +278,7 @@ def _side_by_side_footnote(models: Mapping[str, ModelFile]) -> str:
     )
     alike: dict[str, list[str]] = {}
     for name, model in models.items():
-        for sentence in (who_is_in(model), outcome_sentence(model), *model.explanations()[:1]):
+        for sentence in (who_is_in(model), outcome_sentence(model), *model.explanations()[:1], *model.approximations):
             alike.setdefault(sentence, []).append(name)
     notes += [f"In {', '.join(names)}: {each}" if len(names) < len(models) else each for each, names in alike.items()]
     return " ".join(notes)

@@ -75,7 +75,9 @@ def capitalised(text: str) -> str:
 
 
 def sites_in(result: Result) -> list[str]:
-    return sorted((name for name, site in result.sites.items() if site.rows or result.privacy), key=level_order)
+    return sorted(
+        (name for name, site in result.sites.items() if site.may_have_rows or result.privacy), key=level_order
+    )
 
 
 def who_is_in(result: Result) -> str:

@@ -60,7 +60,8 @@ def ingredients(model: ModelFile) -> list[str]:
 
 def facts(model: ModelFile) -> list[str]:
     """Return the lines under the coefficient table."""
-    lines = [*_coding_facts(model), *(fact for section in model.sections for fact in section.facts())]
+    lines = [*model.approximations, *_coding_facts(model)]
+    lines += (fact for section in model.sections for fact in section.facts())
     if (distance := model.optimum_distance) is not None:
         amount = f"about {number(100 * distance, 2)}%" if distance > 1e-5 else "under 0.001%"
         lines.append(f"Judged from the pooled gradient, the slopes are {amount} from the optimum, in standard units.")

@@ -68,7 +68,7 @@ def site_table(model: ModelFile) -> TextTable:
     headings = ["site", "rows", "dropped", "rounds", "RMSE", "MAE", "R²"]
     headings += ["held-out rows", "held-out RMSE", "held-out MAE", "held-out R²"]
     records = list(model.sites.items())
-    is_blurred = any(site.suppressed or site.least > 1 for site in model.sites.values())  # the flow table says how
+    are_inexact = any(site.suppressed or site.least > 1 for site in model.sites.values())  # the flow table says how
     if not model.joined and len(records) > 1:
         sites = model.sites.values()
         everybody = SiteRecord(
@@ -82,8 +82,8 @@ def site_table(model: ModelFile) -> TextTable:
     lines = [
         [
             name,
-            f"{site.rows:,}",
-            "" if is_blurred else f"{site.dropped:,}",
+            site.rows_in_words,
+            "" if are_inexact else f"{site.dropped:,}",
             f"{site.rounds:,}" if model.rounds > 1 else "",
             *_errors(site.metrics),
             f"{site.test_metrics.rows:,}" if site.test_metrics else "",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from silofit_common.design.blur import Protection
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError, first_problem
 from silofit_common.maths.penalty import Penalty
@@ -107,6 +108,9 @@ class Checkpoint(BaseModel):
     secure_reason: str | None = None
     guarded: bool | None = None  # whether every site applies its guards
     needs_every_site: bool = False
+    hides_rows: list[str] = []  # the sites whose numbers of rows the result does not show
+    protection: Protection = Protection()
+    is_protected_late: bool = False  # so the study's screening has not seen it with that protection
     smallest_group: int = 1
     survey: Survey | None = None
     training: Training | None = None

@@ -53,6 +53,7 @@ class Session:
             "secure_reason": reason,
             "guarded": self.checkpoint.guarded,
             "refused": self.checkpoint.refused,
+            "blurred": self.checkpoint.protection.is_blurred or None,
         }
 
     @property
@@ -65,7 +66,8 @@ class Session:
         """Return a session with the same sites and masks. It stores nothing, so a resumed run repeats its work."""
         store = Store(None, replace(self.job, analysis=analysis))
         store.checkpoint.secure_reason = self.checkpoint.secure_reason
-        store.checkpoint.guarded = self.checkpoint.guarded
+        for name in ("guarded", "protection", "is_protected_late"):
+            setattr(store.checkpoint, name, getattr(self.checkpoint, name))
         return Session(replace(self.setup, store=store, progress=Progress()), self.federation)
 
     def say(self, text: str) -> None:

@@ -33,6 +33,7 @@ class MaximumLikelihood(Iterative):
     first_step = math.inf  # the longest that it may be
     _free: Flags  # the parameters that are searched for. The others stay where they start
     _unbounded: Unbounded | None  # as the last search found
+    _last_rough: Floats | None = None  # the last point that was asked about, if its Hessian was rough
 
     @classmethod
     def step_requests(cls, model: ModelSpec, fit: Fit, fold: Fold | None) -> list[Request]:
@@ -51,7 +52,10 @@ class MaximumLikelihood(Iterative):
 
     def expansion(self, parameters: Floats, fold: Fold | None) -> Expansion | None:
         """Return the pooled mean's expansion, or None where the model cannot be."""
-        total = self.ask(Expand(plan=self.plan, likelihood=self.model.likelihood, parameters=parameters, fold=fold))
+        step = None if self._last_rough is None else parameters - self._last_rough
+        request = Expand(plan=self.plan, likelihood=self.model.likelihood, parameters=parameters, fold=fold)
+        total = self.ask(request.but(last_step=step))
+        self._last_rough = parameters if total.is_rough else None
         return None if total["outside"] else mean_expansion(total)
 
     def solver(self, fold: Fold | None, rough: bool) -> Callable[[Floats, Penalty], Floats]:
@@ -179,4 +183,5 @@ def _as_a_gram(hessian: Floats, gradient: Floats) -> Floats:
 
 def mean_expansion(total: Total) -> Expansion:
     rows = float(total["rows"])
-    return Expansion(float(total["loss"]) / rows, total["gradient"] / rows, symmetric(total["hessian"]) / rows, rows)
+    value, gradient, hessian = float(total["loss"]), total["gradient"], symmetric(total["hessian"])
+    return Expansion(value / rows, gradient / rows, hessian / rows, rows, total.is_rough)

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from silofit_common.errors import DivergenceError, InputError, RunError, SilofitError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import listing
+from silofit_common.results.model import ModelFile
 from silofit_common.results.result import Result
 from silofit_common.statistics.survey import Finish
 from silofit_server.analyses.companions import add_companions
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.analyses.procedure import Output, Procedure
-from silofit_server.federation.federation import ForgottenError, RefusalError, describe
+from silofit_server.federation.federation import ForgottenError, ProtectionError, RefusalError, describe
+from silofit_server.federation.screening import MOST_AMENDMENTS
 from silofit_server.session.session import Session
 
 MOST_RESTARTS = 10
@@ -50,8 +52,8 @@ def analyse(session: Session) -> Result:
     courier = session.federation.courier
     for note in store.repairs if store.resumed else session.job.notes:
         session.note(note)
-    result: Result = with_restarts(session, procedure_for(session.job.analysis))
-    add_companions(session, result)
+    result = _with_protection(session)
+    _hide_few_rows(result, session.checkpoint.hides_rows)
     result.labels |= session.setup.labels
     result.notes = session.checkpoint.notes
     result.exchanges = courier.exchanges
@@ -66,6 +68,37 @@ def analyse(session: Session) -> Result:
 
     store.finish(result, files)
     return result
+
+
+def _with_protection(session: Session) -> Result:
+    """Return the result with its companions. Start over if a late screening finds that they must be blurred."""
+    checkpoint = session.checkpoint
+    notes = list(checkpoint.notes)
+    for _ in range(MOST_AMENDMENTS):
+        session.federation.protection = checkpoint.protection
+        for note in checkpoint.protection.notes:
+            session.note(note)
+        try:
+            result: Result = with_restarts(session, procedure_for(session.job.analysis))
+            add_companions(session, result)
+        except ProtectionError as error:
+            checkpoint.protection = error.protection
+            checkpoint.is_protected_late = True
+            checkpoint.survey = checkpoint.training = None
+            checkpoint.notes = list(notes)
+            continue
+        if session.federation.courier.is_rough and isinstance(result, ModelFile) and result.inference:
+            result.approximate_errors = True
+            session.note(f"{result.approximations[-1]} The coefficients are not affected.")
+        return result
+    raise ProtectionError(checkpoint.protection)
+
+
+def _hide_few_rows(result: Result, sites: list[str]) -> None:
+    if sites:
+        total = sum(result.sites[site].rows for site in sites)
+        result.hidden_rows = total if total >= max(result.sites[site].least for site in sites) else 0
+        result.sites |= {site: result.sites[site].without_rows() for site in sites}
 
 
 def with_restarts(session: Session, procedure: Procedure[Output]) -> Output:

@@ -6,20 +6,25 @@ Whatever would stop an analysis and needs no sum is found here too, so that the 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 from silofit_common.console import Say, stay_quiet
+from silofit_common.design.blur import EVENED, Protection
 from silofit_common.design.selection import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import OF_LEVELS
+from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.names import counted, listing
 from silofit_common.spec.analyses import Fitting
 from silofit_common.spec.study import Study
-from silofit_common.statistics.screening import ApprovalState, Propose, Reason, Screen, Screened
+from silofit_common.statistics.screening import ApprovalState, Propose, Reason, Screen, Screened, stored_models
 from silofit_common.statistics.survey import Declare
 from silofit_server.analyses.lookup import procedure_for
+from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import hello_for
-from silofit_server.federation.federation import Federation, RefusalError, Stage, VerdictError
-from silofit_server.federation.mask_decision import SMALLEST_GROUP, reason_not_to_mask
+from silofit_server.federation.federation import Federation, RefusalError, Stage, VerdictError, why_the_floor
+from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.federation.screening import Verdicts
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.outcomes import is_reversed, with_outcome_levels, yes_or_no_levels
@@ -44,21 +49,34 @@ class Participants:
     digests: dict[str, dict[str, str]]  # by analysis, and then by site
     notes: list[str]
     has_room: bool  # every site has the memory for several analyses at once
+    protections: dict[str, Protection]  # of the analyses that need any
+    kept_back: dict[str, list[str]]  # for each analysis that asks for figures by site, the sites that give none
 
     def in_words(self) -> str:
-        lines = [f"The study passes at {counted(len(self.roster), 'site')}. No result was opened."]
+        lines = [*self.notes, f"The study passes at {counted(len(self.roster), 'site')}. No result was opened."]
+        for name in self.digests:
+            protection = self.protections.get(name, Protection())
+            how = f"blurred, since {' and '.join(protection.why_blurred)}" if protection.is_blurred else "exact"
+            words = [f"{f'{name!r}' if name else 'The job'} will be {how}.", *[EVENED] * protection.evens_clusters]
+            if sites := self.kept_back.get(name):
+                words.append(
+                    f"{listing(sites, 50)} will keep figures of {'its' if len(sites) == 1 else 'their'} own back."
+                )
+            lines += [" ".join(words)] * bool(self.digests[name])
         if self.needs_every_site:
             lines.append(
                 "Some people are hidden only among the other sites' rows, so every site must stay for every sum."
             )
         if not self.all_guard:
             lines.append("Some site has switched its guards off, and so passes anything.")
-        return " ".join(lines)
+        return "\n".join(lines)
 
 
 def proposal_of(study: Study) -> Propose:
     options = {name: job.options.model_dump_json(exclude_unset=True) for name, job in study.analyses.items()}
-    return Propose(title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options)
+    return Propose(
+        title=study.title, purpose=study.purpose, analyst=study.analyst, analyses=options, models=stored_models(study)
+    )
 
 
 def await_approvals(
@@ -99,26 +117,30 @@ def screen_study(
     is_checked = len(analyses) > 1  # a single analysis finds its own errors before its first sum
     allow_pairs = all(each.min_group <= SMALLEST_GROUP for each in approvals.values())
     verdict = Verdicts({}, {}, False)
-    prepared = _Prepared()
+    prepared = _Outlook()
     while is_screened or is_checked:
         federation.stage = Stage("the screening")
         try:
             prepared = _prepare(federation, study, any(guarded), allow_pairs)
             if is_screened:
-                verdict = federation.screen(Screen(analyses=tuple(prepared.screened), roster=tuple(federation.roster)))
+                verdict = federation.screen(partial(screen_request, prepared.screened, tuple(federation.roster)))
             reasons = verdict.reasons
             if is_checked and not reasons:
-                prepared.errors |= _errors_of_levels(federation, study, prepared.selections)
+                prepared.errors |= _errors_of_levels(federation, study, prepared.selections, verdict.protections)
         except RefusalError as error:
             reasons = {site: (Reason(text=fault.text),) for site, fault in error.faults.items()}
         if is_checked and prepared.errors and not (reasons and _may_skip_sites(study)):
-            raise _all_at_once(study, prepared.errors, VerdictError(reasons) if reasons else None)
+            raise _all_at_once(
+                study,
+                prepared.errors,
+                VerdictError(reasons, closing=why_the_floor(reasons, verdict.protections)) if reasons else None,
+            )
         if not reasons:
             break
-        notes += _go_on_without(federation, study, reasons)
+        notes += _go_on_without(federation, study, reasons, why_the_floor(reasons, verdict.protections))
     if verdict.why_kept_back and any(job.options.asks_by_site for job in study.analyses.values()):
         cause = verdict.why_kept_back[0].text
-        notes.append(f"Some sites keep their own figures back. With those, the study would be refused by {cause}.")
+        notes.append(f"Some sites keep their own figures back. With those, the study would not pass: {cause}.")
     return Participants(
         roster=tuple(federation.roster),
         all_guard=all(guarded),
@@ -130,6 +152,16 @@ def screen_study(
         },
         notes=notes,
         has_room=all(approvals[site].has_room for site in federation.roster),
+        protections=verdict.protections,
+        kept_back={
+            name: [
+                site
+                for site in federation.roster
+                if approvals[site].guards and name not in verdict.shows_own.get(site, ())
+            ]
+            for name, job in study.analyses.items()
+            if job.options.asks_by_site
+        },
     )
 
 
@@ -143,30 +175,51 @@ def _denials(approvals: Mapping[str, ApprovalState]) -> dict[str, Sequence[Reaso
     }
 
 
-def _go_on_without(federation: Federation, study: Study, reasons: Mapping[str, Sequence[Reason]]) -> list[str]:
+def _go_on_without(
+    federation: Federation, study: Study, reasons: Mapping[str, Sequence[Reason]], closing: str = ""
+) -> list[str]:
     """Take the sites that refuse off the roster, and return a note on that. Raises if the study needs them."""
     if not reasons:
         return []
     remaining = [site for site in federation.roster if site not in reasons]
     if not _may_skip_sites(study) or not remaining:
-        raise VerdictError(reasons, "The sites refuse this, so nothing has run and no result was opened.")
+        raise VerdictError(reasons, "The sites refuse this, so nothing has run and no result was opened.", closing)
     federation.roster = remaining
     return [f"{VerdictError(reasons)} The run goes on without {listing(reasons)}."]
 
 
+class Prepared(NamedTuple):
+    """An analysis or a companion, ready to be screened."""
+
+    name: str
+    procedure: Procedure[Any]
+    selection: Selection
+    pooled: bool
+
+
+def screen_request(
+    analyses: Sequence[Prepared], roster: tuple[str, ...], protections: Mapping[str, Protection]
+) -> Screen:
+    def screened(each: Prepared) -> Screened:
+        selection = protections.get(each.name, Protection()).applied_to(each.selection)
+        return Screened(name=each.name, requests=each.procedure.manifest(selection), pooled=each.pooled)
+
+    return Screen(analyses=tuple(map(screened, analyses)), roster=roster)
+
+
 @dataclass
-class _Prepared:
-    screened: list[Screened] = field(default_factory=list)
+class _Outlook:
+    screened: list[Prepared] = field(default_factory=list)
     selections: dict[str, Selection] = field(default_factory=dict)  # by analysis, without its companions'
     errors: dict[str, InputError] = field(default_factory=dict)  # of the analyses that do not fit the sites' columns
 
 
-def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs: bool) -> _Prepared:
+def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs: bool) -> _Outlook:
     """Work out each analysis's rows and requests from the sites' columns."""
     count = len(federation.roster)
     hides_from_nobody = federation.courier.grid.in_one_process and not any_guard
     catalogues: dict[Cleaning, Catalogue] = {}
-    prepared = _Prepared()
+    prepared = _Outlook()
     for name, job in study.with_companions():
         analysis = job.analysis
         if analysis.joined or analysis.noise:  # the first are judged once the ids are matched, and noise needs no guard
@@ -179,7 +232,7 @@ def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs:
             catalogue = catalogues[analysis.cleaning]
             catalogue.check_named(analysis)
             selection = procedure.select(catalogue, stay_quiet)
-            manifest = procedure.manifest(selection)
+            procedure.manifest(selection)  # for its errors
         except RefusalError:
             raise
         except InputError as error:
@@ -187,19 +240,19 @@ def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs:
             continue
         if name not in prepared.errors:
             prepared.selections.setdefault(name, selection)
-        prepared.screened.append(
-            Screened(name=name, requests=manifest, pooled=not why_unmasked and analysis.picked(count) == count)
-        )
+        is_pooled = not why_unmasked and analysis.picked(count) == count
+        prepared.screened.append(Prepared(name, procedure, selection, is_pooled))
     return prepared
 
 
 def _errors_of_levels(
-    federation: Federation, study: Study, selections: Mapping[str, Selection]
+    federation: Federation, study: Study, selections: Mapping[str, Selection], protections: Mapping[str, Protection]
 ) -> dict[str, InputError]:
     """Return the error of each analysis that names a level wrongly. Only for such do the sites declare their levels."""
     errors = {}
     treatments: dict[str, tuple[list[str], bool]] = {}
-    for name, selection in selections.items():
+    for name, unprotected in selections.items():
+        selection = protections.get(name, Protection()).applied_to(unprotected)
         job = study.analyses[name]
         analysis = job.analysis
         try:

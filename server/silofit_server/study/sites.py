@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from silofit_common.design.blur import Protection
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import listing
@@ -72,11 +73,17 @@ class ConnectedSites:
                 raise InputError(f"{analysis.title} needs 2 to {MAX_PARTIES} parties, and has {self.count}.")
         self.gather(earlier)
         federation = self._federation(max(each.round_timeout for each in analyses))
-        proposal = (self.submitted or proposal_of(study)).but(continues=self._have_had_a_proposal)
+        proposal = (self.submitted or proposal_of(study).but(sites=self.names)).but(continues=self._have_had_a_proposal)
         self._have_had_a_proposal = True
         approvals = await_approvals(federation, study, proposal, self.wait, self.progress.say)
         self.participants = screen_study(federation, study, approvals, needs_digests)
         return self.participants
+
+    def screen(self, study: Study) -> Participants:
+        """Get the verdict on the study, and let the sites go."""
+        participants = self.convene(study, needs_digests=True)
+        self.end(0, "The study has passed the screening. Nothing was run.")
+        return participants
 
     def session(
         self, name: str, store: Store, start: ModelFile | None = None, labels: Mapping[str, str] | None = None
@@ -111,7 +118,10 @@ class ConnectedSites:
             checkpoint.secure_reason = reason_not_to_mask(
                 session.job.analysis, self.count, hides_from_nobody, participants.allow_pairs
             )
+        federation.analysis = session.setup.analysis or UNNAMED
         if participants:
+            if not checkpoint.survey and not checkpoint.is_protected_late:
+                checkpoint.protection = participants.protections.get(federation.analysis, Protection())
             federation.roster = list(participants.roster)
             checkpoint.refused = sorted(set(checkpoint.invited) - set(participants.roster) | set(checkpoint.refused))
             # A standing server waits for a site that is away, and never goes on without it.

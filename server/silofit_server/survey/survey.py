@@ -1,6 +1,6 @@
 """The survey's exchanges, and what it leaves for the strategies."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -117,9 +117,22 @@ def survey_requests(analysis: Fitting, plan: Plan) -> list[Request]:
     )
 
 
-def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = False) -> list[str]:
-    """Tell of dropped rows and their causes. Returns the sites that still have rows."""
-    losses = [text for site, each in declared.items() if (text := site_record(each).losses(site))]
+def sites_with_few_rows(declared: Mapping[str, Declaration]) -> list[str]:
+    """Return the sites where a filter keeps few people or none, and enough others that the total hides those."""
+    few = max(each.min_count for each in declared.values())
+    hidden: list[str] = []
+    for site in sorted(declared, key=lambda site: declared[site].rows) if few > 1 else ():
+        if declared[site].rows < few or (hidden and sum(declared[each].rows for each in hidden) < few):
+            hidden.append(site)
+    return sorted(hidden)
+
+
+def report_rows(
+    declared: Mapping[str, Declaration], note: Say, imputed: bool = False, hidden: Collection[str] = ()
+) -> list[str]:
+    """Tell of dropped rows and their causes, but not at the `hidden` sites. Returns the sites that still have rows."""
+    shown = {site: each for site, each in declared.items() if site not in hidden}
+    losses = [text for site, each in shown.items() if (text := site_record(each).losses(site))]
     remaining = [site for site, each in declared.items() if each.rows]
     if not remaining:
         unmatched = listing(unmatched_everywhere(declared))
@@ -135,9 +148,11 @@ def report_rows(declared: Mapping[str, Declaration], note: Say, imputed: bool = 
             ),
             for_sites="No rows are left anywhere.",
         )
-    fills = (site_record(each).fills(site, imputed) for site, each in declared.items())
+    fills = (site_record(each).fills(site, imputed) for site, each in shown.items())
     for text in filter(None, [*losses, *fills]):
         note(text)
+    if hidden:
+        note(f"The filter keeps few or no people at some site, so the rows of {listing(hidden, 50)} are not shown.")
     return remaining
 
 

@@ -1,4 +1,4 @@
-"""Random rotations, and the blur that lets a Gram matrix serve as a bound without showing its rows."""
+"""Random rotations, and the distortion that lets a Gram matrix serve as a bound without showing its rows."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ def random_rotation(size: int, random: np.random.Generator) -> Floats:
     return np.asarray(rotation * np.sign(np.diag(triangle)))
 
 
-def blur(size: int, random: np.random.Generator) -> Floats:
+def distortion(size: int, random: np.random.Generator) -> Floats:
     """Return a matrix B such that B'B is randomly rotated and has eigenvalues from ½ to 1.
 
     So the rows B·X have a Gram matrix between half that of X and all of it.
