@@ -21,14 +21,16 @@ from silofit_common.spec.job import make_job
 
 HOSTS = ["server", "superlink", "localhost", "127.0.0.1"]
 NOT_TABLES = ("readme.md", "policy.toml")
+DEMO_MARK = "demo"
 
 
 def emptied(volume: Path) -> Path:
-    """A site's ledger and audit log stay, since they must remember every earlier run."""
+    """A site's ledger and audit log stay, since they must remember every earlier run. Those of the demo go."""
+    held_the_demo = (volume / DEMO_MARK).exists()
     for path in volume.iterdir():
         if path.is_dir():
             shutil.rmtree(path)
-        elif not path.name.startswith(("ledger.sqlite", "audit.jsonl")):
+        elif held_the_demo or not path.name.startswith(("ledger.sqlite", "audit.jsonl")):
             path.unlink()
     return volume
 
@@ -39,8 +41,7 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
     known = [path for path in tables if path.suffix.lower() in READERS and path.suffix.lower() != ".txt"]
     if tables and not known:
         raise InputError(f"{tables[0].name} is not a kind of table that silofit reads. Save it as CSV or Parquet.")
-    tables = known
-    tables = tables or [source.data for source in write_islands(scratch).values()]
+    tables = known or [source.data for source in write_islands(scratch).values()]
     homes = sorted(volumes.glob("site*"))
     if len(tables) != len(homes):
         raise InputError(f"There are {len(tables)} tables for {len(homes)} site services. Give each site one table.")
@@ -53,6 +54,8 @@ def prepare(volumes: Path, shards: Path, job: Path, scratch: Path) -> None:
         name = kit_name(str(Source(table).stem))
         kits.renew(name) if name in kits.members() else kits.add(name)
         shutil.copytree(kits.root / "sites" / name, emptied(home) / "kit")
+        if not known:
+            (home / DEMO_MARK).touch()
         shutil.copy(home / "kit" / "supernode.pub", volumes / "operator" / f"{home.name}.pub")
         copy = home / f"table{''.join(table.suffixes[-2:]) if table.suffix.lower() == '.gz' else table.suffix}"
         shutil.copy(table, copy)

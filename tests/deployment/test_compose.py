@@ -101,6 +101,7 @@ def test_up_runs_the_demo_and_then_the_users_own_shards(processes, sites, tmp_pa
     assert list(model.sites) == ["Biscoe", "Dream", "Torgersen"] and model.secure and model.metrics.r2 > 0.8
     assert sorted(path.name for path in (volumes / "site1").iterdir()) == [
         "audit.jsonl",
+        "demo",
         "job.toml",
         "kit",
         "ledger.sqlite",

@@ -124,9 +124,14 @@ def test_vertical_fit_and_joint_scoring_across_processes(processes, tmp_path):
 
     parties, _ = split_by_columns(make_sites(1)["site0"], {"bank": ["age", "y"], "shop": ["dose", "ward"]})
     files, kits = write_sites(tmp_path / "data", parties), processes.provision(parties)
-    (tmp_path / "policy.toml").write_text("allow_scoring = true")
-    own = "--keep-serving", "--policy", "policy.toml", "--predictions", "scores.csv"
-    bank, _ = (processes.client(path, *own, "--out", path.stem, kits=kits) for path in files)
+    for party in parties:
+        (tmp_path / party).mkdir()
+        (tmp_path / party / "policy.toml").write_text("allow_scoring = true")
+    own = "--keep-serving", "--predictions", "scores.csv"
+    bank, _ = (
+        processes.client(path, *own, "--policy", f"{path.stem}/policy.toml", "--out", path.stem, kits=kits)
+        for path in files
+    )
     processes.server("--sites", 2, "--target", "y", "--mode", "vertical", "--id-column", "id", kits=kits).ends_with(0)
     assert silofit.load(tmp_path / "shop") == silofit.load(processes.out)
     parties["bank"].assign(age=parties["bank"].age + 10).to_csv(files[0], index=False)  # read anew for the next run
