@@ -186,7 +186,7 @@ def test_the_guards_find_one_row_in_any_part(cells, job, words, small_parts, tmp
 
 
 def test_a_filter_that_leaves_out_one_row_of_any_part_is_blurred(small_parts, tmp_path):
-    table = pooled_clinics()
+    table = pooled_clinics().copy()
     table.loc[table.index[table.site == "a"][151], "age"] = 97.0
     wiring = wired(tmp_path, table)
     assert not wiring.fit(target=None, formula=FORMULA).blurred

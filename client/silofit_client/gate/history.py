@@ -90,9 +90,13 @@ class History:
         return () if entries[0].draw and is_one_analysis and are_of_this_study else others
 
     def reasons_about(self, relying: Iterable[str]) -> Iterator[Reason]:
-        """Yield a reason if a site whose own rows do not hide everybody had no part in an earlier answer."""
+        """Yield a reason if a site whose own rows do not hide everybody had no part in an earlier sum.
+
+        Figures of this site alone are no such sum: the pooled test of leverage takes them in.
+        """
         others = set(relying) - {self._parts.site.name}
-        for entry in () if self.is_waived else self.earlier:
+        sums = [entry for entry in self.earlier if entry.released and not entry.known_use.is_seen_alone]
+        for entry in () if self.is_waived else sums:
             if joining := sorted(others - set(entry.roster)):
                 why = f"{listing(joining)} needs other sites to hide its people, and was in no sum of {named([entry])}"
                 yield needs_blur([each for each in self.new if each.roster], why)
