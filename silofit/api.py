@@ -23,6 +23,7 @@ from silofit_common.results.studies import read_study
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.report.table_one import description_table
+from silofit_server.session.store import whole_history
 
 if TYPE_CHECKING:
     from silofit_server.study.folders import StudyOutcome
@@ -57,8 +58,16 @@ def fit(
         )
     sources = site_sources(data, study, site_column, ReadOptions.of(read))
     how = Launch.of(runtime=runtime, out=out, policy=policy, resume=resume, overwrite=overwrite, verbose=verbose)
-    [result] = launch_study(sources, study, how).results.values()
-    return as_users_meet(result)
+    return _met_with_its_history(launch_study(sources, study, how), UNNAMED, how.out)
+
+
+def _met_with_its_history(outcome: "StudyOutcome", name: str, out: Path | None) -> Any:
+    result = outcome.results[name]
+    if not isinstance(result, ModelFile):
+        return as_users_meet(result)
+    if out:
+        return Model(result, whole_history(out / name))
+    return Model(result, list(outcome.stores[name].history()) if name in outcome.stores else None)
 
 
 def _study_of(config: Path | str | None, site_column: str | None, **options: Any) -> Study:
@@ -123,7 +132,9 @@ def run_study(
     outcome = launch_study(site_sources(data, study, site_column, ReadOptions.of(read)), study, how)
     for name, error in outcome.failures.items():
         warnings.warn(f"Analysis '{name}' did not finish. {error}", stacklevel=2)
-    return {name: outcome.failures.get(name) or as_users_meet(outcome.results[name]) for name in study.analyses}
+    return {
+        name: outcome.failures.get(name) or _met_with_its_history(outcome, name, how.out) for name in study.analyses
+    }
 
 
 @singledispatch

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from silofit.compare.baselines import errors_everywhere, fit_alone, pooled_fit
+from silofit.compare.baselines import Judge, fit_alone, pooled_fit
 from silofit.compare.shards import write_table
 from silofit.launch.local import launch_model, launch_study
 from silofit.launch.order import Launch
@@ -24,7 +25,6 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.studies import read_study
 from silofit_common.seeds import generator
 from silofit_common.spec.job import Job, make_job
-from silofit_common.spec.strategies import strategy_title
 from silofit_common.text_table import TextTable
 from silofit_server.report.summary import study_text, summary_text
 from silofit_server.session.progress import Progress, on_standard_error
@@ -34,6 +34,14 @@ STUDY = PENGUINS.with_name("study.toml")
 TARGET = "body_mass_g"
 FEATURES = ("bill_length_mm", "bill_depth_mm", "flipper_length_mm", "sex")
 CREDIT = "Data: Palmer penguins (CC0). Gorman and Palmer Station LTER; Horst, Hill and Gorman."
+_FIXED_STEP = {"lr": 0.02, "local_epochs": 20}
+# Each has a heading, a folder and its options.
+FITS: list[tuple[str, str, dict[str, Any]]] = [
+    ("FedAvg", "fixed-step", {"strategy": "fedavg", **_FIXED_STEP}),
+    ("FedProx", "fedprox", {"strategy": "fedprox", "mu": 10, **_FIXED_STEP}),
+    ("--lr auto", "", {"strategy": "fedavg"}),
+    ("Exact", "exact", {"strategy": "exact"}),
+]
 OWN_LABELS = 12
 OVERLAP = 100
 
@@ -77,8 +85,8 @@ class _NoRepeats(Progress):
             self.said.add(message)
             self.shown.say(message)
 
-    def round(self, done: int, total: int, loss: float) -> None:
-        self.shown.round(done, total, loss)
+    def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
+        self.shown.round(done, total, loss, name)
 
     def close(self) -> None:
         self.shown.close()
@@ -102,23 +110,24 @@ def _horizontal(out: Path) -> str:
     say("Three islands weigh their own penguins. Each is a process of its own, and sends masked sums over gRPC.")
     models: dict[str, ModelFile | None] = {}
     said: set[str] = set()
-    for strategy, folder in (("fedavg", out), ("fedprox", out / "fedprox"), ("exact", out / "exact")):
-        models[strategy_title(strategy)] = _federate(islands, make_job(target=TARGET, strategy=strategy), folder, said)
+    for name, folder, options in FITS:
+        models[name] = _federate(islands, make_job(target=TARGET, **options), out / folder, said)
     with tempfile.TemporaryDirectory() as folder_name:
         pooled, _ = pooled_fit({"all": _write(Path(folder_name) / "all.csv", penguins(), (*FEATURES, TARGET))}, job)
     models |= {"pooled": pooled} | {name: fit_alone(name, source, job, pooled) for name, source in islands.items()}
+    judge = Judge(islands, job, pooled)
     fits = {name: model for name, model in models.items() if model}
     lines = [[INTERCEPT, *(number(model.intercept) for model in fits.values())]]
     lines += [
         [term, *(number(model.coefficients.get(term)) for model in fits.values())] for term in pooled.coefficients
     ]
-    lines.append(
-        ["RMSE on all birds", *(number(errors_everywhere(model, islands, job, pooled).rmse) for model in fits.values())]
-    )
+    lines.append(["RMSE on all birds", *(number(judge.errors_of(model).rmse) for model in fits.values())])
     return (
-        f"Body mass in grams: three federated fits, the fit to the pooled rows, and each island alone.\n\n"
+        f"Body mass in grams: four federated fits, the fit to the pooled rows, and each island alone.\n\n"
         f"{TextTable(['term', *fits], lines).as_text()}\n\n"
-        "FedAvg and FedProx come close to the pooled coefficients. Exact gives the very same, with standard errors."
+        "With one fixed step and 20 local epochs, each island drifts toward its own fit, and FedAvg ends far from the\n"
+        "pooled one. FedProx, with μ = 10, holds the islands back. FedAvg with --lr auto, the default, reaches the\n"
+        "pooled fit. Exact gives the very same, with standard errors."
     )
 
 

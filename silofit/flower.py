@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError, SilofitError
 from silofit_common.results.loading import load_model
 from silofit_common.spec.job import Job, make_job
+from silofit_common.spec.options import check_no_rule_is_named
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.grids.flower_grid import FlowerGrid
 from silofit_server.report.summary import summary_text
@@ -32,6 +34,7 @@ from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites, model_to_score
 
 app = ServerApp()
+USUAL_JOB_FILE = "job.toml"
 
 
 class _Events(Lines):
@@ -49,19 +52,44 @@ class _Events(Lines):
         super().say(message)
         self.emit("say", message)
 
-    def round(self, done: int, total: int, loss: float) -> None:
-        super().round(done, total, loss)
-        self.emit("round", done, total, loss)
+    def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
+        super().round(done, total, loss, name)
+        self.emit("round", done, total, loss, name)
+
+
+def _job_on_shards(config: dict[str, Any]) -> Job:
+    """Return the job that the run's config spells out, in the words of Flower's examples."""
+    own = {"mu": config["proximal-mu"]} if config["strategy"] == "fedprox" else {}
+    return make_job(
+        target="y",
+        family="multinomial" if config["classes"] else "gaussian",
+        strategy=config["strategy"],
+        rounds=config["num-server-rounds"],
+        fraction=config["fraction-train"],
+        local_epochs=config["local-epochs"],
+        seed=config["seed"],
+        **own,
+    )
+
+
+def _all_the_nodes(grid: Grid) -> int:
+    """Return their number, once it has stopped growing."""
+    count = 0
+    while count != (count := len(list(grid.get_node_ids()))) or not count:
+        time.sleep(1.0)
+    return count
 
 
 @app.main()
 def _main(grid: Grid, context: Context) -> None:
     config: dict[str, Any] = dict(context.run_config)
     events = _Events(config["events"])
+    is_generated = not config["score"] and config["job"] == USUAL_JOB_FILE and not Path(USUAL_JOB_FILE).exists()
 
     def sites_for(job: Job) -> ConnectedSites:
         named = FlowerGrid(grid, job.analysis.round_timeout)
-        return ConnectedSites(named, int(config["sites"]), wait=float(config["wait"]), progress=events)
+        count = _all_the_nodes(grid) if is_generated else int(config["sites"])
+        return ConnectedSites(named, count, wait=float(config["wait"]), progress=events)
 
     try:
         if config["score"]:
@@ -69,10 +97,12 @@ def _main(grid: Grid, context: Context) -> None:
             with threadpool_limits(1):
                 sites_for(Job.of(model.options)).score(model)
         else:
-            job = make_job(Path(config["job"]))
+            job = _job_on_shards(config) if is_generated else make_job(Path(config["job"]))
+            check_no_rule_is_named(job.options)
             folder = StudyFolder(Path(config["out"]), Study.of(job), config["resume"], config["overwrite"])
             with closing(folder), threadpool_limits(1):
                 print(summary_text(folder.run(sites_for(job), starting_model).results[UNNAMED]))
+            print(f"The model and its report are in {Path(config['out']).resolve()}.")
     except SilofitError as error:
         events.emit("end", error.status, str(error))
         raise
@@ -91,7 +121,7 @@ def federation(
     read: dict[str, Any] | None = None,
     **job: Any,
 ) -> Iterator[Sites]:
-    """Start a site for each table, as `silofit.fit` does, and hand them over. Flower's strategies do not mask sums.
+    """Start a site for each table, as `silofit.fit` does, and hand them over.
 
     `mods` are Flower client mods. The runtime is "grpc", or "inline" if a mod is not one of Flower's own functions.
     """

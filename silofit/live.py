@@ -41,6 +41,7 @@ class LiveSites:
         self._count = 0
         self._jobs: dict[str, Job] = {}  # by name, for a later analysis that rests on one
         self._models: dict[str, ModelFile] = {}
+        self._history: list[dict[str, Any]] = []  # of the latest analysis
         self._open = True
         self._turn = threading.Lock()  # a site answers one analysis at a time
 
@@ -53,7 +54,8 @@ class LiveSites:
         first = {} if target is None else {"formula" if "~" in target else "target": target}
         if "describe" in job:
             raise InputError("fit returns a model. Use describe.")
-        model: Model = as_users_meet(self._analyse(name, first | job))
+        result = self._analyse(name, first | job)
+        model: Model = Model(result, self._history) if isinstance(result, ModelFile) else as_users_meet(result)
         return model
 
     def describe(
@@ -77,6 +79,7 @@ class LiveSites:
                 with self._connected.ending_on_error(folder):
                     self._connected.convene(Study({folder: job}))
                 result = self._connected.analyse(folder, store, start)
+            self._history = list(store.history())
             for each, model in results_of_kind(ModelFile, {folder: result}).items():
                 self._jobs[each] = job
                 self._models[each] = model

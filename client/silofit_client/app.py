@@ -8,33 +8,29 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from silofit_client.answers import ANSWERS
-from silofit_client.flower_strategies import answer_flower_strategy, with_clipping
 from silofit_client.gate.approval import Custodian
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.steps import OWN_REQUESTS
 from silofit_client.memory import Memory
+from silofit_client.mods import train_within
 from silofit_client.settings import SiteSettings
 from silofit_common.statistics.request import Request
-from silofit_common.wire.flower import parts_in, reply
+from silofit_common.wire.flower import content, parts_in, reply
 
 
 def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> ClientApp:
-    """Make the app. `mods` wrap the training that a Flower strategy asks for, after the gate has passed it."""
-
-    def opened(context: Context) -> Gate:
-        gate = gate_of(context)
-        gate.site.memory = Memory(context.state)
-        return gate
+    """Make the app. `mods` wrap a site's local training, after the gate has passed the request."""
 
     def handle(kind: type[Request], message: Message, context: Context) -> Message:
-        return reply(opened(context).answer(kind, parts_in(message) or {}), message)
+        gate = gate_of(context)
+        gate.site.memory = Memory(context.state)
+        gate.site.around_training = partial(train_within, mods, message, context)
+        return reply(content(gate.answer(kind, parts_in(message) or {})), message)
 
     made = ClientApp()
     for kind in (*ANSWERS, *OWN_REQUESTS):
         category, action = kind.route.split(".")
         getattr(made, category)(action)(partial(handle, kind))
-    for register in (made.train(mods=with_clipping(mods)), made.evaluate()):
-        register(lambda message, context: answer_flower_strategy(opened(context), message))
     return made
 
 

@@ -1,4 +1,4 @@
-"""The little that a site must remember between messages: the keys of its masks, and the match of a vertical run.
+"""The little that a site must remember between messages: its masks' keys, a run's plan, and a vertical match.
 
 It lives in Flower's `context.state`. A site that restarts has lost it and says so, and the step starts over.
 """
@@ -8,7 +8,10 @@ from flwr.app import RecordDict
 
 from silofit_common.arrays import Ints
 from silofit_common.statistics.request import FaultError
-from silofit_common.wire.flower import config_record, values_in
+from silofit_common.wire.envelope import made_whole
+from silofit_common.wire.flower import Parts, config_record, values_in
+
+MOST_STANDING = 3
 
 
 class Memory:
@@ -33,6 +36,18 @@ class Memory:
     def erase(self, *names: str) -> None:
         for name in names:
             self._state.pop(self._key(name), None)
+
+    def with_standing_pieces(self, asked: Parts) -> Parts:
+        """Return a request's parts with the pieces that it only names, and keep the latest few of those."""
+        kept = self.recall("standing") if "standing" in self else {}
+        try:
+            whole, pieces = made_whole(asked, kept)
+        except KeyError:
+            raise FaultError("forgot", "it no longer holds the plan") from None
+        if not pieces.keys() <= kept.keys():
+            older = [(name, piece) for name, piece in kept.items() if name not in pieces]
+            self.keep("standing", dict([*older, *pieces.items()][-MOST_STANDING:]))
+        return whole
 
     def matched_rows(self) -> Ints:
         return np.frombuffer(self.recall("matched")["rows"], np.int64)

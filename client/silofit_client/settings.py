@@ -19,6 +19,7 @@ from silofit_common.crypto.keys import derive
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, first_problem
 from silofit_common.names import site_name
+from silofit_common.outside import load_rule
 
 AUDIT_FILE = "audit.jsonl"
 
@@ -45,7 +46,8 @@ class SiteSettings(BaseModel):
     backend: str = "auto"
     device: str = "cpu"
     log: Path | None = None  # takes the details of faults, instead of the console
-    local: bool = False  # one user runs the server and every site, with kits that last for one run
+    local: str | None = None  # FILE.py:NAME of the site's own training rule
+    is_simulated: bool = False  # one user runs the server and every site, with kits that last for one run
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:
@@ -83,19 +85,24 @@ class SiteSettings(BaseModel):
             memory_limit=self.memory,
             kit=kit,
             # A resumed local run has new kits, so they cannot key its fingerprints.
-            digest_key=derive(kit.key_pem, "fingerprint") if kit and not self.local else b"",
-            announce=stay_quiet if self.local else say,
+            digest_key=fingerprint_key(kit.key_pem) if kit and not self.is_simulated else b"",
+            announce=stay_quiet if self.is_simulated else say,
             reports=self.out or (self.home and self.home / "reports"),
+            rule=load_rule(self.local) if self.local else None,
             backend=None if self.backend == "auto" else self.backend,
             **self.model_dump(include={"na", "out", "overwrite", "predictions", "device"}),
         )
         return Gate(
             site=site,
             policy=Policy.of_site(self.policy, self.kit),
-            audit=self.audit or (self.home / AUDIT_FILE if self.home and not self.local else None),
-            account=site.name if self.local else "",
+            audit=self.audit or (self.home / AUDIT_FILE if self.home and not self.is_simulated else None),
+            account=site.name if self.is_simulated else "",
             complain=partial(_append_line, self.log) if self.log else say,
         )
+
+
+def fingerprint_key(key_pem: bytes) -> bytes:
+    return derive(key_pem, "fingerprint")
 
 
 def source_of(file: Path | None, database: str | None, query: str | None, reading: ReadOptions) -> Source:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ from silofit_client.rules.suppression import Suppression
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source
 from silofit_client.tables.table import GUESSED_ENCODING, Table
-from silofit_common.arrays import Flags
+from silofit_common.arrays import Flags, Floats
 from silofit_common.console import Say, say
 from silofit_common.crypto.keys import derive
 from silofit_common.crypto.kit import Kit
@@ -53,6 +54,10 @@ class _AtHand:
     chains: tuple[bytes, Chains] | None = None
 
 
+def _without_mods(request: Any, train: Callable[[Any], Any]) -> Any:
+    return train(request)
+
+
 @dataclass(kw_only=True)
 class Site:
     name: str
@@ -66,6 +71,7 @@ class Site:
     overwrite: bool = False
     predictions: Path | None = None
     backend: str | None = None
+    rule: Callable[[Any], Any] | None = None  # its own way of training, from --local
     device: str = "cpu"
     say: Say = say
     announce: Say = say  # takes what the server's console shows too
@@ -75,11 +81,13 @@ class Site:
     secret: Callable[[], bytes] | None = None  # the gate sets it, if the site has a ledger on disk
     suppression: Suppression = field(default_factory=Suppression)  # the gate sets it, for each request
 
-    # Set while a run lasts. All but `memory` is a cache: on a SuperNode each message meets a new process.
+    # Set while a run lasts. On a SuperNode each message meets a new process, and only `memory` lasts.
     memory: Memory = field(default_factory=Memory, init=False)
+    around_training: Callable[..., Any] = field(default_factory=lambda: _without_mods, init=False)
     finished: Finish | None = field(default=None, init=False)
     proposed: set[str] = field(default_factory=set, init=False)  # the submitted studies whose end it would leave at
     findings: dict[str, str | None] = field(default_factory=dict, init=False)  # the gate's, about this table
+    rule_states: dict[int, tuple[dict[str, Any], Floats]] = field(default_factory=dict, init=False)  # by round
     _table: tuple[str | None, Table] | None = field(default=None, init=False)
     _told: set[str] = field(default_factory=set, init=False)
     _lanes: dict[int, _AtHand] = field(default_factory=dict, init=False)
@@ -111,6 +119,7 @@ class Site:
 
     def refresh(self) -> None:
         """Read the table anew if it has changed, so that a study sees it as it is when the study starts."""
+        self.rule_states = {}
         self._lanes = {lane: each for lane, each in self._lanes.items() if not lane}
         if self._stamp is None or self._stamp != self.source.stamp:
             self.forget()

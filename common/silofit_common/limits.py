@@ -3,7 +3,7 @@
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TERMS = 2000
 MAX_LEVELS = 1000
-MAX_SITES = 2000
+MAX_SITES = 10_000
 SMALLEST_GROUP = 2  # of the sites in a masked sum
 MAX_COLUMNS = 10_000
 MAX_IDS = 5_000_000
@@ -14,6 +14,7 @@ MAX_ANALYSES = 200
 MAX_GROUPS = 40  # of a description, by a column
 MAX_BASELINE_DF = 10
 MAX_ORDERED_LEVELS = 50
+MAX_CLASSES = 50
 MAX_EXPOSURE_LEVELS = 12  # and the levels of a subgroup
 MAX_CURVES = 8  # the groups of one analysis of survival curves
 MAX_CURVE_TIMES = 2000  # of the grid on which their people are grouped

@@ -1,7 +1,7 @@
 """Typed values on the wire: validated JSON, with arrays and bytes carried beside it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import (
@@ -70,9 +70,11 @@ class Packet(BaseModel):
         val_json_bytes="base64",
     )
 
+    leaves_out_none: ClassVar[bool] = False  # where every field that may be None is so by default
+
     def pack(self) -> list[bytes]:
         blobs: list[bytes] = []
-        return [self.model_dump_json(context=blobs).encode(), *blobs]
+        return [self.model_dump_json(context=blobs, exclude_none=self.leaves_out_none).encode(), *blobs]
 
     @classmethod
     def unpack(cls, parts: Sequence[bytes]) -> Self:

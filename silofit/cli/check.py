@@ -1,5 +1,6 @@
 """`silofit check`"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,11 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     from silofit.deploy.checking import describe_table
     from silofit.deploy.trial import TrialScreening
     from silofit_client.gate.policy import Policy
-    from silofit_client.settings import memory_of, source_of
+    from silofit_client.settings import fingerprint_key, memory_of, source_of
     from silofit_client.site import Site
     from silofit_client.tables.cures import cleaned
     from silofit_common.console import stay_quiet
+    from silofit_common.crypto.kit import KEY_FILE
     from silofit_common.spec.job import make_job
 
     if not (file or options["database"]) and (address is not None or options["kit"]):
@@ -67,7 +69,10 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     source = source_of(file, options["database"], options["query"], shared.reading_from(options))
     policy = Policy.of_site(options["policy"], options["kit"])
     memory = memory_of(options["memory"])
-    table = (site := Site(name="", source=source, memory_limit=memory, say=stay_quiet)).head()
+    home = options["kit"] or (options["policy"] and options["policy"].parent)
+    # The ledger knows earlier rows by fingerprints that are keyed as the site's own are.
+    key = fingerprint_key((home / KEY_FILE).read_bytes()) if home and os.access(home / KEY_FILE, os.R_OK) else b""
+    table = (site := Site(name="", source=source, memory_limit=memory, digest_key=key, say=stay_quiet)).head()
     cleaning = job.analysis.cleaning
     parts = (cleaned(part, cleaning) for part in site.parts()) if site.is_large else None
     click.echo(printable(describe_table(cleaned(table, cleaning), policy, parts, options["extremes"])))

@@ -38,6 +38,7 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @click.option(
     "--backend", type=click.Choice(["auto", "numpy", "numba", "torch"]), default="auto", help="Overrides the job's."
 )
+@click.option("--local", metavar="FILE.py:NAME", help="Train by this rule of your own, in place of mini-batch descent.")
 @click.option("--device", default="cpu", show_default=True, help="For the torch backend, such as cuda.")
 @shared.wait_option
 @shared.keepalive_option

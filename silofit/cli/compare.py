@@ -8,7 +8,7 @@ import click
 from silofit.cli import options as shared
 from silofit_common.console import say
 from silofit_common.errors import InputError
-from silofit_common.limits import MAX_SITES
+from silofit_common.limits import MAX_CLASSES, MAX_SITES
 
 
 @click.command(short_help="Run strategies side by side, with the pooled fit and each site alone.")
@@ -33,8 +33,9 @@ def compare(files: tuple[Path, ...], out: Path, seeds: int, stragglers: str, **o
     """Compare settings on the same sites, in this process.
 
     These take lists, such as --strategy fedavg,fedprox --mu 0.01,1: --strategy, --loss, --fraction, --local-epochs,
-    --batch-size, --mu, --lr, --rounds, --delta, --l1, --l2, --scaling, --server-lr, --momentum, --aggregate, --sampling
-    and --stragglers. A strategy may be a Flower strategy of your own, as FILE.py:NAME or MODULE:NAME.
+    --batch-size, --mu, --lr, --rounds, --delta, --l1, --l2, --scaling, --server-lr, --momentum, --aggregate,
+    --sampling, --local, --availability and --stragglers. A strategy may be a Flower strategy of your own, as
+    FILE.py:NAME or MODULE:NAME. In a list for --local, none is the usual mini-batch descent.
     """
     from silofit.compare import comparison, generate, results
     from silofit.compare.settings import settings_from
@@ -79,7 +80,13 @@ def compare(files: tuple[Path, ...], out: Path, seeds: int, stragglers: str, **o
 @click.option(
     "--outliers", type=click.FloatRange(0, 1), default=0.0, help="The share of generated targets that are gross errors."
 )
-@click.option("--synthetic", metavar="ALPHA,BETA", help="Generate the FedProx paper's synthetic(α, β), for regression.")
+@click.option("--synthetic", metavar="ALPHA,BETA", help="Generate the FedProx paper's synthetic(α, β).")
+@click.option(
+    "--classes",
+    type=click.IntRange(2, MAX_CLASSES),
+    metavar="N",
+    help="With --synthetic, the target is one of N classes, as published. Default: a number.",
+)
 @shared.overwrite_option
 @shared.read_options
 def partition(
@@ -100,6 +107,8 @@ def partition(
     noise = options["noise"]
     outliers = options["outliers"]
     shards.check_folder(out, options["overwrite"], file)
+    if options["classes"] and (outliers or not options["synthetic"]):
+        raise InputError("--classes is for --synthetic, and takes no --outliers.")
     if options["synthetic"]:
         if file or strengths or options["rows"]:
             raise InputError("--synthetic has its own sizes and shifts, so it takes no FILE, --shift or --rows.")
@@ -110,6 +119,7 @@ def partition(
             options["features"] or 60,
             noise,
             outliers,
+            options["classes"],
         )
     elif sites is None:
         raise InputError("Give --sites K, the number of shards.")

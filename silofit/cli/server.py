@@ -41,6 +41,7 @@ def server(
     """Wait for the sites, run the job, and write the model. Or, with --keep-serving, serve a consortium."""
     from silofit.launch.local import starting_model
     from silofit_common.results.loading import load_model
+    from silofit_common.spec.options import check_no_rule_is_named
     from silofit_server.grids.grpc_grid import GrpcGrid
     from silofit_server.session.progress import on_standard_error
     from silofit_server.study.folders import StudyFolder
@@ -80,6 +81,8 @@ def server(
         return
 
     study = shared.study_from(options)
+    for job in study.analyses.values():
+        check_no_rule_is_named(job.options)
     if not (count or names) or (count and names and count != len(names)):
         raise InputError("Give either --sites K, or a --site NAME for each site.")
     if options["screen"]:

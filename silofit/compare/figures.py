@@ -1,96 +1,105 @@
-"""The figures of a comparison, each as PNG, SVG and PDF."""
+"""The figures of a comparison, each as SVG, PNG and PDF. One by round has a panel for each setting."""
 
-import textwrap
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
 
-import matplotlib
 import numpy as np
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
 
 from silofit.compare.comparison import Point, Trial
-from silofit_common.figures import number
+from silofit_common.files import write_atomically
+from silofit_server.report.charts import Line, bars, lines_by_round
+from silofit_server.report.rendering import rendered
+from silofit_server.report.svg import COLOURS, side_by_side, svg_file
 
 SMALLEST_SHOWN = 1e-12
 MOST_SITES_PLOTTED = 12
-COLOURS = {"federated": "#1f66b0", "pooled": "#1c2530", "alone": "#b0b8c1"}
+MOST_PANELS = 36
+BAR_COLOURS = {"federated": COLOURS[0], "pooled": "#1c2530", "alone": "#b0b8c1"}
 Groups = dict[str, list[Trial]]
+ValueOf = Callable[[Point], float | None]
 
 
 def write_figures(groups: Groups, out: Path) -> None:
-    with (
-        matplotlib.rc_context(
-            {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "pdf.fonttype": 42}
-        ),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figures = {
-            "loss": _plot_rounds(
-                groups, lambda point: point.excess_loss, "loss above the pooled fit's, as a share of it"
-            ),
-            "coefficients": _plot_rounds(
-                groups, lambda point: point.coefficient_error, "distance from the pooled slopes, as a share of them"
-            ),
-            "error": _plot_errors(groups),
-        }
-        for name, figure in figures.items():
-            for ending in ("png", "svg", "pdf"):
-                figure.savefig(out / f"{name}.{ending}", dpi=120)
+    federated = [runs for runs in groups.values() if runs[0].kind == "federated"]
+    has_classes = any(point.accuracy is not None for runs in federated for run in runs for point in run.curve[:1])
+    by_round: dict[str, tuple[str, ValueOf]] = {
+        "loss": ("loss above the pooled fit's, %", lambda point: 100 * max(point.excess_loss, SMALLEST_SHOWN)),
+        "coefficients": ("slopes off by, %", lambda point: 100 * max(point.coefficient_error, SMALLEST_SHOWN)),
+        "held_out": ("held-out RMSE", lambda point: point.test_rmse),
+    }
+    if has_classes:  # as the papers draw them
+        by_round["loss"] = "training loss", lambda point: point.loss
+        by_round["held_out"] = "held-out accuracy", lambda point: point.test_accuracy
+        by_round["accuracy"] = "training accuracy", lambda point: point.accuracy
+    figures = {name: _panels(federated, *each) for name, each in by_round.items()} | {"error": _errors(groups)}
+    for name, figure in figures.items():
+        for ending in ("svg", "png", "pdf"):
+            (out / f"{name}.{ending}").unlink(missing_ok=True)
+        if figure:
+            write_atomically(out / f"{name}.svg", svg_file(figure))
+            write_atomically(out / f"{name}.png", rendered(figure, "png"))
+            write_atomically(out / f"{name}.pdf", rendered(figure, "pdf"))
 
 
-def _plot_rounds(groups: Groups, value_of: Callable[[Point], float], name: str) -> Figure:
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.subplots()
-    curves = {label: [[*map(value_of, run.curve)] for run in runs if run.curve] for label, runs in groups.items()}
-    for index, (label, runs) in enumerate(item for item in curves.items() if item[1]):
-        length = max(map(len, runs))
-        values = np.maximum([run + run[-1:] * (length - len(run)) for run in runs], SMALLEST_SHOWN)
-        rounds = np.arange(1, length + 1)
-        style = ("-", "-", "--", "-.", ":")[(index + index // 10) % 5]
-        [drawn] = axes.plot(rounds, values.mean(axis=0), "o" if length == 1 else style, label=label)
-        axes.fill_between(
-            rounds, values.min(axis=0), values.max(axis=0), color=drawn.get_color(), alpha=0.15, linewidth=0
+def _panels(federated: list[list[Trial]], label: str, value_of: ValueOf) -> str | None:
+    """A method that does not read one of the conditions, as FedSGD does not read E, stands in each of its panels."""
+    methods = list(dict.fromkeys(runs[0].method for runs in federated))
+    lines = [(set(runs[0].conditions), line) for runs in federated if (line := _line(runs, value_of, methods))]
+    if not lines:
+        return None
+    found = dict.fromkeys(runs[0].conditions for runs in federated)
+    settings = [each for each in found if not any(set(each) < set(other) for other in found)][:MOST_PANELS]
+    reach = [value for _, line in lines for value in (min(line.low), max(line.high))]
+    last = max(line.rounds[-1] for _, line in lines)
+    panels = [
+        lines_by_round(
+            " ".join(setting) or "Mean and range over the seeds",
+            label,
+            [line for conditions, line in lines if conditions <= set(setting)],
+            reach,
+            last,
         )
-    axes.set(xlabel="round", ylabel=name, yscale="log")
-    floor = f"; values below {SMALLEST_SHOWN:g} are drawn there" * bool(axes.get_ylim()[0] <= SMALLEST_SHOWN)
-    axes.set_title(f"Mean and range over the seeds{floor}", fontsize=9, loc="left")
-    axes.grid(alpha=0.25)
-    _plain_ticks(axes.yaxis)
-    if axes.lines:
-        figure.legend(loc="outside right upper", frameon=False, fontsize=9)
-    return figure
+        for setting in settings
+    ]
+    return side_by_side(f"{label}, by round", panels)
 
 
-def _plot_errors(groups: Groups) -> Figure:
-    errors = {label: [run.errors.rmse for run in runs if run.errors] for label, runs in groups.items()}
-    bars = [(label, groups[label][0].kind, fmean(each)) for label, each in errors.items() if each]
-    if len(alone := [rmse for _, kind, rmse in bars if kind == "alone"]) > MOST_SITES_PLOTTED:
-        bars = [bar for bar in bars if bar[1] != "alone"]
-        bars += [
+def _line(runs: list[Trial], value_of: ValueOf, methods: list[str]) -> Line | None:
+    """Return the mean and the range over the seeds. A run that stopped early stays at its last value."""
+    curves = [[*map(value_of, run.curve)] for run in runs if run.curve]
+    if not curves or None in curves[0]:
+        return None
+    length = max(map(len, curves))
+    values = np.array([curve + curve[-1:] * (length - len(curve)) for curve in curves], np.float64)
+    place = methods.index(runs[0].method)
+    return Line(
+        runs[0].method,
+        range(1, length + 1),
+        values.mean(axis=0).tolist(),
+        values.min(axis=0).tolist(),
+        values.max(axis=0).tolist(),
+        COLOURS[place % len(COLOURS)],
+        dashed=(place + place // len(COLOURS)) % 2 == 1,  # so a line that lies on another leaves it to be seen
+    )
+
+
+def _errors(groups: Groups) -> str | None:
+    errors = {label: [run.errors for run in runs if run.errors] for label, runs in groups.items()}
+    has_classes = any(each.rmse is None for own in errors.values() for each in own)
+    found = [
+        (label, groups[label][0].kind, fmean(each.rmse or 1 - (each.accuracy or 1) for each in own))
+        for label, own in errors.items()
+        if own
+    ]
+    if len(alone := [error for _, kind, error in found if kind == "alone"]) > MOST_SITES_PLOTTED:
+        found = [bar for bar in found if bar[1] != "alone"]
+        found += [
             (f"{word} site alone", "alone", pick(alone))
             for word, pick in (("best", min), ("median", median), ("worst", max))
         ]
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    widths = [rmse for _, _, rmse in bars]
-    drawn = axes.barh(range(len(bars)), widths, color=[COLOURS[kind] for _, kind, _ in bars])
-    axes.bar_label(drawn, [number(width, 4) for width in widths], padding=3, fontsize=9)
-    axes.set_yticks(range(len(bars)), [textwrap.shorten(label, 60, placeholder="…") for label, _, _ in bars])
-    axes.invert_yaxis()
-    axes.set(
-        xlabel="RMSE on the rows of all the sites", xscale="log" if max(widths) > 20 * min(widths) > 0 else "linear"
+    values = {label: error for label, _, error in found}
+    label = "share of the rows in the wrong class" if has_classes else "RMSE"
+    return str(
+        bars("The error on the rows of all the sites", label, values, [BAR_COLOURS[kind] for _, kind, _ in found])
     )
-    axes.margins(x=0.12)
-    _plain_ticks(axes.xaxis)
-    return figure
-
-
-def _plain_ticks(axis: Axis) -> None:
-    """Label a log axis with plain numbers, since formulas are switched off so that names stay text."""
-    axis.set_major_formatter("{x:g}")
-    low, high = axis.get_view_interval()
-    axis.set_minor_formatter("{x:g}" if high < 10 * low else "")

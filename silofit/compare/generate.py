@@ -56,8 +56,9 @@ def synthetic(
     features: int = 60,
     noise: float = 1.0,
     outliers: float = 0.0,
+    classes: int | None = None,
 ) -> Shards:
-    """Generate synthetic(α, β) of Li et al. (2020), with y = b + x·w + noise in place of the softmax.
+    """Generate synthetic(α, β) of Li et al. (2020). With classes, y = argmax(W·x + b), and else y = b + x·w + noise.
 
     At site k, w and b are N(u_k, 1) with u_k ~ N(0, α), and x is N(v_k, diag(j^-1.2)) with v_k ~ N(B_k, 1) and
     B_k ~ N(0, β). α and β are standard deviations. Even synthetic(0, 0) gives each site its own model.
@@ -66,13 +67,17 @@ def synthetic(
     tables = []
     truths = {}
     for site, rows in enumerate(random.lognormal(4, 2, sites).astype(int) + 50):
-        coefficients = random.normal(alpha * random.normal(), 1, features + 1)
+        coefficients = random.normal(alpha * random.normal(), 1, (features + 1, classes) if classes else features + 1)
         centre = random.normal(beta * random.normal(), 1, features)
         x = centre + random.normal(size=(rows, features)) * np.arange(1, features + 1) ** -0.6
-        y = coefficients[0] + x @ coefficients[1:] + noise * random.normal(size=rows)
+        y = coefficients[0] + x @ coefficients[1:]
+        if classes:
+            tables.append(_table(x, y.argmax(axis=1)))
+            continue
+        y += noise * random.normal(size=rows)
         tables.append(_table(x, _spoil(y, outliers, float(y.std()), random)))
         truths[site_label(site, sites)] = _truth(coefficients[0], coefficients[1:])
-    return Shards("y", tables, {"sites": truths})
+    return Shards("y", tables, {"sites": truths} if truths else None)
 
 
 def parse_alpha_beta(text: str) -> tuple[float, float]:

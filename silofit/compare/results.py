@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from silofit.compare.baselines import as_exact
-from silofit.compare.comparison import Cost, Trial
+from silofit.compare.comparison import Cost, Point, Trial
 from silofit.compare.figures import SMALLEST_SHOWN, Groups, write_figures
 from silofit_common.figures import number
 from silofit_common.files import csv_bytes, write_atomically
@@ -13,7 +13,7 @@ from silofit_common.text_table import TextTable
 
 CSV_NAME = "results.csv"
 OPTIONS = ("strategy", "loss", "fraction", "local_epochs", "batch_size", "mu", "lr", "rounds", "l1", "l2")
-LATER_OPTIONS = ("server_lr", "momentum", "aggregate", "sampling")
+LATER_OPTIONS = ("server_lr", "momentum", "aggregate", "sampling", "local", "availability")
 Figure = Callable[[Trial], float | None]
 
 
@@ -25,9 +25,18 @@ def write_results(results: Sequence[Trial], out: Path) -> str:
     rows = [_csv_row(result) for result in results]
     table = _table(groups)
     write_atomically(out / CSV_NAME, csv_bytes([list(rows[0]), *(list(row.values()) for row in rows)]))
-    heading = "setting", "seed", "round", "excess_loss", "coefficient_error", "truth_error", *Cost._fields
+    heading = (
+        "setting",
+        "seed",
+        "round",
+        "excess_loss",
+        "coefficient_error",
+        "truth_error",
+        *Cost._fields,
+        *Point._fields[4:],
+    )
     rounds = (
-        (r.label, r.job.options.seed, n, *point[:-1], *point.cost)
+        (r.label, r.job.options.seed, n, *point[:3], *point.cost, *point[4:])
         for r in results
         for n, point in enumerate(r.curve, 1)
     )
@@ -47,7 +56,7 @@ def _csv_row(result: Trial) -> dict[str, object]:
         "setting": result.label,
         "kind": result.kind,
         "seed": job.options.seed,
-        **{name: options[name] for name in OPTIONS} | {"strategy": result.strategy},
+        **{name: options[name] for name in OPTIONS} | {"strategy": result.method.partition(" ")[0]},
         "stragglers": result.stragglers,
         "status": "ok" if errors else "diverged" if federated else "no fit",
         **{name: getattr(errors, name, None) for name in ("rmse", "mae", "test_rmse")},
@@ -56,6 +65,9 @@ def _csv_row(result: Trial) -> dict[str, object]:
         **{name: getattr(result.cost, name, None) for name in Cost._fields},
         "truth_error": result.truth_error,
         **{name: options[name] for name in LATER_OPTIONS},
+        "rounds_to_target": result.rounds_to_target,
+        "rounds_run": len(result.curve) or None,
+        **{name: getattr(errors, name, None) for name in ("accuracy", "test_accuracy")},
     }
 
 
@@ -68,11 +80,18 @@ def _spread(runs: Sequence[Trial], figure: Figure, digits: int, factor: float = 
     return number(fmean(values), digits) + unit + f" ± {number(sd, 2)}" * (sd > 1e-9 * abs(fmean(values)))
 
 
+def _missed_its_target(run: Trial) -> bool:
+    return bool(run.curve) and run.job.options.target_loss is not None and run.rounds_to_target is None
+
+
 def _table(groups: Groups) -> str:
     columns: dict[str, tuple[Figure, int, float, str]] = {
         "RMSE": (lambda r: r.errors.rmse if r.errors else None, 5, 1, ""),
         "MAE": (lambda r: r.errors.mae if r.errors else None, 5, 1, ""),
         "held-out RMSE": (lambda r: r.errors.test_rmse if r.errors else None, 5, 1, ""),
+        "accuracy": (lambda r: r.errors.accuracy if r.errors else None, 3, 100, "%"),
+        "held-out accuracy": (lambda r: r.errors.test_accuracy if r.errors else None, 3, 100, "%"),
+        "rounds_to_target": (lambda r: r.rounds_to_target, 4, 1, ""),
         "loss above pooled": (lambda r: r.excess_loss, 3, 100, "%"),
         "slopes off by": (lambda r: r.coefficient_error, 3, 100, "%"),
         "off the truth by": (lambda r: r.truth_error, 3, 100, "%"),
@@ -84,6 +103,8 @@ def _table(groups: Groups) -> str:
     for label, runs in groups.items():
         failed = sum(run.errors is None for run in runs)
         remark = "" if not failed else f"{failed} of {len(runs)} diverged" if runs[0].kind == "federated" else "no fit"
+        if missed := sum(_missed_its_target(run) for run in runs):
+            remark = ", ".join(filter(None, [remark, f"{missed} of {len(runs)} missed the target"]))
         lines.append([label, *(_spread(runs, *each) for each in columns.values()), remark])
     table = TextTable(["setting", *columns, "remark"], lines).without_empty_columns().as_text()
     return (

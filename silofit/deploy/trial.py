@@ -178,7 +178,7 @@ class TrialScreening:
         preview.about_rows += self._rows_in_words(job, site.rows(selection))
         preview.about_rows += _event_in_words(analysis, site, selection)
         preview.levels = site.rows(selection).levels
-        pooled = not (why_unmasked or analysis.joined) and analysis.picked(count) == count
+        pooled = not (why_unmasked or analysis.joined) and analysis.sums_every_site(count)
         return selection, [Prepared(name, procedure, selection, pooled)]
 
     def _with_protections(

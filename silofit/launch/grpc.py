@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from silofit.launch import process
+from silofit.launch.order import SiteCode
 from silofit.launch.sandbox import HOST, Sandbox
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
@@ -34,20 +35,20 @@ def _start_clients(box: Sandbox) -> IO[bytes]:
 
 @contextmanager
 def grpc_grid(
-    sources: Mapping[str, Source], policy: Policy, complaints: list[str], mods: Sequence[Any] = ()
+    sources: Mapping[str, Source], policy: Policy, complaints: list[str], code: SiteCode
 ) -> Iterator["NamedGrid"]:
     with Sandbox() as box:
         orders = _start_clients(box)
         from silofit_server.grids.grpc_grid import GrpcGrid
 
-        sites = box.prepare(sources, policy)
+        sites = box.prepare(sources, policy, code.rule)
         try:
             with GrpcGrid(f"{HOST}:0", Kit.load(box.folder / "server", "server"), sources.keys(), KEEPALIVE) as grid:
                 order = {
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,
                     "sites": [each.model_dump(mode="json") for each in sites],
-                    "mods": [f"{mod.__module__}:{mod.__name__}" for mod in mods],
+                    "mods": [f"{mod.__module__}:{mod.__name__}" for mod in code.mods],
                     "folder": str(box.folder),
                 }
                 orders.write(json.dumps(order).encode() + b"\n")

@@ -1,13 +1,14 @@
 """The part of a local run that is the same for every runtime."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
-from silofit.launch.order import Launch, add_complaints
+from silofit.launch.order import Launch, SiteCode, add_complaints
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.errors import InputError, SilofitError
@@ -47,7 +48,7 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
     if runtime == "superlink":
         raise InputError("A study or a live connection runs on the grpc or the inline runtime, and not on a SuperLink.")
     # The clients start first, so that they import Flower while this process does.
-    with local_grid(runtime, sources, how.site_policy(), (), complaints) as grid:
+    with local_grid(runtime, sources, how.site_policy(), how.code, complaints) as grid:
         from silofit_server.study.sites import ConnectedSites
 
         wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
@@ -58,6 +59,7 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
 
 def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "StudyOutcome":
     study = study.changed(lambda job: job.but(source=next(iter(sources))) if job.analysis.lacks_source else job)
+    how = replace(how, code=SiteCode.of(study.analyses.values()))
     if study.only_job and _runtime(sources, how) == "superlink":
         from silofit.launch.superlink import run_on_superlink
 
@@ -88,7 +90,7 @@ def local_grid(
     runtime: str,
     sources: Mapping[str, Source],
     policy: Policy,
-    mods: Sequence[Any] = (),
+    code: SiteCode,
     complaints: list[str] | None = None,
 ) -> Iterator["NamedGrid"]:
     """Yield a Grid with a site for each source. One BLAS thread each suits a shared machine and gives the same bits."""
@@ -98,7 +100,7 @@ def local_grid(
     else:
         from silofit.launch.inline import inline_grid as make_grid
     try:
-        with threadpool_limits(1), make_grid(sources, policy, complaints, mods) as grid:
+        with threadpool_limits(1), make_grid(sources, policy, complaints, code) as grid:
             yield grid
     except SilofitError as error:
         add_complaints(error, complaints)

@@ -1,15 +1,38 @@
 """How a local run is to be started."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from silofit_client.gate.policy import Policy
-from silofit_common.errors import SilofitError
+from silofit_common.errors import InputError, SilofitError
+from silofit_common.outside import load_rule
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.spec.job import Job
 from silofit_server.session.progress import Progress, on_standard_error
 
 if TYPE_CHECKING:
     from silofit_server.session.session import Watch
+
+
+@dataclass(frozen=True)
+class SiteCode:
+    """The user's own code, which the sites of a local run get from their owner and never from the server."""
+
+    rule: str | None = None  # FILE.py:NAME, from --local
+    mods: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, jobs: Iterable[Job], mods: Sequence[Any] = ()) -> Self:
+        rules = {job.options.local for job in jobs if isinstance(job.analysis, RegressionByRounds)}
+        if len(rules) > 1:
+            raise InputError(
+                "A site has one local rule, so every analysis that trains by rounds needs the same --local."
+            )
+        if rule := next(iter(rules), None):
+            load_rule(rule)  # a fault in it shows before any site starts
+        return cls(rule, mods)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +44,7 @@ class Launch:
     overwrite: bool = False
     progress: Progress = field(default_factory=Progress)
     stragglers: float = 0.0
+    code: SiteCode = SiteCode()
     watch: "Watch | None" = None
 
     @classmethod

@@ -65,7 +65,7 @@ class Sandbox(ExitStack):
         self.callback(_end, process.pid, process.join)
         return pipe
 
-    def prepare(self, sources: Mapping[str, Source], policy: Policy) -> list["SiteSettings"]:
+    def prepare(self, sources: Mapping[str, Source], policy: Policy, rule: str | None = None) -> list["SiteSettings"]:
         """Write the kits, and return each site's settings."""
         from silofit_client.settings import SiteSettings  # it imports Flower, which the clients do meanwhile
 
@@ -80,7 +80,7 @@ class Sandbox(ExitStack):
             authority.issue(kit, name, new_site_key(kit).public_key(), 30)
             source = source.on_disk(kit)
             own = {"data": source.path, "reading": source.options, "kit": kit}
-            shared = {"policy": rules, "log": self.folder / "complaints", "local": True}
+            shared = {"policy": rules, "log": self.folder / "complaints", "is_simulated": True, "local": rule}
             settings.append(SiteSettings.model_validate(own | shared))
         return settings
 

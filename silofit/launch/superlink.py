@@ -29,6 +29,8 @@ START_SECONDS = 180.0
 def run_on_superlink(sources: Mapping[str, Source], study: Study, how: Launch) -> StudyOutcome:
     """Run a study of one job."""
     job = study.analyses[UNNAMED]
+    if how.code.rule:
+        raise InputError("A SuperNode keeps no state for a --local rule. Use the grpc or the inline runtime.")
     with closing(StudyFolder(how.out, study, how.resume, how.overwrite)) as folder:  # the ServerApp opens it again
         if outcome := folder.earlier_outcome(how.progress.say):
             return outcome

@@ -49,6 +49,8 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
         raise InputError(f"adapt takes a horizontal model, and this one is {shared.mode}.")
     if shared.gives_only_ratios:
         raise InputError(f"adapt moves fitted values, and a model of the kind '{shared.kind}' has only ratios.")
+    if shared.loss.outcome.is_unordered:
+        raise InputError("adapt moves one fitted value for each row, so it cannot take a multinomial model.")
     if not shared.loss.fits_the_mean:
         raise InputError("adapt moves a model toward the site's mean, so it cannot take a model of a quantile.")
     source = data if isinstance(data, Source) else Source(data)

@@ -12,6 +12,7 @@ from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
 from silofit_common.results import fitted
 from silofit_common.results.model import ModelFile
+from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.ordinal import OrdinalModel
 from silofit_common.results.survival import FlexibleModel
 
@@ -43,11 +44,21 @@ def columns_of(model: ModelFile, design: Floats, asked: Asked) -> Columns:
 def _of_ordered_levels(model: OrdinalModel, design: Floats, asked: Asked) -> Columns:
     if asked.level is not None or asked.at is not None:
         raise InputError("An ordinal model predicts the chance of each level, with no interval and no time.")
-    chances = model.probabilities(fitted.linear_predictor(model, design, asked.site))
-    likeliest = np.array(model.outcome_levels, object)[chances.argmax(axis=1)]
+    return _of_levels(model.outcome_levels, model.probabilities(fitted.linear_predictor(model, design, asked.site)))
+
+
+@columns_of.register
+def _of_classes(model: MultinomialModel, design: Floats, asked: Asked) -> Columns:
+    if asked.level is not None or asked.at is not None or asked.site:
+        raise InputError("A multinomial model predicts the chance of each class, with no interval, time or site.")
+    return _of_levels(model.outcome_levels, model.probabilities(design))
+
+
+def _of_levels(levels: tuple[str, ...], chances: Floats) -> Columns:
+    likeliest = np.array(levels, object)[chances.argmax(axis=1)]
     likeliest[np.isnan(chances).any(axis=1)] = None
     return {"prediction": likeliest} | {
-        f"probability {level}": each for level, each in zip(model.outcome_levels, chances.T, strict=True)
+        f"probability {level}": each for level, each in zip(levels, chances.T, strict=True)
     }
 
 

@@ -61,7 +61,7 @@ def _group(model: ModelFile, term: str) -> list[str] | None:
     """Return the coefficients of a whole term, such as factor(ward) or age:sex."""
     wanted = sorted(key(re.sub(r"^\s*(?:factor|C)\((.*)\)\s*$", r"\1", part)) for part in term.split(":"))
     own = [name for name, each in model.terms.items() if sorted(key(c) for c, _ in term_of(each).reads) == wanted]
-    return model.groups.get(term) or own
+    return model.coefficients_of(model.groups.get(term) or own)
 
 
 def _row(hypothesis: Hypothesis, names: list[str]) -> Floats:

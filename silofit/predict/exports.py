@@ -16,7 +16,7 @@ from silofit_common.results.stored_design import plan_of
 
 
 def _refuse_a_baseline(model: ModelFile) -> None:
-    if model.predicted_link != model.link or model.loss.outcome.is_timed:
+    if model.predicted_link != model.link or model.loss.outcome.is_timed or model.loss.outcome.is_unordered:
         raise InputError(f"A model of the kind '{model.kind}' has no twin in torch or scikit-learn. Use its predict.")
 
 

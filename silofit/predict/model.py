@@ -1,7 +1,7 @@
 """A fitted model, as Python users meet it."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +23,7 @@ from silofit_server.report.exhibits import findings_of
 from silofit_server.report.sentences import facts, headline
 from silofit_server.report.summary import summary_text
 from silofit_server.report.tables import coefficient_rows, coefficient_table
+from silofit_server.session.store import whole_history
 
 _KEYS_OF_ANY_KIND = {name for kind in MODEL_KINDS.values() for name in kind.model_fields}
 
@@ -33,13 +34,26 @@ class Model:
     In its methods, `data` is a path or a data frame, or a list of them.
     """
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, rounds: Sequence[dict[str, Any]] | None = None) -> None:
         self.file = file
+        self._rounds = rounds
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
         """Read a model.json, or the one in a run's folder."""
-        return cls(load_model(path))
+        model = load_model(path)
+        is_of_a_run = Path(path).is_dir() or Path(path).name == model.file_name
+        folder = Path(path) if Path(path).is_dir() else Path(path).parent
+        return cls(model, whole_history(folder) if is_of_a_run else None)
+
+    @property
+    def history(self) -> Any:
+        """A data frame with a row for each round, as history.jsonl has them."""
+        if not self._rounds:
+            raise InputError("This model has no history. A run keeps that in history.jsonl, beside its model.json.")
+        names = dict.fromkeys(name for entry in self._rounds for name in entry)
+        frame = data_frame({name: [entry.get(name) for entry in self._rounds] for name in names})
+        return frame.astype({"loss": float})
 
     def save(self, path: Path | str) -> None:
         self.file.save(path)
@@ -75,10 +89,12 @@ class Model:
         ]
 
     def predict_proba(self, data: Any, site: str | None = None) -> Any:
-        """Return a data frame with the chance of each level of an ordinal model."""
+        """Return a data frame with the chance of each level of an ordinal or multinomial model."""
         _, *chances = columns_of(self.file, self.design(data), Asked(site)).items()
         if not chances:
-            raise InputError("predict_proba is for an ordinal model. For a yes/no outcome, predict gives the chance.")
+            raise InputError(
+                "predict_proba is for an ordinal or multinomial model. For a yes/no outcome, predict gives the chance."
+            )
         return data_frame({name.partition(" ")[2]: each for name, each in chances})
 
     def predict_interval(
@@ -114,7 +130,8 @@ class Model:
         given = {name: np.atleast_1d(each).tolist() for name, each in {**(values or {}), **named}.items()}
         rows = list(itertools.product(*given.values()))
         grid = {name: [row[index] for row in rows] for index, name in enumerate(given)}
-        asked = Asked(site, None if self.file.loss.outcome.is_ordered else level, kind, at, restricted_mean)
+        outcome = self.file.loss.outcome
+        asked = Asked(site, None if outcome.is_ordered or outcome.is_unordered else level, kind, at, restricted_mean)
         return data_frame(grid | columns_of(self.file, design_at(self.file, grid), asked))
 
     def test(self, *hypotheses: Hypothesis, level: float = 0.95) -> Contrast:
@@ -124,7 +141,7 @@ class Model:
     def table(self) -> Any:
         """Return coefficients.csv as a data frame."""
         headings, *lines = coefficient_rows(self.file)
-        return data_frame(lines, columns=headings).set_index("term").astype(float)
+        return data_frame(lines, columns=headings).set_index(headings[: headings.index("term") + 1]).astype(float)
 
     def tables(self) -> dict[str, Any]:
         """Return what it has of effects.csv, subgroups.csv, balance.csv and validation.csv, as data frames by name."""

@@ -10,6 +10,9 @@ from silofit_common.likelihoods import LOSSES, plain_losses
 from silofit_common.likelihoods.loss import Family
 from silofit_common.maths.penalty import Penalty
 
+# A site trains the others with NumPy, whatever its backend.
+OF_ONE_PREDICTOR = [name for name, loss in LOSSES.items() if len(loss().shape_of(5)) == 1]
+
 
 @pytest.fixture
 def problem():
@@ -23,7 +26,7 @@ def problem():
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize(("loss", "batch_size"), [*product(plain_losses(), [1, 70]), *product(LOSSES, [8])])
+@pytest.mark.parametrize(("loss", "batch_size"), [*product(plain_losses(), [1, 70]), *product(OF_ONE_PREDICTOR, [8])])
 @pytest.mark.parametrize("corrected", [False, True])
 def test_backends_agree_on_the_same_batches(problem, backend, loss, batch_size, corrected):
     design, descent = problem

@@ -18,6 +18,7 @@ from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.spec.study import study_of
 from silofit_common.statistics.survey import Declare
+from silofit_server.federation.federation import Federation
 from silofit_server.report.exhibits import exhibits_of
 from silofit_server.report.methods import methods
 from silofit_server.study.folders import StudyFolder
@@ -242,7 +243,8 @@ def test_a_blurred_study_resumes_to_the_same_figures(tmp_path, share):
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
 
 
-def test_a_server_that_leaves_the_blur_out_gets_no_sum():
+def test_a_server_that_leaves_the_blur_out_gets_no_sum(monkeypatch):
+    monkeypatch.setattr(Federation, "screen_late", lambda *arguments: None)  # ours would put the blur back in
     wiring = Wiring(hospitals(150, 120, 100), Policy())
     run(wiring, LINEAR)
     wiring.log.clear()

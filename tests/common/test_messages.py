@@ -43,7 +43,7 @@ def test_a_message_crosses_the_wire_as_flower_would_send_it(records):
 
 def test_replies_and_copies_equal_flowers_own():
     asked = flowers_own({"silofit": ConfigRecord(dict(PARTS))})
-    ours, theirs = flower.reply(PARTS, asked), Message(asked.content, reply_to=asked)
+    ours, theirs = flower.reply(flower.content(PARTS), asked), Message(asked.content, reply_to=asked)
     assert timeless(ours) == timeless(theirs)
     assert ours.content == theirs.content
     assert ours.metadata.created_at + ours.metadata.ttl == pytest.approx(

@@ -38,8 +38,8 @@ def test_it_trains_approving_sites_over_tls_and_they_never_open_its_file(process
         policy.write_text(policy.read_text().replace("# allow_own_strategies = false", "allow_own_strategies = true"))
     clients = [processes.client(path, "--study", job, kits=kits) for path in files]
     server = processes.server("--sites", len(files), "--config", job, "--strategy", f"{strategy}:Annealed", kits=kits)
-    assert "sees each site's update" in server.ends_with(0)
-    assert all("not masked" in client.ends_with(0) for client in clients)
+    assert "Secure aggregation was on" in server.ends_with(0)
+    assert all("not masked" not in client.ends_with(0) for client in clients)
     model, rounds = silofit.load(processes.out), history(processes.out)
     assert model.coefficients == pytest.approx(silofit.fit(sites, formula="y ~ .").coefficients, abs=0.1)
     assert model.guarded and len(rounds) == 40 and rounds[-1]["loss"] < rounds[0]["loss"]
@@ -67,7 +67,7 @@ def test_the_default_policy_refuses_it_before_any_sum(sites, strategy):
     ("name", "more", "status", "words"),
     [
         ("Absent", (), 2, "cannot be loaded"),
-        ("Annealed", ("--secure", "on"), 2, "cannot go with --secure on"),
+        ("Broken", ("--secure", "on"), 2, "cannot go with --secure on"),
         ("Broken", (), 1, "failed at line 11"),
     ],
 )

@@ -141,8 +141,10 @@ def test_the_demo_prints_each_fit_beside_the_pooled_one(cli, tmp_path):
     assert err.count("Site 'Torgersen' drops") == 1
     terms, target = real_set("penguins").pooled()
     row = next(line for line in out.splitlines() if line.startswith("sex=male")).split()
-    assert status == 0 and out.count("Torgersen") == 1 and "Gorman" in out and len(row) == 8
-    assert row[3] == row[4] == f"{oracles.least_squares(terms, target)[-1]:.5g}"
+    assert status == 0 and out.count("Torgersen") == 1 and "Gorman" in out and len(row) == 9
+    assert row[4] == row[5] == f"{oracles.least_squares(terms, target)[-1]:.5g}"
+    fedavg, fedprox, auto, exact = map(float, out.partition("RMSE on all birds")[2].split()[:4])
+    assert fedavg > 1.05 * fedprox > 1.05 * auto and auto == pytest.approx(exact, rel=1e-3)
     assert silofit.load(tmp_path).secure
 
 

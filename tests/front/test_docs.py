@@ -12,6 +12,7 @@ import pytest
 
 import silofit
 from silofit.cli.reference import clashes_table, options_table
+from silofit.demo import write_islands
 from silofit_client.gate.policy import Policy
 from silofit_common.results.loading import MODEL_KINDS
 from silofit_common.spec.job import make_job
@@ -26,7 +27,10 @@ def blocks(page, language):
 
 
 def run_page(page, folder):
-    script = blocks(page, "sh").replace("127.0.0.1:7443", free_address())
+    run_script(blocks(page, "sh").replace("127.0.0.1:7443", free_address()), folder)
+
+
+def run_script(script, folder):
     environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
     subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, check=True, timeout=300)
 
@@ -74,6 +78,16 @@ def test_the_paper_page_runs_and_shows_what_it_prints(tmp_path):
     assert [line for line in shown if line not in summary] == []
     if shutil.which("Rscript"):
         subprocess.run(["Rscript", "-"], input=blocks("paper.md", "r"), text=True, cwd=tmp_path, check=True)
+
+
+@pytest.mark.thorough
+def test_the_readmes_server_and_three_clients_run(tmp_path):
+    write_islands(tmp_path / "out" / "demo" / "sites")
+    [script] = re.findall(r"```sh\n(silofit server --target body_mass_g.*?)```", (ROOT / "README.md").read_text(), re.S)
+    address = free_address()
+    script = script.replace("silofit server", f"silofit server --listen {address}")
+    run_script(script.replace("silofit client", f"silofit client --server {address}"), tmp_path)
+    assert silofit.load(tmp_path / "out" / "server").optimum_distance < 0.02
 
 
 def test_the_readmes_study_runs(tmp_path, cli):

@@ -1,16 +1,22 @@
 """Our sites under Flower's own strategies and mods."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from flwr.clientapp.mod import fixedclipping_mod
 from flwr.serverapp import strategy as flower
 
 import silofit
 from silofit.flower import federation
+from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
+from silofit_common.spec.strategies import FLOWERS_MEANS
 from support.tables import ROOT, make_sites
+from support.wiring import Wiring
 
 SITES = make_sites(7, rows=60)
 STOCK = {
@@ -98,8 +104,79 @@ def test_the_jobs_options_and_seed_are_honoured_and_the_rounds_recorded(tmp_path
             return sites.run(flower.FedAvg(fraction_train=0.3)).coefficients
 
     assert sampled(1) == sampled(1) != sampled(2)
-    with pytest.raises(InputError, match="secure"), inline(secure="on"):
-        pass
+
+
+@pytest.mark.parametrize("name", FLOWERS_MEANS)
+def test_flowers_strategies_that_take_a_mean_run_masked_under_the_default_policy(name):
+    job = {"strategy": f"flwr.serverapp.strategy:{name}", "rounds": 3}
+    masked = (wiring := Wiring(SITES, Policy())).fit(**job)
+    assert masked.secure and not any("sums" in each.answered for each in wiring.log)
+    assert masked.coefficients == pytest.approx(Wiring(SITES, Policy()).fit(secure="off", **job).coefficients, rel=1e-9)
+
+
+def test_in_a_federation_a_mean_is_masked_and_a_median_is_not():
+    with inline(rounds=3, secure="on") as sites:
+        masked = sites.run(flower.FedAvg())
+        with pytest.raises(InputError, match="FedMedian cannot go with --secure on"):
+            sites.run(flower.FedMedian())
+    with inline(rounds=3) as sites:
+        assert masked.secure and masked.coefficients == pytest.approx(sites.run(flower.FedAvg()).coefficients)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_strategy_inherits_nothing_from_the_one_before(by_hand):
+    def run(sites, strategy):
+        if not by_hand:
+            return sites.run(strategy).coefficients
+        configs = {"train_config": sites.config, "evaluate_config": sites.config}
+        return sites.model(strategy.start(sites.grid, sites.arrays, 3, **configs).arrays).coefficients
+
+    with inline(rounds=3) as sites:
+        first, held_back, last = (
+            run(sites, each) for each in (flower.FedAvg(), flower.FedProx(proximal_mu=5), flower.FedAvg())
+        )
+    assert first == last != held_back
+
+
+def test_a_strategy_that_wants_more_sites_than_there_are_does_not_wait(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr("silofit_server.rounds.grid.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", lambda seconds: None)
+    with inline() as sites:
+        with pytest.raises(InputError, match="would wait for 9 sites, and there are 7"):
+            sites.run(flower.FedAvg(min_train_nodes=9))
+        with pytest.raises(InputError, match="waits for more sites than the 7"):
+            flower.FedAvg(min_train_nodes=9).start(sites.grid, sites.arrays, train_config=sites.config)
+
+
+@pytest.mark.parametrize("is_built_in", [False, True])
+def test_each_site_runs_the_mods_on_a_message_of_its_own(is_built_in):
+    seen = []
+
+    def halving(message, context, call_next):
+        seen.append(message.content["config"]["local-epochs"])
+        message.content["config"]["local-epochs"] //= 2
+        return call_next(message, context)
+
+    def run(**job):
+        with inline(rounds=2, **job) as sites:
+            return sites.run(sites.strategy() if is_built_in else flower.FedAvg()).coefficients
+
+    assert run(mods=[halving], local_epochs=4, lr=0.01) == run(local_epochs=2, lr=0.01)
+    assert seen == [4] * 14
+
+
+def test_a_strategy_may_send_each_site_its_own_config():
+    class Personal(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            for place, message in enumerate(super().configure_train(server_round, arrays, config, grid)):
+                message.content = RecordDict({"arrays": arrays, "config": ConfigRecord({"lr": 0.01 / (place + 1)})})
+                yield message
+
+    with inline(rounds=2) as sites:
+        assert [site.rounds for site in sites.run(Personal()).sites.values()] == [2] * 7
+    with inline(rounds=2, secure="on") as sites, pytest.raises(InputError, match="masks need one for all"):
+        sites.run(Personal())
 
 
 def test_compare_runs_a_strategy_of_ones_own_and_counts_the_costs(cli, tmp_path):

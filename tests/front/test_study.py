@@ -136,11 +136,17 @@ def test_compare_runs_each_setting_beside_the_pooled_fit_and_each_site_alone(cli
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("loss.png", "error.png"))
 
 
+def test_stragglers_hold_a_flower_strategy_back_too(files, cli, tmp_path):
+    options = "--strategy flwr.serverapp.strategy:FedAvg --stragglers 0,0.5 --rounds 10 --seeds 1"
+    assert cli("compare", *files, "--target", "y", *options.split(), "--out", tmp_path)[0] == 0
+    results = pd.read_csv(tmp_path / "results.csv").query("kind == 'federated'").set_index("stragglers")
+    assert results.bytes_up[0.5] < results.bytes_up[0]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ("--epsilon 1 --features age --bounds age=0:99 --bounds y=-99:99", "takes no --epsilon"),
-        ("--strategy flwr.serverapp.strategy:FedAvg --stragglers 0,0.5", "a strategy of your own"),
         ("--local-epochs 1,5 --stragglers 0.5", "--local-epochs 2 or more"),
     ],
 )

@@ -9,7 +9,7 @@ from generated.studies import Draw
 # A figure may differ by this share of its size. The docs state the figures for exact, ordinal and mixed models.
 EXACT = 1e-6
 RANDOM_EFFECTS = 1e-3
-OF_FAMILY = {"ordinal": 1e-4, "huber": 1e-4, "mae": 1e-4, "quantile": 1e-3}
+OF_FAMILY = {"ordinal": 1e-4, "multinomial": 1e-5, "huber": 1e-4, "mae": 1e-4, "quantile": 1e-3}
 QUANTILE_ERRORS = 1e-2  # they rest on two further quantiles, which are fitted only roughly
 SEPARATED = 1e-3  # two fits stop at different points on their way to infinity
 AUC = 2e-3  # it comes from binned ranks, and two such may each be 1e-3 off

@@ -51,7 +51,7 @@ def wald_figures(test: JointTest | None, *name: str) -> Listed:
 
 def fit_figures(model: ModelFile) -> Listed:
     for kind in ("deviance", "null_deviance", "aic", "dispersion", "auc"):
-        yield (kind,), getattr(model.glm, kind, None)
+        yield (kind,), getattr(model.glm or model, kind, None)
     for kind in ("rmse", "mae"):
         yield (kind,), getattr(model.metrics, kind, None)
     for kind in ("sigma", "r2", "adjusted_r2"):

@@ -27,6 +27,7 @@ def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
     is_weighted, wants_means = "propensity" in options, "exposure" in options and "subgroups" not in options
     clashes = (
         errors in ("hc1", "hc3") and draw.model in ("huber", "mae", "quantile"),
+        draw.family == "multinomial" and (errors == "hc1" or any("offset" in term for term in draw.terms)),
         errors == "hc3" and draw.family in WITH_A_BASELINE,
         "cluster" in options and draw.model in ("huber", "mae"),
         draw.random and (errors or "cluster" in options or options.get("weights") == "sampled"),

@@ -112,6 +112,8 @@ def draw_study(seed: int) -> Draw:
     draw = Draw(seed, model, table, repeated, chance.happens(0.4), stored_as, chance.happens(0.3))
     if model == CURVES:
         steps = [with_survival_outcome, with_curve_groups, with_filter, with_propensity]
+    elif draw.family == "multinomial":
+        steps = [with_terms, with_filter, with_weights, with_errors_of_classes]
     else:
         steps = [with_outcome, with_terms, with_filter, with_model_options, with_site_terms, with_propensity]
         steps += [with_weights, with_errors, with_exposure, with_deaths_censored]
@@ -255,6 +257,13 @@ def with_errors(chance: Chance, draw: Draw) -> Draw:
         return draw
     takes_hc3 = draw.family not in WITH_A_BASELINE or chance.happens(0.1)
     return draw.with_options(errors=chance.one_of("classical", "hc1", "hc3" if takes_hc3 else "hc1"))
+
+
+def with_errors_of_classes(chance: Chance, draw: Draw) -> Draw:
+    """A multinomial model has only classical errors, which sampling weights must ask for by name."""
+    if "weights" in draw.options:
+        return draw.with_options(errors="classical")
+    return draw.with_options(errors="hc1") if chance.happens(0.05) else draw
 
 
 def with_exposure(chance: Chance, draw: Draw) -> Draw:

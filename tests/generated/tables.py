@@ -122,6 +122,10 @@ def with_outcome(chance: Chance, table: pd.DataFrame, risk: np.ndarray, model: s
     if family == "ordinal":
         cuts = chance.one_of([-0.5, 0.8], [-1.0, 0.2, 1.5])
         return table.assign(y=np.searchsorted(cuts, risk + chance.logistic(size=count)))
+    if family == "multinomial":
+        slopes = np.array([0.0, 1.0, -0.6, 0.4][: chance.integers(2, 5)])
+        places = (risk[:, None] * slopes + chance.gumbel(size=(count, len(slopes)))).argmax(axis=1)
+        return table.assign(y=np.array(chance.one_of([3, 5, 7, 10], ["blood", "bone", "gut", "skin"]))[places])
     if family == "gamma":
         return table.assign(y=chance.gamma(6, mean / 6))
     if family == "gaussian":

@@ -12,7 +12,7 @@ from generated.verdicts import AGREED, Verdict, against_r, outcome_of
 pytestmark = pytest.mark.thorough
 DRAWS = 50
 LAST_SEED = 300
-WITH_RARE_OPTIONS = (55, 108, 110)  # a ridge Cox model, and site effects in an ordinal and a flexible one
+WITH_RARE_OPTIONS = (114, 145, 189, 240)  # site effects in a flexible and an ordinal model, and ridge Cox models
 
 
 @pytest.fixture(scope="module")

@@ -101,6 +101,7 @@ OUTCOMES = {
     "poisson": "visits",
     "negative-binomial": "visits",
     "ordinal": "pain",
+    "multinomial": "pain",
     "cox": "Surv(days, died)",
     "flexible": "Surv(days, died)",
 }

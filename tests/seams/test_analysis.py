@@ -11,14 +11,14 @@ from silofit_client.tables.reading import Source
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import Study
 from silofit_server.analyses.scoring import Scoring
-from silofit_server.rounds import ALGORITHMS
+from silofit_server.rounds import BUILT_IN
 from support import recorded
 from support.wiring import SCREENING, Killed, Wiring, dying_after
 
 PLUMBING = {f"query.{name}" for name in ("finish", "unmask", "new_key", "agree", "match")} | SCREENING
 JOINED = {"id_column": "id"}
 JOBS = [
-    *({"strategy": name, "rounds": 2} for name in ALGORITHMS),
+    *({"strategy": name, "rounds": 2} for name in BUILT_IN),
     {"loss": "huber", "scaling": "robust", "rounds": 2, "lr": 0.01},
     {"strategy": "fedsvrg", "l1": 0.1, "rounds": 2},
     *({"strategy": "exact", "loss": loss} for loss in ("mse", "huber", "mae")),

@@ -1,4 +1,4 @@
-"""The contract of a Loss."""
+"""The contract of a Loss with one linear predictor. The multinomial's is in server/test_multinomial.py."""
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ RANDOM = np.random.default_rng(0)
 Y, ETA = RANDOM.uniform(0.05, 0.95, 200), RANDOM.uniform(0.1, 3, 200)
 
 
-@pytest.fixture(params=[*LOSSES, "counts"])
+@pytest.fixture(params=[*(name for name in LOSSES if name != "multinomial-logit"), "counts"])
 def loss(request):
     return LOSSES[request.param]().rescaled(1.3)
 

@@ -88,6 +88,7 @@ STATISTICS = {
 OF_A_WHOLE_SITE = {
     "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "curve": SMOOTH},
     "evaluate.unseen_loss": FAMILY_FIT | {"held_out": True},
+    "evaluate.held_out": LOSS | {"plan": PLAN.but(selection=PLAN.selection.but(test_fraction=0.3))},
     "query.follow_up": {"plan": TIMED},
     "query.grouped_passages": {"plan": CURVES},
     "query.log_rank": {"plan": CURVES},
@@ -185,4 +186,8 @@ def test_no_statistic_gives_a_planted_person_away(sites, route, layout):
     if route == "query.means":
         everybody, others = (np.frombuffer(each["sums"][0]) for each in answers[False])
         np.testing.assert_allclose((everybody - others)[2:], table.loc[7, ["age", "y"]].to_numpy(float))
+    if route == "evaluate.held_out":  # many other rows are held out then, and the site keeps their figures back
+        first, second = (np.frombuffer(each["sums"][0])[-3:] for each in answers[True])
+        assert first.all() and not second.any()
+        return
     assert list(answers[True][1]) == ["fault"] and Fault.unpack(answers[True][1]["fault"]).text.startswith("ledger")

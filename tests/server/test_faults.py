@@ -15,7 +15,7 @@ from silofit_common.errors import InputError, RunError
 from silofit_common.results.loading import load_model
 from silofit_common.statistics.training import Train
 from silofit_common.wire.envelope import parts_of
-from silofit_common.wire.flower import reply
+from silofit_common.wire.flower import content, reply
 from silofit_server.session import store
 from support import oracles
 from support.processes import history
@@ -24,7 +24,9 @@ from support.wiring import Killed, Wiring, dying_after, lost
 
 
 def round_of(message):
-    return Train.unpack(parts_of(message)["request"]).round if message.metadata.message_type == Train.route else None
+    return (
+        json.loads(parts_of(message)["request"][0])["round"] if message.metadata.message_type == Train.route else None
+    )
 
 
 def absent_in_round_two(site, message, answer):
@@ -38,9 +40,8 @@ def absent_in_round_two(site, message, answer):
 def test_a_bad_answer_is_not_averaged_in_and_its_site_is_asked_again(sites, tmp_path, spoil, why):
     def meddle(site, message, answer):
         parts = parts_of(answer(message))
-        return reply(
-            parts | {"sums": [spoil(parts["sums"][0])]} if (site, round_of(message)) == ("site1", 2) else parts, message
-        )
+        spoilt = {"sums": [spoil(parts["sums"][0])]} if (site, round_of(message)) == ("site1", 2) else {}
+        return reply(content(parts | spoilt), message)
 
     wiring = Wiring(sites, meddle=meddle)
     model = wiring.fit(rounds=3, out=tmp_path)

@@ -108,7 +108,7 @@ def test_a_huge_ridge_shrinks_the_slopes_and_leaves_the_intercept_free(sites, st
 def test_history_has_each_rounds_sites_and_the_pooled_loss_after_it(sites, tmp_path):
     terms, target = pooled(sites)
     for fraction in (1, 0.5):
-        model = silofit.fit(sites, "y", rounds=5, fraction=fraction, out=tmp_path, overwrite=True)
+        model = silofit.fit(sites, "y", rounds=5, fraction=fraction, evaluate_every=3, out=tmp_path, overwrite=True)
         entries, shorter = history(tmp_path), silofit.fit(sites, "y", rounds=3, fraction=fraction)
         assert [(entry["round"], len(entry["sites"])) for entry in entries] == [(n, 4 * fraction) for n in range(1, 6)]
         assert entries[2]["loss"] == pytest.approx(np.mean((with_ones(terms) @ weights(shorter, terms) - target) ** 2))

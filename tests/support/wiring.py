@@ -1,5 +1,6 @@
 """An inline federation whose messages a test can watch, alter or lose."""
 
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from silofit_common.crypto.keys import derive
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_common.wire import flower
-from silofit_common.wire.envelope import parts_of
+from silofit_common.wire.envelope import made_whole, parts_of
 from silofit_server.grids.base import LOST
 from silofit_server.grids.inline import InlineGrid
 from silofit_server.session.progress import Progress
@@ -30,8 +31,9 @@ SCREENING = {kind.route for kind in OWN_REQUESTS}
 class Exchange:
     site: str
     route: str
-    asked: dict
+    asked: dict  # with the pieces that were only named
     answered: dict
+    size: int  # of the request and the answer, as they travelled
 
 
 class Heard(Progress):
@@ -91,13 +93,18 @@ class Wiring:
         }
         app, self.contexts = client_app(lambda context: self.gates[context.node_config["name"]]), {}
 
+        standing = {}
+
         def call(message, context):
             name = context.node_config["name"]
             self.contexts[name] = context
 
             def answer(asked):
                 reply = flower.from_bytes(flower.to_bytes(app(flower.from_bytes(flower.to_bytes(asked)), context)))
-                self.log.append(Exchange(name, asked.metadata.message_type, parts_of(asked), parts_of(reply)))
+                whole, pieces = made_whole(parts_of(asked), defaultdict(bytes, standing))
+                standing.update(pieces)
+                size = len(flower.to_bytes(asked)) + len(flower.to_bytes(reply))
+                self.log.append(Exchange(name, asked.metadata.message_type, whole, parts_of(reply), size))
                 return reply
 
             return self.meddle(name, message, answer) if self.meddle else answer(message)

@@ -13,6 +13,7 @@ from silofit_client.answers import (  # noqa: F401  (each registers its answers)
     exact,
     exposure,
     imputation,
+    local_training,
     matching,
     noisy,
     own_fit,

@@ -18,7 +18,7 @@ from silofit_client.answers.footprint import (
     with_gradient,
     with_products,
 )
-from silofit_client.answers.roughening import roughened, seed_at, with_errors_of_a_step
+from silofit_client.answers.roughening import in_rough_parts, roughened, seed_at, with_errors_of_a_step
 from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rules.inputs import People
 from silofit_client.site import Site
@@ -82,7 +82,11 @@ def expansion_to_send(site: Site, request: LikelihoodRequest, parameters: Floats
     rough = roughened(site, request.plan, parameters, "information" if expected else "hessian")
     if rough is None:
         return found
-    hessian = expansion_at(rough, request.likelihood, parameters, expected, keep).hessian
+    if request.loss.hessian_parts == 1:
+        hessian = expansion_at(rough, request.likelihood, parameters, expected, keep).hessian
+    else:
+        coefficients = request.likelihood.split(parameters)[0]
+        hessian = in_rough_parts(request.loss, coefficients, partial(roughened, site, request.plan, parameters))
     return replace(found, hessian=hessian, is_rough=True)
 
 

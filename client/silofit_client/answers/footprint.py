@@ -31,7 +31,7 @@ from silofit_common.statistics.evaluation import Evaluate, UnseenLoss
 from silofit_common.statistics.fitting import LikelihoodRequest
 from silofit_common.statistics.performance import Ranks, RankTotals
 from silofit_common.statistics.request import PlanRequest, Request
-from silofit_common.statistics.training import Fold, LossRequest
+from silofit_common.statistics.training import Fold, LossRequest, MeasureHeldOut
 
 AtAFit = LossRequest | LikelihoodRequest
 
@@ -208,7 +208,7 @@ def with_gradient(site: Site, request: AtAFit, in_batches: bool = False, scale_i
     return footprint.but(gradient=gradient).weighted_by(weighting)
 
 
-def with_held_out_rows(site: Site, request: Evaluate | Ranks | RankTotals | UnseenLoss) -> Footprint:
+def with_held_out_rows(site: Site, request: Evaluate | Ranks | RankTotals | UnseenLoss | MeasureHeldOut) -> Footprint:
     """Describe a sum at given coefficients, with an optional part over the held-out rows."""
     footprint = at_a_fit(site, request).but(shows="means")
     plan = request.plan

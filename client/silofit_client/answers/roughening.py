@@ -10,6 +10,7 @@ the coefficients stay exact.
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from silofit_client.uses.products import ProductsUse
 from silofit_client.uses.use import UsedRows
 from silofit_common.arrays import Flags, Floats
 from silofit_common.design.plan import Plan
+from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.newton import Expansion
 from silofit_common.seeds import generator
 
@@ -48,6 +50,17 @@ def roughened(site: Site, plan: Plan, point: Floats, purpose: str, of_residuals:
         return 1 + errors * np.where(rare_rows(site, part, of_residuals), 1.0, share)
 
     return replace(design, rows=design.rows.reweighted(factors))
+
+
+def in_rough_parts(loss: Loss, coefficients: Floats, rough_for: Callable[[str], Design | None]) -> Floats:
+    """Return a Hessian with other factors in each of its parts. One factor for all would cancel in their ratios."""
+    total = np.zeros((coefficients.size, coefficients.size))
+    for part in range(loss.hessian_parts):
+        design = rough_for(f"part {part}")
+        assert design is not None
+        for block in design.blocks(as_built=True):
+            total += loss.broad_hessian(block, coefficients, part)
+    return total
 
 
 def with_errors_of_a_step(found: Expansion, last_step: Floats, seed: str) -> Expansion:

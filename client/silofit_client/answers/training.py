@@ -1,7 +1,8 @@
-"""Answers of the round-based strategies."""
+"""What training by rounds measures at a site, beside the training itself."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,32 +15,37 @@ from silofit_client.answers.footprint import (
     over_the_rows,
     row_weights,
     with_gradient,
+    with_held_out_rows,
 )
-from silofit_client.answers.roughening import RARE_SD, seed_at
+from silofit_client.answers.roughening import RARE_SD, in_rough_parts, seed_at
 from silofit_client.rows.blurring import weights_near_one
-from silofit_client.rows.matrix import Design, added_up
+from silofit_client.rows.matrix import Design, added_up, held_out_blocks
 from silofit_client.rules.inputs import People
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
-from silofit_client.training.descent import Descent, is_installed, train, train_in_blocks
 from silofit_common.arrays import Floats, Ints
-from silofit_common.design.block import Block, gram_with
-from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.penalty import Penalty
+from silofit_common.design.block import Block
 from silofit_common.maths.triangles import upper
-from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
-from silofit_common.statistics.training import CURVATURE_GRID, Curvature, Effort, Hessian, Measure, Train
-
-LARGEST_STREAMED_BATCH = 512  # a block has at least this many rows
+from silofit_common.statistics.training import (
+    CURVATURE_GRID,
+    Curvature,
+    Hessian,
+    Measure,
+    MeasureHeldOut,
+    Train,
+)
 
 
 @answers(Curvature, over_the_rows)
 def curvature(site: Site, request: Curvature) -> Answer:
-    bound = site.design(request.plan).curvature(request.batch_size)
     marks = np.zeros(len(CURVATURE_GRID))
-    marks[min(int(np.searchsorted(CURVATURE_GRID, bound * (1 - 1e-9))), len(marks) - 1)] = 1
+    marks[place_on_the_grid(site.design(request.plan).curvature(request.batch_size))] = 1
     return Answer({"marks": marks})
+
+
+def place_on_the_grid(curvature: float) -> int:
+    return min(int(np.searchsorted(CURVATURE_GRID, curvature * (1 - 1e-9))), len(CURVATURE_GRID) - 1)
 
 
 def _curvatures(request: Hessian, block: Block) -> Floats:
@@ -67,21 +73,35 @@ def hessian(site: Site, request: Hessian) -> Answer:
         raise FaultError("input", f"it sends no weighted Gram matrix for {request.loss.title}")
 
     def sums_of(block: Block) -> dict[str, Any]:
-        return {"hessian": upper(gram_with(block.z, block.weigh(_curvatures(request, block))))}
+        return {"hessian": upper(request.loss.broad_hessian(block, request.coefficients))}
+
+    def rough_for(purpose: str) -> Design:
+        seed = seed_at(site, request.plan, request.coefficients, purpose)
+        return replace(design, rows=design.rows.reweighted(lambda part: weights_near_one(part, seed, RARE_SD)))
 
     design = site.design(request.plan)
     if site.suppression.is_in_force:  # it only sets the steps, so it can be rough whether or not anybody is rare
-        seed = seed_at(site, request.plan, request.coefficients, "steps")
-        design = replace(design, rows=design.rows.reweighted(lambda part: weights_near_one(part, seed, RARE_SD)))
+        return Answer({"hessian": upper(in_rough_parts(request.loss, request.coefficients, rough_for))})
     return Answer(added_up(sums_of, design.blocks(as_built=True)))
 
 
-def _residuals_below(site: Site, request: Measure | Train, blocks: Iterable[Block]) -> Ints:
+def residuals_below(site: Site, request: Measure | Train, blocks: Iterable[Block]) -> Ints:
     sizes = (
         People.with_values(block.person, np.abs(block.residuals(request.coefficients)), blur=block.blur)
         for block in blocks
     )
     return site.suppression.count_below(sizes, request.thresholds)
+
+
+def hits(site: Site, request: Measure | Train, blocks: Iterable[Block], is_asked: bool) -> Ints:
+    """Count the rows whose class is the likeliest. Under the guards that is right to within a few people."""
+    misjudgements = (
+        People.with_values(
+            each.person, request.loss.misjudgement(each.y, each.eta(request.coefficients)), blur=each.blur
+        )
+        for each in blocks
+    )
+    return site.suppression.count_below(misjudgements, (0.0,) * is_asked)
 
 
 def _measure_footprint(site: Site, request: Measure) -> Footprint:
@@ -97,108 +117,36 @@ def measure(site: Site, request: Measure) -> Answer:
         return {
             "rows": len(block),
             "loss": block.weigh(request.loss.value(block.y, eta)).sum(),
-            "gradient": block.weigh(request.loss.gradient(block.y, eta)) @ block.z if request.gradient else (),
+            "gradient": block.totals_with(request.loss.gradient(block.y, eta)) if request.gradient else (),
             "curvature": block.weigh(request.loss.curvature(block.y, eta)).sum() if request.curvature else (),
         }
 
     design = site.design(request.plan)
     keep = site.in_fold(request.plan, request.fold)
-    return Answer(
-        added_up(sums_of, design.blocks(keep, as_built=design.has_codes))
-        | {"below": _residuals_below(site, request, design.blocks(keep, as_built=design.has_codes))}
-    )
-
-
-def check_streamed_batch(request: Train) -> None:
-    if not 0 < request.batch_size <= LARGEST_STREAMED_BATCH:
-        reason = f"on a table that is larger than the site's memory, a batch may have {LARGEST_STREAMED_BATCH} rows"
-        raise FaultError("input", f"{reason}. Lower --batch-size, or use --strategy fedsgd")
-
-
-def _train_footprint(site: Site, request: Train) -> Footprint:
-    def feasible() -> None:
-        if site.rows(request.plan.selection).large:
-            check_streamed_batch(request)
-
-    in_batches = bool(request.batch_size) and not request.controls  # a control variate is a gradient over all the rows
-    return with_gradient(site, request, in_batches, scale_is_known=not request.thresholds).but(
-        feasible=feasible, by_own_strategy=request.by_own_strategy
-    )
-
-
-@answers(Train, _train_footprint)
-def train_locally(site: Site, request: Train) -> Answer:
-    design = site.design(request.plan)
-    loss = request.loss
-    step = request.step
-    rows = len(design)
-    batch_size = min(request.batch_size or len(design), len(design))
-    if not design.fits:
-        check_streamed_batch(request)
-
-    def blocks() -> Iterable[Block]:
-        return [design.whole] if design.fits else design.blocks()
-
-    def gradient_at(coefficients: Floats, at: Loss) -> Floats:
-        return np.asarray(sum(b.weigh(at.gradient(b.y, b.eta(coefficients))) @ b.z for b in blocks()))
-
-    if request.reach:
-        safe = 1 / (max(_curvature(design, blocks(), request, batch_size), 1e-300) / step + request.mu)
-        step = min(safe, request.reach * step * batch_size / (request.epochs * rows))
-    drift = request.pooled_gradient
-    control = np.zeros(0)
-    if controls := request.controls:
-        own = np.zeros_like(controls.pooled)
-        if site.name in controls.last:
-            point = controls.points[controls.last[site.name]]
-            own = gradient_at(point[:-1], loss.rescaled(float(point[-1]))) / rows
-        drift = controls.pooled - own
-        control = gradient_at(request.coefficients, loss) - rows * own
-    descent = Descent(
-        loss=loss,
-        step=step,
-        batch_size=batch_size,
-        penalty=Penalty.none(request.plan.width) if request.penalty is None else Penalty(*request.penalty),
-        anchor=request.coefficients,
-        mu=request.mu,
-        drift=drift,
-        device=site.device,
-    )
-
-    def descent_on(block: Block) -> Descent:
-        own = descent.in_equal_batches(len(block)) if site.suppression.is_in_force and len(block) else descent
-        if request.pooled_gradient is None:
-            return own
-        return replace(own, baseline=loss.gradient(block.y, block.eta(request.coefficients)))
-
-    # A server that knew the order of the batches could solve the rounds for the rows.
-    secret = [design.rows.secret_label] if site.suppression.is_in_force else []
-    random = generator(request.plan.selection.seed, "train", site.name, request.round, *secret)
-    epochs = min(request.stragglers.get(site.name, request.epochs), request.epochs)
-    backend = site.backend or request.backend
-    if request.any_backend and not site.backend and not is_installed(backend):
-        backend = "numpy"
-    if design.fits:
-        coefficients, ran_out = train(backend, design.whole, descent_on(design.whole), epochs, random, request.budget)
-    else:
-        pieces = ((block, descent_on(block)) for _ in range(epochs) for block in design.shuffled(random))
-        coefficients, ran_out = train_in_blocks(backend, pieces, request.coefficients, random, request.budget)
-    sums = {
-        "rows": rows,
-        "loss": sum(block.weigh(loss.value(block.y, block.eta(request.coefficients))).sum() for block in blocks()),
-        "below": _residuals_below(site, request, blocks()),
-        "control": control,
+    blocks = partial(design.blocks, keep, as_built=design.has_codes)
+    counts = {
+        "below": residuals_below(site, request, blocks()),
+        "hits": hits(site, request, blocks(), request.loss.outcome.is_unordered),
     }
-    return Answer(sums | {"coefficients": rows * coefficients}, Effort(partial=ran_out))
+    return Answer(added_up(sums_of, blocks()) | counts)
 
 
-def _curvature(design: Design, blocks: Iterable[Block], request: Train, batch_size: int) -> float:
-    """Return it in units of 1/step. A family's depends on the fit, so it is taken where the round starts."""
-    if not request.loss.family:
-        return design.curvature(batch_size)
-    total = largest = 0.0
-    for block in blocks:
-        each = np.maximum(request.loss.information(block.y, block.eta(request.coefficients)) * request.step, 0.5)
-        total += each.sum()
-        largest = max(largest, block.weigh(each * np.einsum("ij,ij->i", block.z, block.z)).max(initial=0.0))
-    return float(design.curvature(0) * total / len(design) + largest / batch_size)
+def _held_out_footprint(site: Site, request: MeasureHeldOut) -> Footprint:
+    return _measure_footprint(site, request).but(optional=with_held_out_rows(site, request).optional)
+
+
+@answers(MeasureHeldOut, _held_out_footprint)
+def measure_held_out(site: Site, request: MeasureHeldOut) -> Answer:
+    loss = request.loss
+
+    def sums_of(block: Block) -> dict[str, Any]:
+        eta = block.eta(request.coefficients)
+        return {
+            "test_rows": block.counts.sum(),
+            "test_loss": block.blurred(loss.value(block.y, eta)).sum(),
+            "test_squares": () if request.has_classes else block.blurred((loss.link.to_mean(eta) - block.y) ** 2).sum(),
+        }
+
+    blocks = partial(held_out_blocks, site.rows(request.plan.selection), request.plan, site.name, request.held_out)
+    counted = {"test_hits": hits(site, request, blocks(), request.has_classes)}
+    return Answer({**measure(site, request).sums, **added_up(sums_of, blocks()), **counted})

@@ -1,8 +1,9 @@
 """The one way out of a site. Every answer goes approval → policy → sum → mask → audit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -59,23 +60,24 @@ class Gate:
         self._last_polled: Parts = {}
         self._approval: Approval | None = None  # of the study that the last request belonged to
 
+    def _read(self, asked: Parts) -> Parts:
+        """Return the message's parts, with whatever it only names."""
+        if asked.get("protocol") != [str(PROTOCOL).encode()]:
+            text = f"it speaks protocol {PROTOCOL} and the server another. Install one version on both"
+            raise FaultError("input", text)
+        self.site.memory.lane = asked.get("lane", [b"\0"])[0][0] % (MAX_LANES + 1)
+        return self.site.memory.with_standing_pieces(asked) if "standing" in asked else asked
+
     def answer(self, kind: type[Request], asked: Parts) -> Parts:
-        """Return the parts of the answer to a message, or of a fault."""
+        """Return the parts of the answer to a message, or of a fault, and record it.
 
-        def unpacked() -> tuple[Request, Parts]:
-            if asked.get("protocol") != [str(PROTOCOL).encode()]:
-                text = f"it speaks protocol {PROTOCOL} and the server another. Install one version on both"
-                raise FaultError("input", text)
-            self.site.memory.lane = asked.get("lane", [b"\0"])[0][0] % (MAX_LANES + 1)
-            return kind.unpack(asked["request"]), asked
-
-        return self.release(kind.route, unpacked)
-
-    def release(self, route: str, unpacked: Callable[[], tuple[Request, Parts]]) -> Parts:
-        """Answer a request and record it. No error leaves as it is, not even one from reading the request."""
+        No error leaves as it is, not even one from reading the request.
+        """
+        route = kind.route
         request = group = selection = None
         try:
-            request, asked = unpacked()
+            asked = self._read(asked)
+            request = _unpacked(kind, tuple(asked["request"]))
             group = Group.unpack(asked["group"]) if "group" in asked else None
             if request.size * (ring_of(request).slot_bytes if group else 8) > MAX_MESSAGE_BYTES:
                 raise FaultError("input", "the answer would be over the message limit")
@@ -279,6 +281,12 @@ class Gate:
         if local:
             self.complain(f"At '{self.site.name}': {local}" if fault.kind == "refused" else local)
         return fault
+
+
+@lru_cache(maxsize=1)
+def _unpacked(kind: type[Request], pieces: tuple[bytes, ...]) -> Request:
+    """The sites of a simulation share one process, and get the same request one after another."""
+    return kind.unpack(pieces)
 
 
 def _checked_sums(request: Request, answers: list[Answer]) -> bytes:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,18 @@ class Descent:
 
     def order(self, rows: int, random: np.random.Generator) -> Ints:
         return random.permutation(rows)[: rows - rows % self.batch_size if self.has_equal_batches else rows]
+
+
+class Trained(NamedTuple):
+    """What a site's round of training gives."""
+
+    rows: int
+    loss: float  # the total, at the weights that it was sent
+    coefficients: Floats
+    ran_out: bool = False  # of time
+    control: Floats = np.zeros(0)
+    shared: Floats = np.zeros(0)
+    metrics: dict[str, Any] | None = None  # what the site's mods add
 
 
 # Takes the steps of these rows, in this order, and returns the new coefficients.

@@ -17,11 +17,10 @@ def make_stepper(design: Block, descent: Descent) -> Stepper:
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             z, y = (design.z, design.y) if whole else (design.z.take(batch, axis=0), design.y[batch])
-            slopes = gradient_of(
-                y, z @ coefficients if design.offset is None else z @ coefficients + design.offset[batch]
-            )
+            eta = z @ coefficients if coefficients.ndim == 1 else coefficients @ z.T
+            slopes = gradient_of(y, eta if design.offset is None else eta + design.offset[batch])
             if descent.baseline is not None:
-                slopes -= descent.baseline[batch]
+                slopes -= descent.baseline[..., batch]
             if design.row_weights is not None:
                 slopes *= design.row_weights[batch]
             gradient = slopes @ z / len(y)

@@ -49,8 +49,11 @@ class UsedRows:
 
     @cached_property
     def sides(self) -> dict[str, Flags]:
-        """The rows with an event, and of a yes/no outcome those without one."""
+        """The rows with an event, and of a yes/no outcome those without one. Or else those of each class."""
         outcome = self.rows.selection.outcome
+        if outcome and outcome.is_unordered:
+            classes = levels_in(self.rows.categories[outcome.name], np.ones(len(self.mask), bool))
+            return {f"class {level_key(label)}": members for label, members in classes}
         if outcome is None or not outcome.has_events:
             return {}
         y = self.rows.target(np.arange(len(self.mask)))

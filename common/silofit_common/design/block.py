@@ -39,7 +39,9 @@ class Block:
         return len(self.y)
 
     def eta(self, coefficients: Floats) -> Floats:
-        """Return the linear predictor."""
+        """Return the linear predictor. Coefficients with a row for each class give one with a row for each."""
+        if coefficients.ndim == 2:
+            return np.array([self.z @ each for each in coefficients])
         return self.z @ coefficients if self.offset is None else self.z @ coefficients + self.offset
 
     def residuals(self, coefficients: Floats) -> Floats:
@@ -47,6 +49,11 @@ class Block:
 
     def weigh(self, values: Floats) -> Floats:
         return values if self.row_weights is None else values * self.row_weights
+
+    def totals_with(self, values: Floats) -> Floats:
+        """Return the weighted total of each column times these values, or times each row of them."""
+        weighed = self.weigh(values)
+        return weighed @ self.z if weighed.ndim == 1 else np.array([each @ self.z for each in weighed])
 
     def blurred(self, values: Floats) -> Floats:
         """Return what each row adds to a sum that the analysis's own weights have no part in."""

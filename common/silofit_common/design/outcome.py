@@ -31,6 +31,7 @@ class Outcome(Packet):
     has_events: ClassVar[bool] = False  # its y counts them
     is_yes_or_no: ClassVar[bool] = False  # so it may be written in words, and a fit has an AUC
     is_count: ClassVar[bool] = False
+    is_unordered: ClassVar[bool] = False  # its levels are classes in no order, and y is a level's place among them
     is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
     is_timed: ClassVar[bool] = False  # its rows are compared with each other, so a site takes them in one block
 
@@ -113,6 +114,13 @@ class OrderedLevel(Outcome):
     is_ordered = True
 
 
+class UnorderedLevel(Outcome):
+    """Such as the kind of a tumour. The reference level has the place 0."""
+
+    kind = "unordered level"
+    is_unordered = True
+
+
 class TimeToEvent(Outcome):
     """Its y is 0 for a row that is censored, and otherwise the number of the event's cause, from 1."""
 
@@ -168,7 +176,16 @@ class PositiveTimeToEvent(TimeToEvent):
 
 OUTCOMES: dict[str, type[Outcome]] = {
     kind.kind: kind
-    for kind in (NumericOutcome, YesOrNo, Amount, EventCount, OrderedLevel, TimeToEvent, PositiveTimeToEvent)
+    for kind in (
+        NumericOutcome,
+        YesOrNo,
+        Amount,
+        EventCount,
+        OrderedLevel,
+        UnorderedLevel,
+        TimeToEvent,
+        PositiveTimeToEvent,
+    )
 }
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]
 

@@ -142,7 +142,7 @@ class Plan(Packet):
         return block.T if self.rotation is None else block.T @ self.rotation
 
     def rotated(self, coefficients: Floats) -> Floats:
-        return coefficients if self.rotation is None else np.linalg.lstsq(self.rotation, coefficients)[0] + 0.0
+        return coefficients if self.rotation is None else np.linalg.lstsq(self.rotation, coefficients.T)[0].T + 0.0
 
     def to_data_units(self) -> Floats:
         """Return the map from coefficients to intercepts and slopes in the data's units, less `target_centre`."""
@@ -159,7 +159,7 @@ class Plan(Packet):
         return values
 
     def unrotated(self, coefficients: Floats) -> Floats:
-        return coefficients if self.rotation is None else self.rotation @ coefficients
+        return coefficients if self.rotation is None else (self.rotation @ coefficients.T).T
 
     @model_validator(mode="after")
     def _check(self) -> Self:

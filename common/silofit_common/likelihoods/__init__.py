@@ -22,6 +22,7 @@ LOSSES: Registry[Any] = Registry(
         "binomial-logit": f"{_HERE}.glm:Logistic",
         "binomial-probit": f"{_HERE}.glm:Probit",
         "binomial-log": f"{_HERE}.glm:LogBinomial",
+        "multinomial-logit": f"{_HERE}.multinomial:Multinomial",
         "poisson-log": f"{_HERE}.glm:Poisson",
         "poisson-identity": f"{_HERE}.glm:AdditivePoisson",
         "negative-binomial-log": f"{_HERE}.negative_binomial:NegativeBinomialLoss",

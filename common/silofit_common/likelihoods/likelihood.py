@@ -4,6 +4,7 @@ Its parameters are the design's coefficients, and then any `extra` ones of its o
 vector. Values are totals of minus the log-likelihood, up to a constant, with each row counted by its weight.
 """
 
+import math
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
 
@@ -65,6 +66,9 @@ class Likelihood(Packet):
         """Return the extra parameters as users know them. A search may use another scale, such as the logarithm."""
         return extra
 
+    def parameter_count(self, width: int) -> int:
+        return width + len(self.extra)
+
     def split(self, parameters: Floats) -> tuple[Floats, Floats]:
         """Return the coefficients, and the extra parameters."""
         count = len(parameters) - len(self.extra)
@@ -92,13 +96,24 @@ class SumOfLosses(Likelihood):
 
     def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:
         loss = self.loss
-        eta = block.eta(parameters)
+        coefficients = self.split(parameters)[0]
+        eta = block.eta(coefficients)
         curvature = loss.information if expected or not loss.convex else loss.curvature
+        if coefficients.ndim > 1:
+            hessian = loss.broad_hessian(block, coefficients)
+        else:
+            hessian = gram_with(block.z, block.weigh(curvature(block.y, eta)))
         return Expansion(
             value=block.weigh(loss.value(block.y, eta)).sum(),
-            gradient=block.weigh(loss.gradient(block.y, eta)) @ block.z,
-            hessian=gram_with(block.z, block.weigh(curvature(block.y, eta))),
+            gradient=block.totals_with(loss.gradient(block.y, eta)).ravel(),
+            hessian=hessian,
         )
+
+    def parameter_count(self, width: int) -> int:
+        return math.prod(self.loss.shape_of(width))
+
+    def split(self, parameters: Floats) -> tuple[Floats, Floats]:
+        return parameters.reshape(self.loss.shape_of(-1)), parameters[:0]
 
     def scores(self, block: Block, parameters: Floats) -> Floats:
         return np.asarray(block.z * block.weigh(self.loss.gradient(block.y, block.eta(parameters)))[:, None])

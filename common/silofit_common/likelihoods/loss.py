@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.design.block import Block, gram_with
 from silofit_common.design.outcome import NumericOutcome, Outcome
 from silofit_common.likelihoods import LOSSES
 from silofit_common.likelihoods.links import IDENTITY, Link
@@ -60,6 +61,10 @@ class Loss(Packet):
         """Whether it is a model of the outcome in which a row's weight depends on the fit."""
         return self.known_dispersion or self.family is not None
 
+    def shape_of(self, width: int) -> tuple[int, ...]:
+        """Return the shape of the coefficients for a design of this width. A row may have several linear predictors."""
+        return (width,)
+
     def in_words(self) -> str:
         return self.title
 
@@ -85,6 +90,19 @@ class Loss(Packet):
     def broad_curvature(self, y: Any, eta: Any) -> Any:
         """Return a curvature that holds for a long step, and changes smoothly with the fit."""
         return self.information(y, eta)
+
+    @property
+    def hessian_parts(self) -> int:
+        """How many different weights one row has in the Hessian."""
+        return 1
+
+    def broad_hessian(self, block: Block, coefficients: Floats, part: int | None = None) -> Floats:
+        """Return the Hessian of the block's total loss, with the `broad_curvature`, or one of the parts of that."""
+        return gram_with(block.z, block.weigh(np.asarray(self.broad_curvature(block.y, block.eta(coefficients)))))
+
+    def misjudgement(self, y: Any, eta: Any) -> Any:
+        """Return, for an outcome of classes, a figure that is below 0 where a row's own class is the likeliest."""
+        return np.abs(self.link.to_mean(eta) - y) - 0.5
 
     def usual_curvature(self, mean: float, size: float) -> float | None:
         """Return the mean curvature to expect of a target with this mean and sd. None if `steepest` is as good."""

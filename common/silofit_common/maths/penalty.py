@@ -42,7 +42,7 @@ class Penalty:
         return bool(self.l1.any() or self.l2.any())
 
     def value(self, coefficients: Floats) -> float:
-        return float(self.l1 @ np.abs(coefficients) + self.l2 @ (coefficients * coefficients))
+        return float(np.sum(np.abs(coefficients) @ self.l1 + (coefficients * coefficients) @ self.l2))
 
     def extended(self, count: int) -> "Penalty":
         """Return the penalty with that many more parameters, which are free."""

@@ -19,6 +19,7 @@ from silofit_common.migrations.results import current_curves, current_descriptio
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.model import ModelFile
+from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.ordinal import OrdinalModel
 from silofit_common.results.other_models import AdaptedModel, TransferModel, VerticalModel
 from silofit_common.results.result import Result
@@ -33,6 +34,7 @@ MODEL_KINDS: dict[str, type[ModelFile]] = {
     "cox": CoxModel,
     "flexible": FlexibleModel,
     "ordinal": OrdinalModel,
+    "multinomial": MultinomialModel,
 }
 Kind = TypeVar("Kind", bound=Result)
 

@@ -126,7 +126,7 @@ class ModelFile(Result):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        if self.terms.keys() != self.coefficients.keys():
+        if set(self.coefficient_names) != self.coefficients.keys():
             raise ValueError("its terms and its coefficients have different names")
         read = (pair for record in self.terms.values() for pair in term_of(record).reads)
         if any(level is not None and level not in self.levels.get(column, ()) for column, level in read):
@@ -134,6 +134,18 @@ class ModelFile(Result):
         if self.extra_parameters.keys() != self.extra_errors.keys():
             raise ValueError("a parameter of its family is missing")
         return self
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        return list(self.terms)
+
+    def coefficients_of(self, terms: Iterable[str]) -> list[str]:
+        """Return the names of the coefficients that these terms have."""
+        return list(terms)
+
+    def comparisons(self) -> dict[str, "ModelFile"]:
+        """Return the models with one coefficient for each term that it is made of, by what tells them apart."""
+        return {"": self}
 
     def stored(self) -> dict[str, Any]:
         keys = super().stored()
@@ -187,6 +199,11 @@ class ModelFile(Result):
     @property
     def term_means(self) -> Floats:
         return np.array([term.mean for term in self.terms.values()])
+
+    @property
+    def sds_by_coefficient(self) -> dict[str, float]:
+        """The sd of the term that each slope goes with."""
+        return {name: term.sd for name, term in self.terms.items()}
 
     @property
     def centred_values(self) -> Floats:

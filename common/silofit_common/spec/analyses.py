@@ -127,6 +127,9 @@ class Analysis:
         """Return how many of the sites are asked for one sum."""
         return sites
 
+    def sums_every_site(self, sites: int) -> bool:
+        return self.picked(sites) == sites
+
     def fewest_in_a_sum(self, sites: int) -> int:
         return self.picked(sites)
 
@@ -277,8 +280,11 @@ class RegressionByRounds(Fitting):
 
     title = "Training by rounds"
     strategy: str
+    is_stock_mean: bool = False  # the user has named one of Flower's own strategies that only take a mean
     rounds: int
+    evaluate_every: int | None
     fraction: float
+    availability: float | None
     sampling: Literal["auto", "shuffled", "independent"]
     min_sites: int | None
     target_loss: float | None
@@ -288,6 +294,7 @@ class RegressionByRounds(Fitting):
     local_epochs: int
     batch_size: int
     backend: Literal["auto", Backend]
+    local: str | None  # SITES_OWN_RULE, if each site trains by a rule of its own
     lr: float | Literal["auto"]
     lr_decay: float | None
     mu: float | Literal["adaptive"]
@@ -302,11 +309,14 @@ class RegressionByRounds(Fitting):
 
     @property
     def why_each_update(self) -> str | None:
-        if self.strategy == OWN:
+        if self.strategy == OWN and not self.is_stock_mean and self.secure != "on":
             return "a Flower strategy of your own sees each site's update"
         if self.has_resistant_aggregate:
             return "--aggregate shows the server each site's update, unless it is the mean"
         return None
+
+    def sums_every_site(self, sites: int) -> bool:
+        return super().sums_every_site(sites) and (self.availability or 1) == 1
 
     def picked(self, sites: int) -> int:
         """Return max(floor(C·K), 1), in decimal arithmetic so that 0.29 × 100 is 29."""

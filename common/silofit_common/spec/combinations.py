@@ -15,7 +15,7 @@ from silofit_common.likelihoods.loss import Loss
 from silofit_common.names import joined_by_and, key
 from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import Options, flag
-from silofit_common.spec.strategies import EXACT, is_own, strategy_named
+from silofit_common.spec.strategies import EXACT, strategy_named
 
 Kind = Literal["describe", "curves", "validate", "vertical", "transfer", "exact", "rounds"]
 
@@ -99,7 +99,6 @@ AT_ONCE = Trait("--strategy exact", lambda job: job.kind == "exact")
 VERTICAL = Trait("--mode vertical", lambda job: job.kind == "vertical")
 TRANSFER = Trait("--mode transfer", lambda job: job.kind == "transfer")
 ROUNDS = _by_rounds("training by rounds", lambda options: True)
-OWN_STRATEGY = _by_rounds("a Flower strategy", lambda options: is_own(options.strategy))
 PLAIN_SUMS = _by_rounds("FedSVRG or SCAFFOLD", lambda options: strategy_named(options.strategy).needs_plain_sums)
 NOT_FOR_NOISE = _by_rounds(
     "a strategy other than exact, fedavg, fedsgd, and fedprox with a fixed --mu",
@@ -115,6 +114,7 @@ BASELINE = _model("ordinal and survival models", lambda job: job.likelihood.has_
 COX = _model("a Cox model", lambda job: job.likelihood.compares_within_sites)
 NOT_COX = _model("any model but Cox's", lambda job: not job.likelihood.compares_within_sites)
 ORDINAL = _model("an ordinal model", lambda job: job.loss.outcome.is_ordered)
+CLASSES = _model("a multinomial model", lambda job: job.loss.outcome.is_unordered)
 NOT_BINOMIAL = _model("any family but binomial", lambda job: not job.loss.outcome.is_yes_or_no)
 RESISTANT = _model("the Huber, MAE and quantile losses", lambda job: job.loss.covariance != "classical")
 UNCLUSTERED = _model("the Huber and MAE losses", lambda job: not job.loss.takes_clusters)
@@ -179,7 +179,10 @@ CLASHES = [
           "the rounds only approach the coefficients of one loss, and this needs --strategy exact"),
     Clash(BY_RANK, [AT_ONCE, VERTICAL, TRANSFER, PLAIN_SUMS],
           "that rests on plain sums over all the sites"),
-    Clash([*BY_RANK, OWN_STRATEGY], [_value("secure", "on")], "the server must see each site's update"),
+    Clash(BY_RANK, [_value("secure", "on")], "the server must see each site's update"),
+    Clash(_options("local"), [PLAIN_SUMS], "those strategies have a local rule of their own"),
+    Clash(_options("epsilon"), _options("local", "availability", "evaluate_every"),
+          "noisy rounds have a fixed rule and a fixed plan of who is asked, and measure no loss"),
 
     # Parties that are joined by id
     Clash([VERTICAL, TRANSFER], [NOT_SQUARED, *_options("weights")],
@@ -196,6 +199,10 @@ CLASHES = [
     Clash([TRIALS], [NOT_BINOMIAL], "it counts the successes of trials, which needs --family binomial"),
     Clash([SCALED_OUTCOME], [LIKELIHOOD], "a family's outcome must keep its own values"),
     Clash([STRATA], [NOT_COX], "only --family cox has more than one baseline. Make it a term"),
+    Clash([CLASSES],
+          [*ERRORS, IMPUTE, OFFSET, *_options("cv", "epsilon", "site_effects", "by_site", "leave_site_out", "validate",
+                                              "exposure", "propensity")],
+          "that is for one linear predictor. Fit each class against the reference, with --where and --family binomial"),
     Clash([BANDWIDTH], _options("delta"), "--delta is Huber's, and this loss chooses its own bandwidth"),
     Clash([BASELINE], _options("no_intercept"), "the baseline takes the intercept's place"),
     Clash([COX], _options("site_effects"),

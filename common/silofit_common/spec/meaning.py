@@ -45,10 +45,11 @@ def formula_meaning(formula: Formula | None) -> object:
 
 # Any two columns will do, to tell what a formula does with its dot.
 STAND_INS_FOR_A_DOT = ("(one column)", "(another)")
-# The last follows from `errors`, and only adds a sum that --errors hc1 would ask for.
-_NOT_IN_THE_MEANING = ("round_timeout", "backend", "checks_dispersion")
+# `checks_dispersion` follows from `errors`, and only adds a sum that --errors hc1 would ask for. `is_stock_mean` shows
+# in the requests, which an approval binds one by one.
+_NOT_IN_THE_MEANING = ("round_timeout", "backend", "checks_dispersion", "is_stock_mean")
 # A stored approval is filed under its digest, which these must leave as it is for a study that does not use them.
-_ONLY_IF_GIVEN = ("event", "censored", "treated")
+_ONLY_IF_GIVEN = ("event", "censored", "treated", "evaluate_every", "availability", "local")
 
 
 def meaning_of(analysis: Analysis) -> str:

@@ -86,8 +86,8 @@ def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
             if formula.times
             else f"--family {options.family} needs a formula such as Surv(time, status) ~ age."
         )
-    has_levels = outcome.is_yes_or_no or outcome.is_ordered
-    cure = "--family binomial, or ordinal if they have an order"
+    has_levels = outcome.is_yes_or_no or outcome.is_ordered or outcome.is_unordered
+    cure = "--family binomial for two, multinomial for more, or ordinal if they have an order"
     if key(options.target) in map(key, options.categorical) and not has_levels:
         raise InputError(f"'{options.target}' is the outcome. To read it as levels, give {cure}.")
     if formula.response.tree.kind == "text" and not has_levels:

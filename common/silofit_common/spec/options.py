@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from silofit_common.errors import InputError
 from silofit_common.fields import (
     Bounds,
     DeclaredLevels,
@@ -21,7 +22,7 @@ from silofit_common.fields import (
 )
 from silofit_common.likelihoods import families, plain_losses
 from silofit_common.limits import MAX_BASELINE_DF, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
-from silofit_common.spec.strategies import EXACT, STRATEGIES
+from silofit_common.spec.strategies import EXACT, SITES_OWN_RULE, STRATEGIES
 
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 Numbers = Annotated[
@@ -89,8 +90,9 @@ class Options(BaseModel):
     family: str = _option(
         "gaussian",
         "|".join(families()),
-        "Gaussian is for a number, binomial for yes or no, gamma for an amount, ordinal for ordered levels, cox and "
-        "flexible for a time to event, and the others for a count. With Surv(), the default is cox.",
+        "Gaussian is for a number, binomial for yes or no, gamma for an amount, ordinal for ordered levels, "
+        "multinomial for other classes, cox and flexible for a time to event, and the others for a count. "
+        "With Surv(), the default is cox.",
     )
     baseline_df: int = _option(
         4, "N", "How freely the baseline hazard of --family flexible bends. 1 is Weibull's.", ge=1, le=MAX_BASELINE_DF
@@ -109,7 +111,13 @@ class Options(BaseModel):
     rounds: int = _option(100, "T", "Training rounds.", ge=1)
     target_loss: float | None = _option(None, "NUMBER", "Stop once the loss is this low.", ge=0)
     patience: int | None = _option(None, "ROUNDS", "Stop after this many rounds without a lower loss.", ge=1)
-    fraction: float = _option(1.0, "C", "The share of the sites that trains in each round.", gt=0, le=1)
+    evaluate_every: int | None = _option(
+        None, "N", "Ask all the sites for the loss every N rounds, and at the end. Default: once in a cycle.", ge=1
+    )
+    fraction: float = _option(1.0, "C", "The share of the sites that trains in each round. 0 is one site.", ge=0, le=1)
+    availability: float | None = _option(
+        None, "SHARE", "Simulate sites that come and go: the chance that a site is there in a round.", gt=0, le=1
+    )
     sampling: Literal["auto", "shuffled", "independent"] = _option(
         "auto",
         None,
@@ -117,6 +125,12 @@ class Options(BaseModel):
     )
     local_epochs: int = _option(5, "E", "Passes over a site's rows in each round.", ge=1, le=MAX_EPOCHS)
     batch_size: int = _option(32, "B", "Rows in a mini-batch. 0 is all the site's rows.", ge=0, le=10**12)
+    local: str | None = _option(
+        None,
+        "FILE.py:NAME|sites",
+        "A local training rule of your own. A server takes only `sites`: each then has its own, from `client --local`.",
+        min_length=1,
+    )
     lr: Positive | Literal["auto"] = _option(
         "auto", "NUMBER|auto", "The step size. With auto, it is chosen from the data. A number is used as it is."
     )
@@ -207,6 +221,8 @@ class Options(BaseModel):
             given["validate"] = PurePath(self.validate).name
         if self.init not in (None, "random"):
             given["init"] = "a file"
+        if self.local:
+            given["local"] = SITES_OWN_RULE
         return {
             name: ", ".join(map(str, value)) if isinstance(value, list) else str(value) for name, value in given.items()
         }
@@ -214,6 +230,15 @@ class Options(BaseModel):
 
 # Those that users write. The others are filled in from the rest of a study.
 WRITTEN = {name: field for name, field in Options.model_fields.items() if field.description}
+
+
+def check_no_rule_is_named(options: Options) -> None:
+    """Refuse a job for real sites that names their code."""
+    if options.local not in (None, SITES_OWN_RULE):
+        raise InputError(
+            "A server cannot send a local rule. Start each site with `silofit client --local FILE.py:NAME`, and give "
+            f"the job --local {SITES_OWN_RULE}."
+        )
 
 
 def flag(option: str) -> str:

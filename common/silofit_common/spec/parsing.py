@@ -36,16 +36,16 @@ from silofit_common.spec.models import (
 )
 from silofit_common.spec.options import DESCRIBING, OF_CURVES, Options
 from silofit_common.spec.reading import OptionReader
-from silofit_common.spec.strategies import EXACT, OWN, STRATEGIES, is_own, strategy_named
+from silofit_common.spec.strategies import EXACT, OWN, SITES_OWN_RULE, STRATEGIES, is_own, is_stock_mean, strategy_named
 
 _OF_THE_ROUNDS = (
     "rounds", "target_loss", "patience", "fraction", "lr", "lr_decay", "init", "min_sites", "sampling", "aggregate",
-    "trim",
+    "trim", "evaluate_every", "availability",
 )  # fmt: skip
 _OF_THE_STRATEGIES = tuple(dict.fromkeys(option for each in STRATEGIES.values() for option in each.options))
 OF_TRAINING_BY_ROUNDS = (*_OF_THE_ROUNDS, *_OF_THE_STRATEGIES)
-# What our own loop does with these, a Flower strategy does in its own way or not at all.
-OF_OUR_OWN_LOOP = ("target_loss", "patience", "min_sites", "server_lr", "momentum", "aggregate", "trim")
+# What our strategies do with these, a Flower strategy does in its own way or not at all.
+OF_OUR_STRATEGIES = ("server_lr", "momentum", "aggregate", "trim")
 
 
 def parse_analysis(reader: OptionReader) -> Analysis:
@@ -230,11 +230,13 @@ def _regression_by_rounds(reader: OptionReader) -> RegressionByRounds:
     name = reader.take("strategy")
     model = replace(_horizontal_model(reader), scaling=reader.take("scaling"))
     if is_own(name):
-        reader.pass_over(OF_OUR_OWN_LOOP, "under a Flower strategy, which runs its own loop")
+        reader.pass_over(OF_OUR_STRATEGIES, "under a Flower strategy, which combines the updates in its own way")
     _pass_over_what_the_rounds_do_not_read(reader)
     settings = reader.take_all(*OF_TRAINING_BY_ROUNDS)
     random_start = settings.pop("init") == "random"
+    settings["local"] = settings["local"] and SITES_OWN_RULE
     if is_own(name):
+        settings["is_stock_mean"] = is_stock_mean(name)
         name = OWN
         if "mu" not in reader.options.model_fields_set:
             settings["mu"] = 0.0

@@ -10,7 +10,7 @@ class Strategy(NamedTuple):
     takes_noise: bool = False
 
 
-_LOCAL_TRAINING = ("local_epochs", "batch_size", "backend")
+_LOCAL_TRAINING = ("local_epochs", "batch_size", "backend", "local")
 _SERVER_STEP = (*_LOCAL_TRAINING, "server_lr", "momentum")
 
 STRATEGIES = {
@@ -27,10 +27,20 @@ EXACT = "exact"
 # A Flower strategy of the user's own is named as FILE.py:NAME or MODULE:NAME. A site knows it only as this.
 OWN = "custom"
 _OWN_STRATEGY = Strategy("Custom", (*_LOCAL_TRAINING, "mu"))
+# Flower's strategies that use the sites' replies only through their weighted mean, so a masked total serves them.
+FLOWERS_MEANS = ("FedAvg", "FedProx", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi")
+# What --local is at a server: each site has its own rule, which the server cannot name.
+SITES_OWN_RULE = "sites"
 
 
 def is_own(name: str) -> bool:
     return ":" in name
+
+
+def is_stock_mean(name: str) -> bool:
+    """Return whether it names one of Flower's own strategies that only take a mean, and so holds nobody's own code."""
+    module, _, class_name = name.rpartition(":")
+    return module == "flwr.serverapp.strategy" and class_name in FLOWERS_MEANS
 
 
 def strategy_named(name: str) -> Strategy:

@@ -28,7 +28,7 @@ class LikelihoodRequest(PlanRequest):
     @property
     def count(self) -> int:
         """The number of parameters."""
-        return self.plan.width + len(self.likelihood.extra)
+        return self.likelihood.parameter_count(self.plan.width)
 
     @property
     def coefficients(self) -> Floats:

@@ -86,6 +86,11 @@ class Request(Packet):
         return ()
 
     @property
+    def to_screen(self) -> tuple["Request", ...]:
+        """The requests that a screening must pass, if a site doubts this one."""
+        return (self,)
+
+    @property
     def question(self) -> object:
         """What two requests must share for the approval of one to cover the other."""
         return type(self)
@@ -94,6 +99,11 @@ class Request(Packet):
     def about(self) -> Plan | None:
         """The plan whose rows it asks about, if any."""
         return None
+
+    @property
+    def standing(self) -> tuple[bytes, ...]:
+        """Those of its packed parts that are the same in every round. A site keeps them, so they travel once."""
+        return ()
 
     @property
     def fold_count(self) -> int:
@@ -159,15 +169,21 @@ class ModelRequest(PlanRequest):
 
     coefficients: Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the coefficients."""
+        return (self.plan.width,)
+
     @model_validator(mode="after")
     def _check_coefficients(self) -> Self:
-        if self.coefficients.shape != (self.plan.width,):
+        if self.coefficients.shape != self.shape:
             raise ValueError("the coefficients do not fit the design")
         return self
 
 
 # "doubt" says that the site can answer only if the other sites' rows are shown to hide its own.
-FaultKind = Literal["refused", "doubt", "input", "diverged", "stale", "changed", "error", "lost", "late"]
+# "forgot" says that it lacks a part of the request that was only named.
+FaultKind = Literal["refused", "doubt", "input", "diverged", "stale", "forgot", "changed", "error", "lost", "late"]
 
 
 class Fault(Packet):

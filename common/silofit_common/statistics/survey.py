@@ -109,6 +109,10 @@ class Declare(Request):
     selection: Selection
     manifest: Manifest = ()
 
+    @property
+    def to_screen(self) -> tuple[Request, ...]:
+        return self.manifest
+
 
 class Verify(Opening):
     """Asked on resume. Every answer about selected rows carries their fingerprint, so this one is otherwise empty."""

@@ -74,17 +74,23 @@ def parts_in(message: Message) -> Parts | None:
     return parts if sound else None
 
 
+def retyped(message: Message, records: RecordDict, message_type: str) -> Message:
+    """Return a message between the same two parties, with other content."""
+    return _message(records, vars(message.metadata) | {"_message_type": message_type})
+
+
 def copies(message: Message, nodes: Iterable[int]) -> list[Message]:
     """Return the same message for each of these nodes."""
     return [_message(message.content, vars(message.metadata) | {"_dst_node_id": node}) for node in nodes]
 
 
-def reply(parts: Parts, to: Message) -> Message:
-    """Return the same as Message(content(parts), reply_to=to)."""
+def reply(records: RecordDict, to: Message) -> Message:
+    """Return the same as Message(records, reply_to=to)."""
     asked = vars(to.metadata)
     now = time.time()
     changes = {
         "_message_id": "",
+        "_delivered_at": "",
         "_reply_to_message_id": asked["_message_id"],
         "_src_node_id": asked["_dst_node_id"],
         "_dst_node_id": asked["_src_node_id"],
@@ -93,7 +99,7 @@ def reply(parts: Parts, to: Message) -> Message:
         "_created_at": now,
         "_ttl": asked["_created_at"] + asked["_ttl"] - now,
     }
-    return _message(content(parts), asked | changes)
+    return _message(records, asked | changes)
 
 
 def to_bytes(message: Message) -> bytes:

@@ -22,6 +22,7 @@ from silofit_server.analyses.describing import DescribeRows
 from silofit_server.analyses.exact import FitExactly, FitMixed
 from silofit_server.analyses.hazards import FitCox, FitFlexible
 from silofit_server.analyses.imputing import FitImputed
+from silofit_server.analyses.multinomial import FitMultinomial, TrainMultinomial, TrainMultinomialByOwnStrategy
 from silofit_server.analyses.ordinal import FitOrdinal
 from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoise, TrainWithNoise
 from silofit_server.analyses.procedure import Procedure
@@ -41,6 +42,10 @@ def procedure_for(analysis: Analysis) -> Procedure[Any]:
     match analysis:
         case Describe():
             return DescribeWithNoise(analysis, analysis.noise) if analysis.noise else DescribeRows(analysis)
+        case RegressionByRounds() if analysis.model.loss.outcome.is_unordered:
+            return (TrainMultinomialByOwnStrategy if analysis.strategy == OWN else TrainMultinomial)(analysis)
+        case ExactRegression() if analysis.model.loss.outcome.is_unordered:
+            return FitMultinomial(analysis)
         case RegressionByRounds() if analysis.strategy == OWN:
             return TrainByOwnStrategy(analysis)
         case RegressionByRounds():
@@ -74,4 +79,4 @@ def training_procedure(job: Job) -> TrainByRounds:
     analysis = job.analysis
     if not isinstance(analysis, RegressionByRounds) or analysis.noise:
         raise InputError("A Flower strategy takes no epsilon, description, random effects, by_site or imputation.")
-    return TrainByRounds(analysis)
+    return (TrainMultinomial if analysis.model.loss.outcome.is_unordered else TrainByRounds)(analysis)

@@ -126,7 +126,7 @@ def declare(
     federation.courier.digests = {site: each.digest for site, each in declared.items()}
     # A site without rows still counts in each sum if it was screened for this roster, and adds zeros.
     with_rows = [site for site, each in declared.items() if each.rows]
-    keeps_roster = federation.secure and session.checkpoint.guarded and analysis.picked(len(declared)) == len(declared)
+    keeps_roster = federation.secure and session.checkpoint.guarded and analysis.sums_every_site(len(declared))
     if federation.secure and with_rows:
         remaining = federation.roster if keeps_roster else with_rows
         federation.smallest_group = smallest_group(analysis, {site: greetings[site].min_group for site in remaining})

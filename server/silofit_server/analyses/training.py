@@ -5,7 +5,7 @@ import numpy as np
 from silofit_common.arrays import Floats
 from silofit_common.design.plan import Plan
 from silofit_common.errors import RunError
-from silofit_common.maths.penalty import solve_quadratic
+from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.maths.triangles import symmetric
 from silofit_common.results.model import ModelFile
 from silofit_common.spec.analyses import RegressionByRounds
@@ -13,7 +13,8 @@ from silofit_common.statistics.evaluation import Gradient, Information
 from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Request, Sums
 from silofit_server.analyses.regression import Regression
-from silofit_server.rounds import ALGORITHMS
+from silofit_server.rounds import BUILT_IN
+from silofit_server.rounds.grid import SummingGrid
 from silofit_server.rounds.loop import train_by_rounds
 from silofit_server.rounds.own import LocalWork, train_by_own_strategy
 from silofit_server.session.fit import Fit
@@ -26,10 +27,10 @@ APPROXIMATE = "these coefficients are approximate. --strategy exact gives the po
 
 class TrainByRounds(Regression[RegressionByRounds]):
     def fit_requests(self, outline: Fit) -> list[Request]:
-        return ALGORITHMS[self.analysis.strategy].asks(self.analysis, outline.plan)
+        return BUILT_IN[self.analysis.strategy].asks(self.analysis, outline.plan)
 
     def fit(self, session: Session, survey: Survey) -> Fit:
-        return train_by_rounds(ALGORITHMS[self.analysis.strategy](self.analysis, survey), session)
+        return train_by_rounds(BUILT_IN[self.analysis.strategy](SummingGrid(session, self.analysis, survey)), session)
 
     def closing_requests(self, fit: Fit) -> list[Request]:
         """Return the requests that show how far the rounds have come."""
@@ -53,7 +54,7 @@ class TrainByOwnStrategy(TrainByRounds):
 
 def _standard_slopes(plan: Plan, coefficients: Floats, sd: Floats) -> Floats:
     """Return each slope times its term's sd."""
-    return plan.unrotated(coefficients)[plan.intercepts :] / plan.scale * sd
+    return plan.unrotated(coefficients)[..., plan.intercepts :] / plan.scale * sd
 
 
 def _distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None:
@@ -71,11 +72,15 @@ def _distance_from_optimum(survey: Survey, fit: Fit, sums: Sums) -> float | None
         hessian = symmetric(fit.hessian)
     else:
         hessian = symmetric(sums["gram"][0])[:-1, :-1] / survey.rows * (sums["total_curvature"] / survey.rows)
-    hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
+    return distance_of(survey, fit, hessian, sums["gradient"] / survey.rows, fit.penalty)
+
+
+def distance_of(survey: Survey, fit: Fit, hessian: Floats, gradient: Floats, penalty: Penalty) -> float | None:
+    """Return that length, given the derivatives of the mean loss."""
+    hessian = hessian + np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the weights stay
+    start = fit.coefficients.ravel()
     try:
-        best = solve_quadratic(
-            hessian, hessian @ fit.coefficients - sums["gradient"] / survey.rows, fit.penalty, fit.coefficients
-        )
+        best = solve_quadratic(hessian, hessian @ start - gradient, penalty, start).reshape(fit.coefficients.shape)
     except RunError:
         return None
     ours, theirs = (_standard_slopes(fit.plan, each, survey.sd) for each in (fit.coefficients, best))

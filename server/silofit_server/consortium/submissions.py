@@ -12,7 +12,7 @@ from silofit_common.limits import MAX_STUDY_BYTES, MAX_SUBMISSION_BYTES
 from silofit_common.migrations.formats import SUBMISSION_FORMAT, versioned
 from silofit_common.results.loading import parse_model
 from silofit_common.results.studies import options_of
-from silofit_common.spec.options import Options
+from silofit_common.spec.options import Options, check_no_rule_is_named
 from silofit_common.spec.strategies import is_own
 from silofit_common.spec.study import Study, study_of
 from silofit_common.wire.desk import Submission
@@ -44,6 +44,7 @@ def study_in(submission: Submission, analyst: str) -> Study:
     for job in study.analyses.values():
         if is_own(job.options.strategy):
             raise InputError("A submitted study can name no code, so it cannot have a strategy of your own.")
+        check_no_rule_is_named(job.options)
         if job.options.init not in (None, "random"):
             raise InputError("A submitted study can name no file on the server, so it cannot have init.")
         if job.analysis.lacks_source:

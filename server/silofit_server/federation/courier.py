@@ -1,7 +1,8 @@
 """One round trip. Each site comes back with an answer that has been checked, or with a fault."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group, KeyShare, Masked
 from silofit_common.statistics.request import Fault, Request, clear_fields
 from silofit_common.wire import flower
-from silofit_common.wire.envelope import parts_of, request_parts, size_of
+from silofit_common.wire.envelope import parts_of, request_parts, size_of, with_names
 from silofit_common.wire.flower import Parts, content
 from silofit_server.grids.base import MALFORMED, NamedGrid
 
@@ -41,11 +42,9 @@ class Courier:
     keys: dict[str, KeyShare] = field(default_factory=dict)  # each site's unspent key share
     run: bytes = field(default_factory=lambda: os.urandom(16))  # key shares are signed for it
     is_rough: bool = False  # some weighted products had small random errors, since somebody is rare in them
+    bytes_up: int = 0  # in all the answers
     _nodes: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def bytes_up(self) -> int:
-        return sum(size for sent in self.traffic.values() for _, size in sent.values())
+    _holders: defaultdict[bytes, set[str]] = field(default_factory=lambda: defaultdict(set))  # of each standing piece
 
     @property
     def _about_the_run(self) -> Parts:
@@ -59,21 +58,40 @@ class Courier:
     def exchange(
         self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None = None, timeout: float | None = None
     ) -> tuple[dict[str, Reply], Faults]:
-        packed: dict[int, Message] = {}
-        messages = []
-        sites = {}
-        faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
+        replies, faults = self._exchange(requests, groups, timeout)
+        if forgetful := [site for site, fault in faults.items() if fault.kind == "forgot"]:  # as after a restart
+            for holders in self._holders.values():
+                holders.difference_update(forgetful)
+            more, more_faults = self._exchange({site: requests[site] for site in forgetful}, groups, timeout)
+            replies |= more
+            faults = {site: fault for site, fault in faults.items() if site not in forgetful} | more_faults
+        return dict(sorted(replies.items())), dict(sorted(faults.items()))
+
+    def _messages(self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None) -> Iterator[Message]:
+        """Yield a message for each site. One that has had the request's standing pieces gets only their names."""
+        packed: dict[tuple[int, bool], tuple[Message, int]] = {}
         for site, request in requests.items():
-            if id(request) not in packed:
-                packed[id(request)] = Message(content(request_parts(request) | self._about_the_run), 0, request.route)
-            if site in self._nodes:
-                sites[self._nodes[site]] = site
-                messages += flower.copies(packed[id(request)], [self._nodes[site]])
-                if groups:
-                    messages[-1].content = content(parts_of(messages[-1]) | {"group": groups[site].pack()})
+            holders = [self._holders[piece] for piece in request.standing]
+            form = id(request), all(site in each for each in holders)
+            if form not in packed:
+                parts = request_parts(request) | self._about_the_run
+                parts = with_names(parts, request.standing, left_out=form[1]) if holders else parts
+                packed[form] = Message(content(parts), 0, request.route), size_of(parts)
+            for each in holders:
+                each.add(site)
+            [message] = flower.copies(packed[form][0], [self._nodes[site]])
+            if groups:
+                message.content = content(parts_of(message) | {"group": groups[site].pack()})
+            self.bytes_down += packed[form][1]
+            yield message
+
+    def _exchange(
+        self, requests: Mapping[str, Request], groups: Mapping[str, Group] | None, timeout: float | None
+    ) -> tuple[dict[str, Reply], Faults]:
+        faults = {site: Fault(kind="lost", text="it is not connected") for site in requests if site not in self._nodes}
+        sites = {self._nodes[site]: site for site in requests if site in self._nodes}
+        messages = list(self._messages({site: requests[site] for site in sites.values()}, groups))
         self.exchanges += 1
-        sizes = {each: size_of(parts_of(message)) for each, message in packed.items()}
-        self.bytes_down += sum(sizes[id(requests[site])] for site in sites.values())
         replies = {}
         for message in self.grid.send_and_receive(messages, timeout=timeout or self.timeout):
             # Flower's SuperLink answers in its own name for a node that is gone.
@@ -85,7 +103,7 @@ class Courier:
                     replies[sender] = outcome
         for site in sites.values():
             faults[site] = Fault(kind="late", text=f"it did not answer within {timeout or self.timeout:g} s")
-        return dict(sorted(replies.items())), dict(sorted(faults.items()))
+        return replies, faults
 
     def _read(self, site: str, request: Request, message: Message, masked: bool) -> Reply | Fault:
         if message.has_error():
@@ -108,6 +126,7 @@ class Courier:
     def _count(self, site: str, sent: str, size: int) -> None:
         answers, total = self.traffic.setdefault(site, {}).get(sent, (0, 0))
         self.traffic[site][sent] = answers + 1, total + size
+        self.bytes_up += size
 
 
 @cache

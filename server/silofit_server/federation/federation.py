@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from silofit_common.console import Say
 from silofit_common.crypto.ring import ring_of
@@ -146,8 +147,9 @@ class Federation:
         With `patience`, go on after that many seconds without those who are absent.
         """
         started = shown_at = time.monotonic()
+        wanted = set(names)
         shown = ""
-        while len(here := [site for site in self.courier.present() if not names or site in names]) < count:
+        while len(here := [site for site in self.courier.present() if not names or site in wanted]) < count:
             absent = listing(site for site in names if site not in here) or counted(count - len(here), "more site")
             state = absent + (f" (here: {listing(sorted(here))})" if here and not names else "")
             now = time.monotonic()
@@ -174,12 +176,12 @@ class Federation:
         request: Request,
         sites: Sequence[str] | None = None,
         need: int | None = None,
-        standby: Sequence[str] = (),
+        standby: Iterable[str] = (),
         before: Callable[[Sequence[str]], None] = lambda group: None,
     ) -> Total:
         """Return the total over `sites`, or at least `need` of them. Those in `standby` step in to make that many.
 
-        `before` is told of each attempt.
+        `standby` is read only when needed, and perhaps several times. `before` is told of each attempt.
         """
         sites = self.roster if sites is None else sites
         masked = self.secure and request.size > 0
@@ -212,7 +214,7 @@ class Federation:
                     weighed = list(sites)
                     weights = tuple((total, squares, people) for total, squares, people in totals.tolist())
                 else:
-                    self.screen_late([request], sites)
+                    self.screen_late(request.to_screen, sites)
         raise RunError(f"The sites' doubts about {self.stage} could not be lifted.")
 
     def _asking(self, sites: Sequence[str]) -> Asking:
@@ -257,7 +259,7 @@ class Federation:
             lambda group: sum_in_clear(self.courier, request, group), [party], 1, (), False
         )
 
-    def _insist(self, attempt: Attempt, sites: Sequence[str], need: int, standby: Sequence[str], masked: bool) -> Total:
+    def _insist(self, attempt: Attempt, sites: Sequence[str], need: int, standby: Iterable[str], masked: bool) -> Total:
         failed: Faults = {}  # asking again would get the same
         resting: Faults = {}  # asked again only if the rest are too few
         stale: Counter[str] = Counter()
@@ -266,8 +268,9 @@ class Federation:
             present = self.courier.present()
             resting |= {site: _ABSENT for site in sites if site not in present and site not in resting}
             group = [site for site in sites if site not in failed and site not in resting]
-            spare = (site for site in standby if site in present and site not in failed and site not in resting)
-            group += [site for _, site in zip(range(need - len(group)), spare, strict=False)]
+            if len(group) < need:
+                spare = (site for site in standby if site in present and site not in failed and site not in resting)
+                group += islice(spare, need - len(group))
             if len(group) < need:
                 if len({*sites, *standby} - failed.keys()) < need:
                     raise self._failure(failed)

@@ -10,13 +10,19 @@ from silofit_common.statistics.request import Fault
 from silofit_server.federation.federation import RefusalError
 
 
-def reason_not_to_mask(analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True) -> str | None:
-    """Return why the sums go unmasked, if they do. `allow_pairs` is false if a `min_group` rules out a sum of two."""
+def reason_not_to_mask(
+    analysis: Analysis, sites: int, inline: bool, allow_pairs: bool = True, takes_a_mean: bool = False
+) -> str | None:
+    """Return why the sums go unmasked, if they do.
+
+    `allow_pairs` is false if a `min_group` rules out a sum of two. `takes_a_mean` is true if the server has found that
+    the user's own strategy needs only a total, which a site cannot know.
+    """
     if analysis.joined:
         return None
     picked = analysis.picked(sites)
     fewest = analysis.fewest_in_a_sum(sites)
-    if analysis.why_each_update:
+    if analysis.why_each_update and not takes_a_mean:
         return analysis.why_each_update
     if analysis.secure == "off":
         return "--secure is off"

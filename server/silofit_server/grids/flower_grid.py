@@ -36,7 +36,8 @@ class FlowerGrid(Relay[Grid]):
                     ) from None
                 self._names[message.metadata.src_node_id] = ""
         # A SuperNode that restarts gets a new id. The later one wins.
-        return {name: node for node, name in self._names.items() if name and node in nodes}
+        present = set(nodes)
+        return {name: node for node, name in self._names.items() if name and node in present}
 
     def fix_roster(self, names: Collection[str]) -> None:
         self._under_way = True

@@ -46,7 +46,7 @@ def train(
     mix = np.linalg.inv(np.linalg.cholesky(gram)).T
     coefficients = start if state.coefficients is None else state.coefficients
     sampler = Sampler(analysis, federation.roster, analysis.sampling != "independent")
-    hands = [sampler.draw(number).picked for number in range(1, analysis.rounds + 1)]
+    hands = [sorted(sampler.pick(number)) for number in range(1, analysis.rounds + 1)]
     turns = Counter(site for hand in hands[state.round :] for site in hand)
     epochs = analysis.local_epochs if "local_epochs" in STRATEGIES[analysis.strategy].options else 1
     mu = float(analysis.mu) * curvature if "mu" in STRATEGIES[analysis.strategy].options else 0.0

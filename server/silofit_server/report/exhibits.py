@@ -8,6 +8,7 @@ from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
+from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ValidationResult
 from silofit_server.report.curves import curves_figure, curves_table, curves_title
@@ -19,7 +20,7 @@ from silofit_server.report.effects import (
     what_is_standardised,
 )
 from silofit_server.report.figures import figures_of
-from silofit_server.report.model_tables import model_table, outcome_in_words, outcome_sentence
+from silofit_server.report.model_tables import model_table, outcome_in_words, outcome_sentence, table_of_classes
 from silofit_server.report.paper import Exhibit, in_words, label_of
 from silofit_server.report.sentences import model_name
 from silofit_server.report.table_one import description_table
@@ -95,6 +96,8 @@ def _of_a_validation(result: ValidationResult, suffix: str) -> Exhibit:
 def _of_a_model(model: ModelFile, suffix: str) -> Exhibit:
     kind = model_name(model).removeprefix("a ").removeprefix("an ")
     caption = f"{kind[0].upper()}{kind[1:]} of {outcome_in_words(model)}{', weighted' * bool(model.balance)}{suffix}"
+    if isinstance(model, MultinomialModel):
+        return Exhibit(table_of_classes(caption, model))
     return Exhibit(model_table(caption, model), figures_of(model))
 
 

@@ -9,10 +9,11 @@ from silofit_common.design.terms import Term
 from silofit_common.figures import number, p_value
 from silofit_common.formula.formula import parse_formula
 from silofit_common.names import counted, find_level, joined_by_and
-from silofit_common.results.estimates import Coefficient
+from silofit_common.results.estimates import Coefficient, JointTest
 from silofit_common.results.exposure import as_ratio
 from silofit_common.results.inference import Inference
 from silofit_common.results.model import ModelFile
+from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.terms import term_of
 from silofit_common.spec.linking import formula_of
 from silofit_common.text_table import TextTable
@@ -148,6 +149,34 @@ def model_table(caption: str, model: ModelFile) -> TextTable:
     return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
 
 
+def table_of_classes(caption: str, model: MultinomialModel) -> TextTable:
+    """Return a table with a column of estimates for each class, and a test of each variable over all of them."""
+    columns = {level: _estimates(each) for level, each in model.comparisons().items()}
+    lines = []
+    for row in _rows(model):
+        category = row.variable if row.term is None else model.terms[row.term].column if row.level else ""
+        count = model.level_counts.get(category, {}).get(row.level or "", (None, None))[0]
+        test = None if row.label.startswith(INDENT) else _test_of(model, row.variable)
+        lines.append(
+            [row.label, number(count, 9), *(each[row] for each in columns.values()), p_value(test.p if test else None)]
+        )
+    headings = ["", count_heading(model), *(f"{level}: {estimate_heading(model)}" for level in columns), "p"]
+    figures = "; ".join(f"{name} {value}" for name, value in _figures(model).items())
+    notes = [who_is_in(model), outcome_sentence(model), *model.explanations(), *_comparisons(model), f"{figures}."]
+    if model.tests:
+        notes.append("A p tests all of a variable's coefficients together, in every class.")
+    if not model.standard_errors:
+        notes.append(f"There are no intervals: {model.no_inference_reason}.")
+    if model.options.formula:
+        notes.append(f"Formula: {model.options.formula}")
+    return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
+
+
+def _test_of(model: ModelFile, variable: str) -> JointTest | None:
+    """Return the test of a variable, which is filed under its coefficient's name if it has only one term."""
+    return model.tests.get(variable) or model.tests.get(variables_of(model).get(variable, [""])[0])
+
+
 def outcome_in_words(model: ModelFile) -> str:
     """Return words such as "time to status = died". A label that is given for the whole outcome stands as it is."""
     label = label_of(model, model.target)
@@ -245,6 +274,11 @@ def _figures(model: ModelFile) -> dict[str, str]:
 
 
 def models_table(caption: str, models: Mapping[str, ModelFile]) -> TextTable:
+    models = {
+        f"{name}: {level}" if level else name: each
+        for name, model in models.items()
+        for level, each in model.comparisons().items()
+    }
     columns = []
     for model in models.values():
         above = {"Outcome": outcome_in_words(model), "Estimate": estimate_name(model)}

@@ -126,7 +126,7 @@ def _parts_of_a_fit(model: ModelFile, run: Run) -> dict[str, Any]:
         "model": model,
         "notes": [note for note in model.notes if note not in shown_elsewhere],
         "rounds": rounds,
-        "loss": loss_by_round(rounds.losses) if len(rounds.losses) > 1 else None,
+        "loss": loss_by_round(rounds.losses, rounds.train_losses) if rounds.has_a_course else None,
         "path": loss_by_penalty(model.validation) if model.validation else None,
         "effects": effect_sizes(model),
         "site_errors": errors_by_site(model),
@@ -145,21 +145,30 @@ class _Rounds:
     per_cell: int
     losses: list[tuple[int, float]] = field(default_factory=list)
     cells: dict[str, dict[int, int]] = field(default_factory=dict)  # site -> cell -> rounds taken part in
+    train_losses: list[tuple[int, float]] = field(default_factory=list)  # of the rounds that have no pooled loss
     left_out: dict[tuple[str, str], int] = field(default_factory=dict)  # site and cause -> rounds
 
     @classmethod
     def read(cls, history: Iterable[dict[str, Any]], rounds: int) -> Self:
         made = cls(math.ceil(max(rounds, 1) / MOST_POINTS))
+        drawn = set()  # the cells that have a pooled loss
         for entry in history:
             cell, offset = divmod(entry["round"] - 1, made.per_cell)
-            if entry["loss"] is not None and (offset == 0 or entry["round"] == rounds):
+            if entry["loss"] is not None and (cell not in drawn or entry["round"] == rounds):
+                drawn.add(cell)
                 made.losses.append((entry["round"], entry["loss"]))
+            elif offset == 0 and "train_loss" in entry:
+                made.train_losses.append((entry["round"], entry["train_loss"]))
             for site in entry["sites"]:
                 taken = made.cells.setdefault(site, {})
                 taken[cell] = taken.get(cell, 0) + 1
             for absence in entry.get("left_out", {}).items():
                 made.left_out[absence] = made.left_out.get(absence, 0) + 1
         return made
+
+    @property
+    def has_a_course(self) -> bool:
+        return bool(self.losses) and len(self.losses) + len(self.train_losses) > 1
 
     def strip(self, site: str) -> str:
         """Return an SVG path with a bar for each cell, as tall as the share of its rounds that the site was in."""

@@ -279,6 +279,9 @@ local({
 
   read_model <- function(path) {
     model <- jsonlite::read_json(path)
+    if (identical(model$kind, "multinomial")) {
+      refuse("a multinomial model has no methods here. Read coefficients.csv and vcov.csv, which are beside it.")
+    }
     sites <- names(model$site_intercepts)
     intercepts <- if (length(sites)) unlist(model$site_intercepts) else if (has_intercept(model)) model$intercept
     own_names <- c(if (length(sites)) sprintf("(intercept %s)", sites) else rep("(intercept)", length(intercepts)),

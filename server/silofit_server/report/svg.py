@@ -1,7 +1,7 @@
 """Figures as SVG text that stands alone, and also sits in the report. Every name in one is escaped."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import Self
@@ -49,6 +49,23 @@ def shortened(text: str, most: int = 40) -> str:
 def svg_file(figure: str) -> bytes:
     """Return the figure as a file, which must name its namespace. One inside a page need not."""
     return figure.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1).encode()
+
+
+def side_by_side(title: str, panels: Sequence["Figure"], most_across: int = 3) -> str:
+    """Return one figure that has these as its panels, in rows."""
+    across = min(len(panels), most_across) if len(panels) != 4 else 2
+    width = WIDTH * across
+    each_height = max(panel.height for panel in panels)
+    height = each_height * math.ceil(len(panels) / across)
+    placed = (
+        str(panel).replace("<svg ", f'<svg x="{WIDTH * (place % across)}" y="{each_height * (place // across)}" ', 1)
+        for place, panel in enumerate(panels)
+    )
+    return (
+        f'<svg viewBox="0 0 {width} {height}" width="{width}" height="{height}" role="img">'
+        f'<title>{escape(printable(title))}</title><rect width="100%" height="100%" fill="#fff"/>'
+        f"{''.join(placed)}</svg>"
+    )
 
 
 @dataclass
@@ -116,6 +133,15 @@ class Figure:
         self.text(
             -(self.top + self.height - self.below - 46) / 2, 14, shortened(label), style='transform="rotate(-90)"'
         )
+
+    def key(self, entries: Sequence[tuple[str, str, bool]]) -> None:
+        """Name each line, given its words, its colour and whether it is dashed, in two columns under the axis."""
+        for place, (words, colour, dashed) in enumerate(entries):
+            x = self.left + place % 2 * (WIDTH - self.left) / 2
+            y = self.height - self.below + 12 + place // 2 * ROW
+            dashes = ' stroke-dasharray="4 4"' if dashed else ""
+            self.parts.append(f'<polyline points="{x},{y} {x + 22},{y}" stroke="{colour}" stroke-width="2"{dashes}/>')
+            self.text(x + 28, y + 4, shortened(words, 33), "start")
 
     def __str__(self) -> str:
         title, heading = (escape(printable(each)) for each in (self.title, shortened(self.title, 80)))

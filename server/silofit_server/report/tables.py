@@ -6,6 +6,7 @@ from typing import Any
 from silofit_common.figures import exp, number, p_value
 from silofit_common.results.inference import spelled_df
 from silofit_common.results.model import ModelFile
+from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.sites import Metrics, SiteRecord
 from silofit_common.text_table import TextTable
 from silofit_server.report.model_tables import estimate_name
@@ -49,6 +50,9 @@ def coefficient_rows(model: ModelFile) -> list[list[Any]]:
     if model.inference and model.inference.freedom:
         headings.append("df")
     lines = ([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high, r.df] for r in model.coefficient_lines())
+    if isinstance(model, MultinomialModel):
+        places = model.places
+        return [["y.level", *headings], *([*places[str(name)], *line[: len(headings) - 1]] for name, *line in lines)]
     return [headings, *(line[: len(headings)] for line in lines)]
 
 

@@ -1,14 +1,17 @@
-"""Training by rounds. A new strategy is a class here, a line in ALGORITHMS, and a line in the spec's STRATEGIES."""
+"""Training by rounds. Start with fedavg.py and fedprox.py, which are Flower strategies.
 
-from silofit_server.rounds.algorithm import Algorithm
+A new one is a class here, a line in BUILT_IN, and a line in the spec's STRATEGIES.
+"""
+
 from silofit_server.rounds.fedavg import FedAvg
 from silofit_server.rounds.fedopt import FedAdam, FedAvgM, FedYogi
 from silofit_server.rounds.fedprox import FedProx
 from silofit_server.rounds.fedsgd import FedSGD
 from silofit_server.rounds.fedsvrg import FedSVRG
 from silofit_server.rounds.scaffold import Scaffold
+from silofit_server.rounds.strategy import RoundStrategy
 
-ALGORITHMS: dict[str, type[Algorithm]] = {
+BUILT_IN: dict[str, type[RoundStrategy]] = {
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "fedsgd": FedSGD,

@@ -1,12 +1,12 @@
 """FedAvg with an optimiser at the server, which takes the sites' mean update Δ for its gradient."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from flwr.app import Message
 
 from silofit_common.arrays import Floats
-from silofit_server.federation.totals import Total
-from silofit_server.rounds.algorithm import Round
 from silofit_server.rounds.fedavg import FedAvg
-from silofit_server.session.checkpoint import Training
 
 AUTO_MOMENTUM = 0.5
 SECOND_MOMENTUM = 0.99
@@ -17,10 +17,11 @@ AUTO_RATE, AUTO_TAU = 0.3, 0.1  # in sds of the target, which is the unit of the
 class FedAvgM(FedAvg):
     """Hsu et al. 2019: v ← β·v + Δ and w ← w + η·v. Under auto, η = 1 − β, so that v's steady gain is 1."""
 
-    def step(self, state: Training, this: Round, total: Total) -> Floats:
+    def server_step(self, server_round: int, mean: Floats, replies: Sequence[Message]) -> Floats:
+        state = self.state
         momentum = AUTO_MOMENTUM if self.analysis.momentum == "auto" else self.analysis.momentum
         rate = 1 - momentum if self.analysis.server_lr == "auto" else self.analysis.server_lr
-        update = super().step(state, this, total) - state.coefficients
+        update = super().server_step(server_round, mean, replies) - state.coefficients
         state.memory["velocity"] = momentum * state.memory.get("velocity", 0.0) + update
         return state.coefficients + rate * state.memory["velocity"]
 
@@ -31,13 +32,14 @@ class FedAdam(FedAvg):
     def second_moment(self, last: Floats, squares: Floats) -> Floats:
         return SECOND_MOMENTUM * last + (1 - SECOND_MOMENTUM) * squares
 
-    def step(self, state: Training, this: Round, total: Total) -> Floats:
+    def server_step(self, server_round: int, mean: Floats, replies: Sequence[Message]) -> Floats:
+        state = self.state
         analysis = self.analysis
         memory = state.memory
         size = self.survey.eta_size(self.loss)
         momentum = AUTO_MOMENTUM if analysis.momentum == "auto" else analysis.momentum
         rate, tau = (AUTO_RATE * size, AUTO_TAU * size) if analysis.server_lr == "auto" else (analysis.server_lr, TAU)
-        update = super().step(state, this, total) - state.coefficients
+        update = super().server_step(server_round, mean, replies) - state.coefficients
         memory["first"] = momentum * memory.get("first", 0.0) + (1 - momentum) * update
         memory["second"] = self.second_moment(memory.get("second", np.full_like(update, tau**2)), update**2)
         return np.asarray(state.coefficients + rate * memory["first"] / (np.sqrt(memory["second"]) + tau))

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from silofit_common.statistics.training import Train
-from silofit_server.rounds.algorithm import Round
+from flwr.app import ConfigRecord
+
 from silofit_server.rounds.fedavg import FedAvg
-from silofit_server.session.checkpoint import Training
 
 MU_STEP = 0.1
 FALLS_BEFORE_LOWERING = 5
@@ -13,29 +12,32 @@ SHARE_OF_TIMEOUT = 0.7  # the rest is for the answer's way back
 
 
 class FedProx(FedAvg):
-    keeps_partial_work = True
-
-    def request(self, state: Training, this: Round) -> Train:
-        return (
-            super().request(state, this).but(mu=self.mu(state), budget=SHARE_OF_TIMEOUT * self.analysis.round_timeout)
-        )
-
-    def mu(self, state: Training) -> float:
-        """The proximal term is in the target's unit squared. MAE is not, so there μ is divided by the target's sd."""
-        return state.mu / self.steps.unit
-
-    def remarks(self, state: Training) -> dict[str, Any]:
-        return {"mu": state.mu}
+    def local_config(self, server_round: int, picked: list[str]) -> ConfigRecord:
+        """The proximal term: each step at a site adds μ·(w − w_t) to its gradient, in training/numpy_backend.py."""
+        if self.analysis.mu == "adaptive":
+            self._adapt_mu()
+        config = super().local_config(server_round, picked)
+        config["proximal-mu"] = self.mu
+        config["time-budget"] = SHARE_OF_TIMEOUT * self.analysis.round_timeout
+        return config
 
     @property
-    def adapts(self) -> bool:
-        return self.analysis.mu == "adaptive"
+    def mu(self) -> float:
+        """The proximal term is in the target's unit squared. MAE is not, so there μ is divided by the target's sd."""
+        return self.state.mu / self.steps.unit
 
-    def observe(self, state: Training, loss: float) -> None:
-        if not self.adapts or state.last_loss is None:
+    def remarks(self) -> dict[str, Any]:
+        return {"mu": self.state.mu}
+
+    def _adapt_mu(self) -> None:
+        """Raise μ when the pooled loss has risen, and lower it when that has fallen for some rounds."""
+        state = self.state
+        loss = self.sites.objective(self.sites.evaluate_for_a_round())
+        before, state.last_loss = state.last_loss, loss
+        if before is None:
             return
-        state.falls = state.falls + 1 if loss < state.last_loss else 0
-        if loss > state.last_loss:
+        state.falls = state.falls + 1 if loss < before else 0
+        if loss > before:
             state.mu = round(state.mu + MU_STEP, 6)
         elif state.falls == FALLS_BEFORE_LOWERING:
             state.mu = max(round(state.mu - MU_STEP, 6), 0.0)

@@ -1,58 +1,79 @@
-"""Who trains in a round. That depends only on the sites' names, the seed and the round."""
+"""Who trains in a round. That depends only on the sites' names, the seed, the round, and who has missed a turn."""
 
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from silofit_common.seeds import generator
 from silofit_common.spec.analyses import RegressionByRounds
 
 
-@dataclass(frozen=True)
-class Draw:
-    picked: list[str]
-    standby: list[str]  # in the order in which they would step in
-    stragglers: dict[str, int]  # simulated as slow, with the epochs that each will finish
-
-
 @dataclass
 class Sampler:
-    """Rounds must be asked for in rising order."""
-
     analysis: RegressionByRounds
     roster: list[str]
     shuffled: bool  # deal each site once before any repeats, instead of drawing anew
-    _deck: list[str] = field(default_factory=list, init=False)
-    _dealt: int = field(default=0, init=False)
+    deck: list[str] = field(default_factory=list)  # the sites whose turn is still to come in this cycle
+    dealt: int = 0  # the last round that has been dealt from it
+    _hand: list[str] = field(default_factory=list, init=False)
 
-    def _order(self, number: int) -> list[str]:
-        return [
-            self.roster[index] for index in generator(self.analysis.seed, "pick", number).permutation(len(self.roster))
-        ]
+    def pick(self, number: int) -> list[str]:
+        """Return max(⌊C·K⌋, 1) of the K sites in a random order, or as many as are there."""
+        count = self.analysis.picked(len(self.roster))
+        if not self.shuffled or count == len(self.roster):
+            picked = list(islice(self._those_there(number), count))
+        else:
+            picked = self._deal(number, count)
+        return picked or list(islice(self.order(number), 1))
+
+    def put_back(self, heard: Collection[str]) -> None:
+        """Give the sites of the last hand whose work did not count another turn, at the end of this cycle."""
+        self.deck += [site for site in self._hand if site not in heard and site not in self.deck]
+
+    def order(self, number: int) -> Iterator[str]:
+        """Yield all the sites, in the round's own order."""
+        places = generator(self.analysis.seed, "pick", number).permutation(len(self.roster))
+        return (self.roster[place] for place in places)
+
+    def is_there(self, site: str, number: int) -> bool:
+        """Return whether --availability lets the site take part in this round."""
+        share = self.analysis.availability
+        return share is None or bool(generator(self.analysis.seed, "there", number, site).random() < share)
+
+    def _those_there(self, number: int) -> Iterator[str]:
+        return (site for site in self.order(number) if self.is_there(site, number))
 
     def _deal(self, number: int, count: int) -> list[str]:
-        hand: list[str] = []
-        while self._dealt < number:  # a resumed run catches up
-            self._dealt += 1
-            hand = self._deck[:count]
-            self._deck = self._deck[count:]
+        """Deal from the top of the deck. A site that is not there keeps its place."""
+        if number < self.dealt:  # the rounds start over
+            self.deck.clear()
+            self.dealt = 0
+        while self.dealt < number:  # a run whose checkpoint has no deck catches up
+            self.dealt += 1
+            hand = list(islice((site for site in self.deck if self.is_there(site, self.dealt)), count))
+            for site in hand:
+                self.deck.remove(site)
             if len(hand) < count:
-                fresh = self._order(self._dealt)
-                more = [site for site in fresh if site not in hand][: count - len(hand)]
-                hand = hand + more
-                self._deck = [site for site in fresh if site not in more]
-        return hand
+                dealt = set(hand)
+                more = list(
+                    islice((site for site in self._those_there(self.dealt) if site not in dealt), count - len(hand))
+                )
+                waiting = {*self.deck, *more}
+                self.deck += [site for site in self.order(self.dealt) if site not in waiting]
+                hand += more
+            self._hand = hand
+        return self._hand
 
-    def draw(self, number: int, slow_share: float = 0.0, keep_slow: bool = True) -> Draw:
-        analysis = self.analysis
-        order = self._order(number)
-        slow = {}
-        count = analysis.picked(len(order))
-        picked = self._deal(number, count) if self.shuffled and count < len(order) else order[:count]
-        if slow_share:
-            random = generator(analysis.seed, "stragglers", number)
-            late = picked[: round(slow_share * count)]
-            slow = {site: int(random.integers(1, max(analysis.local_epochs, 2))) for site in late}
-        if not keep_slow:  # one site always remains
-            picked = [site for site in picked if site not in slow] or picked[:1]
-            slow = {}
-        chosen = set(picked)
-        return Draw(sorted(picked), [site for site in order if site not in chosen], slow)
+
+@dataclass(frozen=True)
+class Standby:
+    """The sites that were not picked, in the order in which they would step in. It is worked out only if needed."""
+
+    sampler: Sampler
+    number: int
+    picked: list[str]
+    among: Callable[[str], bool] = lambda site: True
+
+    def __iter__(self) -> Iterator[str]:
+        picked = set(self.picked)
+        return (site for site in self.sampler.order(self.number) if site not in picked and self.among(site))

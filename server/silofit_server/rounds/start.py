@@ -20,10 +20,12 @@ def starting_coefficients(analysis: RegressionByRounds, survey: Survey, plan: Pl
     if analysis.random_start:
         size = survey.eta_size(loss) * (1.0 if loss.of_residual else 0.1)
         return survey.null_coefficients(loss, plan) + generator(analysis.seed, "start").normal(
-            0, size / np.sqrt(plan.width), plan.width
+            0, size / np.sqrt(plan.width), loss.shape_of(plan.width)
         )
     if model is None:
         return survey.null_coefficients(loss, plan)
+    if loss.outcome.is_unordered or model.loss.outcome.is_unordered:
+        raise InputError("--init takes no multinomial model, and a multinomial job takes only --init random.")
     if key(model.target) != key(target):
         raise InputError(f"--init predicts '{model.target}', not '{target}'.")
     if model.link != loss.link.name:

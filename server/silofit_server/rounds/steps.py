@@ -41,10 +41,22 @@ class Schedule(NamedTuple):
         return self.first / (1 + (self.decay if decay is None else decay) * passes)
 
 
+class Heard(NamedTuple):
+    """The sites whose work counts in a round."""
+
+    sites: int
+    rows: float
+    curvature: float  # the mean of their own, weighted by rows
+    site_reach: float  # that they were told to travel
+
+
 WITH_EVERY_SITE = Schedule(1.0, 0.1)
 WITH_SOME_SITES = Schedule(1.5, 0.5)  # it shrinks faster, to calm the swings from one sample of sites to the next
 WITH_CONTROLS = Schedule(0.5, 0.06)  # SCAFFOLD's samples agree, but its control variates are a pass old
 AT_THE_STEEPEST_SITE = Schedule(0.3, 0.5)  # the site reach, as a share of the way to that site's own optimum
+
+# After h passes, a reach of this over h makes the fit a mean over all the sites that have been heard.
+AVERAGING = 3.0
 
 COMMON_DECAY = 0.2  # for each round, where all the sites take one automatic step size
 # A last pass that the run cannot finish would leave the fit leaning toward its sites. So it goes less far.
@@ -100,57 +112,63 @@ class StepRule:
         """A median of the updates is no pooled gradient. The sites then travel the whole reach, with the penalty."""
         return not self.analysis.has_resistant_aggregate
 
-    def _passes(self, number: int) -> float:
-        """Over all the sites, before this round."""
-        return (number - 1) * self.analysis.picked(len(self.survey.sites)) / len(self.survey.sites)
+    def _scheduled_reach(self, passes: float, has_every_site: bool) -> float:
+        if has_every_site and self.server_stretches:
+            return WITH_EVERY_SITE.after(passes, self.analysis.lr_decay)
+        return (WITH_CONTROLS if self.has_controls else WITH_SOME_SITES).after(passes, self.analysis.lr_decay)
 
-    def round_reach(self, number: int) -> float:
-        analysis = self.analysis
-        passes = self._passes(number)
-        if analysis.picked(len(self.survey.sites)) == len(self.survey.sites) and self.server_stretches:
-            return WITH_EVERY_SITE.after(passes, analysis.lr_decay)
-        if self.has_controls:
-            return WITH_CONTROLS.after(passes, analysis.lr_decay)
-        is_unfinished = FEWEST_PASSES_TO_SETTLE <= math.floor(self._passes(analysis.rounds + 1)) <= passes
-        return WITH_SOME_SITES.after(passes, analysis.lr_decay) * (UNFINISHED_PASS if is_unfinished else 1.0)
-
-    def site_reach(self, state: Training, number: int) -> float:
+    def site_reach(self, state: Training, passes: float) -> float:
         """A site divides it among its own local steps, so a large site travels no further than a small one."""
+        scheduled = self._scheduled_reach(passes, self.analysis.sums_every_site(len(self.survey.sites)))
         if not self.server_stretches:
-            return self.round_reach(number)
-        straight = AT_THE_STEEPEST_SITE.after(self._passes(number)) / (state.curvature or 1.0)
-        return min(self.round_reach(number), straight)
+            return scheduled
+        return min(scheduled, AT_THE_STEEPEST_SITE.after(passes) / (state.curvature or 1.0))
 
-    def server_step(self, state: Training, number: int, mean: Floats, rows: float) -> Floats:
-        """The next coefficients, from the mean of those that sites with so many rows returned.
+    def round_reach(self, state: Training, number: int, heard: Heard) -> float:
+        """Return the Newton steps that a whole cycle of such rounds would travel."""
+        count = len(self.survey.sites)
+        passes = state.heard / count
+        has_every_site = heard.rows == self.survey.rows
+        reach = self._scheduled_reach(passes - heard.sites / count, has_every_site)
+        if has_every_site or self.has_controls:
+            return reach
+        as_far_as_is_safe = self.survey.rows / (heard.rows * heard.curvature)
+        reach = min(AVERAGING / passes, max(reach, as_far_as_is_safe))
+        whole_passes = math.floor(passes + (self.analysis.rounds - number) * heard.sites / count + 1e-9)
+        is_unfinished = FEWEST_PASSES_TO_SETTLE <= whole_passes <= passes - heard.sites / count + 1e-9
+        return reach * (UNFINISHED_PASS if is_unfinished else 1.0)
+
+    def server_step(self, state: Training, number: int, mean: Floats, heard: Heard) -> Floats:
+        """Return the next coefficients, from the mean of those that the sites returned.
 
         With a share of the rows, a round goes that share of the way, so that a whole pass makes one step.
         """
-        if not self.server_stretches:
-            return mean
         start = state.coefficients
-        gradient = (start - mean) / (self.site_reach(state, number) * self.newton_step)
-        reach = self.round_reach(number) * rows / self.survey.rows
-        move = self._newton_move(state, gradient, reach)
-        if self.loss.family and (length := float(np.linalg.norm(move))):
+        gradient = (start - mean) / (heard.site_reach * self.newton_step)
+        move = self._newton_move(
+            state, gradient, self.round_reach(state, number, heard) * heard.rows / self.survey.rows
+        )
+        if self.loss.is_a_likelihood and (length := float(np.linalg.norm(move))):
             trusted = TRUSTED_CHANGE * self.survey.eta_size(self.loss) / math.sqrt(state.curvature or 1.0)
             move = move * min(1.0, trusted / length)
         return start + move
 
     def _newton_move(self, state: Training, gradient: Floats, reach: float) -> Floats:
         """That share of a Newton step on the penalised loss. It is a proximal step, so a lasso gets its zeros."""
-        start = state.coefficients
         ridge = 2 * state.l2
-        gradient = gradient + ridge * start
+        gradient = gradient + ridge * state.coefficients
         if state.hessian is None:  # the whitening made the features' covariance and the ridge add up to 1
             return np.asarray(-reach * gradient / ((1 - state.l2) / self.newton_step + ridge))
         if not np.isfinite(gradient).all():
             return gradient
+        start = state.coefficients.ravel()
+        ridge, l1 = (np.resize(each, start.shape) for each in (ridge, state.l1))
         hessian = (symmetric(state.hessian) + np.diag(ridge)) / reach
         hessian += np.diag(1e-10 * np.diag(hessian))  # along a dependence among the terms, the coefficients stay
-        return solve_quadratic(hessian, hessian @ start - gradient, Penalty(state.l1, 0 * ridge), start) - start
+        best = solve_quadratic(hessian, hessian @ start - gradient.ravel(), Penalty(l1, 0 * ridge), start)
+        return (best - start).reshape(gradient.shape)
 
-    def measure(self, state: Training, number: int, federation: Federation) -> None:
+    def measure(self, state: Training, passes: float, federation: Federation) -> None:
         """Before a paced round: ask for the curvatures that it needs and that the state lacks.
 
         The pooled curvature of squared error never changes. That of another loss is measured anew after 1, 2, 4, 8 and
@@ -162,13 +180,17 @@ class StepRule:
         if state.curvature is None:
             state.curvature = steepest_site(plan, 0, federation.ask)
         if state.hessian is None and state.l1.any():
-            state.hessian = upper(covariance_of(plan, self.survey, federation.ask)) / self.newton_step
-        if _measures_hessians(self.loss, plan) and self._passes(number) >= state.hessian_due:
+            predictors = np.eye(state.coefficients.size // plan.width)
+            state.hessian = (
+                upper(np.asarray(np.kron(predictors, covariance_of(plan, self.survey, federation.ask)), np.float64))
+                / self.newton_step
+            )
+        if _measures_hessians(self.loss, plan) and passes >= state.hessian_due:
             request = Hessian(plan=plan, coefficients=state.coefficients, loss=self.loss.rescaled(state.delta))
             total = federation.ask(request, need=self.analysis.quorum(len(self.survey.sites)))
             if len(total.sites) == len(self.survey.sites):  # an absent site's own directions would seem flat
                 state.hessian = total["hessian"] / self.survey.rows
-            state.hessian_due = max(2 * math.floor(self._passes(number)), 1)
+            state.hessian_due = max(2 * math.floor(passes), 1)
 
 
 def requests_of_pacing(analysis: RegressionByRounds, plan: Plan) -> list[Request]:
@@ -176,12 +198,12 @@ def requests_of_pacing(analysis: RegressionByRounds, plan: Plan) -> list[Request
     loss = analysis.model.loss
     if analysis.has_resistant_aggregate:
         return []
-    hessian = Hessian(plan=plan, coefficients=np.zeros(plan.width), loss=loss)
+    hessian = Hessian(plan=plan, coefficients=np.zeros(loss.shape_of(plan.width)), loss=loss)
     return [Curvature(plan=plan, batch_size=0), *([hessian] if _measures_hessians(loss, plan) else [])]
 
 
 def _measures_hessians(loss: Loss, plan: Plan) -> bool:
-    return loss.curvature_varies and plan.width <= WIDEST_HESSIAN
+    return loss.curvature_varies and math.prod(loss.shape_of(plan.width)) <= WIDEST_HESSIAN
 
 
 def steepest_site(plan: Plan, batch_size: int, ask: Ask) -> float:

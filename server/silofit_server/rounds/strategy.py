@@ -1,70 +1,71 @@
-"""Any of our algorithms as a Flower Strategy, for Flower's own loop. Its sums are not masked."""
+"""What the built-in strategies share, beside Flower's `Strategy`.
 
-from collections.abc import Iterable
+A strategy keeps nothing itself. All that changes is in `Training`, which is checkpointed, so a resumed run gets the
+same bits.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
-from silofit_common.errors import RunError
-from silofit_common.statistics.request import Fault
-from silofit_common.statistics.training import Measure, MeasuringRequest
-from silofit_common.wire.envelope import parts_of, request_parts
-from silofit_common.wire.flower import content
-from silofit_server.federation.federation import Federation
-from silofit_server.federation.totals import Total, add
-from silofit_server.rounds.algorithm import Algorithm, Round
-from silofit_server.rounds.sampling import Sampler
+from silofit_common.arrays import Floats
+from silofit_common.design.plan import Plan
+from silofit_common.errors import InputError
+from silofit_common.maths.penalty import Penalty
+from silofit_common.results.model import ModelFile
+from silofit_common.spec.analyses import RegressionByRounds
+from silofit_common.statistics.request import Request
+from silofit_common.statistics.training import Curvature
+from silofit_common.wire import flower
+from silofit_server.rounds.asking import outline_of_evaluation
+from silofit_server.rounds.grid import SummingGrid
+from silofit_server.rounds.scale import first_scale
+from silofit_server.rounds.start import starting_coefficients
+from silofit_server.rounds.steps import StepRule, steepest_site
 from silofit_server.session.checkpoint import Training
 
 
-class AlgorithmStrategy(Strategy):
-    def __init__(self, algorithm: Algorithm, state: Training, federation: Federation) -> None:
-        self.algorithm = algorithm
-        self.state = state
-        self.federation = federation
-        self._sampler = Sampler(algorithm.analysis, federation.roster, state.shuffled)
-        self._round: Round
-        self._asked: MeasuringRequest
+class RoundStrategy(Strategy):
+    wants_gradient: ClassVar[bool] = False  # from every site, before each round
+    can_be_paced: ClassVar[bool] = False
+    has_controls: ClassVar[bool] = False  # control variates, as SCAFFOLD has
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        algorithm = self.algorithm
-        state = self.state
-        gradient = None
-        [state.coefficients] = arrays.to_numpy_ndarrays()
-        if algorithm.adapts:
-            measure = Measure(**algorithm.measured(state), gradient=algorithm.wants_gradient)
-            total = self.federation.ask(measure)
-            loss = float(total["loss"] / total["rows"]) + state.penalty.value(state.coefficients)
-            algorithm.observe(state, loss)
-            algorithm.follow_scale(state, measure, total.sums)
-            state.last_loss = loss
-            gradient = total["gradient"] / total["rows"] if algorithm.wants_gradient else None
-        picked = self._sampler.draw(server_round).picked
-        self._round = Round(number=server_round, gradient=gradient)
-        algorithm.prepare(state, self._round, self.federation)
-        self._asked = algorithm.request(state, self._round)
-        nodes = self.federation.courier.present()
-        return [Message(content(request_parts(self._asked)), nodes[site], self._asked.route) for site in picked]
+    def __init__(self, sites: SummingGrid) -> None:
+        self.sites = sites
+        self.analysis = sites.analysis
+        self.survey = sites.survey
+        self.loss = sites.analysis.model.loss
+        self.steps = StepRule(sites.analysis, sites.survey, self.has_controls)
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        """The loss is that of the coefficients that the round began with."""
-        names = {node: site for site, node in self.federation.courier.present().items()}
-        by_site = {names[reply.metadata.src_node_id]: parts_of(reply) for reply in replies if reply.has_content()}
-        answers = list(by_site.values())
-        faults = [Fault.unpack(parts["fault"]).text for parts in answers if "fault" in parts]
-        if faults or not answers:
-            raise RunError(f"Round {server_round} failed at a site: {faults[0] if faults else 'none answered'}.")
-        vectors = [np.frombuffer(parts["sums"][0], "<f8") for parts in answers]
-        sums = self._asked.split(add(vectors))
-        total = Total(sums, dict.fromkeys(by_site), each=map(self._asked.split, vectors))
-        coefficients = self.algorithm.step(self.state, self._round, total)
-        if not self.algorithm.adapts:
-            self.algorithm.follow_scale(self.state, self._asked, sums)
-        return ArrayRecord([coefficients]), MetricRecord({"loss": float(sums["loss"] / sums["rows"])})
+    @property
+    def state(self) -> Training:
+        return self.sites.state
+
+    # For configure_train and aggregate_train
+
+    def messages_to(
+        self, picked: Sequence[str], arrays: ArrayRecord, config: ConfigRecord, kind: str = "train"
+    ) -> list[Message]:
+        nodes = self.sites.connected()
+        message = Message(RecordDict({"arrays": arrays, "config": config}), nodes[picked[0]], kind)
+        return flower.copies(message, [nodes[site] for site in picked])
+
+    def resistant_mean(self, updates: Floats) -> Floats:
+        """Return what the job's `aggregate` puts in the weighted mean's place, with every site counting alike.
+
+        It goes coordinate by coordinate (Yin et al. 2018). A trimmed mean cuts one site at least.
+        """
+        most = (len(updates) - 1) // 2
+        trimmed = min(max(int(self.analysis.trim * len(updates) + 1e-9), 1), most)
+        cut = most if self.analysis.aggregate == "median" else trimmed
+        return np.asarray(np.sort(updates, axis=0)[cut : len(updates) - cut].mean(axis=0))
+
+    # The rest of Flower's interface. The round loop asks for the pooled loss itself, when it is due.
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -76,3 +77,78 @@ class AlgorithmStrategy(Strategy):
 
     def summary(self) -> None:
         """Flower's loop logs the rest."""
+
+    # Before the first round
+
+    @classmethod
+    def paces(cls, analysis: RegressionByRounds) -> bool:
+        """Return whether each site sets its own step, from the round's reach. A site's own rule takes a plain one."""
+        return cls.can_be_paced and analysis.lr == "auto" and analysis.model.loss.smooth and not analysis.local
+
+    @classmethod
+    def asks(cls, analysis: RegressionByRounds, plan: Plan) -> list[Request]:
+        """One request of each kind that `first_state` and the rounds make."""
+        curvature = [Curvature(plan=plan, batch_size=0)] if analysis.lr == "auto" and not cls.paces(analysis) else []
+        return [*curvature, outline_of_evaluation(analysis, plan, cls.wants_gradient)]
+
+    def first_state(self, model: ModelFile | None = None) -> Training:
+        analysis = self.analysis
+        if analysis.has_resistant_aggregate and (picked := analysis.picked(len(self.survey.sites))) < 3:
+            raise InputError(f"--aggregate {analysis.aggregate} needs 3 sites in a round to outvote one, not {picked}.")
+        plan, penalty = self.design()
+        paced = self.paces(analysis)
+        curvature = None
+        if analysis.lr == "auto" and not paced:
+            curvature = steepest_site(plan, self.batch_size, self.sites.federation.ask)
+        return Training(
+            plan=plan,
+            l1=penalty.l1,
+            l2=penalty.l2,
+            curvature=curvature,
+            coefficients=starting_coefficients(analysis, self.survey, plan, model),
+            delta=first_scale(analysis.model, self.survey),
+            mu=0.1 if analysis.mu == "adaptive" else analysis.mu,
+            paced=paced,
+            shuffled=analysis.lr == "auto" if analysis.sampling == "auto" else analysis.sampling == "shuffled",
+        )
+
+    def design(self) -> tuple[Plan, Penalty]:
+        return self.survey.plan, self.survey.penalty(self.survey.plan, self.analysis.model.l1, self.analysis.model.l2)
+
+    @property
+    def batch_size(self) -> int:
+        return 0
+
+    def doubts(self) -> list[str]:
+        """For the user, before training starts."""
+        if self.paces(self.analysis):
+            return []
+        analysis = self.analysis
+        sizes = self.survey.standardised().scale
+        doubts = []
+        if analysis.model.scaling == "none" and sizes.max(initial=1) > 30 * sizes.min(initial=1):
+            doubts.append("The features differ widely in size, so with --scaling none training will be very slow.")
+        if analysis.has_resistant_aggregate and analysis.lr == "auto":
+            doubts.append(
+                "Warning: the start and the step come from plain sums, so a site with wild values can still spoil this "
+                f"run. --aggregate {analysis.aggregate} resists one best with --strategy fedavg, "
+                "and the mse or huber loss."
+            )
+        return doubts
+
+    # For the round loop
+
+    def remarks(self) -> dict[str, Any]:
+        """For the round's line of history."""
+        return {}
+
+
+def updates_in(replies: Sequence[Message], name: str = "arrays") -> tuple[Floats, Floats]:
+    """Return each reply's array, and its number of rows."""
+    updates = [reply.content.array_records[name].to_numpy_ndarrays()[0] for reply in replies]
+    rows = [reply.content.metric_records["metrics"]["num-examples"] for reply in replies]
+    return np.array(updates), np.array(rows, np.float64)
+
+
+def mean_metrics(replies: Sequence[Message]) -> MetricRecord:
+    return aggregate_metricrecords([reply.content for reply in replies], "num-examples")

@@ -1,6 +1,7 @@
 """checkpoint.json: all the state of a run."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -22,7 +23,7 @@ from silofit_server.survey.survey import Survey
 
 
 class Training(BaseModel):
-    """All the state of a round-based strategy. The sites hold none."""
+    """All the state of a built-in strategy. The sites hold none."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -38,24 +39,32 @@ class Training(BaseModel):
     round: int = Field(default=0, ge=0)
     entry: dict[str, Any] | None = None  # the last round's line of history, until its loss is known
     participation: dict[str, int] = {}
+    last_turns: dict[str, int] = {}  # under --local, the last round in which each site's work counted
     first_loss: float | None = None
-    last_loss: float | None = None
+    last_loss: float | None = None  # that an adaptive μ has seen
     best_loss: float | None = None
     rounds_since_best: int = 0
     falls: int = 0
     paced: bool = False  # each site sets its step from the round's reach
     shuffled: bool = False
-    memory: dict[str, Array] = {}  # the algorithm's own vectors, such as its momentum
+    deck: list[str] | None = None  # the sites whose turn is still to come in this cycle
+    memory: dict[str, Array] = {}  # the strategy's own vectors, such as its momentum
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if any(vector.shape != (self.plan.width,) for vector in (self.coefficients, self.l1, self.l2)):
+        if (
+            any(vector.shape != self.coefficients.shape[-1:] for vector in (self.l1, self.l2))
+            or len(self.l1) != self.plan.width
+        ):
             raise ValueError("the weights do not fit the terms")
-        if self.hessian is not None and self.hessian.shape != (upper_size(self.plan.width),):
+        if self.hessian is not None and self.hessian.shape != (upper_size(self.coefficients.size),):
             raise ValueError("the curvature does not fit the terms")
         if (self.l1 < 0).any() or (self.l2 < 0).any():
             raise ValueError("a penalty is negative")
-        if any(vector.shape not in ((self.plan.width,), (self.plan.width + 1,)) for vector in self.memory.values()):
+        if any(
+            vector.shape not in (self.coefficients.shape, (self.coefficients.size + 1,))
+            for vector in self.memory.values()
+        ):
             raise ValueError("the algorithm's state does not fit the terms")
         if self.entry is not None and (
             self.entry.get("round") != self.round
@@ -64,6 +73,17 @@ class Training(BaseModel):
         ):
             raise ValueError("the last round's line of history is not that of the last round")
         return self
+
+    @cached_property
+    def heard(self) -> int:
+        """How many times a site's work has counted."""
+        return sum(self.participation.values())
+
+    def count_in(self, sites: Sequence[str]) -> None:
+        """Record that these sites' work has counted in a round."""
+        vars(self)["heard"] = self.heard + len(sites)
+        for site in sites:
+            self.participation[site] = self.participation.get(site, 0) + 1
 
     @cached_property
     def penalty(self) -> Penalty:
@@ -127,6 +147,8 @@ class Checkpoint(BaseModel):
     def _check(self) -> Self:
         if self.training and (not self.survey or self.training.plan.terms != self.survey.plan.terms):
             raise ValueError("its training does not fit its survey")
+        if self.training and not set(self.training.deck or ()) <= set(self.roster):
+            raise ValueError("its next sites are not among its sites")
         if self.training and self.training.round > self.job.rounds:
             raise ValueError("it is past its last round")
         if self.survey and not (self.roster and set(self.roster) == set(self.survey.sites) <= set(self.invited)):

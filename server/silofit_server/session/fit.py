@@ -47,14 +47,14 @@ class Fit:
     @classmethod
     def outline(cls, plan: Plan, likelihood: Likelihood) -> Self:
         """Return a stand-in for a fit in a manifest."""
-        zeros = np.zeros(plan.width)
+        zeros = np.zeros(likelihood.row_loss().shape_of(plan.width))
         return cls(
             plan=plan, coefficients=zeros, likelihood=likelihood, extra=likelihood.start(), spread=1.0, participation={}
         )
 
     @property
     def parameters(self) -> Floats:
-        return np.concatenate([self.coefficients, self.extra])
+        return np.concatenate([self.coefficients.ravel(), self.extra])
 
     @property
     def own_parameters(self) -> dict[str, float]:

@@ -12,7 +12,7 @@ class Progress:
     def say(self, message: str) -> None:
         """Show the user a message."""
 
-    def round(self, done: int, total: int, loss: float) -> None:
+    def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
         """Show that a round has ended."""
 
     def close(self) -> None:
@@ -23,9 +23,9 @@ class Lines(Progress):
     def say(self, message: str) -> None:
         say(message)
 
-    def round(self, done: int, total: int, loss: float) -> None:
+    def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
         if done in (1, total) or done % max(total // 10, 1) == 0:
-            say(f"round {done}/{total}  loss {loss:.6g}")
+            say(f"round {done}/{total}  {name} {loss:.6g}")
 
 
 class Named(Progress):
@@ -57,11 +57,11 @@ class Bar(Progress):
     def say(self, message: str) -> None:
         self._bar.console.print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def round(self, done: int, total: int, loss: float) -> None:
+    def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
         if self._task is None:
             self._bar.start()
             self._task = self._bar.add_task("", total=total)
-        self._bar.update(self._task, completed=done, description=f"loss {loss:.6g}")
+        self._bar.update(self._task, completed=done, description=f"{name} {loss:.6g}")
 
     def close(self) -> None:
         if self._task is not None:

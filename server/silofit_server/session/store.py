@@ -42,6 +42,7 @@ OTHER_RESULTS = (
 )  # fmt: skip
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1
+USUAL_SAVE_SECONDS = 0.01  # a checkpoint that takes longer, as with thousands of sites, comes that much less often
 LOCK_FILE = ".lock"
 
 
@@ -83,7 +84,7 @@ class Store:
         self.checkpoint = Checkpoint(job=job.options)
         self.resumed = False
         self._entries: list[dict[str, Any]] = []
-        self._saved_at, self._wrote = 0.0, False
+        self._next_save, self._wrote = 0.0, False
         self.repairs: list[str] = []  # for the user
         with ExitStack() as stack:
             if folder is not None:
@@ -135,10 +136,12 @@ class Store:
             write_atomically(path, text)
 
     def save(self, at_once: bool = True) -> None:
-        if self.folder is not None and (at_once or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
+        if self.folder is not None and (at_once or time.monotonic() > self._next_save):
+            started = time.monotonic()
             self._set_old_model_aside(self.folder)
             write_atomically(self.folder / "checkpoint.json", self.checkpoint.model_dump_json().encode())
-            self._saved_at = time.monotonic()
+            now = time.monotonic()
+            self._next_save = now + CHECKPOINT_SECONDS * max((now - started) / USUAL_SAVE_SECONDS, 1.0)
             self._wrote = True
 
     def _set_old_model_aside(self, folder: Path) -> None:
@@ -172,6 +175,11 @@ class Store:
             file.write(json.dumps(entry, ensure_ascii=False).encode() + b"\n")
             self.checkpoint.history_bytes = file.seek(0, 2)
 
+    def forget_history(self) -> None:
+        """For training that starts over."""
+        self._entries = []
+        self.checkpoint.history_bytes = 0
+
     def history(self) -> Iterator[dict[str, Any]]:
         return iter(self._entries) if self.folder is None else read_history(self.folder)
 
@@ -195,6 +203,14 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     if (path := folder / "history.jsonl").exists():
         with path.open(encoding="utf-8") as file:
             yield from map(json.loads, file)
+
+
+def whole_history(folder: Path) -> list[dict[str, Any]] | None:
+    """Return a finished run's history, or None if it is damaged. A model opens without one."""
+    try:
+        return list(read_history(folder))
+    except (OSError, ValueError):
+        return None
 
 
 def differences_between(old: Options, new: Options) -> dict[str, str]:

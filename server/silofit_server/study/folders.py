@@ -31,7 +31,7 @@ from silofit_common.spec.study import UNNAMED, Study, check_name
 from silofit_server.federation.federation import AbsenceError, ChangedError
 from silofit_server.grids.base import NamedGrid
 from silofit_server.grids.lanes import run_together
-from silofit_server.rounds.own import own_strategy
+from silofit_server.rounds.own import check_masks, own_strategy
 from silofit_server.session.checkpoint import read_checkpoint
 from silofit_server.session.progress import Named
 from silofit_server.session.store import STUDY_FILE, Store, differences_between, locked
@@ -80,7 +80,8 @@ class StudyFolder:
     def __init__(self, path: Path | None, study: Study, resume: bool = False, overwrite: bool = False) -> None:
         for job in study.analyses.values():
             if is_own(job.options.strategy):
-                own_strategy(job.options.strategy)  # a fault in it shows before any site is kept waiting
+                # A fault in it shows before any site is kept waiting.
+                check_masks(own_strategy(job.options.strategy), job.analysis.secure)
         if path and resume:
             jobs = {name: _resumed(job, path / name, overwrite) for name, job in study.analyses.items()}
             study = replace(study, analyses=jobs)

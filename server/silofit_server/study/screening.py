@@ -26,6 +26,7 @@ from silofit_server.analyses.surveyed import hello_for
 from silofit_server.federation.federation import Federation, RefusalError, Stage, VerdictError, why_the_floor
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.federation.screening import Verdicts
+from silofit_server.rounds.own import names_a_mean
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.outcomes import is_reversed, with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.schema import check_schema
@@ -226,7 +227,7 @@ def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs:
             continue
         procedure = procedure_for(analysis)
         try:
-            why_unmasked = reason_not_to_mask(analysis, count, hides_from_nobody, allow_pairs)
+            why_unmasked = reason_not_to_mask(analysis, count, hides_from_nobody, allow_pairs, names_a_mean(job))
             if analysis.cleaning not in catalogues or why_unmasked:
                 catalogues[analysis.cleaning] = Catalogue(federation.ask(hello_for(job, why_unmasked)).clear)
             catalogue = catalogues[analysis.cleaning]
@@ -240,7 +241,7 @@ def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs:
             continue
         if name not in prepared.errors:
             prepared.selections.setdefault(name, selection)
-        is_pooled = not why_unmasked and analysis.picked(count) == count
+        is_pooled = not why_unmasked and analysis.sums_every_site(count)
         prepared.screened.append(Prepared(name, procedure, selection, is_pooled))
     return prepared
 

@@ -25,6 +25,7 @@ from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import AbsenceError, Federation
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.grids.base import NamedGrid
+from silofit_server.rounds.own import names_a_mean
 from silofit_server.session.progress import Progress
 from silofit_server.session.session import Session, Setup, Watch
 from silofit_server.session.store import Store
@@ -116,7 +117,7 @@ class ConnectedSites:
             checkpoint.invited = list(self.names)
             checkpoint.guarded = participants.all_guard
             checkpoint.secure_reason = reason_not_to_mask(
-                session.job.analysis, self.count, hides_from_nobody, participants.allow_pairs
+                session.job.analysis, self.count, hides_from_nobody, participants.allow_pairs, names_a_mean(session.job)
             )
         federation.analysis = session.setup.analysis or UNNAMED
         if participants:

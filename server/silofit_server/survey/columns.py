@@ -65,7 +65,7 @@ class Catalogue:
     def everywhere(self, column: str) -> str:
         """Return the column's spelling, if every site has it."""
         name = self.spelling(column)
-        if lacking := [site for site in self.sites if site not in self.having(name)]:
+        if lacking := [site for site in self.sites if site not in self.kinds[key(name)]]:
             raise InputError(f"Column '{name}' is missing at {listing(lacking)}. Rename it there, or leave it out.")
         return name
 
@@ -76,7 +76,7 @@ class Catalogue:
         }
         return Catalogue(
             {
-                site: Columns(kinds={n: kind for n, kind in kinds.items() if site in self.having(n)})
+                site: Columns(kinds={n: kind for n, kind in kinds.items() if site in self.kinds[key(n)]})
                 for site in self.sites
             }
         )

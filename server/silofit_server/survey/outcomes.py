@@ -1,11 +1,14 @@
 """The levels of an outcome, settled over all the sites: the event, the censored, the treated, or their order."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import OF_LEVELS, Expr
-from silofit_common.limits import MAX_ORDERED_LEVELS
+from silofit_common.likelihoods.likelihood import SumOfLosses
+from silofit_common.limits import MAX_CLASSES, MAX_ORDERED_LEVELS
 from silofit_common.names import as_number, find_level, key, level_key, listing
 from silofit_common.spec.analyses import ExactRegression, Fitting, Propensity
 from silofit_common.statistics.survey import Declaration
@@ -15,6 +18,7 @@ from silofit_server.survey.shapes import features_of, formula_of
 from silofit_server.survey.status import censoring_and_causes, level_stated_as_no, levels_of_the_column, other_endings
 
 Declared = Mapping[str, Declaration]
+Kind = TypeVar("Kind", bound=Fitting)
 
 
 def with_outcome_levels(analysis: Fitting, selection: Selection, declared: Declared) -> Selection:
@@ -27,6 +31,8 @@ def with_outcome_levels(analysis: Fitting, selection: Selection, declared: Decla
         labels = censoring_and_causes(analysis, selection, declared)
     elif selection.outcome.is_ordered:
         labels = _in_order(analysis, name, declared)
+    elif selection.outcome.is_unordered:
+        labels = _classes(analysis, name, declared)
     else:
         labels = _event(analysis, name, declared)
     return selection.with_tree(name, tree.but(labels=labels))
@@ -104,6 +110,25 @@ def _other_than_the_event(name: str, found: Sequence[str]) -> str:
             for_sites=f"The sites store the two levels of the outcome '{name}' in opposite orders.",
         )
     return others[0]
+
+
+def _classes(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:
+    """Return a multinomial outcome's levels, with the reference first."""
+    response = analysis.model.formula.response
+    found = shared_levels(analysis, name, declared, response.order)
+    if not 2 <= len(found) <= MAX_CLASSES:
+        raise InputError(f"A multinomial outcome has 2 to {MAX_CLASSES} levels, and '{name}' has {len(found):,}.")
+    reference = reference_level(analysis, name, found, response) or found[0]
+    return reference, *(level for level in found if level != reference)
+
+
+def with_classes(analysis: Kind, selection: Selection) -> Kind:
+    """Return the analysis with a loss that knows how many classes its outcome has, if it has classes."""
+    loss = analysis.model.loss
+    if not loss.outcome.is_unordered:
+        return analysis
+    likelihood = SumOfLosses(loss=loss.but(classes=len(selection.trees[str(selection.target)].labels)))
+    return replace(analysis, model=replace(analysis.model, likelihood=likelihood))
 
 
 def _in_order(analysis: Fitting, name: str, declared: Declared) -> tuple[str, ...]:

@@ -99,7 +99,7 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
         return _with_time_to_event(analysis, catalogue, selection.with_tree(name, status))
     if analysis.model.event is not None:
         return selection.with_tree(name, is_level(tree, analysis.model.event)).but(outcome=kind(name=name))
-    if kind.is_ordered:
+    if kind.is_ordered or kind.is_unordered:
         return selection.but(outcome=kind(name=name), derived=(*selection.derived, (name, applied("place", tree))))
     is_column = tree.op == "column"
     has_words = catalogue.having(name, "text") or catalogue.having(name, "labelled")

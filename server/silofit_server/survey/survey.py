@@ -1,6 +1,7 @@
 """The survey's exchanges, and what it leaves for the strategies."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -57,11 +58,16 @@ class Survey(Packet):
             raise ValueError("the survey does not fit its sites or its levels")
         return self
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(site.rows for site in self.declared.values())
 
-    @property
+    @cached_property
+    def most_rows(self) -> int:
+        """Of any one site."""
+        return max(site.rows for site in self.declared.values())
+
+    @cached_property
     def sites(self) -> list[str]:
         """The sites that have rows."""
         return [site for site, each in self.declared.items() if each.rows]
@@ -93,6 +99,8 @@ class Survey(Packet):
 
     def null_coefficients(self, loss: Loss, plan: Plan) -> Floats:
         """Return the coefficients that predict the target's mean for every row."""
+        if loss.outcome.is_unordered:  # every class alike
+            return np.zeros(loss.shape_of(plan.width))
         coefficients = np.zeros(plan.intercepts + len(plan.terms))
         coefficients[: plan.intercepts] = loss.start(self.outcome_mean) - plan.target_centre - self.mean_offset
         return plan.rotated(coefficients)

@@ -62,6 +62,22 @@ fit_negative_binomial <- function(study, design) {
   fit_from(model, design, df = Inf, family = poisson(), figures = figures)
 }
 
+fit_multinomial <- function(study, design) {
+  y <- factor(design$y)
+  basis <- unit_basis(design$x)
+  x <- design$x %*% basis
+  model <- nnet::multinom(y ~ 0 + x, weights = design$w, Hess = TRUE, reltol = 1e-16, abstol = 0, maxit = 5000, trace = FALSE)
+  to_data <- diag(nlevels(y) - 1) %x% basis
+  fact("separated", rcond(model$Hessian) < 1e-6)
+  if (rcond(model$Hessian) < 1e-6) no_fit("a class is separated")
+  names <- paste(rep(levels(y)[-1], each = ncol(x)), colnames(design$x), sep = ":")
+  list(
+    coef = setNames(drop(to_data %*% c(t(coef(model)))), names),
+    vcov = structure(to_data %*% solve(model$Hessian) %*% t(to_data), dimnames = list(names, names)),
+    df = Inf, classes = levels(y)[-1], figures = c(deviance = deviance(model), aic = AIC(model))
+  )
+}
+
 fit_cox <- function(study, design) {
   control <- coxph.control(eps = 1e-12, toler.chol = 1e-13, iter.max = 60)
   theta <- 2 * study$options$l2 * sum(design$w)

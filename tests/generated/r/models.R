@@ -18,6 +18,7 @@ FITS <- list(
   "gamma-log" = fit_glm,
   "gamma-identity" = fit_glm,
   "ordinal-logit" = fit_ordinal,
+  "multinomial-logit" = fit_multinomial,
   "cox-log" = fit_cox,
   "flexible-log" = fit_flexible
 )
@@ -31,6 +32,7 @@ report_model <- function(study, table) {
   design <- design_of(study, table)
   figure(nrow(design$rows), "rows")
   report_effective_sizes(study, design$rows)
+  if (study$family == "multinomial") return(report_classes(design, FITS[[study$model]](study, design)))
   fit <- withCallingHandlers(fit_model(study, design), no_fit = report_highest_deviance)
   if (isTRUE(fit$is_flat)) return(figure(fit$figures["criterion"], "criterion"))
   if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
@@ -64,6 +66,16 @@ report_coefficients <- function(study, design, fit) {
   report_lines(fit$coef[columns], errors, fit$df %||% NA, "coefficient", columns)
   lacking <- setdiff(colnames(design$all_columns), columns)
   figure(rep(NA, length(lacking)), "error", "coefficient", lacking)
+}
+
+report_classes <- function(design, fit) {
+  figure(fit$figures, names(fit$figures))
+  report_lines(fit$coef, sqrt(diag(fit$vcov)), Inf, "coefficient", names(fit$coef))
+  term <- attr(design$all_columns, "term")
+  if (length(term) > ncol(design$x)) return()
+  for (label in unique(term[duplicated(term)])) {
+    report_wald(fit, c(outer(fit$classes, names(term)[term == label], paste, sep = ":")), "joint", label)
+  }
 }
 
 report_joint_tests <- function(design, fit) {
