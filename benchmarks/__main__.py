@@ -15,7 +15,7 @@ SPEED = [
     "memory",
     "superlink",
 ]
-OTHERS = ["scale", "accuracy", "transfer", "study", "privacy", "imputation", "few_sites", "blur"]
+OTHERS = ["scale", "many_sites", "accuracy", "transfer", "study", "privacy", "imputation", "few_sites", "blur"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -64,7 +64,7 @@ class Clock(Progress):
     def __init__(self):
         self.times = []
 
-    def round(self, done, total, loss):
+    def round(self, done, total, loss, name="loss"):
         self.times.append(time.perf_counter())
 
     def median_round(self):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 
-import silofit
 from benchmarks.federations import JOB, local_round, site_files
 from benchmarks.measure import SILOFIT, shown, table
 from silofit.launch.local import launch_model
@@ -77,7 +76,7 @@ class Memory(Progress):
     def __init__(self):
         self.at = {}
 
-    def round(self, done, total, loss):
+    def round(self, done, total, loss, name="loss"):
         if done in (1000, total):
             self.at[done] = psutil.Process().memory_info().rss / 1e6
 
@@ -105,6 +104,3 @@ def main():
                 Launch(runtime="grpc", out=Path(out), progress=(memory := Memory())),
             )
         print(f"  server memory: {memory.at[1000]:.1f} MB after 1,000 rounds, {memory.at[10_000]:.1f} MB after 10,000")
-    start = time.perf_counter()
-    model = silofit.fit([table(100, 20, number % 10) for number in range(1000)], "y", fraction=0.1)
-    print(f"  1,000 inline sites, {model.rounds} rounds at C = 0.1: {shown(time.perf_counter() - start)}")
