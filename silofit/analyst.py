@@ -8,17 +8,19 @@ import zipfile
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
 from silofit_client.runtime.connection import dial_for, refusal_in
+from silofit_client.runtime.diagnosis import Diagnosis
 from silofit_common.console import Say, say, stay_quiet
-from silofit_common.crypto.kit import Kit
+from silofit_common.crypto.kit import Kit, may_dial
 from silofit_common.errors import InputError, RunError
 from silofit_common.files import read_text, write_atomically
 from silofit_common.limits import MAX_STUDY_BYTES
 from silofit_common.names import listing
+from silofit_common.pauses import GrowingPause
 from silofit_common.results.loading import finished_results
 from silofit_common.results.studies import read_study
 from silofit_common.wire import desk, transport
@@ -28,33 +30,54 @@ from silofit_server.consortium.submissions import parse_submission, study_in
 RECEIPT = "submission.json"
 POLL_SECONDS = 0.5
 CALL_SECONDS = 600.0
+LONGEST_PAUSE = 30.0
 FIRST_PATIENCE = 30.0  # for a server that is just starting. Once it has the study, there is no limit
 
 
 class Analyst:
+    """It keeps one connection until it is closed. The coordinator may use it too, with the server's kit."""
+
     def __init__(self, kit: Path | str, server: str | None = None, proxy: str | None = None, tell: Say = say) -> None:
-        own = Kit.load(Path(kit), "analyst")
+        own = Kit.load(Path(kit), "analyst", "server")
+        if not may_dial(own.certificate):
+            raise InputError(
+                f"The certificate in {kit} can only serve. Renew it with `silofit provision --renew`, or use an "
+                "analyst's kit."
+            )
         self._dial = dial_for(own.name, own, server, proxy)
+        self._channel = self._dial.channel()
         self._tell = tell
+        self.doubts: list[str] = []  # whether the finished study that was last sent is up to date
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._channel.close()
 
     def _call(self, name: str, request: bytes, patience: float = 0.0) -> bytes:
         dial = self._dial
         started = time.monotonic()
-        told = False
+        pause = GrowingPause(LONGEST_PAUSE)
+        told = ""
         while True:
-            with dial.channel() as channel:
-                call: Any = channel.unary_stream(f"/{transport.SERVICE}/{name}")
-                try:
-                    return b"".join(call(request, metadata=dial.metadata(), timeout=CALL_SECONDS))
-                except grpc.RpcError as error:
-                    self._raise_if_refused(error)
-            finding = dial.diagnosis()
+            call: Any = self._channel.unary_stream(f"/{transport.SERVICE}/{name}")
+            try:
+                return b"".join(call(request, metadata=dial.metadata(), timeout=CALL_SECONDS))
+            except grpc.RpcError as error:
+                self._raise_if_refused(error)
+                is_full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+                finding = (
+                    Diagnosis(f"The server cannot do that now. {error.details()}") if is_full else dial.diagnosis()
+                )
             if finding.final or time.monotonic() - started >= patience:
                 raise RunError(finding.text)
-            if not told:
+            if told != finding.text:
                 self._tell(f"Waiting for the server. {finding.text}")
-                told = True
-            time.sleep(2 * POLL_SECONDS)
+                told = finding.text
+            self._channel.close()  # so that it does not dial by itself during the pause
+            time.sleep(pause.begin())
+            self._channel = dial.channel()
 
     def _raise_if_refused(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
@@ -72,18 +95,24 @@ class Analyst:
     def withdraw(self, study: str) -> None:
         self._call(desk.WITHDRAW, study.encode())
 
-    def send(self, path: Path, sites: Sequence[str] = (), patience: float = 0.0) -> StudyStatus:
+    def send(self, path: Path, sites: Sequence[str] = (), patience: float = 0.0, again: bool = False) -> StudyStatus:
         """Send the study, after checking it as the server will."""
         if path.is_file() and path.stat().st_size > MAX_STUDY_BYTES:
             raise InputError(f"A study file may have {MAX_STUDY_BYTES >> 10} KiB, and {path} has more.")
         models = {name: text.decode() for name, text in read_study(path).models.items()}
         data = Submission.model_construct(study=read_text(path), models=models, sites=tuple(sites)).model_dump_json()
         study_in(parse_submission(data.encode()), self._dial.name)
-        status = Status.model_validate_json(self._call(desk.SUBMIT, data.encode(), patience))
+        status = Status.model_validate_json(
+            self._call(desk.SUBMIT_AGAIN if again else desk.SUBMIT, data.encode(), patience)
+        )
         [study] = status.studies
         self._tell(f"Study {study.id} is version {study.version} of '{study.title}', for {listing(study.sites, 50)}.")
         if not sites and (newer := [each.name for each in status.sites if each.name not in study.sites]):
             self._tell(f"It was submitted before {listing(newer)} joined. For a new roster, give --site for each site.")
+        for warning in status.warnings:
+            self._tell(warning)
+        if study.state == "finished":
+            self.doubts = [each for each in status.warnings if "--again" in each]
         return study
 
     def wait_for(self, study: StudyStatus) -> StudyStatus:
@@ -91,7 +120,7 @@ class Analyst:
         while not study.has_ended:
             time.sleep(POLL_SECONDS)
             [study] = Status.model_validate_json(self._call(desk.STATUS, study.id.encode(), float("inf"))).studies
-            if not study.has_ended and told != (news := f"It is {state_in_words(study)}."):
+            if not study.has_ended and told != (news := f"It is {state_in_words(study).rstrip('.')}."):
                 self._tell(told := news)
         return study
 
@@ -112,11 +141,11 @@ class Analyst:
             write_atomically(out / RECEIPT, (fetched / RECEIPT).read_bytes())
             shutil.copytree(fetched, out, dirs_exist_ok=True)
 
-    def submit(self, path: Path, out: Path | None, sites: Sequence[str] = ()) -> StudyStatus:
+    def submit(self, path: Path, out: Path | None, sites: Sequence[str] = (), again: bool = False) -> StudyStatus:
         """Wait for its end, and fetch whatever results it has."""
         if out:
             receipt_in(out)
-        study = self.wait_for(self.send(path, sites, FIRST_PATIENCE))
+        study = self.wait_for(self.send(path, sites, FIRST_PATIENCE, again))
         if study.has_results and out:
             self.fetch(study, out)
         return study
@@ -136,7 +165,8 @@ def receipt_in(folder: Path) -> StudyStatus | None:
 
 def state_in_words(study: StudyStatus) -> str:
     if study.state == "waiting" and study.reasons:
-        return "waiting for " + "; ".join(f"{site} ({reason})" for site, reason in study.reasons.items())
+        awaited = "; ".join(f"{site} ({reason})" for site, reason in study.reasons.items())
+        return f"waiting for {awaited}. {study.message}" if study.message else f"waiting for {awaited}"
     return f"{study.state}. {study.message}" if study.message else study.state
 
 
@@ -155,6 +185,7 @@ def submit(
     out: Path | str | None = None,
     sites: Sequence[str] = (),
     wait: bool = True,
+    again: bool = False,
     server: str | None = None,
     proxy: str | None = None,
     verbose: bool = False,
@@ -165,12 +196,16 @@ def submit(
     """
     from silofit.api import as_users_meet
 
-    analyst = Analyst(kit, server, proxy, say if verbose else stay_quiet)
-    if not wait:
-        return analyst.send(Path(study), sites).model_dump()
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        Analyst(kit, server, proxy, say if verbose else stay_quiet) as analyst,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        if not wait:
+            return analyst.send(Path(study), sites, again=again).model_dump()
         folder = Path(out or Path(scratch) / "results")
-        ended = analyst.submit(Path(study), folder, sites)
+        ended = analyst.submit(Path(study), folder, sites, again)
+        for doubt in analyst.doubts:
+            warnings.warn(doubt, stacklevel=2)
         error = error_of(ended)
         if error and not ended.has_results:
             raise error
@@ -183,4 +218,5 @@ def submit(
 
 def status(kit: Path | str, *, server: str | None = None, proxy: str | None = None) -> dict[str, Any]:
     """Return who is connected, and each study's state, as `silofit status --json` gives them."""
-    return Analyst(kit, server, proxy).status().model_dump()
+    with Analyst(kit, server, proxy) as analyst:
+        return analyst.status().model_dump()

@@ -18,19 +18,21 @@ from silofit_common.statistics.request import Request
 from silofit_common.wire.flower import content, parts_in, reply
 
 
+def handle(
+    gate_of: Callable[[Context], Gate], mods: Sequence[Mod], kind: type[Request], message: Message, context: Context
+) -> Message:
+    gate = gate_of(context)
+    gate.site.memory = Memory(context.state)
+    gate.site.around_training = partial(train_within, mods, message, context)
+    return reply(content(gate.answer(kind, parts_in(message) or {})), message)
+
+
 def client_app(gate_of: Callable[[Context], Gate], mods: Sequence[Mod] = ()) -> ClientApp:
     """Make the app. `mods` wrap a site's local training, after the gate has passed the request."""
-
-    def handle(kind: type[Request], message: Message, context: Context) -> Message:
-        gate = gate_of(context)
-        gate.site.memory = Memory(context.state)
-        gate.site.around_training = partial(train_within, mods, message, context)
-        return reply(content(gate.answer(kind, parts_in(message) or {})), message)
-
     made = ClientApp()
     for kind in (*ANSWERS, *OWN_REQUESTS):
         category, action = kind.route.split(".")
-        getattr(made, category)(action)(partial(handle, kind))
+        getattr(made, category)(action)(partial(handle, gate_of, mods, kind))
     return made
 
 

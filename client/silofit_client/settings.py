@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, SecretStr, TypeAdapter, ValidationError
 
+from silofit_client.gate.chain import AUDIT_FILE
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
@@ -20,8 +21,6 @@ from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError, first_problem
 from silofit_common.names import site_name
 from silofit_common.outside import load_rule
-
-AUDIT_FILE = "audit.jsonl"
 
 
 class SiteSettings(BaseModel):
@@ -96,6 +95,7 @@ class SiteSettings(BaseModel):
             site=site,
             policy=Policy.of_site(self.policy, self.kit),
             audit=self.audit or (self.home / AUDIT_FILE if self.home and not self.is_simulated else None),
+            kit=None if self.is_simulated else self.kit,
             account=site.name if self.is_simulated else "",
             complain=partial(_append_line, self.log) if self.log else say,
         )

@@ -4,7 +4,9 @@ Answers work on this. The policy is not here but in the gate, which decides whet
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from silofit_client.free_memory import free_memory
+from silofit_client.interruption import stop_unless_awaited
 from silofit_client.memory import Memory
 from silofit_client.rows.blurring import blurred
 from silofit_client.rows.bounded import bounded_blocks
@@ -33,9 +36,11 @@ from silofit_common.crypto.kit import Kit
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import Cleaning, Selection
+from silofit_common.errors import InputError
 from silofit_common.limits import MAX_LANES
 from silofit_common.statistics.imputation import Models
 from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.screening import Exported
 from silofit_common.statistics.survey import Finish
 from silofit_common.statistics.training import Fold
 
@@ -93,6 +98,7 @@ class Site:
     _lanes: dict[int, _AtHand] = field(default_factory=dict, init=False)
     _head: Table | None = field(default=None, init=False)
     _stamp: object = field(default=None, init=False)  # of the file, when it was read
+    _export: tuple[object, Exported] | None = field(default=None, init=False)  # with the stamp of its file
     _checksum: int | None = field(default=None, init=False)  # of the table, when it was first read through
 
     @property
@@ -124,6 +130,15 @@ class Site:
         if self._stamp is None or self._stamp != self.source.stamp:
             self.forget()
 
+    def let_go_if_large(self) -> None:
+        """Drop a table that is too large to be held twice, or that would be read anew anyway."""
+        with suppress(InputError, OSError):
+            if self.source.stamp is not None and self.has_room_for_lanes:
+                return
+        told = self._told
+        self.forget()
+        self._told = told
+
     def rematch(self) -> None:
         self._lanes = {}
 
@@ -154,6 +169,7 @@ class Site:
         """Yield a large table part by part. It is read many times, and must be the same each time."""
         checksum = 0
         for table, _ in self.source.batches(PART_CELLS):
+            stop_unless_awaited()
             checksum = (checksum + table.checksum()) % 2**64
             yield table
         if self._checksum not in (None, checksum):
@@ -166,6 +182,18 @@ class Site:
         if self._checksum is None:
             self._checksum = sum(part.checksum() for part in (self.parts() if self.is_large else [self.head()])) % 2**64
         return self._checksum
+
+    def export(self) -> Exported:
+        """Say which export this is. The mark is keyed, so the server cannot test a guess of the table against it."""
+        if self._export is None or self._export[0] is None or self._export[0] != (self._stamp or self.source.stamp):
+            mark = derive(self.digest_key, "export", self.checksum.to_bytes(8)).hex()[:12]
+            path = self.source.path
+            is_as_read = path and self._stamp and self._stamp == self.source.stamp
+            saved = (
+                f"{datetime.fromtimestamp(path.stat().st_mtime, UTC):%Y-%m-%d %H:%M} UTC" if path and is_as_read else ""
+            )
+            self._export = self._stamp, Exported(export=mark, saved=saved)
+        return self._export[1]
 
     def keyed(self, *labels: str | int) -> str:
         """Return a secret that outlasts a restart. A site without a ledger has only its table to make it from."""

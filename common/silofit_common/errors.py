@@ -10,16 +10,29 @@ class SilofitError(Exception):
 
     status: Literal[1, 2] = 1
 
-    def __init__(self, message: str = "", *, for_sites: str | None = None) -> None:
-        """Make the error. The sites are told `for_sites` instead, if the message holds what some may not know."""
+    def __init__(self, message: str = "", *, for_sites: str | None = None, can_pass: bool = False) -> None:
+        """Make the error. The sites are told `for_sites` instead, if the message holds what some may not know.
+
+        One that `can_pass`, such as a missing mount, is tried again by a process that keeps serving.
+        """
         super().__init__(message)
         self.for_sites = for_sites
+        self.can_pass = can_pass
 
 
 class InputError(SilofitError, ValueError):
     """Bad options or input."""
 
-    status = 2
+    status: Literal[1, 2] = 2
+
+
+class UnreachableError(InputError):
+    """A database that is down. Nobody need change anything."""
+
+    status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, can_pass=True)
 
 
 class RunError(SilofitError, RuntimeError):
@@ -33,6 +46,10 @@ class DivergenceError(RunError):
         super().__init__(
             f"Training diverged: {evidence}. No model was saved. Lower --lr, or leave it on auto with scaled features."
         )
+
+
+def can_pass(error: BaseException) -> bool:
+    return isinstance(error, OSError) or bool(getattr(error, "can_pass", False))
 
 
 def first_problem(error: ValidationError) -> str:

@@ -10,7 +10,7 @@ import click
 
 from silofit.cli import options as shared
 from silofit.cli.options import home_of, kit_option, site_policy_option
-from silofit_common.console import printable, stay_quiet
+from silofit_common.console import one_line, printable, stay_quiet
 from silofit_common.errors import InputError
 
 
@@ -46,7 +46,9 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     studies = Studies(home_of(kit, policy))
     if study is None:
         lines = [
-            f"{each.id}  {each.title}  {each.analyst}".rstrip() for each in studies.all() if each.state == "waiting"
+            f"{each.id}  {one_line(each.title)}  {one_line(each.analyst)}".rstrip()
+            for each in studies.all()
+            if each.state == "waiting"
         ]
         click.echo(
             printable(

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
-from silofit_common.console import printable
+from silofit_common.console import printable, say
 from silofit_common.errors import InputError
+from silofit_common.names import listing
 
 
 @click.command(short_help="Set what a site sent against what it approved.")
@@ -15,14 +16,25 @@ from silofit_common.errors import InputError
 @shared.site_policy_option
 @click.option("--audit", "log", type=shared.PATH, metavar="FILE", help="The log, if it is not beside the policy.")
 def audit(kit: Path | None, policy: Path | None, log: Path | None) -> None:
-    """Show a line for each analysis: when it ran, under which approval, what was sent, and what was refused."""
-    from silofit.deploy.auditing import audit_lines
+    """Show when each analysis ran, under which approval, what was sent and what was refused. Verify the hash chain."""
+    from silofit.deploy.auditing import audit_lines, chain_in_words
     from silofit.deploy.studies import Studies
-    from silofit_client.settings import AUDIT_FILE
+    from silofit_client.gate.chain import AUDIT_FILE, verify
 
     home = log.parent if log and not (kit or policy) else shared.home_of(kit, policy)
-    lines = audit_lines(log or home / AUDIT_FILE, Studies(home)) if log or (home / AUDIT_FILE).exists() else []
+    if log and not log.is_file():
+        raise InputError(f"There is no file {log}.")
+    log = log or home / AUDIT_FILE
+    chain = verify(log) if log.exists() else None
+    lines = audit_lines(log, Studies(home), chain) if chain else []
     click.echo(printable("\n".join(lines) or "This site has answered nothing yet."))
+    if chain and chain.breaks:
+        raise InputError(
+            f"The hash chain of {log} breaks at line {listing(map(str, chain.breaks))}. There, or just before, a line "
+            "has been changed, added or removed. Compare it with a backup."
+        )
+    if chain and chain.lines:
+        say(chain_in_words(chain))
 
 
 @click.command(short_help="Show a site's spent privacy budget, or what an ε would buy.")

@@ -9,7 +9,8 @@ import click
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_outcome
-from silofit_common.console import printable, say
+from silofit.launch import process
+from silofit_common.console import begin_log, printable, say
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_SITES
 from silofit_common.names import site_name
@@ -64,7 +65,10 @@ def server(
             raise InputError(
                 "With --keep-serving, the studies and their sites come from `silofit submit`. Give no job."
             )
-        keep_serving(listen, kit, out, options["keepalive"], progress)
+        if process.is_command:
+            begin_log()
+            process.share_one_heap()
+        keep_serving(listen, kit, out, options["keepalive"], say)
 
     @contextmanager
     def listening(roster: Sequence[str]) -> Iterator[ConnectedSites]:

@@ -137,10 +137,11 @@ class Authority:
                 f"gRPC's TLS cannot use the key of '{name}', which is not P-256 or P-384. "
                 "Make it with `silofit provision --request`."
             )
-        usage = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
-        builder = self._builder(_subject(name, is_analyst), self.certificate.subject, public, days)
+        # The coordinator dials with the server's. It has an analyst's unit, so no version takes it for a site's.
+        usages = [*[ExtendedKeyUsageOID.SERVER_AUTH] * bool(hosts), ExtendedKeyUsageOID.CLIENT_AUTH]
+        builder = self._builder(_subject(name, is_analyst or bool(hosts)), self.certificate.subject, public, days)
         builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
-        builder = builder.add_extension(x509.ExtendedKeyUsage([usage]), False)
+        builder = builder.add_extension(x509.ExtendedKeyUsage(usages), False)
         if hosts:
             builder = builder.add_extension(x509.SubjectAlternativeName(hosts), False)
             self._publish_revocations(folder)

@@ -1,10 +1,12 @@
 """The two ways in which a site's custodian approves: by starting the client with a study, or by `silofit approve`."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from silofit.deploy.studies import MOST_WAITING, Studies, StudyRecord, id_of, study_in
+from silofit.deploy.studies import MOST_WAITING, MOST_WAITING_IN_ALL, Facts, Studies, StudyRecord, id_of, study_in
 from silofit_client.gate.approval import Approval, Custodian
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
@@ -17,6 +19,8 @@ from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import Study
 from silofit_common.statistics.request import refusal
 from silofit_common.statistics.screening import ApprovalState, Propose, StoredModel, stored_models
+
+SECONDS_BEFORE_FILING = 3.0
 
 
 class OneStudy(Custodian):
@@ -95,7 +99,7 @@ class RecordedApprovals(Custodian):
 
     def _record_for(self, asked: StudyRecord, studies: Studies) -> StudyRecord:
         """Return the study's record. An approval is for one export of the table, and may have an end."""
-        from silofit.deploy.facts import data_checksum, facts_of
+        from silofit.deploy.facts import data_checksum
 
         record = studies.get(asked.id)
         if record and (record.is_submitted or asked.is_submitted) and not record.asks_the_same_as(asked):
@@ -103,7 +107,8 @@ class RecordedApprovals(Custodian):
         if record is None and (decided := self._decided_before(asked, studies)):
             studies.save(record := asked.with_the_decision_of(decided))
         if record is None:
-            if sum(each.state == "waiting" for each in studies.all()) >= MOST_WAITING:
+            waiting = [each.analyst for each in studies.all() if each.state == "waiting"]
+            if waiting.count(asked.analyst) >= MOST_WAITING or len(waiting) >= MOST_WAITING_IN_ALL:
                 raise refusal("approval", "too many studies wait at this site already")
             record = asked
         elif record.state == "denied":
@@ -127,9 +132,33 @@ class RecordedApprovals(Custodian):
                 )
             elif record.facts:
                 return record
-        record = record.model_copy(update={"facts": facts_of(study, self._site, self._policy, record.sites)})
-        studies.save(record)
+        facts = self._facts_for(record, studies)
+        stored = studies.get(record.id)
+        if stored and stored.history != record.history:  # the custodian has decided meanwhile
+            record = stored
+        studies.save(record := record.model_copy(update={"facts": facts}))
         return record
+
+    def _facts_for(self, record: StudyRecord, studies: Studies) -> Facts:
+        """If they take long or cannot be had, the study is filed without them, so that its custodian can read it."""
+        from silofit.deploy.facts import facts_of
+
+        def file() -> None:
+            with suppress(OSError):
+                if studies.get(record.id) is None:
+                    studies.save(record)
+
+        timer = threading.Timer(SECONDS_BEFORE_FILING, file)
+        timer.daemon = True
+        timer.start()
+        try:
+            return facts_of(record.study, self._site, self._policy, record.sites)
+        except Exception:
+            file()
+            raise
+        finally:
+            timer.cancel()
+            timer.join()
 
     def _decided_before(self, asked: StudyRecord, studies: Studies) -> StudyRecord | None:
         """Find a decided study from which the submission differs only in its labels or its spelling."""

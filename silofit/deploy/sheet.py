@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from silofit.deploy.studies import StudyRecord
 from silofit_client.gate.policy import Policy
+from silofit_common.console import one_line
 from silofit_common.formula.formula import formula_text
 from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.names import counted, joined_by_and, listing
@@ -195,8 +196,8 @@ def _differences(earlier: StudyRecord, record: StudyRecord) -> list[str]:
 
 
 def as_text(title: str, sections: list[Section]) -> str:
-    blocks = ["\n".join([each.heading, *(f"  {line}" for line in each.lines)]) for each in sections]
-    return "\n\n".join([title, *blocks])
+    blocks = ["\n".join([each.heading, *(f"  {one_line(line)}" for line in each.lines)]) for each in sections]
+    return "\n\n".join([one_line(title), *blocks])
 
 
 def as_html(title: str, sections: list[Section], decision: str) -> str:

@@ -25,7 +25,8 @@ from silofit_common.spec.study import Study, check_name
 from silofit_common.statistics.screening import StoredModel, stored_models
 
 FOLDER = "studies"
-MOST_WAITING = 100
+MOST_WAITING = 100  # of one analyst
+MOST_WAITING_IN_ALL = 1000
 
 
 def id_of(study: Study) -> str:

@@ -1,9 +1,12 @@
 """What may be done to a process that is our own command, and not a user's program."""
 
 import atexit
+import ctypes
 import gc
+import platform
 import sys
 
+M_ARENA_MAX = -8
 is_command = False
 
 
@@ -13,6 +16,12 @@ def begin_command() -> None:
     is_command = True
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+
+
+def share_one_heap() -> None:
+    """With a heap for each thread, as glibc would have it, a standing server grows for dozens of studies."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 class _NoPandas:

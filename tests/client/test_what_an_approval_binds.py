@@ -19,6 +19,7 @@ from silofit_common.statistics.survey import Means
 from silofit_common.wire.envelope import request_parts
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.screening import UnapprovedError
+from support.audits import audit_entries
 from support.wiring import Wiring
 
 
@@ -90,7 +91,7 @@ def test_a_corrected_export_is_blurred_unless_the_custodian_gives_a_reason(custo
     assert model.coefficients == pytest.approx(Wiring(tables).fit(target=None, **LINEAR).coefficients)
     log = [json.loads(line) for line in (custodians.folder / "a" / "audit.jsonl").read_text().splitlines()]
     assert [each.get("exact") for each in log if each["request"] == "query.gram"] == [None, None, "final analysis"]
-    audit = cli("audit", "--policy", custodians.policy("a"))[1]
+    audit = " ".join(audit_entries(cli("audit", "--policy", custodians.policy("a"))[1]))
     assert "for exact answers: final analysis" in audit
     assert "blurred masked sums" in audit
 

@@ -18,6 +18,7 @@ from silofit_client.gate.ledger import Ledger
 from silofit_common.results.loading import load_result
 from silofit_server.report.files import analysis_files
 from silofit_server.report.page import Run
+from support.audits import audit_entries
 from support.processes import wait_until
 from support.tables import ROOT
 
@@ -179,7 +180,7 @@ def test_a_stored_audit_log_shows_each_analysis_under_its_approval(homes, cli):
     status, shown, _ = cli("audit", "--policy", homes / "east" / "policy.toml")
     assert status == 0
     for name in read(CONSORTIUM / "server" / IDS["finished"] / "study.json")["begun"]:
-        [line] = [each for each in shown.splitlines() if f"| {name}: " in each]
+        [line] = [each for each in audit_entries(shown) if f"| {name}: " in each]
         assert f"approved as study {IDS['finished']}" in line
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import silofit
 from silofit_client import free_memory
+from support.audits import audit_entries
 from support.clinic import clinics, pooled_clinics
 from support.tables import write_sites
 
@@ -59,7 +60,7 @@ def test_a_study_waits_for_approval_runs_masked_and_shows_in_the_audit(processes
     assert silofit.load(processes.out / "crude").secure and (a / "ledger.sqlite").exists()
     assert "no disclosure guards" not in (processes.out / "report.html").read_text()
     assert stat.S_IMODE((a / "audit.jsonl").stat().st_mode) == 0o600
-    lines = cli("audit", "--kit", a)[1].splitlines()
+    lines = audit_entries(cli("audit", "--kit", a)[1])
     assert len(lines) == 3 and f"approved study {study}, 'Costs <b>by</b> age', until 2999-01-01" in lines[0]
     assert "crude: cost ~ age" in lines[2] and f"approved as study {study}" in lines[2]
 
@@ -67,7 +68,7 @@ def test_a_study_waits_for_approval_runs_masked_and_shows_in_the_audit(processes
     assert "Added: more" in cli("approve", tmp_path / "study.toml", "--kit", a, "--deny", "Not covered by consent")[1]
     assert "Not covered by consent" in processes.server(*serve, "--resume", kits=kits).ends_with(2)
     assert (
-        "Not covered by consent" in cli("audit", "--kit", a)[1]
+        "Not covered by consent" in " ".join(audit_entries(cli("audit", "--kit", a)[1]))
         and "crude" in (processes.out / "report.html").read_text()
     )
 
@@ -76,7 +77,7 @@ def test_a_study_waits_for_approval_runs_masked_and_shows_in_the_audit(processes
     said = processes.server(*serve, "--screen", "--wait", 12, kits=kits).ends_with(2)
     assert "waiting for a to approve" in said and "table has changed" in cli("approve", study, "--kit", a)[1]
     cli("approve", study, "--kit", a, "--deny", "Changed my mind")
-    later = cli("audit", "--kit", a)[1].splitlines()
+    later = audit_entries(cli("audit", "--kit", a)[1])
     assert later[:3] == lines and "denied study" in later[-1]
 
 

@@ -43,7 +43,8 @@ def test_a_study_that_waits_holds_up_no_other_and_a_running_site_takes_up_each_d
     consortium.site("site2")
     consortium.decide(second, ["site2"])
     consortium.await_state(second, state="finished")
-    assert "site2 (its custodian has not approved it yet)" in cli("status", "--kit", consortium.analyst)[1]
+    awaited = "site2 (its custodian has not approved it yet)"
+    wait_until(lambda: awaited in cli("status", "--kit", consortium.analyst)[1], "site2 to answer")
     kit = consortium.kits / "sites" / "site2"
     assert f"{first}  First  statistics" in cli("approve", "--kit", kit)[1]
     log = (kit / "audit.jsonl").read_text
@@ -144,9 +145,10 @@ def test_wrong_parties_and_bad_submissions_are_refused_and_the_server_goes_on(co
     assert "not a silofit submission" in refusal(second, desk.SUBMIT, b"\xff") and not (tmp_path / "ran").exists()
 
     waiting = [consortium.send(study_of(f"Study {number}", "y ~ age")) for number in range(MAX_QUEUE - 1)]
-    assert "queue is full" in cli("submit", good, "--kit", second, "--no-wait")[2]
-    assert cli("withdraw", study, "--kit", consortium.analyst)[0] == 0
+    more = "submit", consortium.written("formula = 'y ~ dose'"), "--kit", consortium.analyst, "--no-wait"
+    assert "queue is full" in cli(*more)[2]
     assert cli("submit", good, "--kit", second, "--no-wait")[0] == 0
+    assert cli("withdraw", study, "--kit", consortium.analyst)[0] == 0 and cli(*more)[0] == 0
     seconds = cli("submit", good, "--kit", second, "--no-wait")[1].strip()
     consortium.provision("--revoke", "second")
     assert "revoked" in cli("status", "--kit", second)[2]

@@ -18,6 +18,7 @@ from silofit_server.report.documents import latex, word
 from silofit_server.report.model_tables import model_table, models_table
 from silofit_server.report.paper import with_interval
 from silofit_server.report.svg import log_marks
+from support.audits import audit_entries
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice
 from support.tables import write_sites
 
@@ -163,7 +164,7 @@ def test_separate_clients_approve_and_run_a_paper_with_weights_and_validation(pr
         process.ends_with(0)
     assert "Balance under the propensity weights" in server.said and "pooled ranks" in checked.said
     assert "Levels of sex: f, m." in checked.said  # only the subgroups use it
-    audit = cli("audit", "--kit", kits / "sites" / "a")[1].splitlines()
+    audit = audit_entries(cli("audit", "--kit", kits / "sites" / "a")[1])
     assert sorted(line.split(" | ")[1] for line in audit) == [
         "adjusted: relapsed ~ arm + stage + age",
         "check: relapsed ~ arm + stage + age",

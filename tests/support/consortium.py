@@ -2,6 +2,9 @@
 
 import itertools
 
+import numpy as np
+import pandas as pd
+
 import silofit
 from silofit.cli import status_of
 from support.processes import wait_until, without_approval
@@ -53,6 +56,30 @@ class Consortium:
 
     def status(self, study):
         return next(each for each in silofit.status(self.analyst)["studies"] if each["id"] == study)
+
+    def kit(self, name):
+        return self.kits / "sites" / name
+
+    def start(self, approving=True, **options):
+        """Start the server and every site, and return them by name."""
+        running = {"server": self.server(**options)}
+        running |= {name: self.site(name, approving=approving) for name in self.files}
+        for name in self.files:
+            running[name].await_text("Joined")
+        return running
+
+    def export_anew(self, name, seed=0):
+        """Replace the site's table by one with twenty more rows."""
+        path = self.files[name]
+        rows = pd.read_csv(path)
+        more = rows.sample(20, random_state=seed)
+        numbers = more.select_dtypes("float").columns
+        more[numbers] += np.random.default_rng(seed).normal(0, 0.3, (20, len(numbers)))
+        pd.concat([rows, more]).to_csv(path.with_suffix(".new"), index=False)
+        path.with_suffix(".new").replace(path)
+
+    def await_reason(self, study, site, words):
+        wait_until(lambda: words in self.status(study)["reasons"].get(site, ""), f"{site} to say {words!r}")
 
     def await_state(self, study, **wanted):
         wait_until(lambda: wanted.items() <= self.status(study).items(), f"{study} to be {wanted}")

@@ -5,6 +5,7 @@ import gc
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import plumbing
 from silofit_client.site import Site
+from silofit_common.console import one_line
 from silofit_common.files import write_atomically
 from silofit_common.results.loading import parse_model
 from silofit_common.spec.study import check_name
@@ -15,7 +16,9 @@ from silofit_common.statistics.survey import Finish
 
 @answers(Deliver, plumbing)
 def deliver(site: Site, request: Deliver) -> Answer:
-    site.announce(f"Study {request.study} {f'has ended. {request.message}' if request.status else 'has finished.'}")
+    site.announce(
+        f"Study {request.study} {f'has ended. {one_line(request.message)}' if request.status else 'has finished.'}"
+    )
     if site.on_end:
         site.on_end(request.study)
     if site.reports and request.files:
@@ -28,7 +31,7 @@ def deliver(site: Site, request: Deliver) -> Answer:
         except OSError as error:
             raise FaultError("input", "it cannot save the report", f"Cannot write in {folder}: {error}") from None
         site.announce(f"Its report is {folder / 'report.html'}.")
-    if request.study in site.proposed and not site.stays:
+    if request.study in site.proposed and not (site.stays or request.is_busy):
         site.finished = Finish(status=request.status, message=request.message)
     gc.collect()
     return Answer()

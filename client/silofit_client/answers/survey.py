@@ -242,7 +242,9 @@ def finish(site: Site, request: Finish) -> Answer:
             outcome = Finish(status=1, message=f"The server has the model, but this site cannot save it: {error}")
     if name is None and not request.stays:
         site.finished = outcome
-    elif name is not None:
+    elif name is None:
+        site.let_go_if_large()
+    else:
         ending = f"failed. {request.message}" if request.status else "has finished."
         site.announce(f"Analysis '{name}' {ending}")
         if outcome is not request:

@@ -1,11 +1,11 @@
 """The site's record of each request, and of what its answer held. It holds no value from the data."""
 
-import errno
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from silofit_client.gate.chain import append
 from silofit_client.rows.selected import Rows
 from silofit_common.design.selection import Selection
 from silofit_common.packet import Packet
@@ -62,26 +62,12 @@ def answered(leaving: Leaving, masked: bool) -> dict[str, object]:
 
 def record(path: Path, route: str, entry: dict[str, object], size: int) -> None:
     entry = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "request": route} | entry | {"bytes": size}
-    line = (json.dumps(entry, ensure_ascii=False) + "\n").encode()
     try:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(0o600)
-        with path.open("ab", buffering=0) as log:
-            if (written := log.write(line)) < len(line):
-                log.truncate(log.tell() - written)
-                raise OSError(errno.ENOSPC, "there is no room for the whole line")
+        append(path, json.dumps(entry, ensure_ascii=False).encode())
     except OSError as error:
         raise FaultError(
             "error",
             "it cannot write its audit log, so it sends nothing",
             f"Cannot write the audit log {path}: {error.strerror}.",
+            can_pass=True,
         ) from None
-
-
-def has_guarded_answers(path: Path) -> bool:
-    """Return whether the log shows an answer about some rows, which the ledger must then know of."""
-    if not path.exists():
-        return False
-    with path.open("rb") as log:
-        return any(b'"fingerprint": ' in line for line in log)

@@ -25,7 +25,7 @@ from silofit_client.site import Site
 from silofit_client.uses.products import ProductsUse
 from silofit_common.console import Say, say
 from silofit_common.crypto.ring import NARROW, ring_of
-from silofit_common.errors import InputError
+from silofit_common.errors import InputError, can_pass
 from silofit_common.limits import MAX_LANES, MAX_MESSAGE_BYTES
 from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group
@@ -37,6 +37,8 @@ from silofit_common.wire import PROTOCOL
 from silofit_common.wire.envelope import size_of
 from silofit_common.wire.flower import Parts
 
+_FOR_NOW = "it cannot reach its table or write to its folder for now"
+
 
 @dataclass(kw_only=True)
 class Gate:
@@ -45,6 +47,8 @@ class Gate:
     audit: Path | None = None
     account: str = ""  # its name in a ledger that it shares with other sites
     custodian: Custodian | None = None  # it approves studies. With one, approval is required whatever the policy says
+    kit: Path | None = None  # it names the one ledger that may go with it
+    is_office: bool = False  # it takes a standing server's proposals and reports, while another gate answers the runs
     complain: Say = say  # takes the details of a fault, which stay at the site
 
     def __post_init__(self) -> None:
@@ -52,7 +56,9 @@ class Gate:
             self.custodian = Custodian()
         self.site.identity = self.policy.identity
         evidence = self.audit if self.policy.guards else None
-        self.ledger = Ledger(self.policy.ledger, self.site.name, bool(self.account), evidence)
+        self.ledger = Ledger(
+            self.policy.ledger, self.site.name, bool(self.account), evidence, self.kit if evidence else None
+        )
         self.guards = Guards(self.site, self.policy, self.ledger)
         self.steps = ScreeningSteps(self.guards, lambda: self.custodian, lambda text: self.complain(text))
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
@@ -124,6 +130,7 @@ class Gate:
             "study": approval and approval.study,
             "exact": approval and approval.exact,
             "lane": self.site.memory.lane,
+            "office": self.is_office,
         }
         return {name: value for name, value in known.items() if value}
 
@@ -276,6 +283,8 @@ class Gate:
         else:
             fault = Fault(kind="error", text=f"it could not answer the request ({type(error).__name__})")
             local = f"{type(error).__name__}: {str(error)[:500]}"
+        if self.site.stays and can_pass(error):
+            fault = Fault(kind="passing", text=f"{fault.text} for now" if isinstance(error, FaultError) else _FOR_NOW)
         if fault.kind == "refused":
             self.site.announce(f"Refused, by {fault.text}.")
         if local:

@@ -7,6 +7,7 @@ fingerprints, and no row.
 import json
 import os
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -15,7 +16,8 @@ from pathlib import Path
 
 from pydantic import Field
 
-from silofit_client.gate.audit import has_guarded_answers
+from silofit_client.gate.one_ledger import check_is_the_kits, check_may_begin, note_in_the_kit
+from silofit_client.interruption import stop_unless_awaited
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.use import StoredUse, Use
 from silofit_common.errors import InputError
@@ -78,8 +80,30 @@ def distinct_uses(entries: Iterable[LedgerEntry]) -> list[Use]:
     return list({entry.use.key: entry.use for entry in entries if entry.use}.values())
 
 
+def _begin(database: sqlite3.Connection) -> None:
+    """Wait for the lock, for as long as the answer is awaited."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
+            database.execute("BEGIN IMMEDIATE")
+            database.execute(f"PRAGMA busy_timeout = {LOCK_SECONDS * 1000:.0f}")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        stop_unless_awaited()
+
+
 class Ledger:
-    def __init__(self, path: Path | None, site: str = "", is_local: bool = False, audit: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        site: str = "",
+        is_local: bool = False,
+        audit: Path | None = None,
+        kit: Path | None = None,
+    ) -> None:
         """Open the ledger at this path. With none, it lasts as long as this process.
 
         What was released under any name counts, since a site may be renamed. Only the sites of a local run, which share
@@ -87,6 +111,7 @@ class Ledger:
         """
         self.path = path
         self._audit = audit
+        self._kit = kit
         self._is_a_copy = False
         self._site = site
         self._secret = b""
@@ -97,14 +122,24 @@ class Ledger:
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
         """Open it for one process at a time. Without `writes`, a ledger that does not exist yet is not made."""
         with self._naming_it_in_errors(), self._connect(writes) as database:
-            database.execute("BEGIN IMMEDIATE")
+            _begin(database)
             try:
                 self._prepare(database)
+                self._keep_to_the_kit(database)
                 yield database
             except BaseException:
                 database.rollback()
                 raise
             database.commit()
+            self._keep_to_the_kit(database)
+
+    def _keep_to_the_kit(self, database: sqlite3.Connection) -> None:
+        """Refuse another ledger than the kit's. It becomes the kit's once it holds an entry."""
+        if self._kit and self.path and database is not self._memory:
+            secret, has_entries = database.execute("SELECT key, EXISTS (SELECT 1 FROM entries) FROM secret").fetchone()
+            check_is_the_kits(self.path, secret, self._kit)
+            if has_entries and not database.in_transaction:
+                note_in_the_kit(self.path, secret, self._kit)
 
     @contextmanager
     def _naming_it_in_errors(self) -> Iterator[None]:
@@ -112,7 +147,8 @@ class Ledger:
             yield
         except (sqlite3.Error, OSError) as error:
             raise InputError(
-                f"Cannot use the ledger {self.path}: {error}. Mend that, or restore it from a backup."
+                f"Cannot use the ledger {self.path}: {error}. Mend that, or restore it from a backup.",
+                can_pass=isinstance(error, sqlite3.OperationalError | OSError),
             ) from None
 
     @contextmanager
@@ -121,16 +157,10 @@ class Ledger:
             yield self._memory
             return
         if not (self.path.exists() and self.path.stat().st_size):
-            if self._audit and has_guarded_answers(self._audit):
-                raise InputError(
-                    f"The ledger {self.path} is missing or empty, but {self._audit} shows earlier answers. Without it "
-                    "the site cannot know what it has released, so it answers nothing. Restore it from a backup. Only "
-                    f"to start anew on other people's rows, move {self._audit.name} aside."
-                )
+            check_may_begin(self.path, self._audit, self._kit)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch(0o600)
-        with closing(sqlite3.connect(self.path, timeout=LOCK_SECONDS, isolation_level=None)) as database:
-            database.execute("PRAGMA synchronous = EXTRA")  # so the folder is synced too
+        with closing(sqlite3.connect(self.path, timeout=1.0, isolation_level=None)) as database:
             yield database
 
     def work_on_a_copy(self) -> None:

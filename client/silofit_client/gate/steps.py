@@ -49,7 +49,7 @@ from silofit_common.statistics.screening import (
     Verdict,
     Weigh,
 )
-from silofit_common.statistics.standing import AskForMark, Mark
+from silofit_common.statistics.standing import AskForExport, AskForMark, Mark
 
 MOST_REASONS = 20
 
@@ -74,6 +74,8 @@ class ScreeningSteps:
             self._site.proposed.add(request.id)
         custodian = self._custodian()
         decision = custodian.decide(request) if custodian else ApprovalState(state="approved")
+        if request.id and decision.state == "approved":
+            decision = decision.but(**self._site.export().model_dump())
         is_of_use = decision.state == "approved" and len(request.analyses) > 1
         return Answer(clear=decision.but(has_room=is_of_use and self._site.has_room_for_lanes))
 
@@ -81,6 +83,10 @@ class ScreeningSteps:
         custodian = self._custodian()
         state = repr((custodian and custodian.stamp(), self._site.source.stamp)).encode()
         return Answer(clear=Mark(mark=derive(self._salt, "mark", state).hex()[:16]))
+
+    def export(self, request: AskForExport) -> Answer:
+        self._site.refresh()
+        return Answer(clear=self._site.export())
 
     def screen(self, request: Screen) -> Answer:
         self._guards.forget()
@@ -280,6 +286,7 @@ def _listed(groups: Iterable[Doubt]) -> Answer:
 OWN_REQUESTS: dict[type[Request], Callable[[ScreeningSteps, Any], Answer]] = {
     Propose: ScreeningSteps.propose,
     AskForMark: ScreeningSteps.mark,
+    AskForExport: ScreeningSteps.export,
     Screen: ScreeningSteps.screen,
     MakeSecret: ScreeningSteps.make_secret,
     MarkRows: ScreeningSteps.mark_rows,

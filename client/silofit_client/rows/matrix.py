@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from silofit_client.interruption import stop_unless_awaited
 from silofit_client.rows.by_time import ByTime
 from silofit_client.rows.cells import CellsAsIf, RowCells
 from silofit_client.rows.coded import Coding
@@ -211,6 +212,7 @@ class Design:
 def _only(blocks: Iterable[Block], keep: Flags | None) -> Iterator[Block]:
     start = 0
     for block in blocks:
+        stop_unless_awaited()
         yield block if keep is None else block.take(keep[start : (start := start + len(block))])
 
 

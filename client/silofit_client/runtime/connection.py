@@ -2,15 +2,18 @@
 
 import queue
 import secrets
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from silofit_client.interruption import is_awaited
 from silofit_client.runtime.diagnosis import Diagnosis, Proxy, diagnose, hint_about_a_proxy
 from silofit_common.console import Say, say
 from silofit_common.crypto.kit import Kit
@@ -18,6 +21,7 @@ from silofit_common.errors import InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.wire import PROTOCOL, flower, transport
 
+Answers = queue.SimpleQueue[bytes | None]
 RETRY_SECONDS = 0.1
 DIAGNOSE_EVERY = 10.0
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
@@ -38,7 +42,7 @@ class Dial:
         options: list[tuple[str, int | str]] = [
             *transport.channel_options(self.keepalive),
             ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.max_reconnect_backoff_ms", 30_000 if self.proxy else 2000),
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
             ("grpc.enable_http_proxy", 0),
             ("grpc.service_config_disable_resolution", 1),
@@ -88,9 +92,19 @@ def refusal_in(dial: Dial, error: grpc.RpcError) -> str | None:
     return None
 
 
+class Office(NamedTuple):
+    """What answers a standing server's second stream."""
+
+    app: ClientApp
+    done: Callable[[], bool]
+
+
 class Connection:
-    def __init__(self, app: ClientApp, dial: Dial, tell: Say = say) -> None:
+    def __init__(self, app: ClientApp, dial: Dial, tell: Say = say, office: Office | None = None) -> None:
         self._app = app
+        self._office = office
+        self._office_thread: threading.Thread | None = None
+        self._call: Any = None  # the stream of the runs
         self._dial = dial
         self._tell = tell
         self._process = secrets.token_hex(16)
@@ -115,34 +129,70 @@ class Connection:
                     time.sleep(RETRY_SECONDS)
 
     def _stream(self, channel: grpc.Channel, done: Callable[[], bool]) -> None:
-        answers: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        join: Any = channel.stream_stream(f"/{transport.SERVICE}/{transport.JOIN}")
-        call = join(iter(answers.get, None), metadata=self._dial.metadata(self._process))
-        joined = False
+        welcome = None
         try:
-            if joined := transport.WELCOME in dict(call.initial_metadata() or ()):
-                self._trouble = ""
-                self._has_joined = True
-                self._tell(f"Joined {self._dial.address} as '{self._dial.name}'.")
-            for data in call:
-                answers.put(self._answer(data))
-                if done():
-                    answers.put(None)
+            with self._opened(channel, transport.JOIN) as (self._call, answers):
+                if welcome := dict(self._call.initial_metadata() or ()).get(transport.WELCOME):
+                    self._trouble = ""
+                    self._has_joined = True
+                    self._tell(f"Joined {self._dial.address} as '{self._dial.name}'.")
+                if welcome == transport.STANDING and not (self._office_thread and self._office_thread.is_alive()):
+                    self._office_thread = threading.Thread(target=self._keep_office, args=[channel], daemon=True)
+                    self._office_thread.start()
+                self._answer_all(self._call, answers, self._app, self._context, done)
         finally:
-            answers.put(None)
-            call.cancel()
-            if joined:
+            if welcome:
                 self._alone_since = self._diagnosed_at = time.monotonic()
                 if not done():
                     self._tell("The connection broke. Dialling again.")
 
-    def _answer(self, data: bytes) -> bytes:
+    @contextmanager
+    def _opened(self, channel: grpc.Channel, method: str) -> Iterator[tuple[Any, Answers]]:
+        answers: Answers = queue.SimpleQueue()
+        join: Any = channel.stream_stream(f"/{transport.SERVICE}/{method}")
+        call = join(iter(answers.get, None), metadata=self._dial.metadata(self._process))
+        token = is_awaited.set(call.is_active)
+        try:
+            yield call, answers
+        finally:
+            is_awaited.reset(token)
+            answers.put(None)
+            call.cancel()
+
+    def _answer_all(
+        self, call: Any, answers: Answers, app: ClientApp, context: Context, done: Callable[[], bool]
+    ) -> None:
+        for data in call:
+            answers.put(self._answer(data, app, context))
+            if done():
+                answers.put(None)
+
+    def _keep_office(self, channel: grpc.Channel) -> None:
+        """Answer the second stream. The first one finds out why a connection fails, and when to give up."""
+        office = self._office
+        context = Context(flower.RUN_ID, self._context.node_id, {}, RecordDict(), {})
+        while office and not office.done():
+            try:
+                with self._opened(channel, transport.OFFICE) as (call, answers):
+                    self._answer_all(call, answers, office.app, context, office.done)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    return
+            except ValueError:  # the channel has been closed
+                return
+            except RunError as error:
+                self._tell(str(error))
+            time.sleep(2 * RETRY_SECONDS)
+        if office:
+            self._call.cancel()
+
+    def _answer(self, data: bytes, app: ClientApp, context: Context) -> bytes:
         try:
             message = flower.from_bytes(data)
         except ValueError:
             raise RunError(f"The server at {self._dial.address} sent something that is not a Flower message.") from None
         try:
-            answer = flower.to_bytes(self._app(message, self._context))
+            answer = flower.to_bytes(app(message, context))
             if len(answer) > MAX_MESSAGE_BYTES:
                 raise ValueError("the answer is over the message limit")
         except ValueError as error:  # also how a ClientApp rejects a type of message that it has no function for
@@ -169,7 +219,7 @@ class Connection:
         if refusal := refusal_in(dial, error):
             trouble = refusal
             final = error.code() != grpc.StatusCode.ALREADY_EXISTS
-        elif out_of_time or now - self._diagnosed_at >= DIAGNOSE_EVERY:
+        elif out_of_time or now - self._diagnosed_at >= min(max(DIAGNOSE_EVERY, (now - self._alone_since) / 4), 300):
             self._diagnosed_at = now
             finding = dial.diagnosis()
             trouble = finding.text

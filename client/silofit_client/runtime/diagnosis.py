@@ -119,6 +119,8 @@ def _tunnel(address: str, proxy: Proxy) -> socket.socket:
     if status[1] in ("401", "407"):
         cure = "Check them" if proxy.headers else f"Set SILOFIT_PROXY=http://USER:PASSWORD@{proxy}"
         raise _UnreachableError(f"{about} wants a right user name and password (HTTP {status[1]}). {cure}.", True)
+    if status[1] in ("408", "425", "429"):
+        raise _UnreachableError(f"{about} is too busy for a tunnel now (HTTP {status[1]}).")
     if status[1].startswith("4"):
         cure = "Have that address allowed. Many proxies allow only port 443, on which the server can listen too."
         raise _UnreachableError(f"{about} forbids a tunnel to {address} (HTTP {status[1]}). {cure}", True)

@@ -12,10 +12,15 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_common.errors import InputError
+from silofit_common.errors import InputError, UnreachableError
 
 ORIGIN = "the query"
 
+# The words of libpq, PostgreSQL and SQLite for what time can mend. A wrong password or query is none of these.
+_PASSING = re.compile(
+    "Is the server running|could not translate host name|timeout expired|server closed the connection|"
+    "terminating connection|the database system is|too many c|remaining connection slots|database is locked"
+)
 _SQL_TOKEN = re.compile(r"""(?P<filler>--[^\n]*|/\*.*?\*/|;)|'[^']*'|"[^"]*"|\S""", re.DOTALL)
 
 
@@ -39,7 +44,9 @@ class Database:
             raise InputError('--database needs its drivers: pip install "silofit[database]".') from None
         if is_sqlite:
             if not Path(path := self.uri.removeprefix("sqlite:///")).is_file():
-                raise InputError(f"There is no database file {path}. An absolute path takes four slashes.")
+                raise InputError(
+                    f"There is no database file {path}. An absolute path takes four slashes.", can_pass=True
+                )
             return driver.connect(f"file:{quote(path)}?mode=ro")
         connection = driver.connect(self.uri, autocommit=True)
         with connection.cursor() as cursor:
@@ -59,7 +66,8 @@ class Database:
         except InputError:
             raise
         except Exception as error:  # each driver has its own kinds
-            raise InputError(f"The database gave an error: {self._without_password(str(error))[:400]}") from None
+            kind = UnreachableError if _PASSING.search(str(error)) else InputError
+            raise kind(f"The database gave an error: {self._without_password(str(error))[:400]}") from None
 
     def _without_password(self, text: str) -> str:
         """Hide the password in the driver's text, or all of the text if a malformed URI may be quoted in pieces."""

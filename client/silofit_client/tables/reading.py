@@ -176,7 +176,7 @@ class Source:
 
 def require_file(path: Path) -> None:
     if not (path.is_file() or path.is_dir()):
-        raise InputError(f"There is no file {path}.")
+        raise InputError(f"There is no file {path}.", can_pass=True)
 
 
 @contextmanager
@@ -194,4 +194,6 @@ def _damage_named(path: Path | str, options: ReadOptions) -> Iterator[None]:
             raise InputError(
                 f"{path} is not {options.encoding or 'UTF-8'} text throughout. Give --encoding, such as windows-1252."
             ) from None
-        raise InputError(f"Cannot read {path}, which may be damaged: {str(error)[:300]}") from None
+        raise InputError(
+            f"Cannot read {path}, which may be damaged: {str(error)[:300]}", can_pass=bool(getattr(error, "errno", 0))
+        ) from None

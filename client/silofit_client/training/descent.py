@@ -21,13 +21,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from silofit_client.interruption import stop_unless_awaited
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.maths.penalty import Penalty
 from silofit_common.statistics.request import FaultError
 
-# A site with a time budget looks at the clock after about this many batches.
+# After about this many batches, a site looks at the clock, and whether its answer is still awaited.
 BATCHES_PER_LOOK = 2048
 
 
@@ -96,10 +97,11 @@ def train(
     take_steps = _backend(backend)(design, descent)
     coefficients = descent.anchor
     rows = len(design)
-    stride = rows if deadline is None else BATCHES_PER_LOOK * descent.batch_size
+    stride = BATCHES_PER_LOOK * descent.batch_size
     for epoch in range(epochs):
         order = descent.order(rows, random) if descent.batch_size < rows else np.arange(rows)
         for start in range(0, len(order), stride):
+            stop_unless_awaited()
             if deadline is not None and (epoch or start) and time.monotonic() > deadline:
                 return coefficients, True
             coefficients = take_steps(coefficients, order[start : start + stride])
@@ -116,6 +118,7 @@ def train_in_blocks(
     """Train on rows that come a block at a time, each shuffled within itself."""
     deadline = math.inf if budget is None else time.monotonic() + budget
     for index, (block, descent) in enumerate(pieces):
+        stop_unless_awaited()
         if index and time.monotonic() > deadline:
             return coefficients, True
         coefficients = _backend(backend)(block, descent)(coefficients, descent.order(len(block), random))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from silofit_client.interruption import stop_unless_awaited
 from silofit_client.site import Site
 from silofit_client.training.descent import Descent
 from silofit_common.arrays import Floats, Ints
@@ -46,6 +47,7 @@ class LocalRound:
         """Yield the rows of each mini-batch, through all the round's epochs."""
         size = self._descent.batch_size
         for _ in range(self._epochs):
+            stop_unless_awaited()
             order = self._descent.order(self.rows, self._random)
             yield from (order[start : start + size] for start in range(0, len(order), size))
 

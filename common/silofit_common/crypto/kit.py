@@ -1,7 +1,7 @@
 """A kit: the folder with one party's certificate and key, and the certificate of its federation's authority."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
@@ -23,6 +23,7 @@ SITES_FILE = "sites.pem"  # in the server's kit: the certificates of the sites t
 ADDRESS_FILE = "server.txt"  # HOST:PORT
 AUTHORITY_NAME = "silofit federation"  # and then some letters that tell it from others
 ANALYST_UNIT = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, "analyst")
+WARNING_DAYS = 30
 Role = Literal["server", "site", "analyst"]
 _WHOSE = {"server": "the server's", "site": "a site's", "analyst": "an analyst's"}
 
@@ -32,15 +33,35 @@ def common_name(holder: x509.Certificate | x509.CertificateSigningRequest) -> st
     return str(names[0].value) if names else ""
 
 
+def _usages(certificate: x509.Certificate) -> list[x509.ExtendedKeyUsage]:
+    return [each.value for each in certificate.extensions if isinstance(each.value, x509.ExtendedKeyUsage)]
+
+
+def may_dial(certificate: x509.Certificate) -> bool:
+    return any(ExtendedKeyUsageOID.CLIENT_AUTH in usage for usage in _usages(certificate))
+
+
 def role_of(certificate: x509.Certificate) -> Role:
-    usages = [e.value for e in certificate.extensions if isinstance(e.value, x509.ExtendedKeyUsage)]
-    if not any(ExtendedKeyUsageOID.CLIENT_AUTH in usage for usage in usages):
+    if not may_dial(certificate) or any(ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in _usages(certificate)):
         return "server"
     return "analyst" if ANALYST_UNIT in certificate.subject else "site"
 
 
 def is_current(certificate: x509.Certificate) -> bool:
     return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
+
+
+def expiry_warning(certificate: x509.Certificate) -> str | None:
+    """Return a warning in the certificate's last days, and after them."""
+    end = certificate.not_valid_after_utc
+    if end - datetime.now(UTC) > timedelta(days=WARNING_DAYS):
+        return None
+    role = role_of(certificate)
+    whose = "the server" if role == "server" else f"the {role} '{common_name(certificate)}'"
+    return (
+        f"The certificate of {whose} {'expires' if is_current(certificate) else 'expired'} on {end:%Y-%m-%d}. "
+        "The coordinator renews it with `silofit provision --renew`."
+    )
 
 
 def revocations(pem: bytes, authority: x509.Certificate) -> list[x509.RevokedCertificate]:

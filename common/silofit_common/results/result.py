@@ -11,6 +11,7 @@ from silofit_common.design.blur import BLURRED
 from silofit_common.errors import first_problem
 from silofit_common.files import write_atomically
 from silofit_common.results.exposure import BalanceTable
+from silofit_common.results.provenance import Provenance
 from silofit_common.results.record import Record
 from silofit_common.results.sections import Privacy
 from silofit_common.results.sites import SiteRecord
@@ -37,6 +38,7 @@ class Result(Record):
     privacy: Privacy | None = None
     refused: list[str] = []  # the sites that were asked and are not in it, since their policy refused
     balance: BalanceTable | None = None  # of its propensity weights
+    provenance: Provenance | None = None  # of a submitted study
     labels: dict[str, str] = {}  # of the columns, from the study or the sites' files
     notes: list[str] = []
 

@@ -30,7 +30,8 @@ UNNAMED = ""
 ABOUT_A_STUDY = ("title", "purpose", "analyst")
 _KEYS = (*WRITTEN, "same_rows", "labels", *ABOUT_A_STUDY)
 _NAME = re.compile(r"\w[\w .-]{0,59}(?<![ .])")
-_TAKEN = re.compile(r"(report|tables|study)\.\w+|con|prn|aux|nul|(com|lpt)\d")  # our own files, and Windows' devices
+# The names of our own files, and of Windows' devices.
+_TAKEN = re.compile(r"(report|tables|study|flow|silofit|submission)\.\w+|con|prn|aux|nul|(com|lpt)\d")
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,9 @@ class ModelRequest(PlanRequest):
 
 # "doubt" says that the site can answer only if the other sites' rows are shown to hide its own.
 # "forgot" says that it lacks a part of the request that was only named.
-FaultKind = Literal["refused", "doubt", "input", "diverged", "stale", "forgot", "changed", "error", "lost", "late"]
+FaultKind = Literal[
+    "refused", "doubt", "input", "diverged", "stale", "forgot", "changed", "error", "passing", "lost", "late"
+]
 
 
 class Fault(Packet):
@@ -197,10 +199,13 @@ class Fault(Packet):
 class FaultError(Exception):
     """Raised at a site to answer with a fault. `local` is the fuller story, which stays there."""
 
-    def __init__(self, kind: FaultKind, text: str, local: str | None = None, weightings: int = 0) -> None:
+    def __init__(
+        self, kind: FaultKind, text: str, local: str | None = None, weightings: int = 0, can_pass: bool = False
+    ) -> None:
         super().__init__(text)
         self.fault = Fault(kind=kind, text=text[:2000], weightings=weightings)
         self.local = local
+        self.can_pass = can_pass
 
 
 def refusal(rule: str, reason: str, local: str | None = None) -> FaultError:

@@ -25,12 +25,20 @@ Tag = bytes  # a keyed hash that stands for a group of people or for a column. T
 
 POWER = 8  # the sum of this power of some shares shows about how large the largest is
 
+_EXPORT = Says("for a submitted study, a keyed mark of its table and when that was saved")
 _DECISION = Says("whether the study is approved", from_data=False)
 _VERDICT = Says("the site's verdict, and its reasons")
 _TAGS = Says("scrambled names of groups and of columns, which the server cannot read")
 
 
-class ApprovalState(Packet):
+class Exported(Packet):
+    """Which export a site serves. Only a standing server is told."""
+
+    export: Annotated[str, _EXPORT] = Field(default="", pattern="^([0-9a-f]{12})?$")
+    saved: Annotated[str, _EXPORT] = Field(default="", pattern="^[-0-9 :UTC]{0,20}$")
+
+
+class ApprovalState(Exported):
     state: Annotated[Literal["approved", "waiting", "refused"], _DECISION]
     study: Annotated[Label, _DECISION] = ""  # its id, which `silofit approve` takes
     reason: Annotated[Text, _DECISION] = ""
@@ -39,7 +47,7 @@ class ApprovalState(Packet):
     has_room: Annotated[bool, Says("whether it has the memory for several analyses at once")] = False
 
     def in_the_log(self) -> dict[str, Any]:
-        return {"study": self.study, "decision": self.state, "reason": self.reason}
+        return {"study": self.study, "decision": self.state, "reason": self.reason, "export": self.export}
 
 
 class StoredModel(Packet):

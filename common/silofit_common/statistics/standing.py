@@ -8,6 +8,7 @@ from silofit_common.fields import Label
 from silofit_common.limits import MAX_ANALYSES
 from silofit_common.packet import Blob, Packet
 from silofit_common.statistics.request import Request, Says
+from silofit_common.statistics.screening import Exported
 
 
 class Mark(Packet):
@@ -22,6 +23,13 @@ class AskForMark(Request):
     is_a_poll = True
 
 
+class AskForExport(Request):
+    """A finished study that is submitted again runs anew only if a site's table has changed."""
+
+    route = "query.export"
+    clear = Exported
+
+
 class Deliver(Request):
     """The end of a submitted study. The site chooses where its files go."""
 
@@ -30,5 +38,6 @@ class Deliver(Request):
     study: str = Field(pattern="^[0-9a-f]{16}$")
     status: Literal[0, 1, 2]
     message: str = Field(default="", max_length=2000)
+    is_busy: bool = False  # with another study, so the site must not leave yet
     files: dict[Literal["report.html", "tables.docx"], Blob] = {}
     models: dict[Label, Blob] = Field(default={}, max_length=MAX_ANALYSES)  # by the name of the analysis

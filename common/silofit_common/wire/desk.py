@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from silofit_common.fields import Label
 from silofit_common.limits import MAX_ANALYSES, MAX_SITES
 from silofit_common.migrations.formats import SUBMISSION_FORMAT
+from silofit_common.results.provenance import Export
 
-SUBMIT, STATUS, WITHDRAW, FETCH = "Submit", "Status", "Withdraw", "Fetch"
+SUBMIT, SUBMIT_AGAIN, STATUS, WITHDRAW, FETCH = "Submit", "SubmitAgain", "Status", "Withdraw", "Fetch"
 StudyId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 State = Literal["waiting", "queued", "running", "finished", "failed", "denied", "withdrawn"]
 
@@ -36,6 +37,8 @@ class StudyStatus(BaseModel):
     reasons: dict[str, str] = {}  # why each of those is awaited
     message: str = ""  # why it was denied, or failed
     has_results: bool = False
+    exports: dict[str, Export] = {}  # the table of each site, when it last ran
+    ended: str = ""
 
     @property
     def has_ended(self) -> bool:
@@ -50,3 +53,4 @@ class SiteStatus(BaseModel):
 class Status(BaseModel):
     sites: list[SiteStatus]
     studies: list[StudyStatus]
+    warnings: list[str] = []

@@ -5,8 +5,10 @@ from silofit_common.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "silofit.Grid"
 JOIN = "Join"  # a stream on which the server sends a Message and the site answers it, in turn
+OFFICE = "Office"  # a second such stream to a standing server, so that a long answer holds up no proposal or report
 PROBE = "Probe"  # would this site be admitted?
 WELCOME = "silofit-welcome"
+STANDING = "standing"  # the welcome of a server that wants the second stream
 PROTOCOL_KEY = "silofit-protocol"
 NAME_KEY = "silofit-name-bin"  # read without TLS only; otherwise the name is the certificate's
 PROCESS_KEY = "silofit-process"  # lets a site replace its own broken stream

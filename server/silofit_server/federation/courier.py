@@ -11,6 +11,7 @@ import numpy as np
 from flwr.app import Message
 
 from silofit_common.arrays import Floats
+from silofit_common.console import one_line
 from silofit_common.crypto.ring import ring_of
 from silofit_common.packet import Packet
 from silofit_common.statistics.masking import Group, KeyShare, Masked
@@ -108,11 +109,12 @@ class Courier:
     def _read(self, site: str, request: Request, message: Message, masked: bool) -> Reply | Fault:
         if message.has_error():
             kind: Any = "error" if message.error.code in (0, MALFORMED) else "lost"
-            return Fault(kind=kind, text=(message.error.reason or "it failed")[:300])
+            return Fault(kind=kind, text=one_line(message.error.reason or "it failed")[:300])
         try:
             parts = parts_of(message)
             if "fault" in parts:
-                return Fault.unpack(parts["fault"])
+                fault = Fault.unpack(parts["fault"])
+                return fault.but(text=one_line(fault.text))
             if "key" in parts:
                 self.keys[site] = KeyShare.unpack(parts["key"])
             if "digest" in parts and site in self.digests and parts["digest"][0] != self.digests[site].encode():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from silofit_common.console import Say
+from silofit_common.console import Say, one_line
 from silofit_common.crypto.ring import ring_of
 from silofit_common.design.blur import Protection
 from silofit_common.errors import DivergenceError, InputError, RunError
@@ -62,7 +62,7 @@ class VerdictError(InputError):
                 analyses.setdefault(reason.text, {}).update({f"'{name}'": None for name in reason.analyses if name})
         lines = [
             f"{'Site' if len(names) == 1 else 'Each of the sites'} {listing(names)}"
-            f"{f', in {listing(analyses[text])}' if analyses[text] else ''}: refused, by {text}."
+            f"{f', in {listing(analyses[text])}' if analyses[text] else ''}: refused, by {one_line(text)}."
             for text, names in sites.items()
         ]
         super().__init__("\n  ".join(filter(None, [opening, *lines, closing])))
@@ -291,7 +291,7 @@ class Federation:
                 raise _DoubtError(group, min(doubts))
             for site, fault in faults.items():
                 stale[site] += fault.kind == "stale"
-                if fault.kind in ("lost", "late"):
+                if fault.kind in ("lost", "late", "passing"):
                     resting[site] = fault
                 elif fault.kind == "stale" and not masked:
                     raise ForgottenError(describe({site: fault}))
@@ -311,6 +311,8 @@ class Federation:
             raise AbsenceError(
                 f"Gave up on {self.stage} after {self._wait:g} s. {describe(missing)} Continue with --resume."
             )
+        if any(fault.kind == "passing" for fault in missing.values()):  # so each pause is twice the last
+            time.sleep(min(max(time.monotonic() - since, 0.5), REMIND_SECONDS))
         time.sleep(self.courier.grid.poll_seconds)
         return since
 

@@ -1,37 +1,26 @@
-"""A Grid over one gRPC stream for each site, carrying Flower's own Message protobuf."""
+"""The gRPC server: its port, its TLS, and who may make which call."""
 
-import contextlib
-import queue
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn, Self
+from typing import Self
 
 import grpc
-from flwr.app import Error, Message
 
 from silofit_common.console import Say, stay_quiet
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_SITES
-from silofit_common.wire import flower, transport
+from silofit_common.wire import transport
 from silofit_server.grids.admission import Admission, Caller, RefusedError
-from silofit_server.grids.base import LOST, MALFORMED, NamedGrid
+from silofit_server.grids.streams import Streams
 
+MOST_CALLS = 2 * MAX_SITES + 8
 DeskCall = Callable[[Caller, bytes], Iterable[bytes]]  # from the analyst and the request to the answer's parts
 
 
-@dataclass
-class _Link:
-    caller: Caller
-    outbox: queue.SimpleQueue[list[str] | None] = field(default_factory=queue.SimpleQueue)
-    refusal: RefusedError | None = None
-
-
-class GrpcGrid(NamedGrid):
-    """A context manager. A site answers its messages in order, so a late answer is never taken for a later one."""
+class GrpcGrid(Streams):
+    """A context manager. Its own streams carry the runs, and those of `offices` a standing server's other requests."""
 
     def __init__(
         self,
@@ -43,27 +32,22 @@ class GrpcGrid(NamedGrid):
         desk: Mapping[str, DeskCall] | None = None,
     ) -> None:
         """Bind the port. `desk` has the calls that an analyst may make."""
-        super().__init__()
+        super().__init__(Admission(kit, roster), say, transport.STANDING if desk else "1")
         transport.split_address(listen)
-        self.admission = Admission(kit, roster)
-        self._say = say
-        self._changed = threading.Condition()
-        self._links: dict[int, _Link] = {}
-        self._waiting: dict[str, tuple[Message, _Link]] = {}
-        self._replies: dict[str, Message] = {}
-        self._closing = False
-        self._last_refusal = ""
+        self.offices = Streams(self.admission, stay_quiet)
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            transport.JOIN: grpc.stream_stream_rpc_method_handler(self._join),
+            transport.JOIN: grpc.stream_stream_rpc_method_handler(self.join),
             transport.PROBE: grpc.unary_unary_rpc_method_handler(self._probe),
         }
+        if desk:
+            methods[transport.OFFICE] = grpc.stream_stream_rpc_method_handler(self.offices.join)
         for name, call in (desk or {}).items():
             methods[name] = grpc.unary_stream_rpc_method_handler(partial(self._serve_analyst, call))
         self._server = grpc.server(
-            ThreadPoolExecutor(MAX_SITES + 8),
+            ThreadPoolExecutor(MOST_CALLS),
             [grpc.method_handlers_generic_handler(transport.SERVICE, methods)],
             options=[*transport.channel_options(keepalive), ("grpc.so_reuseport", 0)],
-            maximum_concurrent_rpcs=MAX_SITES + 8,
+            maximum_concurrent_rpcs=MOST_CALLS,
         )
         try:
             if kit is None:
@@ -83,59 +67,9 @@ class GrpcGrid(NamedGrid):
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._changed:
-            self._closing = True
-            for link in list(self._links.values()):
-                self._drop(link)
+        self.close()
+        self.offices.close()
         self._server.stop(grace=0.5).wait()
-
-    def connected(self) -> dict[str, int]:
-        self.admission.refresh()
-        with self._changed:
-            for link in list(self._links.values()):
-                try:
-                    self.admission.check(link.caller)
-                except RefusedError as refusal:
-                    link.refusal = refusal
-                    self._drop(link)
-            return {link.caller.name: node for node, link in self._links.items()}
-
-    def callers(self) -> dict[str, Caller]:
-        """Return each connected site's Caller, which is a new one whenever it has dialled again."""
-        self.connected()
-        with self._changed:
-            return {link.caller.name: link.caller for link in self._links.values()}
-
-    def fix_roster(self, names: Collection[str]) -> None:
-        self.admission.roster = frozenset(names)
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        ids = []
-        for_each_site: dict[int, list[str]] = {}
-        with self._changed:
-            for message in messages:
-                ids.append(message_id := self._address(message))
-                if link := self._links.get(message.metadata.dst_node_id):
-                    self._waiting[message_id] = message, link
-                    for_each_site.setdefault(message.metadata.dst_node_id, []).append(message_id)
-                else:
-                    self._replies[message_id] = Message(Error(LOST, "it is not connected"), reply_to=message)
-            for node, own in for_each_site.items():
-                self._links[node].outbox.put(own)
-        return ids
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        with self._changed:
-            return [self._replies.pop(each) for each in message_ids if each in self._replies]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        self.round_trips += 1
-        ids = list(self.push_messages(messages))
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting.keys().isdisjoint(ids), timeout)
-            for message_id in ids:
-                self._waiting.pop(message_id, None)
-            return self.pull_messages(ids)
 
     def _probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         try:
@@ -147,7 +81,7 @@ class GrpcGrid(NamedGrid):
     def _serve_analyst(self, call: DeskCall, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
             caller = self.admission.identify(context)
-            if caller.role != "analyst":
+            if caller.role == "site":
                 raise RefusedError(caller.name, "only an analyst's kit may submit studies or ask after them.")
         except RefusedError as refusal:
             self._refuse(context, refusal)
@@ -155,73 +89,6 @@ class GrpcGrid(NamedGrid):
             yield from call(caller, request)
         except InputError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1500])
-
-    def _join(self, answers: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        link = self._admit(context)
-        try:
-            context.send_initial_metadata(((transport.WELCOME, "1"),))
-            while (ids := link.outbox.get()) is not None:
-                # A message's round may have ended while the site was busy.
-                sent = {each: waiting[0] for each in ids if (waiting := self._waiting.get(each))}
-                yield from map(flower.to_bytes, sent.values())
-                for message_id, message in sent.items():
-                    self._settle(message_id, self._parse(next(answers), message))
-        except (grpc.RpcError, StopIteration):
-            pass  # the stream broke, or a message was over the limit
-        finally:
-            self._drop(link)
-        if link.refusal is not None:
-            self._refuse(context, link.refusal)
-
-    def _admit(self, context: grpc.ServicerContext) -> _Link:
-        try:
-            link = _Link(self.admission.identify(context))
-            name = link.caller.name
-            if link.caller.role != "site":
-                raise RefusedError(name, "only a site's kit may serve a table.")
-            node = flower.node_id(link.caller.name)
-            with self._changed:
-                if self._closing:
-                    context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
-                if twin := self._links.get(node):
-                    if not link.caller.process or twin.caller.process != link.caller.process:
-                        reason = f"a site named '{name}' is already connected."
-                        raise RefusedError(name, reason, grpc.StatusCode.ALREADY_EXISTS)
-                    self._drop(twin)
-                self._links[node] = link
-        except RefusedError as refusal:
-            self._refuse(context, refusal)
-        if not context.add_callback(lambda: self._drop(link)):
-            self._drop(link)
-        return link
-
-    def _refuse(self, context: grpc.ServicerContext, refusal: RefusedError) -> NoReturn:
-        if (text := f"Refused '{refusal.name}': {refusal.reason}") != self._last_refusal:
-            self._last_refusal = text
-            self._say(text)
-        context.abort(refusal.code, refusal.reason)
-
-    @staticmethod
-    def _parse(data: bytes, asked: Message) -> Message:
-        with contextlib.suppress(ValueError):
-            answer = flower.from_bytes(data)
-            claims = answer.metadata.reply_to_message_id, answer.metadata.src_node_id
-            if claims == (asked.metadata.message_id, asked.metadata.dst_node_id):
-                return answer
-        return Message(Error(MALFORMED, "its answer was malformed"), reply_to=asked)
-
-    def _settle(self, message_id: str, answer: Message) -> None:
-        with self._changed:
-            if self._waiting.pop(message_id, None) is not None:
-                self._replies[message_id] = answer
-                if not self._waiting:
-                    self._changed.notify_all()
-
-    def _drop(self, link: _Link) -> None:
-        with self._changed:
-            if self._links.get(node := flower.node_id(link.caller.name)) is link:
-                del self._links[node]
-            link.outbox.put(None)
-            for message_id, (message, holder) in list(self._waiting.items()):
-                if holder is link:
-                    self._settle(message_id, Message(Error(LOST, "its connection closed"), reply_to=message))
+        except OSError as error:
+            self._say(f"Cannot write {error.filename or 'a file'}: {error.strerror}.")
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"It cannot write to its disk: {error.strerror}.")

@@ -15,6 +15,7 @@ from silofit_common.names import joined_by_and
 from silofit_common.results.flow import flow_table
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
+from silofit_common.results.provenance import provenance_in_words
 from silofit_common.results.result import Result
 from silofit_common.spec.options import WRITTEN
 from silofit_common.spec.study import UNNAMED, Study
@@ -78,7 +79,8 @@ class Page:
 
     @cached_property
     def paragraphs(self) -> list[str]:
-        return methods(self.study, self.results, self.failures)
+        sources = provenance_in_words({name: each.provenance for name, each in self.results.items()})
+        return [*methods(self.study, self.results, self.failures), *sources]
 
     def html(self, has_details: bool = True) -> bytes:
         """Return the page. Without details, it has only what goes into a paper."""

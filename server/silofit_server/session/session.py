@@ -6,6 +6,7 @@ from typing import Any
 
 from silofit_common.errors import InputError
 from silofit_common.results.model import ModelFile
+from silofit_common.results.provenance import Provenance
 from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.job import Job
 from silofit_server.federation.courier import Courier
@@ -26,6 +27,7 @@ class Setup:
     watch: Watch | None = None
     analysis: str | None = None  # its name, if it is one of several for which the sites stay
     is_submitted: bool = False  # to a standing server, which gives the sites their copies when the study has ended
+    provenance: Provenance | None = None
     progress: Progress = field(default_factory=Progress)
 
 

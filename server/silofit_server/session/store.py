@@ -59,7 +59,7 @@ def locked(folder: Path) -> Iterator[None]:
             f"{folder} is locked: another run is using it. Wait for that, or choose another --out."
         ) from None
     except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.", can_pass=True) from None
     with lock:
         try:
             yield

@@ -47,7 +47,7 @@ class StudyOutcome:
     failures: dict[str, SilofitError] = field(default_factory=dict)
     stores: Mapping[str, Store] = field(default_factory=dict)  # with each analysis's history
 
-    def error(self) -> SilofitError | None:
+    def error(self, way_on: str = "--resume") -> SilofitError | None:
         """Return one error for all the analyses that failed, if any did."""
         if not self.failures:
             return None
@@ -56,8 +56,9 @@ class StudyOutcome:
         reasons = "".join(f"\n  {name}: {error}" for name, error in self.failures.items())
         opening = f"{len(self.failures)} of the {len(self.study.analyses)} analyses did not finish"
         return kind(
-            f"{opening}. The others are kept, and --resume tries these again.{reasons}",
+            f"{opening}. The others are kept, and {way_on} tries these again.{reasons}",
             for_sites=f"{opening}: {names}.",
+            can_pass=any(each.can_pass for each in self.failures.values()),
         )
 
 
@@ -280,13 +281,17 @@ class StudyFolder:
         state = self._state
         state.models = {name: hashlib.sha256(text).hexdigest() for name, text in self.study.models.items()}
         for folder in self.earlier_versions:
-            earlier = _State.model_validate_json(read_text(folder / STUDY_FILE))
+            try:
+                earlier = _State.model_validate_json(read_text(folder / STUDY_FILE))
+            except ValueError:
+                connected.progress.say(f"{folder / STUDY_FILE} is damaged, so nothing is taken over from there.")
+                continue
             for name, job in self.study.analyses.items():
                 target = (self.path or Path()) / name
                 source = source_of(job.options) or ""
                 if (
                     not target.exists()
-                    and any((folder / name / each).exists() for each in FINISHED_FILES)
+                    and _is_whole_and_as_blurred(folder / name, name, connected)
                     and earlier.sites == state.sites
                     and all(earlier.digests.get(each) == state.digests.get(each) for each in (name, source))
                     and earlier.models.get(source) == state.models.get(source)
@@ -331,6 +336,15 @@ class StudyFolder:
         for name, data in study_files(self.study, outcome.results, outcome.failures).items():
             if not (only_missing and (self._own_path / name).exists()):
                 write_atomically(self._own_path / name, data)
+
+
+def _is_whole_and_as_blurred(folder: Path, name: str, connected: ConnectedSites) -> bool:
+    """Return whether it holds a finished analysis. A blurred one does not stand for one that may now be exact."""
+    protection = connected.participants.protections.get(name) if connected.participants else None
+    with suppress(InputError):
+        read_checkpoint(folder / "checkpoint.json")
+        return not load_result(folder).blurred or bool(protection and protection.is_blurred)
+    return False
 
 
 def _resumed(job: Job, path: Path, overwrite: bool) -> Job:

@@ -31,7 +31,8 @@ def handling_failure(session: Session) -> Iterator[None]:
     except OSError as error:
         failure = RunError(
             f"Cannot write {error.filename or store.folder}: {error.strerror}. The last checkpoint is intact. "
-            "Mend that, then continue with --resume."
+            "Mend that, then continue with --resume.",
+            can_pass=True,
         )
         raise failure from None  # the sites are not told, so that they wait for the resumed server
     except SilofitError as error:
@@ -57,6 +58,7 @@ def analyse(session: Session) -> Result:
     result.labels |= session.setup.labels
     result.notes = session.checkpoint.notes
     result.exchanges = courier.exchanges
+    result.provenance = session.setup.provenance
     store.checkpoint.traffic = courier.traffic
     store.checkpoint.bytes_down = courier.bytes_down
 

@@ -16,9 +16,18 @@ from silofit_common.errors import InputError
 from silofit_common.formula.tree import OF_LEVELS
 from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.names import counted, listing
+from silofit_common.results.provenance import Export
 from silofit_common.spec.analyses import Fitting
 from silofit_common.spec.study import Study
-from silofit_common.statistics.screening import ApprovalState, Propose, Reason, Screen, Screened, stored_models
+from silofit_common.statistics.screening import (
+    ApprovalState,
+    Exported,
+    Propose,
+    Reason,
+    Screen,
+    Screened,
+    stored_models,
+)
 from silofit_common.statistics.survey import Declare
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.analyses.procedure import Procedure
@@ -51,6 +60,7 @@ class Participants:
     notes: list[str]
     has_room: bool  # every site has the memory for several analyses at once
     protections: dict[str, Protection]  # of the analyses that need any
+    exports: dict[str, Export]  # of a submitted study
     kept_back: dict[str, list[str]]  # for each analysis that asks for figures by site, the sites that give none
 
     def in_words(self) -> str:
@@ -154,6 +164,7 @@ def screen_study(
         notes=notes,
         has_room=all(approvals[site].has_room for site in federation.roster),
         protections=verdict.protections,
+        exports=exports_in(approvals),
         kept_back={
             name: [
                 site
@@ -164,6 +175,10 @@ def screen_study(
             if job.options.asks_by_site
         },
     )
+
+
+def exports_in(answers: Mapping[str, Exported]) -> dict[str, Export]:
+    return {site: Export(mark=each.export, saved=each.saved) for site, each in answers.items() if each.export}
 
 
 def _may_skip_sites(study: Study) -> bool:

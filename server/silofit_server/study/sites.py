@@ -13,6 +13,7 @@ from silofit_common.names import listing
 from silofit_common.results.loading import as_kind, load_result
 from silofit_common.results.model import ModelFile
 from silofit_common.results.other_models import VerticalModel
+from silofit_common.results.provenance import Provenance
 from silofit_common.results.result import Result
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study
@@ -53,6 +54,7 @@ class ConnectedSites:
     watch: Watch | None = None
     may_restart: bool = True  # false for the sites of a local run
     submitted: Propose | None = None  # how a standing server has proposed the study
+    provenance: Provenance | None = None  # of a submitted study
     participants: Participants | None = None  # in the study that they were last convened for
     _have_had_a_proposal: bool = False
     _need_an_end: bool = True
@@ -78,6 +80,8 @@ class ConnectedSites:
         self._have_had_a_proposal = True
         approvals = await_approvals(federation, study, proposal, self.wait, self.progress.say)
         self.participants = screen_study(federation, study, approvals, needs_digests)
+        if self.provenance:
+            self.provenance = Provenance(ran=self.provenance.ran, exports=self.participants.exports)
         return self.participants
 
     def screen(self, study: Study) -> Participants:
@@ -99,6 +103,7 @@ class ConnectedSites:
             watch=self.watch,
             analysis=name or None,
             is_submitted=self.submitted is not None,
+            provenance=self.provenance,
         )
         self._need_an_end &= name != UNNAMED  # the end of a single job lets the sites go
         return Session(setup, self._federation(store.job.analysis.round_timeout))
