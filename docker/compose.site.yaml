@@ -1,5 +1,5 @@
 # One site. SILOFIT_KIT is its kit and SILOFIT_DATA a folder with its table. See docs/docker.md.
-# To approve: docker compose -f compose.site.yaml exec site silofit approve --kit /kit --policy /state/policy.toml
+# To approve: docker compose -f compose.site.yaml exec site silofit approve --kit /kit
 name: silofit-site
 
 services:
@@ -13,12 +13,29 @@ services:
     tmpfs: [/tmp]
     cap_drop: [ALL]
     restart: unless-stopped
-    environment: [SILOFIT_PROXY]
+    environment: [SILOFIT_PROXY, TMPDIR=/state]  # a large table is spooled there, and a tmpfs would hold it in memory
     working_dir: /data
-    # The ledger, the approvals, the audit log and the reports lie beside the policy, so that goes onto the volume.
-    command: [sh, -c, 'cp "$$1/policy.toml" "$$2" && exec silofit client "$$0" --kit "$$1" --policy "$$2/policy.toml"
-      --keep-serving --wait 0', "${SILOFIT_TABLE:-table.csv}", /kit, /state]
-    volumes: ["${SILOFIT_KIT:-./kit}:/kit:ro", "${SILOFIT_DATA:-./data}:/data:ro", "ledger:/state"]
+    # The ledger, the approvals, the audit log and the reports lie in the kit, as they do without Docker.
+    # Up to 0.2 they lay on the volume. They are moved from there, with the ledger last.
+    command:
+      - sh
+      - -ec
+      - |
+        if [ -e "$$2/ledger.sqlite" ]; then
+          if [ -e "$$1/ledger.sqlite" ] && ! cmp -s "$$1/ledger.sqlite" "$$2/ledger.sqlite"; then
+            echo "error: The kit and the volume each hold a ledger. Remove the one that has answered less." >&2
+            exit 2
+          fi
+          for each in audit.jsonl studies reports policy.toml.witness ledger.sqlite; do
+            if [ -e "$$2/$$each" ]; then cp -R "$$2/$$each" "$$1/"; fi
+          done
+          sync
+          mv "$$2/ledger.sqlite" "$$2/ledger.moved"
+        fi
+        exec silofit client "$$0" --kit "$$1" --keep-serving --wait 0
+      - ${SILOFIT_TABLE:-table.csv}
+      - /kit
+      - /state
+    volumes: ["${SILOFIT_KIT:-./kit}:/kit", "${SILOFIT_DATA:-./data}:/data:ro", "ledger:/state"]
 
-# Never remove this volume: the ledger is what keeps two studies from showing a person together.
 volumes: {ledger: {}}

@@ -63,7 +63,13 @@ services:
 
   run:
     <<: *operator
-    command: [flwr, run, /opt/flower_app, --stream, --run-config, 'job="/server/job.toml" sites=3 out="/out" overwrite=true']
+    # flwr exits with 0 even if the run fails, so the app's last line decides.
+    command:
+      - sh
+      - -ec
+      - |
+        flwr run /opt/flower_app --stream --run-config 'job="/server/job.toml" sites=3 out="/out" overwrite=true' | tee "$$FLWR_HOME/run.log"
+        grep -q "The model and its report are in" "$$FLWR_HOME/run.log"
     depends_on:
       site1: {condition: service_healthy}
       site2: {condition: service_healthy}

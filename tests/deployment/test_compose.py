@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sysconfig
 
+import pandas as pd
 import pytest
 import yaml
 
 import silofit
-from support.consortium import Consortium
+from support.consortium import Consortium, study_of
 from support.processes import PATIENCE, wait_until
 from support.tables import ROOT, write_sites
 
@@ -37,21 +38,57 @@ def test_docker_compose_accepts_the_files_of_a_consortium(name):
     assert [each["target"] for each in service["volumes"] if each["type"] == "volume"] == ["/state"]
 
 
-def test_the_commands_of_a_consortiums_files_serve_a_study_and_keep_the_ledger_on_the_volume(processes, files, cli):
-    consortium = Consortium(processes, files[:1])
+def compose_up(name, processes, places):
+    words = yaml.safe_load((DOCKER / f"compose.{name}.yaml").read_text())["services"][name]["command"]
     environment = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    command = [str(places.get(word, word)).replace("$$", "$") for word in words]
+    processes.started.append(subprocess.Popen(command, env=environment))
+    return processes.started[-1]
+
+
+@pytest.mark.parametrize("ledger_was", ["in the kit", "on the volume"])
+def test_a_site_that_moves_into_compose_keeps_its_ledger(processes, files, cli, ledger_was):
+    consortium = Consortium(processes, files[:1])
+    kit = consortium.kits / "sites" / "site0"
     (state := processes.folder / "state").mkdir()
-    for name, kit in (("server", consortium.kits / "server"), ("site", consortium.kits / "sites" / "site0")):
-        words = yaml.safe_load((DOCKER / f"compose.{name}.yaml").read_text())["services"][name]["command"]
-        places = {"/kit": kit, "/state": state, "/state/studies": processes.out, "0.0.0.0:7443": processes.address}
-        places["${SILOFIT_TABLE:-table.csv}"] = files[0]
-        command = [str(places.get(word, word)).replace("$$", "$") for word in words]
-        processes.started.append(subprocess.Popen(command, env=environment))
-    submitted = consortium.submit("secure = 'off'\nformula = 'y ~ age'")
-    wait_until(lambda: list(state.glob("studies/*.json")), "the study to reach the site")
-    [study] = state.glob("studies/*.json")
-    assert cli("approve", study.stem, "--kit", kit, "--policy", state / "policy.toml", "--deny", "Too few")[0] == 0
-    assert "Too few" in submitted.ends_with(2) and {"audit.jsonl", "ledger.sqlite"} <= set(os.listdir(state))
+    places = {"/kit": consortium.kits / "server", "/state/studies": processes.out, "0.0.0.0:7443": processes.address}
+    compose_up("server", processes, places)
+    (kit / "policy.toml").chmod(0o444)
+    shutil.copy(kit / "policy.toml", state)
+    home = kit if ledger_was == "in the kit" else state
+    earlier = consortium.site("site0", "--policy", home / "policy.toml")
+    first = consortium.written("secure = 'off'\nformula = 'y ~ age'")
+    assert cli("approve", first, "--policy", home / "policy.toml", "--yes")[0] == 0
+    consortium.submit(first).ends_with(0)
+    earlier.kill()
+    earlier.wait()
+
+    places = {"/kit": kit, "/state": state, "${SILOFIT_TABLE:-table.csv}": files[0]}
+    pd.read_csv(files[0])[1:].to_csv(files[0], index=False)
+    for version in range(2):
+        site = compose_up("site", processes, places)
+        study = consortium.send(study_of(f"Study {version}", "y ~ age") + "secure = 'off'")
+        consortium.decide(study)
+        consortium.await_state(study, state="finished")
+        assert silofit.load(processes.out / study / "m0").blurred  # so it knows what it has released
+        site.kill()
+        site.wait()
+    assert cli("audit", "--kit", kit)[1].count(" y ~ age") == 3
+
+
+def test_a_site_spools_to_its_volume():
+    service = yaml.safe_load((DOCKER / "compose.site.yaml").read_text())["services"]["site"]
+    assert "TMPDIR=/state" in service["environment"] and "ledger:/state" in service["volumes"]
+
+
+@pytest.mark.parametrize(("last_line", "status"), [("The model and its report are in /out.", 0), ("ERROR: refused", 1)])
+def test_the_superlink_file_fails_if_its_run_does(tmp_path, last_line, status):
+    assert "The model and its report are in" in (ROOT / "silofit" / "flower.py").read_text()
+    (tmp_path / "flwr").write_text(f"#!/bin/sh\necho '{last_line}'\n")  # it exits with 0, as Flower's does
+    (tmp_path / "flwr").chmod(0o755)
+    words = yaml.safe_load((DOCKER / "compose.superlink.yaml").read_text())["services"]["run"]["command"]
+    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "FLWR_HOME": str(tmp_path)}
+    assert subprocess.run([each.replace("$$", "$") for each in words], env=environment).returncode == status
 
 
 def up(processes, variables):
@@ -99,7 +136,7 @@ def test_up_runs_the_demo_and_then_the_users_own_shards(processes, sites, tmp_pa
     volumes = up(processes, variables)
     model = silofit.load(tmp_path / "out")
     assert list(model.sites) == ["Biscoe", "Dream", "Torgersen"] and model.secure and model.metrics.r2 > 0.8
-    assert sorted(path.name for path in (volumes / "site1").iterdir()) == [
+    assert sorted(path.name for path in (volumes / "site1").glob("[!.]*")) == [
         "audit.jsonl",
         "demo",
         "job.toml",
