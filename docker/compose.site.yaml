@@ -23,8 +23,12 @@ services:
       - |
         if [ -e "$$2/ledger.sqlite" ]; then
           if [ -e "$$1/ledger.sqlite" ] && ! cmp -s "$$1/ledger.sqlite" "$$2/ledger.sqlite"; then
-            echo "error: The kit and the volume each hold a ledger. Remove the one that has answered less." >&2
+            echo "error: The kit and the volume each hold a ledger, and two cannot be merged. Rename ledger.sqlite" \
+              "where fewer studies were answered. The site then cannot guard against comparisons with those." >&2
             exit 2
+          fi
+          if [ -e "$$1/audit.jsonl" ] && [ ! -e "$$1/audit.earlier.jsonl" ]; then
+            cp "$$1/audit.jsonl" "$$1/audit.earlier.jsonl"
           fi
           for each in audit.jsonl studies reports policy.toml.witness ledger.sqlite; do
             if [ -e "$$2/$$each" ]; then cp -R "$$2/$$each" "$$1/"; fi

@@ -39,7 +39,7 @@ from silofit_common.design.selection import Cleaning, Selection
 from silofit_common.errors import InputError
 from silofit_common.limits import MAX_LANES
 from silofit_common.statistics.imputation import Models
-from silofit_common.statistics.request import FaultError
+from silofit_common.statistics.request import FaultError, FaultKind
 from silofit_common.statistics.screening import Exported
 from silofit_common.statistics.survey import Finish
 from silofit_common.statistics.training import Fold
@@ -173,7 +173,8 @@ class Site:
             checksum = (checksum + table.checksum()) % 2**64
             yield table
         if self._checksum not in (None, checksum):
-            raise FaultError("input", "its data has changed since the study began. Serve a copy that stays as it is")
+            kind: FaultKind = "changed" if self.stays else "input"  # a standing server then starts the study over
+            raise FaultError(kind, "its data has changed since the study began. Serve a copy that stays as it is")
         self._checksum = checksum
 
     @property

@@ -13,6 +13,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.settings import SiteSettings
 from silofit_client.site import Site
 from silofit_common.limits import SMALLEST_GROUP
+from silofit_common.migrations.approvals import is_a_plain_sum
 from silofit_common.names import listing
 from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
@@ -99,7 +100,7 @@ class RecordedApprovals(Custodian):
 
     def _record_for(self, asked: StudyRecord, studies: Studies) -> StudyRecord:
         """Return the study's record. An approval is for one export of the table, and may have an end."""
-        from silofit.deploy.facts import data_checksum
+        from silofit.deploy.facts import is_of_this_table
 
         record = studies.get(asked.id)
         if record and (record.is_submitted or asked.is_submitted) and not record.asks_the_same_as(asked):
@@ -126,11 +127,11 @@ class RecordedApprovals(Custodian):
                 record = record.model_copy(
                     update={"state": "waiting", "reason": f"Its approval ended on {record.until}."}
                 )
-            elif record.facts and record.facts.data != data_checksum(study, self._site):
+            elif record.facts and not is_of_this_table(record.facts, study, self._site):
                 record = record.model_copy(
                     update={"state": "waiting", "reason": "The table has changed since it was approved."}
                 )
-            elif record.facts:
+            elif record.facts and not is_a_plain_sum(record.facts.data):
                 return record
         facts = self._facts_for(record, studies)
         stored = studies.get(record.id)
@@ -195,12 +196,10 @@ class RecordedApprovals(Custodian):
         return self._kept[1]
 
     def _is_for_this_table(self, record: StudyRecord) -> bool:
-        from silofit.deploy.facts import data_checksum
+        from silofit.deploy.facts import is_of_this_table
 
         return (
-            record.is_in_force
-            and record.facts is not None
-            and record.facts.data == data_checksum(record.study, self._site)
+            record.is_in_force and record.facts is not None and is_of_this_table(record.facts, record.study, self._site)
         )
 
 

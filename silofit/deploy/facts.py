@@ -1,6 +1,7 @@
 """What a study would mean for one site's table, for the approval sheet."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
+from silofit_common.migrations.approvals import is_a_plain_sum, plain_sum
 from silofit_common.names import key, listing
 from silofit_common.spec.study import Study
 
@@ -33,13 +35,26 @@ def _head(study: Study, site: Site) -> Table:
     return site.head(next(iter(study.analyses.values())).analysis.id_of(site.name))
 
 
-def data_checksum(study: Study, site: Site) -> str:
-    """Return a checksum that changes with a new export that differs in a column of the study."""
+def _used_parts(study: Study, site: Site) -> Iterator[Table]:
     used = list(map(key, _columns_of(study, site)))
     is_joined = any(job.analysis.joined for job in study.analyses.values())
     parts = site.parts() if site.is_large and not is_joined else [_head(study, site)]
-    total = sum(replace(part, columns={name: part.columns[name] for name in used}).checksum() for part in parts)
-    return f"{total % 2**64:016x}"
+    return (replace(part, columns={name: part.columns[name] for name in used}) for part in parts)
+
+
+def data_checksum(study: Study, site: Site) -> str:
+    """Return a checksum that changes with a new export that differs in a column of the study."""
+    return f"rows {sum(part.checksum() for part in _used_parts(study, site)) % 2**64:016x}"
+
+
+def is_of_this_table(facts: Facts, study: Study, site: Site) -> bool:
+    if not is_a_plain_sum(facts.data):
+        return facts.data == data_checksum(study, site)
+    sums = (
+        plain_sum(len(part), ((each.numbers, each.words) for each in part.columns.values()))
+        for part in _used_parts(study, site)
+    )
+    return facts.data == f"{sum(sums) % 2**64:016x}"
 
 
 def facts_of(study: Study, site: Site, policy: Policy, sites: tuple[str, ...] = ()) -> Facts:

@@ -9,10 +9,16 @@ import threading
 import time
 from contextlib import closing, contextmanager, suppress
 
+import pandas as pd
 import psutil
 import pytest
 
 import silofit
+from silofit.deploy.facts import data_checksum
+from silofit_client.settings import SiteSettings
+from silofit_common.results.studies import read_study
+from silofit_common.statistics.standing import AskForExport
+from silofit_common.wire.envelope import request_parts
 from silofit_server.session.store import LOCK_FILE
 from support.audits import audit_entries
 from support.consortium import Consortium, study_of
@@ -81,7 +87,42 @@ def test_the_same_file_runs_anew_after_a_new_export_and_each_result_names_its_ow
     forced = consortium.submit(path, "--again")
     forced.await_text("version 3")
     consortium.site("site2")
-    forced.ends_with(0)
+    assert "not run again" not in running["server"].said + forced.ends_with(0)
+
+
+def test_cells_that_change_places_make_a_new_export_and_a_new_order_of_rows_does_not(consortium, tmp_path):
+    path = consortium.files["site0"]
+    rows = pd.read_csv(path, dtype=str)
+    study = read_study(consortium.written(study_of("First", "y ~ age + ward")))
+
+    def marks(table):
+        table.to_csv(path, index=False)
+        site = SiteSettings(data=path, kit=consortium.kit("site0")).open().site
+        return site.export().export, data_checksum(study, site)
+
+    first = marks(rows)
+    assert marks(rows[::-1]) == first
+    for changed in (rows.assign(y=rows.y[::-1].array), rows.assign(ward=rows.ward[::-1].array)):
+        assert not set(marks(changed)) & set(first)
+
+
+def test_only_the_office_says_which_export_a_site_has(consortium):
+    gate = SiteSettings(data=consortium.files["site0"], kit=consortium.kit("site0")).open()
+    assert list(gate.answer(AskForExport, request_parts(AskForExport()))) == ["fault"]
+    gate.is_office = True
+    assert list(gate.answer(AskForExport, request_parts(AskForExport()))) == ["clear"]
+
+
+def test_a_ledger_that_holds_only_a_cost_is_the_kits_one_too(consortium, tmp_path):
+    def ledger_beside(folder):
+        (policy := tmp_path / folder / "policy.toml").parent.mkdir()
+        policy.write_text('disclosure = "ignore"\nmax_epsilon = 5')
+        return SiteSettings(data=consortium.files["site0"], kit=consortium.kit("site0"), policy=policy).open().ledger
+
+    with ledger_beside("first").transaction() as database:
+        database.execute("INSERT INTO spending VALUES ('', '', '', '', 0.1, '')")
+    with pytest.raises(silofit.InputError, match="has answered with the ledger"), ledger_beside("second").transaction():
+        pass
 
 
 def test_a_long_round_holds_up_nothing_else_and_a_withdrawal_ends_it(processes, files, cli):

@@ -32,6 +32,7 @@ from silofit_common.statistics.masking import Group
 from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Fault, FaultError, Request, Says, clear_fields, refusal
 from silofit_common.statistics.screening import Screen
+from silofit_common.statistics.standing import AskForExport
 from silofit_common.statistics.survey import FINGERPRINT, ROUGHNESS, Opening
 from silofit_common.wire import PROTOCOL
 from silofit_common.wire.envelope import size_of
@@ -56,9 +57,7 @@ class Gate:
             self.custodian = Custodian()
         self.site.identity = self.policy.identity
         evidence = self.audit if self.policy.guards else None
-        self.ledger = Ledger(
-            self.policy.ledger, self.site.name, bool(self.account), evidence, self.kit if evidence else None
-        )
+        self.ledger = Ledger(self.policy.ledger, self.site.name, bool(self.account), evidence, self.kit)
         self.guards = Guards(self.site, self.policy, self.ledger)
         self.steps = ScreeningSteps(self.guards, lambda: self.custodian, lambda text: self.complain(text))
         self.private = PrivateRules(self.site, self.policy, Budget(self.ledger, self.policy, self.account))
@@ -195,6 +194,8 @@ class Gate:
 
     def _answer_for_itself(self, request: Request, group: Group | None, asked: Parts) -> Parts:
         """Answer a step of the approval or the screening. They release no statistic, and their sums are masked."""
+        if isinstance(request, AskForExport) and not self.is_office:  # it reads the table anew, under any approval
+            raise refusal("approval", "a run cannot ask which export the site has")
         if request.size and not group:
             raise refusal("masks", "the sums of a screening must be masked")
         masker = self._masker(request, asked["request"], group) if group else None

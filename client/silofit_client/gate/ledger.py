@@ -134,9 +134,11 @@ class Ledger:
             self._keep_to_the_kit(database)
 
     def _keep_to_the_kit(self, database: sqlite3.Connection) -> None:
-        """Refuse another ledger than the kit's. It becomes the kit's once it holds an entry."""
+        """Refuse another ledger than the kit's. It becomes the kit's once it holds an entry or a cost."""
         if self._kit and self.path and database is not self._memory:
-            secret, has_entries = database.execute("SELECT key, EXISTS (SELECT 1 FROM entries) FROM secret").fetchone()
+            secret, has_entries = database.execute(
+                "SELECT key, EXISTS (SELECT 1 FROM entries) OR EXISTS (SELECT 1 FROM spending) FROM secret"
+            ).fetchone()
             check_is_the_kits(self.path, secret, self._kit)
             if has_entries and not database.in_transaction:
                 note_in_the_kit(self.path, secret, self._kit)

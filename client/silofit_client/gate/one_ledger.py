@@ -58,6 +58,7 @@ def _noted(kit: Path) -> tuple[str, str]:
 def _another_ledger(ledger: Path, earlier: str, evidence: Path) -> InputError:
     return InputError(
         f"This site has answered with the ledger {earlier}, and {ledger} is missing, empty or another one. Without its "
-        "own the site cannot know what it has released, so it answers nothing. Move or restore that ledger to "
-        f"{ledger}. Only to start anew on other people's rows, move {evidence} aside."
+        "own the site cannot know what it has released, so it answers nothing. Move that ledger to "
+        f"{ledger}, and leave no copy in use. A second table, of other people, needs a kit of its own. Only to start "
+        f"anew on other people's rows, move {evidence} aside, with the old audit log."
     )

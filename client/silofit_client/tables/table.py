@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ GUESSED_ENCODING = "is not UTF-8 and is read as Windows-1252. If its names look 
 VALUE_LABELS = b"silofit value labels"  # in a field's metadata. Its cells are then the codes
 
 LEVEL_ORDER = b"silofit level order"
+_LARGE_ODD_NUMBER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,19 @@ class Table:
         return f"{self.origin}, row {self.places[row]}"
 
     def checksum(self) -> int:
-        """Return a sum that a change alters and a new order does not. Those of its parts add up to the whole's."""
-        total = len(self)
-        for column in self.columns.values():
-            total += int(np.ascontiguousarray(column.numbers).view(np.uint64).sum())
-            if column.words is not None and (text := pa.concat_arrays([column.words]).buffers()[2]):
-                total += int(np.frombuffer(text, np.uint8).sum())
-        return total % 2**64
+        """Return a sum over the rows, which a change alters and a new order does not. Its parts' add up to it."""
+        rows = np.zeros(len(self), np.uint64)
+        for name, column in sorted(self.columns.items()):
+            rows += np.ascontiguousarray(column.numbers).view(np.uint64)
+            rows += np.uint64(zlib.crc32(name.encode()))
+            if column.words is not None:
+                words = pc.dictionary_encode(pc.fill_null(column.words, ""))
+                codes = np.array([zlib.crc32(each.encode()) for each in words.dictionary.to_pylist()], np.uint64)
+                rows += codes[words.indices.to_numpy()]
+            for _ in range(2):  # stir each row, so that cells that change places do not cancel
+                rows ^= rows >> np.uint64(32)
+                rows *= _LARGE_ODD_NUMBER
+        return int(rows.sum())
 
     def changed(self, columns: Mapping[str, Column]) -> "Table":
         return replace(self, columns=self.columns | {key(name): column for name, column in columns.items()})

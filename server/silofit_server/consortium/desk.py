@@ -62,7 +62,9 @@ class Desk:
         provisioned = list(known.values())
         same = self._queue.same_as(submission, analyst.name, provisioned)
         outdated, remarks = self._check_exports(same, again) if same and same.state == "finished" else ("", [])
-        entry = self._queue.add(submission, analyst.name, analyst.certificate.serial_number, provisioned, outdated)
+        entry = self._queue.add(
+            submission, analyst.name, analyst.certificate.serial_number, provisioned, outdated, again
+        )
         if same is None or same.id != entry.id or same.has_ended != entry.has_ended:
             self._say(f"{analyst.name} has submitted study {entry.id}, '{entry.title}', version {entry.version}.")
         yield self._status(analyst, [entry], remarks)

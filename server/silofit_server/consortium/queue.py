@@ -35,6 +35,7 @@ class Entry(StudyStatus):
     number: int  # in order of arrival
     fingerprint: str
     certificate: int = 0  # the serial number of the one that it was submitted with
+    is_from_scratch: bool = False  # it takes no analysis over from an earlier version
     for_sites: str = ""  # what they are told of a failure
     undelivered: list[str] = []  # the sites that have not heard of its end
 
@@ -74,7 +75,13 @@ class Queue:
         return next((each for each in reversed(same) if list(submission.sites) in ([], each.sites)), None)
 
     def add(
-        self, submission: Submission, analyst: str, certificate: int, provisioned: Sequence[str], outdated: str = ""
+        self,
+        submission: Submission,
+        analyst: str,
+        certificate: int,
+        provisioned: Sequence[str],
+        outdated: str = "",
+        again: bool = False,
     ) -> Entry:
         """Queue a study. The same one again is the same entry, with its roster, and is tried again if it went wrong.
 
@@ -93,12 +100,13 @@ class Queue:
             if entry is None or entry.id == outdated:
                 sites = sorted(submission.sites or provisioned)
                 entry = self._new_entry(title, analyst, sites, fingerprint_of(submission, analyst))
+                entry.is_from_scratch = again
                 write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
             elif not entry.has_results:  # that mends a copy that was damaged
                 write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
             awaited = {"waiting_for": entry.sites, "reasons": dict.fromkeys(entry.sites, "it has not been asked yet")}
-            again = {"state": "waiting", "message": "", "for_sites": "", "undelivered": [], "ended": ""}
-            return self._save(entry.model_copy(update=awaited | again | {"certificate": certificate}))
+            anew = {"state": "waiting", "message": "", "for_sites": "", "undelivered": [], "ended": ""}
+            return self._save(entry.model_copy(update=awaited | anew | {"certificate": certificate}))
 
     def _new_entry(self, title: str, analyst: str, sites: list[str], fingerprint: str) -> Entry:
         earlier = [each.id for each in self.entries() if (each.fingerprint, each.sites) == (fingerprint, sites)]
@@ -159,7 +167,7 @@ class Queue:
     def earlier_versions(self, entry: Entry) -> list[Path]:
         """Return the folders of the study's earlier attempts and versions, the latest first."""
         alike = (each for each in self.entries() if (each.title, each.analyst) == (entry.title, entry.analyst))
-        folders = [self.folder / each.id for each in alike if each.id != entry.id]
+        folders = [self.folder / each.id for each in alike if each.id != entry.id and not entry.is_from_scratch]
         folders += sorted(self.folder.glob(f"{entry.id}.attempt-*"))
         return [each for each in reversed(folders) if (each / STUDY_FILE).exists()][:MOST_EARLIER_VERSIONS]
 
