@@ -100,11 +100,13 @@ def test_two_runs_whose_rows_differ_by_one(hospitals, way):
         "test fraction": base | {"test_fraction": 1 / 171},
     }[way]
     person = totals(hospitals.run("ignore", **base)) - totals(hospitals.run("ignore", **second))
-    assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person).all(axis=1).any()
+    assert np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person, rtol=1e-9, atol=0).all(axis=1).any()
     first = hospitals.run("refuse", **base)
     assert not first.blurred
     person = totals(first) - totals(hospitals.blurs("its rows differ from those of an answer of 20", **second))
-    assert not np.isclose(pd.concat(hospitals.tables.values())[["age", "y"]], person / hospitals.layout.copies).any()
+    # A leak is exact to the last digits. At five digits, one of these 1,164 cells would now and then match by chance.
+    cells = pd.concat(hospitals.tables.values())[["age", "y"]]
+    assert not np.isclose(cells, person / hospitals.layout.copies, rtol=1e-9, atol=0).any()
     assert not hospitals.run("refuse", features="age").blurred
 
 

@@ -83,10 +83,8 @@ def test_the_paper_page_runs_and_shows_what_it_prints(tmp_path):
 @pytest.mark.thorough
 def test_the_readmes_server_and_three_clients_run(tmp_path):
     write_islands(tmp_path / "out" / "demo" / "sites")
-    [script] = re.findall(r"```sh\n(silofit server --target body_mass_g.*?)```", (ROOT / "README.md").read_text(), re.S)
-    address = free_address()
-    script = script.replace("silofit server", f"silofit server --listen {address}")
-    run_script(script.replace("silofit client", f"silofit client --server {address}"), tmp_path)
+    [script] = re.findall(r"```sh\n(printf .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    run_script(script.replace("127.0.0.1:7443", free_address()), tmp_path)
     assert silofit.load(tmp_path / "out" / "server").optimum_distance < 0.02
 
 
