@@ -101,8 +101,7 @@ class Queue:
                 sites = sorted(submission.sites or provisioned)
                 entry = self._new_entry(title, analyst, sites, fingerprint_of(submission, analyst))
                 entry.is_from_scratch = again
-                write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
-            elif not entry.has_results:  # that mends a copy that was damaged
+            if not entry.has_results:  # for an earlier entry, that mends a copy that was damaged
                 write_atomically(self._path(entry.id, ".submitted"), submission.model_dump_json().encode())
             awaited = {"waiting_for": entry.sites, "reasons": dict.fromkeys(entry.sites, "it has not been asked yet")}
             anew = {"state": "waiting", "message": "", "for_sites": "", "undelivered": [], "ended": ""}

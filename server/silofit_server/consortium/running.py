@@ -17,7 +17,7 @@ from silofit_server.consortium.queue import Entry, Queue
 from silofit_server.federation.federation import AbsenceError, ChangedError
 from silofit_server.grids.base import NamedGrid, Relay
 from silofit_server.grids.grpc_grid import GrpcGrid
-from silofit_server.session.progress import Progress
+from silofit_server.session.progress import Progress, round_line
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.screening import UnapprovedError
 from silofit_server.study.sites import ConnectedSites
@@ -60,8 +60,8 @@ class _InTheLog(Progress):
         self.log(f"Study {self.study}: {message}")
 
     def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
-        if done in (1, total) or done % max(total // 10, 1) == 0:
-            self.say(f"round {done}/{total}  {name} {loss:.6g}")
+        if line := round_line(done, total, loss, name):
+            self.say(line)
 
 
 @dataclass

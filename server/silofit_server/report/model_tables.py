@@ -142,11 +142,17 @@ def model_table(caption: str, model: ModelFile) -> TextTable:
         notes.append(f"Standard errors are {errors_in_words(model, model.inference)}.")
     if tests:
         notes.append("The p beside a variable's name tests all its rows together.")
+    notes += _closing_notes(model)
+    return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
+
+
+def _closing_notes(model: ModelFile) -> list[str]:
+    notes = []
     if not model.standard_errors:
         notes.append(f"There are no intervals: {model.no_inference_reason}.")
     if model.options.formula:
         notes.append(f"Formula: {model.options.formula}")
-    return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
+    return notes
 
 
 def table_of_classes(caption: str, model: MultinomialModel) -> TextTable:
@@ -165,10 +171,7 @@ def table_of_classes(caption: str, model: MultinomialModel) -> TextTable:
     notes = [who_is_in(model), outcome_sentence(model), *model.explanations(), *_comparisons(model), f"{figures}."]
     if model.tests:
         notes.append("A p tests all of a variable's coefficients together, in every class.")
-    if not model.standard_errors:
-        notes.append(f"There are no intervals: {model.no_inference_reason}.")
-    if model.options.formula:
-        notes.append(f"Formula: {model.options.formula}")
+    notes += _closing_notes(model)
     return TextTable(headings, lines, caption, " ".join(filter(None, notes))).without_empty_columns()
 
 

@@ -19,13 +19,20 @@ class Progress:
         """Clear up when the run has ended."""
 
 
+def round_line(done: int, total: int, loss: float, name: str) -> str | None:
+    """Return a line for the first round, the last, and each tenth of the way."""
+    if done in (1, total) or done % max(total // 10, 1) == 0:
+        return f"round {done}/{total}  {name} {loss:.6g}"
+    return None
+
+
 class Lines(Progress):
     def say(self, message: str) -> None:
         say(message)
 
     def round(self, done: int, total: int, loss: float, name: str = "loss") -> None:
-        if done in (1, total) or done % max(total // 10, 1) == 0:
-            say(f"round {done}/{total}  {name} {loss:.6g}")
+        if line := round_line(done, total, loss, name):
+            say(line)
 
 
 class Named(Progress):
