@@ -8,7 +8,20 @@ import sys
 import click
 
 import silofit
-from silofit.cli import approve, audit, check, client, compare, dictionary, fit, predict, provision, server, submit
+from silofit.cli import (
+    approve,
+    audit,
+    check,
+    client,
+    compare,
+    dictionary,
+    export,
+    fit,
+    predict,
+    provision,
+    server,
+    submit,
+)
 from silofit.launch.process import begin_command
 from silofit_common.console import say
 from silofit_common.errors import SilofitError
@@ -25,7 +38,7 @@ def cli() -> None:
 for _command in (
     fit.demo, fit.fit, fit.describe, provision.provision, dictionary.dictionary, check.check, server.server,
     client.client, submit.submit, submit.status, submit.withdraw, approve.approve, audit.audit, audit.budget,
-    predict.predict, fit.validate, predict.calibrate, predict.adapt,
+    predict.predict, export.export, fit.validate, predict.calibrate, predict.adapt,
     compare.partition, compare.compare,
 ):  # fmt: skip
     cli.add_command(_command)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from silofit.predict.frames import readable
 from silofit_client.rows.usable import usable_column
 from silofit_client.tables.options import ReadOptions
 from silofit_client.tables.reading import Source, require_file
@@ -40,10 +41,10 @@ def by_site_column(job: Job, site_column: str | None) -> Job:
 def site_sources(data: Any, study: Study, site_column: str | None, options: ReadOptions) -> dict[str, Source]:
     jobs = list(study.analyses.values())
     if isinstance(data, Mapping) and not (site_column and site_column in data):
-        named = [(str(name), Source(each, options, f"the table of '{name}'")) for name, each in data.items()]
+        named = [(str(name), Source(readable(each), options, f"the table of '{name}'")) for name, each in data.items()]
     else:
         listed = enumerate(data if isinstance(data, list | tuple) else [data], 1)
-        named = [(f"site-{n}", Source(each, options, f"data frame {n}")) for n, each in listed]
+        named = [(f"site-{n}", Source(readable(each), options, f"data frame {n}")) for n, each in listed]
         named = [(source.stem or name, source) for name, source in named]
     if not 1 <= len(named) <= MAX_SITES:
         raise InputError(f"A run takes 1 to {MAX_SITES:,} tables, not {len(named):,}.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from silofit.predict import prediction
 from silofit.predict.columns import Asked, columns_of
 from silofit.predict.contrasts import Contrast, Hypothesis, contrast
-from silofit.predict.frames import data_frame
+from silofit.predict.frames import data_frame, readable
 from silofit_client.tables.reading import Source
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
@@ -31,7 +31,7 @@ _KEYS_OF_ANY_KIND = {name for kind in MODEL_KINDS.values() for name in kind.mode
 class Model:
     """Its attributes are the keys of model.json. One that belongs to another kind of model is None.
 
-    In its methods, `data` is a path or a data frame, or a list of them.
+    In its methods, `data` is a path or a data frame of pandas or polars, or a list of them.
     """
 
     def __init__(self, file: ModelFile, rounds: Sequence[dict[str, Any]] | None = None) -> None:
@@ -73,7 +73,7 @@ class Model:
 
     def design(self, data: Any) -> Floats:
         """Return a column for each coefficient, and then any offset. A row that cannot be scored holds NaN."""
-        sources = [Source(each) for each in (data if isinstance(data, list | tuple) else [data])]
+        sources = [Source(readable(each)) for each in (data if isinstance(data, list | tuple) else [data])]
         tables = prediction.tables_for(self.file, sources)
         return np.vstack([prediction.terms_of(self.file, table, prediction.warn) for table in tables])
 
@@ -162,6 +162,12 @@ class Model:
         from silofit.predict.exports import to_sklearn
 
         return to_sklearn(self.file, site, self.design)
+
+    def to_sql(self, table: str, site: str | None = None, *, schema: str | None = None) -> str:
+        """Return one SELECT, for SQLite and PostgreSQL, that gives each row of the table its `prediction`."""
+        from silofit.predict.sql.query import to_sql
+
+        return to_sql(self.file, table, site, schema)
 
     def __str__(self) -> str:
         return self.summary()

@@ -1,0 +1,1 @@
+"""A fitted model as one SELECT that SQLite and PostgreSQL both run."""
