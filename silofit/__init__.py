@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from silofit.api import load as load
     from silofit.api import run_study as run_study
     from silofit.api import validate as validate
+    from silofit.estimator import FederatedClassifier as FederatedClassifier
     from silofit.estimator import FederatedRegressor as FederatedRegressor
     from silofit.live import serve as serve
     from silofit.predict.adaptation import adapt as adapt
@@ -32,10 +33,16 @@ _HOMES = {
     "serve": "live",
     "Model": "predict.model",
     "adapt": "predict.adaptation",
+    "FederatedClassifier": "estimator",
     "FederatedRegressor": "estimator",
 }
-# The estimator is left out, since it needs scikit-learn.
-__all__ = ["InputError", "RunError", "SilofitError", *sorted(_HOMES.keys() - {"FederatedRegressor"})]
+# The estimators are left out, since they need scikit-learn.
+__all__ = [
+    "InputError",
+    "RunError",
+    "SilofitError",
+    *sorted(name for name, home in _HOMES.items() if home != "estimator"),
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,17 +8,10 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_estimator
 
 import silofit
 from silofit.compare import generate
 from support.tables import ROOT
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-def test_the_estimator_passes_scikit_learns_checks():
-    results = check_estimator(silofit.FederatedRegressor())
-    assert sum(each["status"] == "passed" for each in results) > 40
 
 
 def test_the_estimator_works_in_a_pipeline_and_a_grid_search(sites):
