@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import grpc
+import tomli_w
 
+from silofit.study_files import keys_of, read_study
 from silofit_client.runtime.connection import dial_for, refusal_in
 from silofit_client.runtime.diagnosis import Diagnosis
 from silofit_common.console import Say, say, stay_quiet
 from silofit_common.crypto.kit import Kit, may_dial
 from silofit_common.errors import InputError, RunError
-from silofit_common.files import read_text, write_atomically
+from silofit_common.files import read_text, read_toml, write_atomically
 from silofit_common.limits import MAX_STUDY_BYTES
 from silofit_common.names import listing
 from silofit_common.pauses import GrowingPause
 from silofit_common.results.loading import finished_results
-from silofit_common.results.studies import read_study
 from silofit_common.wire import desk, transport
 from silofit_common.wire.desk import Status, StudyStatus, Submission
 from silofit_server.consortium.submissions import parse_submission, study_in
@@ -100,7 +101,9 @@ class Analyst:
         if path.is_file() and path.stat().st_size > MAX_STUDY_BYTES:
             raise InputError(f"A study file may have {MAX_STUDY_BYTES >> 10} KiB, and {path} has more.")
         models = {name: text.decode() for name, text in read_study(path).models.items()}
-        data = Submission.model_construct(study=read_text(path), models=models, sites=tuple(sites)).model_dump_json()
+        keys = keys_of(path)  # the server opens no file, so a standard population is written into the text
+        text = read_text(path) if keys == read_toml(path) else tomli_w.dumps(keys)
+        data = Submission.model_construct(study=text, models=models, sites=tuple(sites)).model_dump_json()
         study_in(parse_submission(data.encode()), self._dial.name)
         status = Status.model_validate_json(
             self._call(desk.SUBMIT_AGAIN if again else desk.SUBMIT, data.encode(), patience)

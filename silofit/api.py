@@ -11,6 +11,7 @@ from silofit.launch.order import Launch
 from silofit.launch.sources import by_site_column, describable, site_sources
 from silofit.predict.frames import data_frame
 from silofit.predict.model import Model
+from silofit.study_files import read_study
 from silofit_client.tables.options import ReadOptions
 from silofit_common.errors import InputError
 from silofit_common.names import key, tidy
@@ -18,8 +19,8 @@ from silofit_common.results import validation
 from silofit_common.results.curves import Curves
 from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.model import ModelFile
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
-from silofit_common.results.studies import read_study
 from silofit_common.spec.job import make_job
 from silofit_common.spec.study import UNNAMED, Study
 from silofit_server.report.table_one import description_table
@@ -169,10 +170,22 @@ def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
     headings, lines = result.table
     frame = data_frame(lines, columns=headings)
     frame.attrs = result.model_dump(
-        include={"notes", "approximate", "causes", "log_rank", "median_follow_up", "events", "person_time"}
+        include={"notes", "approximate", "causes", "log_rank", "fine_gray", "median_follow_up", "events", "person_time"}
     )
     frame.attrs["balance"] = result.balance
+    frame.attrs["restricted_means"] = {
+        each.group: each.restricted_means for each in result.curves if each.cause is None
+    }
     frame.attrs["medians"] = {each.group: each.median for each in result.curves if each.cause is None}
+    return frame
+
+
+@as_users_meet.register
+def _rates_as_data_frame(result: RateTable, layout: str = "tidy") -> Any:
+    """Return the lines of rates.csv."""
+    headings, lines = result.table
+    frame = data_frame(lines, columns=headings)
+    frame.attrs = {"notes": result.notes}
     return frame
 
 
@@ -180,7 +193,7 @@ def _curves_as_data_frame(result: Curves, layout: str = "tidy") -> Any:
 def _validation_as_data_frame(result: validation.ValidationResult, layout: str = "tidy") -> Any:
     """Return the lines of validation.csv."""
     frame = data_frame(result.performance.lines, columns=validation.HEADINGS)
-    frame.attrs = {"notes": result.notes, "calibration": result.performance.calibration}
+    frame.attrs = {"notes": result.notes} | result.performance.model_dump(include={"calibration", "decision_curve"})
     return frame
 
 

@@ -15,6 +15,7 @@ from silofit.compare.shards import write_table
 from silofit.launch.local import launch_model, launch_study
 from silofit.launch.order import Launch
 from silofit.predict import prediction
+from silofit.study_files import read_study
 from silofit_client.tables.reading import Source
 from silofit_common.console import say, stay_quiet
 from silofit_common.design.plan import INTERCEPT
@@ -22,7 +23,6 @@ from silofit_common.figures import number
 from silofit_common.files import refuse_finished_model, write_atomically
 from silofit_common.results.fitted import predict
 from silofit_common.results.model import ModelFile
-from silofit_common.results.studies import read_study
 from silofit_common.seeds import generator
 from silofit_common.spec.job import Job, make_job
 from silofit_common.text_table import TextTable

@@ -14,7 +14,7 @@ from typing import IO, Any
 from silofit_common.errors import InputError
 from silofit_common.names import as_number
 
-FINISHED_FILES = ("model.json", "description.json", "curves.json", "validation.json")
+FINISHED_FILES = ("model.json", "description.json", "curves.json", "validation.json", "rates.json")
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:

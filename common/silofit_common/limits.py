@@ -38,3 +38,4 @@ MAX_SUBMISSION_BYTES = 8 * 2**20  # a study with the models that it validates
 MAX_STUDY_BYTES = 256 * 2**10  # the study by itself
 MAX_QUEUE = 50  # the submitted studies that have not ended
 MAX_LANES = 16  # the analyses of a study that run side by side
+MAX_BANDS = 40  # cuts of the follow-up

@@ -36,12 +36,12 @@ def approve(study: str | None, kit: Path | None, policy: Path | None, **options:
     from silofit.deploy import sheet
     from silofit.deploy.facts import facts_of
     from silofit.deploy.studies import Studies, StudyRecord
+    from silofit.study_files import read_study
     from silofit_client.gate.policy import Policy
     from silofit_client.site import Site
     from silofit_client.tables.reading import Source
     from silofit_common.crypto.kit import Kit
     from silofit_common.files import write_atomically
-    from silofit_common.results.studies import read_study
 
     studies = Studies(home_of(kit, policy))
     if study is None:

@@ -73,11 +73,11 @@ def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
 @shared.out_option(text="A folder for validation.csv and the report.")
 @shared.local_run_options
 @shared.overwrite_option
-@partial(shared.job_options, only={"where", "na", "recode", "event", "censored", "secure"})
+@partial(shared.job_options, only={"at", "where", "na", "recode", "event", "censored", "secure"})
 @shared.read_options
 def validate(model_path: Path, files: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Discrimination, calibration and errors, pooled and by site. Each file is a site."""
-    from silofit_common.results.studies import read_study
+    from silofit.study_files import read_study
 
     study = read_study(None, validate=str(model_path), **shared.given_job_options(options))
     _fit_on_this_machine(study, files, out, options | {"resume": False})

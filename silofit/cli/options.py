@@ -65,7 +65,7 @@ def given_job_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def study_from(options: dict[str, Any]) -> "Study":
-    from silofit_common.results.studies import read_study
+    from silofit.study_files import read_study
 
     return read_study(options["config"], **given_job_options(options))
 

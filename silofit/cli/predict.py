@@ -28,7 +28,9 @@ from silofit_common.files import csv_text, refuse_finished_model, write_atomical
     metavar="[LEVEL]",
     help="Add a confidence interval for each fitted value.",
 )
-@click.option("--at", type=float, metavar="TIME", help="For a flexible model: predict survival up to this time.")
+@click.option(
+    "--at", type=float, metavar="TIME", help="For a flexible model: predict survival, or incidence, by this time."
+)
 @click.option("--restricted-mean", is_flag=True, help="With --at: the mean time without the event, up to then.")
 @click.option(
     "--where", metavar="CONDITION", help="Score only the rows that meet this. The job's filter does not apply."

@@ -36,9 +36,9 @@ def submit(
 ) -> None:
     """Wait for the approvals and the run. Repeating the command picks the study up, or runs it on a new export."""
     from silofit.analyst import Analyst, error_of
+    from silofit.study_files import read_study
     from silofit_common.results.loading import finished_results
     from silofit_common.results.provenance import provenance_in_words
-    from silofit_common.results.studies import read_study
 
     with Analyst(kit, address, proxy) as analyst:
         if no_wait:

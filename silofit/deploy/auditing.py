@@ -57,7 +57,7 @@ class _Analysis:
         """Return the analysis's entry in the audit. A resumed one does not state its options again."""
         unstated = "resumed" if self.masked or self.unmasked else "a study"
         asked = next(
-            (self.job[key] for key in ("formula", "describe", "curves", "target") if key in self.job), unstated
+            (self.job[key] for key in ("formula", "describe", "curves", "rates", "target") if key in self.job), unstated
         )
         counts = (self.masked, "masked sum"), (self.unmasked, "unmasked sum")
         sent = [counted(count, "blurred " * self.is_blurred + noun) for count, noun in counts if count]

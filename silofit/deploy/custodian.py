@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from silofit.deploy.studies import MOST_WAITING, MOST_WAITING_IN_ALL, Facts, Studies, StudyRecord, id_of, study_in
+from silofit.study_files import read_study
 from silofit_client.gate.approval import Approval, Custodian
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
@@ -15,7 +16,6 @@ from silofit_client.site import Site
 from silofit_common.limits import SMALLEST_GROUP
 from silofit_common.migrations.approvals import is_a_plain_sum
 from silofit_common.names import listing
-from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.spec.study import Study
 from silofit_common.statistics.request import refusal

@@ -37,6 +37,7 @@ _SAID_IN_THE_SENTENCE = {
     "formula",
     "describe",
     "curves",
+    "rates",
     "by",
     "where",
     "family",
@@ -59,6 +60,8 @@ def sentence_for(job: Job) -> str:
         what = f"Counts, means and quartiles of {joined_by_and(options.describe)}{groups}"
     elif options.curves:
         what = f"Survival curves of {options.curves}, as counts in steps of time"
+    elif options.rates:
+        what = f"Events and time at risk of {options.rates}"
     else:
         formula = options.formula or formula_text(options.target, options.features)
         outcome, _, terms = (part.strip() for part in formula.partition("~"))

@@ -4,6 +4,7 @@ import threading
 import time
 from pathlib import Path
 
+from silofit.study_files import read_study
 from silofit_client.gate.gate import Gate
 from silofit_common.console import say
 from silofit_common.crypto.kit import Kit, expiry_warning
@@ -12,7 +13,6 @@ from silofit_common.errors import SilofitError, can_pass
 from silofit_common.fields import by_column
 from silofit_common.names import counted
 from silofit_common.pauses import GrowingPause
-from silofit_common.results.studies import read_study
 from silofit_common.statistics.request import local_faults
 
 SECONDS_IN_A_DAY = 24 * 3600

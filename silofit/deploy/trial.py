@@ -109,7 +109,7 @@ class TrialScreening:
         blocks = []
         for place, (name, job) in enumerate(study.analyses.items(), 1):
             options = job.options.in_words()
-            if job.options.formula or job.options.describe or job.options.curves:
+            if job.options.formula or job.options.without_a_model:
                 del options["target"]
             written = "; ".join(f"{option} = {value}" for option, value in options.items())
             blocks.append(f"== Analysis {place} of {len(study.analyses)}: {name}\n{written}\n{previews[name].text()}")

@@ -75,7 +75,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
     # Faults in cells are found before the split, while their row numbers are still the file's.
     seen = source.clean(table, Cleaning.of(job))
     categorical = {key(name) for name in job.categorical}
-    plain = len(jobs) == 1 and not (job.formula or job.describe or job.curves or job.epsilon)
+    plain = len(jobs) == 1 and not (job.formula or job.without_a_model or job.epsilon)
     with local_faults(table.origin):
         usable_column(table, site_column, categorical=True)
         for name in (job.target, *(job.features or table.names)) if plain else ():
@@ -102,7 +102,7 @@ def _split(source: Source, jobs: list[Job], site_column: str) -> list[tuple[str,
 
 def _check_use_of_site_column(options: Options, site_column: str, is_named: bool) -> None:
     """Refuse a job with --target whose model would hold the sites' column. A formula that names it means it."""
-    if options.formula or options.describe or options.curves:
+    if options.formula or options.without_a_model:
         return
     if key(site_column) in map(key, (options.target, *(options.features or ()))):
         raise InputError(

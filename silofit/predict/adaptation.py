@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from silofit.predict import prediction
+from silofit.predict.frames import readable
 from silofit.predict.model import Model
 from silofit_client.rows.selected import Rows, select_rows
 from silofit_client.tables.reading import Source
@@ -53,7 +54,7 @@ def adapt(model: Model | Path | str, data: Any, site: str | None = None, say: Sa
         raise InputError("adapt moves one fitted value for each row, so it cannot take a multinomial model.")
     if not shared.loss.fits_the_mean:
         raise InputError("adapt moves a model toward the site's mean, so it cannot take a model of a quantile.")
-    source = data if isinstance(data, Source) else Source(data)
+    source = data if isinstance(data, Source) else Source(readable(data))
     table = prediction.read_for(shared, source)
     terms = prediction.terms_of(shared, table, say)
     with local_faults(table.origin):

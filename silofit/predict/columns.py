@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
+from silofit_common.likelihoods.links import LOGIT
 from silofit_common.results import fitted
 from silofit_common.results.model import ModelFile
 from silofit_common.results.multinomial import MultinomialModel
@@ -64,7 +65,10 @@ def _of_levels(levels: tuple[str, ...], chances: Floats) -> Columns:
 
 @columns_of.register
 def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
-    """Return the survival at the time that is asked, or without one a hazard ratio, as for a Cox model."""
+    """Return the survival at the time that is asked, or beside competing causes the event's cumulative incidence.
+
+    Without a time it is a hazard ratio, as for a Cox model.
+    """
     if asked.at is None:
         if asked.restricted_mean:
             raise InputError("--restricted-mean needs the time up to which it is taken, as in --at 365.")
@@ -74,12 +78,21 @@ def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
     if asked.level is not None and model.inference is None:
         raise InputError(f"This model gives no confidence intervals: {model.no_inference_reason}.")
     site = asked.site and fitted.site_of(model, asked.site)
-    values, slopes = (model.restricted_mean if asked.restricted_mean else model.log_hazard)(design, asked.at, site)
-    found = {"prediction": values}
-    if asked.level is not None:
-        errors = np.sqrt(np.abs(np.einsum("ij,ij->i", slopes @ model.centred_covariance, slopes)))
-        reach = NormalDist().inv_cdf((1 + asked.level) / 2) * errors * (1 if asked.restricted_mean else -1)
-        found |= {"lower": values - reach, "upper": values + reach}
+
+    def with_limits(values: Floats, slopes: Floats, sign: int = 1) -> dict[str, Floats]:
+        if asked.level is None:
+            return {"prediction": values}
+        errors = np.sqrt(np.abs(np.einsum("ij,ij->i", slopes @ model.covariance_of_the_causes, slopes)))
+        reach = sign * NormalDist().inv_cdf((1 + asked.level) / 2) * errors
+        return {"prediction": values, "lower": values - reach, "upper": values + reach}
+
     if asked.restricted_mean:
+        found = with_limits(*model.by_then(design, asked.at, site)[1])
         return {name: np.clip(each, 0, asked.at) for name, each in found.items()}
+    if model.competing:  # its interval is made on the scale of the log odds
+        incidence, slopes = model.by_then(design, asked.at, site)[0]
+        incidence = np.clip(incidence, 1e-300, 1 - 1e-12)
+        found = with_limits(LOGIT.to_eta(incidence), slopes / (incidence * (1 - incidence))[:, None])
+        return {name: LOGIT.to_mean(each) for name, each in found.items()}
+    found = with_limits(*model.log_hazard(design, asked.at, site), sign=-1)
     return {name: np.exp(-np.exp(each)) for name, each in found.items()}

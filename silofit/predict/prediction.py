@@ -199,6 +199,12 @@ class Scorer:
             yield "--site has no effect: the model is the same at every site."
         if model.loss.outcome.is_timed and self.asked.at is None:
             yield f"Each prediction is a {model.fitted_value}. A flexible model gives survival with --at TIME."
+        elif self.asked.at is not None and model.competing_levels:
+            event, others = condition_in_words(model.event), " or ".join(model.competing_levels)
+            if self.asked.restricted_mean:
+                yield f"Each prediction is the mean time without {event} or {others}."
+            else:
+                yield f"Each prediction is the cumulative incidence of {event}, where {others} competes with it."
         elif model.loss.outcome.is_timed:
             what = "mean time" if self.asked.restricted_mean else "chance of lasting"
             yield f"Each prediction is the {what} without {condition_in_words(model.event)}, if nothing competes."

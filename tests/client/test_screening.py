@@ -12,10 +12,10 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 import tomli_w
 
+from silofit.study_files import read_study
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
-from silofit_common.results.studies import read_study
 from silofit_common.statistics.screening import JudgeLeverage
 from silofit_server.study.folders import StudyFolder
 from silofit_server.study.sites import ConnectedSites

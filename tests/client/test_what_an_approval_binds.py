@@ -10,9 +10,9 @@ import tomli_w
 
 from client.test_blur import LINEAR, hospitals
 from silofit.deploy.custodian import RecordedApprovals
+from silofit.study_files import read_study
 from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
-from silofit_common.results.studies import read_study
 from silofit_common.statistics.performance import Predicted
 from silofit_common.statistics.request import Fault
 from silofit_common.statistics.survey import Means

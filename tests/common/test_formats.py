@@ -14,11 +14,11 @@ from flwr.serverapp import ServerApp
 import silofit
 from silofit.compare.baselines import coefficient_error
 from silofit.deploy.custodian import OneStudy
+from silofit.study_files import read_study
 from silofit_client.gate.policy import Policy
 from silofit_common.crypto.kit import Kit
 from silofit_common.errors import InputError
 from silofit_common.results.loading import load_description
-from silofit_common.results.studies import read_study
 from support import oracles, recorded
 from support.tables import ROOT, pooled, with_ones
 from support.wiring import Wiring

@@ -15,8 +15,8 @@ import pytest
 
 import silofit
 from silofit.deploy.facts import data_checksum
+from silofit.study_files import read_study
 from silofit_client.settings import SiteSettings
-from silofit_common.results.studies import read_study
 from silofit_common.statistics.standing import AskForExport
 from silofit_common.wire.envelope import request_parts
 from silofit_server.session.store import LOCK_FILE

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import silofit
+from silofit.study_files import read_study
 from silofit_common.results.estimates import Coefficient
-from silofit_common.results.studies import read_study
 from silofit_common.text_table import TextTable
 from silofit_server.report.documents import latex, word
 from silofit_server.report.model_tables import model_table, models_table

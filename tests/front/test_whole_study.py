@@ -9,10 +9,10 @@ import pytest
 
 import silofit
 from silofit.deploy.custodian import OneStudy
+from silofit.study_files import read_study
 from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
-from silofit_common.results.studies import read_study
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.statistics.screening import ApprovalState
 from silofit_server.analyses import surveyed

@@ -8,7 +8,7 @@ import numpy as np
 
 from generated.chance import Chance
 from generated.figures import Figures, Name, plain_name
-from generated.models import CURVES, TIMED
+from generated.models import CURVES, STRATIFIED, TIMED
 from generated.studies import Draw
 from generated.tables import SITES, split_at
 
@@ -50,7 +50,7 @@ def reorder_sites(chance: Chance, draw: Draw) -> Changed:
 def move_people(chance: Chance, draw: Draw) -> Changed | None:
     """Deal the people anew to the sites, if the model does not know their sites."""
     groups = draw.options.get("cluster"), draw.random and draw.random[1]
-    if draw.family == "cox" or draw.options.get("site_effects") or {"site", "ward"} & set(groups):
+    if draw.family in STRATIFIED or draw.options.get("site_effects") or {"site", "ward"} & set(groups):
         return None
     person = draw.table.groupby(["site", "patient"]).ngroup()
     sites = chance.choice(SITES[: chance.integers(1, 5)], person.max() + 1)
@@ -63,12 +63,17 @@ def split_follow_up(chance: Chance, draw: Draw) -> Changed | None:
     options = draw.options
     is_robust = options.get("errors") == "hc1" or options.get("weights") == "sampled"
     is_by_row = {"propensity", "l2"} & options.keys() or (is_robust and "cluster" not in options)
-    if draw.family not in TIMED or is_by_row or re.search(r"scale\(|poly\(age", draw.formula):
+    if (
+        draw.family not in TIMED
+        or draw.family == "fine-gray"
+        or is_by_row
+        or re.search(r"scale\(|poly\(age", draw.formula)
+    ):
         return None
     table = draw.table if "start" in draw.outcome else draw.table.assign(start=0.0)
     table = split_at(table, sorted(chance.some_of([20.0, 50.0, 75.5, 100.0, 200.0], 2)))
     split = replace(draw, table=table, repeated=True, outcome=draw.outcome.replace("(stop", "(start, stop"))
-    return Changed(split, without(lambda name: name == ("rows",)))
+    return Changed(split, without(lambda name: name == ("rows",) or "fine-gray" in name))
 
 
 def rescale_a_feature(chance: Chance, draw: Draw) -> Changed | None:
@@ -89,10 +94,11 @@ def rescale_time(chance: Chance, draw: Draw) -> Changed | None:
         return None
     factor = chance.one_of(1 / 365.25, 1 / 7, 86400.0)
     table = draw.table.assign(start=draw.table.start * factor, stop=draw.table.stop * factor)
-    times = {key: (np.array(draw.options[key]) * factor).tolist() for key in ("at", "times") if key in draw.options}
+    in_time = "at", "times", "bands", "per"
+    times = {key: (np.array(draw.options[key]) * factor).tolist() for key in in_time if key in draw.options}
 
     def expect(figures: Figures) -> Figures:
-        found = scaled(figures, factor, lambda name: name[0] in ("time", "person_time"))
+        found = scaled(figures, factor, lambda name: name[0] in ("time", "person_time") or "restrictedmean" in name)
         is_a_density = draw.family == "flexible"
         return without(lambda name: is_a_point(name) or (is_a_density and name == ("log_likelihood",)))(found)
 
@@ -115,6 +121,7 @@ def rescale_the_outcome(chance: Chance, draw: Draw) -> Changed | None:
 
     def expect(figures: Figures) -> Figures:
         found = scaled(figures, factor, lambda name: name[0] in kinds and "ratio" not in name)
+        found = scaled(found, factor**2, lambda name: name == ("scale",))
         return without(lambda name: name[0] in ("aic", "criterion"))(found)
 
     return Changed(replace(draw, table=draw.table.assign(y=draw.table.y * factor)).with_options(**delta), expect)

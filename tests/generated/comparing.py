@@ -130,4 +130,5 @@ def differences_after_a_change(draw: Draw, got: Figures, before: Figures) -> lis
         right = {name: value for name, value in before.items() if name[0] in kinds}
     if draw.stored_as:
         right.pop(("concordance",), None)
+        right.pop(("concordance_error",), None)
     return differences(draw, got, right, is_separated=bool(unbounded))

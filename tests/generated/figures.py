@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from silofit_common.results.curves import Curves
 from silofit_common.results.estimates import JointTest
 from silofit_common.results.model import ModelFile
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
 from silofit_server.report.effects import effects_exhibit
 
@@ -16,7 +17,7 @@ Listed = Iterator[tuple[Name, float | None]]
 
 
 def figures_of(result: Result) -> Figures:
-    listed = curve_figures(result) if isinstance(result, Curves) else model_figures(result)
+    listed = {Curves: curve_figures, RateTable: rate_figures}.get(type(result), model_figures)(result)
     return {plain_name(name): value for name, value in [*listed, *balance_figures(result)]}
 
 
@@ -38,7 +39,7 @@ def model_figures(model: ModelFile) -> Listed:
         for level, (rows, events) in levels.items():
             yield ("people", variable, level), model.level_people.get(variable, {}).get(level, rows)
             yield ("events", variable, level), events
-    for section in (fit_figures, baseline_figures, random_figures, effect_figures, subgroup_figures):
+    for section in (fit_figures, baseline_figures, random_figures, effect_figures, subgroup_figures, further_figures):
         yield from section(model)
 
 
@@ -64,7 +65,7 @@ def fit_figures(model: ModelFile) -> Listed:
 
 
 def baseline_figures(model: ModelFile) -> Listed:
-    for kind in ("log_likelihood", "events", "person_time", "concordance"):
+    for kind in ("log_likelihood", "events", "person_time", "concordance", "concordance_error"):
         yield (kind,), getattr(model, kind, None)
     for term, test in getattr(model, "proportional_hazards", {}).items():
         yield ("proportional_hazards", term), test.statistic
@@ -109,6 +110,33 @@ def subgroup_figures(model: ModelFile) -> Listed:
             yield ("error", *name, effect.exposure), effect.error
 
 
+def further_figures(model: ModelFile) -> Listed:
+    if model.gee:
+        yield ("correlation",), model.gee.correlation
+        yield ("scale",), model.gee.scale
+    for term, (estimate, error, _) in model.univariable.estimates.items() if model.univariable else ():
+        yield ("estimate", "alone", term), estimate
+        yield ("error", "alone", term), error
+    if model.periods:
+        yield from wald_figures(model.periods.differ, "periods")
+        for place, effect in enumerate(model.periods.effects, 1):
+            yield ("estimate", "period", str(place)), effect.estimate
+            yield ("error", "period", str(place)), effect.error
+    for test in getattr(model, "proportional_odds", {}).values():
+        yield ("statistic", "proportional odds"), test.statistic  # the last is of all the terms
+
+
+def rate_figures(result: RateTable) -> Listed:
+    yield ("rows",), result.rows
+    starts = sorted({0.0, *result.options.bands})
+    for rate in result.rates:
+        name = rate.group, "total" if rate.start is None else str(starts.index(rate.start) + 1)
+        yield ("events", "rate", *name), rate.events
+        yield ("person_time", *name), rate.person_time
+        for kind in ("estimate", "low", "high"):
+            yield (kind, "rate", *name), getattr(rate, kind)
+
+
 def balance_figures(result: Result) -> Listed:
     if balance := result.balance:
         for group, size in zip(("untreated", "treated"), balance.effective_rows, strict=True):
@@ -125,7 +153,12 @@ def curve_figures(result: Curves) -> Listed:
     yield ("time", "follow-up"), result.median_follow_up
     for cause, test in result.log_rank.items():
         yield from wald_figures(test, "log-rank", cause if result.are_competing else "event")
+    for cause, test in result.fine_gray.items():
+        yield from wald_figures(test, "fine-gray", cause)
     for curve in result.curves:
+        for place, (_, mean, error) in enumerate(curve.restricted_means, 1):
+            yield ("estimate", "restricted mean", curve.group, str(place)), mean
+            yield ("error", "restricted mean", curve.group, str(place)), error
         name = curve.group, curve.cause or "event"
         for part, time in zip(("median", "median's low", "median's high"), curve.median, strict=True):
             yield ("time", *name, part), time

@@ -2,20 +2,22 @@
 
 from silofit_common.likelihoods import LIKELIHOODS, LOSSES
 
-CURVES = "curves"
-TIMED = ("cox", "flexible", CURVES)
-WITH_A_BASELINE = ("cox", "flexible", "ordinal")
+CURVES, RATES = "curves", "rates"
+WITHOUT_A_MODEL = (CURVES, RATES)
+STRATIFIED = ("cox", "fine-gray")
+TIMED = (*STRATIFIED, "flexible", *WITHOUT_A_MODEL)
+WITH_A_BASELINE = (*STRATIFIED, "flexible", "ordinal")
 WITH_RANDOM_EFFECTS = ("mse", "binomial-logit", "poisson-log")
 
 
 def registered_models() -> list[str]:
-    """Return the name of every loss and likelihood. The likelihood "loss" only adds up one of the losses."""
-    return [name for name in dict.fromkeys([*LOSSES, *LIKELIHOODS]) if name != "loss"]
+    """Return the name of every loss and likelihood, but for the likelihoods that are only built on those."""
+    return list(dict.fromkeys([*LOSSES, *(name for name in LIKELIHOODS if "-" in name)]))
 
 
 def model_of(seed: int) -> str:
     """Return the seed's model. Seeds take the models in turn, and those with the most options come up more often."""
-    turns = [*registered_models(), *WITH_RANDOM_EFFECTS * 2, *["cox-log", CURVES] * 3, "flexible-log"]
+    turns = [*registered_models(), *WITH_RANDOM_EFFECTS * 2, *["cox-log", CURVES] * 3, "flexible-log", RATES]
     return turns[seed % len(turns)]
 
 
@@ -28,7 +30,9 @@ def link_of(model: str) -> str:
     return model.rpartition("-")[2] if "-" in model else "identity"
 
 
-def options_that_choose(model: str) -> dict[str, str]:
-    if model == CURVES:
+def options_that_choose(model: str) -> dict:
+    if model in WITHOUT_A_MODEL:
         return {}
+    if model == "tweedie-log":
+        return {"family": "tweedie", "power": 1.6}
     return {"family": family_of(model), "link": link_of(model)} if "-" in model else {"loss": model}

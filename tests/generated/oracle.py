@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from generated.figures import Figures, Name, plain_name
-from generated.models import link_of
+from generated.models import link_of, options_that_choose
 from generated.studies import PROPENSITY, Draw
 from silofit_common.results.curves import Curves
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
 
 SCRIPTS = Path(__file__).parent / "r"
-PACKAGES = ("jsonlite", "lme4", "MASS", "quantreg", "sandwich", "survival")
+PACKAGES = ("geepack", "jsonlite", "lme4", "MASS", "quantreg", "sandwich", "statmod", "survival")
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,10 @@ def request_for(draw: Draw, result: Result | None) -> dict:
         "terms": draw.terms,
         "strata": draw.strata,
         "random": draw.random,
-        "options": draw.options,
+        "options": options_that_choose(draw.model) | draw.options,
         "propensity": next((each["formula"] for each in draw.other_analyses if each["name"] == PROPENSITY), None),
         "guarded": draw.guarded,
+        "blurred": draw.is_of_a_changed_table,
         "repeated": draw.repeated,
         "streamed": bool(draw.stored_as),
         "stored": choices_in(result) if result else {},
@@ -86,6 +88,8 @@ def request_for(draw: Draw, result: Result | None) -> dict:
 
 def choices_in(result: Result) -> dict:
     """Return what the docs leave to the product, and R must therefore be told."""
+    if isinstance(result, RateTable):
+        return {}
     if isinstance(result, Curves):
         return {"times": {curve.group: [point.time for point in curve.points] for curve in result.curves}}
     return {

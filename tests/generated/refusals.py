@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from generated.models import WITH_A_BASELINE
+from generated.models import STRATIFIED, WITH_A_BASELINE
 from generated.studies import Draw
 
 Facts = frozenset[str]
@@ -24,7 +24,10 @@ class Refusal:
 def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
     """Whether the docs rule out two of the draw's options together."""
     options, errors = draw.options, draw.options.get("errors")
-    is_weighted, wants_means = "propensity" in options, "exposure" in options and "subgroups" not in options
+    is_weighted, wants_means = (
+        "propensity" in options,
+        "exposure" in options and not {"subgroups", "bands"} & options.keys(),
+    )
     clashes = (
         errors in ("hc1", "hc3") and draw.model in ("huber", "mae", "quantile"),
         draw.family == "multinomial" and (errors == "hc1" or any("offset" in term for term in draw.terms)),
@@ -34,7 +37,8 @@ def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
         draw.random and "exposure" in options and draw.model != "mse",
         is_weighted and (draw.model in ("huber", "mae", "quantile") or "cbind" in draw.outcome),
         is_weighted and (errors == "classical" or (draw.model == "curves" and "start" in draw.outcome)),
-        wants_means and draw.family in ("cox", "ordinal", "quantile", "huber"),
+        wants_means and draw.family in (*STRATIFIED, "ordinal", "quantile", "huber"),
+        draw.family == "fine-gray" and errors == "classical",
         "exposure" in options and (draw.model == "mae" or (draw.model == "huber" and "weights" in options)),
         any(column in term for column in draw.strata for term in draw.terms),
     )
@@ -44,7 +48,8 @@ def has_options_that_clash(draw: Draw, facts: Facts) -> bool:
 def needs_more_memory(draw: Draw, facts: Facts) -> bool:
     by_column = draw.options.get("cluster", "site") != "site" or (draw.random and draw.random[1] != "site")
     is_robust = {"errors", "cluster", "propensity", "weights"} & draw.options.keys()
-    needs_columns = draw.model == "curves" or (draw.family == "cox" and is_robust)
+    needs_columns = draw.model == "curves" or draw.family == "fine-gray"
+    needs_columns |= draw.family == "cox" and bool(is_robust or "bands" in draw.options)
     always = draw.random and draw.model != "mse"
     return bool(draw.stored_as and (always or (draw.limits_memory and (by_column or needs_columns))))
 
@@ -118,6 +123,9 @@ REFUSALS = (
         guarded_with("a small site"),
     ),
     Refusal("guards: few events", r"has too few events, or too few people without", guarded_with("few events")),
+    Refusal("guards: few in a band", r"Use fewer --bands, or merge levels", guarded_with("few in a band")),
+    Refusal("a period has no event", r"There is no event in the period", found("an empty period")),
+    Refusal("no GEE", r"so GEE has no solution", found("separated")),
     Refusal("guards: a slope rests on few events", r"has a slope of its own", has_a_level_with_few_events),
     Refusal(
         "guards: few residuals are beyond δ",

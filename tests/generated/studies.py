@@ -8,9 +8,12 @@ from generated.chance import Chance
 from generated.mishaps import with_a_mishap
 from generated.models import (
     CURVES,
+    RATES,
+    STRATIFIED,
     TIMED,
     WITH_A_BASELINE,
     WITH_RANDOM_EFFECTS,
+    WITHOUT_A_MODEL,
     family_of,
     link_of,
     model_of,
@@ -83,7 +86,7 @@ class Draw:
     @property
     def analyses(self) -> list[dict]:
         """Return the [[analysis]] tables of the study file."""
-        main = {"name": MAIN, "curves" if self.model == CURVES else "formula": self.formula}
+        main = {"name": MAIN, self.model if self.model in WITHOUT_A_MODEL else "formula": self.formula}
         return [*self.other_analyses, main | options_that_choose(self.model) | self.options]
 
     @property
@@ -106,12 +109,14 @@ class Draw:
 def draw_study(seed: int) -> Draw:
     """Return the table and the study of a seed. The same seed always gives the same."""
     chance, model = Chance(seed), model_of(seed)
-    repeated = chance.happens(0.35 if model in WITH_RANDOM_EFFECTS else 0.2)
+    repeated = chance.happens(0.35 if model in WITH_RANDOM_EFFECTS else 0.2) and family_of(model) != "fine-gray"
     stored_as = chance.one_of(".csv", ".parquet") if chance.happens(0.2) else None
     table = with_a_mishap(Chance(seed, 2), draw_table(chance, model, repeated))
     draw = Draw(seed, model, table, repeated, chance.happens(0.4), stored_as, chance.happens(0.3))
     if model == CURVES:
         steps = [with_survival_outcome, with_curve_groups, with_filter, with_propensity]
+    elif model == RATES:
+        steps = [with_survival_outcome, with_bands_of_rates, with_filter]
     elif draw.family == "multinomial":
         steps = [with_terms, with_filter, with_weights, with_errors_of_classes]
     else:
@@ -119,7 +124,30 @@ def draw_study(seed: int) -> Draw:
         steps += [with_weights, with_errors, with_exposure, with_deaths_censored]
     for step in steps:
         draw = step(chance, draw)
-    return with_options_of_a_baseline(Chance(seed, 3), draw)
+    return with_further_fits(Chance(seed, 4), with_options_of_a_baseline(Chance(seed, 3), draw))
+
+
+def with_bands_of_rates(chance: Chance, draw: Draw) -> Draw:
+    draw = replace(draw, terms=(chance.one_of("1", "arm", "arm", "sex", "I(age > 60)"),))
+    return draw.with_options(bands=chance.one_of([0], [0, 90], [30, 100.5], [0, 40, 90, 180]), per=1000)
+
+
+def with_further_fits(chance: Chance, draw: Draw) -> Draw:
+    """Sometimes ask for GEE, a ratio for each period, or each term alone, where nothing else rules that out."""
+    options = draw.options.keys()
+    if draw.model in WITHOUT_A_MODEL or draw.random or draw.family == "multinomial" or "l2" in options:
+        return draw
+    has_a_mean = draw.model == "mse" or draw.family in ("binomial", "poisson", "gamma")
+    is_plain = not ({"weights", "propensity"} & options or "cbind" in draw.outcome)
+    if has_a_mean and is_plain and draw.repeated and link_of(draw.model) != "inverse" and chance.happens(0.7):
+        draw = replace(draw, options={name: draw.options[name] for name in options - {"errors"}})
+        return draw.with_options(cluster="patient", correlation="exchangeable")
+    interacts = any("arm" in term and term != "arm" for term in draw.terms)
+    if draw.family == "cox" and "arm" in draw.terms and not interacts and draw.options.get("exposure", "arm") == "arm":
+        return draw.with_options(exposure="arm", bands=chance.one_of([0, 60], [40, 120]))
+    are_main_terms = all(term.isidentifier() for term in draw.terms)
+    has_own_scale = draw.model in ("huber", "mae", "quantile") or draw.family == "flexible"
+    return draw.with_options(univariable=True) if are_main_terms and not has_own_scale else draw
 
 
 def with_outcome(chance: Chance, draw: Draw) -> Draw:
@@ -143,6 +171,8 @@ def with_binomial_outcome(chance: Chance, draw: Draw) -> Draw:
 
 
 def with_survival_outcome(chance: Chance, draw: Draw) -> Draw:
+    if draw.family == "fine-gray":
+        return replace(draw, outcome="Surv(stop, cause)").with_options(event="relapse")
     times = "start, stop" if draw.repeated or chance.happens(0.25) else "stop"
     status = chance.one_of("status", "status", 'cause == "relapse"', "cause" if draw.model == CURVES else "status")
     draw = replace(draw, outcome=f"Surv({times}, {status})")
@@ -188,7 +218,7 @@ def with_model_options(chance: Chance, draw: Draw) -> Draw:
         return draw.with_options(delta=chance.one_of(1.5, 4.0))
     if draw.family == "flexible":
         return draw.with_options(baseline_df=chance.one_of(1, 2, 3, 4))
-    if draw.family == "cox" and chance.happens(0.35):
+    if draw.family in STRATIFIED and chance.happens(0.35):
         strata = chance.one_of(("sex",), ("ward",), ("stage",), ("sex", "smoker"))
         is_a_term = any(column in term for column in strata for term in draw.terms)
         return replace(draw, strata=strata) if not is_a_term or chance.happens(0.2) else draw
@@ -233,7 +263,7 @@ def with_propensity(chance: Chance, draw: Draw) -> Draw:
     features = chance.one_of("age + factor(stage)", "age + sex + log(bmi)", "poly(age, 2) + smoker")
     choice = {"name": PROPENSITY, "formula": f"{treatment} ~ {features}", "family": "binomial"}
     choice |= {"where": draw.options["where"]} if "where" in draw.options else {}
-    estimand = chance.one_of("ate", "att", "overlap")
+    estimand = chance.one_of("ate", "att", "overlap", "matching")
     draw = replace(draw, other_analyses=(choice,)).with_options(propensity=PROPENSITY, estimand=estimand)
     return draw.with_options(treated="new") if (estimand, treatment) == ("att", "arm") else draw
 
@@ -277,7 +307,7 @@ def with_exposure(chance: Chance, draw: Draw) -> Draw:
     if draw.family == "flexible":
         draw = draw.with_options(at=chance.one_of(60, 150))
     interacts = any(exposure in term and term != exposure for term in draw.terms)
-    if not interacts and (draw.family in ("cox", "ordinal") or chance.happens(0.4)):
+    if not interacts and (draw.family in (*STRATIFIED, "ordinal") or chance.happens(0.4)):
         variables = [each for each in ("sex", "ward", "I(pressure > 130)") if each != exposure]
         return draw.with_options(subgroups=chance.some_of(variables, chance.one_of(1, 1, 2)))
     return draw

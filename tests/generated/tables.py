@@ -128,6 +128,8 @@ def with_outcome(chance: Chance, table: pd.DataFrame, risk: np.ndarray, model: s
         return table.assign(y=np.array(chance.one_of([3, 5, 7, 10], ["blood", "bone", "gut", "skin"]))[places])
     if family == "gamma":
         return table.assign(y=chance.gamma(6, mean / 6))
+    if family == "tweedie":
+        return table.assign(y=chance.gamma(2 * chance.poisson(1.5 * (mean / mean.mean()) ** 0.4), mean**0.6))
     if family == "gaussian":
         return table.assign(y=mean * chance.lognormal(0, 0.15, count))
     return table.assign(y=(20 + 3 * risk + 2 * chance.standard_t(5, count)).round(chance.one_of(0, 2, 8, 8)))

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from generated.models import CURVES, model_of, registered_models
+from generated.models import WITHOUT_A_MODEL, model_of, registered_models
 from generated.oracle import Oracle, why_r_cannot_run
 from generated.studies import draw_study
 from generated.verdicts import AGREED, Verdict, against_r, outcome_of
@@ -45,7 +45,8 @@ def test_drawn_studies_of_every_model_agree_with_r(oracle):
     verdicts = quick_verdicts(oracle)
     failures = [str(each) for each in verdicts if each.is_failure]
     assert not failures, "\n\n".join(failures)
-    assert answered_models(verdicts) == {*registered_models(), CURVES}
+    assert answered_models(verdicts) == {*registered_models(), *WITHOUT_A_MODEL}
     agreed = {(each.draw.family, option) for each in verdicts if each.kind == AGREED for option in each.draw.options}
     assert {("cox", "l2"), ("flexible", "site_effects"), ("ordinal", "site_effects")} <= agreed
+    assert {"correlation", "bands", "univariable"} <= {option for family, option in agreed if family != "rates"}
     assert sum(each.kind == AGREED for each in verdicts) > 0.6 * len(verdicts), "Most draws must be answered"

@@ -43,7 +43,7 @@ def patients(count, seed):
             "pain": random.integers(1, 4, count),
             "days": 20 + random.exponential(300, count),
         }
-    )
+    ).assign(cause=lambda rows: rows.died * (1 + rows.number % 2))
 
 
 @dataclass

@@ -21,6 +21,7 @@ from silofit_client.rules.size import IfSmall
 from silofit_client.rules.suppression import Suppression
 from silofit_client.uses import model as model_use
 from silofit_client.uses.additions import HeldOutUse
+from silofit_client.uses.bands import BandsUse
 from silofit_client.uses.products import ProductsUse
 from silofit_common.design.block import gram_with
 from silofit_common.formula.expressions import parse_condition
@@ -104,6 +105,8 @@ OUTCOMES = {
     "multinomial": "pain",
     "cox": "Surv(days, died)",
     "flexible": "Surv(days, died)",
+    "fine-gray": "Surv(days, cause)",
+    "tweedie": "I(cost * died)",
 }
 
 
@@ -111,9 +114,35 @@ OUTCOMES = {
 def test_no_model_shows_her_in_a_rare_pair_or_beside_a_fit_without_her(plain, name):
     analysis = options_that_choose(name) | {"formula": f"{OUTCOMES.get(family_of(name), 'cost')} ~ age + hiv + ward"}
     analysis |= {"baseline_df": 1} if family_of(name) == "flexible" else {}
+    analysis |= {"event": "2"} if family_of(name) == "fine-gray" else {}
     story = Story(with_a_rare_pair(), [([analysis], as_it_is), ([analysis | WITHOUT_HER], as_it_is)])
     assert not story.shows_her(plain)
     assert [each.blurred for each in story.results] == [None, True]
+
+
+TIMED = "Surv(days, died) ~ age + hiv + ward"
+FLEXIBLE = {"formula": TIMED, "family": "flexible", "baseline_df": 1}
+ADDITIONS = {
+    "rates": [{"rates": "Surv(days, died) ~ hiv", "bands": [200]}],
+    "periods": [{"formula": TIMED, "exposure": "hiv", "bands": [200]}],
+    "each alone": [{"formula": "died ~ age + hiv + ward", "family": "binomial", "univariable": True}],
+    "restricted means": [FLEXIBLE | {"exposure": "hiv", "at": 200}],
+    "competing causes": [
+        FLEXIBLE
+        | {"formula": "Surv(days, cause) ~ age + hiv", "event": "1", "competing": "2", "exposure": "hiv", "at": 200}
+    ],
+    "risks at a time": [FLEXIBLE | {"name": "model"}, {"validate": "model", "at": 200}],
+    "GEE": [{"formula": "cost ~ age + hiv + ward", "cluster": "family", "correlation": "exchangeable"}],
+}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_no_addition_to_a_model_shows_her_in_a_rare_pair_or_beside_its_answer_without_her(plain, name):
+    tables = {"north": with_a_rare_pair()["north"].assign(family=lambda rows: rows.number % 60)}
+    analyses = ADDITIONS[name]
+    story = Story(tables, [(analyses, as_it_is), ([each | WITHOUT_HER for each in analyses], as_it_is)])
+    assert not story.shows_her(plain)
+    assert [each.blurred for each in story.results] == [None] * len(analyses) + [True] * len(analyses)
 
 
 LINEAR = {"formula": "cost ~ age"}
@@ -148,6 +177,21 @@ def with_visits():
     """She has five, and everybody else one or two."""
     table = patients(90, 0)
     return {"north": table.loc[table.index.repeat(np.where(table.index == HER, 5, 1 + table.index % 2))]}
+
+
+def with_many_sizes():
+    """She alone has five visits, and the others have one, two or three."""
+    table = patients(90, 0)
+    table = table.loc[table.index.repeat(np.where(table.index == HER, 5, 1 + table.index % 3))]
+    return {"north": table.assign(cost=table.cost * np.linspace(0.9, 1.1, 7)[np.arange(len(table)) % 7])}
+
+
+def with_her_death_between_two_cuts():
+    """The replays keep her the only one who leaves from day 190 to day 260."""
+    table = patients(120, 0)
+    table["days"] = table.days / 20 + np.where(table.index % 2, 20, 1000)
+    table.loc[HER, ["days", "died"]] = 220, 1
+    return {"north": table}
 
 
 def with_a_gap():
@@ -213,6 +257,14 @@ def no_evening(patch):
     )
 
 
+def no_rare_sizes(patch):
+    patch.setattr(ProductsUse, "_sizes", lambda *given: ())
+
+
+def no_bands(patch):
+    patch.setattr(BandsUse, "vectors", lambda *given: ())
+
+
 def no_held_out_use(patch):
     patch.setattr(HeldOutUse, "vectors", lambda *given: ())
 
@@ -263,18 +315,28 @@ STORIES = {
         no_rule_on_slopes,
     ),
     "a diabetic without insulin": (with_diabetes, same({"formula": "cost ~ diabetes + insulin"}), no_leverage),
+    "five visits under GEE": (
+        with_many_sizes,
+        same({"formula": "cost ~ age", "cluster": "number", "correlation": "exchangeable"}),
+        no_rare_sizes,
+    ),
+    "two sets of bands": (
+        with_her_death_between_two_cuts,
+        [([{"rates": "Surv(days, died) ~ 1", "bands": [cut]}], as_it_is) for cut in (190, 260)],
+        no_bands,
+    ),
     "five visits": (with_visits, same({"formula": "cost ~ 1 + (1 | number)"}), no_evening),
 }
 
 
 def story_of(name):
     tables, steps, _ = STORIES[name]
-    return Story(tables(), steps, person="number" if name == "five visits" else None)
+    return Story(tables(), steps, person="number" if name.startswith("five visits") else None)
 
 
 @pytest.mark.parametrize("name", STORIES)
 def test_no_story_shows_her(name, layout):
-    if name == "five visits":  # its table has its own rows for a person
+    if name.startswith("five visits"):  # its table has its own rows for a person
         layout = replace(layout, copies=1)
     assert not story_of(name).shows_her(layout)
 

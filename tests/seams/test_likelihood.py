@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from silofit_client.gate.policy import Policy
+from silofit_common.design.bands import Bands
 from silofit_common.design.block import Block, Times
 from silofit_common.errors import InputError
 from silofit_common.likelihoods import LIKELIHOODS
 from silofit_common.likelihoods.glm import Poisson
+from silofit_common.likelihoods.residuals import Squared
 from support.clinic import clinics, fit_clinics, pooled_clinics
 from support.wiring import Wiring
 
@@ -21,15 +23,17 @@ BLOCK = Block(z=Z, y=RANDOM.poisson(3, 50).astype(float), row_weights=RANDOM.uni
 @pytest.fixture(params=LIKELIHOODS)
 def likelihood(request):
     kind = LIKELIHOODS[request.param]
-    examples = {"loss": Poisson(), "levels": 20}
+    examples = {"loss": Poisson(), "levels": 20, "bands": Bands(made_for="ratios", cuts=(6, 12)), "columns": (1, 2)}
+    if "correlation" in kind.model_fields:  # only squared error's equations are a gradient
+        examples = {"loss": Squared(), "correlation": 0.3}
     return kind(**{name: value for name, value in examples.items() if name in kind.model_fields})
 
 
 def block_for(likelihood):
     if not likelihood.row_loss().outcome.is_timed:
-        return BLOCK
+        return replace(BLOCK, cluster=np.arange(50) % 17)
     stop = RANDOM.integers(2, 20, 50).astype(float)
-    return replace(BLOCK, y=BLOCK.y % 2, times=Times(stop // 3, stop, np.arange(50) % 2))
+    return replace(BLOCK, y=BLOCK.y % 2, times=Times(stop // 3, stop, np.arange(50) % 2, (BLOCK.y == 2)))
 
 
 def test_the_gradient_and_the_hessian_are_the_derivatives_and_the_scores_add_up(likelihood):

@@ -10,20 +10,26 @@ from scipy.stats import skew
 from silofit_client.answers import ANSWERS
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.gate.policy import Policy
-from silofit_common.design.outcome import NumericOutcome, TimeToEvent, YesOrNo
+from silofit_common.design.bands import Bands
+from silofit_common.design.outcome import NumericOutcome, OrderedLevel, TimeToEvent, YesOrNo
 from silofit_common.design.plan import Plan, Recipe
 from silofit_common.design.selection import ForBalance, ForCurves, ForTable, Selection
 from silofit_common.design.terms import Number
 from silofit_common.formula.expressions import parse_condition
 from silofit_common.formula.tree import applied
 from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.exchangeable import Exchangeable
+from silofit_common.likelihoods.flexible import FlexibleHazard
 from silofit_common.likelihoods.glm import LogGaussian
 from silofit_common.likelihoods.likelihood import SumOfLosses
+from silofit_common.likelihoods.ordinal import ProportionalOdds
+from silofit_common.likelihoods.over_time import FittedHazard
 from silofit_common.likelihoods.residuals import Huber, Squared
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
 from silofit_common.statistics.description import Describing
 from silofit_common.statistics.imputation import Models, as_sent
 from silofit_common.statistics.noisy import Noisy
+from silofit_common.statistics.performance import Horizon
 from silofit_common.statistics.request import REQUESTS, Fault, clear_fields
 from silofit_common.wire.envelope import request_parts
 from silofit_server.study.run import with_restarts
@@ -46,6 +52,7 @@ TIMED = PLAN.but(
 )
 FOR_CURVES = TIMED.selection.but(made_for=ForCurves(grid=(40.0, 50.0, 60.0)), features=("ward",), categorical=("ward",))
 CURVES = Plan.unscaled(FOR_CURVES, (), {"ward": ("north", "east", "west")})
+GRADE = applied("+", parse_condition("y > 12"), parse_condition("y > 18"))
 SMOOTH = SmoothSurvival(scale=50.0, power=1.0, hazard=(1.0,))
 BY_WARD = PLAN.but(
     selection=PLAN.selection.but(features=("age", "ward"), categorical=("ward",)),
@@ -56,7 +63,28 @@ TREATED = PLAN.but(
         outcome=YesOrNo(name="arm"), made_for=ForBalance(), derived=(("arm", parse_condition("y > 15")),)
     )
 )
+HAZARD = {"coefficients": np.array([-1.0, 0.01]), "loss": FlexibleHazard()}
+UP_TO_60 = SMOOTH.but(scale=60.0, hazard=(0.2,), ends_at_scale=True)
+BY_60 = Horizon(time=60.0, log_hazard=0.0, survival=UP_TO_60, uncensored=UP_TO_60)
+ORDERED = PLAN.but(
+    selection=PLAN.selection.but(outcome=OrderedLevel(name="grade"), derived=(("grade", applied("place", GRADE)),))
+)
+CORRELATED = PLAN.but(selection=PLAN.selection.but(cluster="dose", clusters_are_correlated=True))
 STATISTICS = {
+    "query.band_totals": {"plan": TIMED, "bands": Bands(made_for="rates", cuts=(55.0,))},
+    "query.ends_before": {"plan": TIMED, "curve": UP_TO_60},
+    "evaluate.risks": HAZARD | {"plan": TIMED, "horizon": BY_60},
+    "evaluate.standardise_over_time": {
+        "hazards": (FittedHazard(knots=(1.0, 9.0), values=np.array([-2.0, 0.0, 0.01])),) * 2,
+        "at": 5.0,
+        "exposure": "age",
+        "levels": ("0", "1"),
+    },
+    "evaluate.ordinal_checks": {
+        "plan": ORDERED,
+        "likelihood": ProportionalOdds(levels=3),
+        "parameters": np.array([0.5, 0.001, 1.0]),
+    },
     "query.hessian": LOSS,
     "query.survival_totals": {"plan": TIMED, "curve": SMOOTH},
     "query.means": {},
@@ -87,6 +115,11 @@ STATISTICS = {
 # These are summed over the sites, but each site works its part out from all its rows at once.
 OF_A_WHOLE_SITE = {
     "evaluate.cox_checks": {"plan": TIMED, "likelihood": Cox(), "parameters": np.zeros(2), "curve": SMOOTH},
+    "query.expand_correlated": {
+        "plan": CORRELATED,
+        "likelihood": Exchangeable(loss=Squared(), correlation=0.2),
+        "parameters": AT["coefficients"],
+    },
     "evaluate.unseen_loss": FAMILY_FIT | {"held_out": True},
     "evaluate.held_out": LOSS | {"plan": PLAN.but(selection=PLAN.selection.but(test_fraction=0.3))},
     "query.follow_up": {"plan": TIMED},

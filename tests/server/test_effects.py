@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit_common.results.studies import read_study
+from silofit.study_files import read_study
 from silofit_common.statistics.exposure import ByTreatment
 from silofit_common.statistics.fitting import Gram
 from silofit_common.statistics.request import Fault

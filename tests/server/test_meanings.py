@@ -6,7 +6,7 @@ import pyreadstat
 import pytest
 
 import silofit
-from silofit_common.results.studies import read_study
+from silofit.study_files import read_study
 from silofit_common.spec.job import make_job
 from silofit_common.spec.meaning import meaning_of
 from silofit_server.report.summary import summary_text

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import silofit
-from silofit_common.results.studies import read_study
+from silofit.study_files import read_study
 from silofit_server.report.exhibits import exhibits_of
 from silofit_server.report.summary import summary_text
 from silofit_server.report.svg import Figure

@@ -15,6 +15,7 @@ from dp_accounting.pld import PLDAccountant
 
 import silofit
 from silofit.compare.baselines import coefficient_error
+from silofit.study_files import read_study
 from silofit_client.answers.answer import ANSWERS
 from silofit_client.gate import private
 from silofit_client.gate.budget import Budget
@@ -23,7 +24,6 @@ from silofit_client.gate.policy import Policy
 from silofit_client.site import Site
 from silofit_client.tables.reading import Source
 from silofit_common.maths.accounting import cost_of
-from silofit_common.results.studies import read_study
 from silofit_common.statistics.request import REQUESTS
 from silofit_common.statistics.survey import Declare
 from silofit_common.wire.envelope import request_parts

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit_common.results.studies import read_study
+from silofit.study_files import read_study
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice
 from support.tables import write_sites
 

@@ -12,6 +12,7 @@ from silofit_client.answers import (  # noqa: F401  (each registers its answers)
     evaluation,
     exact,
     exposure,
+    horizon,
     imputation,
     local_training,
     matching,

@@ -1,6 +1,7 @@
 """Answers for survival curves. Under guards, people are given only in spans of time that hold enough of them."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from silofit_client.uses.curves import CurveUse
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.likelihoods.cox import Cox
+from silofit_common.likelihoods.fine_gray import FineGray
 from silofit_common.limits import MAX_EXACT_TIMES
 from silofit_common.maths.grouping import members_of, sums_by
 from silofit_common.statistics.curves import (
@@ -92,15 +94,18 @@ def log_rank(site: Site, request: LogRank) -> Answer:
     groups = np.concatenate(
         [_groups_of(part, part.train, request) for part in site.rows(request.plan.selection).parts()]
     )
-    excess, variance, withheld = (np.zeros(each.shape) for each in request.sums().values())
-    excess_of = _excess_events if block.row_weights is None else _weighted_excess_events
+    sums = {name: np.zeros(each.shape) for name, each in request.sums().items()}
+    tests = {"": _excess_events if block.row_weights is None else partial(_robust_excess_events, Cox())}
+    if request.compares_incidence:
+        tests["incidence_"] = partial(_robust_excess_events, FineGray())
     for cause in range(len(request.causes)):
-        withheld[cause] = site.suppression.agreement.suppresses(use.cause_name(cause + 1))
-        for rows in () if withheld[cause] else members_of(block.at_risk.strata):
-            found = excess_of(block.take(rows), groups[rows], len(request.groups), cause + 1)
-            excess[cause] += found[0]
-            variance[cause] += found[1]
-    return Answer({"excess": excess, "variance": variance, "withheld": withheld})
+        sums["withheld"][cause] = site.suppression.agreement.suppresses(use.cause_name(cause + 1))
+        for rows in () if sums["withheld"][cause] else members_of(block.at_risk.strata):
+            for test, excess_of in tests.items():
+                excess, variance = excess_of(block.take(rows), groups[rows], len(request.groups), cause + 1)
+                sums[f"{test}excess"][cause] += excess
+                sums[f"{test}variance"][cause] += variance
+    return Answer(sums)
 
 
 def _excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
@@ -120,8 +125,9 @@ def _excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[
     return observed - events @ shares, np.diag(spread @ shares) - shares.T * spread @ shares
 
 
-def _weighted_excess_events(block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
-    """Return the robust score test of a Cox model of the groups, which allows for the weights."""
-    of_groups = replace(block, z=1.0 * (groups[:, None] == np.arange(count)), y=1.0 * (block.y == cause))
-    scores = Cox().scores(of_groups, np.zeros(count))
+def _robust_excess_events(model: Cox, block: Block, groups: Ints, count: int, cause: int) -> tuple[Floats, Floats]:
+    """Return the robust score test of this model of the groups, which allows for any weights."""
+    times = replace(block.at_risk, competes=(block.y > 0) & (block.y != cause))
+    of_groups = replace(block, z=1.0 * (groups[:, None] == np.arange(count)), y=1.0 * (block.y == cause), times=times)
+    scores = model.scores(of_groups, np.zeros(count))
     return -scores.sum(axis=0), scores.T @ scores

@@ -137,6 +137,8 @@ def sandwich(site: Site, request: Sandwich) -> Answer:
 
 
 def _blocks_of_scores(design: Design, request: Sandwich) -> Iterator[Block]:
+    if request.likelihood.needs_every_row:
+        return iter([design.whole])
     is_by_row = request.loss.outcome.is_timed and not request.likelihood.compares_within_sites
     return design.piece_by_piece() if is_by_row else design.blocks()
 

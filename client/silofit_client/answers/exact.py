@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,12 +24,22 @@ from silofit_client.rules.inputs import People
 from silofit_client.site import Site
 from silofit_common.arrays import Flags, Floats
 from silofit_common.design.block import Block, gram_with
+from silofit_common.likelihoods.exchangeable import Exchangeable
 from silofit_common.likelihoods.likelihood import Likelihood
 from silofit_common.likelihoods.loss import Family, Loss
+from silofit_common.likelihoods.ordinal import ProportionalOdds
 from silofit_common.maths.newton import Expansion
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.evaluation import DevianceTotals, Information
-from silofit_common.statistics.fitting import Expand, FirstGuess, Gram, LikelihoodRequest, Trials
+from silofit_common.statistics.fitting import (
+    Expand,
+    ExpandCorrelated,
+    FirstGuess,
+    Gram,
+    LikelihoodRequest,
+    OrdinalChecks,
+    Trials,
+)
 from silofit_common.statistics.request import FaultError
 from silofit_common.statistics.training import Fold
 
@@ -79,7 +89,8 @@ def expansion_to_send(site: Site, request: LikelihoodRequest, parameters: Floats
     """Return the expansion over the request's rows, with a roughened Hessian if somebody is rare."""
     keep = site.in_fold(request.plan, request.fold)
     found = expansion_at(site.design(request.plan), request.likelihood, parameters, expected, keep)
-    rough = roughened(site, request.plan, parameters, "information" if expected else "hessian")
+    by_size = isinstance(request, ExpandCorrelated)
+    rough = roughened(site, request.plan, parameters, "information" if expected else "hessian", by_size=by_size)
     if rough is None:
         return found
     if request.loss.hessian_parts == 1:
@@ -123,6 +134,35 @@ def expand(site: Site, request: Expand) -> Answer:
         seed = seed_at(site, request.plan, request.parameters, "gradient")
         found = with_errors_of_a_step(found, request.last_step, seed)
     return answer_with(found)
+
+
+@answers(ExpandCorrelated, _expand_footprint)
+def expand_correlated(site: Site, request: ExpandCorrelated) -> Answer:
+    """No standard error rests on this Hessian, so the answer does not say whether it is rough."""
+    answer = expand(site, request)
+    moments = cast(Exchangeable, request.likelihood).moments(site.design(request.plan).whole, request.parameters)
+    return Answer(answer.sums | {"moments": np.zeros(3) if answer.sums["outside"] else moments})
+
+
+@answers(OrdinalChecks, lambda site, request: with_products(at_a_fit(site, request)))
+def ordinal_checks(site: Site, request: OrdinalChecks) -> Answer:
+    """Each threshold's sums have rough factors of their own. One factor for all would cancel in their ratios."""
+    likelihood = cast(ProportionalOdds, request.likelihood)
+
+    def over(design: Design) -> dict[str, Any]:
+        def sums_of(block: Block) -> dict[str, Any]:
+            scores, informations = likelihood.against_slopes_by_threshold(block, request.parameters)
+            return {"scores": scores, "informations": np.array(list(map(upper, informations)))}
+
+        return added_up(sums_of, design.blocks())
+
+    sums = over(site.design(request.plan))
+    rough = None
+    for name, lines in sums.items():
+        for place in range(len(lines)):
+            if rough := roughened(site, request.plan, request.parameters, f"{name} {place}"):
+                lines[place] = over(rough)[name][place]
+    return Answer(sums, is_rough=rough is not None)
 
 
 @answers(Trials, with_gradient)

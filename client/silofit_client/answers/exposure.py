@@ -1,6 +1,6 @@
 """Answers about an exposure, and the counts beside a model's levels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,8 +20,9 @@ from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.links import LINKS
+from silofit_common.likelihoods.over_time import ByThen, over_time
 from silofit_common.statistics.evaluation import LevelCounts
-from silofit_common.statistics.exposure import ByTreatment, Standardise
+from silofit_common.statistics.exposure import AtEachLevel, ByTreatment, Standardise, StandardiseOverTime
 
 
 def _slopes(request: Standardise, block: Block) -> Floats:
@@ -29,22 +30,22 @@ def _slopes(request: Standardise, block: Block) -> Floats:
     return block.weigh(LINKS[request.link].slope(block.eta(request.coefficients)))
 
 
-def _of_people(site: Site, request: Standardise) -> Design:
+def _of_people(site: Site, request: AtEachLevel) -> Design:
     """Return the design of each person's first row. If the table cannot tell which those are, that of every row."""
     design = site.design(request.plan)
     people = people_to_count(site, design.rows) if has_starts(design.rows) and not design.rows.large else None
     return design if people is None else replace(design, chosen=design.chosen[first_rows(design.rows, people)])
 
 
-def _standardise_footprint(site: Site, request: Standardise) -> Footprint:
+def _at_each_level(site: Site, request: AtEachLevel, weights: Callable[[Block], Floats]) -> Footprint:
     def blocks(level: str) -> Iterator[Block]:
         return _of_people(site, request).as_if(request.exposure, level)
 
-    streams = (weights_in(partial(blocks, level), partial(_slopes, request)) for level in request.levels)
+    streams = (weights_in(partial(blocks, level), weights) for level in request.levels)
     return over_the_rows(site, request).weighted_by(*map(fit_weighting, streams))
 
 
-@answers(Standardise, _standardise_footprint)
+@answers(Standardise, lambda site, request: _at_each_level(site, request, partial(_slopes, request)))
 def standardise(site: Site, request: Standardise) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         means = LINKS[request.link].to_mean(block.eta(request.coefficients))
@@ -57,6 +58,37 @@ def standardise(site: Site, request: Standardise) -> Answer:
     design = _of_people(site, request)
     by_level = [added_up(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
     sums = {name: [each[name] for each in by_level] for name in ("means", "gradients")}
+    return Answer(sums | {"weight": by_level[0]["weight"]})
+
+
+def _by_then(request: StandardiseOverTime, block: Block) -> tuple[ByThen, ByThen]:
+    offset = 0.0 if block.offset is None else block.offset
+    return over_time(request.hazards, block.z[:, block.z.shape[1] - request.width :], offset, request.at)
+
+
+def _over_time_footprint(site: Site, request: StandardiseOverTime) -> Footprint:
+    def slopes(block: Block) -> Floats:
+        """Return how each row's mean time falls if all its hazards rise."""
+        is_baseline = np.concatenate([np.arange(len(each.values)) < len(each.knots) for each in request.hazards])
+        return block.weigh(-_by_then(request, block)[1].gradients @ is_baseline)
+
+    return _at_each_level(site, request, slopes)
+
+
+@answers(StandardiseOverTime, _over_time_footprint)
+def standardise_over_time(site: Site, request: StandardiseOverTime) -> Answer:
+    def sums_of(block: Block) -> dict[str, Any]:
+        weights = block.weigh(np.ones(len(block)))
+        figures = _by_then(request, block)
+        return {
+            "means": [weights @ each.values for each in figures],
+            "gradients": [weights @ each.gradients for each in figures],
+            "weight": weights.sum(),
+        }
+
+    design = _of_people(site, request)
+    by_level = [added_up(sums_of, design.as_if(request.exposure, level)) for level in request.levels]
+    sums = {name: np.stack([each[name] for each in by_level], axis=1) for name in ("means", "gradients")}
     return Answer(sums | {"weight": by_level[0]["weight"]})
 
 

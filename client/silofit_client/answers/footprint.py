@@ -18,6 +18,7 @@ from silofit_client.rules.size import Crowd
 from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_client.uses.additions import FoldUse, HeldOutUse, ShapeUse, Shown, SiteAloneUse
+from silofit_client.uses.bands import BandsUse
 from silofit_client.uses.join import JoinUse
 from silofit_client.uses.model import ModelUse
 from silofit_client.uses.products import ProductsUse
@@ -30,7 +31,7 @@ from silofit_common.likelihoods.loss import Loss
 from silofit_common.statistics.evaluation import Evaluate, UnseenLoss
 from silofit_common.statistics.fitting import LikelihoodRequest
 from silofit_common.statistics.performance import Ranks, RankTotals
-from silofit_common.statistics.request import PlanRequest, Request
+from silofit_common.statistics.request import FaultError, PlanRequest, Request
 from silofit_common.statistics.training import Fold, LossRequest, MeasureHeldOut
 
 AtAFit = LossRequest | LikelihoodRequest
@@ -87,9 +88,14 @@ class Footprint:
 
     def seen_alone(self, shows: Shown, why: str | None = None) -> Self:
         """Add that its sums show this much of the site alone. With a reason, the policy must share such figures."""
-        assert self.summed
-        use = SiteAloneUse(selection=self.uses[0].selection, shows=shows)
-        return self.but(further_uses=(*self.further_uses, use), own_figures=why or self.own_figures)
+        further_uses = *self.further_uses, self.of_this_site(shows)
+        return self.but(further_uses=further_uses, own_figures=why or self.own_figures)
+
+    def of_this_site(self, shows: Shown) -> SiteAloneUse:
+        """Return the use that figures of the summed rows make, if they are for this site alone."""
+        bands = (use.bands for use in self.further_uses if isinstance(use, BandsUse) and shows == "all")
+        horizon = next((each.cuts[0] for each in bands if each.made_for == "risks"), None)
+        return SiteAloneUse(selection=self.uses[0].selection, shows=shows, horizon=horizon)
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -116,6 +122,12 @@ def over_the_rows(site: Site, request: PlanRequest) -> Footprint:
         footprint = footprint.but(
             further_uses=(FoldUse(selection=footprint.uses[0].selection, folds=request.fold_count),)
         )
+    if bands := request.bands_of_time:
+        outcome = request.plan.selection.outcome
+        if not (outcome and outcome.is_timed and bands.by in (None, *request.plan.selection.features)):
+            raise FaultError("input", "bands of time need a time to event, and a feature of the analysis")
+        in_bands = BandsUse.in_these(request.plan.selection, bands)
+        footprint = footprint.but(further_uses=(*footprint.further_uses, in_bands))
     if request.plan.sites:
         return footprint.seen_alone("means", "site effects would show this site's own means")
     return footprint

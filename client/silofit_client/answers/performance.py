@@ -15,11 +15,14 @@ from silofit_client.answers.footprint import (
     fit_weighting,
     over_the_rows,
     row_weights,
+    weights_in,
     with_held_out_rows,
 )
-from silofit_client.answers.survival import pairs_within_strata
+from silofit_client.answers.horizon import at_the_horizon, risk_totals
+from silofit_client.answers.pairs import pairs_within_strata
 from silofit_client.rows.matrix import added_up, held_out_blocks
 from silofit_client.rules.inputs import People
+from silofit_client.rules.weights import Weighting
 from silofit_client.site import Site
 from silofit_common.arrays import Floats
 from silofit_common.design.block import Block
@@ -32,6 +35,7 @@ from silofit_common.statistics.performance import (
     Ranks,
     RankTotals,
     Recalibrate,
+    Risks,
     Scored,
 )
 from silofit_common.statistics.request import FaultError
@@ -71,17 +75,22 @@ def ranks(site: Site, request: Ranks) -> Answer:
     return Answer({"ranks": counts})
 
 
+def _no_and_yes(site: Site, request: Scored, block: Block) -> tuple[Floats, Floats]:
+    """Return what each row counts for among those without the event, and among those with it."""
+    if request.horizon is None:
+        return 1 - block.y, block.y
+    lasted, weights, _ = at_the_horizon(site, request, block)
+    return lasted.astype(np.float64), weights
+
+
 @answers(RankTotals, _at_this_site(with_held_out_rows))
 def rank_totals(site: Site, request: RankTotals) -> Answer:
     request = request.at(site.name)
 
     def sums_of(functions: Floats, block: Block) -> dict[str, Any]:
         bins = np.searchsorted(request.thresholds, request.scores(block), "right")
-        return {
-            "totals": [
-                np.bincount(bins, block.blurred(each), len(functions)) @ functions for each in (1 - block.y, block.y)
-            ]
-        }
+        sides = _no_and_yes(site, request, block)
+        return {"totals": [np.bincount(bins, block.blurred(each), len(functions)) @ functions for each in sides]}
 
     parts = zip(request.functions, _training_and_held_out(site, request), strict=True)
     return Answer(
@@ -111,8 +120,24 @@ def predicted(site: Site, request: Predicted) -> Answer:
     return Answer({"totals": _totals(site, request.at(site.name))})
 
 
+def _risks_footprint(site: Site, request: Risks) -> Footprint:
+    def squared_weights(block: Block) -> Floats:
+        return block.weigh(at_the_horizon(site, request, block).weights ** 2)
+
+    cure = "Few are followed for so long. Choose an earlier time for --at"
+    stream = weights_in(lambda: [site.design(request.plan).whole], squared_weights)
+    return at_a_fit(site, request).weighted_by(Weighting("the weights of the events", cure, stream))
+
+
+@answers(Risks, _at_this_site(_risks_footprint))
+def risks(site: Site, request: Risks) -> Answer:
+    return Answer({"risks": risk_totals(site, request.at(site.name))})
+
+
 def _on_the_score(request: Scored, block: Block) -> Block:
-    return replace(block, z=np.column_stack([np.ones(len(block)), request.scores(block)]), offset=None)
+    return replace(
+        block, z=np.column_stack([np.ones(len(block)), request.but(horizon=None).scores(block)]), offset=None
+    )
 
 
 def _line_at(site: Site, request: Scored, line: Floats) -> Expansion | None:
@@ -156,14 +181,23 @@ def own_performance(site: Site, request: OwnPerformance) -> Answer:
     totals = _totals(site, request)
     rows, events = totals[:2]
     fewest = min(events, rows - events) if loss.outcome.is_yes_or_no else events if loss.outcome.has_events else rows
+    figures = OwnFigures(totals=totals)
+    has_auc = loss.outcome.is_yes_or_no
+    if request.horizon:
+        by_then = risk_totals(site, request)
+        figures = figures.but(risks=np.array(by_then))
+        has_auc = min(by_then.events**2 / (by_then.squared_weights or 1), by_then.lasted) >= FEWEST_OF_AN_OUTCOME
     if fewest < FEWEST_OF_AN_OUTCOME:
-        return Answer(clear=OwnFigures(totals=totals))
-    auc = _own_auc(site, request) if loss.outcome.is_yes_or_no else None
+        return Answer(clear=figures)
     slope = calibration_slope(partial(_line_at, site, request), rows, loss.quadratic) if request.recalibration else None
-    return Answer(clear=OwnFigures(totals=totals, auc=auc, slope=slope))
+    return Answer(clear=figures.but(auc=_own_auc(site, request) if has_auc else None, slope=slope))
 
 
 def _own_auc(site: Site, request: Scored) -> tuple[float, float]:
-    scores, y, counts = np.hstack([(request.scores(b).round(12), b.y, b.counts) for b in _blocks(site, request)])
+    scores, no, yes, counts = np.hstack(
+        [(request.scores(b).round(12), *_no_and_yes(site, request, b), b.counts) for b in _blocks(site, request)]
+    )
+    if request.horizon:  # so that they add up to the number of events that they are worth
+        yes *= (counts @ yes) / (counts @ yes**2)
     bins = np.unique(scores, return_inverse=True)[1]
-    return auc_of(*(np.bincount(bins, each * counts).astype(float) for each in (1 - y, y)))
+    return auc_of(*(np.bincount(bins, each * counts).astype(float) for each in (no, yes)))

@@ -37,9 +37,15 @@ def rare_rows(site: Site, part: Rows, of_residuals: bool) -> Flags:
     return use.rare_rows(UsedRows(part, part.train[:0]), site.suppression)
 
 
-def roughened(site: Site, plan: Plan, point: Floats, purpose: str, of_residuals: bool = False) -> Design | None:
-    """Return the design with fresh factors for each point and purpose, or None if nobody is rare."""
-    if not site.suppression.is_rare(ProductsUse.of(plan.selection).but(of_residuals=of_residuals).anybody):
+def roughened(
+    site: Site, plan: Plan, point: Floats, purpose: str, of_residuals: bool = False, by_size: bool = False
+) -> Design | None:
+    """Return the design with fresh factors for each point and purpose, or None if nobody is rare.
+
+    With `by_size`, so is somebody whose cluster has a rare number of rows.
+    """
+    use = ProductsUse.of(plan.selection).but(of_residuals=of_residuals)
+    if not (site.suppression.is_rare(use.anybody) or (by_size and site.suppression.is_rare(use.any_size))):
         return None
     design = site.design(plan)
     seed = seed_at(site, plan, point, purpose)

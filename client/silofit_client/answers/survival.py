@@ -14,7 +14,9 @@ from silofit_client.answers.footprint import (
     row_weights,
     with_products,
 )
+from silofit_client.answers.pairs import pairs_within_strata
 from silofit_client.answers.roughening import roughened
+from silofit_client.rows.cells import RowCells
 from silofit_client.rows.follow_up import has_starts, may_repeat_people, person_of_each, seems_split
 from silofit_client.rows.matrix import Design, added_up
 from silofit_client.rows.selected import Rows
@@ -25,10 +27,9 @@ from silofit_client.uses.model import ModelUse
 from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.likelihoods.cox import strata_of
-from silofit_common.maths.grouping import members_of
 from silofit_common.maths.triangles import upper
 from silofit_common.statistics.evaluation import Varies
-from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
+from silofit_common.statistics.survival import BandTotals, CoxChecks, FollowUp, SurvivalTotals
 
 
 @answers(FollowUp, over_the_rows_of(ModelUse, CurveUse))
@@ -149,52 +150,22 @@ def _scores_over_time(design: Design, request: CoxChecks) -> tuple[Floats, Float
     return gradient, hessians
 
 
-def pairs_within_strata(design: Design, coefficients: Floats) -> Floats:
-    """Return `pairs_in` the whole design. Those of a large table are estimated from its sample."""
-    block = design.sample
-    return pairs_in(block, coefficients) * (len(design) / max(len(block), 1)) ** 2
+@answers(BandTotals, over_the_rows)
+def band_totals(site: Site, request: BandTotals) -> Answer:
+    bands = request.bands
+    count = len(request.groups)
 
+    def sums_of(part: Rows) -> dict[str, Any]:
+        times = part.times(part.train)
+        assert times is not None
+        groups = np.zeros(len(part.train), np.int64)
+        if bands.by in request.plan.levels:
+            groups = RowCells(part.columns, part.train).places_among(bands.by, request.groups)
+        in_each = (groups == np.arange(count)[:, None]) * part.counts_as[part.train]
+        ends = bands.ending_in(times)[:, None] == np.arange(bands.count)
+        return {
+            "events": in_each * (part.target(part.train) > 0) @ ends,
+            "person_time": in_each @ bands.lengths_in(times) if bands.made_for == "rates" else (),
+        }
 
-def pairs_in(block: Block, coefficients: Floats) -> Floats:
-    """Count the pairs within a stratum that the coefficients rank rightly, wrongly and alike."""
-    strata = (block.take(rows) for rows in members_of(block.at_risk.strata))
-    return sum((ranked_pairs(each, coefficients) for each in strata if each.y.any()), np.zeros(3))
-
-
-def ranked_pairs(block: Block, coefficients: Floats) -> Floats:
-    """Pair each event with those who outlasted it, and count those with a lower risk, a higher one, and the same."""
-    times = block.at_risk
-    ranks = np.unique(block.eta(coefficients).round(12), return_inverse=True)[1]
-    is_event = block.y > 0
-    counts = block.counts
-
-    def among_later(ends: Floats, ties: Ints) -> Floats:
-        """Count among the rows that end after an event. A row whose `ties` is 1 comes after an equal time."""
-        places = 2 * np.unique(np.append(ends, times.stop[is_event]), return_inverse=True)[1]
-        own, of_events = np.split(places, [len(ends)])
-        order = np.argsort(-(own + ties), kind="stable")
-        later = np.searchsorted(-(own + ties)[order], -of_events)
-        limits = ranks[is_event] + np.array([[0], [1]])
-        lower, not_higher = _count_below(ranks[order], counts[order], later, limits) @ counts[is_event]
-        everybody = np.append(0.0, np.cumsum(counts[order]))[later] @ counts[is_event]
-        return np.array([lower, everybody - not_higher, not_higher - lower])
-
-    pairs = among_later(times.stop, 1 * ~is_event)
-    return pairs if times.start is None else pairs - among_later(times.start, np.ones(len(block), np.int64))
-
-
-def _count_below(values: Ints, counts: Floats, lengths: Ints, limits: Ints) -> Floats:
-    """Return, for each query and each of its limits, how many of the first `length` values are under the limit.
-
-    A length is a sum of powers of two, and so a few blocks. All the blocks of one size are sorted at once.
-    """
-    found = np.zeros(limits.shape)
-    span = int(values.max()) + 2
-    for bit in range(len(values).bit_length()):
-        keys = (np.arange(len(values)) >> bit) * span + values
-        order = np.argsort(keys)
-        so_far = np.append(0.0, np.cumsum(counts[order]))
-        asks = (lengths >> bit) & 1 == 1
-        blocks = (lengths[asks] >> bit) - 1
-        found[:, asks] += so_far[np.searchsorted(keys[order], blocks * span + limits[:, asks])] - so_far[blocks << bit]
-    return found
+    return Answer(added_up(sums_of, site.rows(request.plan.selection).parts()))

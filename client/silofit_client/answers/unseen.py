@@ -9,7 +9,7 @@ import numpy as np
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.exact import expansion_at, total_expansion
 from silofit_client.answers.footprint import Footprint, OptionalPart, weights_in, with_held_out_rows
-from silofit_client.answers.survival import pairs_in
+from silofit_client.answers.pairs import pairs_in
 from silofit_client.rows.by_time import ByTime
 from silofit_client.rows.matrix import held_out_blocks
 from silofit_client.rules.weights import Weighting

@@ -147,7 +147,14 @@ def _compact(names: Iterable[str]) -> frozenset[str]:
 def _asks_alike(asked: Request, plan: Plan, approved: Request) -> bool:
     if asked.question != approved.question or approved.about is None:
         return False
+    if _bands(asked, plan) not in (None, _bands(approved, approved.about)):
+        return False
     return asked.fold_count in (1, approved.fold_count) and (bool(approved.about.sites) or not plan.sites)
+
+
+def _bands(request: Request, plan: Plan) -> object:
+    bands = request.bands_of_time
+    return bands and (bands.made_for, bands.cuts, bands.by and _variable(plan.selection, bands.by))
 
 
 class ApprovedSpending(NamedTuple):

@@ -18,7 +18,7 @@ from silofit_client.rules.inputs import Stream, Totals, with_known_people
 from silofit_client.rules.suppression import Suppression
 from silofit_client.rules.weights import Weighed
 from silofit_client.site import Site
-from silofit_client.uses.additions import SiteAloneUse
+from silofit_client.uses.bands import BandsUse
 from silofit_client.uses.parts import TableParts
 from silofit_client.uses.products import ProductsUse
 from silofit_client.uses.use import Use, use_of
@@ -184,7 +184,7 @@ class Guards:
                 self._released[use.key, digest, roster] = entry
             agreement = self._released[use.key, digest, roster].agreement
             suppression = self.site.suppression
-            if isinstance(use, ProductsUse):
+            if isinstance(use, ProductsUse | BandsUse):
                 self.site.suppression = replace(suppression, on_rare_people=(*suppression.on_rare_people, agreement))
             elif use.whole is use or is_offered:
                 self.site.suppression = replace(suppression, agreement=agreement)
@@ -304,5 +304,5 @@ class Guards:
 def _own_figures(request: Request, footprint: Footprint) -> list[Use]:
     has_fields = any(says.summary for says in clear_fields(request.clear).values())
     if footprint.summed and has_fields and request.asks_for_own_figures:
-        return [SiteAloneUse(selection=footprint.uses[0].selection, shows=footprint.shows)]
+        return [footprint.of_this_site(footprint.shows)]
     return []

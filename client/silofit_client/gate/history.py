@@ -49,9 +49,13 @@ class History:
         return bool(self._others) and self._is_a_repeat(self.new)
 
     @cached_property
+    def of_this_table(self) -> list[LedgerEntry]:
+        return [entry for entry in self._others if self._is_of_this_table(entry)]
+
+    @property
     def earlier(self) -> list[LedgerEntry]:
         """The other entries that the new ones are judged beside."""
-        return [] if self.is_only_repeated else [entry for entry in self._others if self._is_of_this_table(entry)]
+        return [] if self.is_only_repeated else self.of_this_table
 
     def contents_of(self, entry: LedgerEntry) -> str:
         return derive(self._secret, "contents", self._parts.fingerprints(entry.known_use).contents).hex()
@@ -123,7 +127,8 @@ class History:
     def _clash(self, entries: Sequence[LedgerEntry], passed: Sequence[LedgerEntry]) -> str | None:
         if curves := [other for other in passed if any(self._have_other_spans(each, other) for each in entries)]:
             return (
-                f"{named(curves)} has curves of some of the same people, and comparing the two could show who left when"
+                f"{named(curves)} has curves or bands of time for some of the same people, and comparing the two could "
+                "show who left when"
             )
         rows = self._parts.fingerprints(entries[0].known_use).membership
         others = [entry for entry in passed if self._parts.fingerprints(entry.known_use).membership != rows]

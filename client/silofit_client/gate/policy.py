@@ -76,7 +76,8 @@ class Policy(BaseModel):
 
     def check_selection(self, selection: Selection) -> None:
         self.check_columns(selection.sources)
-        in_values = selection.but(cluster=None, made_for=ForModel()).sources if self.person else ()
+        needed = tuple(each for each in selection.needed if each[1].op != "column")  # of a column, only its gaps count
+        in_values = selection.but(cluster=None, made_for=ForModel(), needed=needed).sources if self.person else ()
         if key(self.person or "") in map(key, in_values):
             raise refusal(
                 "person",

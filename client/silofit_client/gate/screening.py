@@ -142,12 +142,19 @@ class Screening:
             alone = [entry.but(use=entry.known_use.judged_alone)]
             if (
                 self.census_of(entry.known_use).is_too_small_alone(self._limits)
+                or self._has_a_small_group_alone(entry.known_use)
                 or (history.is_only_repeated and entry.identity not in history.released)
                 or (entry.draw in in_doubt and self._stands_out_in_a_column(alone))
             ):
                 self.kept_back.append(entry)
             else:
                 self.new.append(entry)
+
+    def _has_a_small_group_alone(self, use: Use) -> bool:
+        census = Census()
+        for part in self._parts.of([use]) if use.adds_groups_alone else ():
+            census.add(part.used[use.key].people, use.groups(part.used[use.key], self._limits))
+        return any(group.refuses for group in census.groups.values())
 
     def _stands_out_in_a_column(self, entries: Sequence[LedgerEntry]) -> bool:
         return any(SideBySide(self._parts, entries, column).leverages.standouts for column in _columns_of(entries))
@@ -157,12 +164,14 @@ class Screening:
             census = self.census.get(entry.known_use.key)
             yield from ((entry, group) for group in (census.groups.values() if census else ()))
 
-    def matrix(self, scope: Scope) -> SideBySide:
+    def matrix(self, scope: Scope, to_hide_others: bool = False) -> SideBySide:
+        """Return the scope's vectors. A site that only repeats itself judges no earlier ones, but others may."""
+        history = self._histories[scope.draw]
         new = [entry for entry in self.new if entry.draw == scope.draw]
         if scope.rows_name:
             entries = [entry for entry in new if entry.known_use.rows_name == scope.rows_name]
         else:
-            entries = [*new, *self._histories[scope.draw].earlier]
+            entries = [*new, *(history.of_this_table if to_hide_others else history.earlier)]
         contents = scope.column, tuple((entry.identity, id(entry.agreement)) for entry in entries)
         if contents not in self._matrices:  # each takes a pass over a large table
             self._matrices[contents] = SideBySide(self._parts, entries, scope.column or None)

@@ -111,6 +111,8 @@ class Design:
 
     def blocks_for(self, likelihood: Likelihood, parameters: Floats, keep: Flags | None = None) -> Iterator[Block]:
         """Yield the blocks over which its value, its gradient and its Hessian add up."""
+        if likelihood.needs_every_row:
+            return _only([self.whole], keep)
         if not (self._in_parts and self.is_timed):
             return self.blocks(keep, as_built=True)
         return self._in_time(keep).blocks(parameters) if likelihood.compares_within_sites else self.piece_by_piece(keep)
@@ -126,10 +128,11 @@ class Design:
     ) -> Iterator[tuple[Block, Floats]]:
         """Yield each of the `row_blocks` with its linear predictor, the baseline hazard included."""
         baseline: Callable[[Block], Floats | float] = partial(likelihood.baseline, parameters=parameters)
-        if self._in_parts and likelihood.compares_within_sites:
+        if self._in_parts and likelihood.compares_within_sites and not likelihood.needs_every_row:
             baseline = self._in_time(keep).baseline(parameters)
         coefficients = likelihood.split(parameters)[0]
-        return ((block, block.eta(coefficients) + baseline(block)) for block in self.row_blocks(keep, dense))
+        blocks = _only([self.whole], keep) if likelihood.needs_every_row else self.row_blocks(keep, dense)
+        return ((block, block.eta(coefficients) + baseline(block)) for block in blocks)
 
     def _in_time(self, keep: Flags | None) -> ByTime:
         return self._by_time if keep is None else ByTime(self.piece_by_piece(keep), self.sample, len(self))
@@ -206,6 +209,7 @@ class Design:
             rows.times(chosen),
             rows.person_of(chosen),
             blur,
+            rows.clusters[chosen] if rows.selection.clusters_are_correlated else None,
         )
 
 

@@ -46,7 +46,7 @@ class Agreement:
 class Suppression:
     limits: Limits = field(default_factory=Limits)
     agreement: Agreement = field(default_factory=Agreement)  # for the present request
-    on_rare_people: tuple[Agreement, ...] = ()  # and those on its weighted products
+    on_rare_people: tuple[Agreement, ...] = ()  # and those on its weighted products and its bands of time
 
     @property
     def is_in_force(self) -> bool:

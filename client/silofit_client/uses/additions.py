@@ -13,7 +13,7 @@ from silofit_client.rules.leverage import Mixture
 from silofit_client.rules.size import Group, small_group, whole_group
 from silofit_client.rules.suppression import Agreement
 from silofit_client.uses.model import ModelUse
-from silofit_client.uses.use import Summed, Use, UsedRows, Vector, use_of
+from silofit_client.uses.use import Summed, Use, UsedRows, Vector, levels_in, use_of
 from silofit_common.arrays import Flags
 from silofit_common.design.terms import SentTerm
 
@@ -111,6 +111,24 @@ class SiteAloneUse(Addition):
     kind = "site alone"
     is_seen_alone = True
     shows: Shown
+    horizon: float | None = None  # the time, if the figures are of the risk by then
+
+    @property
+    def adds_groups_alone(self) -> bool:
+        return self.horizon is not None
+
+    def groups(self, used: UsedRows, limits: Limits) -> Iterator[Group]:
+        """Yield those who left before the horizon in each way, and those who did not leave."""
+        rows = used.rows
+        if self.horizon is None or (times := rows.times(rows.train)) is None:
+            return
+        target = str(self.selection.target)
+        what = "too few people at this site have an event before --at, are censored before it, or last until then"
+        known_as = self.rows_name, "alone", repr(self.horizon)
+        yield small_group((*known_as, "last"), rows.train[times.stop > self.horizon], limits, what)
+        for side, has_left in (("before", times.stop < self.horizon), ("by", times.stop <= self.horizon)):
+            for label, members in levels_in(rows.categories[target], used.flags(rows.train[has_left])):
+                yield small_group((*known_as, side, *self.level_name(target, label)), members, limits, what)
 
     @property
     def shows_all_alone(self) -> bool:

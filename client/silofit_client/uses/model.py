@@ -152,8 +152,7 @@ class ModelUse(Use):
         """
         if not (name := self.selection.cluster):
             return
-        clusters = used.rows.clusters + 1
-        sizes = np.bincount(clusters[used.mask], minlength=clusters.max() + 1)[clusters]
+        sizes = used.cluster_sizes
         known_as = self.rows_name, self.name_of(name)
         cure = f"Use --cluster {name} in their place"
         what = f"too few rows share a cluster of '{name}'. Use --errors hc1"
@@ -164,6 +163,12 @@ class ModelUse(Use):
             for size in np.unique(sizes[used.mask]).tolist():
                 of_that_size = small_group((*known_as, f"of {size} rows"), used.mask & (sizes == size), limits, what)
                 yield replace(of_that_size, if_small=if_small)
+        elif self.selection.clusters_are_correlated:  # a rare size is roughened, unless it is the only other one
+            what = f"all but one or two groups of '{name}' have the same number of rows, so GEE would show those"
+            if_small = IfSmall.REFUSE if self.selection.evens_clusters else IfSmall.EVEN
+            for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
+                group = small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters)
+                yield replace(group, if_small=if_small) if matters else group
         elif self.selection.clusters_have_effects:
             what = (
                 f"all but one or two groups of '{name}' have the same number of rows, so random effects would show "

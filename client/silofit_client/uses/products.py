@@ -49,6 +49,11 @@ class ProductsUse(Addition):
         names = sorted(map(self.name_of, (*selection.features, str(selection.target))))
         return self.rows_name, "rare in", str(self.of_residuals), *names
 
+    @property
+    def any_size(self) -> Name:
+        """The same for a rare number of rows in a cluster. The steps of GEE would part the clusters of each size."""
+        return self.rows_name, "rare sizes of", self.name_of(str(self.selection.cluster))
+
     def vectors(self, used: UsedRows, agreement: Agreement) -> Iterator[Summed]:
         return iter(())
 
@@ -58,13 +63,23 @@ class ProductsUse(Addition):
             if_small = IfSmall.SUPPRESS if matters else IfSmall.NOTHING
             yield Group(name, counted, need, if_small, hides=name)
             yield Group((*name, digest_of(anybody)), counted, need, if_small, hides=anybody)
+        for name, counted, need, _, _ in self._sizes(used, limits):
+            yield Group(name, counted, need, IfSmall.SUPPRESS, hides=name)
+            yield Group((*name, "in any"), counted, need, IfSmall.SUPPRESS, hides=self.any_size)
 
     def rare_rows(self, used: UsedRows, suppression: Suppression) -> Flags:
         found = np.zeros(len(used.mask), bool)
-        for cell in self._cells(used, suppression.limits, all_of_them=False):
+        limits = suppression.limits
+        for cell in (*self._cells(used, limits, all_of_them=False), *self._sizes(used, limits)):
             if suppression.is_rare(cell.name):
                 found[cell.rare] = True
         return found
+
+    def _sizes(self, used: UsedRows, limits: Limits) -> Iterator[_Cell]:
+        if self.selection.clusters_are_correlated and not self.of_residuals:
+            for size in np.unique(used.cluster_sizes[used.mask]).tolist():
+                members = used.mask & (used.cluster_sizes == size)
+                yield _Cell((*self.any_size, str(size)), _some(members), limits.min_level_rows, True, members)
 
     def _cells(self, used: UsedRows, limits: Limits, all_of_them: bool = True) -> Iterator[_Cell]:
         """Yield each pair of levels. Also each small level, or for residuals each level's events and non-events."""

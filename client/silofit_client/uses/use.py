@@ -51,13 +51,19 @@ class UsedRows:
     def sides(self) -> dict[str, Flags]:
         """The rows with an event, and of a yes/no outcome those without one. Or else those of each class."""
         outcome = self.rows.selection.outcome
-        if outcome and outcome.is_unordered:
+        if outcome and (outcome.is_unordered or outcome.has_causes):
             classes = levels_in(self.rows.categories[outcome.name], np.ones(len(self.mask), bool))
             return {f"class {level_key(label)}": members for label, members in classes}
-        if outcome is None or not outcome.has_events:
+        if outcome is None or not (outcome.has_events or outcome.is_often_zero):
             return {}
         y = self.rows.target(np.arange(len(self.mask)))
         return {"events": y > 0} | ({"others": y < 1} if outcome.is_yes_or_no else {})
+
+    @cached_property
+    def cluster_sizes(self) -> Ints:
+        """The number of used rows in each row's cluster."""
+        clusters = self.rows.clusters + 1
+        return np.bincount(clusters[self.mask], minlength=clusters.max() + 1)[clusters]
 
     @property
     def people(self) -> People:
@@ -148,7 +154,7 @@ class Use(Packet):
         weights = self.selection.propensity_weights
         if weights is None or ROW_WEIGHTS not in mixture.variables:
             return None
-        if weights.text != "overlap":
+        if weights.text not in ("overlap", "matching"):
             return (
                 "leverage: one person's propensity weight is so large that the weighted sums would show that person. "
                 'Use estimand = "overlap", whose weights are at most 1, or leave out those who hardly ever get one '
@@ -178,6 +184,11 @@ class Use(Packet):
     def judged_alone(self) -> "Use":
         """What must pass on this site's rows alone, if the site is to offer this one's figures."""
         return self.whole
+
+    @property
+    def adds_groups_alone(self) -> bool:
+        """Whether its own groups must pass on this site's rows alone too, if the site is to offer its figures."""
+        return False
 
     @property
     def shows_all_alone(self) -> bool:

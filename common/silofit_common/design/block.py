@@ -16,9 +16,10 @@ class Times:
     start: Floats | None  # None is from the beginning
     stop: Floats
     strata: Ints  # rows are compared only within one
+    competes: Flags | None = None  # it ended in a cause that rules the event out
 
     def take(self, rows: slice | Flags | Ints) -> "Times":
-        return Times(None if self.start is None else self.start[rows], self.stop[rows], self.strata[rows])
+        return Times(*(None if each is None else each[rows] for each in vars(self).values()))  # type: ignore[arg-type]
 
     @property
     def lengths(self) -> Floats:
@@ -34,6 +35,7 @@ class Block:
     times: Times | None = None  # of a time to event, whose y is 1 for an event
     person: Ints | None = None  # whose each row is, where somebody may have several
     blur: Floats | None = None  # the secret weights of a blurred answer. `row_weights` includes them
+    cluster: Ints | None = None  # where the rows of a cluster are correlated
 
     def __len__(self) -> int:
         return len(self.y)
@@ -84,18 +86,17 @@ class Block:
             return None if values[0] is None else np.concatenate(values)
 
         own_times = [each.times for each in blocks]
-        times = own_times[0] and Times(*(joined(name, own_times) for name in ("start", "stop", "strata")))
+        times = own_times[0] and Times(*(joined(name, own_times) for name in ("start", "stop", "strata", "competes")))
         z, y, row_weights, offset = map(joined, ("z", "y", "row_weights", "offset"))
-        return Block(z, y, row_weights, offset, times, joined("person"), joined("blur"))
+        return Block(z, y, row_weights, offset, times, *map(joined, ("person", "blur", "cluster")))
 
     def take(self, rows: slice | Flags | Ints) -> "Block":
         def taken(values: Any) -> Any:
             return None if values is None else values[rows]
 
         z, y, row_weights, offset = map(taken, (self.z, self.y, self.row_weights, self.offset))
-        return Block(
-            z, y, row_weights, offset, self.times and self.times.take(rows), taken(self.person), taken(self.blur)
-        )
+        times = self.times and self.times.take(rows)
+        return Block(z, y, row_weights, offset, times, *map(taken, (self.person, self.blur, self.cluster)))
 
     @property
     def at_risk(self) -> Times:

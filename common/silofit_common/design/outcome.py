@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ class Outcome(Packet):
     is_unordered: ClassVar[bool] = False  # its levels are classes in no order, and y is a level's place among them
     is_ordered: ClassVar[bool] = False  # its levels have an order, and y is a level's place in it
     is_timed: ClassVar[bool] = False  # its rows are compared with each other, so a site takes them in one block
+    has_causes: ClassVar[bool] = False  # other causes compete with its event
+    is_often_zero: ClassVar[bool] = False  # so the rows where it is not may be few, as events may
 
     name: Label  # a column of the table, or a derived one
 
@@ -96,6 +99,17 @@ class Amount(Outcome):
     @classmethod
     def possible_mean(cls, mean: float, sd: float) -> float:
         return max(mean, sd / 100)
+
+
+class AmountOrNothing(Amount):
+    """Such as the cost of a year's claims."""
+
+    kind = "amount or nothing"
+    is_often_zero = True
+
+    def impossible(self, cells: Cells) -> list[Impossible]:
+        cure = "Mend it, or declare it missing with --na"
+        return [Impossible(self.name, self.response(cells) < 0, "a negative amount", cure)]
 
 
 class EventCount(Amount):
@@ -174,17 +188,32 @@ class PositiveTimeToEvent(TimeToEvent):
         return [*super().impossible(cells), Impossible(self.stop, at_once, "an event at time 0", cure)]
 
 
+class TimeToFirstCause(TimeToEvent):
+    """Its y is 1 for the first cause alone. A row that ends in another one *competes*."""
+
+    kind = "time to the first cause"
+    has_causes = True
+
+    def response(self, cells: Cells) -> Floats:
+        return np.asarray(cells.numbers(self.name) == 1, np.float64)
+
+    def times(self, cells: Cells, codes_of: Callable[[str], tuple[Ints, int]]) -> Times:
+        return replace(super().times(cells, codes_of), competes=cells.numbers(self.name) > 1)
+
+
 OUTCOMES: dict[str, type[Outcome]] = {
     kind.kind: kind
     for kind in (
         NumericOutcome,
         YesOrNo,
         Amount,
+        AmountOrNothing,
         EventCount,
         OrderedLevel,
         UnorderedLevel,
         TimeToEvent,
         PositiveTimeToEvent,
+        TimeToFirstCause,
     )
 }
 SentOutcome = Annotated[Outcome, *sent_by_kind(Outcome, OUTCOMES, "outcome")]

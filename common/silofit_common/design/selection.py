@@ -108,6 +108,7 @@ class Selection(Packet):
     row_weights: Label | None = None
     cluster: Label | None = None
     clusters_have_effects: bool = False  # random ones, so a sum weighs each cluster by its number of rows
+    clusters_are_correlated: bool = False  # so a sum does that too, and has products of one cluster's rows
 
     cleaning: Cleaning = Cleaning()
     types: tuple[tuple[Label, ColumnType], ...] = Field(default=(), max_length=MAX_COLUMNS)

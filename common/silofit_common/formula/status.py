@@ -21,13 +21,18 @@ PLAIN_LEVELS = (*"0123456789", *(level for pair in NO_AND_YES for level in pair)
 
 def is_level(tree: Expr, level: str) -> Expr:
     """Return the condition that the tree has this level."""
-    return Expr(op="is", args=(tree,), labels=_spellings([level]))
+    return is_among(tree, [level])
+
+
+def is_among(tree: Expr, levels: Sequence[str]) -> Expr:
+    """Return the condition that the tree has one of these levels. It has no value where the tree has none."""
+    return Expr(op="is", args=(tree,), labels=_spellings(levels))
 
 
 def event_of(outcome: Expr, level: str | None = None) -> Expr:
     """Return the condition that an outcome's events meet. `level` picks one of several causes."""
     if outcome.op in OF_LEVELS:
-        level = level or outcome.labels[-1]
+        level = level or outcome.labels[:2][-1]  # of several causes, the event is the first
         outcome = outcome.args[0]
         if outcome.op == "ifelse" and outcome.args[1].text == CENSORED:
             outcome = outcome.args[2]

@@ -21,7 +21,7 @@ INFINITY = 1e308  # JSON has none
 Kind = Literal["number", "truth", "text", "column"]  # a column is whichever its cells are
 FUNCTIONS = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
 
-ESTIMANDS = ("ate", "att", "overlap")
+ESTIMANDS = ("ate", "att", "overlap", "matching")
 OF_A_DATE = ("as.Date", "year", "month")
 # For each operation: the fewest and the most operands, and what it gives. None is what its operands give.
 _SIGNATURES: dict[str, tuple[int, int, Kind | None]] = {

@@ -114,6 +114,8 @@ def _propensity_weights(estimand: str, treated: Floats, log_odds: Floats) -> Flo
         return np.asarray(1 + odds_against)
     if estimand == "att":
         return np.where(treated == 1, 1.0, odds_against)
+    if estimand == "matching":
+        return np.asarray(np.minimum(odds_against, 1.0))
     return np.asarray(1 - 1 / (1 + odds_against))
 
 

@@ -2,7 +2,7 @@
 
 A `Loss` is a function of one row. A `Likelihood` is a function of all of a site's rows, and may have parameters beyond
 the design's coefficients. A name of the form FAMILY-LINK is what --family and --link choose. The first of a family has
-its default link. Any other name is for --loss.
+its default link. Any other loss is for --loss, and any other likelihood is built on one of those.
 """
 
 from typing import Any
@@ -29,6 +29,7 @@ LOSSES: Registry[Any] = Registry(
         "gamma-inverse": f"{_HERE}.glm:Gamma",
         "gamma-log": f"{_HERE}.glm:LogGamma",
         "gamma-identity": f"{_HERE}.glm:AdditiveGamma",
+        "tweedie-log": f"{_HERE}.glm:Tweedie",
     }
 )
 
@@ -39,6 +40,9 @@ LIKELIHOODS: Registry[Any] = Registry(
         "ordinal-logit": f"{_HERE}.ordinal:ProportionalOdds",
         "cox-log": f"{_HERE}.cox:Cox",
         "flexible-log": f"{_HERE}.flexible:Flexible",
+        "fine-gray-log": f"{_HERE}.fine_gray:FineGray",
+        "periods": f"{_HERE}.periods:CoxByPeriod",
+        "exchangeable": f"{_HERE}.exchangeable:Exchangeable",
     }
 )
 

@@ -30,11 +30,14 @@ class Cox(Likelihood):
     def row_loss(self, **extra: float) -> CoxHazard:
         return CoxHazard()
 
+    def strata(self, block: Block, parameters: Floats) -> Iterator[tuple[Ints, "Stratum"]]:
+        return strata_of(block, parameters)
+
     def expand(self, block: Block, parameters: Floats, expected: bool = False) -> Expansion:
         value = 0.0
         gradient = np.zeros(len(parameters))
         hessian = np.zeros((len(parameters),) * 2)
-        for _, stratum in strata_of(block, parameters):
+        for _, stratum in self.strata(block, parameters):
             value += stratum.value
             gradient += stratum.gradient()
             hessian += stratum.hessian()
@@ -42,23 +45,25 @@ class Cox(Likelihood):
 
     def scores(self, block: Block, parameters: Floats) -> Floats:
         scores = np.zeros((len(block), len(parameters)))
-        for rows, stratum in strata_of(block, parameters):
+        for rows, stratum in self.strata(block, parameters):
             scores[rows] = stratum.scores()
         return scores
 
     def baseline(self, block: Block, parameters: Floats) -> Floats:
         hazards = np.zeros(len(block))
-        for rows, stratum in strata_of(block, parameters):
+        for rows, stratum in self.strata(block, parameters):
             hazards[rows] = stratum.while_at_risk(stratum.hazards)
         return np.asarray(log_of(hazards))
 
 
-def strata_of(block: Block, coefficients: Floats) -> Iterator[tuple[Ints, "Stratum"]]:
+def strata_of(
+    block: Block, coefficients: Floats, kind: "type[Stratum] | None" = None
+) -> Iterator[tuple[Ints, "Stratum"]]:
     """Yield each stratum that has an event, with its rows."""
     for rows in members_of(block.at_risk.strata):
         own = block if len(rows) == len(block) else block.take(rows)
         if own.weigh(own.y).any():
-            yield rows, Stratum(own, coefficients)
+            yield rows, (kind or Stratum)(own, coefficients)
 
 
 class Stratum:
@@ -87,8 +92,14 @@ class Stratum:
         # Efron: the nth of d tied events finds (n − 1)/d of each of them gone, and all count at their mean weight.
         self._gone = (np.arange(len(events)) - firsts[self._tick_of]) / ties[self._tick_of]
         self._counts = (self._by_tick(self._weights[self._events]) / ties)[self._tick_of]
-        self._totals = self._over_risk_sets(self._risks)
-        self.hazards = self._counts / self._totals
+
+    @cached_property
+    def _totals(self) -> Floats:
+        return self._over_risk_sets(self._risks)
+
+    @cached_property
+    def hazards(self) -> Floats:
+        return self._counts / self._totals
 
     def _by_tick(self, of_events: Floats) -> Floats:
         return sums_by(self._tick_of, of_events, self._ticks)

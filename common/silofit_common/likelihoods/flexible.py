@@ -104,6 +104,10 @@ class Flexible(Likelihood):
             scores -= design * hazards[:, None]
         return np.asarray(scores * block.weigh(np.ones(len(block)))[:, None])
 
+    def baseline_at(self, time: float, parameters: Floats) -> float:
+        """Return what the extra parameters add to the log cumulative hazard at this time."""
+        return float(self._basis(np.array([time]))[0] @ self.split(parameters)[1])
+
     def baseline(self, block: Block, parameters: Floats) -> Floats:
         def up_to(times: Floats) -> Floats:
             return np.where(times > 0, np.exp(self._basis(times) @ self.split(parameters)[1]), 0.0)

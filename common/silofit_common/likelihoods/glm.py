@@ -4,9 +4,10 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from silofit_common.arrays import Floats
-from silofit_common.design.outcome import Amount, EventCount, YesOrNo
+from silofit_common.design.outcome import Amount, AmountOrNothing, EventCount, YesOrNo
 from silofit_common.likelihoods.links import IDENTITY, INVERSE, LOG, LOGIT, PROBIT
 from silofit_common.likelihoods.loss import Family, log_factorial, x_log
 from silofit_common.maths.normal import normal_cdf
@@ -220,3 +221,35 @@ class AdditiveGamma(Gamma):
 
     def gradient(self, y: Any, eta: Any) -> Any:
         return (eta - y) / (eta * eta)
+
+
+class Tweedie(Family):
+    """A Poisson number of gamma amounts, added up. The variance is the mean to a power between 1 and 2."""
+
+    kind = "tweedie-log"
+    title = "Tweedie regression"
+    link = LOG
+    outcome = AmountOrNothing
+    ratio = "ratio of means"
+    options = {"power": "power"}
+    convex = False  # it is, but its own curvature weighs each row by its amount, which would show a level's only one
+    power: float = Field(default=1.5, gt=1, lt=2)
+
+    def in_words(self) -> str:
+        return f"{self.title} with the power {self.power:g}"
+
+    def variance(self, mean: Any) -> tuple[Any, Any]:
+        return mean**self.power, self.power * mean ** (self.power - 1)
+
+    def half_deviance(self, y: Any, mean: Any) -> Any:
+        low, high = 1 - self.power, 2 - self.power
+        return y**high / (low * high) - y * mean**low / low + mean**high / high
+
+    def gradient(self, y: Any, eta: Any) -> Any:
+        return (np.exp(eta) - y) * np.exp((1 - self.power) * eta)
+
+    def saturated(self, y: Floats, row_weights: Floats) -> Floats:
+        return np.zeros(len(y))
+
+    def log_likelihood(self, deviance: float, saturated: float, rows: int, weight: float) -> None:
+        """Its density has no closed form."""

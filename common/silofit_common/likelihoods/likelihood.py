@@ -11,7 +11,9 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.design.bands import Bands
 from silofit_common.design.block import Block, gram_with
+from silofit_common.design.plan import Plan
 from silofit_common.likelihoods import LIKELIHOODS
 from silofit_common.likelihoods.loss import Loss, SentLoss
 from silofit_common.maths.newton import Expansion
@@ -24,6 +26,7 @@ class Likelihood(Packet):
     needs_exact_fit: ClassVar[bool] = True  # training by rounds and noise take only a loss of one row
     has_baseline: ClassVar[bool] = False  # a hazard or thresholds take the place of the intercept
     compares_within_sites: ClassVar[bool] = False  # so it says nothing of a term that is constant in each
+    needs_every_row: ClassVar[bool] = False  # in one block, so a site cannot work through its table in parts
     convex: ClassVar[bool] = True
     unbounded_note: ClassVar[str] = "A parameter has no finite estimate."  # said if an extra one runs off to infinity
 
@@ -46,6 +49,14 @@ class Likelihood(Packet):
     def extra(self) -> tuple[str, ...]:
         """The names of its own parameters. Unless they are a baseline, they become keys of model.json."""
         return ()
+
+    @property
+    def bands_of_time(self) -> Bands | None:
+        """The bands of follow-up, if its sums show each by itself."""
+        return None
+
+    def check_fits(self, plan: Plan) -> None:
+        """Raise ValueError if it would sum more of this plan's rows than the guards are told of."""
 
     def baseline(self, block: Block, parameters: Floats) -> Floats | float:
         """Return what a baseline hazard adds to each row's η, so that `loss_at` gives the row's likelihood."""

@@ -181,8 +181,8 @@ class Family(Loss):
     def saturated(self, y: Floats, row_weights: Floats) -> Floats:
         """Return each row's part of the log-likelihood that no fit changes."""
 
-    def log_likelihood(self, deviance: float, saturated: float, rows: int, weight: float) -> float:
-        """Return the log-likelihood as R works it out for its AIC."""
+    def log_likelihood(self, deviance: float, saturated: float, rows: int, weight: float) -> float | None:
+        """Return the log-likelihood as R works it out for its AIC, if it does."""
         return saturated - deviance / 2
 
     def guess(self, y: Floats, mean: float) -> Floats:

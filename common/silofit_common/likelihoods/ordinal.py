@@ -97,6 +97,24 @@ class ProportionalOdds(Likelihood):
         value = block.weigh(self.loss_at(parameters).value(block.y, block.eta(self.split(parameters)[0]))).sum()
         return Expansion(value, self.scores(block, parameters).sum(axis=0), hessian)
 
+    def against_slopes_by_threshold(self, block: Block, parameters: Floats) -> tuple[Floats, Floats]:
+        """Return the score and the expected information for adding a whole set of coefficients to each threshold.
+
+        A threshold shares no level with any but its neighbours. So the information has a matrix for each threshold by
+        itself, and then one for each with the next.
+        """
+        coefficients, extra = self.split(parameters)
+        z = np.asarray(block.z @ np.eye(len(coefficients)))
+        ends = np.append(0.0, extra)[:, None] - block.eta(coefficients)
+        densities = _logistic(ends) * _logistic(-ends)
+        chances = np.maximum(np.diff(_logistic(ends), axis=0, prepend=0.0, append=1.0), 1e-300)
+        observed = (block.y == np.arange(self.levels)[:, None]) / chances
+        score = block.weigh(densities * (observed[:-1] - observed[1:])) @ z
+        alone = densities**2 * (1 / chances[:-1] + 1 / chances[1:])
+        with_the_next = densities[:-1] * densities[1:] / chances[1:-1]
+        information = [gram_with(z, block.weigh(each)) for each in alone]
+        return score, np.array(information + [-gram_with(z, block.weigh(each)) for each in with_the_next])
+
     def scores(self, block: Block, parameters: Floats) -> Floats:
         lower, upper, below, above = self._parts(block, parameters)
         of_gap = 1 / np.expm1(upper - lower)

@@ -12,6 +12,7 @@ from silofit_common.arrays import Floats
 from silofit_common.packet import Packet
 
 MOST_DEGREE = 10
+EVENTS_PER_DF = 5
 CLOCK_STEPS = 32  # a time is rounded to one of these on each side of 0, so that the totals cannot give it back
 
 
@@ -19,12 +20,15 @@ class SmoothSurvival(Packet):
     scale: float = Field(gt=0)
     power: float = Field(gt=0)
     hazard: tuple[float, ...] = Field(min_length=1, max_length=MOST_DEGREE + 1)  # of Legendre's polynomials
+    ends_at_scale: bool = False  # the clock then runs evenly up to that time, and stops
 
     @property
     def degree(self) -> int:
         return len(self.hazard) - 1
 
     def _clock(self, times: Floats) -> Floats:
+        if self.ends_at_scale:
+            return np.asarray(2 * np.minimum(times / self.scale, 1.0) - 1)
         return np.asarray(1 - 2 * np.exp(-((times / self.scale) ** self.power)))
 
     def totals(self, times: Floats, counts: Floats, degree: int) -> Floats:

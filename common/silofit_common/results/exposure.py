@@ -110,6 +110,32 @@ class Subgroups(Record):
     interaction: JointTest | None
 
 
+class PeriodEffect(Record):
+    """On the scale of the coefficients."""
+
+    start: float
+    end: float | None  # the last period has none
+    term: str
+    events: int  # in the period
+    estimate: float | None  # None if the exposure's level or its reference has no event then
+    error: float | None
+    df: float | None = None
+
+    @property
+    def line(self) -> Coefficient | None:
+        return (
+            None if self.estimate is None else Coefficient.of(self.term, self.estimate, self.error, self.df or math.inf)
+        )
+
+
+class Periods(Record):
+    """Of the model in which the exposure has its own hazard ratio in each period."""
+
+    exposure: str
+    effects: list[PeriodEffect]
+    differ: JointTest | None  # that the ratio is the same in all
+
+
 class BalanceTable(Record):
     treatment: str
     treated: Expr | None = None  # the condition that the treated meet

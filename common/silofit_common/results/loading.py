@@ -12,6 +12,7 @@ from silofit_common.migrations.formats import (
     CURVES_FORMAT,
     DESCRIPTION_FORMAT,
     MODEL_FORMAT,
+    RATES_FORMAT,
     VALIDATION_FORMAT,
     versioned,
 )
@@ -22,8 +23,9 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.multinomial import MultinomialModel
 from silofit_common.results.ordinal import OrdinalModel
 from silofit_common.results.other_models import AdaptedModel, TransferModel, VerticalModel
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
-from silofit_common.results.survival import CoxModel, FlexibleModel
+from silofit_common.results.survival import CoxModel, FineGrayModel, FlexibleModel
 from silofit_common.results.validation import ValidationResult
 
 MODEL_KINDS: dict[str, type[ModelFile]] = {
@@ -32,6 +34,7 @@ MODEL_KINDS: dict[str, type[ModelFile]] = {
     "transfer": TransferModel,
     "adapted": AdaptedModel,
     "cox": CoxModel,
+    "fine-gray": FineGrayModel,
     "flexible": FlexibleModel,
     "ordinal": OrdinalModel,
     "multinomial": MultinomialModel,
@@ -65,6 +68,9 @@ def load_result(folder: Path) -> Result:
     if (validation := folder / ValidationResult.file_name).exists():
         stored = versioned(read_text(validation), str(validation), "validation", VALIDATION_FORMAT)
         return _of_its_kind(current_validation(stored), {"validation": ValidationResult}, str(validation), "validation")
+    if (rates := folder / RateTable.file_name).exists():
+        stored = versioned(read_text(rates), str(rates), "table of rates", RATES_FORMAT)
+        return _of_its_kind(stored, {"rates": RateTable}, str(rates), "table of rates")
     description = folder / Description.file_name
     return load_description(description) if description.exists() else load_model(folder / ModelFile.file_name)
 

@@ -1,7 +1,7 @@
 """model.json: everything that prediction and the report need. docs/files.md describes it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,8 +20,9 @@ from silofit_common.likelihoods.loss import Loss
 from silofit_common.migrations.formats import MODEL_FORMAT
 from silofit_common.names import counted
 from silofit_common.results.estimates import Coefficient, Estimates, JointTest
-from silofit_common.results.exposure import Effects, Subgroups
+from silofit_common.results.exposure import Effects, Periods, Subgroups
 from silofit_common.results.inference import CovarianceMatrix, Inference
+from silofit_common.results.linearity import linearity_test
 from silofit_common.results.record import Section
 from silofit_common.results.result import Result
 from silofit_common.results.sections import (
@@ -34,6 +35,8 @@ from silofit_common.results.sections import (
     JointTests,
     MetaAnalysis,
     RandomEffects,
+    Univariable,
+    WorkingCorrelation,
 )
 from silofit_common.results.sites import Metrics
 from silofit_common.results.terms import FeatureRecord, TermRecord, term_of
@@ -44,6 +47,7 @@ from silofit_common.spec.strategies import EXACT, strategy_title
 APPROXIMATE_ERRORS = (
     "few people have some level or pair of levels, so the sites added small random errors to the sums behind them"
 )
+NON_LINEARITY = "Each curve against a straight line. A small p says that it bends:"
 
 
 class ModelFile(Result):
@@ -106,6 +110,7 @@ class ModelFile(Result):
 
     glm: GlmRecord | None = None
     random_effects: RandomEffects | None = None
+    gee: WorkingCorrelation | None = None
     heterogeneity: dict[str, Heterogeneity] = {}
     imputation: Imputation | None = None
     validation: CrossValidation | None = None
@@ -114,7 +119,10 @@ class ModelFile(Result):
     level_counts: dict[str, dict[str, tuple[int, int | None]]] = {}  # each category's rows and events, by level
     level_people: dict[str, dict[str, int]] = {}  # and its people, if somebody has several rows
     effects: Effects | None = None
+    restricted_means: Effects | None = None  # the mean time without an event, up to the time of the effects
     subgroups: list[Subgroups] = []
+    periods: Periods | None = None
+    univariable: Univariable | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -168,6 +176,11 @@ class ModelFile(Result):
         outcome = self.loss.outcome
         is_zero_or_one = self.privacy is not None or is_binary(self.target_mean, self.target_sd)
         return outcome.is_timed or (outcome.is_yes_or_no and is_zero_or_one)
+
+    @property
+    def competing_levels(self) -> Sequence[str]:
+        """The levels of a status that it takes to rule the event out."""
+        return ()
 
     @property
     def predicted_link(self) -> str:
@@ -311,11 +324,27 @@ class ModelFile(Result):
         return list(dict.fromkeys(column for tree in trees for column in tree.columns))
 
     @property
+    def non_linearity(self) -> dict[str, JointTest]:
+        """For each number that has a spline or a polynomial, the test that its effect is a straight line."""
+        terms = {name: term_of(record) for name, record in self.terms.items()}
+        curved = {name: [each.curve_of for each in term.factors if each.curve_of] for name, term in terms.items()}
+        found = {}
+        for feature in dict.fromkeys(each for own in curved.values() for each in own) if self.covariance else ():
+            own = {name: terms[name] for name, features in curved.items() if feature in features}
+            if (ends := self.features.get(feature)) and all(len(curved[name]) == 1 for name in own):
+                found[feature] = linearity_test(self.estimates, own, ends.low, ends.high)
+        return {feature: test for feature, test in found.items() if test}
+
+    @property
     def sections(self) -> list[Section]:
         found = [
             JointTests(terms=self.tests) if self.tests else None,
+            JointTests(terms=bends, heading="non-linearity", caption=NON_LINEARITY)
+            if (bends := self.non_linearity)
+            else None,
             ExtraParameters(estimates=self.extra_parameters, errors=self.extra_errors),
             self.glm,
+            self.gee,
             self.random_effects,
             MetaAnalysis(terms=self.heterogeneity) if self.heterogeneity else None,
             self.imputation,

@@ -10,6 +10,7 @@ from silofit_common.arrays import Floats
 from silofit_common.design.plan import INTERCEPT
 from silofit_common.figures import number
 from silofit_common.likelihoods.multinomial import log_chances
+from silofit_common.results.estimates import JointTest
 from silofit_common.results.model import ModelFile
 from silofit_common.results.record import Section, Sentences
 
@@ -74,6 +75,10 @@ class MultinomialModel(ModelFile):
         slopes = np.reshape(list(self.coefficients.values()), (len(self.class_intercepts), -1))
         intercepts = np.array(list(self.class_intercepts.values()))
         return np.asarray(np.exp(log_chances(slopes @ design.T + intercepts[:, None])).T)
+
+    @property
+    def non_linearity(self) -> dict[str, JointTest]:
+        return {}
 
     def comparisons(self) -> dict[str, ModelFile]:
         """Return each class against the reference as a model of its own, for the tables of a paper."""

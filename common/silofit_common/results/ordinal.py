@@ -10,7 +10,9 @@ from silofit_common.arrays import Floats
 from silofit_common.figures import number
 from silofit_common.likelihoods.links import LOGIT
 from silofit_common.results.baseline import BaselineModel
+from silofit_common.results.estimates import JointTest
 from silofit_common.results.record import Section
+from silofit_common.results.score_tests import ScoreTests
 from silofit_common.text_table import TextTable
 
 
@@ -36,6 +38,7 @@ class OrdinalModel(BaselineModel):
 
     thresholds: dict[str, float] = {}
     threshold_errors: dict[str, float] = {}
+    proportional_odds: dict[str, JointTest] = {}  # the score test for each term, and for all
 
     @model_validator(mode="after")
     def _check_levels(self) -> Self:
@@ -50,7 +53,16 @@ class OrdinalModel(BaselineModel):
     @property
     def sections(self) -> list[Section]:
         figures = {"estimates": self.thresholds, "errors": self.threshold_errors}
-        return [Thresholds(levels=self.outcome_levels, deviance=-2 * self.log_likelihood, **figures), *super().sections]
+        thresholds = Thresholds(levels=self.outcome_levels, deviance=-2 * self.log_likelihood, **figures)
+        return [thresholds, *super().sections, self._tests]
+
+    @property
+    def _tests(self) -> ScoreTests:
+        caption = "The score test of proportional odds. A small p says that an odds ratio differs between thresholds:"
+        return ScoreTests(terms=self.proportional_odds, heading="differs by threshold", caption=caption)
+
+    def methods(self) -> list[str]:
+        return ["We checked proportional odds by the score test."] * bool(self.proportional_odds)
 
     def with_centred_values(self, values: Floats) -> Self:
         model = super().with_centred_values(values)
@@ -64,7 +76,7 @@ class OrdinalModel(BaselineModel):
         return model
 
     def paper_figures(self) -> dict[str, str]:
-        return {"Order": " < ".join(self.outcome_levels)}
+        return {"Order": " < ".join(self.outcome_levels), "Test of proportional odds, p": self._tests.p_of_all}
 
     def explanations(self) -> list[str]:
         own = " Each site has its own intercept." * bool(self.site_intercepts)

@@ -102,6 +102,8 @@ class MetaAnalysis(Section):
 
 class JointTests(Section):
     terms: dict[str, JointTest]
+    heading: str = "joint test"
+    caption: str = "Each term of several columns, tested as a whole:"
 
     def tables(self) -> list[TextTable]:
         statistic = "F" if any(len(test.df) > 1 for test in self.terms.values()) else "Wald χ²"
@@ -109,8 +111,31 @@ class JointTests(Section):
             [term, number(test.statistic, 4), ", ".join(spelled_df(each) for each in test.df), p_value(test.p)]
             for term, test in self.terms.items()
         ]
+        return [TextTable([self.heading, statistic, "df", "p"], lines, self.caption)]
+
+
+class Univariable(Record):
+    """Each term's fit by itself, on the model's rows."""
+
+    estimates: dict[str, tuple[float, float | None, float | None]] = {}  # each with its error and its t test's df
+    tests: dict[str, JointTest] = {}
+
+    def line(self, term: str) -> Coefficient | None:
+        estimate, error, df = self.estimates[term]
+        return None if error is None else Coefficient.of(term, estimate, error, df or math.inf)
+
+
+class WorkingCorrelation(Section):
+    """Of a fit by GEE."""
+
+    correlation: float
+    scale: float  # the mean of the squared Pearson residuals
+    clusters: int
+
+    def facts(self) -> list[str]:
         return [
-            TextTable(["joint test", statistic, "df", "p"], lines, "Each term of several columns, tested as a whole:")
+            f"GEE with an exchangeable correlation of {number(self.correlation, 4)} within {self.clusters:,} clusters, "
+            f"and a scale of {number(self.scale, 4)}."
         ]
 
 

@@ -88,6 +88,7 @@ class _Inputs:
 class _Cells:
     model: ModelFile
     inputs: _Inputs
+    holds_the_rest: bool  # a feature that needs further columns is held fixed, and is no error
     _coded: dict[str, Coded] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -99,7 +100,7 @@ class _Cells:
         lacking = [column for column in tree.columns if key(column) not in self.inputs.values]
         if lacking and key(feature) in self.inputs.values:  # such as log(age), given as it is
             return column_named(feature)
-        if 0 < len(lacking) < len(tree.columns):
+        if 0 < len(lacking) < len(tree.columns) and not self.holds_the_rest:
             raise InputError(f"{feature} also needs a value of '{lacking[0]}'.")
         return None if lacking else tree
 
@@ -123,7 +124,7 @@ class _Cells:
         return coded.among([level])
 
 
-def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> Floats:
+def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]], holds_the_rest: bool = False) -> Floats:
     """Return a row for each place in the lists, with every other feature at its mean or its reference level.
 
     An offset, which is 0 unless its columns are given, is the last column.
@@ -132,7 +133,7 @@ def design_at(model: ModelFile, values: Mapping[str, Sequence[float | str]]) -> 
     for name in (name for name in values if key(name) not in map(key, known)):
         raise InputError(f"The model has no column '{name}'.{suggestion(name, known)}")
     rows = max(map(len, values.values()), default=1)
-    cells = _Cells(model, _Inputs({key(name): each for name, each in values.items()}, rows))
+    cells = _Cells(model, _Inputs({key(name): each for name, each in values.items()}, rows), holds_the_rest)
     plan = plan_of(model)
     terms = np.reshape(list(values_of(plan.terms, cells)), (len(plan.terms), rows)).T.copy()
     terms[in_empty_cells(model, cells, plan.selection.features)] = np.nan

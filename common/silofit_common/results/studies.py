@@ -1,29 +1,12 @@
-"""Reading a study whose analyses may validate stored models."""
+"""What a study takes from a stored model that it validates."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.names import key
-from silofit_common.results.loading import load_model
 from silofit_common.results.model import ModelFile
-from silofit_common.spec import study
 from silofit_common.spec.options import Options
-
-
-def read_study(config: Path | None, **options: Any) -> study.Study:
-    """Read a study, and the models that it validates. A model's path is taken from the folder of the study's file."""
-    folder = config.parent if config and not options.get("validate") else Path()
-    models: dict[str, ModelFile] = {}
-
-    def stored_model(name: str) -> Options:
-        models[name] = load_model(folder / name)
-        return options_of(models[name])
-
-    found = study.read_study(config, stored_model, **options)
-    return replace(found, models={name: model.to_json() for name, model in models.items()})
 
 
 def options_of(model: ModelFile) -> Options:

@@ -22,6 +22,9 @@ class Line(NamedTuple):
 class Performance(Record):
     lines: list[Line]
     calibration: list[tuple[float, float, int]] = []  # by tenth of the rows: predicted share, observed share, rows
+    # For each threshold of the risk: the net benefit of treating those above it, and that of treating everybody
+    decision_curve: list[tuple[float, float, float]] = []
+    at: float | None = None  # the time by which the risks of a time to event were judged
     kept_back: list[str] = []  # the sites that have no line of their own
 
     def pooled_only(self) -> "Performance":

@@ -164,11 +164,13 @@ class ModelSpec:
     references: tuple[str, ...] = ()  # COLUMN=LEVEL
     event: str | None = None  # a level of the status, or of a yes/no outcome
     censored: tuple[str, ...] | None = None  # levels of the status
+    competing: tuple[str, ...] | None = None  # levels of the status, whose hazard gets a model of its own
     row_weights: Expr | None = None
     missing: Literal["drop", "mean", "impute"] = "drop"
     test_fraction: float = 0.0
     site_effects: bool = False
     cluster_column: str | None = None
+    correlation: Literal["exchangeable"] | None = None  # of the rows in a cluster, which makes it a GEE
 
     l1: float = 0.0
     l2: float = 0.0
@@ -206,6 +208,12 @@ class Fitting(Analysis):
     """An analysis that fits a model."""
 
     model: ModelSpec
+    rows_of: tuple[Formula, ...] | None = None  # a companion has its owner's rows, in which these have a value
+
+    @property
+    def keeps_causes(self) -> bool:
+        """Whether the levels of its status that are not censored stay apart, as competing causes."""
+        return self.model.loss.outcome.has_causes
 
     @property
     def own_columns(self) -> list[str]:
@@ -240,7 +248,9 @@ class ExactRegression(Fitting):
     imputations: int | None = None
     exposure: Variable | None = None
     standardises: bool = False  # it gives the mean outcome at each level of the exposure
-    at: float | None = None  # the time for that, if the outcome is a time to event
+    at: float | None = None  # the time for that and for a validation, if the outcome is a time to event
+    periods: tuple[float, ...] | None = None  # the times between the periods that each get the exposure's ratio
+    univariable: Literal[True] | None = None
     subgroups: tuple[Variable, ...] = ()
     leaves_sites_out: bool = False
 
@@ -254,6 +264,7 @@ class Validation(Fitting):
     """How well a model that has been fitted predicts these rows. `model` has that model's formula and family."""
 
     title = "A validation"
+    horizon: float | None = None  # the time at which the risks of a time to event are judged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,8 +272,6 @@ class Balance(Fitting):
     """How the treated differ from the others, with and without the propensity weights. Its outcome is the treatment."""
 
     title = "A table of balance"
-
-    rows_of: tuple[Formula, ...] = ()  # it has the rows of its analysis, in which these have a value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,6 +281,19 @@ class SurvivalCurves(Fitting):
     title = "--curves"
 
     times: tuple[float, ...]
+
+    @property
+    def keeps_causes(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates(Fitting):
+    """Its model has at most one term, which makes the groups."""
+
+    title = "--rates"
+
+    cuts: tuple[float, ...]  # the times between its bands
 
 
 @dataclass(frozen=True, kw_only=True)

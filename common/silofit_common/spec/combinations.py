@@ -17,7 +17,7 @@ from silofit_common.spec.models import likelihood_of
 from silofit_common.spec.options import Options, flag
 from silofit_common.spec.strategies import EXACT, strategy_named
 
-Kind = Literal["describe", "curves", "validate", "vertical", "transfer", "exact", "rounds"]
+Kind = Literal["describe", "curves", "rates", "validate", "vertical", "transfer", "exact", "rounds"]
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Choices:
     @cached_property
     def kind(self) -> Kind:
         options = self.options
-        if options.describe or options.curves or options.validate:
-            return "describe" if options.describe else "curves" if options.curves else "validate"
+        if options.without_a_model or options.validate:
+            return options.without_a_model or "validate"
         if options.mode != "horizontal":
             return options.mode
         return "exact" if options.strategy == EXACT else "rounds"
@@ -113,6 +113,11 @@ NOT_BY_ROW = _model("negative binomial, ordinal and survival models", lambda job
 BASELINE = _model("ordinal and survival models", lambda job: job.likelihood.has_baseline)
 COX = _model("a Cox model", lambda job: job.likelihood.compares_within_sites)
 NOT_COX = _model("any model but Cox's", lambda job: not job.likelihood.compares_within_sites)
+FINE_GRAY = _model("a Fine-Gray model", lambda job: job.loss.outcome.has_causes)
+NOT_BY_GEE = _model(
+    "any model but squared error and the families with one set of coefficients",
+    lambda job: job.likelihood.needs_exact_fit or not (job.loss.quadratic or job.loss.family),
+)
 ORDINAL = _model("an ordinal model", lambda job: job.loss.outcome.is_ordered)
 CLASSES = _model("a multinomial model", lambda job: job.loss.outcome.is_unordered)
 NOT_BINOMIAL = _model("any family but binomial", lambda job: not job.loss.outcome.is_yes_or_no)
@@ -149,14 +154,20 @@ ROBUST = [_robust("hc1"), _robust("hc3")]
 ERRORS = [*ROBUST, *_options("cluster")]
 MEANS = Trait(
     "the means or risks of --exposure",
-    lambda job: job.options.exposure and (job.options.at or not job.options.subgroups),
+    lambda job: job.options.exposure and (job.options.at or not (job.options.subgroups or job.options.bands)),
+)
+GEE = _value("correlation", "exchangeable")
+PERIODS = Trait("--bands in a model", lambda job: job.options.bands and not job.options.rates)
+VALIDATION_AT = Trait(
+    "a validation --at a time", lambda job: job.options.at and (job.options.validate or job.options.leave_site_out)
 )
 HELD_OUT_RISKS = Trait("--at with --test-fraction", lambda job: job.options.at and job.options.test_fraction)
 OF_AN_EXACT_FIT = [
     RANDOM,
     IMPUTE,
     *ERRORS,
-    *_options("site_effects", "by_site", "exposure", "propensity", "leave_site_out"),
+    *_options("site_effects", "by_site", "exposure", "propensity", "leave_site_out", "univariable"),
+    GEE,
 ]
 
 # fmt: off
@@ -164,7 +175,8 @@ CLASHES = [
     # Noise
     Clash(_options("epsilon"),
           [*_options("missing", "weights", "test_fraction", "cv", "mode", "aggregate", "target_loss", "patience",
-                     "init", "scaling", "complete", "keep_case", "exposure", "propensity", "validate", "curves"),
+                     "init", "scaling", "complete", "keep_case", "exposure", "propensity", "validate", "curves",
+                     "rates", "univariable"),
            *ERRORS, TRIALS],
           "that would need figures without noise"),
     Clash(_options("epsilon"), [*_options("site_effects", "by_site", "leave_site_out"), BY_SITE, RANDOM],
@@ -198,10 +210,10 @@ CLASHES = [
     # Models
     Clash([TRIALS], [NOT_BINOMIAL], "it counts the successes of trials, which needs --family binomial"),
     Clash([SCALED_OUTCOME], [LIKELIHOOD], "a family's outcome must keep its own values"),
-    Clash([STRATA], [NOT_COX], "only --family cox has more than one baseline. Make it a term"),
+    Clash([STRATA], [NOT_COX], "only --family cox and fine-gray have more than one baseline. Make it a term"),
     Clash([CLASSES],
           [*ERRORS, IMPUTE, OFFSET, *_options("cv", "epsilon", "site_effects", "by_site", "leave_site_out", "validate",
-                                              "exposure", "propensity")],
+                                              "exposure", "propensity", "univariable")],
           "that is for one linear predictor. Fit each class against the reference, with --where and --family binomial"),
     Clash([BANDWIDTH], _options("delta"), "--delta is Huber's, and this loss chooses its own bandwidth"),
     Clash([BASELINE], _options("no_intercept"), "the baseline takes the intercept's place"),
@@ -209,8 +221,23 @@ CLASHES = [
           "each site has its own baseline already. To compare the sites, give --family flexible"),
     Clash(_options("site_effects"), _options("no_intercept"), "it gives each site an intercept"),
 
+    # Competing causes
+    Clash([FINE_GRAY], [STARTS, IMPUTE, *_options("cv", "test_fraction", "by_site", "leave_site_out", "validate")],
+          "its weights need each person's whole follow-up in one row, and all of a site's rows. A Cox model of the "
+          "cause's own hazard takes that"),
+    Clash([FINE_GRAY], [_value("errors", "classical")], "its weights are estimated, so it needs robust errors"),
+    Clash(_options("competing"),
+          [STARTS, IMPUTE, *ERRORS, *PENALTY,
+           *_options("weights", "propensity", "site_effects", "test_fraction", "leave_site_out")],
+          "the models of the two causes must be independent, and plain fits of the same people"),
+
+    # Repeated measures
+    Clash([GEE], [NOT_BY_GEE, TRIALS], "GEE needs a mean and a variance for each row"),
+    Clash([GEE], [IMPUTE, *_options("weights", "propensity", "test_fraction", "by_site", "leave_site_out")],
+          "GEE fits whole clusters, whose rows count alike. Leave out --correlation, for clustered errors"),
+
     # Standard errors
-    Clash(PENALTY, [*ERRORS, IMPUTE, *_options("exposure", "by_site", "propensity")],
+    Clash(PENALTY, [*ERRORS, IMPUTE, *_options("exposure", "by_site", "propensity", "univariable")],
           "that needs standard errors, and a penalty biases the coefficients, so they have none"),
     Clash([NO_ERRORS], [IMPUTE, *_options("exposure")], "that needs standard errors, and this loss has none"),
     Clash([RESISTANT], [*ROBUST, *_options("propensity")], "robust errors are for the mse loss and the families"),
@@ -238,6 +265,7 @@ CLASHES = [
     # Validation
     Clash(_options("validate", "leave_site_out"), [ORDINAL, TRIALS],
           "its figures are for a number, a count, one yes or no, or a time to event"),
+    Clash([VALIDATION_AT], [STARTS], "a risk runs from time 0, for a person with one row"),
     Clash(_options("leave_site_out"), _options("weights", "propensity"), "its figures count every row alike"),
     Clash(_options("leave_site_out"), _options("test_fraction"), "it holds out whole sites"),
     Clash(_options("leave_site_out"), _options("cv"),
@@ -250,7 +278,11 @@ CLASHES = [
     Clash(_options("propensity"), _options("test_fraction"), "the weights balance all the rows, and no share of them"),
     Clash(_options("propensity"), [LATE_CURVES],
           "the bands would need to know whose each row is. A Cox model takes both"),
+    Clash([MEANS], [FINE_GRAY],
+          'each site keeps its baseline. For cumulative incidence, give --family flexible and --competing "LEVEL"'),
     Clash([MEANS], [COX], "a Cox model gives no absolute risks. Give --family flexible and --at TIME"),
+    Clash([PERIODS], [NOT_COX, FINE_GRAY, IMPUTE], "a ratio for each period is for a Cox model of complete rows"),
+    Clash(_options("univariable"), [IMPUTE], "each term alone would be imputed from too little. Drop incomplete rows"),
     Clash([MEANS], [NO_MEAN], "that model does not predict a mean. It can give --subgroups"),
     Clash([MEANS], [RANDOM_FAMILY], "they cannot average over the random effects. Use --site-effects or --cluster"),
     Clash([HELD_OUT_RISKS], [STARTS], "a risk is for each person's first row, which may be held out"),

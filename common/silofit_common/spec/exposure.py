@@ -1,16 +1,14 @@
-"""The options about an exposure, and the companions that they bring: a table of balance, and each subgroup's model.
+"""The options about an exposure: its risks, its subgroups and its periods."""
 
-A companion is approved and screened with its analysis, and runs after it.
-"""
+from dataclasses import replace
+from typing import Any
 
-from dataclasses import fields, replace
-from typing import Any, cast
-
+from silofit_common.design.bands import cuts_among
 from silofit_common.errors import InputError
 from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.variables import Variable
 from silofit_common.names import key, suggestion
-from silofit_common.spec.analyses import Analysis, Balance, ExactRegression, ModelSpec
+from silofit_common.spec.analyses import ModelSpec
 from silofit_common.spec.combinations import MEANS, Choices, could_have
 from silofit_common.spec.meaning import tree_meaning
 from silofit_common.spec.models import check_terms_are_known_at_entry
@@ -27,10 +25,21 @@ def read_exposure(reader: OptionReader, model: ModelSpec) -> dict[str, Any]:
     check_terms_are_known_at_entry(model.formula, subgroups)
     at = reader.take("at") if model.formula.times else None
     lacks_a_time = bool(model.formula.times) and not at
-    if lacks_a_time and not subgroups:
+    periods = _periods(reader, model, exposure)
+    if lacks_a_time and not (subgroups or periods):
         raise InputError("For a time to event, --exposure needs --at, the time at which to give the risks.")
     standardises = not lacks_a_time and could_have(Choices(reader.options), MEANS)
-    return {"exposure": exposure, "subgroups": subgroups, "standardises": standardises, "at": at}
+    return {"exposure": exposure, "subgroups": subgroups, "standardises": standardises, "at": at, "periods": periods}
+
+
+def _periods(reader: OptionReader, model: ModelSpec, exposure: Variable) -> tuple[float, ...] | None:
+    if not (bands := reader.take("bands")):
+        return None
+    if not (cuts := cuts_among(bands)):
+        raise InputError("--bands needs a time after 0, at which the first period ends.")
+    if any(exposure in term and len(term) > 1 for term in model.formula.terms):
+        raise InputError("The exposure is in an interaction, so it has no single ratio in a period. Leave that out.")
+    return cuts
 
 
 def _variable_written(text: str, option: str) -> Variable:
@@ -75,56 +84,3 @@ def _subgroup(model: ModelSpec, exposure: Variable, text: str) -> Variable:
                 f"{subgroup.name}. Give the subgroups in an analysis without that interaction."
             )
     return replace(subgroup, is_factor=True)
-
-
-def with_companions(analysis: Analysis) -> list[Analysis]:
-    balance = [balance_of(analysis)] if analysis.propensity else []
-    return [analysis, *balance, *subgroup_models(analysis).values()]
-
-
-def balance_of(analysis: Analysis) -> Balance:
-    """Return the table of balance of each variable of the propensity model, over the analysis's own rows."""
-    assert analysis.propensity
-    source = analysis.propensity.source
-    formula = source.model.formula
-    alone = dict.fromkeys((replace(each, name=each.feature, shape=None, scale=None),) for each in formula.variables)
-    model = ModelSpec(
-        formula=replace(formula, terms=tuple(alone)),
-        likelihood=source.model.likelihood,
-        references=source.model.references,
-        event=source.model.event,
-    )
-    of_every_kind = {each.name: getattr(analysis, each.name) for each in fields(Analysis)}
-    of_every_kind["categorical"] = source.categorical
-    return Balance(model=model, rows_of=analysis.needs_of_a_row, **of_every_kind)
-
-
-def subgroup_models(analysis: Analysis) -> dict[Variable, ExactRegression]:
-    """Return, for each variable that makes subgroups, the model in which the exposure's effect differs between them."""
-    subgroups: tuple[Variable, ...] = getattr(analysis, "subgroups", ())
-    return {each: _with_interaction(cast(ExactRegression, analysis), each) for each in subgroups}
-
-
-def _with_interaction(analysis: ExactRegression, subgroup: Variable) -> ExactRegression:
-    """Add the exposure's interaction with the subgroup, which replaces its column as a plain number or category."""
-    assert analysis.exposure
-    formula = analysis.model.formula
-
-    def is_the_same(each: Variable) -> bool:
-        return tree_meaning(each.tree) == tree_meaning(subgroup.tree) and not each.shape
-
-    terms = [tuple(subgroup if is_the_same(each) else each for each in term) for term in formula.terms]
-    is_stratum = any(map(is_the_same, formula.strata))  # which has no effect of its own
-    for wanted in [(subgroup,)] * (not is_stratum) + [(analysis.exposure, subgroup)]:
-        if set(wanted) not in map(set, terms):
-            terms.append(wanted)
-    formula = replace(formula, terms=tuple(sorted(terms, key=len)), columns=(*formula.columns, *subgroup.tree.columns))
-    return replace(
-        analysis,
-        model=replace(analysis.model, formula=formula),
-        is_companion=True,
-        subgroups=(),
-        standardises=False,
-        by_site=False,
-        leaves_sites_out=False,
-    )

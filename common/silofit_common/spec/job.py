@@ -50,7 +50,7 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
         raise InputError(f"{config} is a study, and this takes one job.")
     if unknown := [name for name in given if name not in Options.model_fields]:
         raise InputError(" ".join(f"A job has no option '{name}'.{suggestion(name, WRITTEN)}" for name in unknown))
-    if not given.keys() & {"target", "formula", "describe", "curves"}:
+    if not given.keys() & {"target", "formula", "describe", "curves", "rates"}:
         raise InputError("Name the column to predict with --target or --formula, or give either in a job file.")
     try:
         checked = Options(**_with_implied_options(given))
@@ -63,14 +63,15 @@ def make_job(config: Path | None = None, in_a_study: bool = False, /, **options:
 
 
 def _is_exact_by_default(options: Options, given: dict[str, Any], in_a_study: bool) -> bool:
-    if "strategy" in given or options.describe or options.curves:
+    if "strategy" in given or options.without_a_model:
         return False
     likelihood = likelihood_of(options)
     if likelihood.needs_exact_fit:
         return True
     if given.keys() & OF_TRAINING_BY_ROUNDS or (options.epsilon and not likelihood.row_loss().quadratic):
         return False
-    return in_a_study or options.formula is not None or bool(options.exposure or options.leave_site_out)
+    needs_errors = options.exposure or options.univariable or options.correlation != "independence"
+    return in_a_study or options.formula is not None or bool(needs_errors or options.leave_site_out)
 
 
 def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -81,9 +82,10 @@ def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
     columns = split_names(given.get("describe"))
     if isinstance(columns, list | tuple) and columns:
         return {"target": columns[0]} | given
-    if isinstance(given.get("curves"), str):
-        check_length("--curves", given["curves"])
-        return given | {"target": parse_formula(given["curves"]).response.name}
+    for option in ("curves", "rates"):
+        if isinstance(given.get(option), str):
+            check_length(flag(option), given[option])
+            return given | {"target": parse_formula(given[option]).response.name}
     if given.get("epsilon") and given.get("strategy") in (None, "fedavg", "fedprox"):
         given = {"local_epochs": 1} | given  # with more, a site cannot share its noise
     if not isinstance(given.get("formula"), str):
@@ -93,9 +95,10 @@ def _with_implied_options(given: dict[str, Any]) -> dict[str, Any]:
     outcome = formula.response.name
     if given.get("features") or key(str(given.get("target", outcome))) != key(outcome):
         raise InputError("--formula takes the place of --target and --features. Give one or the other.")
-    if formula.times and given.get("family", "cox") == "cox":  # every output then shows that it is stratified
+    family = given.get("family", "cox")
+    if formula.times and family in ("cox", "fine-gray"):  # every output then shows that it is stratified
         given = given | {
-            "family": "cox",
+            "family": family,
             "formula": given["formula"] + " + strata(site)" * (not formula.has_site_strata),
         }
     return given | {"target": outcome} | ({} if formula.intercept else {"no_intercept": True})

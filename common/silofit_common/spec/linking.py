@@ -15,12 +15,12 @@ from silofit_common.spec.options import Options
 
 StoredOptions = Callable[[str], Options]  # of the model in a file
 _OF_CELLS = ("na", "recode", "keep_case", "codes")
-_OF_A_MODEL = ("family", "link", "loss", "categorical", "reference")
+_OF_A_MODEL = ("family", "link", "power", "loss", "categorical", "reference")
 _OF_A_STATUS = {"event", "censored"}
 
 
 def formula_of(options: Options) -> str:
-    return options.formula or options.curves or formula_text(options.target, options.features)
+    return options.formula or options.curves or options.rates or formula_text(options.target, options.features)
 
 
 def source_of(options: Options) -> str | None:
@@ -56,15 +56,17 @@ def check_is_earlier(name: str, earlier: Mapping[str, Job]) -> None:
 def options_to_validate(own: Mapping[str, Any], earlier: Mapping[str, Job], stored: StoredOptions) -> dict[str, Any]:
     """Return a validation's options, with the model's formula and family. A model of the same study lends its rows."""
     name = str(own["validate"])
-    if clashing := own.keys() & {"target", "features", "formula", "describe", "curves", *_OF_A_MODEL}:
+    if clashing := own.keys() & {"target", "features", "formula", "describe", "curves", "rates", *_OF_A_MODEL}:
         raise InputError(f"A validation takes its formula and family from the model, so leave out {min(clashing)}.")
     try:
         source = earlier[name].options if name in earlier else stored(name)
     except InputError as error:
         about = f"'{name}' is no earlier analysis.{suggestion(name, earlier)} " if earlier else ""
         raise InputError(f"{about}{error}") from None
-    if source.describe or source.curves or source.validate or Job.of(source).analysis.joined:
+    if source.without_a_model or source.validate or Job.of(source).analysis.joined:
         raise InputError(f"'{name}' is no regression of sites with the same columns, so it cannot be validated.")
+    if source.competing and own.get("at"):
+        raise InputError(f"'{name}' has competing causes, and a validation at a time is for a risk without any.")
     lent = [*_OF_A_MODEL, *(() if own.keys() & _OF_A_STATUS else _OF_A_STATUS)]
     lent += ["where", "complete", "site_effects"] if name in earlier else []
     taken = source.model_dump(include=set(lent), exclude_defaults=True) | {"formula": formula_of(source)}

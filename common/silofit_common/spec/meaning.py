@@ -49,7 +49,10 @@ STAND_INS_FOR_A_DOT = ("(one column)", "(another)")
 # in the requests, which an approval binds one by one.
 _NOT_IN_THE_MEANING = ("round_timeout", "backend", "checks_dispersion", "is_stock_mean")
 # A stored approval is filed under its digest, which these must leave as it is for a study that does not use them.
-_ONLY_IF_GIVEN = ("event", "censored", "treated", "evaluate_every", "availability", "local")
+_ONLY_IF_GIVEN = (
+    "event", "censored", "treated", "evaluate_every", "availability", "local", "competing", "correlation", "rows_of",
+    "periods", "univariable", "horizon",
+)  # fmt: skip
 
 
 def meaning_of(analysis: Analysis) -> str:

@@ -1,6 +1,7 @@
 """From the options that say what to fit to a formula and a likelihood. Their names are looked up here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from silofit_common.design.selection import Public
 from silofit_common.errors import InputError
@@ -12,9 +13,9 @@ from silofit_common.likelihoods import LIKELIHOODS, LOSSES, families, plain_loss
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
 from silofit_common.likelihoods.loss import Loss
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_LEVELS, MAX_TERMS
-from silofit_common.names import joined_by_and, key
+from silofit_common.names import find_level, joined_by_and, key
 from silofit_common.spec.analyses import ModelSpec, Noise
-from silofit_common.spec.options import Options
+from silofit_common.spec.options import Options, flag
 from silofit_common.spec.reading import OptionReader
 
 
@@ -36,6 +37,8 @@ def likelihood_of(options: Options) -> Likelihood:
     if name not in LOSSES:
         raise InputError(f"The loss '{name}' is not installed here.")
     given = {field: getattr(options, option) for option, field in LOSSES[name].options.items()}
+    if lacking := [option for option in LOSSES[name].options if getattr(options, option) is None]:
+        raise InputError(f"--family {options.family} needs {flag(lacking[0])}, such as {flag(lacking[0])} 1.5.")
     return SumOfLosses(loss=LOSSES[name](**{field: value for field, value in given.items() if value != "auto"}))
 
 
@@ -51,6 +54,8 @@ def read_model(reader: OptionReader) -> ModelSpec:
     formula = _read_formula(reader)
     _check_outcome(reader.options, formula, loss)
     _check_strata(formula)
+    if loss.outcome.has_causes:
+        _check_causes(formula, reader.options.event)
     check_terms_are_known_at_entry(formula, formula.variables)
     return ModelSpec(
         formula=formula,
@@ -82,7 +87,7 @@ def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
     outcome = loss.outcome
     if bool(formula.times) != outcome.is_timed:
         raise InputError(
-            f"Surv() needs --family cox or flexible, and not {options.family}."
+            f"Surv() needs --family cox, flexible or fine-gray, and not {options.family}."
             if formula.times
             else f"--family {options.family} needs a formula such as Surv(time, status) ~ age."
         )
@@ -92,6 +97,30 @@ def _check_outcome(options: Options, formula: Formula, loss: Loss) -> None:
         raise InputError(f"'{options.target}' is the outcome. To read it as levels, give {cure}.")
     if formula.response.tree.kind == "text" and not has_levels:
         raise InputError(f"An outcome with levels needs {cure}.")
+
+
+def _check_causes(formula: Formula, event: str | None) -> None:
+    """Refuse a status in which the event cannot be told from the causes that compete with it."""
+    [status] = formula.response.tree.args
+    if status.kind == "truth":
+        raise InputError(
+            "Competing causes need a status with a level for each cause, and this is a condition. Write the status "
+            'as it is, as in Surv(time, cause), and name the event with --event "LEVEL".'
+        )
+    if event is None:
+        raise InputError('Name the cause of interest, with --event "LEVEL". In a study file, that is event = "LEVEL".')
+
+
+def with_competing_causes(reader: OptionReader, model: ModelSpec) -> ModelSpec:
+    """Return the model with the levels that compete with its event, if it is of a kind that predicts a risk."""
+    if not model.loss.outcome.is_timed or model.likelihood.compares_within_sites:
+        return model
+    if (competing := reader.take("competing")) is None:
+        return model
+    _check_causes(model.formula, model.event)
+    if both := [level for level in competing if find_level(level, [str(model.event), *(model.censored or ())])]:
+        raise InputError(f"--competing names '{both[0]}', and so does --event or --censored. A level has one meaning.")
+    return replace(model, competing=competing)
 
 
 def _check_strata(formula: Formula) -> None:

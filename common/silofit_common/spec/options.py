@@ -21,12 +21,16 @@ from silofit_common.fields import (
     split_names,
 )
 from silofit_common.likelihoods import families, plain_losses
-from silofit_common.limits import MAX_BASELINE_DF, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
+from silofit_common.limits import MAX_BANDS, MAX_BASELINE_DF, MAX_EPOCHS, MAX_FOLDS, MAX_IMPUTATIONS
 from silofit_common.spec.strategies import EXACT, SITES_OWN_RULE, STRATEGIES
 
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 Numbers = Annotated[
     tuple[Positive, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, int | float) else split_names(given)),
+]
+Cuts = Annotated[
+    tuple[Annotated[float, Field(ge=0, le=1e300)], ...],
     BeforeValidator(lambda given: [given] if isinstance(given, int | float) else split_names(given)),
 ]
 Backend = Literal["numpy", "numba", "torch"]
@@ -60,11 +64,29 @@ class Options(BaseModel):
     )
     curves: str | None = _option(None, "TEXT", "Survival curves in place of a model: Surv(time, status) ~ arm.")
     times: Numbers = _option((), "A,B", "Times at which --curves gives the survival, such as 365,730.", max_length=20)
+    rates: str | None = _option(None, "TEXT", "Incidence rates in place of a model: Surv(time, status) ~ arm.")
+    bands: Cuts = _option(
+        (),
+        "A,B",
+        "Cut the follow-up at these times, for --rates, or for a Cox model's --exposure in each period.",
+        max_length=MAX_BANDS,
+    )
+    per: Positive = _option(1.0, "NUMBER", "The time at risk that --rates gives each rate for, such as 1000.")
+    standard: str | None = _option(
+        None, "FILE", "A standard population for --rates: a table with each band's `from` and `population`."
+    )
     event: LevelName | None = _option(
         None, "LEVEL", "The level of a status, or of a yes/no outcome, that is the event.", min_length=1
     )
     censored: LevelNames | None = _option(
         None, "A,B", 'The levels of a status that mean censored. "" says that there are none.', max_length=40
+    )
+    competing: LevelNames | None = _option(
+        None,
+        "A,B",
+        "The levels of a status that rule the event out. --family flexible then gives cumulative incidence.",
+        min_length=1,
+        max_length=40,
     )
     categorical: Names = _option((), "A,B", "Treat these as categories too, besides the text columns.")
     reference: Pairs = _option((), "COLUMN=LEVEL", "A category's reference level. Default: its first.")
@@ -90,10 +112,11 @@ class Options(BaseModel):
     family: str = _option(
         "gaussian",
         "|".join(families()),
-        "Gaussian is for a number, binomial for yes or no, gamma for an amount, ordinal for ordered levels, "
-        "multinomial for other classes, cox and flexible for a time to event, and the others for a count. "
-        "With Surv(), the default is cox.",
+        "Gaussian is for a number, binomial for yes or no, gamma for an amount, tweedie for one that may be 0, "
+        "ordinal for ordered levels, multinomial for other classes, cox and flexible for a time to event, fine-gray "
+        "for one with competing causes, and the others for a count. With Surv(), the default is cox.",
     )
+    power: float | None = _option(None, "P", "The variance of --family tweedie is the mean to this power.", gt=1, lt=2)
     baseline_df: int = _option(
         4, "N", "How freely the baseline hazard of --family flexible bends. 1 is Weibull's.", ge=1, le=MAX_BASELINE_DF
     )
@@ -174,22 +197,29 @@ class Options(BaseModel):
     cluster: Label | None = _option(
         None, "site|COLUMN", "Cluster an exact fit's standard errors by site, or by a column.", min_length=1
     )
+    correlation: Literal["independence", "exchangeable"] = _option(
+        "independence", None, "With exchangeable, the fit is by GEE, with one correlation within each --cluster."
+    )
+    univariable: bool = _option(False, None, "Also fit each term alone, for a column beside the adjusted one.")
     site_effects: bool = _option(False, None, "Give each site its own intercept in an exact fit.")
     by_site: bool = _option(False, None, "Also fit each site alone, and pool those fits by meta-analysis.")
     exposure: Label | None = _option(
         None, "COLUMN", "Give the mean or risk if everybody had each level of this, and their difference.", min_length=1
     )
-    at: Positive | None = _option(None, "TIME", "The time at which --exposure gives the risks of a time to event.")
+    at: Positive | None = _option(
+        None, "TIME", "For a time to event: when --exposure gives the risks, or a validation judges them."
+    )
     subgroups: Names = _option(
         (), "A,B", "Give the exposure's effect at each level of these, such as sex,I(age > 65).", max_length=20
     )
     propensity: Label | None = _option(
         None, "NAME", "In a study, weigh the rows by the propensity of this earlier logistic analysis.", min_length=1
     )
-    estimand: Literal["ate", "att", "overlap"] = _option(
+    estimand: Literal["ate", "att", "overlap", "matching"] = _option(
         "ate",
         None,
-        "Whom the propensity weights stand for: everybody, the treated, or those who might have had either.",
+        "Whom the propensity weights stand for: everybody, the treated, those who might have had either, or those "
+        "whom matching in pairs would keep.",
     )
     treated: LevelName | None = _option(None, "LEVEL", "The treated level, under propensity weights.", min_length=1)
     propensity_model: str | None = None  # the options of that analysis, as JSON
@@ -213,6 +243,11 @@ class Options(BaseModel):
     @property
     def asks_by_site(self) -> bool:
         return bool(self.by_site or self.leave_site_out or self.validate) or (self.by or "").lower() == "site"
+
+    @property
+    def without_a_model(self) -> Literal["describe", "curves", "rates"] | None:
+        """The option that asks for something in place of a model, if any."""
+        return "describe" if self.describe else "curves" if self.curves else "rates" if self.rates else None
 
     def in_words(self) -> dict[str, str]:
         """Return the options that are not at their defaults, for the sites. They get no path on the server."""
@@ -256,6 +291,11 @@ OF_CURVES = (
     "curves", "times", "event", "censored", "where", "complete", "categorical", "reference", "na", "recode",
     "keep_case", "codes", "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon",
     *OF_PROPENSITY,
+)  # fmt: skip
+# Those that rates read.
+OF_RATES = (
+    "rates", "bands", "per", "standard", "event", "censored", "where", "complete", "categorical", "reference", "na",
+    "recode", "keep_case", "codes", "id_column", "secure", "seed", "round_timeout", "skip_refusing_sites", "epsilon",
 )  # fmt: skip
 # Those that a validation reads, beside those that it takes from its model.
 OF_VALIDATION = (

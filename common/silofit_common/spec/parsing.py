@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from silofit_common.design.bands import cuts_among
 from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.formula.expressions import parse_condition
@@ -19,6 +20,7 @@ from silofit_common.spec.analyses import (
     ExactRegression,
     ModelSpec,
     Propensity,
+    Rates,
     RegressionByRounds,
     SurvivalCurves,
     Transfer,
@@ -33,9 +35,11 @@ from silofit_common.spec.models import (
     check_terms_are_known_at_entry,
     read_model,
     read_noise,
+    with_competing_causes,
 )
-from silofit_common.spec.options import DESCRIBING, OF_CURVES, Options
+from silofit_common.spec.options import DESCRIBING, OF_CURVES, OF_RATES, Options
 from silofit_common.spec.reading import OptionReader
+from silofit_common.spec.standard import check_standard_fits, population_in
 from silofit_common.spec.strategies import EXACT, OWN, SITES_OWN_RULE, STRATEGIES, is_own, is_stock_mean, strategy_named
 
 _OF_THE_ROUNDS = (
@@ -51,7 +55,7 @@ OF_OUR_STRATEGIES = ("server_lr", "momentum", "aggregate", "trim")
 def parse_analysis(reader: OptionReader) -> Analysis:
     choices = Choices(reader.options)
     check_combination(choices)
-    if choices.kind not in ("describe", "curves", "validate"):
+    if choices.kind not in ("describe", "curves", "rates", "validate"):
         reader.take("mode")
     analysis = _PARSERS[choices.kind](reader)
     reader.refuse_the_rest(analysis.title)
@@ -102,22 +106,40 @@ def _description(reader: OptionReader) -> Describe:
     return analysis
 
 
-def _curves(reader: OptionReader) -> SurvivalCurves:
-    reader.take("strategy")  # a study's default, which its curves need not undo
+def _time_to_event_by_group(reader: OptionReader, option: str, reads: tuple[str, ...]) -> ModelSpec:
+    """Return the outcome and the groups of curves or of rates. `reads` are the options that may go with them."""
+    reader.take("strategy")  # a study's default, which these need not undo
     reader.take("target")
-    reader.refuse([name for name in reader.unused if name not in OF_CURVES], "--curves takes no {flags}.")
-    formula = parse_formula(reader.take("curves"))
+    reader.refuse([name for name in reader.unused if name not in reads], f"--{option} takes no {{flags}}.")
+    formula = parse_formula(reader.take(option))
     is_plain = not (formula.has_dot or formula.random or formula.offset) and formula.intercept
     groups = formula.variables
     if not (formula.times and is_plain) or len(groups) > 1 or any(each.shape or each.scale for each in groups):
         raise InputError(
-            "--curves takes Surv(time, status) ~ 1, or one category after the ~, such as arm or I(age > 65)."
+            f"--{option} takes Surv(time, status) ~ 1, or one category after the ~, such as arm or I(age > 65)."
         )
     check_terms_are_known_at_entry(formula, groups)
     status = reader.take_all("event", "censored")
-    model = ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"), **status)
+    return ModelSpec(formula=formula, likelihood=Cox(), references=reader.take("reference"), **status)
+
+
+def _curves(reader: OptionReader) -> SurvivalCurves:
+    model = _time_to_event_by_group(reader, "curves", OF_CURVES)
     times = tuple(sorted(set(reader.take("times"))))
     return SurvivalCurves(model=model, times=times, propensity=_propensity(reader), **_of_horizontal_kinds(reader))
+
+
+def _rates(reader: OptionReader) -> Rates:
+    model = _time_to_event_by_group(reader, "rates", OF_RATES)
+    if model.formula.strata or model.formula.has_site_strata:
+        raise InputError("--rates takes no strata(). For the rates in one stratum, give --where.")
+    reader.take("per")
+    cuts = cuts_among(reader.take("bands"))
+    if standard := reader.take("standard"):
+        population = population_in(standard)
+        cuts = cuts or cuts_among(population)
+        check_standard_fits(population, cuts)
+    return Rates(model=model, cuts=cuts, **_of_horizontal_kinds(reader))
 
 
 def _propensity(reader: OptionReader) -> Propensity | None:
@@ -152,7 +174,8 @@ def _propensity(reader: OptionReader) -> Propensity | None:
 def _validation(reader: OptionReader) -> Validation:
     reader.take_all("validate", "strategy", "no_intercept")
     model = replace(read_model(reader), **reader.take_all("missing", "site_effects"))
-    return Validation(model=model, **_of_horizontal_kinds(reader))
+    horizon = reader.take("at") if model.formula.times else None
+    return Validation(model=model, horizon=horizon, **_of_horizontal_kinds(reader))
 
 
 def _with_intercept_and_penalty(reader: OptionReader, model: ModelSpec) -> ModelSpec:
@@ -189,16 +212,22 @@ def _exact_regression(reader: OptionReader) -> ExactRegression:
     model = replace(_horizontal_model(reader), folds=reader.take("cv"), site_effects=reader.take("site_effects"))
     model = _solved_at_once(reader, model, "--strategy exact")
     model, errors = _with_errors(reader, model)
+    model = with_competing_causes(reader, model)
     check_random_terms(model.formula)
+    univariable = reader.take("univariable")
+    if univariable and model.formula.has_dot:
+        raise InputError("--univariable needs --features, or a formula that names its terms, with no dot.")
+    is_validated_at_a_time = reader.options.leave_site_out and model.formula.times
     return ExactRegression(
         model=model,
+        univariable=univariable or None,
         errors=errors,
         checks_dispersion=reader.options.errors == "auto" and _may_be_overdispersed(model),
         by_site=reader.take("by_site"),
         imputations=reader.take("imputations") if model.missing == "impute" else None,
         leaves_sites_out=reader.take("leave_site_out"),
         propensity=_propensity(reader),
-        **read_exposure(reader, model),
+        **({"at": reader.take("at")} if is_validated_at_a_time else {}) | read_exposure(reader, model),
         **_of_horizontal_kinds(reader),
     )
 
@@ -216,11 +245,13 @@ def _with_errors(reader: OptionReader, model: ModelSpec) -> tuple[ModelSpec, str
         return model, None
     if reader.take("cluster"):
         reader.pass_over(["errors"], "with --cluster, whose errors are robust already")
-        return replace(model, cluster_column=_site_or_column(reader, "cluster")[1]), "cluster"
+        column = _site_or_column(reader, "cluster")[1]
+        is_gee = column is not None and reader.take("correlation") == "exchangeable"
+        return replace(model, cluster_column=column, correlation="exchangeable" if is_gee else None), "cluster"
     if loss.covariance != "classical":
         return model, loss.covariance if loss.errors_take_weights or not model.row_weights else None
     errors = reader.take("errors")
-    if errors == "auto" and reader.options.propensity:
+    if errors == "auto" and (reader.options.propensity or loss.outcome.has_causes):
         return model, "hc1"
     may_have_sampling_weights = model.row_weights and loss.known_dispersion
     return model, "classical" if errors == "auto" and not may_have_sampling_weights else errors
@@ -296,6 +327,7 @@ def _transfer(reader: OptionReader) -> Transfer:
 _PARSERS: dict[Kind, Callable[[OptionReader], Analysis]] = {
     "describe": _description,
     "curves": _curves,
+    "rates": _rates,
     "validate": _validation,
     "vertical": _vertical,
     "transfer": _transfer,

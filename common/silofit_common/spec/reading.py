@@ -11,7 +11,16 @@ _WITH_NOISE = "--bounds and --levels are for --epsilon, and without it no noise 
 # What to say of an option that was not taken, if the analysis gave no reason of its own.
 _NEEDS = {
     "by": "--by groups a description. For each site's own fit, give --by-site.",
-    "at": "--at is for the risks of --exposure, with --family flexible.",
+    "at": "--at is for a time to event, with --exposure, --validate or --leave-site-out.",
+    "bands": "--bands is for --rates, or for a Cox model with an --exposure.",
+    "per": "--per is for --rates.",
+    "standard": "--standard is for --rates.",
+    "power": "--power is for --family tweedie.",
+    "competing": (
+        "--competing is for --family flexible. In curves and under --family fine-gray, every level competes that is "
+        "not censored."
+    ),
+    "correlation": "--correlation needs an exact fit with --cluster COLUMN, the column that tells whose each row is.",
     "subgroups": "--subgroups needs --exposure, the term whose effect they are about.",
     "estimand": "--estimand is for --propensity.",
     "treated": "--treated is for --propensity.",

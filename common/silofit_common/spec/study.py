@@ -3,19 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from silofit_common.console import say
 from silofit_common.errors import InputError
 from silofit_common.fields import unquoted
-from silofit_common.files import read_toml
 from silofit_common.formula.formula import formula_text, parse_formula
 from silofit_common.limits import MAX_ANALYSES
 from silofit_common.maths.accounting import epsilon_of
 from silofit_common.names import key, listing, suggestion
 from silofit_common.spec.analyses import Noise
-from silofit_common.spec.exposure import with_companions
+from silofit_common.spec.companions import with_companions
 from silofit_common.spec.job import Job, make_job
 from silofit_common.spec.linking import (
     StoredOptions,
@@ -24,7 +22,7 @@ from silofit_common.spec.linking import (
     options_to_validate,
     with_propensity,
 )
-from silofit_common.spec.options import DESCRIBING, OF_CURVES, OF_VALIDATION, WRITTEN, Options, flag
+from silofit_common.spec.options import DESCRIBING, OF_CURVES, OF_RATES, OF_VALIDATION, WRITTEN, Options, flag
 
 UNNAMED = ""
 ABOUT_A_STUDY = ("title", "purpose", "analyst")
@@ -70,13 +68,11 @@ def check_name(name: object) -> str:
     return name
 
 
-def read_study(config: Path | None, stored_model: StoredOptions, /, **options: Any) -> Study:
-    """Read a job file or a study file. The options win over its top-level keys."""
-    return study_of(read_toml(config) if config else {}, str(config), stored_model, options)
-
-
 def study_of(keys: Mapping[str, Any], origin: str, stored_model: StoredOptions, options: Mapping[str, Any]) -> Study:
-    """Return the study that a file's `keys` state. It opens no file: `stored_model` gives a model's options."""
+    """Return the study that a file's `keys` state. The options win over those at its top.
+
+    It opens no file: `stored_model` gives a model's options.
+    """
     stored = dict(keys)
     options = {name: value for name, value in options.items() if value is not None}
     labels = stored.pop("labels", {})
@@ -180,9 +176,11 @@ def _defaults_for(own: Mapping[str, Any]) -> set[str]:
         return set(DESCRIBING)
     if "curves" in own:
         return set(OF_CURVES)
+    if "rates" in own:
+        return set(OF_RATES)
     if "validate" in own:
         return set(OF_VALIDATION)
-    applying = set(Options.model_fields) - {"by", "times"}
+    applying = set(Options.model_fields) - {"by", "times", "per", "standard"}
     if "formula" in own:
         return applying - {"target", "features"}
     return applying - {"formula"} if "target" in own else applying
@@ -206,7 +204,7 @@ def _meanings_for(name: str, listed: Mapping[str, Mapping[str, Any]], defaults: 
 
 def _has_status_with_levels(given: Mapping[str, Any]) -> bool:
     try:
-        formula = parse_formula(str(given.get("curves") or given.get("formula")))
+        formula = parse_formula(str(given.get("curves") or given.get("rates") or given.get("formula")))
     except InputError:  # it has no formula, or one whose own analysis says what is wrong
         return False
     return bool(formula.times) and formula.response.tree.args[0].kind != "truth"

@@ -86,11 +86,20 @@ class GroupedPassages(CurveRequest):
 class LogRank(CurveRequest):
     route = "query.log_rank"
 
+    @property
+    def compares_incidence(self) -> bool:
+        """Whether it also gives Fine and Gray's test, which needs competing causes and no late entry."""
+        return len(self.causes) > 1 and getattr(self.plan.selection.outcome, "start", None) is None
+
     def sums(self) -> dict[str, Sum]:
         says = "each group's events less those expected within the site, and their variance"
+        of_incidence = "the same with those still at risk who had a competing cause"
         groups = len(self.groups)
+        causes = len(self.causes) if self.compares_incidence else 0
         return {
             "excess": Sum(says, (len(self.causes), groups)),
             "variance": Sum(says, (len(self.causes), groups, groups)),
+            "incidence_excess": Sum(of_incidence, (causes, groups)),
+            "incidence_variance": Sum(of_incidence, (causes, groups, groups)),
             "withheld": Sum("whether there are too few events for that", (len(self.causes),)),
         }

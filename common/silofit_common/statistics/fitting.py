@@ -5,9 +5,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.design.bands import Bands
 from silofit_common.design.plan import Plan
+from silofit_common.likelihoods.exchangeable import Exchangeable
 from silofit_common.likelihoods.likelihood import SentLikelihood
 from silofit_common.likelihoods.loss import Loss
+from silofit_common.likelihoods.ordinal import ProportionalOdds
 from silofit_common.limits import MAX_FOLDS
 from silofit_common.maths.triangles import upper_size
 from silofit_common.packet import Array
@@ -46,10 +49,15 @@ class LikelihoodRequest(PlanRequest):
     def question(self) -> object:
         return type(self), self.likelihood.kind, self.likelihood.row_loss().kind
 
+    @property
+    def bands_of_time(self) -> Bands | None:
+        return self.likelihood.bands_of_time
+
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:
         if self.parameters.shape != (self.count,):
             raise ValueError("the parameters do not fit the design")
+        self.likelihood.check_fits(self.plan)
         return self
 
 
@@ -80,6 +88,44 @@ class Expand(LikelihoodRequest):
 
     def sums(self) -> dict[str, Sum]:
         return _expansion_sums(self.count)
+
+
+class ExpandCorrelated(Expand):
+    """One step of GEE, with the totals from which the server estimates the correlation."""
+
+    route = "query.expand_correlated"
+    fold: None = None
+
+    def sums(self) -> dict[str, Sum]:
+        says = "totals of the squared residuals and of their products within a cluster, and a count of those pairs"
+        return super().sums() | {"moments": Sum(says, (3,))}
+
+    @model_validator(mode="after")
+    def _check_likelihood(self) -> Self:
+        if not isinstance(self.likelihood, Exchangeable):
+            raise ValueError("the likelihood has no correlation")
+        return self
+
+
+class OrdinalChecks(LikelihoodRequest):
+    """For the score test of proportional odds."""
+
+    route = "evaluate.ordinal_checks"
+    fold: None = None
+
+    def sums(self) -> dict[str, Sum]:
+        says = "the gradient and the curvature of the fit, at each threshold by itself"
+        thresholds = len(self.likelihood.extra) + 1
+        return {
+            "scores": Sum(says, (thresholds, self.plan.width)),
+            "informations": Sum(says, (2 * thresholds - 1, upper_size(self.plan.width))),
+        }
+
+    @model_validator(mode="after")
+    def _check_likelihood(self) -> Self:
+        if not isinstance(self.likelihood, ProportionalOdds):
+            raise ValueError("the likelihood has no thresholds")
+        return self
 
 
 class FirstGuess(LossRequest):

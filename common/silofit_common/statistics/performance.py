@@ -1,15 +1,17 @@
 """Requests about how well given coefficients predict the rows. A row's *score* is its linear predictor.
 
-For a yes/no outcome it is the log odds of the fitted probability, whatever the link.
+For a yes/no outcome it is the log odds of the fitted probability, whatever the link. So it is for the risk of an event
+by some time, which is called the *horizon*.
 """
 
 from collections import ChainMap
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, NamedTuple, Self, cast
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.design.bands import Bands
 from silofit_common.design.block import Block
 from silofit_common.fields import Label
 from silofit_common.likelihoods import LOSSES
@@ -17,18 +19,35 @@ from silofit_common.likelihoods.cox import Cox, CoxHazard
 from silofit_common.likelihoods.flexible import FlexibleHazard
 from silofit_common.likelihoods.glm import Logistic
 from silofit_common.likelihoods.likelihood import Likelihood, SumOfLosses
-from silofit_common.likelihoods.links import LOG, LOGIT
+from silofit_common.likelihoods.links import LOG, LOG_HAZARD, LOGIT
 from silofit_common.likelihoods.loss import Loss
+from silofit_common.likelihoods.smooth_survival import MOST_DEGREE, SmoothSurvival
 from silofit_common.limits import MAX_SITES
 from silofit_common.packet import Array, Packet, sent_by_kind
-from silofit_common.statistics.request import Says, Sum
+from silofit_common.statistics.request import PlanRequest, Says, Sum
+from silofit_common.statistics.survival import PAIR_TOTALS, RANKED_PAIRS
 from silofit_common.statistics.training import LossRequest, Thresholds
 
+Degree = Annotated[int, Field(ge=0, le=MOST_DEGREE)]
 MOST_FUNCTIONS = 6
 TOTALS = 6  # of 1, the outcome, the prediction, the squared error, its square, and the outcome's square
 
 
 _HAZARDS = {each.kind: each for each in (CoxHazard, FlexibleHazard)}  # no fit sends these, but they give a score
+
+
+class Horizon(Packet):
+    """Somebody with an event by this time counts by the inverse of the chance of being uncensored until then."""
+
+    time: float = Field(gt=0)
+    log_hazard: float | None = None  # what the baseline adds to a linear predictor. A Cox model has none
+    # The pooled curves up to that time. Without them, a site uses its own rows' Kaplan-Meier estimates.
+    survival: SmoothSurvival | None = None
+    uncensored: SmoothSurvival | None = None
+
+    @property
+    def bands(self) -> Bands:
+        return Bands(made_for="risks", cuts=(self.time,))
 
 
 class Scored(LossRequest):
@@ -37,14 +56,24 @@ class Scored(LossRequest):
     # If each site is predicted by a fit without it, the coefficients of those fits. The sums then show single sites.
     own: dict[Label, tuple[float, ...]] = Field(default={}, max_length=MAX_SITES)
 
+    horizon: Horizon | None = None
+
+    @property
+    def bands_of_time(self) -> Bands | None:
+        return self.horizon.bands if self.horizon else None
+
     def at(self, site: str) -> Self:
         return self.but(coefficients=np.array(self.own[site]), own={}) if site in self.own else self
 
     def scores(self, block: Block) -> Floats:
         eta = block.eta(self.coefficients)
-        if not self.loss.outcome.is_yes_or_no or self.loss.link is LOGIT:
+        if self.horizon and self.horizon.log_hazard is not None:
+            chances = LOG_HAZARD.to_mean(np.minimum(eta + self.horizon.log_hazard, 30.0))
+        elif self.loss.outcome.is_yes_or_no and self.loss.link is not LOGIT:
+            chances = self.loss.link.to_mean(eta)
+        else:
             return eta
-        return np.asarray(LOGIT.to_eta(np.clip(self.loss.link.to_mean(eta), 1e-12, 1 - 1e-12)))
+        return np.asarray(LOGIT.to_eta(np.clip(chances, 1e-12, 1 - 1e-12)))
 
     @property
     def recalibration(self) -> Likelihood | None:
@@ -95,8 +124,53 @@ class Predicted(Scored):
 
     def sums(self) -> dict[str, Sum]:
         if self.loss.outcome.is_timed:
-            return {"totals": Sum("counts of rows, of events, and of the pairs that are ranked rightly and not", (5,))}
+            return {"totals": Sum(f"counts of rows and of events, and {RANKED_PAIRS}", (2 + PAIR_TOTALS,))}
         return {"totals": Sum("totals of the outcome, of the predictions and of their squared errors", (TOTALS,))}
+
+
+class EndsBefore(PlanRequest):
+    """For the pooled curves of a horizon, whose time is the `curve`'s scale."""
+
+    route = "query.ends_before"
+    curve: SmoothSurvival
+    # Of the polynomials over the events and over the censorings. Few people get few, or their times could be solved for
+    degrees: tuple[Degree, Degree] = (0, 0)
+
+    @property
+    def bands_of_time(self) -> Bands:
+        return Horizon(time=self.curve.scale).bands
+
+    def sums(self) -> dict[str, Sum]:
+        says = "totals of polynomials of the rounded times, over the events, the censorings and all the rows"
+        return {
+            "of_events": Sum(says, (self.degrees[0] + 1,)),
+            "of_censorings": Sum(says, (self.degrees[1] + 1,)),
+            "of_stops_less_starts": Sum(says, (2 * self.curve.degree + 2,)),
+        }
+
+
+class RiskTotals(NamedTuple):
+    """Over all the rows, over those with an event by the horizon, and over those who lasted until then."""
+
+    rows: float
+    expected: float
+    events: float  # each by its weight
+    squared_weights: float
+    greenwood: float  # of the inverse square of the share that was at risk
+    events_errors: float  # the weighted squared errors
+    events_error_squares: float
+    lasted: float
+    lasted_errors: float
+    lasted_error_squares: float
+
+
+class Risks(Scored):
+    route = "evaluate.risks"
+    horizon: Horizon
+
+    def sums(self) -> dict[str, Sum]:
+        says = "totals of the events by a time, of the predicted risks and of their squared errors"
+        return {"risks": Sum(says, (len(RiskTotals._fields),))}
 
 
 class Recalibrate(Scored):
@@ -117,6 +191,7 @@ class OwnFigures(Packet):
     totals: Annotated[Array | None, _OWN] = None
     auc: Annotated[tuple[float, float] | None, _OWN] = None  # with its variance
     slope: Annotated[tuple[float, float] | None, _OWN] = None  # likewise
+    risks: Annotated[Array | None, _OWN] = None  # the totals at a horizon
 
 
 class OwnPerformance(Scored):

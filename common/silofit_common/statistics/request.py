@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo, model_validator
 
 from silofit_common.arrays import Floats
+from silofit_common.design.bands import Bands
 from silofit_common.design.plan import Plan, SentPlan
 from silofit_common.errors import InputError
 from silofit_common.packet import Array, Packet
@@ -98,6 +99,11 @@ class Request(Packet):
     @property
     def about(self) -> Plan | None:
         """The plan whose rows it asks about, if any."""
+        return None
+
+    @property
+    def bands_of_time(self) -> Bands | None:
+        """The bands of follow-up, if its sums show each by itself. An approval binds them."""
         return None
 
     @property

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from silofit_common.design.bands import Bands
 from silofit_common.design.selection import ForCurves
 from silofit_common.fields import Label
 from silofit_common.likelihoods.smooth_survival import SmoothSurvival
@@ -11,6 +12,9 @@ from silofit_common.maths.triangles import upper_size
 from silofit_common.statistics.evaluation import Varies
 from silofit_common.statistics.fitting import LikelihoodRequest
 from silofit_common.statistics.request import PlanRequest, Sum
+
+PAIR_TOTALS = 6
+RANKED_PAIRS = "counts of the pairs of people whom the fit ranks rightly, wrongly and alike, and their spread"
 
 
 class FollowUp(PlanRequest):
@@ -86,5 +90,30 @@ class CoxChecks(LikelihoodRequest):
         return {
             "gradient": Sum(says, (self.count,)),
             "hessians": Sum(says, (2, upper_size(self.count))),
-            "pairs": Sum("counts of the pairs of people whom the fit ranks rightly, wrongly and alike", (3,)),
+            "pairs": Sum(RANKED_PAIRS, (PAIR_TOTALS,)),
+        }
+
+
+class BandTotals(PlanRequest):
+    """The events and the time at risk in each band, for each level of the bands' feature if that is a category."""
+
+    route = "query.band_totals"
+
+    bands: Bands
+
+    @property
+    def bands_of_time(self) -> Bands:
+        return self.bands
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        return self.plan.levels.get(self.bands.by or "", ("",))
+
+    def sums(self) -> dict[str, Sum]:
+        shape = len(self.groups), self.bands.count
+        return {
+            "events": Sum("counts of events in each band of time", shape),
+            "person_time": Sum(
+                "the total time at risk in each band", shape if self.bands.made_for == "rates" else (0,)
+            ),
         }

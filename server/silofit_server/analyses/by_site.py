@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from silofit_common.arrays import Floats
+from silofit_common.likelihoods.flexible import Flexible
 from silofit_common.maths.penalty import Penalty, solve_quadratic
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import level_order, listing
@@ -12,8 +13,9 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.sections import Heterogeneity
 from silofit_common.spec.analyses import ExactRegression
 from silofit_common.statistics.centres import LeaveOneSiteOut, OwnCoefficients, OwnEstimates
+from silofit_common.statistics.performance import Horizon
 from silofit_common.statistics.request import Request
-from silofit_server.analyses.validating import performance_of, performance_requests
+from silofit_server.analyses.performance import performance_of, performance_requests
 from silofit_server.federation.federation import Stage
 from silofit_server.federation.totals import Ask
 from silofit_server.session.fit import Fit
@@ -21,7 +23,9 @@ from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
 
 MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
-FitWithout = tuple[Floats, dict[str, float]]  # its coefficients, and in the data's units those that it can tell
+FitWithout = tuple[
+    Floats, dict[str, float]
+]  # its parameters, and in the data's units the coefficients that it can tell
 _OBSTACLES = {
     "small": "it has too few rows for a fit of its own",
     "no events": "it has no events",
@@ -39,7 +43,22 @@ def _requests(analysis: ExactRegression, fit: Fit) -> tuple[OwnEstimates, LeaveO
 def by_site_requests(analysis: ExactRegression, fit: Fit) -> list[Request]:
     if not (analysis.by_site or analysis.leaves_sites_out):
         return []
-    return [*_requests(analysis, fit), *(performance_requests(fit.at_loss) if analysis.leaves_sites_out else ())]
+    validation = performance_requests(fit.at_loss, _horizon(analysis)) if analysis.leaves_sites_out else []
+    return [*_requests(analysis, fit), *validation]
+
+
+def _horizon(analysis: ExactRegression) -> Horizon | None:
+    """Return it for coefficients whose intercept holds the baseline at that time, if the model has one."""
+    log_hazard = None if analysis.model.likelihood.compares_within_sites else 0.0
+    return Horizon(time=analysis.at, log_hazard=log_hazard) if analysis.at else None
+
+
+def _for_scoring(fit: Fit, parameters: Floats, time: float | None) -> tuple[float, ...]:
+    """Return the coefficients, with the baseline at this time in the intercept."""
+    coefficients = parameters[: fit.plan.width].copy()
+    if time and isinstance(fit.likelihood, Flexible):
+        coefficients[0] += fit.likelihood.baseline_at(time, parameters)
+    return tuple(coefficients.tolist())
 
 
 def add_site_by_site(analysis: ExactRegression, session: Session, survey: Survey, fit: Fit, model: ModelFile) -> None:
@@ -62,12 +81,18 @@ def add_site_by_site(analysis: ExactRegression, session: Session, survey: Survey
     if analysis.leaves_sites_out:
         # A coefficient that only the site itself can tell would be the pooled fit's, which has seen the site.
         needed = {name for name in model.terms if (model.standard_errors or {}).get(name)}
-        whole = {site: tuple(point.tolist()) for site, (point, known) in fits.items() if needed <= known.keys()}
+        whole = {
+            site: _for_scoring(fit, point, analysis.at)
+            for site, (point, known) in fits.items()
+            if needed <= known.keys()
+        }
         if not whole:
             session.note("No site could be left out, so there is no validation.")
             return
         centre = model.target_mean - fit.plan.target_centre
-        model.performance = performance_of(session, fit.at_loss | {"own": whole}, centre, list(whole))
+        model.performance = performance_of(
+            session, fit.at_loss | {"own": whole}, centre, list(whole), _horizon(analysis)
+        )
 
 
 def _heterogeneity(session: Session, fit: Fit, answers: dict[str, OwnCoefficients]) -> dict[str, Heterogeneity]:
@@ -143,12 +168,12 @@ def _left_out(
                 move /= max(1.0, np.abs(move).max() / size)
             points[site] = points[site] + move
             if fit.loss.quadratic or length < 1e-5 * size:
-                coefficients = points.pop(site)[: plan.width]
-                estimates = plan.in_data_units(coefficients).tolist()
+                parameters = points.pop(site)
+                estimates = plan.in_data_units(parameters[: plan.width]).tolist()
                 unknown = to_data @ vectors[: plan.width, ~known]
                 sure = np.abs(unknown).sum(axis=1) < 1e-7 * np.abs(to_data).sum(axis=1)
                 named = zip(plan.coefficient_names, estimates, sure, strict=True)
-                found[site] = coefficients, {name: estimate for name, estimate, is_sure in named if is_sure}
+                found[site] = parameters, {name: estimate for name, estimate, is_sure in named if is_sure}
         if not points:
             break
     return found

@@ -5,7 +5,7 @@ Each group's life table comes from the times as they are, or else from people wh
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,22 +19,21 @@ from silofit_common.limits import MAX_CURVES, SMALLEST_CELL
 from silofit_common.maths.times import CENSORING, ENTRY, cells_of, to_digits, with_ties_joined
 from silofit_common.results.curves import Curve, Curves, Point
 from silofit_common.results.description import ALL
-from silofit_common.results.estimates import JointTest
 from silofit_common.spec.analyses import SurvivalCurves
 from silofit_common.statistics.curves import CurveRequest, ExactPassages, GroupedPassages, LogRank
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survey import Declaration
 from silofit_common.statistics.survival import FollowUp
 from silofit_server.analyses.follow_up import nearly_by_site, people_in
+from silofit_server.analyses.log_rank import tests_of_groups
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests
 from silofit_server.federation.federation import Federation, Stage
 from silofit_server.inference.kaplan_meier import LifeTable, time_of_half
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
-from silofit_server.survey.levels import shared_levels
-from silofit_server.survey.outcomes import with_outcome_levels
-from silofit_server.survey.selection import select_model
+from silofit_server.survey.outcomes import plan_by_group
+from silofit_server.survey.selection import select_by_group
 from silofit_server.survey.status import other_endings
 from silofit_server.survey.survey import site_record
 
@@ -150,12 +149,7 @@ class DrawCurves(Procedure[Curves]):
     analysis: SurvivalCurves
 
     def select(self, catalogue: Catalogue, note: Say) -> Selection:
-        """Return the selection. A column that makes groups is a category, even if it holds numbers."""
-        model = self.analysis.model
-        terms = tuple((replace(each, is_factor=True),) for each in model.formula.variables)
-        grouped = replace(model, formula=replace(model.formula, terms=terms))
-        selection = select_model(replace(self.analysis, model=grouped), catalogue, note)
-        return selection.but(made_for=ForCurves())
+        return select_by_group(self.analysis, catalogue, note).but(made_for=ForCurves())
 
     def asks(self, plan: Plan) -> list[Request]:
         passages = [ExactPassages(plan=plan), GroupedPassages(plan=plan, marks=(1,))]
@@ -166,14 +160,10 @@ class DrawCurves(Procedure[Curves]):
         self._plan(selection, declared)
 
     def _plan(self, selection: Selection, declared: Mapping[str, Declaration]) -> Plan:
-        selection = with_outcome_levels(self.analysis, selection, declared)
-        levels = {
-            name: shared_levels(self.analysis, name, declared, variable.order)
-            for name, variable in zip(selection.features, self.analysis.model.formula.variables, strict=True)
-        }
-        if max(map(len, [selection.trees[str(selection.target)].labels[1:], *levels.values()])) > MAX_CURVES:
+        plan = plan_by_group(self.analysis, selection, declared)
+        if max(map(len, [plan.selection.trees[str(selection.target)].labels[1:], *plan.levels.values()])) > MAX_CURVES:
             raise InputError(f"--curves draws at most {MAX_CURVES} groups and causes. Merge levels, or use cut().")
-        return Plan.unscaled(selection, (), levels)
+        return plan
 
     def run(self, session: Session) -> Curves:
         federation = session.federation
@@ -191,14 +181,13 @@ class DrawCurves(Procedure[Curves]):
         curves = [
             curve
             for group, passages in zip(request.groups, found.groups, strict=True)
-            for curve in _curves_of(group or ALL, passages, request, (*self.analysis.times, *ticks))
+            for curve in _curves_of(group or ALL, passages, request, self.analysis.times, ticks)
         ]
         for reason in dict.fromkeys(
             f"A curve of '{each.group}' is withheld: {each.withheld}." for each in curves if each.withheld
         ):
             session.note(reason)
         is_by_site = any(nearly_by_site(FollowUp(plan=plan), follow_up, rows))
-        tests, why_no_test = _log_rank(federation, found.plan, is_by_site)
         return Curves(
             time=self.analysis.model.formula.times[-1].name,
             by=next(iter(plan.levels), None),
@@ -213,8 +202,7 @@ class DrawCurves(Procedure[Curves]):
             events=round(everybody.events.sum()),
             person_time=float(follow_up["person_time"]),
             median_follow_up=_median_follow_up(everybody),
-            log_rank=tests,
-            why_no_log_rank=why_no_test,
+            **tests_of_groups(federation.ask, found.plan, is_by_site)._asdict(),
             labels={name: label for each in declared.values() for name, label in each.labels.items()},
             sites={site: site_record(each) for site, each in declared.items()},
             **session.facts,
@@ -251,8 +239,11 @@ def _ticks(tick: float, end: float) -> list[float]:
     return multiples(tick, math.floor(end / tick + 1e-9))
 
 
-def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks: tuple[float, ...]) -> list[Curve]:
-    """Return a curve for each cause, with a point at 0, wherever somebody leaves, and at each mark up to its end."""
+def _curves_of(
+    group: str, passages: GroupPassages, request: CurveRequest, times: tuple[float, ...], ticks: list[float]
+) -> list[Curve]:
+    """Return a curve for each cause, with a point at 0, wherever somebody leaves, and at the times and the ticks."""
+    marks = *times, *ticks
     end = passages.lines[:, 1].max(initial=0.0)
     at_the_marks = [[CENSORING, mark, 0, 0, 0] for mark in (0.0, *marks) if mark <= end]
     table = LifeTable.of(np.vstack([passages.lines, *at_the_marks]), request.kinds)
@@ -285,6 +276,7 @@ def _curves_of(group: str, passages: GroupPassages, request: CurveRequest, marks
         if not are_competing:
             middle, low, high = (time_of_half(table.times, each) for each in figures)
             curve.median = middle, low, high
+            curve.restricted_means = [(time, *estimator.restricted_mean(time)) for time in times if time <= end]
     return curves
 
 
@@ -309,28 +301,3 @@ def _median_follow_up(everybody: LifeTable) -> float | None:
     if everybody.counts[ENTRY].any() or not len(everybody.times):
         return None
     return time_of_half(everybody.times, everybody.reversed().survival()[0])
-
-
-def _log_rank(federation: Federation, plan: Plan, is_by_site: bool) -> tuple[dict[str, JointTest], str | None]:
-    """Return the test for each cause, and why any is missing."""
-    request = LogRank(plan=plan)
-    if len(request.groups) < 2:
-        return {}, None
-    if is_by_site:
-        return {}, "it compares groups within sites, and nearly everybody at a site is in the same group"
-    sums = federation.ask(request).sums
-    tests = {cause: _test_of(sums, place) for place, cause in enumerate(request.causes) if not sums["withheld"][place]}
-    known = {cause: test for cause, test in tests.items() if test}
-    return known, "there are too few events to compare" if len(known) < len(request.causes) else None
-
-
-def _test_of(sums: Sums, cause: int) -> JointTest | None:
-    """Return one cause's log-rank test. A group that shares no site with another adds no degree of freedom."""
-    from scipy.special import chdtrc
-
-    values, vectors = np.linalg.eigh(sums["variance"][cause])
-    known = values > 1e-9 * max(values[-1], 1.0)
-    if not (df := int(np.count_nonzero(known))):
-        return None
-    statistic = float((sums["excess"][cause] @ vectors[:, known]) ** 2 @ (1 / values[known]))
-    return JointTest(statistic=statistic, df=[df], p=float(chdtrc(df, statistic)))

@@ -81,8 +81,10 @@ class FitExactly(Regression[ExactRegression]):
         """Return the requests. Automatic errors may turn out to be robust, so those of robust errors are among them."""
         if self.analysis.errors == "auto" or self.analysis.checks_dispersion:
             return self._with_errors("hc1").asks(plan)
-        effects = [standardise_request(self.analysis, plan)] if self.analysis.standardises else []
-        return [*super().asks(plan), *effects]
+        return [*super().asks(plan), *(self.effect_requests(plan) if self.analysis.standardises else ())]
+
+    def effect_requests(self, plan: Plan) -> list[Request]:
+        return [standardise_request(self.analysis, plan)]
 
     def run(self, session: Session) -> ModelFile:
         survey = self.survey(session)

@@ -10,13 +10,15 @@ from silofit_common.design.outcome import is_binary
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.links import LOG_HAZARD
+from silofit_common.likelihoods.over_time import FittedHazard
 from silofit_common.limits import MAX_EXPOSURE_LEVELS
 from silofit_common.results.exposure import Effects, SubgroupEffect, Subgroups
 from silofit_common.results.fitted import why_no_intervals
 from silofit_common.results.model import ModelFile
+from silofit_common.results.survival import FlexibleModel
 from silofit_common.results.terms import term_of
 from silofit_common.spec.analyses import ExactRegression
-from silofit_common.statistics.exposure import Standardise
+from silofit_common.statistics.exposure import Standardise, StandardiseOverTime
 from silofit_server.federation.federation import Stage
 from silofit_server.session.session import Session
 from silofit_server.survey.shapes import features_of, formula_of
@@ -51,19 +53,63 @@ def exposure_levels(model: ModelFile, feature: str) -> tuple[str, ...]:
     return "0", "1"
 
 
-def effects_of(analysis: ExactRegression, session: Session, survey: Survey, model: ModelFile) -> Effects | None:
-    """Return the standardised means. Their errors are the delta method's, and take the other features as given."""
-    feature = exposure_feature(analysis, survey.plan)
-    levels = exposure_levels(model, feature)
+def over_time_request(
+    analysis: ExactRegression, plan: Plan, levels: tuple[str, ...] = ("0", "1")
+) -> StandardiseOverTime:
+    hazard = FittedHazard(
+        knots=(1.0, math.e), values=np.append([0.0, 1.0], np.zeros(len(plan.sites) + len(plan.terms)))
+    )
+    feature = exposure_feature(analysis, plan)
+    return StandardiseOverTime(plan=plan, hazards=(hazard,), at=analysis.at or 1.0, exposure=feature, levels=levels)
+
+
+def _can_standardise(session: Session, model: ModelFile, feature: str) -> bool:
+    exposure_levels(model, feature)  # for its errors
     reason = why_no_intervals(model)
     if any(model.standard_errors[name] is None for name in model.terms_of(feature) if model.standard_errors):
         reason = "a coefficient of the exposure cannot be estimated"
-    if reason or model.inference is None:
+    if reason:
         session.note(f"There are no standardised effects: {reason}.")
-        return None
+    return not reason
+
+
+def _centred(plan: Plan) -> Plan:
+    """Return the plan that goes with a model's `centred_values`."""
+    centre = plan.fill if plan.intercept else 0 * plan.fill
+    return plan.but(centre=centre, scale=np.ones(len(centre)), target_centre=0.0)
+
+
+def add_effects_over_time(analysis: ExactRegression, session: Session, survey: Survey, model: FlexibleModel) -> None:
+    """Give a flexible model its standardised risks or cumulative incidence, and its restricted means."""
+    feature = exposure_feature(analysis, survey.plan)
+    if not all(_can_standardise(session, each, feature) for each in model.of_each_cause):
+        return
     session.federation.stage = Stage("the effects")
-    centre = survey.plan.fill if survey.plan.intercept else 0 * survey.plan.fill
-    plan = survey.plan.but(centre=centre, scale=np.ones(len(centre)), target_centre=0.0)
+    levels = exposure_levels(model, feature)
+    hazards = tuple(each.hazard() for each in model.of_each_cause)
+    total = session.federation.ask(over_time_request(analysis, _centred(survey.plan), levels).but(hazards=hazards))
+    incidence, model.restricted_means = (
+        Effects(
+            exposure=feature,
+            means=dict(zip(levels, means.tolist(), strict=True)),
+            covariance=(gradients @ model.covariance_of_the_causes @ gradients.T).tolist(),
+            df=None if math.isinf(model.test_df) else model.test_df,
+            at=analysis.at,
+        )
+        for means, gradients in zip(total["means"] / total["weight"], total["gradients"] / total["weight"], strict=True)
+    )
+    model.effects = incidence if model.competing else effects_of(analysis, session, survey, model)
+
+
+def effects_of(analysis: ExactRegression, session: Session, survey: Survey, model: ModelFile) -> Effects | None:
+    """Return the standardised means. Their errors are the delta method's, and take the other features as given."""
+    feature = exposure_feature(analysis, survey.plan)
+    if not _can_standardise(session, model, feature):
+        return None
+    assert model.inference
+    session.federation.stage = Stage("the effects")
+    levels = exposure_levels(model, feature)
+    plan = _centred(survey.plan)
     to_coefficients = model.centred_coefficients(analysis.at)
     coefficients: Floats = to_coefficients @ (model.centred_values if plan.intercept else model.estimates.values)
     total = session.federation.ask(standardise_request(analysis, plan, levels).but(coefficients=coefficients))

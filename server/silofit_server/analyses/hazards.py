@@ -12,35 +12,42 @@ from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import Plan
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.flexible import Flexible
-from silofit_common.likelihoods.smooth_survival import MOST_DEGREE, SmoothSurvival
+from silofit_common.likelihoods.smooth_survival import EVENTS_PER_DF, MOST_DEGREE, SmoothSurvival
 from silofit_common.maths.triangles import symmetric
 from silofit_common.names import listing
 from silofit_common.results.estimates import Estimates, JointTest
 from silofit_common.results.model import ModelFile
 from silofit_common.results.survival import (
-    ALL_TERMS,
     ROUGH_CURVE,
     SMOOTH_CURVE,
     CoxModel,
+    FineGrayModel,
     FlexibleModel,
+    HazardsModel,
+    concordance_error_of,
     concordance_of,
 )
+from silofit_common.spec.analyses import ExactRegression
+from silofit_common.spec.companions import competing_model
 from silofit_common.statistics.request import Request, Sums
 from silofit_common.statistics.survival import CoxChecks, FollowUp, SurvivalTotals
 from silofit_server.analyses.exact import FitRatios
+from silofit_server.analyses.exposure import add_effects_over_time, over_time_request
 from silofit_server.analyses.follow_up import (
     is_split_among_unknown_people,
     nearly_by_site,
     numbers_nearly_by_site,
     people_in,
 )
+from silofit_server.analyses.periods import period_requests, periods_of
+from silofit_server.federation.federation import RefusalError
 from silofit_server.inference.errors import rebased
+from silofit_server.inference.score_tests import names_by_term
 from silofit_server.session.fit import Fit
 from silofit_server.session.session import Session
 from silofit_server.survey.status import other_endings
 from silofit_server.survey.survey import Survey
 
-EVENTS_PER_DF = 5
 OUTER_SHARE = 0.02  # of the events, beyond each boundary knot
 
 
@@ -86,13 +93,8 @@ def _pooled_squares(survey: Survey) -> dict[str, float]:
     return {term.number: survey.rows * sd**2 for term, sd in spreads if term.number}
 
 
-@dataclass(frozen=True)
-class FitCox(FitHazards):
-    curve: SmoothSurvival = field(default_factory=lambda: SmoothSurvival(scale=1.0, power=1.0, hazard=(1.0,)))
-
-    def fit_requests(self, outline: Fit) -> list[Request]:
-        totals = SurvivalTotals(plan=outline.plan, curve=self.curve)
-        return [*super().fit_requests(outline), totals, CoxChecks(**outline.at_likelihood, curve=self.curve)]
+class FitWithinSites(FitHazards):
+    """For a model in which each site has its own baseline, so that no term can describe the sites."""
 
     def settled(self, session: Session, survey: Survey) -> Self:
         if not survey.plan.terms:
@@ -105,22 +107,56 @@ class FitCox(FitHazards):
         ]
         if by_site:
             raise _describes_the_sites(by_site[-1:], "is the same for all or nearly all the people at each site")
+        return surveyed
+
+    def measure(self, session: Session, survey: Survey, fit: Fit) -> tuple[ModelFile, Sums]:
+        model, sums = super().measure(session, survey, fit)
+        assert isinstance(model, HazardsModel)
+        _check_flat_terms(fit.plan, fit.flat, self.follow_up["varies"].tolist())
+        weighted_events = survey.outcome_mean * survey.rows * fit.plan.mean_weight
+        model.log_likelihood -= weighted_events * math.log(fit.plan.mean_weight)
+        return model, sums
+
+
+class FitFineGray(FitWithinSites):
+    def model_of(self, fit: Fit, fields: dict[str, Any]) -> FineGrayModel:
+        return FineGrayModel(**fields, **self.totals)
+
+
+@dataclass(frozen=True)
+class FitCox(FitWithinSites):
+    curve: SmoothSurvival = field(default_factory=lambda: SmoothSurvival(scale=1.0, power=1.0, hazard=(1.0,)))
+
+    def fit_requests(self, outline: Fit) -> list[Request]:
+        totals = SurvivalTotals(plan=outline.plan, curve=self.curve)
+        checks: list[Request] = [totals, CoxChecks(**outline.at_likelihood, curve=self.curve)]
+        checks *= not self.analysis.is_companion
+        if self.analysis.periods and self.covariance:
+            checks += period_requests(self.analysis, outline, self.covariance)
+        return [*super().fit_requests(outline), *checks]
+
+    def settled(self, session: Session, survey: Survey) -> Self:
+        surveyed = super().settled(session, survey)
+        if self.analysis.is_companion:
+            return surveyed
         return replace(surveyed, curve=_smooth_survival(session, survey, surveyed.follow_up))
 
     def model_of(self, fit: Fit, fields: dict[str, Any]) -> CoxModel:
-        _check_flat_terms(fit.plan, fit.flat, self.follow_up["varies"].tolist())
         return CoxModel(**fields, **self.totals, time_transform=SMOOTH_CURVE if self.curve.degree else ROUGH_CURVE)
 
     def measure(self, session: Session, survey: Survey, fit: Fit) -> tuple[ModelFile, Sums]:
         model, sums = super().measure(session, survey, fit)
         assert isinstance(model, CoxModel)
+        if self.analysis.is_companion:  # only its estimates are shown
+            return model, sums
         checks = session.federation.ask(CoxChecks(**fit.at_likelihood, curve=self.curve)).sums
-        weighted_events = survey.outcome_mean * survey.rows * fit.plan.mean_weight
-        model.log_likelihood -= weighted_events * math.log(fit.plan.mean_weight)
         if not self.analysis.propensity:  # the pairs have no weights, so would be confounded
             model.concordance = concordance_of(checks["pairs"])
+            model.concordance_error = concordance_error_of(checks["pairs"])
         if not fit.separated:
             model.proportional_hazards = _tests_of_proportionality(survey, rebased(fit, sums), checks)
+        if self.analysis.periods and self.covariance:
+            model.periods = periods_of(self.analysis, session.federation.ask, fit, self.covariance)
         return model, sums
 
 
@@ -175,11 +211,7 @@ def _tests_of_proportionality(survey: Survey, fit: Fit, sums: Sums) -> dict[str,
     )
     names = fit.plan.coefficient_names
     scores = Estimates(names, sums["gradient"], variance, math.inf, frozenset(compress(names, fit.basis.aliased)))
-    label_of = {name: label for label, group in survey.groups.items() for name in group}
-    terms: dict[str, list[str]] = {}
-    for name in names[1:]:
-        terms.setdefault(label_of.get(name, name), []).append(name)
-    return scores.tests_of(terms | ({ALL_TERMS: names} if len(terms) > 1 else {}))
+    return scores.tests_of(names_by_term(names[1:], survey.groups))
 
 
 class FitFlexible(FitHazards):
@@ -195,8 +227,32 @@ class FitFlexible(FitHazards):
             raise InputError(f"--baseline-df {df} needs {EVENTS_PER_DF * df} events, and there are {events}. {cure}.")
         return surveyed.with_likelihood(self.likelihood.but(knots=_knots(surveyed.follow_up, df)))
 
+    def effect_requests(self, plan: Plan) -> list[Request]:
+        risks = [] if self.analysis.model.competing else super().effect_requests(plan)
+        return [*risks, over_time_request(self.analysis, plan)]
+
+    def with_effects(self, session: Session, survey: Survey) -> ModelFile:
+        model = self.run_on(session, survey)
+        assert isinstance(model, FlexibleModel)
+        if companion := competing_model(self.analysis):
+            model.competing = _model_of_the_others(session, companion)
+        if self.analysis.standardises:
+            add_effects_over_time(self.analysis, session, survey, model)
+        return model
+
     def model_of(self, fit: Fit, fields: dict[str, Any]) -> FlexibleModel:
         return FlexibleModel(**fields, **self.totals, baseline_knots=np.exp(self.likelihood.knots).tolist())
+
+
+def _model_of_the_others(session: Session, companion: ExactRegression) -> FlexibleModel:
+    """Fit the hazard of the competing causes. It is kept inside its owner, so it needs no record of the sites."""
+    try:
+        model = FitFlexible(companion).run(session.for_companion(companion))
+    except RefusalError:
+        raise
+    except InputError as error:
+        raise InputError(f"In the model of the competing causes: {error}", for_sites=error.for_sites) from None
+    return cast(FlexibleModel, model).model_copy(update={"sites": {}, "flow": {}, "level_counts": {}})
 
 
 def _knots(follow_up: Sums, df: int) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ from silofit_common.spec.analyses import (
     Balance,
     Describe,
     ExactRegression,
+    Rates,
     RegressionByRounds,
     SurvivalCurves,
     Transfer,
@@ -17,15 +18,17 @@ from silofit_common.spec.analyses import (
 from silofit_common.spec.job import Job
 from silofit_common.spec.strategies import OWN
 from silofit_server.analyses.balance import CheckBalance
+from silofit_server.analyses.correlated import FitCorrelated
 from silofit_server.analyses.curves import DrawCurves
 from silofit_server.analyses.describing import DescribeRows
 from silofit_server.analyses.exact import FitExactly, FitMixed
-from silofit_server.analyses.hazards import FitCox, FitFlexible
+from silofit_server.analyses.hazards import FitCox, FitFineGray, FitFlexible
 from silofit_server.analyses.imputing import FitImputed
 from silofit_server.analyses.multinomial import FitMultinomial, TrainMultinomial, TrainMultinomialByOwnStrategy
 from silofit_server.analyses.ordinal import FitOrdinal
 from silofit_server.analyses.private import DescribeWithNoise, FitExactlyWithNoise, TrainWithNoise
 from silofit_server.analyses.procedure import Procedure
+from silofit_server.analyses.rates import CountRates
 from silofit_server.analyses.training import TrainByOwnStrategy, TrainByRounds
 from silofit_server.analyses.transfer import FitByTransfer
 from silofit_server.analyses.validating import Validate
@@ -33,6 +36,7 @@ from silofit_server.analyses.vertical import FitVertically
 
 WITH_A_BASELINE: dict[str, type[FitExactly]] = {
     "cox-log": FitCox,
+    "fine-gray-log": FitFineGray,
     "flexible-log": FitFlexible,
     "ordinal-logit": FitOrdinal,
 }
@@ -58,6 +62,8 @@ def procedure_for(analysis: Analysis) -> Procedure[Any]:
             return _exact_procedure(analysis)
         case SurvivalCurves():
             return DrawCurves(analysis)
+        case Rates():
+            return CountRates(analysis)
         case Validation():
             return Validate(analysis)
         case Balance():
@@ -70,6 +76,8 @@ def procedure_for(analysis: Analysis) -> Procedure[Any]:
 
 
 def _exact_procedure(analysis: ExactRegression) -> FitExactly:
+    if analysis.model.correlation:
+        return FitCorrelated(analysis)
     usual = FitMixed if analysis.model.formula.random else FitExactly
     return WITH_A_BASELINE.get(analysis.model.likelihood.kind, usual)(analysis)
 

@@ -213,7 +213,7 @@ def glm_record(survey: Survey, fit: Fit, loss: Family, sums: Sums, note: Say, ro
     elif has_aic and fit.basis and record.deviance > 0:
         likelihood = loss.log_likelihood(record.deviance, float(sums["saturated"]), rows, weight)
         estimated = rank + len(fit.extra) + (0 if loss.known_dispersion else 1)
-        record.aic = 2 * (estimated - likelihood)
+        record.aic = None if likelihood is None else 2 * (estimated - likelihood)
     if (
         counts
         and not robust

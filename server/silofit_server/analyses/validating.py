@@ -1,43 +1,35 @@
-"""How well given coefficients predict the sites' rows, pooled and by site. Only the calibration line is fitted."""
+"""Validating a model that has been fitted: its terms and its event must mean the same in these sites' rows."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from silofit_common.arrays import Floats
 from silofit_common.console import Say
-from silofit_common.design.blur import variance_factor
 from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.status import NO_AND_YES, event_of
 from silofit_common.formula.tree import Expr, column_named
 from silofit_common.formula.wording import condition_in_words
-from silofit_common.likelihoods.loss import Loss
-from silofit_common.maths.newton import Expansion
-from silofit_common.maths.ranking import calibration_slope
-from silofit_common.names import find_level, key, level_order, listing
-from silofit_common.results.estimates import Coefficient
+from silofit_common.names import find_level, key, listing
 from silofit_common.results.model import ModelFile
-from silofit_common.results.survival import concordance_of
+from silofit_common.results.survival import FlexibleModel
 from silofit_common.results.terms import term_of
-from silofit_common.results.validation import ALL_SITES, Line, Performance, ValidationResult
+from silofit_common.results.validation import ValidationResult
 from silofit_common.spec.analyses import Validation
-from silofit_common.statistics.performance import OwnFigures, OwnPerformance, Predicted, Ranks, Recalibrate
+from silofit_common.statistics.performance import Horizon
 from silofit_common.statistics.request import Request
 from silofit_common.statistics.survey import Declaration
+from silofit_server.analyses.performance import performance_of, performance_requests
 from silofit_server.analyses.procedure import Procedure
 from silofit_server.analyses.surveyed import declare, opening_requests
 from silofit_server.federation.federation import Stage
-from silofit_server.inference.ranking import Ranking, ranking_of, thresholds_about, totals_request
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.levels import shared_levels
-from silofit_server.survey.outcomes import with_outcome_levels, yes_or_no_levels
+from silofit_server.survey.outcomes import check_nothing_competes, with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.selection import select_model
 from silofit_server.survey.status import levels_of_the_column
 from silofit_server.survey.survey import site_record
@@ -55,10 +47,13 @@ class Validate(Procedure[ValidationResult]):
 
     def check_levels(self, selection: Selection, declared: Mapping[str, Declaration]) -> None:
         with_outcome_levels(self.analysis, selection, declared)
+        if self.analysis.horizon:
+            check_nothing_competes(self.analysis, selection, declared)
 
     def asks(self, plan: Plan) -> list[Request]:
         scored = {"plan": plan, "coefficients": np.zeros(plan.width), "loss": self.analysis.model.loss}
-        return [*opening_requests(self.analysis, plan), *performance_requests(scored)]
+        horizon = self.analysis.horizon and Horizon(time=self.analysis.horizon)
+        return [*opening_requests(self.analysis, plan), *performance_requests(scored, horizon or None)]
 
     def run(self, session: Session) -> ValidationResult:
         model = session.earlier_model
@@ -69,6 +64,7 @@ class Validate(Procedure[ValidationResult]):
         scored = self._scored(model, selection, [site for site, each in declared.items() if each.rows])
         if model.site_intercepts and not self.analysis.model.site_effects:
             session.note("The model has an intercept for each of its sites. These predictions use their mean.")
+        horizon = self._horizon(model, scored["plan"])
         sites = {site: site_record(each) for site, each in declared.items()}
         return ValidationResult(
             target=model.target,
@@ -79,11 +75,19 @@ class Validate(Procedure[ValidationResult]):
                 site: 0 if site in session.checkpoint.hides_rows else each.rows for site, each in sites.items()
             }
             == {site: each.rows for site, each in model.sites.items()},
-            performance=performance_of(session, scored, model.target_mean, session.federation.roster),
+            performance=performance_of(session, scored, model.target_mean, session.federation.roster, horizon),
             labels=model.labels | {name: label for each in declared.values() for name, label in each.labels.items()},
             sites=sites,
             **session.facts,
         )
+
+    def _horizon(self, model: ModelFile, plan: Plan) -> Horizon | None:
+        if (time := self.analysis.horizon) is None:
+            return None
+        if not isinstance(model, FlexibleModel):
+            return Horizon(time=time)
+        [at_the_means], _ = model.log_hazard(np.append(model.term_means, 0.0)[None], time, None)
+        return Horizon(time=time, log_hazard=at_the_means + (model.intercept if plan.sites else 0.0))
 
     def _check_levels(self, model: ModelFile, selection: Selection, declared: dict[str, Declaration]) -> None:
         """Refuse a level that the model does not know, which it would predict as if it were the reference."""
@@ -149,117 +153,3 @@ def _is_the_same_event(model: ModelFile, event: Expr, levels: list[str], is_stat
             find_level(theirs, levels) or model.options.recode or all(find_level(each, known.levels) for each in levels)
         )
     return is_stated and {ours, theirs} <= {"2", *(yes for _, yes in NO_AND_YES)}
-
-
-def performance_requests(scored: dict[str, Any]) -> list[Request]:
-    """Return one request of each kind that `performance_of` makes. `scored` has the plan, coefficients and loss."""
-    predicted = Predicted(**scored)
-    requests: list[Request] = [predicted, OwnPerformance(**scored)]
-    if predicted.recalibration:
-        requests.append(Recalibrate(**scored, line=(0.0, 1.0)))
-    if predicted.loss.outcome.is_yes_or_no:
-        ranks = Ranks(**scored, thresholds=thresholds_about(0.5))
-        requests += [ranks, totals_request(ranks, np.zeros((2, len(ranks.thresholds) + 1)), 0)]
-    return requests
-
-
-def performance_of(session: Session, scored: dict[str, Any], centre: float, sites: list[str]) -> Performance:
-    """Measure it at these sites, and pooled if they are all that have rows. `centre` is a usual outcome."""
-    federation = session.federation
-    performance = Performance(lines=[])
-    if not scored.get("own") or set(sites) == set(federation.roster):
-        performance = _pooled(session, scored, centre)
-    own: dict[str, OwnFigures] = federation.ask(OwnPerformance(**scored, centre=centre), sites).clear if sites else {}
-    size = Predicted(**scored).size
-    for site in sorted(federation.roster, key=level_order) if len(federation.roster) > 1 else ():
-        figures = None if site in session.checkpoint.hides_rows else own.get(site)
-        if figures and figures.totals is not None and figures.totals.shape == (size,):
-            name = f"site={site}" if key(site) == ALL_SITES else site
-            performance.lines += _lines(name, scored, figures.totals, centre, figures.auc, figures.slope)
-        else:
-            performance.kept_back.append(site)
-    if performance.kept_back:
-        session.note(
-            f"There are no figures for {listing(map(repr, performance.kept_back))} alone. A site keeps them back by "
-            f"its policy, or so that a few people stay hidden{', and they need a fit without it' * ('own' in scored)}."
-        )
-    return performance
-
-
-def _pooled(session: Session, scored: dict[str, Any], centre: float) -> Performance:
-    ask = session.federation.ask
-    request = Predicted(**scored, centre=centre)
-    loss = request.loss
-    totals = ask(request)["totals"]
-    rows, events, expected = totals[:3].tolist()
-    ranking = Ranking()
-    if loss.outcome.is_yes_or_no:
-        ranks = Ranks(**scored, thresholds=thresholds_about(expected / rows))
-        ranking = ranking_of(ask, ranks, ask(ranks)["ranks"], min(events, rows - events))
-
-    def expand(line: Floats) -> Expansion:
-        total = ask(Recalibrate(**scored, line=tuple(line.tolist())))
-        return Expansion(float(total["loss"]), total["gradient"], total["hessian"])
-
-    has_slope = request.recalibration and (events or not loss.outcome.has_events)
-    slope = calibration_slope(expand, rows, loss.quadratic) if has_slope else None
-    auc = None if ranking.auc is None else (ranking.auc, ranking.variance)
-    lines = list(_lines(ALL_SITES, scored, totals, centre, auc, slope))
-    return Performance(lines=lines, calibration=list(ranking.calibration))
-
-
-def _lines(
-    site: str,
-    scored: dict[str, Any],
-    totals: Floats,
-    centre: float,
-    auc: tuple[float, float | None] | None,
-    slope: tuple[float, float] | None,
-) -> Iterator[Line]:
-    """Yield a site's lines of validation.csv. `auc` and `slope` come with their variances."""
-    loss: Loss = scored["loss"]
-    selection: Selection = scored["plan"].selection
-    line = partial(_line, site, variance_factor(selection))
-    rows, observed = (totals[:2].round() if selection.draw else totals[:2]).tolist()
-    yield Line(site, "n", rows)
-    if loss.outcome.has_events:
-        yield Line(site, "events", observed)
-    if auc:
-        yield _within_0_and_1(line("auc", *auc))
-    if loss.outcome.is_timed:
-        if (concordance := concordance_of(totals[2:])) is not None:
-            yield Line(site, "concordance", concordance)
-    else:
-        yield from _of_the_errors(site, line, loss, totals, centre)
-    if slope:
-        yield line("calibration_slope", *slope, df=rows - 2 if loss.quadratic else math.inf)
-
-
-def _of_the_errors(site: str, line: Callable[..., Line], loss: Loss, totals: Floats, centre: float) -> Iterator[Line]:
-    rows, observed, expected, squares, fourth_powers, outcome_squares = totals.tolist()
-    if loss.outcome.is_yes_or_no:
-        brier = squares / rows
-        yield _within_0_and_1(line("brier", brier, (fourth_powers / rows - brier**2) / max(rows - 1, 1)))
-    else:
-        yield Line(site, "rmse", math.sqrt(squares / rows))
-        if (spread := outcome_squares - (observed - rows * centre) ** 2 / rows) > 1e-12 * outcome_squares:
-            yield Line(site, "r2", 1 - squares / spread)
-    if loss.outcome.has_events and observed > 0 and expected > 0:
-        variance = (1 - observed / rows) / observed if loss.outcome.is_yes_or_no else squares / observed**2
-        logs = line("observed_expected", math.log(observed / expected), variance)
-        yield Line(site, logs.statistic, *(math.exp(each or 0.0) for each in logs[2:]))
-
-
-def _line(
-    site: str, factor: float, statistic: str, estimate: float, variance: float | None, df: float = math.inf
-) -> Line:
-    found = Coefficient.of(
-        statistic, estimate, None if variance is None else math.sqrt(max(variance * factor, 0.0)), df
-    )
-    return Line(site, statistic, estimate, found.low, found.high)
-
-
-def _within_0_and_1(line: Line) -> Line:
-    return (
-        line if line.low is None or line.high is None else line._replace(low=max(line.low, 0), high=min(line.high, 1))
-    )

@@ -33,6 +33,7 @@ class Covariance(ABC):
     name: ClassVar[str]
     robust: ClassVar[bool] = True  # its tests are Wald tests
     is_clustered: ClassVar[bool] = False
+    is_normal: ClassVar[bool] = False  # its tests are z tests, whatever the loss
     needs_leverage: ClassVar[bool] = False  # so the fit's basis must be that of its final weights
 
     def needs(self, fit: Fit) -> list[Request]:
@@ -123,6 +124,13 @@ class ClusterRobust(Clustered):
 
     def whitened(self, basis: Basis, evidence: Evidence) -> Floats:
         return Robust().whitened(basis, evidence)
+
+
+class OfEstimatingEquations(Robust):
+    """Liang and Zeger's sandwich over the clusters, with z tests, as in R's geeglm."""
+
+    name = "gee"
+    is_normal = True
 
 
 class QuantileErrors(Covariance):

@@ -84,7 +84,7 @@ def add_inference(
     model.inference = Inference(
         kind=kind.name,
         sigma=(evidence.squares * plan.mean_weight / model.df_resid) ** 0.5,
-        normal=fit.loss.known_dispersion,
+        normal=fit.loss.known_dispersion or kind.is_normal,
         freedom=fit.freedom,
         clusters=round(clusters[0]) if len(clusters) else None,
         centred_covariance=(to_centred @ whitened @ to_centred.T).tolist(),

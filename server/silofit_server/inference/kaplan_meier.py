@@ -66,6 +66,20 @@ class LifeTable:
         """Return Aalen and Johansen's estimates, and their 95% limits."""
         return _with_limits(*self._incidence(self.weights[cause], self.squares[cause]), 0.0)
 
+    def restricted_mean(self, end: float) -> tuple[float, float]:
+        """Return the area under the survival curve up to this time, and its error by the infinitesimal jackknife."""
+        widths = np.diff(np.minimum([*self.times, end], end))
+        from_then_on = np.cumsum((self._survival * widths)[::-1])[::-1]
+        per_survivor = _divided(from_then_on, self._weight_at_risk * (1 - self._hazard))
+        stays, leaves = self._hazard * per_survivor, (self._hazard - 1) * per_survivor
+        of_events = self.squares[1:-1].sum(axis=0)
+        if self.counts[ENTRY].any():  # who entered when is not known, so the times are taken as independent
+            variance = stays**2 @ (_at_risk(self.squares) - of_events) + leaves**2 @ of_events
+        else:
+            so_far = np.cumsum(stays)
+            variance = (so_far - stays + leaves) ** 2 @ of_events + so_far**2 @ self.squares[CENSORING]
+        return float(min(self.times[0], end) + from_then_on[0]), float(np.sqrt(abs(variance)))
+
     @cached_property
     def _weight_at_risk(self) -> Floats:
         return np.asarray(np.maximum(_at_risk(self.weights), self.weights[1:-1].sum(axis=0)))

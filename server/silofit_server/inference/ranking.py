@@ -6,7 +6,7 @@ totals of a few smooth functions of the rank give the chance of the event at eac
 calibration plot come from that curve.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from silofit_common.arrays import Floats
 from silofit_common.likelihoods.links import LOGIT
 from silofit_common.maths.newton import Expansion, Newton
 from silofit_common.maths.ranking import auc_of, mid_ranks
-from silofit_common.statistics.performance import MOST_FUNCTIONS, Ranks, RankTotals
+from silofit_common.statistics.performance import MOST_FUNCTIONS, Ranks, RankTotals, RiskTotals
 from silofit_server.federation.totals import Ask
 
 # Log odds about the mean's. A bin is 1.5% of its distance from that, so a weak model's rows are ranked as finely.
 GRID = 0.02 * np.sinh(np.linspace(-7.2, 7.2, 998))
 BEYOND_ALL = 1e300
 PEOPLE_PER_FUNCTION = 3  # with the rarer outcome. More totals than that could be solved for their ranks
+RISK_THRESHOLDS = np.arange(1, 100) / 100
 MOST_DOUBT = 5e-4
 RIDGE = 0.02  # holds the curve to the predictions where the totals say nothing
 
@@ -31,6 +32,7 @@ class Ranking:
     variance: float | None = None
     calibration: tuple[tuple[float, float, int], ...] = ()  # by tenth of the rows: predicted, observed, rows
     held_out_auc: float | None = None
+    decision_curve: tuple[tuple[float, float, float], ...] = ()
 
 
 def thresholds_about(mean: float) -> tuple[float, ...]:
@@ -45,13 +47,15 @@ def totals_request(ranks: Ranks, counts: Floats, fewest: float) -> RankTotals:
     return RankTotals(**{name: getattr(ranks, name) for name in Ranks.model_fields}, functions=functions[:, :, :width])
 
 
-def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
-    """Return the AUC and the calibration curve. `below` is the total of `ranks`."""
+def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float, by_then: RiskTotals | None = None) -> Ranking:
+    """Return the AUC and the curves. `below` is the total of `ranks`, and `by_then` is for those with a horizon."""
     if finer := _finer_bins(ranks, np.diff(below, prepend=0.0)):
         ranks, below = finer, ask(finer)["ranks"]
     counts = np.pad(np.diff(below, prepend=0.0), ((0, 0), (0, 1)))
     request = totals_request(ranks, counts, fewest)
     training, held_out = ask(request)["rank_totals"]
+    if by_then:
+        return _at_a_horizon(ranks, request.functions[0], counts[0], training, by_then)
     auc = _auc(training) if counts[0].any() else None
     held_out_auc = _auc(held_out) if counts[1].any() else None
     if auc is None or request.functions.shape[-1] <= 2:
@@ -59,8 +63,41 @@ def ranking_of(ask: Ask, ranks: Ranks, below: Floats, fewest: float) -> Ranking:
     rows = counts[0] * training[:, 0].sum() / counts[0].sum()
     scores = _bin_scores(ranks)
     yes = rows * _chances(request.functions[0], scores, rows, training)
-    calibration = _by_tenth(rows, LOGIT.to_mean(scores), yes)
-    return Ranking(auc, auc_of(rows - yes, yes)[1], calibration, held_out_auc)
+    chances = LOGIT.to_mean(scores)
+    variance = auc_of(rows - yes, yes)[1]
+    return Ranking(auc, variance, _by_tenth(rows, chances, yes), held_out_auc, _net_benefits(rows, chances, yes))
+
+
+def _at_a_horizon(ranks: Ranks, functions: Floats, counts: Floats, totals: Floats, by_then: RiskTotals) -> Ranking:
+    """Return the same for weighted rows. Those who lasted share the weight that the events leave over.
+
+    The ranks are among all the people. So the AUC needs a small correction, to the ranks among the weighted ones.
+    """
+    totals = totals * [[(by_then.rows - by_then.events) / by_then.lasted], [1.0]]
+    everybody = counts * by_then.rows / counts.sum()
+    lacking = totals.sum(axis=0) - everybody @ functions
+    rows = everybody * np.maximum(1 + functions @ np.linalg.lstsq(functions.T * everybody @ functions, lacking)[0], 0)
+    scores = _bin_scores(ranks)
+    yes = rows * _chances(functions, scores, rows, totals)
+    no = rows - yes
+    auc = (_auc(totals) or 0.0) + (mid_ranks(rows) - mid_ranks(everybody)) @ (yes / yes.sum() - no / no.sum())
+    worth = by_then.events**2 / by_then.squared_weights
+    ranking = Ranking(
+        min(max(float(auc), 0.0), 1.0), auc_of(no * by_then.lasted / no.sum(), yes * worth / yes.sum())[1]
+    )
+    if functions.shape[1] <= 2 or ranks.horizon is None or ranks.horizon.log_hazard is None:
+        return ranking
+    chances = LOGIT.to_mean(scores)
+    return replace(ranking, calibration=_by_tenth(rows, chances, yes), decision_curve=_net_benefits(rows, chances, yes))
+
+
+def _net_benefits(rows: Floats, predicted: Floats, events: Floats) -> tuple[tuple[float, float, float], ...]:
+    """Return Vickers and Elkin's (2006) decision curve, up to the threshold that hardly anybody's risk is above."""
+    odds = RISK_THRESHOLDS / (1 - RISK_THRESHOLDS)
+    benefits = (events - np.outer(odds, rows - events)) / rows.sum()
+    is_above = predicted > RISK_THRESHOLDS[:, None]
+    curve = np.column_stack([RISK_THRESHOLDS, (benefits * is_above).sum(axis=1), benefits.sum(axis=1)])
+    return tuple(map(tuple, curve[is_above @ rows >= 0.01 * rows.sum()].tolist()))
 
 
 def _finer_bins(ranks: Ranks, both: Floats) -> Ranks | None:

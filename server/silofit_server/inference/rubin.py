@@ -81,6 +81,9 @@ def pooled_model(models: Sequence[ModelFile], cycles: int) -> ModelFile:
             "inference": inferences[0].model_copy(update=inference),
             "imputation": Imputation(count=len(models), cycles=cycles, df=df, missing_information=missing),
             "effects": _pooled_effects([each.effects for each in models if each.effects], len(models)),
+            "restricted_means": _pooled_effects(
+                [m.restricted_means for m in models if m.restricted_means], len(models)
+            ),
             "glm": first.glm and first.glm.model_copy(update={"aic": None}),
         }
     )

@@ -71,6 +71,8 @@ def _facts(result: Curves) -> Iterator[str]:
         of_cause = f" for the hazard of {cause}" if result.are_competing else ""
         name = "Weighted log-rank test with a robust variance" if result.balance else "Log-rank test"
         yield f"{name}{of_cause}, stratified by site: {_test_in_words(test)}."
+    for cause, test in result.fine_gray.items():
+        yield f"Fine and Gray's test for the incidence of {cause}, stratified by site: {_test_in_words(test)}."
     if result.why_no_log_rank:
         untested = [cause for cause in result.causes if cause not in result.log_rank] if result.log_rank else []
         which = f" for {joined_by_and(untested)}" if untested else ""

@@ -1,13 +1,17 @@
-"""Tables as Word and LaTeX documents. Whatever a cell holds stays text."""
+"""Tables as Word and LaTeX documents, and in Word their figures too. Whatever a cell holds stays text."""
 
 import io
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import count
+from typing import Any
 
 from silofit_common.console import printable
 from silofit_common.text_table import TextTable
-from silofit_server.report.paper import INDENT
+from silofit_server.report.paper import INDENT, Exhibit
+from silofit_server.report.rendering import rendered, title_of
 
 LATEX_LETTERS, LATEX_LINES = 100, 22  # of small type on a page, if each line of a table takes two
 PORTRAIT_LETTERS, LANDSCAPE_LETTERS = 125, 170
@@ -97,11 +101,10 @@ def _latex_table(table: TextTable, goes_on: bool) -> str:
     return "\n".join(parts)
 
 
-def word(title: str, methods: Sequence[str], tables: Sequence[TextTable]) -> bytes:
+def word(title: str, methods: Sequence[str], exhibits: Sequence[Exhibit], flow: str | None) -> bytes:
     from docx import Document
     from docx.enum.section import WD_ORIENT
     from docx.enum.style import WD_STYLE_TYPE
-    from docx.enum.text import WD_ALIGN_PARAGRAPH
     from docx.shared import Inches, Pt
 
     document = Document()
@@ -109,7 +112,7 @@ def word(title: str, methods: Sequence[str], tables: Sequence[TextTable]) -> byt
     page = document.sections[0]
     page.left_margin = page.right_margin = Inches(0.7)
     room = PORTRAIT_LETTERS
-    if any(len(table.in_parts(room)) > 1 for table in tables):
+    if any(len(each.table.in_parts(room)) > 1 for each in exhibits):
         page.orientation, page.page_width, page.page_height = WD_ORIENT.LANDSCAPE, page.page_height, page.page_width
         room = LANDSCAPE_LETTERS
     small = document.styles.add_style("Cell", WD_STYLE_TYPE.PARAGRAPH)
@@ -117,20 +120,51 @@ def word(title: str, methods: Sequence[str], tables: Sequence[TextTable]) -> byt
     document.add_heading(_legible(title), 1)
     for text in methods:
         document.add_paragraph(_legible(text))
-    numbered = (replace(each, caption=f"Table {number}. {each.caption}") for number, each in enumerate(tables, 1))
-    for table in (part for each in numbered for part in each.in_parts(room)):
-        document.add_paragraph(_legible(table.caption), "Caption").paragraph_format.keep_with_next = True
-        made = document.add_table(0, len(table.headings), "Light List")
-        made.autofit = False
-        for column, width in zip(made.columns, table.widths(room), strict=True):
-            column.width = Inches(7.05 * width / PORTRAIT_LETTERS)
-        for index, line in enumerate((table.headings, *table.lines)):
-            for place, (cell, text) in enumerate(zip(made.add_row().cells, line, strict=True)):
-                paragraph = cell.paragraphs[0]
-                paragraph.add_run(_legible(text)).bold = not index
-                paragraph._p.style = "Cell"  # by its id, since looking a name up takes longer than all the rest
-                paragraph.paragraph_format.keep_with_next = index < 30
-                paragraph.alignment = WD_ALIGN_PARAGRAPH.RIGHT if place else None
-        document.add_paragraph().add_run(_legible(table.footnote)).font.size = Pt(8)
+    figures = count(1)
+    for number, exhibit in enumerate(exhibits, 1):
+        for part in replace(exhibit.table, caption=f"Table {number}. {exhibit.table.caption}").in_parts(room):
+            _add_table(document, part, room)
+        for svg in exhibit.figures.values():
+            _add_figure(document, svg, f"Figure {next(figures)}. {title_of(svg)} (with table {number})")
+    if flow:
+        _add_figure(document, flow, f"Figure {next(figures)}. {title_of(flow)}")
     document.save(stream := io.BytesIO())
     return stream.getvalue()
+
+
+def _add_table(document: Any, table: TextTable, room: int) -> None:
+    from docx.enum.text import WD_ALIGN_PARAGRAPH
+    from docx.shared import Inches, Pt
+
+    document.add_paragraph(_legible(table.caption), "Caption").paragraph_format.keep_with_next = True
+    made = document.add_table(0, len(table.headings), "Light List")
+    made.autofit = False
+    for column, width in zip(made.columns, table.widths(room), strict=True):
+        column.width = Inches(7.05 * width / PORTRAIT_LETTERS)
+    for index, line in enumerate((table.headings, *table.lines)):
+        for place, (cell, text) in enumerate(zip(made.add_row().cells, line, strict=True)):
+            paragraph = cell.paragraphs[0]
+            paragraph.add_run(_legible(text)).bold = not index
+            paragraph._p.style = "Cell"  # by its id, since looking a name up takes longer than all the rest
+            paragraph.paragraph_format.keep_with_next = index < 30
+            paragraph.alignment = WD_ALIGN_PARAGRAPH.RIGHT if place else None
+    document.add_paragraph().add_run(_legible(table.footnote)).font.size = Pt(8)
+
+
+def _add_figure(document: Any, svg: str, caption: str) -> None:
+    """Add it as a picture, since not every reader of a Word file shows SVG. A tall one is made to fit the page."""
+    from docx.shared import Inches
+
+    paragraph = document.add_paragraph()
+    paragraph.paragraph_format.keep_with_next = True
+    picture = paragraph.add_run().add_picture(io.BytesIO(_as_png(svg)))
+    page = document.sections[0]
+    share = min(1.0, Inches(7.05) / picture.width, (page.page_height - Inches(2.6)) / picture.height)
+    picture.width, picture.height = round(picture.width * share), round(picture.height * share)
+    document.add_paragraph(_legible(caption), "Caption")
+
+
+@lru_cache(maxsize=64)
+def _as_png(svg: str) -> bytes:
+    """Each site's document has mostly the same figures."""
+    return rendered(svg, "png")

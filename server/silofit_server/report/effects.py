@@ -8,7 +8,7 @@ from silofit_common.design.selection import OFFSET
 from silofit_common.figures import exp, number, p_value
 from silofit_common.formula.formula import parse_formula
 from silofit_common.formula.tree import Expr, applied, constant
-from silofit_common.names import spell
+from silofit_common.names import joined_by_and, spell
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.exposure import RATIO, BalanceTable, Effects, as_ratio
 from silofit_common.results.model import ModelFile
@@ -49,6 +49,8 @@ def _figures(line: Coefficient | None) -> list[float | None]:
 def standardised_quantity(model: ModelFile) -> str:
     outcome = model.loss.outcome
     is_zero_or_one = is_binary(model.target_mean, model.target_sd) and OFFSET not in model.derived
+    if model.competing_levels:
+        return "cumulative incidence"
     if outcome.is_yes_or_no or outcome.is_timed or is_zero_or_one:
         return "risk"
     return "geometric mean" if _logarithm_in(model) else "mean"
@@ -85,11 +87,12 @@ def _has_ratios(model: ModelFile) -> bool:
 def effects_exhibit(caption: str, model: ModelFile, effects: Effects) -> Exhibit:
     """Show the standardised effects. Of a logarithm, effects.csv has the logarithms' means and difference."""
     quantity = standardised_quantity(model)
-    unit, of_a_level, of_a_difference = (100, ", %", ", percentage points") if quantity == "risk" else (1, "", "")
+    is_a_share = quantity in ("risk", "cumulative incidence")
+    unit, of_a_level, of_a_difference = (100, ", %", ", percentage points") if is_a_share else (1, "", "")
     exposure = label_of(model, effects.exposure)
     reference = next(iter(effects.means))
     _, base = _logarithm_in(model) or (None, None)
-    levels = effects.of_levels("logit" if quantity == "risk" else "log" if model.link == "log" else "plain")
+    levels = effects.of_levels("logit" if is_a_share else "log" if model.link == "log" else "plain")
     contrasts = {each: line for each, line in effects.contrasts(base).items() if each[0] != RATIO or _has_ratios(model)}
     shown_levels = [_as_power(each, base) for each in levels] if base else levels
     widest = max((each.high or 0) - (each.low or 0) for each in shown_levels) * unit
@@ -135,7 +138,9 @@ def _effects_footnote(model: ModelFile, effects: Effects) -> str:
     ]
     if OFFSET in model.derived:
         notes.append(f"Each row keeps its own offset, {model.derived[OFFSET]}.")
-    if effects.at:
+    if model.competing_levels:
+        notes.append(f"It allows for {joined_by_and(model.competing_levels)}, whose hazard has a model of its own.")
+    elif effects.at:
         notes.append("Follow-up that ended in any other way is censored. Nothing is taken to compete with the event.")
     return " ".join(notes)
 

@@ -9,6 +9,7 @@ from silofit_common.results.description import HEADINGS, Description
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import ModelFile
 from silofit_common.results.multinomial import MultinomialModel
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ValidationResult
 from silofit_server.report.curves import curves_figure, curves_table, curves_title
@@ -20,7 +21,19 @@ from silofit_server.report.effects import (
     what_is_standardised,
 )
 from silofit_server.report.figures import figures_of
-from silofit_server.report.model_tables import model_table, outcome_in_words, outcome_sentence, table_of_classes
+from silofit_server.report.model_tables import (
+    model_table,
+    outcome_in_words,
+    outcome_sentence,
+    table_of_classes,
+    univariable_sheet,
+)
+from silofit_server.report.over_time import (
+    periods_exhibit,
+    rates_exhibit,
+    restricted_means_of_a_model,
+    restricted_means_of_curves,
+)
 from silofit_server.report.paper import Exhibit, in_words, label_of
 from silofit_server.report.sentences import model_name
 from silofit_server.report.table_one import description_table
@@ -36,6 +49,8 @@ def findings_of(result: Result, name: str = "") -> list[Exhibit]:
     """Return the result's exhibits without the main one."""
     suffix = f" ({name})" if name else ""
     found = [each for model in results_of_kind(ModelFile, {name: result}).values() for each in _of_a_fit(model, suffix)]
+    if isinstance(result, Curves) and any(each.restricted_means for each in result.curves):
+        found.append(restricted_means_of_curves(result, suffix))
     if result.balance:
         found.append(balance_exhibit(f"Balance under the propensity weights{suffix}", result, result.balance))
     return [_with_approximations(each, result) for each in found]
@@ -79,6 +94,9 @@ def _of_curves(curves: Curves, suffix: str) -> Exhibit:
     return Exhibit(table, {"curves.svg": curves_figure(curves)}, {"curves.csv": [headings, *lines]})
 
 
+_main.register(RateTable, rates_exhibit)
+
+
 @_main.register
 def _of_a_validation(result: ValidationResult, suffix: str) -> Exhibit:
     how = (
@@ -98,14 +116,19 @@ def _of_a_model(model: ModelFile, suffix: str) -> Exhibit:
     caption = f"{kind[0].upper()}{kind[1:]} of {outcome_in_words(model)}{', weighted' * bool(model.balance)}{suffix}"
     if isinstance(model, MultinomialModel):
         return Exhibit(table_of_classes(caption, model))
-    return Exhibit(model_table(caption, model), figures_of(model))
+    return Exhibit(model_table(caption, model), figures_of(model), univariable_sheet(model))
 
 
 def _of_a_fit(model: ModelFile, suffix: str) -> list[Exhibit]:
     found = []
     if model.effects:
-        caption = f"Standardised {standardised_quantity(model)}s of {what_is_standardised(model)}{suffix}"
+        quantities = standardised_quantity(model) + "s" * (not model.competing_levels)
+        caption = f"Standardised {quantities} of {what_is_standardised(model)}{suffix}"
         found.append(effects_exhibit(caption, model, model.effects))
+    if model.restricted_means:
+        found.append(restricted_means_of_a_model(model, model.restricted_means, suffix))
+    if model.periods:
+        found.append(periods_exhibit(model, model.periods, suffix))
     if model.subgroups:
         found.append(subgroups_exhibit(suffix, model))
     if model.performance:

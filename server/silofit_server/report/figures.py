@@ -92,9 +92,10 @@ def _effect(model: ModelFile, along: str, by: str | None) -> str | None:
     xs = _values(model, along, POINTS)
     groups = _values(model, by, 3) if by else [""]
     try:
-        design = design_at(model, {along: xs * len(groups)} | ({by: [g for g in groups for _ in xs]} if by else {}))
+        values = {along: xs * len(groups)} | ({by: [g for g in groups for _ in xs]} if by else {})
+        design = design_at(model, values, holds_the_rest=True)
         at = _reference_of(model, along, by)
-        reference = design_at(model, {name: [value] for name, value in at.items()}) if at else None
+        reference = design_at(model, {name: [value] for name, value in at.items()}, holds_the_rest=True) if at else None
     except InputError:  # another feature mixes this column with one that has no usual value
         return None
     fitted, *ends = _with_limits(model, design if reference is None else design - reference + _origin(model))

@@ -38,13 +38,13 @@ def study_files(study: Study, results: Mapping[str, Result], failures: Mapping[s
     return _files_of_any_folder(page) | {
         "tables.html": page.html(has_details=False),
         "tables.tex": latex(tables),
-        "tables.docx": word(study.title, page.paragraphs, tables),
+        "tables.docx": word(study.title, page.paragraphs, page.exhibits, page.flow),
     }
 
 
 def files_for_a_site(study: Study, results: Mapping[str, Result], failures: Mapping[str, Exception]) -> Files:
     page = Page(study, results, failures)
-    tables = word(study.title, page.paragraphs, [each.table for each in page.exhibits])
+    tables = word(study.title, page.paragraphs, page.exhibits, page.flow)
     return {"report.html": page.html(has_details=False), "tables.docx": tables}
 
 

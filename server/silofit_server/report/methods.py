@@ -13,6 +13,7 @@ from silofit_common.results.curves import Curves
 from silofit_common.results.description import Description
 from silofit_common.results.loading import results_of_kind
 from silofit_common.results.model import APPROXIMATE_ERRORS, ModelFile
+from silofit_common.results.rates import RateTable
 from silofit_common.results.result import Result
 from silofit_common.results.terms import term_of
 from silofit_common.results.validation import ALL_SITES, Performance, ValidationResult
@@ -21,12 +22,13 @@ from silofit_common.spec.study import Study
 from silofit_server.report.curves import events_in_words
 from silofit_server.report.effects import standardised_quantity
 from silofit_server.report.model_tables import errors_in_words, outcome_in_words, variable_label, variables_of
-from silofit_server.report.paper import POPULATIONS, in_words, label_of, sites_in
+from silofit_server.report.paper import POPULATIONS, in_words, label_of, sites_in, with_unit_in_brackets
 from silofit_server.report.sentences import ingredients, model_name
 
 _MEASURES = {
     "auc": "the area under the ROC curve (AUC, with DeLong's interval)",
     "concordance": "Harrell's concordance within sites",
+    "observed": "the observed risk",
     "brier": "the Brier score",
     "rmse": "the root mean squared error",
     "r2": "R²",
@@ -53,8 +55,7 @@ def _aside(*names: str) -> str:
 
 
 def _listed(labels: Iterable[str]) -> str:
-    """Join the labels. One such as "Age, years" would break a list with commas, so its unit goes into brackets."""
-    return joined_by_and(re.sub(r", ([^,()]+)$", r" (\1)", label) for label in labels)
+    return joined_by_and(map(with_unit_in_brackets, labels))
 
 
 def _said_once(statements: Mapping[str, list[str]]) -> list[str]:
@@ -199,6 +200,19 @@ def _drawn(curves: Curves, aside: str) -> Iterator[str]:
     by = f" for each level of {label_of(curves, curves.by)}" if curves.by else ""
     test = f", and compared the groups by a {'weighted ' * bool(curves.balance)}log-rank test stratified by site"
     yield f"We estimated {'weighted ' * bool(curves.balance)}{what} method{by}{test * bool(curves.log_rank)}{aside}."
+    if curves.fine_gray:
+        yield "We compared their cumulative incidence by the robust score test of a Fine-Gray model."
+    if any(each.restricted_means for each in curves.curves):
+        yield "The restricted mean survival is the area under the curve."
+
+
+@_what_was_done.register
+def _counted(rates: RateTable, aside: str) -> Iterator[str]:
+    by = f" for each level of {label_of(rates, rates.by)}" if rates.by else ""
+    bands = f" in bands of {label_of(rates, rates.time)}" * any(each.start is not None for each in rates.rates)
+    yield f"We estimated the rate of {in_words(rates, rates.event)}{by}{bands}, with exact Poisson intervals{aside}."
+    if rates.standardised:
+        yield "We standardised it directly over the bands, with Fay and Feuer's intervals."
 
 
 @_what_was_done.register
@@ -209,7 +223,11 @@ def _validated(result: ValidationResult, aside: str) -> Iterator[str]:
 
 def _measures(performance: Performance) -> str:
     found = {line.statistic for line in performance.lines}
-    return joined_by_and([text for name, text in _MEASURES.items() if name in found] or ["counts"])
+    measures = [text for name, text in _MEASURES.items() if name in found]
+    words = joined_by_and([*measures, *["a decision curve"] * bool(performance.decision_curve)] or ["counts"])
+    if performance.at:
+        words += f", with risks at time {spell(performance.at)} and weights for the chance of being uncensored"
+    return words
 
 
 @_what_was_done.register
@@ -244,6 +262,17 @@ def _fitted(model: ModelFile, aside: str) -> Iterator[str]:
             f"From it we standardised the {standardised_quantity(model)}{when} at each level of "
             f"{label_of(model, effects.exposure)} to all the {'rows' if model.people is None else 'people'}, "
             "with delta-method intervals."
+        )
+    if model.restricted_means:
+        yield "We standardised the restricted mean survival up to that time in the same way."
+    if model.non_linearity:
+        yield "We tested each curve against a straight line by Wald's test."
+    if model.univariable:
+        yield "We also fitted each term alone, on the same rows."
+    if periods := model.periods:
+        yield (
+            f"In a second model, {label_of(model, periods.exposure)} had its own hazard ratio in each period, and we "
+            "compared those by Wald's test."
         )
     if model.subgroups:
         variables = joined_by_and(label_of(model, each.variable) for each in model.subgroups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from silofit_common.design.plan import INTERCEPT
 from silofit_common.design.selection import OFFSET
@@ -23,6 +24,7 @@ from silofit_server.report.paper import (
     capitalised,
     censoring_sentence,
     counts_rows,
+    given_label,
     in_words,
     label_of,
     sites_in,
@@ -32,7 +34,8 @@ from silofit_server.report.paper import (
 from silofit_server.report.sentences import ERROR_NAMES
 
 REFERENCE = "reference"
-ESTIMANDS = {"ate": "ATE", "att": "ATT", "overlap": "overlap"}
+ESTIMANDS = {"ate": "ATE", "att": "ATT", "overlap": "overlap", "matching": "matching"}
+SEE_THE_FIGURE = "see the figure"
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,12 @@ class Row:
     variable: str  # the term of the formula that it belongs to
     term: str | None = None  # that has its coefficient. A heading and a reference level have none
     level: str | None = None  # of a category by itself
+    is_curve: bool = False  # it is shown by its figure and its tests
+    bend_of: str | None = None  # the number, if the row holds the test of its curve against a straight line
 
     @property
     def is_heading(self) -> bool:
-        return self.term is None and self.level is None
+        return self.term is None and self.level is None and self.bend_of is None
 
 
 def variables_of(model: ModelFile) -> dict[str, list[str]]:
@@ -63,13 +68,19 @@ def variable_label(model: ModelFile, term: Term) -> str:
     return " × ".join(names)
 
 
-def _rows(model: ModelFile) -> Iterator[Row]:
+def _rows(model: ModelFile, has_figures: bool = True) -> Iterator[Row]:
     """Yield the table's rows. The intercept of a model of ratios is no ratio, so it has none."""
+    bends = model.non_linearity
     if model.has_intercept and not model.ratio:
         yield Row("Intercept", INTERCEPT, INTERCEPT)
     for variable, names in variables_of(model).items():
         terms = [term_of(model.terms[name]) for name in names]
         label = variable_label(model, terms[0])
+        if has_figures and any(each.curve_of for each in terms[0].factors):
+            yield Row(label, variable, is_curve=True)
+            if terms[0].curve_of in bends:
+                yield Row(f"{INDENT}non-linearity", variable, bend_of=terms[0].curve_of)
+            continue
         if len(names) == 1 and all(level is None for _, level in terms[0].reads):
             yield Row(label, variable, names[0])
             continue
@@ -88,15 +99,42 @@ def estimate_text(model: ModelFile, line: Coefficient | None) -> str:
     return with_interval(line and (as_ratio(line) if model.ratio else line), bool(model.ratio))
 
 
-def _estimates(model: ModelFile) -> dict[Row, str]:
+def _estimates(model: ModelFile, has_figures: bool = True) -> dict[Row, str]:
     lines = {line.term: line for line in model.coefficient_lines()}
     cells = {}
-    for row in _rows(model):
+    for row in _rows(model, has_figures):
         if row.term is None:
-            cells[row] = "" if row.is_heading else REFERENCE
+            cells[row] = SEE_THE_FIGURE if row.is_curve else REFERENCE if row.level else ""
         else:
             cells[row] = estimate_text(model, lines[row.term]) if model.can_estimate(row.term) else NOT_ESTIMABLE
     return cells
+
+
+def _test_in(model: ModelFile, row: Row) -> JointTest | None:
+    """Return the test that a row has in place of a coefficient's."""
+    if row.bend_of:
+        return model.non_linearity[row.bend_of]
+    return model.tests.get(row.variable) if row.is_heading else None
+
+
+def _alone(model: ModelFile, row: Row) -> list[str]:
+    """Return the row's estimate and its p in the model of its term alone."""
+    alone = model.univariable
+    if alone is None or alone.estimates.keys().isdisjoint(variables_of(model).get(row.variable, ())):
+        return ["", ""]
+    if row.term in alone.estimates:
+        line = alone.line(row.term)
+        return [estimate_text(model, line), p_value(line.p if line else None)]
+    test = alone.tests.get(row.variable) if row.is_heading else None
+    return [REFERENCE if row.level else "", p_value(test.p if test else None)]
+
+
+def univariable_sheet(model: ModelFile) -> dict[str, list[list[Any]]]:
+    if (alone := model.univariable) is None:
+        return {}
+    lines = (alone.line(term) or Coefficient(term, own[0]) for term, own in alone.estimates.items())
+    headings = ["term", "estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
+    return {"univariable.csv": [headings, *([r.term, r.estimate, r.error, r.t, r.p, r.low, r.high] for r in lines)]}
 
 
 def estimate_name(model: ModelFile) -> str:
@@ -126,13 +164,15 @@ def model_table(caption: str, model: ModelFile) -> TextTable:
         category = row.variable if row.term is None else model.terms[row.term].column if row.level else ""
         rows, events = model.level_counts.get(category, {}).get(row.level or "", (None, None))
         counts = model.level_people.get(category, {}).get(row.level or "", rows), events
-        test = tests.get(row.variable) if row.is_heading else None
+        test = _test_in(model, row) if row.bend_of or row.variable in tests else None
         p = p_value(test.p if test else p_values.get(row.term or ""))
         across_sites = model.heterogeneity.get(row.term or "")
         meta = [estimate_text(model, across_sites.line("")), f"{across_sites.i2:.0%}"] if across_sites else ["", ""]
-        lines.append([row.label, *(number(each, 9) for each in counts), estimate, p, *meta])
+        lines.append([row.label, *(number(each, 9) for each in counts), *_alone(model, row), estimate, p, *meta])
     pooled = estimate_heading(model) + (", pooled rows" if model.heterogeneity else "")
-    headings = ["", count_heading(model), "Events", pooled, "p", "Meta-analysis of the sites' own fits", "I²"]
+    pooled += ", adjusted" * bool(model.univariable)
+    alone = [f"{estimate_heading(model)}, univariable", "p"]
+    headings = ["", count_heading(model), "Events", *alone, pooled, "p", "Meta-analysis of the sites' own fits", "I²"]
     figures = "; ".join(f"{name} {value}" for name, value in _figures(model).items())
     notes = [who_is_in(model), outcome_sentence(model), *_comparisons(model), *model.explanations()]
     notes.append(f"{figures}." if figures else "")
@@ -140,6 +180,8 @@ def model_table(caption: str, model: ModelFile) -> TextTable:
         notes.append("Counts and times are without the weights.")
     if model.inference and model.inference.kind != "classical":
         notes.append(f"Standard errors are {errors_in_words(model, model.inference)}.")
+    if model.univariable:
+        notes.append("A univariable estimate is from the model of that term alone, on the same rows.")
     if tests:
         notes.append("The p beside a variable's name tests all its rows together.")
     notes += _closing_notes(model)
@@ -157,9 +199,9 @@ def _closing_notes(model: ModelFile) -> list[str]:
 
 def table_of_classes(caption: str, model: MultinomialModel) -> TextTable:
     """Return a table with a column of estimates for each class, and a test of each variable over all of them."""
-    columns = {level: _estimates(each) for level, each in model.comparisons().items()}
+    columns = {level: _estimates(each, has_figures=False) for level, each in model.comparisons().items()}
     lines = []
-    for row in _rows(model):
+    for row in _rows(model, has_figures=False):
         category = row.variable if row.term is None else model.terms[row.term].column if row.level else ""
         count = model.level_counts.get(category, {}).get(row.level or "", (None, None))[0]
         test = None if row.label.startswith(INDENT) else _test_of(model, row.variable)
@@ -182,11 +224,10 @@ def _test_of(model: ModelFile, variable: str) -> JointTest | None:
 
 def outcome_in_words(model: ModelFile) -> str:
     """Return words such as "time to status = died". A label that is given for the whole outcome stands as it is."""
-    label = label_of(model, model.target)
     if model.loss.outcome.is_timed:
-        return f"time to {in_words(model, model.event)}" if label == model.target else label
+        return given_label(model, model.target) or f"time to {in_words(model, model.event)}"
     has_levels = model.target in model.derived and (model.options.event or model.derived[model.target].op == "event")
-    return in_words(model, model.event) if has_levels else label
+    return in_words(model, model.event) if has_levels else label_of(model, model.target)
 
 
 def time_label(model: ModelFile) -> str:
@@ -208,7 +249,9 @@ def outcome_sentence(model: ModelFile) -> str:
         return f"Outcome: {outcome_in_words(model)}."
     event = f"The event is {in_words(model, model.event)}{levels_of_the_event(model)}"
     if model.loss.outcome.is_timed:
-        return f"{event}, and time is {time_label(model)}. {censoring_sentence(getattr(model, 'other_endings', ()))}"
+        competing = f" It competes with {joined_by_and(model.competing_levels)}." if model.competing_levels else ""
+        censoring = censoring_sentence(getattr(model, "other_endings", ()))
+        return f"{event}, and time is {time_label(model)}.{competing} {censoring}"
     return f"{event}, against {model.outcome_words[0]}." if model.outcome_words else f"{event}."
 
 
@@ -241,7 +284,9 @@ def _comparisons(model: ModelFile) -> Iterator[str]:
             "A term that is in an interaction (×) is given where its partner is 0 or at its reference, and the "
             f"interaction is the {'factor' if model.ratio else 'amount'} by which that changes."
         )
-    if any(factor.curve_of for term in terms for factor in term.factors):
+    if model.non_linearity:
+        yield "The p for non-linearity tests a curve against a straight line."
+    if isinstance(model, MultinomialModel) and any(factor.curve_of for term in terms for factor in term.factors):
         yield "The rows of a curve are its coefficients, and mean nothing one by one."
 
 
@@ -265,6 +310,8 @@ def _figures(model: ModelFile) -> dict[str, str]:
         figures["Events"] = number(glm.events, 9)
         if not model.imputation:  # there they are of the first completed table alone
             figures |= {"AIC": number(glm.aic, 6), "AUC": auc}
+    if gee := model.gee:
+        figures |= {"Clusters": f"{gee.clusters:,}", "Exchangeable correlation": number(gee.correlation, 3)}
     if random := model.random_effects:
         slopes = (f"{name} {number(sd, 3)}" for name, sd in random.sd.items() if name != INTERCEPT)
         figures |= {
@@ -289,7 +336,10 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> TextTable:
         rows = {"People": f"{model.people:,}"} if model.people not in (None, model.rows) else {}
         rows |= {"Rows": f"{'about ' if model.privacy else ''}{model.rows:,}", "Sites": f"{len(sites_in(model)):,}"}
         # Two models may have different reference levels, so a level's row is the same with or without a term.
-        estimates = {replace(row, term=None) if row.level else row: text for row, text in _estimates(model).items()}
+        estimates = {
+            replace(row, term=None) if row.level else row: _p_of_a_curve(model, row) or text
+            for row, text in _estimates(model, has_figures=model.options.family != "multinomial").items()
+        }
         columns.append((above, estimates, rows | _figures(model)))
     heads, bodies, feet = zip(*columns, strict=True)
     found = list(dict.fromkeys(row for each in bodies for row in each))
@@ -301,6 +351,11 @@ def models_table(caption: str, models: Mapping[str, ModelFile]) -> TextTable:
         *([name, *(each.get(name, "") for each in feet)] for name in dict.fromkeys(n for each in feet for n in each)),
     ]
     return TextTable(["", *models], lines, caption, _side_by_side_footnote(models))
+
+
+def _p_of_a_curve(model: ModelFile, row: Row) -> str:
+    test = _test_in(model, row) if row.is_curve or row.bend_of else None
+    return f"p {'= ' * (test.p >= 0.001)}{p_value(test.p)}" if test else ""
 
 
 def _side_by_side_footnote(models: Mapping[str, ModelFile]) -> str:

@@ -1,6 +1,7 @@
 """What every exhibit of a paper has: its form, its numbers and labels, and a sentence on who is in it."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +18,13 @@ from silofit_common.text_table import TextTable
 SUPPRESSED = "–"
 NOT_ESTIMABLE = "not estimable"
 INDENT = "  "
+# A text, a name that is called or that names an argument, or else a column
+_PART_OF_A_TERM = re.compile(r""""[^"]*"|'[^']*'|[\w.]+(?=\s*(?:\(|=(?!=)))|(?P<column>`[^`]+`|[\w.]+)""")
 POPULATIONS = {
     "ate": "everybody (ATE)",
     "att": "the treated (ATT)",
     "overlap": "those who could have had either treatment (overlap weights)",
+    "matching": "those whom matching in pairs would keep (matching weights)",
 }
 
 
@@ -61,13 +65,30 @@ def with_interval(line: Coefficient | None, is_ratio: bool = False) -> str:
     return "{} ({} to {})".format(*_with_decimals([estimate, low, high], decimals))
 
 
-def label_of(result: Result, name: str) -> str:
-    """Return the name to print for a column. A condition such as I(age > 65) loses its brackets."""
+def given_label(result: Result, name: str) -> str | None:
     labels = {key(column).replace(" ", ""): label for column, label in result.labels.items()}
+    return labels.get(key(name).replace(" ", ""))
+
+
+def label_of(result: Result, name: str) -> str:
+    """Return the name to print for a column, or for a term such as log(age). I(age > 65) loses its brackets."""
     for wrapper in ("factor(", "I("):
-        if name.startswith(wrapper) and name.endswith(")") and key(name).replace(" ", "") not in labels:
+        if name.startswith(wrapper) and name.endswith(")") and given_label(result, name) is None:
             name = name[len(wrapper) : -1].partition(", l")[0]  # before its levels and labels
-    return labels.get(key(name).replace(" ", ""), name)
+    if (own := given_label(result, name)) is not None:
+        return own
+
+    def labelled(part: re.Match[str]) -> str:
+        label = given_label(result, part["column"].strip("`")) if part["column"] else None
+        return part[0] if label is None else with_unit_in_brackets(label)
+
+    is_a_column = key(name) in map(key, getattr(result, "column_schema", ()))
+    return _PART_OF_A_TERM.sub(labelled, name) if re.search(r"[(<>=!*/^+-]", name) and not is_a_column else name
+
+
+def with_unit_in_brackets(label: str) -> str:
+    """Return a label such as "Age, years" in a form that can stand among commas and inside brackets."""
+    return re.sub(r", ([^,()]+)$", r" (\1)", label)
 
 
 def capitalised(text: str) -> str:

@@ -12,6 +12,10 @@ INK = "#1c2530"
 _ANCHORS = {"start": "left", "middle": "center", "end": "right"}
 
 
+def title_of(svg: str) -> str:
+    return ElementTree.fromstring(svg).findtext("title", "")
+
+
 def rendered(svg: str, kind: Literal["png", "pdf"], zoom: float = 2.0) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure

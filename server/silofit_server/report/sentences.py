@@ -20,6 +20,7 @@ ERROR_NAMES = {
     "cluster": "cluster-robust (CR1)",
     "robust": "robust",
     "cluster-robust": "cluster-robust",
+    "gee": "Liang and Zeger's robust ones",
     "quantile": "Hendricks and Koenker's",
 }
 
@@ -46,6 +47,8 @@ def ingredients(model: ModelFile) -> list[str]:
     parts = [model.loss.in_words()]
     if options.weights:
         parts.append(f"weights from {options.weights}")
+    if model.gee:
+        parts.append(f"GEE and an exchangeable correlation within each {options.cluster}")
     if options.propensity:
         parts.append(f"propensity weights from '{options.propensity}'")
     chosen = model.validation or options
@@ -105,7 +108,7 @@ def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
         freedom = "Satterthwaite's degrees of freedom"
     elif inference.freedom:
         freedom = "degrees of freedom from the number of sites for what varies between them"
-    elif model.random_effects or model.privacy or (math.isinf(model.test_df) and not model.glm):
+    elif model.random_effects or model.privacy or model.gee or (math.isinf(model.test_df) and not model.glm):
         freedom = "z tests"
     elif model.imputation:
         freedom = "Barnard and Rubin's degrees of freedom"
@@ -114,7 +117,7 @@ def _inference_facts(model: ModelFile, inference: Inference) -> Iterator[str]:
     else:
         freedom = f"{model.df_resid:,} residual degrees of freedom"
     yield f"Standard errors are {ERROR_NAMES.get(inference.kind, inference.kind)}, with {freedom}."
-    if model.loss.is_a_likelihood or model.random_effects or not model.loss.fits_the_mean:
+    if model.loss.is_a_likelihood or model.random_effects or model.gee or not model.loss.fits_the_mean:
         return
     parts = [f"Residual standard error {number(inference.sigma, 4)}"]
     if inference.r2 is not None:

@@ -183,7 +183,8 @@ local({
     paste(names, collapse = ":")
   }
 
-  has_baseline <- function(model) model$kind %in% c("cox", "flexible", "ordinal")
+  has_baseline <- function(model) model$kind %in% c("cox", "fine-gray", "flexible", "ordinal")
+  is_stratified <- function(model) model$kind %in% c("cox", "fine-gray")
   has_intercept <- function(model) !has_baseline(model) && !isTRUE(model$job$no_intercept)
   has_offset <- function(model) !is.null(model$derived[["(offset)"]])
   is_weighted <- function(model) !is.null(model$job$weights %||% model$job$propensity)
@@ -192,7 +193,7 @@ local({
   # Whether R's lm would give this fit.
   is_lm <- function(model) {
     is_linear(model) && model$job$loss == "mse" && !is.null(model$inference) &&
-      is.null(model$random_effects %||% model$imputation %||% model$privacy)
+      is.null(model$random_effects %||% model$gee %||% model$imputation %||% model$privacy)
   }
 
   # The row of the design for which a baseline holds: the pooled means, at no site in particular.
@@ -298,7 +299,7 @@ local({
     }
     df <- degrees_of_freedom(model, own_names, covariance)
     if (model$kind == "ordinal") covariance <- with_thresholds(covariance, model)
-    sheets <- file.path(dirname(path), paste0(c("effects", "subgroups", "balance", "validation"), ".csv"))
+    sheets <- file.path(dirname(path), paste0(c("effects", "subgroups", "periods", "univariable", "balance", "validation"), ".csv"))
     sheets <- sheets[file.exists(sheets)]
     tables <- stats::setNames(lapply(sheets, read_sheet), sub("\\.csv$", "", basename(sheets)))
     call <- call("silofit", formula = model$job$formula %||% model$target)
@@ -311,7 +312,7 @@ local({
     if (!file.exists(path)) refuse("There is no ", path, ".")
     if (!dir.exists(path)) return(read_model(path))
     if (file.exists(model <- file.path(path, "model.json"))) return(read_model(model))
-    for (sheet in file.path(path, c("description.csv", "curves.csv", "validation.csv"))) {
+    for (sheet in file.path(path, c("description.csv", "curves.csv", "rates.csv", "validation.csv"))) {
       if (file.exists(sheet)) return(read_sheet(sheet))
     }
     if (!file.exists(study <- file.path(path, "study.json"))) refuse(path, " holds no finished result.")
@@ -393,7 +394,7 @@ local({
     if (model$kind == "ordinal" && is_weighted(model)) {
       refuse("polr counts the sum of the weights as its observations, and the result does not hold that sum.")
     }
-    if (model$kind == "cox") model$events else count_rows(model)
+    if (is_stratified(model)) model$events else count_rows(model)
   }
 
   # The coefficients and thresholds that were estimated, and a mixed model's variances and correlations.
@@ -404,7 +405,7 @@ local({
 
   residual_df <- function(object, ...) {
     refuse_others(...)
-    if (object$model$kind == "cox") return(NULL) # as for coxph
+    if (is_stratified(object$model)) return(NULL) # as for coxph
     check_errors(object$model)
     count_observations(object) - count_parameters(object$model)
   }
@@ -414,6 +415,7 @@ local({
     model <- object$model
     if (!is.null(model$imputation)) refuse("An imputed model pools several fits, so it has no one likelihood.")
     df <- count_parameters(model)
+    if (!is.null(model$gee)) refuse("GEE maximises no likelihood.")
     if (has_baseline(model) && !is.null(model$inference)) {
       value <- model$log_likelihood
     } else if (!is.null(model$glm$aic)) {
@@ -462,7 +464,7 @@ local({
       AIC = if_known(stats::AIC, object), BIC = if_known(stats::BIC, object), auc = if (!is_weighted(model)) glm$auc,
       concordance = if (!is_weighted(model) && is.null(model$imputation)) model$concordance,
       nevent = model$events %||% model$glm$events, df.residual = if_known(residual_df, object),
-      nobs = if (model$kind == "cox") count_rows(model) else if_known(count_observations, object),
+      nobs = if (is_stratified(model)) count_rows(model) else if_known(count_observations, object),
       sites = length(model$sites)
     )
     Filter(length, figures)
@@ -475,7 +477,7 @@ local({
     table <- as.matrix(coefficient_table(object)[2:5])
     headings <- c("Estimate", "Std. Error", paste(test, "value"), sprintf("Pr(>|%s|)", test))
     dimnames(table) <- list(names(estimates), headings)
-    if (object$model$kind == "cox") {
+    if (is_stratified(object$model)) {
       table <- cbind(table[, 1], exp(table[, 1]), table[, -1, drop = FALSE])
       colnames(table) <- c("coef", "exp(coef)", "se(coef)", test, headings[4])
     } else {
@@ -487,7 +489,7 @@ local({
   # lmtest takes z tests for every glm, and the residual degrees of freedom for polr.
   df_in_lmtest <- function(object) {
     model <- object$model
-    if (!is.null(model$inference$clusters %||% model$imputation %||% model$random_effects)) return(object$df)
+    if (!is.null(model$inference$clusters %||% model$gee %||% model$imputation %||% model$random_effects)) return(object$df)
     if (model$kind == "ordinal") residual_df(object) else if (is.null(model$glm)) object$df else Inf
   }
 
@@ -567,13 +569,13 @@ local({
     if (!is.null(times) && type != "survival") refuse('times is for type = "survival" of a flexible model.')
     if (!missing(level) && interval == "none") refuse("level is for an interval.")
     if (!is.null(weights) && interval != "prediction") refuse('weights is for interval = "prediction".')
-    if (!is.null(reference) && model$kind != "cox") refuse("reference is for a Cox model.")
+    if (!is.null(reference) && !is_stratified(model)) refuse("reference is for a Cox model.")
     if (!is.null(re.form) && !is_mixed) refuse("re.form is for a model with random effects.")
     if (se.fit && type %in% c("survival", "probs", "class")) refuse('There is no se.fit for type = "', type, '".')
     if (se.fit && is_mixed && is.null(re.form)) refuse("se.fit is for the fixed effects alone. Give re.form = NA.")
 
     design <- design_of(object, newdata)
-    if (model$kind == "cox") design <- against_reference(model, design, reference)
+    if (is_stratified(model)) design <- against_reference(model, design, reference)
     if (length(model$baseline)) design <- sweep(design, 2, centre_of(model)) # the baseline is at the pooled means
     known <- which(!is.na(object$coefficients))
     design <- design[, known, drop = FALSE]
@@ -589,7 +591,7 @@ local({
     if (interval != "none") fit <- with_interval(object, fit, error, interval, level, weights)
     if (!se.fit) return(fit)
     # For a risk, coxph multiplies the error by the square root of the risk.
-    slope <- if (model$kind == "cox" && type == "risk") sqrt(fit) else abs(link$mu.eta(eta))
+    slope <- if (is_stratified(model) && type == "risk") sqrt(fit) else abs(link$mu.eta(eta))
     Filter(length, list(
       fit = fit, se.fit = error * slope, df = if (is_lm(model)) object$df,
       residual.scale = if (!is_mixed && (is_lm(model) || !is.null(model$glm))) model$inference$sigma

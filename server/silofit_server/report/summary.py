@@ -20,7 +20,8 @@ from silofit_server.report.tables import coefficient_table, section_tables, site
 def study_text(results: Mapping[str, Result]) -> str:
     """Return every analysis's tables, with those of the models side by side."""
     models = results_of_kind(ModelFile, results)
-    found = ((findings_of if name in models else exhibits_of)(each, name) for name, each in results.items())
+    side_by_side = [name for name, model in models.items() if not model.univariable]
+    found = ((findings_of if name in side_by_side else exhibits_of)(each, name) for name, each in results.items())
     tables = [each.table for each in each_once([exhibit for own in found for exhibit in own])]
     tables += models_table("The models side by side", models).in_parts(150) if models else []
     return "\n\n".join([*map(printable, shortfalls(results)), *(each.as_text() for each in tables)])
@@ -47,7 +48,7 @@ def _model_text(model: ModelFile) -> str:
         coefficient_table(model).as_text(),
         "\n".join(facts(model)),
         *(replace(table, caption="").as_text() for table in tables),
-        *(each.table.as_text() for each in findings_of(model)),
+        *(each.table.as_text() for each in (exhibits_of if model.univariable else findings_of)(model)),
         model.masking_sentence(),
     ]
     return printable("\n\n".join(block for block in blocks if block))

@@ -1,6 +1,8 @@
 """How well a model predicts, as a table and as figures."""
 
-from silofit_common.names import joined_by_and
+from typing import Any
+
+from silofit_common.names import joined_by_and, spell
 from silofit_common.results.estimates import Coefficient
 from silofit_common.results.result import Result
 from silofit_common.results.validation import ALL_SITES, HEADINGS, Line, Performance
@@ -8,12 +10,15 @@ from silofit_common.text_table import TextTable
 from silofit_server.report.figures import calibration_figure
 from silofit_server.report.forest import ForestRow, forest_of
 from silofit_server.report.paper import SUPPRESSED, Exhibit, fixed, who_is_in
+from silofit_server.report.svg import COLOURS, Figure, span
 
 STATISTICS = {
     "n": "N",
     "events": "Events",
     "auc": "AUC",
     "concordance": "Concordance",
+    "observed": "Observed risk",
+    "expected": "Mean predicted risk",
     "brier": "Brier score",
     "rmse": "RMSE",
     "r2": "R²",
@@ -45,6 +50,11 @@ def validation_exhibit(caption: str, result: Result, performance: Performance, h
     notes = [who_is_in(result), how]
     if any(line.low is not None for line in performance.lines):
         notes.append("In brackets are 95% confidence intervals.")
+    if performance.at:
+        notes.append(
+            f"The AUC and the risks are for an event by time {spell(performance.at)}. Each person counts by the "
+            "inverse chance of being uncensored, among that line's people. The rest is for all the follow-up."
+        )
     if "concordance" in statistics:
         notes.append("The concordance is Harrell's, over the pairs of people at one site.")
     if performance.kept_back:
@@ -66,7 +76,32 @@ def validation_exhibit(caption: str, result: Result, performance: Performance, h
         [*line[:2], int(line.estimate) if line.estimate.is_integer() else line.estimate, *line[3:]]
         for line in performance.lines
     )
-    return Exhibit(table, figures, {"validation.csv": [list(HEADINGS), *sheet]})
+    sheets: dict[str, list[list[Any]]] = {"validation.csv": [list(HEADINGS), *sheet]}
+    if len(curve := performance.decision_curve) > 1:
+        figures["validation-decision.svg"] = _decision_figure(curve)
+        sheets["decision_curve.csv"] = [["threshold", "net_benefit", "treat_all"], *map(list, curve)]
+    return Exhibit(table, figures, sheets)
+
+
+def _decision_figure(curve: list[tuple[float, float, float]]) -> str:
+    highest = max(max(each[1:]) for each in curve)
+    lowest = -0.15 * abs(highest) - 1e-3
+    figure = Figure("Decision curve, smoothed", (0.0, curve[-1][0]), span([lowest, highest]), height=370, below=44)
+    figure.across("risk above which somebody is treated")
+    figure.up("net benefit")
+    lines = {
+        "by the model": ([(threshold, benefit) for threshold, benefit, _ in curve], COLOURS[0], False),
+        "everybody": (
+            [(threshold, benefit) for threshold, _, benefit in curve if benefit >= lowest],
+            COLOURS[1],
+            False,
+        ),
+        "nobody": ([(0.0, 0.0), (curve[-1][0], 0.0)], COLOURS[-1], True),
+    }
+    for points, colour, dashed in lines.values():
+        figure.line(points, colour, dashed=dashed)
+    figure.key([(f"treat {whom}", colour, dashed) for whom, (_, colour, dashed) in lines.items()])
+    return str(figure)
 
 
 def _as_drawn(line: Line) -> Coefficient:

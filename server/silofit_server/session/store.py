@@ -34,11 +34,15 @@ RESULTS = (
     "effects.csv",
     "subgroups.csv",
     "subgroups.svg",
+    "periods.csv",
+    "periods.svg",
+    "univariable.csv",
     "flow.svg",
 )
 OTHER_RESULTS = (
     "description.json", "description.csv", "curves.json", "curves.csv", "curves.svg", "validation.json",
-    "validation.csv", "validation*.svg", "balance.csv", "balance.svg",
+    "validation.csv", "validation*.svg", "balance.csv", "balance.svg", "rates.json", "rates.csv", "restricted_mean.csv",
+    "decision_curve.csv",
 )  # fmt: skip
 # Rounds quicker than this share a checkpoint. A resumed run repeats them and gets the same bits.
 CHECKPOINT_SECONDS = 0.1

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from silofit_common.design.plan import Plan
 from silofit_common.design.selection import Selection
 from silofit_common.errors import InputError
 from silofit_common.formula.tree import OF_LEVELS, Expr
@@ -44,19 +45,34 @@ def check_named_levels(analysis: Fitting, selection: Selection, declared: Declar
     for variable, column in features_of(formula_of(analysis, selection), selection).items():
         if column in selection.categorical:
             reference_level(analysis, column, shared_levels(analysis, column, declared, variable.order), variable)
-    if (
-        isinstance(analysis, ExactRegression)
-        and analysis.at
-        and (others := other_endings(analysis, selection, declared))
-    ):
-        [status] = selection.trees[str(selection.target)].args
-        first = "" if status.kind == "truth" else 'write the status as a condition, such as cause == "relapse", and '
-        raise InputError(
-            f"A risk from this model would count {listing(others)} as censored, and so be too high if nobody can have "
-            "the event after that. For the risk beside competing causes, use --curves. If they do only end the "
-            f'follow-up, {first}say so with --censored "{",".join(others)}".',
-            for_sites="A risk needs the levels that mean censored.",
-        )
+    if isinstance(analysis, ExactRegression) and (analysis.at or analysis.model.competing):
+        check_nothing_competes(analysis, selection, declared)
+
+
+def check_nothing_competes(analysis: Fitting, selection: Selection, declared: Declared) -> None:
+    """Refuse a risk beside levels of the status that may rule the event out, unless the study says what they mean."""
+    if not (others := other_endings(analysis, selection, declared)):
+        return
+    [status] = selection.trees[str(selection.target)].args
+    first = "" if status.kind == "truth" else 'write the status as a condition, such as cause == "relapse", and '
+    levels = ",".join(others)
+    raise InputError(
+        f"A risk from this model would count {listing(others)} as censored, and so be too high if nobody can have "
+        f"the event after that. For cumulative incidence, fit the status as it is, with --event and "
+        f'--competing "{levels}", or use --curves. If they do only end the follow-up, {first}say so with '
+        f'--censored "{levels}".',
+        for_sites="A risk needs the levels that mean censored.",
+    )
+
+
+def plan_by_group(analysis: Fitting, selection: Selection, declared: Declared) -> Plan:
+    """Return the plan of curves or rates, which has the status's levels and the groups, and no term."""
+    selection = with_outcome_levels(analysis, selection, declared)
+    levels = {
+        name: shared_levels(analysis, name, declared, variable.order)
+        for name, variable in zip(selection.features, analysis.model.formula.variables, strict=True)
+    }
+    return Plan.unscaled(selection, (), levels)
 
 
 def _check_named_event(analysis: Fitting, tree: Expr | None, declared: Declared) -> None:

@@ -1,6 +1,7 @@
 """Which columns and rows an analysis uses, from the sites' catalogue. A party of a joined run takes its own part."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from silofit_common.console import Say, stay_quiet
@@ -14,7 +15,7 @@ from silofit_common.formula.tree import FUNCTIONS, Expr, applied, column_named, 
 from silofit_common.formula.variables import Variable
 from silofit_common.limits import MAX_LABEL_CHARS, MAX_TERMS
 from silofit_common.names import key, listing
-from silofit_common.spec.analyses import Analysis, Balance, Describe, Fitting, SurvivalCurves
+from silofit_common.spec.analyses import Analysis, Describe, Fitting
 from silofit_common.spec.meaning import tree_meaning
 from silofit_server.survey.columns import Catalogue, shared_columns
 from silofit_server.survey.shapes import features_of
@@ -45,10 +46,19 @@ def select_model(analysis: Fitting, catalogue: Catalogue, note: Say, with_outcom
         test_fraction=model.test_fraction,
         cluster=catalogue.everywhere(cluster) if cluster else None,
         clusters_have_effects=model.random_group is not None,
+        clusters_are_correlated=model.correlation is not None,
     )
     selection = _with_row_weights(catalogue, _with_features(analysis, catalogue, selection, formula), model.row_weights)
     selection = _with_outcome(analysis, catalogue, selection) if with_outcome else selection
     return with_settled_types(analysis, catalogue, _with_propensity_weights(analysis, catalogue, selection))
+
+
+def select_by_group(analysis: Fitting, catalogue: Catalogue, note: Say) -> Selection:
+    """Return the selection of curves or rates. A column that makes groups is a category, even if it holds numbers."""
+    model = analysis.model
+    terms = tuple((replace(each, is_factor=True),) for each in model.formula.variables)
+    grouped = replace(model, formula=replace(model.formula, terms=terms))
+    return select_model(replace(analysis, model=grouped), catalogue, note)
 
 
 def _as_the_analysis_sees_it(analysis: Analysis, catalogue: Catalogue) -> Catalogue:
@@ -114,14 +124,14 @@ def _with_outcome(analysis: Fitting, catalogue: Catalogue, selection: Selection)
 
 
 def _status_as_stated(analysis: Fitting, status: Expr) -> Expr:
-    """Return the status under --event and --censored. Only curves keep other levels as competing causes."""
+    """Return the status under --event and --censored. Unless it keeps the causes, all others are censored."""
     model = analysis.model
     if status.kind == "truth" and model.event is None and "true" in map(key, model.censored or ()):
         return is_level(status, "FALSE")
-    is_one_event = status.kind == "truth" or (model.event is not None and not isinstance(analysis, SurvivalCurves))
+    is_one_event = status.kind == "truth" or (model.event is not None and not analysis.keeps_causes)
     if model.censored is not None and not is_one_event:
         return with_censoring(status, model.censored)
-    return status if model.event is None else is_level(status, model.event)
+    return status if model.event is None or model.loss.outcome.has_causes else is_level(status, model.event)
 
 
 def _with_time_to_event(analysis: Fitting, catalogue: Catalogue, selection: Selection) -> Selection:
@@ -227,7 +237,7 @@ def _needed(analysis: Analysis, catalogue: Catalogue) -> tuple[tuple[str, Expr],
     for formula in analysis.complete:
         for name, tree in _expressions_of(analysis, catalogue, formula).items():
             trees |= _missing_cells_of(name, tree)
-    for formula in analysis.rows_of if isinstance(analysis, Balance) else ():
+    for formula in (analysis.rows_of or ()) if isinstance(analysis, Fitting) else ():
         trees |= _expressions_of(analysis, catalogue, formula)
     if len(trees) > MAX_TERMS:
         raise InputError(f"The models in --complete have over {MAX_TERMS:,} variables.")

@@ -41,8 +41,13 @@ def censoring_and_causes(analysis: Fitting, selection: Selection, declared: Decl
     causes = [level for level in found if level != censored]
     if not causes:
         raise _no_events(status, declared)
-    if len(causes) > 1 and not isinstance(analysis, SurvivalCurves):
+    if len(causes) > 1 and not analysis.keeps_causes:
         raise _not_stated(written, found, analysis)
+    if len(causes) == 1 and analysis.model.loss.outcome.has_causes:
+        raise InputError(
+            f"Nothing competes with the event: the status {written} has only {listing(found)}. Give --family cox.",
+            for_sites="Nothing competes with the event.",
+        )
     return censored, *_with_the_event_first(analysis, status, causes)
 
 
@@ -133,7 +138,7 @@ def _check_censored_levels(censored: Sequence[str], status: Expr, found: Sequenc
 
 
 def _with_the_event_first(analysis: Fitting, status: Expr, causes: list[str]) -> list[str]:
-    """Return the causes with that of --event first. Curves keep the other levels as competing causes."""
+    """Return the causes with that of --event first. The other levels compete with it."""
     if analysis.model.event is None or status.kind == "truth":
         return causes
     if (event := find_level(analysis.model.event, causes)) is None:
@@ -156,6 +161,12 @@ def _no_events(status: Expr, declared: Declared) -> InputError:
 def _not_stated(status: Expr, found: Sequence[str], analysis: Fitting) -> InputError:
     possible = [level for level in found if key(level) not in NO_EVENT_WORDS] or found
     choices = " or ".join(f'--event "{level}"' for level in possible[:8])
+    if analysis.model.loss.outcome.has_causes:
+        return InputError(
+            f"The status {status} has the levels {listing(found)}, which do not say who is censored. Name those "
+            'levels, as in --censored "A,B". In a study file, that is the line censored = "A,B". The others compete.',
+            for_sites=f"The levels of the status {status} do not say who is censored.",
+        )
     cure = f'Name the event, with {choices}. In a study file, that is the line event = "LEVEL".'
     if len(found) > 2:
         cure += " The other levels then count as censored."
@@ -168,17 +179,17 @@ def _not_stated(status: Expr, found: Sequence[str], analysis: Fitting) -> InputE
 
 
 def other_endings(analysis: Fitting, selection: Selection, declared: Declared) -> list[str]:
-    """Return the other levels of a column of three or more that has the event, unless they are stated as censored.
+    """Return the other levels of a column of three or more that has the event, unless the study says what they mean.
 
     They may be competing causes, after which the event can no longer happen.
     """
     [status] = selection.trees[str(selection.target)].args
-    censored = analysis.model.censored or ()
+    stated = *(analysis.model.censored or ()), *(analysis.model.competing or ())
     found = []
     for test in _tests_for_the_event(status):
         others = [level for level in levels_of_the_column(test, declared) if not find_level(level, test.labels)]
         if len(others) > 1:
-            found += [level for level in others if not (_means_no_event(level) or find_level(level, censored))]
+            found += [level for level in others if not (_means_no_event(level) or find_level(level, stated))]
     return list(dict.fromkeys(found))
 
 

@@ -19,6 +19,7 @@ report_curves <- function(study, table) {
   for (group in levels(rows$group)) report_group(study, rows[rows$group == group, ], group, causes)
   if (nlevels(rows$group) == 1 || !is.null(study$propensity)) return()
   figure(vapply(seq_along(causes), log_rank, 0, study = study, rows = rows), "statistic", "log-rank", causes)
+  if (length(causes) > 1 && ncol(rows$y) == 2) for (cause in causes) report_fine_gray_test(study, rows, cause)
 }
 
 report_group <- function(study, rows, group, causes) {
@@ -41,6 +42,12 @@ report_group <- function(study, rows, group, causes) {
     }
   }
   if (!is_competing) report_median(study, fit, group)
+  if (is_competing || study$guarded) return()
+  for (time in asked[asked <= last & asked > min(fit$time)]) {
+    found <- summary(fit, rmean = time)$table
+    figure(found["rmean"], "estimate", "restricted mean", group, match(time, asked))
+    if (!needs_people) figure(found["se(rmean)"], "error", "restricted mean", group, match(time, asked))
+  }
 }
 
 # Return the estimate and its limits at each time at which survfit has one, after those at the start.

@@ -1,7 +1,7 @@
 # What a model says of its exposure: standardised means, and the effect in each subgroup.
 
 gives_means <- function(study) {
-  if (is.null(study$random)) !study$family %in% c("cox", "ordinal", "quantile", "huber") else study$model == "mse"
+  if (is.null(study$random)) !study$family %in% c("cox", "fine-gray", "ordinal", "quantile", "huber") else study$model == "mse"
 }
 
 exposure_levels <- function(study, design) {
@@ -21,7 +21,7 @@ columns_if <- function(study, design, level) {
 # Whether these rows of all the columns are mixtures of the rows that were seen, so that the model can predict them.
 is_estimable <- function(study, design, rows) {
   seen <- design$all_columns
-  if (study$family == "cox") seen <- qr.resid(qr(indicators(design$stratum)), seen)
+  if (study$family %in% c("cox", "fine-gray")) seen <- qr.resid(qr(indicators(design$stratum)), seen)
   sizes <- sqrt(colSums(design$all_columns^2)) + 1e-9
   parts <- svd(t(t(seen) / sizes))
   unseen <- parts$v[, parts$d < 1e-9, drop = FALSE]

@@ -7,8 +7,8 @@ kind_of_errors <- function(study, design, fit) {
   if (!is.null(design$cluster)) return("cluster")
   if (!is.null(study$random) || study$model %in% c("huber", "quantile")) return("classical")
   if (asked != "auto") return(asked)
-  if (!is.null(study$propensity)) return("hc1")
-  counts_people <- study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "flexible", "ordinal")
+  if (!is.null(study$propensity) || study$family == "fine-gray") return("hc1")
+  counts_people <- study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "fine-gray", "flexible", "ordinal")
   if (counts_people && !is_whole(design$w)) return("hc1")
   has_counts <- study$family == "poisson" || startsWith(study$outcome, "cbind")
   if (has_counts && is_overdispersed(fit)) "hc1" else "classical"
@@ -51,12 +51,12 @@ robust_covariance <- function(study, design, fit, kind) {
   scores <- rowsum(fit$scores(), design$cluster %||% seq_along(design$w))
   rows <- length(design$w)
   factor <- nrow(scores) / (nrow(scores) - 1) * (rows - 1) / (rows - length(fit$coef))
-  bread %*% crossprod(scores) %*% bread * if (study$family %in% c("cox", "flexible", "ordinal")) 1 else factor
+  bread %*% crossprod(scores) %*% bread * if (study$family %in% c("cox", "fine-gray", "flexible", "ordinal")) 1 else factor
 }
 
 # Return the names of the coefficients that have no finite estimate. Their classical errors are absurdly large.
 separated_columns <- function(study, design, fit) {
-  if (!study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "flexible", "ordinal")) return(NULL)
+  if (!study$family %in% c("binomial", "poisson", "negative-binomial", "cox", "fine-gray", "flexible", "ordinal")) return(NULL)
   columns <- colnames(design$x)
   usual <- diag(inverse(crossprod(cbind(design$x, if (length(fit$coef) > length(columns)) 1))))[seq_along(columns)]
   columns[which(diag(fit$vcov)[columns] > 1e6 * usual | is.na(fit$coef[columns]))]

@@ -18,9 +18,10 @@ fit_linear <- function(study, design) {
 }
 
 fit_glm <- function(study, design) {
-  family <- get(sub("gamma", "Gamma", study$family))(link = study$link)
+  is_tweedie <- study$family == "tweedie"
+  family <- if (is_tweedie) statmod::tweedie(study$options$power, 0) else get(sub("gamma", "Gamma", study$family))(link = study$link)
   model <- converged_glm(design, family)
-  is_scaled <- study$family %in% c("gaussian", "gamma")
+  is_scaled <- study$family %in% c("gaussian", "gamma", "tweedie")
   has_aic <- all(design$w == round(design$w)) && !(grepl("cbind", study$outcome) && !is.null(study$options$weights))
   figures <- c(deviance = deviance(model), aic = if (has_aic) AIC(model))
   fit_from(model, design, df = if (is_scaled) residual_df(design) else Inf, family = family, figures = figures)
@@ -89,7 +90,9 @@ fit_cox <- function(study, design) {
   figures <- c(log_likelihood = model$loglik[2], follow_up(design$y))
   if (is.null(study$propensity)) {
     risk <- round(model$linear.predictors, 9)  # poly() gives equal values slightly different columns
-    figures["concordance"] <- with(design, concordance(y ~ risk + strata(stratum), reverse = TRUE))$concordance
+    person <- if (study$repeated || is.null(design$cluster) || study$options$cluster == "site") design$rows$person else design$cluster
+    found <- with(design, concordance(y ~ risk + strata(stratum), reverse = TRUE, cluster = person))
+    figures[c("concordance", "concordance_error")] <- c(found$concordance, sqrt(found$var))
   }
   if (length(theta)) {
     figure(sqrt(diag(vcov(model))), "spread", "coefficient", colnames(design$x))
@@ -97,6 +100,27 @@ fit_cox <- function(study, design) {
   }
   scores <- function() cbind(residuals(model, "score", weighted = TRUE))
   fit_from(model, design, df = Inf, figures = figures, scores = scores)
+}
+
+fit_fine_gray <- function(study, design) {
+  people <- data.frame(stop = design$rows$stop, cause = design$rows$cause, stratum = design$stratum, id = seq_along(design$w))
+  # finegray fails in a stratum without the event, and such a stratum adds nothing.
+  people <- droplevels(people[people$stratum %in% people$stratum[people$cause == "relapse"], ], except = "cause")
+  split <- do.call(rbind, lapply(split(people, people$stratum), function(own) {
+    finegray(Surv(stop, cause) ~ id, own, etype = "relapse")
+  }))
+  x <- design$x[split$id, , drop = FALSE]
+  model <- coxph(
+    Surv(fgstart, fgstop, fgstatus) ~ x + offset(design$offset[id]) + strata(design$stratum[id]), split,
+    weights = fgwt * design$w[id], robust = FALSE, x = TRUE, model = TRUE,
+    control = coxph.control(eps = 1e-12, toler.chol = 1e-13, iter.max = 60, timefix = FALSE)
+  )
+  fact("a term is constant within strata", anyNA(coef(model)))
+  scores <- function() {
+    of_rows <- cbind(residuals(model, "score", weighted = TRUE))
+    rowsum(rbind(of_rows, 0 * design$x), c(split$id, seq_along(design$w)))
+  }
+  fit_from(model, design, df = Inf, figures = c(events = sum(design$rows$cause == "relapse")), scores = scores)
 }
 
 # Absolute error may have many minima. If the stored estimates are one of them, they are the right ones.

@@ -17,25 +17,29 @@ FITS <- list(
   "gamma-inverse" = fit_glm,
   "gamma-log" = fit_glm,
   "gamma-identity" = fit_glm,
+  "tweedie-log" = fit_glm,
   "ordinal-logit" = fit_ordinal,
   "multinomial-logit" = fit_multinomial,
   "cox-log" = fit_cox,
+  "fine-gray-log" = fit_fine_gray,
   "flexible-log" = fit_flexible
 )
 
 fit_model <- function(study, design) {
   fit <- if (is.null(study$random)) FITS[[study$model]] else fit_mixed
+  if (!is.null(study$options$correlation)) return(fit_gee(study, design, fit(study, design)))
   with_errors(study, design, fit(study, design))
 }
 
 report_model <- function(study, table) {
   design <- design_of(study, table)
   figure(nrow(design$rows), "rows")
+  if (!is.null(study$options$bands)) note_small_bands(study, design$rows, design$y, design$rows$arm)
   report_effective_sizes(study, design$rows)
   if (study$family == "multinomial") return(report_classes(design, FITS[[study$model]](study, design)))
   fit <- withCallingHandlers(fit_model(study, design), no_fit = report_highest_deviance)
   if (isTRUE(fit$is_flat)) return(figure(fit$figures["criterion"], "criterion"))
-  if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[names(fit$figures) != "concordance"]
+  if (study$family == "cox" && study$streamed) fit$figures <- fit$figures[!startsWith(names(fit$figures), "concordance")]
   if (is.null(fit$vcov)) fit$figures <- fit$figures[names(fit$figures) != "sigma"]  # it comes with the errors
   figure(fit$figures, names(fit$figures))
   report_coefficients(study, design, fit)
@@ -43,10 +47,13 @@ report_model <- function(study, table) {
   report_auc(study, design, fit)
   if (study$family == "cox" && !is.null(fit$vcov) && !length(fit$separated)) report_proportional_hazards(fit)
   if (is.null(fit$vcov)) return()
-  report_r2(study, design)
+  if (is.null(study$options$correlation)) report_r2(study, design)
   report_joint_tests(design, fit)
   if (study$family == "ordinal") report_thresholds(design, fit)
+  if (study$family == "ordinal") report_proportional_odds(study, design, fit)
   if (!is.null(study$options$exposure) && gives_means(study)) report_means(study, design, fit)
+  if (!is.null(study$options$bands)) report_periods(study, design)
+  if (isTRUE(study$options$univariable)) report_each_alone(study, design)
   for (variable in study$options$subgroups) report_subgroups(study, table, variable)
 }
 

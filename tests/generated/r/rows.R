@@ -31,7 +31,8 @@ with_propensity_weights <- function(study, table) {
   table$weight <- switch(study$options$estimand,
     ate = ifelse(table$treated, 1 / e, 1 / (1 - e)),
     att = ifelse(table$treated, 1, e / (1 - e)),
-    overlap = ifelse(table$treated, 1 - e, e)
+    overlap = ifelse(table$treated, 1 - e, e),
+    matching = pmin(e, 1 - e) / ifelse(table$treated, e, 1 - e)
   )
   table
 }
@@ -89,7 +90,7 @@ columns_of <- function(study, design, frame) {
   term <- c("", labels(terms(design$frame)))[attr(x, "assign") + 1]
   slopes <- x[, term != "", drop = FALSE]
   sites <- if (isTRUE(study$options$site_effects)) indicators(design$rows$site, "(Intercept %s)")
-  if (study$family %in% c("cox", "flexible", "ordinal")) {
+  if (study$family %in% c("cox", "fine-gray", "flexible", "ordinal")) {
     x <- cbind(if (!is.null(sites)) sites[, -1, drop = FALSE] - sites[, 1], slopes) # against the sites' mean
   } else if (!is.null(sites)) {
     x <- cbind(sites, slopes)
@@ -102,12 +103,12 @@ indicators <- function(groups, pattern = "%s") {
 }
 
 independent_columns <- function(study, design) {
-  baseline <- switch(study$family, cox = indicators(design$stratum), flexible = , ordinal = cbind(design$w^0))
+  baseline <- switch(study$family, cox = , "fine-gray" = indicators(design$stratum), flexible = , ordinal = cbind(design$w^0))
   before <- if (is.null(baseline)) 0 else ncol(baseline)
   found <- qr(cbind(baseline, design$all_columns), tol = 1e-9)
   kept <- found$pivot[seq_len(found$rank)] - before
   rank_without_strata <- qr(cbind(1, design$all_columns), tol = 1e-9)$rank - 1
-  fact("a term is constant within strata", study$family == "cox" && sum(kept > 0) < rank_without_strata)
+  fact("a term is constant within strata", study$family %in% c("cox", "fine-gray") && sum(kept > 0) < rank_without_strata)
   if (is.null(study$options$l2)) return(kept[kept > 0])
   which(apply(design$all_columns, 2, sd) > 0) # a penalty tells the others apart
 }

@@ -5,7 +5,7 @@ suppressMessages({
   library(survival)
 })
 options(warn = -1)
-scripts <- c("reply", "rows", "fits", "mixed", "likelihoods", "errors", "summaries", "models", "effects", "curves")
+scripts <- c("reply", "rows", "fits", "mixed", "likelihoods", "errors", "summaries", "models", "effects", "curves", "further")
 for (script in scripts) source(paste0(script, ".R"))
 
 send <- function(value) {
@@ -20,7 +20,7 @@ answer <- function(study) {
   failure <- tryCatch(
     {
       table <- with_propensity_weights(study, read_table(study))
-      if (study$model == "curves") report_curves(study, table) else report_model(study, table)
+      switch(study$model, curves = report_curves, rates = report_rates, report_model)(study, table)
       NULL
     },
     no_fit = function(stopped) list(no_fit = conditionMessage(stopped)),

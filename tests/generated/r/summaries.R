@@ -8,6 +8,7 @@ follow_up <- function(y) {
 
 # Return 1 for each row with an event and 0 for the others, or NULL if the outcome is not of that kind.
 events_of <- function(study, y) {
+  if (study$family == "fine-gray") return(as.numeric(y[, "status"] == match("relapse", attr(y, "states"))))
   if (inherits(y, "Surv")) return(y[, "status"])
   if (study$family != "binomial" || grepl("hits", study$outcome)) return(NULL)
   as.numeric(if (is.factor(y)) y == "yes" else y)
@@ -28,7 +29,7 @@ report_level_counts <- function(study, design) {
 
 report_auc <- function(study, design, fit) {
   events <- events_of(study, design$y)
-  if (study$family != "binomial" || is.null(events) || !is.null(study$random) || !is.null(study$propensity)) return()
+  if (study$family != "binomial" || is.null(events) || !is.null(study$random) || !is.null(study$propensity %||% study$options$correlation)) return()
   risk <- round(fit$model$linear.predictors, 9)
   figure(concordance(events ~ risk)$concordance, "auc")
 }
