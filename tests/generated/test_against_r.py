@@ -12,7 +12,7 @@ from generated.verdicts import AGREED, Verdict, against_r, outcome_of
 pytestmark = pytest.mark.thorough
 DRAWS = 50
 LAST_SEED = 300
-WITH_RARE_OPTIONS = (114, 145, 189, 240)  # site effects in a flexible and an ordinal model, and ridge Cox models
+WITH_RARE_OPTIONS = (52, 54, 62, 66, 85, 91, 101)  # site effects beside a baseline, periods, ridge, GEE and each alone
 
 
 @pytest.fixture(scope="module")
