@@ -87,9 +87,11 @@ STATISTICS = {
     },
     "query.hessian": LOSS,
     "query.survival_totals": {"plan": TIMED, "curve": SMOOTH},
-    "query.means": {},
     "query.spread": {},
-    "query.flow": {"plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50")))},
+    "query.means": {
+        "plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50"))),
+        "with_flow": True,
+    },
     "query.below": {"thresholds": np.array([[45.0, 55.0]])},
     "query.gram": {},
     "query.expand": FAMILY_FIT,

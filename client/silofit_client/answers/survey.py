@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
-from silofit_client.answers.footprint import Footprint, over_own_columns, over_the_rows, plumbing
+from silofit_client.answers.footprint import Footprint, over_own_columns, plumbing
 from silofit_client.rows.cells import RowCells
 from silofit_client.rows.coded import Coding
 from silofit_client.rows.derived import cells_with_compared_words
@@ -39,7 +39,6 @@ from silofit_common.statistics.survey import (
     Declaration,
     Declare,
     Finish,
-    FlowTotals,
     Hello,
     Identify,
     Identity,
@@ -112,13 +111,7 @@ def declare(site: Site, request: Declare) -> Answer:
         undefined=undefined,
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
-    return Answer(clear=declaration)
-
-
-@answers(FlowTotals, over_the_rows)
-def flow_totals(site: Site, request: FlowTotals) -> Answer:
-    flow = site.rows(request.plan.selection).flow
-    return Answer({"flow": [flow.get(step, (0, 0)) for step in request.steps]})
+    return Answer(clear=declaration, offer_key=request.secure)
 
 
 def _unmatched(rows: Rows, table: Table, suppression: Suppression) -> tuple[str, ...]:
@@ -193,7 +186,8 @@ def means(site: Site, request: Means) -> Answer:
         found = added_up(weighted, rows.parts())
         of_weights = [*found["totals"], *np.sign(found["fractions"])]
     counts, totals, _ = _deviations(plan, rows, np.zeros(len(plan.terms) + 1), with_squares=False)
-    return Answer({"counts": counts, "totals": totals, "weighted": of_weights})
+    flow = np.reshape([rows.flow.get(step, (0, 0)) for step in request.steps], (-1, 2)).T
+    return Answer({"counts": counts, "totals": totals, "weighted": of_weights, "flow": flow})
 
 
 @answers(Spread, over_own_columns)

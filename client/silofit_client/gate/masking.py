@@ -54,6 +54,12 @@ def check_reopening(site: Site, policy: Policy, packed: list[bytes], group: Grou
     return question + members
 
 
+def _note_opened(site: Site, mark: bytes) -> None:
+    if mark:
+        opened = site.memory.recall("opened") if "opened" in site.memory else {}
+        site.memory.keep("opened", opened | {mark[:32].hex(): mark[32:]})
+
+
 def use_once(site: Site, mask: str, request: list[bytes]) -> None:
     """Refuse to hide different values under one mask of a join. It may hide the same again, as in a retry."""
     used = site.memory.recall("used") if "used" in site.memory else {}
@@ -71,6 +77,7 @@ class Masker:
         order = circle(frozenset(members))
         self._site = site
         self._ring = ring
+        self._is_final = group.is_final
         self._kept = {"nonce": group.nonce, "members": json.dumps(members).encode(), "mark": mark or b""}
         self._secrets = agree_with(site, group.keys, neighbours(order, order.index(site.name)))
         # Masks cancel only between sites that were shown the same group and the same request.
@@ -80,20 +87,28 @@ class Masker:
         self._shown = shown.digest()
 
     def mask(self, sums: bytes) -> Masked:
-        site = self._site
         vector = np.frombuffer(sums, "<f8")
+        total = self._ring.encode(vector)
+        for peer, secret in self._secrets.items():
+            pairwise = self._ring.mask(derive(secret, "pair", self._shown), len(vector))
+            total += pairwise if self._site.name < peer else -pairwise
+        if self._is_final:  # the server has the total as soon as the last member answers
+            _note_opened(self._site, self._kept["mark"])
+            return Masked(vector=self._ring.to_bytes(total, len(vector)), shares={})
         seed = os.urandom(SEED_BYTES)
-        total = self._ring.encode(vector) + self._ring.mask(derive(seed, "self"), len(vector))
+        total += self._ring.mask(derive(seed, "self"), len(vector))
+        return Masked(vector=self._ring.to_bytes(total, len(vector)), shares=self._shared(seed))
+
+    def _shared(self, seed: bytes) -> dict[str, bytes]:
+        """Keep the self-mask's seed until the sum is opened, and return a sealed share of it for each neighbour."""
         kept = self._kept | {"seed": seed}
         sealed = {}
         shares = split_seed(seed, threshold(len(self._secrets)), len(self._secrets))
         for (peer, secret), share in zip(self._secrets.items(), shares, strict=True):
-            pairwise = self._ring.mask(derive(secret, "pair", self._shown), len(vector))
-            total += pairwise if site.name < peer else -pairwise
             kept[f"with {peer}"] = derive(secret, "shares", self._shown)
-            sealed[peer] = seal(kept[f"with {peer}"], share, site.name)
-        site.memory.keep("sum", kept)
-        return Masked(vector=self._ring.to_bytes(total, len(vector)), shares=sealed)
+            sealed[peer] = seal(kept[f"with {peer}"], share, self._site.name)
+        self._site.memory.keep("sum", kept)
+        return sealed
 
 
 @answers(NewKey, plumbing)
@@ -124,9 +139,7 @@ def unmask(site: Site, request: Unmask) -> Answer:
     }
     if unproven or sorted(request.survivors) != json.loads(kept["members"]):
         raise refusal("masks", "the server asked to open a sum that not all its members have answered")
-    if mark := kept["mark"]:
-        opened = site.memory.recall("opened") if "opened" in site.memory else {}
-        site.memory.keep("opened", opened | {mark[:32].hex(): mark[32:]})
+    _note_opened(site, kept["mark"])
     site.memory.keep("sum", kept | {"open": b"yes"})
     return Answer(clear=Seeds(seeds={site.name: kept["seed"]}))
 

@@ -32,6 +32,7 @@ class Group(Packet):
     members: tuple[Label, ...] = Field(max_length=MAX_SITES)
     keys: dict[Label, KeyShare] = Field(max_length=NEIGHBOURS + 1)  # the site's own and its neighbours'
     weights: tuple[tuple[float, float, float], ...] | None = None  # the totals that `Weigh` gave for this request
+    is_final: bool = False  # no other group will be asked instead, so no self-mask need hide a late answer
 
 
 class Masked(Packet):

@@ -108,6 +108,7 @@ class Declare(Request):
 
     selection: Selection
     manifest: Manifest = ()
+    secure: bool = False  # a masked sum follows, so the site offers a key for it
 
     @property
     def to_screen(self) -> tuple[Request, ...]:
@@ -121,12 +122,16 @@ class Verify(Opening):
     selection: Selection
 
 
-class FlowTotals(PlanRequest):
-    route = "query.flow"
+class Means(PlanRequest):
+    route = "query.means"
+
+    with_flow: bool = False  # also the rows that are left out, of which a site may have too few to declare
 
     @property
     def steps(self) -> list[str]:
         """As the flow table names them."""
+        if not self.with_flow:
+            return []
         selection = self.plan.selection
         expressions = dict.fromkeys(
             [*selection.trees, *dict(selection.needed), *[LATE_ROWS] * selection.evens_clusters]
@@ -135,20 +140,14 @@ class FlowTotals(PlanRequest):
         return ["excluded", "dropped", *causes]
 
     def sums(self) -> dict[str, Sum]:
-        return {"flow": Sum("counts of the rows and people that are left out, by cause", (len(self.steps), 2))}
-
-
-class Means(PlanRequest):
-    route = "query.means"
-
-    def sums(self) -> dict[str, Sum]:
         each = Sum("a count and a sum for each term and the target", (len(self.plan.terms) + 1,))
         selection = self.plan.selection
         weighted = Sum(
             "totals of the weights and the offset, and whether some weight or some outcome is no whole number",
             (5 * bool(selection.row_weights or selection.has_offset),),
         )
-        return {"counts": each, "totals": each, "weighted": weighted}
+        flow = Sum("counts of the rows and people that are left out, by cause", (2, len(self.steps)))
+        return {"counts": each, "totals": each, "weighted": weighted, "flow": flow}
 
 
 class Spread(PlanRequest):

@@ -38,7 +38,7 @@ class CheckBalance(Procedure[BalanceTable]):
     def run(self, session: Session) -> BalanceTable:
         """Return the differences, each in the pooled sd of the two groups without weights, both before and after."""
         assert self.analysis.propensity
-        selection, _, _ = declare(session, self)
+        selection, _ = declare(session, self)
         session.federation.stage = Stage("the balance")
         plan = self._plan(session, selection)
         is_reversed = treats_the_other_level(session)

@@ -167,7 +167,7 @@ class DrawCurves(Procedure[Curves]):
 
     def run(self, session: Session) -> Curves:
         federation = session.federation
-        selection, declared, _ = declare(session, self)
+        selection, declared = declare(session, self)
         plan = self._plan(selection, declared)
         status = plan.selection.trees[str(selection.target)]
         rows = sum(each.rows for each in declared.values())

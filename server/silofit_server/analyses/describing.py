@@ -50,7 +50,7 @@ class DescribeRows(Procedure[Description]):
         return requests
 
     def run(self, session: Session) -> Description:
-        selection, declared, _ = declare(session, self)
+        selection, declared = declare(session, self)
         levels = {name: shared_levels(self.analysis, name, declared, ()) for name in selection.categorical}
         if len(levels.get(selection.by or "", ())) > MAX_GROUPS:
             raise InputError(f"--by {selection.by} would make over {MAX_GROUPS} groups.")

@@ -100,7 +100,7 @@ def find_recipe(model: ModelSpec, ask: Ask, survey: Survey, has_sampling_weights
     terms: list[Term] = [Number(column=name) for name in selection.features if name not in selection.categorical]
     terms += [Level(column=name, level=level) for name, each in levels.items() for level in each[1:]]
     names = [term.reads[0][0] for term in terms]
-    mean, sd, _, counts = pooled_moments(ask, Plan.unscaled(selection, tuple(terms), levels), survey.rows)
+    mean, sd, _, counts, _ = pooled_moments(ask, Plan.unscaled(selection, tuple(terms), levels), survey.rows)
     present = dict(zip(names, counts.round().tolist(), strict=False))
     gapped = sorted((name for name in present if present[name] < survey.rows), key=lambda name: -present[name])
     if not gapped:

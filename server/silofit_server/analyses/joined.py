@@ -20,7 +20,7 @@ from silofit_server.federation.matching import greet, matching_requests
 from silofit_server.session.session import Session
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.disagreements import report_disagreements
-from silofit_server.survey.survey import Survey, report_rows, survey_requests, survey_terms
+from silofit_server.survey.survey import Survey, check_rows_remain, report_rows, survey_requests, survey_terms
 
 JoinedKind = TypeVar("JoinedKind", bound=Joined)
 
@@ -57,6 +57,7 @@ class Joining(Procedure[ModelFile], Generic[JoinedKind]):
         requests = {party: Declare(selection=each, manifest=self.manifest(each)) for party, each in selections.items()}
         declared = {party: {party: each} for party, each in session.federation.ask_each(requests).clear.items()}
         for party, selection in selections.items():
+            check_rows_remain(declared[party])
             report_rows(declared[party], session.note)
             report_disagreements(analysis, selection, declared[party], session.note)
         surveys = {}

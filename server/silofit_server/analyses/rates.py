@@ -54,7 +54,7 @@ class CountRates(Procedure[RateTable]):
         plan_by_group(self.analysis, selection, declared)
 
     def run(self, session: Session) -> RateTable:
-        selection, declared, _ = declare(session, self)
+        selection, declared = declare(session, self)
         plan = plan_by_group(self.analysis, selection, declared)
         session.federation.stage = Stage("the rates")
         request = self._request(plan)

@@ -14,7 +14,7 @@ from silofit_common.spec.analyses import Analysis, Fitting
 from silofit_common.spec.job import Job
 from silofit_common.spec.meaning import meaning_of
 from silofit_common.statistics.request import Request
-from silofit_common.statistics.survey import Declaration, Declare, FlowTotals, Hello, Verify
+from silofit_common.statistics.survey import Declaration, Declare, Hello, Verify
 from silofit_server.analyses.procedure import Output, Procedure
 from silofit_server.federation.federation import ChangedError, RefusalError, Stage, describe
 from silofit_server.federation.mask_decision import smallest_group
@@ -26,11 +26,11 @@ from silofit_server.survey.schema import check_schema
 from silofit_server.survey.selection import select_model
 from silofit_server.survey.survey import (
     Survey,
+    check_rows_remain,
     report_rows,
     sites_with_few_rows,
     survey_requests,
     survey_terms,
-    with_pooled_flow,
 )
 
 Kind = TypeVar("Kind", bound=Fitting)
@@ -58,7 +58,6 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
     def asks(self, plan: Plan) -> list[Request]:
         return [
             *opening_requests(self.analysis, plan),
-            FlowTotals(plan=plan),
             *survey_requests(self.analysis, plan),
             *self.asks_after_survey(plan),
         ]
@@ -70,9 +69,11 @@ class Surveyed(Procedure[Output], Generic[Kind, Output]):
         checkpoint = session.checkpoint
         federation = session.federation
         if checkpoint.survey is None:
-            selection, declared, flow = declare(session, self, with_flow=True)
-            survey = survey_terms(self.analysis, federation.ask, selection, declared, session.note)
-            checkpoint.survey = survey.but(flow=flow)
+            selection, declared = _declarations(session, self)
+            with_flow = federation.secure and any(each.min_count > 1 for each in declared.values())
+            survey = survey_terms(self.analysis, federation.ask, selection, declared, session.note, with_flow=with_flow)
+            report_rows(survey.declared, session.note, selection.imputes, checkpoint.hides_rows)
+            checkpoint.survey = survey
             checkpoint.roster = federation.roster
             checkpoint.smallest_group = federation.smallest_group
             session.save()
@@ -98,18 +99,20 @@ def hello_for(job: Job, why_unmasked: str | None) -> Hello:
     )
 
 
-def declare(
-    session: Session, procedure: Procedure[Any], with_flow: bool = False
-) -> tuple[Selection, dict[str, Declaration], dict[str, int]]:
-    """Agree on the columns, and learn each site's levels and counts of rows.
+def declare(session: Session, procedure: Procedure[Any]) -> tuple[Selection, dict[str, Declaration]]:
+    """Agree on the columns, learn each site's levels and counts of rows, and tell of the rows that are left out."""
+    selection, declared = _declarations(session, procedure)
+    report_rows(declared, session.note, selection.imputes, session.checkpoint.hides_rows)
+    return selection, declared
 
-    The last is the pooled flow, if asked for.
-    """
+
+def _declarations(session: Session, procedure: Procedure[Any]) -> tuple[Selection, dict[str, Declaration]]:
     federation = session.federation
     analysis = session.job.analysis
     federation.stage = Stage("the survey")
     federation.courier.digests = {}
-    greetings = federation.ask(hello_for(session.job, session.checkpoint.secure_reason)).clear
+    hello = hello_for(session.job, session.checkpoint.secure_reason)
+    greetings = session.greetings.pop(hello.model_dump_json(), None) or federation.ask(hello).clear
     catalogue = Catalogue(greetings)
     catalogue.check_named(analysis)
     selection = session.checkpoint.protection.applied_to(procedure.select(catalogue, session.note))
@@ -118,7 +121,8 @@ def declare(
         selection = selection.with_tree(ROW_WEIGHTS, weights)
     if unfitted or session.checkpoint.is_protected_late:  # the sites judge what is new
         federation.screen_late(procedure.manifest(selection), federation.roster)
-    declared = federation.ask(Declare(selection=selection, manifest=procedure.manifest(selection))).clear
+    request = Declare(selection=selection, manifest=procedure.manifest(selection), secure=federation.secure)
+    declared = federation.ask(request).clear
     if changed := [
         site for site, each in declared.items() if each.digest != session.screened_digests.get(site, each.digest)
     ]:
@@ -135,19 +139,13 @@ def declare(
     check_schema(analysis, selection, declared)
     if with_rows:
         procedure.check_levels(selection, declared)
-    flow: dict[str, int] = {}
-    if with_flow and with_rows and federation.secure and any(each.min_count > 1 for each in declared.values()):
-        request = FlowTotals(plan=Plan.unscaled(selection, (), {}))
-        declared, flow = with_pooled_flow(
-            declared, dict(zip(request.steps, federation.ask(request)["flow"].tolist(), strict=True))
-        )
     if selection.where and not procedure.outline(selection).sites and (federation.secure or not selection.outcome):
         session.checkpoint.hides_rows = sites_with_few_rows(
             declared
         )  # any other site has passed alone, with many or none
-    report_rows(declared, session.note, selection.imputes, session.checkpoint.hides_rows)
+    check_rows_remain(declared, session.checkpoint.hides_rows)
     report_disagreements(analysis, selection, declared, session.note)
-    return selection, declared, flow
+    return selection, declared
 
 
 def treats_the_other_level(session: Session) -> bool:

@@ -57,7 +57,7 @@ class Validate(Procedure[ValidationResult]):
 
     def run(self, session: Session) -> ValidationResult:
         model = session.earlier_model
-        selection, declared, _ = declare(session, self)
+        selection, declared = declare(session, self)
         selection = with_outcome_levels(self.analysis, selection, declared)
         self._check_levels(model, selection, declared)
         session.federation.stage = Stage("the validation")

@@ -12,6 +12,7 @@ from silofit_common.design.blur import Protection
 from silofit_common.errors import DivergenceError, InputError, RunError
 from silofit_common.limits import MAX_MESSAGE_BYTES
 from silofit_common.names import counted, listing
+from silofit_common.statistics.noisy import Noisy
 from silofit_common.statistics.request import Fault, Request
 from silofit_common.statistics.screening import Reason, Screen, Screened, Weigh
 from silofit_common.statistics.survey import Finish
@@ -193,6 +194,7 @@ class Federation:
         if need is None or (self.needs_every_site and len(sites) == len(self.roster)):
             need = len(sites)
         need = max(need, self.smallest_group if masked else 1)
+        is_final = False
         weights = None
         weighed: list[str] = []  # the sites that the weights were totalled over
 
@@ -200,9 +202,11 @@ class Federation:
             before(group)
             if not masked:
                 return sum_in_clear(self.courier, request, group)
-            return sum_under_masks(self.courier, request, group, weights if list(group) == weighed else None)
+            return sum_under_masks(self.courier, request, group, weights if list(group) == weighed else None, is_final)
 
         for _ in range(MOST_DOUBTS):
+            # A repeat with noise would give another total, so a late answer must not open the first.
+            is_final = need >= len(sites) and standby == () and not isinstance(request, Noisy)
             try:
                 return self._insist(attempt, sites, need, standby, masked)
             except _DoubtError as doubt:

@@ -1,8 +1,8 @@
 """The server's half of secure aggregation, after Bonawitz et al. (2017).
 
-Each answer carries pairwise masks and a self-mask. If every member answers, the self-masks are opened and the pairwise
-ones cancel. If one does not, nothing is opened and the sum starts over with new salts. So a pairwise key is never
-shared or rebuilt, and an answer that comes late stays under its self-mask for good.
+Each answer carries pairwise masks, which cancel if every member answers. If one does not, the sum starts over with new
+salts, so a pairwise key is never shared or rebuilt. If it may start over with another group, each answer also carries a
+self-mask, which a second exchange opens. An answer that comes late then stays under its self-mask for good.
 """
 
 import os
@@ -30,8 +30,12 @@ def sum_under_masks(
     request: Request,
     group: Sequence[str],
     weights: tuple[tuple[float, float, float], ...] | None = None,
+    is_final: bool = False,
 ) -> tuple[Total | None, Faults]:
-    """Return the total over the whole group, or None and the faults that prevented it."""
+    """Return the total over the whole group, or None and the faults that prevented it.
+
+    With `is_final`, the caller promises to ask no other group for this sum.
+    """
     if keyless := [site for site in group if site not in courier.keys]:
         _, faults = courier.exchange(dict.fromkeys(keyless, NewKey()))
         if unready := [site for site in keyless if site not in courier.keys]:
@@ -42,7 +46,11 @@ def sum_under_masks(
     peers = {site: neighbours(order, position) for position, site in enumerate(order)}
     groups = {
         site: Group(
-            nonce=nonce, members=tuple(group), keys={each: keys[each] for each in (site, *peers[site])}, weights=weights
+            nonce=nonce,
+            members=tuple(group),
+            keys={each: keys[each] for each in (site, *peers[site])},
+            weights=weights,
+            is_final=is_final,
         )
         for site in group
     }
@@ -50,11 +58,12 @@ def sum_under_masks(
     if faults:
         return None, faults
     answers = {site: reply.masked for site, reply in replies.items() if reply.masked is not None}
-    seeds, faults = _open_self_masks(courier, nonce, answers, peers)
-    if len(seeds) < len(group):
-        raise HalfOpenError(faults)
     total = sum(int.from_bytes(answer.vector) for answer in answers.values())
-    total -= sum(ring_of(request).mask(derive(seed, "self"), request.size) for seed in seeds.values())
+    if not is_final:
+        seeds, faults = _open_self_masks(courier, nonce, answers, peers)
+        if len(seeds) < len(group):
+            raise HalfOpenError(faults)
+        total -= sum(ring_of(request).mask(derive(seed, "self"), request.size) for seed in seeds.values())
     try:
         vector = ring_of(request).decode(total, request.size, len(group))
     except ValueError:

@@ -9,6 +9,7 @@ from silofit_common.results.model import ModelFile
 from silofit_common.results.provenance import Provenance
 from silofit_common.spec.analyses import Analysis
 from silofit_common.spec.job import Job
+from silofit_common.statistics.survey import Columns
 from silofit_server.federation.courier import Courier
 from silofit_server.federation.federation import Federation
 from silofit_server.session.checkpoint import Checkpoint, Training
@@ -16,6 +17,7 @@ from silofit_server.session.progress import Progress
 from silofit_server.session.store import Store
 
 Watch = Callable[[Training, Courier], None]  # called after each round
+Greetings = dict[str, dict[str, Columns]]  # for the JSON of a Hello, each site's answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class Session:
     setup: Setup
     federation: Federation
     screened_digests: dict[str, str] = field(default_factory=dict)  # what each site's rows were at the screening
+    greetings: Greetings = field(default_factory=dict)  # the screening's, good for one use
 
     @property
     def checkpoint(self) -> Checkpoint:

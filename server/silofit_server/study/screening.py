@@ -36,6 +36,7 @@ from silofit_server.federation.federation import Federation, RefusalError, Stage
 from silofit_server.federation.mask_decision import reason_not_to_mask
 from silofit_server.federation.screening import Verdicts
 from silofit_server.rounds.own import names_a_mean
+from silofit_server.session.session import Greetings
 from silofit_server.survey.columns import Catalogue
 from silofit_server.survey.outcomes import is_reversed, with_outcome_levels, yes_or_no_levels
 from silofit_server.survey.schema import check_schema
@@ -62,6 +63,7 @@ class Participants:
     protections: dict[str, Protection]  # of the analyses that need any
     exports: dict[str, Export]  # of a submitted study
     kept_back: dict[str, list[str]]  # for each analysis that asks for figures by site, the sites that give none
+    greetings: Greetings  # of a single analysis, which then need not ask for the columns again
 
     def in_words(self) -> str:
         lines = [*self.notes, f"The study passes at {counted(len(self.roster), 'site')}. No result was opened."]
@@ -165,6 +167,7 @@ def screen_study(
         has_room=all(approvals[site].has_room for site in federation.roster),
         protections=verdict.protections,
         exports=exports_in(approvals),
+        greetings={} if is_checked else prepared.greetings,
         kept_back={
             name: [
                 site
@@ -228,6 +231,7 @@ class _Outlook:
     screened: list[Prepared] = field(default_factory=list)
     selections: dict[str, Selection] = field(default_factory=dict)  # by analysis, without its companions'
     errors: dict[str, InputError] = field(default_factory=dict)  # of the analyses that do not fit the sites' columns
+    greetings: Greetings = field(default_factory=dict)
 
 
 def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs: bool) -> _Outlook:
@@ -244,7 +248,9 @@ def _prepare(federation: Federation, study: Study, any_guard: bool, allow_pairs:
         try:
             why_unmasked = reason_not_to_mask(analysis, count, hides_from_nobody, allow_pairs, names_a_mean(job))
             if analysis.cleaning not in catalogues or why_unmasked:
-                catalogues[analysis.cleaning] = Catalogue(federation.ask(hello_for(job, why_unmasked)).clear)
+                hello = hello_for(job, why_unmasked)
+                prepared.greetings[hello.model_dump_json()] = columns = federation.ask(hello).clear
+                catalogues[analysis.cleaning] = Catalogue(columns)
             catalogue = catalogues[analysis.cleaning]
             catalogue.check_named(analysis)
             selection = procedure.select(catalogue, stay_quiet)

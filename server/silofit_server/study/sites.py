@@ -133,6 +133,7 @@ class ConnectedSites:
             # A standing server waits for a site that is away, and never goes on without it.
             checkpoint.needs_every_site |= participants.needs_every_site or self.submitted is not None
             session.screened_digests.update(participants.digests.get(session.setup.analysis or UNNAMED, {}))
+            session.greetings.update(participants.greetings)
             for note in participants.notes:
                 session.note(note)
         federation.needs_every_site = checkpoint.needs_every_site

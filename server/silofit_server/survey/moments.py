@@ -24,17 +24,19 @@ class Moments(NamedTuple):
     # With weights or an offset: the totals of w, w·y and w·offset, and the sites with a fraction in w, and in y.
     weighted: Floats
     counts: Floats  # of the cells that have a value
+    flow: dict[str, list[float]]  # if asked for: the rows and the people that each step leaves out
 
 
-def pooled_moments(ask: Ask, plan: Plan, rows: int) -> Moments:
-    first = ask(Means(plan=plan))
+def pooled_moments(ask: Ask, plan: Plan, rows: int, with_flow: bool = False) -> Moments:
+    first = ask(request := Means(plan=plan, with_flow=with_flow))
     mean = first["totals"] / np.maximum(first["counts"], 1)
     second = ask(Spread(plan=plan.but(fill=mean[:-1], target_centre=mean[-1])))
     drift = second["totals"] / rows  # the rounding error of the first means
     mean = mean + drift
     sd = np.sqrt(np.maximum(second["squares"] / rows - drift**2, 0.0))
     sd[sd <= 4e-16 * np.abs(mean)] = 0.0
-    return Moments(mean, sd, first["weighted"], first["counts"])
+    flow = dict(zip(request.steps, first["flow"].T.tolist(), strict=True))
+    return Moments(mean, sd, first["weighted"], first["counts"], flow)
 
 
 def quantiles(

@@ -117,7 +117,11 @@ def site_record(declared: Declaration) -> SiteRecord:
 
 def survey_requests(analysis: Fitting, plan: Plan) -> list[Request]:
     """Return one request of each kind that `survey_terms` makes."""
-    asked: list[Request] = [Means(plan=plan), Spread(plan=plan), *shape_requests(analysis, plan)]
+    asked: list[Request] = [
+        Means(plan=plan, with_flow=not analysis.joined),
+        Spread(plan=plan),
+        *shape_requests(analysis, plan),
+    ]
     return (
         [*asked, CountsBelow(plan=plan, thresholds=np.zeros((0, 1)))]
         if SCALERS[analysis.model.scaling] in COUNTING
@@ -135,33 +139,31 @@ def sites_with_few_rows(declared: Mapping[str, Declaration]) -> list[str]:
     return sorted(hidden)
 
 
+def check_rows_remain(declared: Mapping[str, Declaration], hidden: Collection[str] = ()) -> None:
+    if any(each.rows for each in declared.values()):
+        return
+    losses = (site_record(each).losses(site) for site, each in declared.items() if site not in hidden)
+    unmatched = listing(unmatched_everywhere(declared))
+    advice = "Use fewer --features, or --missing mean."
+    if any(each.excluded for each in declared.values()):
+        advice = "Check the filter" + (f": no row has {unmatched}." if unmatched else ".")
+    raise InputError(
+        " ".join(["No rows are left anywhere.", *[*filter(None, losses)][:8], advice]),
+        for_sites="No rows are left anywhere.",
+    )
+
+
 def report_rows(
     declared: Mapping[str, Declaration], note: Say, imputed: bool = False, hidden: Collection[str] = ()
-) -> list[str]:
-    """Tell of dropped rows and their causes, but not at the `hidden` sites. Returns the sites that still have rows."""
-    shown = {site: each for site, each in declared.items() if site not in hidden}
-    losses = [text for site, each in shown.items() if (text := site_record(each).losses(site))]
-    remaining = [site for site, each in declared.items() if each.rows]
-    if not remaining:
-        unmatched = listing(unmatched_everywhere(declared))
-        raise InputError(
-            " ".join(
-                [
-                    "No rows are left anywhere.",
-                    *losses[:8],
-                    "Check the filter" + (f": no row has {unmatched}." if unmatched else ".")
-                    if any(each.excluded for each in declared.values())
-                    else "Use fewer --features, or --missing mean.",
-                ]
-            ),
-            for_sites="No rows are left anywhere.",
-        )
-    fills = (site_record(each).fills(site, imputed) for site, each in shown.items())
+) -> None:
+    """Tell of dropped rows and their causes, but not at the `hidden` sites."""
+    shown = {site: site_record(each) for site, each in declared.items() if site not in hidden}
+    losses = (each.losses(site) for site, each in shown.items())
+    fills = (each.fills(site, imputed) for site, each in shown.items())
     for text in filter(None, [*losses, *fills]):
         note(text)
     if hidden:
         note(f"The filter keeps few or no people at some site, so the rows of {listing(hidden, 50)} are not shown.")
-    return remaining
 
 
 def survey_terms(
@@ -171,12 +173,14 @@ def survey_terms(
     declared: dict[str, Declaration],
     note: Say,
     has_constant: bool | None = None,
+    with_flow: bool = False,
 ) -> Survey:
     model = analysis.model
     rows = sum(site.rows for site in declared.values())
     selection, shapes = find_shapes(analysis, ask, with_outcome_levels(analysis, selection, declared), rows, note)
     plan, references, groups = plan_terms(analysis, selection, declared, note, shapes, has_constant)
-    mean, sd, weighted, _ = pooled_moments(ask, plan, rows)
+    mean, sd, weighted, _, left_out = pooled_moments(ask, plan, rows, with_flow)
+    declared, flow = with_pooled_flow(declared, left_out)
     weight, weighted_target, offsets, split_weights, split_outcomes = weighted.tolist() or (
         rows,
         rows * mean[-1],
@@ -218,6 +222,7 @@ def survey_terms(
         features=shapes.features,
         knots=shapes.knots,
         empty_cells=empty_cells,
+        flow=flow,
         weighted_mean=weighted_target / weight if len(weighted) else None,
         mean_offset=offsets / weight,
         has_sampling_weights=bool(split_weights and (analysis.model.formula.trials or not split_outcomes)),
