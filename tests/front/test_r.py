@@ -78,6 +78,16 @@ def test_a_flexible_models_survival_is_pythons(tmp_path):
     assert found == pytest.approx(model.predict(treated_by_choice(), at=365))
 
 
+def test_models_of_competing_causes_predict_ratios_and_refuse_a_survival(tmp_path):
+    table = treated_by_choice()
+    table["cause"] = table.died.map({0: "censored", 1: "relapse"}).mask(table.index % 5 == 0, "death")
+    job = {"formula": "Surv(time, cause) ~ arm + age", "event": "relapse"}
+    script = 'same(predict(fit, d, "risk", reference = "zero"), exp(predict(fit, d, "lp", reference = "zero")))'
+    in_r(tmp_path, script, (), table, **job, family="fine-gray")
+    script = 'stopifnot(grepl("compete", tryCatch(predict(fit, d, "survival", times = 9), error = conditionMessage)))'
+    in_r(tmp_path, script, (), table, **job, family="flexible", competing="death", overwrite=True)
+
+
 def test_a_study_runs_from_r_and_no_name_is_run_as_code(tmp_path):
     odd = "stop('x'); a"
     table = treated_by_choice().rename(columns={"age": odd})

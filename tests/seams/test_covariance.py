@@ -33,8 +33,4 @@ def test_from_masked_sums_it_gives_the_pooled_matrix_in_no_extra_exchange(sites,
     if name == "quantile":  # statsmodels estimates the density in another way
         found, wanted = np.diag(found), np.diag(wanted)
     np.testing.assert_allclose(found, wanted, rtol=tolerance)
-    assert [each.route for each in wiring.log if each.site == "site0"][-3:] == [
-        "evaluate.final",
-        "query.unmask",
-        "query.finish",
-    ]
+    assert [each.route for each in wiring.log if each.site == "site0"][-2:] == ["evaluate.final", "query.finish"]

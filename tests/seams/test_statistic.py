@@ -220,7 +220,7 @@ def test_no_statistic_gives_a_planted_person_away(sites, route, layout):
     assert all("sums" in each for each in (*answers[False], answers[True][0]))
     if route == "query.means":
         everybody, others = (np.frombuffer(each["sums"][0]) for each in answers[False])
-        np.testing.assert_allclose((everybody - others)[2:], table.loc[7, ["age", "y"]].to_numpy(float))
+        np.testing.assert_allclose(everybody[2:4] - others[2:4], table.loc[7, ["age", "y"]].to_numpy(float))
     if route == "evaluate.held_out":  # many other rows are held out then, and the site keeps their figures back
         first, second = (np.frombuffer(each["sums"][0])[-3:] for each in answers[True])
         assert first.all() and not second.any()

@@ -16,6 +16,7 @@ from silofit_common.crypto.ring import WIDE
 from silofit_common.errors import InputError, RunError
 from silofit_common.spec.job import make_job
 from silofit_common.statistics.masking import Group, KeyShare, Masked, Seeds, Unmask
+from silofit_common.statistics.request import Fault
 from silofit_common.wire.envelope import parts_of
 from silofit_common.wire.flower import content
 from silofit_server.federation.mask_decision import reason_not_to_mask
@@ -45,7 +46,8 @@ def without_self_masks(wiring):
             (Group.unpack(each.asked["group"]).nonce, each.site),
         )
         size = len(vector) // WIDE.slot_bytes - 1
-        opened[which] = int.from_bytes(vector) - WIDE.mask(derive(seeds[which], "self"), size), size
+        self_mask = 0 if Group.unpack(each.asked["group"]).is_final else WIDE.mask(derive(seeds[which], "self"), size)
+        opened[which] = int.from_bytes(vector) - self_mask, size
     return opened
 
 
@@ -154,6 +156,32 @@ def test_an_answer_that_comes_late_stays_under_its_self_mask(sites):
     )
     retry = next(Group.unpack(e.asked["group"]) for e in reversed(wiring.log) if e.route == "train.local")
     assert not {key.salt for key in late.keys.values()} & {key.salt for key in retry.keys.values()}
+
+
+def test_a_sum_that_needs_every_site_takes_one_exchange_and_is_never_repeated_by_other_sites(sites):
+    def meddle(site, message, answer):
+        reply = answer(message)
+        if site == "site0" and message.metadata.message_type == "query.gram":
+            group = Group.unpack((parts := parts_of(message))["group"])
+            keys = group.keys | {site: KeyShare.unpack(parts_of(reply)["key"])}
+            fewer = group.but(members=group.members[:-1], keys=keys).pack()
+            again = answer(Message(metadata=message.metadata, content=content(parts | {"group": fewer})))
+            faults.append(Fault.unpack(parts_of(again)["fault"]).text)
+        return reply
+
+    faults = []
+    wiring = Wiring(sites, Policy(), meddle=meddle)
+    assert wiring.fit(strategy="exact").secure
+    assert Unmask.route not in {each.route for each in wiring.log}
+    [fault] = faults
+    assert "already opened over another group" in fault
+
+
+def test_a_masked_and_guarded_logistic_model_takes_ten_exchanges_beside_its_newton_steps(sites):
+    wiring = Wiring({name: rows.assign(y=rows.y > rows.y.median()) for name, rows in sites.items()}, Policy())
+    assert wiring.fit(strategy="exact", family="binomial", features="age,dose").secure
+    routes = [each.route for each in wiring.log if each.site == "site0"]
+    assert len(routes) - routes.count("query.expand") == 10
 
 
 @pytest.mark.parametrize("dies_again", [False, True])

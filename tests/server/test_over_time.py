@@ -14,6 +14,7 @@ from silofit_client.gate.policy import Policy
 from silofit_common.errors import InputError
 from silofit_common.results.loading import load_result
 from silofit_server.analyses.rates import CountRates
+from silofit_server.report.model_tables import model_table
 from support.wiring import Killed, Wiring, dying_after
 
 
@@ -193,7 +194,7 @@ GEE = {"formula": "ended ~ arm + age", "family": "binomial", "cluster": "patient
         (BY_CAUSE | {"event": "death", "competing": "relaps"}, "would count relapse as censored"),
         (
             BY_CAUSE | {"event": "death", "censored": "censored,relapse", "competing": "stroke"},
-            "competing causes: There are no events",
+            "--competing names 'stroke'",
         ),
         (ENDED | {"bands": [2]}, "--bands is for --rates, or for a Cox model with an --exposure"),
         (ENDED | {"exposure": "arm", "bands": [50]}, "no event in the period that starts at 50"),
@@ -231,3 +232,76 @@ def test_a_run_that_is_killed_near_its_end_resumes_to_the_same_result(tmp_path, 
     assert resumed.model_dump(exclude={"exchanges", "competing"}) == expected.model_dump(
         exclude={"exchanges", "competing"}
     )
+
+
+@pytest.mark.parametrize("unit", [1, 0.5, 1 / 12])
+def test_with_whole_times_a_censoring_comes_after_the_events_at_its_time(tmp_path, unit):
+    table = TABLE.assign(years=np.ceil(TABLE.years / unit) * unit)
+    (policy := tmp_path / "policy.toml").write_text("one_row_each = true")
+    silofit.fit(table, site_column="site", **ENDED, family="flexible", baseline_df=2, out=tmp_path / "model")
+    found = silofit.validate(tmp_path / "model", table, site_column="site", at=5, policy=policy)
+    observed = found[(found.site == "all") & (found.statistic == "observed")].estimate.item()
+    times = np.unique(table.years[table.years <= 5])
+    hazards = [table.ended[table.years == time].sum() / (table.years >= time).sum() for time in times]
+    assert observed == pytest.approx(1 - np.prod(1 - np.array(hazards)), abs=0.005)
+
+
+def test_a_band_that_one_person_leaves_is_refused_since_its_time_at_risk_would_show_when():
+    table = TABLE.assign(years=TABLE.years.where(~TABLE.years.between(1, 2), 2.5))
+    table.loc[table.index[table.ended == 0][0], "years"] = 1.6183
+    sites = {name: rows.drop(columns="site") for name, rows in table.groupby("site")}
+    with pytest.raises(InputError, match="too few people enter or leave from 1 to 2"):
+        Wiring(sites, ONE_EACH).fit(target=None, rates="Surv(years, ended) ~ 1", bands=[1, 2])
+
+
+def test_beside_an_exposure_the_time_is_not_that_of_the_validation():
+    model = guarded(**ENDED, family="flexible", exposure="arm", leave_site_out=True, at=2)
+    assert {line.statistic for line in model.performance.lines} <= {"n", "events", "concordance", "calibration_slope"}
+
+
+def test_a_study_gives_its_bands_to_rates_alone_and_its_time_to_validations(tmp_path):
+    (study := tmp_path / "study.toml").write_text(
+        """bands = [0, 2]
+        at = 3
+        [[analysis]]
+        name = "rates"
+        rates = "Surv(years, ended) ~ arm"
+        [[analysis]]
+        name = "model"
+        formula = "Surv(years, ended) ~ arm"
+        family = "flexible"
+        exposure = "arm"
+        [[analysis]]
+        name = "check"
+        validate = "model"
+        """
+    )
+    options = {name: job.options for name, job in read_study(study).analyses.items()}
+    assert options["rates"].bands
+    assert not options["model"].bands
+    assert options["check"].at == 3
+
+
+def with_one_death(**job):
+    table = TABLE.assign(cause=TABLE.cause.replace("death", "censored"))
+    table.loc[0, "cause"] = "death"
+    sites = {name: rows.drop(columns="site") for name, rows in table.groupby("site")}
+    return Wiring(sites, ONE_EACH).fit(target=None, **job)
+
+
+def test_a_cause_that_is_too_rare_to_be_named_stops_the_curves_with_a_cure_that_works():
+    job = {"curves": "Surv(years, cause) ~ arm"}
+    with pytest.raises(InputError, match=r"too few people to be named\. Give --event"):
+        with_one_death(**job, censored="censored")
+    assert with_one_death(**job, event="relapse").events == (TABLE.cause[1:] == "relapse").sum()
+
+
+def test_there_is_no_test_of_incidence_beside_a_withheld_cause():
+    curves = with_one_death(curves='Surv(years, factor(cause, levels = c("censored", "relapse", "death"))) ~ arm')
+    assert list(curves.log_rank) == ["relapse"]
+    assert not curves.fine_gray
+
+
+def test_a_curve_of_one_column_keeps_its_estimate():
+    table = model_table("", guarded(formula="Surv(years, ended) ~ ns(age, 1)"))
+    assert "see the figure" not in str(table)

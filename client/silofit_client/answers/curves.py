@@ -96,10 +96,12 @@ def log_rank(site: Site, request: LogRank) -> Answer:
     )
     sums = {name: np.zeros(each.shape) for name, each in request.sums().items()}
     tests = {"": _excess_events if block.row_weights is None else partial(_robust_excess_events, Cox())}
-    if request.compares_incidence:
+    sums["withheld"][:] = [
+        site.suppression.agreement.suppresses(use.cause_name(cause + 1)) for cause in range(len(request.causes))
+    ]
+    if request.compares_incidence and not sums["withheld"].any():  # it would differ by the few who have that cause
         tests["incidence_"] = partial(_robust_excess_events, FineGray())
     for cause in range(len(request.causes)):
-        sums["withheld"][cause] = site.suppression.agreement.suppresses(use.cause_name(cause + 1))
         for rows in () if sums["withheld"][cause] else members_of(block.at_risk.strata):
             for test, excess_of in tests.items():
                 excess, variance = excess_of(block.take(rows), groups[rows], len(request.groups), cause + 1)

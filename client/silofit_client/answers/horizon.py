@@ -6,7 +6,6 @@ import numpy as np
 
 from silofit_client.answers.answer import Answer, answers
 from silofit_client.answers.footprint import Footprint, over_the_rows
-from silofit_client.rows.matrix import added_up
 from silofit_client.site import Site
 from silofit_client.uses.bands import BandsUse
 from silofit_common.arrays import Flags, Floats
@@ -16,6 +15,8 @@ from silofit_common.likelihoods.links import LOGIT
 from silofit_common.maths.censoring import uncensored_before
 from silofit_common.statistics.performance import EndsBefore, Horizon, RiskTotals, Scored
 
+POINTS_IN_A_UNIT = 8
+
 
 def _ends(site: Site, plan: Plan, horizon: Horizon, block: Block) -> tuple[Flags, Flags]:
     """Return who had an event by then, and who was censored before. One or two of those are taken to have lasted."""
@@ -24,26 +25,41 @@ def _ends(site: Site, plan: Plan, horizon: Horizon, block: Block) -> tuple[Flags
     return (block.y > 0) & (stop <= horizon.time), (block.y == 0) & (stop < horizon.time) & (not are_few)
 
 
+def _unit_of(times: Floats) -> float:
+    """Return the unit, such as a year, of which most of these times are whole numbers. Otherwise return 0."""
+    gaps, counts = np.unique(np.diff(np.unique(times)).astype(np.float32), return_counts=True)
+    if not len(gaps):
+        return 0.0
+    unit = float(gaps[counts.argmax()])
+    return unit if np.mean(np.abs(times / unit - np.round(times / unit)) < 0.01) > 0.75 else 0.0
+
+
 def _ends_footprint(site: Site, request: EndsBefore) -> Footprint:
     return over_the_rows(site, request).but(masks="needed" if request.curve.degree or any(request.degrees) else "usual")
 
 
 @answers(EndsBefore, _ends_footprint)
 def ends_before(site: Site, request: EndsBefore) -> Answer:
+    """Somebody who is censored at a whole time outlasted its events, and left at some point before the next."""
     curve = request.curve
+    block = site.design(request.plan).whole
+    is_event, is_censored = _ends(site, request.plan, Horizon(time=curve.scale), block)
+    stop = np.where(is_event | is_censored, block.at_risk.stop, curve.scale)
+    unit = _unit_of(block.at_risk.stop)
+    counts = block.counts
+    degree = 2 * curve.degree + 1
 
-    def sums_of(block: Block) -> dict[str, Any]:
-        is_event, is_censored = _ends(site, request.plan, Horizon(time=curve.scale), block)
-        stop = np.where(is_event | is_censored, block.at_risk.stop, curve.scale)
-        counts = block.counts
-        degree = 2 * curve.degree + 1
+    def sums_at(delay: float) -> dict[str, Any]:
+        ends = stop + delay * is_censored
+        is_in_time = is_censored & (ends < curve.scale)
         return {
-            "of_events": curve.totals(stop, counts * is_event, request.degrees[0]),
-            "of_censorings": curve.totals(stop, counts * is_censored, request.degrees[1]),
-            "of_stops_less_starts": curve.totals(stop, counts, degree) - curve.totals(0 * stop, counts, degree),
+            "of_events": curve.totals(ends, counts * is_event, request.degrees[0]),
+            "of_censorings": curve.totals(ends, counts * is_in_time, request.degrees[1]),
+            "of_stops_less_starts": curve.totals(ends, counts, degree) - curve.totals(0 * ends, counts, degree),
         }
 
-    return Answer(added_up(sums_of, site.design(request.plan).piece_by_piece()))
+    each = [sums_at(unit * share) for share in (np.arange(POINTS_IN_A_UNIT) + 0.5) / POINTS_IN_A_UNIT]
+    return Answer({name: np.mean([sums[name] for sums in each], axis=0) for name in each[0]})
 
 
 class AtTheHorizon(NamedTuple):

@@ -103,6 +103,10 @@ class BandsUse(Addition):
                     yield small_group((*known_as, "events"), members & events, limits, what)
                 what = f"too few people are followed {when}. {cure}"
                 yield summed_group((*known_as, "at risk"), members & (lengths > 0), limits, what)
+                if self.bands.made_for == "rates":  # the others' time at risk is the band's whole length
+                    what = f"too few people enter or leave {when}. {cure}"
+                    is_partial = (lengths > 0) & (lengths < np.diff([0.0, *self.bands.cuts, np.inf])[band])
+                    yield small_group((*known_as, "partial"), members & is_partial, limits, what)
         if is_of_risks:
             times, is_event = self._follow_up(used)
             early = used.mask & ~is_event & (times.stop < self.bands.cuts[0])

@@ -159,7 +159,8 @@ MEANS = Trait(
 GEE = _value("correlation", "exchangeable")
 PERIODS = Trait("--bands in a model", lambda job: job.options.bands and not job.options.rates)
 VALIDATION_AT = Trait(
-    "a validation --at a time", lambda job: job.options.at and (job.options.validate or job.options.leave_site_out)
+    "a validation --at a time",
+    lambda job: job.options.at and (job.options.validate or (job.options.leave_site_out and not job.options.exposure)),
 )
 HELD_OUT_RISKS = Trait("--at with --test-fraction", lambda job: job.options.at and job.options.test_fraction)
 OF_AN_EXACT_FIT = [

@@ -299,6 +299,6 @@ OF_RATES = (
 )  # fmt: skip
 # Those that a validation reads, beside those that it takes from its model.
 OF_VALIDATION = (
-    "validate", "where", "complete", "na", "recode", "id_column", "secure", "seed", "round_timeout",
+    "validate", "at", "where", "complete", "na", "recode", "id_column", "secure", "seed", "round_timeout",
     "skip_refusing_sites", "epsilon",
 )  # fmt: skip

@@ -180,7 +180,7 @@ def _defaults_for(own: Mapping[str, Any]) -> set[str]:
         return set(OF_RATES)
     if "validate" in own:
         return set(OF_VALIDATION)
-    applying = set(Options.model_fields) - {"by", "times", "per", "standard"}
+    applying = set(Options.model_fields) - {"by", "times", "bands", "per", "standard"}
     if "formula" in own:
         return applying - {"target", "features"}
     return applying - {"formula"} if "target" in own else applying

@@ -48,9 +48,12 @@ def by_site_requests(analysis: ExactRegression, fit: Fit) -> list[Request]:
 
 
 def _horizon(analysis: ExactRegression) -> Horizon | None:
-    """Return it for coefficients whose intercept holds the baseline at that time, if the model has one."""
+    """Return it for coefficients whose intercept holds the baseline at that time, if the model has one.
+
+    Beside --exposure, the time is only that of the standardised risks.
+    """
     log_hazard = None if analysis.model.likelihood.compares_within_sites else 0.0
-    return Horizon(time=analysis.at, log_hazard=log_hazard) if analysis.at else None
+    return Horizon(time=analysis.at, log_hazard=log_hazard) if analysis.at and not analysis.exposure else None
 
 
 def _for_scoring(fit: Fit, parameters: Floats, time: float | None) -> tuple[float, ...]:

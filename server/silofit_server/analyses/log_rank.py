@@ -34,7 +34,8 @@ def tests_of_groups(ask: Ask, plan: Plan, is_by_site: bool) -> TestsOfGroups:
 
     log_rank = tests(sums["excess"], sums["variance"])
     why_none = "there are too few events to compare" if len(log_rank) < len(request.causes) else None
-    return TestsOfGroups(log_rank, tests(sums["incidence_excess"], sums["incidence_variance"]), why_none)
+    fine_gray = {} if sums["withheld"].any() else tests(sums["incidence_excess"], sums["incidence_variance"])
+    return TestsOfGroups(log_rank, fine_gray, why_none)
 
 
 def _test_of(excess: Floats, variance: Floats) -> JointTest | None:

@@ -76,7 +76,7 @@ def _rows(model: ModelFile, has_figures: bool = True) -> Iterator[Row]:
     for variable, names in variables_of(model).items():
         terms = [term_of(model.terms[name]) for name in names]
         label = variable_label(model, terms[0])
-        if has_figures and any(each.curve_of for each in terms[0].factors):
+        if has_figures and len(names) > 1 and any(each.curve_of for each in terms[0].factors):
             yield Row(label, variable, is_curve=True)
             if terms[0].curve_of in bends:
                 yield Row(f"{INDENT}non-linearity", variable, bend_of=terms[0].curve_of)

@@ -561,7 +561,7 @@ local({
     newdata <- as.data.frame(newdata)
     model <- object$model
     type <- match.arg(type, switch(model$kind,
-      cox = c("lp", "risk"), flexible = c("lp", "risk", "survival"), ordinal = c("class", "probs"),
+      cox = , `fine-gray` = c("lp", "risk"), flexible = c("lp", "risk", "survival"), ordinal = c("class", "probs"),
       c("link", "response")
     ))
     interval <- match.arg(interval)
@@ -600,6 +600,7 @@ local({
 
   survival_of <- function(model, eta, times) {
     if (is.null(times)) refuse("Give the times for the survival.")
+    if (!is.null(model$competing)) refuse("Other causes compete with this event. Get its risk from `silofit predict`.")
     baseline <- stats::splinefun(log(unlist(model$baseline_knots)), unlist(model$baseline), "natural")
     `colnames<-`(exp(-exp(outer(eta, baseline(log(times)), `+`))), times)
   }

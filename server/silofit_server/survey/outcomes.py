@@ -47,6 +47,16 @@ def check_named_levels(analysis: Fitting, selection: Selection, declared: Declar
             reference_level(analysis, column, shared_levels(analysis, column, declared, variable.order), variable)
     if isinstance(analysis, ExactRegression) and (analysis.at or analysis.model.competing):
         check_nothing_competes(analysis, selection, declared)
+        _check_competing_levels(analysis.model.competing or (), selection, declared)
+
+
+def _check_competing_levels(competing: Sequence[str], selection: Selection, declared: Declared) -> None:
+    found = levels_of_the_column(selection.trees[str(selection.target)], declared)
+    if found and (unknown := [level for level in competing if not find_level(level, found)]):
+        raise InputError(
+            f"--competing names '{unknown[0]}', and the status has the levels {listing(found)}.",
+            for_sites="--competing names a level that the status does not have.",
+        )
 
 
 def check_nothing_competes(analysis: Fitting, selection: Selection, declared: Declared) -> None:
