@@ -1,22 +1,10 @@
-"""The two tables of docs/options.md. `python -m silofit.cli.reference` prints them."""
+"""The table of options that cannot be combined. `python -m silofit.cli.reference` prints it."""
 
 import re
 
-from silofit.cli.options import REPEATED, default_text, metavar
 from silofit_common.spec.combinations import CLASHES
-from silofit_common.spec.options import WRITTEN, flag
 
 CODE = r"--(?:strategy|mode|family|errors|missing|secure|by|at) (?!with)\w+|--[\w-]+|\w*\([^)]*\)(?: ~ x)?"
-
-
-def options_table() -> str:
-    lines = ["| Option | Default | Meaning |", "|---|---|---|"]
-    for name, field in WRITTEN.items():
-        usage = f"{flag(name)} {metavar(field)}{'...' * (name in REPEATED)}".strip().replace("|", "\\|")
-        lines.append(
-            f"| `{usage}` | {'required' if field.is_required() else default_text(field)} | {field.description} |"
-        )
-    return "\n".join(lines)
 
 
 def clashes_table() -> str:
@@ -32,4 +20,4 @@ def clashes_table() -> str:
 
 
 if __name__ == "__main__":
-    print(options_table(), clashes_table(), sep="\n\n")
+    print(clashes_table())

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sysconfig
@@ -11,11 +12,12 @@ import pandas as pd
 import pytest
 
 import silofit
-from silofit.cli.reference import clashes_table, options_table
 from silofit.demo import write_islands
 from silofit_client.gate.policy import Policy
 from silofit_common.results.loading import MODEL_KINDS
+from silofit_common.spec.combinations import CLASHES
 from silofit_common.spec.job import make_job
+from silofit_common.spec.options import WRITTEN, flag
 from support.processes import free_address
 from support.tables import ROOT
 
@@ -108,9 +110,20 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
     assert names["scores"].detach().numpy()[:, 0] == pytest.approx(names["predictions"])
 
 
-def test_the_reference_pages_cover_every_option_rule_and_key(tmp_path):
-    assert options_table() in (DOCS / "options.md").read_text()
-    assert clashes_table() in (DOCS / "options.md").read_text()
+def test_the_help_explains_every_option(cli):
+    shown = "".join(cli("fit", "--help")[1].split())
+    assert [name for name in WRITTEN if flag(name) not in shown] == []
+    assert [name for name, field in WRITTEN.items() if "".join(field.description.split()) not in shown] == []
+
+
+def test_the_options_pages_command_prints_every_refused_combination(capsys):
+    [module] = re.findall(r"python -m (\S+)", blocks("options.md", "sh"))
+    runpy.run_module(module, run_name="__main__")
+    shown = re.sub(r"[`\\]", "", capsys.readouterr().out)
+    assert [clash.reason for clash in CLASHES if clash.reason not in shown] == []
+
+
+def test_the_reference_pages_cover_every_rule_and_key(tmp_path):
     (tmp_path / "job.toml").write_text(blocks("options.md", "toml"))
     assert make_job(tmp_path / "job.toml").options.na == ("chol=0",)
     for page, fields in (

@@ -298,7 +298,7 @@ class Rates(Fitting):
 
 @dataclass(frozen=True, kw_only=True)
 class RegressionByRounds(Fitting):
-    """Training by FedAvg or one of its relatives. docs/options.md explains the fields."""
+    """Training by FedAvg or one of its relatives. `Options` explains the fields."""
 
     title = "Training by rounds"
     strategy: str

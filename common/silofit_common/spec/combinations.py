@@ -1,4 +1,4 @@
-"""What cannot be combined, and why. The messages and the table in docs/options.md both come from `CLASHES`.
+"""What cannot be combined, and why. The messages and the table of `silofit.cli.reference` both come from `CLASHES`.
 
 A trait of a model asks what its likelihood can do, and not what it is called, so a new model needs no line here.
 """

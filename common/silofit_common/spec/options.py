@@ -1,4 +1,4 @@
-"""The options of a job, flat as users write them. The command line, job files and docs/options.md come from this."""
+"""The options of a job, flat as users write them. The command line, its help and job files come from this."""
 
 import warnings
 from pathlib import PurePath
