@@ -198,7 +198,8 @@ def means(site: Site, request: Means) -> Answer:
         found = added_up(weighted, rows.parts())
         of_weights = [*found["totals"], *np.sign(found["fractions"])]
     counts, totals, _ = _deviations(plan, rows, np.zeros(len(plan.terms) + 1), with_squares=False)
-    flow = np.reshape([rows.flow.get(step, (0, 0)) for step in request.steps], (-1, 2)).T
+    left_out = rows.flow if request.with_flow else {}
+    flow = np.reshape([left_out.get(step, (0, 0)) for step in request.steps], (-1, 2)).T
     return Answer({"counts": counts, "totals": totals, "weighted": of_weights, "flow": flow})
 
 
