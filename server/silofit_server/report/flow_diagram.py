@@ -67,9 +67,9 @@ def flow_diagram(models: Mapping[str, ModelFile]) -> str | None:
         title = (f"In {joined_by_and(names)}",) if len(alike) > 1 else ()
         fork = _box(figure, top, TRUNK, flow.read)
         top = _box(figure, fork + GAP, BRANCH, flow.left_out) + GAP if flow.left_out else fork + 2 * GAP
-        _arrow(figure, f"M100 {fork}V{top}m-4 -7l4 7l4 -7")
+        _arrow(figure, (100, fork), (100, top))
         if flow.left_out:
-            _arrow(figure, f"M100 {(fork + top) // 2}H{BRANCH[0]}m-7 -4l7 4l-7 4")
+            _arrow(figure, (100, (fork + top) // 2), (BRANCH[0], (fork + top) // 2))
         top = _box(figure, top, TRUNK, (*flow.analysed, *title)) + 2 * GAP
     figure.height = top - GAP
     return str(figure)
@@ -90,5 +90,9 @@ def _box(figure: Figure, top: int, place: tuple[int, int], texts: tuple[str, ...
     return top + height
 
 
-def _arrow(figure: Figure, path: str) -> None:
-    figure.parts.append(f'<path d="{path}" fill="none" stroke="{COLOURS[-1]}"/>')
+def _arrow(figure: Figure, start: tuple[int, int], tip: tuple[int, int]) -> None:
+    """Draw one that points down or to the right."""
+    x, y = tip
+    barbs = [(x - 4, y - 7), (x + 4, y - 7)] if start[0] == x else [(x - 7, y - 4), (x - 7, y + 4)]
+    points = " ".join(f"{across},{down}" for across, down in (start, tip, barbs[0], tip, barbs[1]))
+    figure.parts.append(f'<polyline points="{points}" fill="none" stroke="{COLOURS[-1]}"/>')

@@ -84,3 +84,5 @@ def _draw(axes: Any, parent: ElementTree.Element, left: float, top: float) -> No
                     size=0.88 * float(keys.get("font-size", 12)) * POINTS_PER_PIXEL,  # its font is wider than Arial
                     **style,
                 )
+            case _:
+                assert shape.tag in ("title", "rect"), f"<{shape.tag}> cannot be drawn"
