@@ -15,6 +15,7 @@ from silofit.cli.options import (
     site_policy_option,
     table_options,
 )
+from silofit.launch.process import settle_arrow
 from silofit_common.console import printable
 from silofit_common.errors import InputError
 from silofit_common.names import listing, site_name
@@ -54,6 +55,7 @@ def check(file: Path | None, address: str | None, **options: Any) -> None:
     from silofit_common.crypto.kit import KEY_FILE
     from silofit_common.spec.job import make_job
 
+    settle_arrow()
     if not (file or options["database"]) and (address is not None or options["kit"]):
         return _check_connection(address, options["name"] or "site", options)
     if options["study"] and options["config"]:

@@ -52,8 +52,7 @@ def client(file: Path | None, address: str | None, **options: Any) -> int:
     from silofit_client.runtime.serving import serve_one_run
     from silofit_client.settings import SiteSettings, memory_of
 
-    if process.is_command:
-        process.settle_arrow()
+    process.settle_arrow()
     kit = shared.kit_from(options["kit"], options["insecure"], "site")
     patience = {"wait": options["wait"], "keepalive": options["keepalive"], "stays": options["keep_serving"]}
     dial = dial_for("", kit, address, options["proxy"], **patience)

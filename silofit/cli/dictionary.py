@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
+from silofit.launch.process import settle_arrow
 from silofit_common.console import say
 from silofit_common.errors import InputError
 
@@ -27,6 +28,7 @@ def dictionary(file: Path, out: Path | None, **options: Any) -> None:
     from silofit_common.design.selection import Cleaning
     from silofit_common.files import write_atomically
 
+    settle_arrow()
     if out and out.exists() and not options["overwrite"]:
         raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
     source = Source(file, shared.reading_from(options))

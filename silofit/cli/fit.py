@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from silofit.cli import options as shared
 from silofit.cli.showing import show_outcome
+from silofit.launch.process import begin_imports, settle_arrow
 from silofit_common.console import printable
 from silofit_common.errors import InputError
 from silofit_common.spec.options import DESCRIBING, OF_PROPENSITY
@@ -30,6 +31,7 @@ def fit(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     """Run a whole federation on this machine. Each file is a site, named by its stem."""
     if out is None and not options["screen"]:
         raise click.MissingParameter(param_hint="'--out'", param_type="option")
+    begin_imports()
     _fit_on_this_machine(shared.study_from(options), files, out, options)
 
 
@@ -38,6 +40,7 @@ def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path | No
     from silofit.launch.order import Launch
     from silofit.launch.sources import by_site_column, site_sources
 
+    settle_arrow()
     study = study.changed(partial(by_site_column, site_column=options["site_column"]))
     sources = site_sources(files, study, options["site_column"], shared.reading_from(options))
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "resume", "overwrite")})
@@ -62,6 +65,7 @@ def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     from silofit.api import run_description
     from silofit.launch.order import Launch
 
+    settle_arrow()
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "overwrite")})
     given = shared.given_job_options(options)
     show_outcome(run_description(files, options["site_column"], shared.reading_from(options), how, **given), out)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from silofit.cli import options as shared
+from silofit.launch.process import settle_arrow
 from silofit_common.console import printable, say
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column
@@ -64,6 +65,7 @@ def predict(
     from silofit_client.tables.reading import Source
     from silofit_common.results.loading import load_model
 
+    settle_arrow()
     if out and out.resolve() in (path.resolve() for path in (model_path, *files)):
         raise InputError(f"--out would replace {out}, which is an input. Choose another file.")
     model = load_model(model_path)

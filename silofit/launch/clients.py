@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 from typing import IO, Any
 
 import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
-from silofit.launch.process import settle_arrow
+from silofit.launch.process import begin_command, settle_arrow
 from silofit_client.runtime.connection import Dial
 from silofit_client.runtime.serving import serve_one_run
 from silofit_client.settings import SiteSettings
@@ -45,6 +45,7 @@ def main(orders: IO[bytes]) -> None:
         for each in order["sites"]
     ]
     gc.freeze()  # or a collection in a client would copy every page
+    gc.enable()
     try:
         for client in clients:
             client.start()
@@ -58,4 +59,5 @@ def main(orders: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
+    begin_command()
     main(sys.stdin.buffer)

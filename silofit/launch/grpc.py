@@ -22,12 +22,18 @@ if TYPE_CHECKING:
 KEEPALIVE = 300.0
 
 
+def _launch_clients(orders: IO[bytes]) -> None:
+    from silofit.launch import clients  # while the first process imports the server
+
+    clients.main(orders)
+
+
 def _start_clients(box: Sandbox) -> IO[bytes]:
     """Start the clients' launcher. A fork saves its imports, but is safe only in our command, before gRPC's threads."""
     if process.is_command and sys.platform == "linux" and "grpc" not in sys.modules:
-        from silofit.launch import clients
+        import flwr.app  # noqa: F401  (both sides need it)
 
-        return box.fork(clients.main)
+        return box.fork(_launch_clients)
     pipe = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE).stdin
     assert pipe is not None
     return pipe
@@ -47,11 +53,11 @@ def grpc_grid(
                 order = {
                     "address": f"{HOST}:{grid.port}",
                     "keepalive": KEEPALIVE,
-                    "sites": [each.model_dump(mode="json") for each in sites],
+                    "sites": sites,
                     "mods": [f"{mod.__module__}:{mod.__name__}" for mod in code.mods],
                     "folder": str(box.folder),
                 }
-                orders.write(json.dumps(order).encode() + b"\n")
+                orders.write(json.dumps(order, default=os.fspath).encode() + b"\n")
                 orders.flush()
                 yield grid
         finally:

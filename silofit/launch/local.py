@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
 from silofit.launch.order import Launch, SiteCode, add_complaints
+from silofit.launch.process import end_imports
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source, require_file
 from silofit_common.errors import InputError, SilofitError
@@ -47,10 +49,13 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
     runtime = _runtime(sources, how)
     if runtime == "superlink":
         raise InputError("A study or a live connection runs on the grpc or the inline runtime, and not on a SuperLink.")
-    # The clients start first, so that they import Flower while this process does.
+    # The clients start first, so that they import their code while this process imports the server's.
     with local_grid(runtime, sources, how.site_policy(), how.code, complaints) as grid:
         from silofit_server.study.sites import ConnectedSites
 
+        if runtime == "grpc":
+            import_module("scipy.special")  # for the p-values, while the clients start
+        end_imports()
         wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
         yield ConnectedSites(
             grid, len(sources), tuple(sources), wait, how.progress, how.stragglers, how.watch, may_restart=False

@@ -11,11 +11,23 @@ is_command = False
 
 
 def begin_command() -> None:
-    """Make the collector search for cycles less often. Most of a short command is imports, which leave none."""
+    """Make the collector search for cycles less often. Most of a short command is imports, which leave few."""
     global is_command
     is_command = True
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+
+
+def begin_imports() -> None:
+    """Stop the collector until `end_imports`. It would spend a tenth of a small local run on searching the modules."""
+    if is_command:
+        gc.disable()
+
+
+def end_imports() -> None:
+    if is_command:
+        gc.freeze()
+        gc.enable()
 
 
 def share_one_heap() -> None:
@@ -31,7 +43,9 @@ class _NoPandas:
 
 
 def settle_arrow() -> None:
-    """Keep Arrow from importing pandas on first use. A site has no use for it, and it takes a third of a second."""
+    """Keep Arrow from importing pandas on first use. Files have no use for it, and it takes a third of a second."""
+    if not is_command:
+        return
     import pyarrow
 
     sys.meta_path.insert(0, _NoPandas())

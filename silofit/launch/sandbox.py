@@ -9,17 +9,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import tomli_w
 
 from silofit.deploy.authority import Authority, host_name, new_key, new_site_key
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
-
-if TYPE_CHECKING:
-    from silofit_client.settings import SiteSettings
 
 HOST = "127.0.0.1"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -65,10 +63,8 @@ class Sandbox(ExitStack):
         self.callback(_end, process.pid, process.join)
         return pipe
 
-    def prepare(self, sources: Mapping[str, Source], policy: Policy, rule: str | None = None) -> list["SiteSettings"]:
-        """Write the kits, and return each site's settings."""
-        from silofit_client.settings import SiteSettings  # it imports Flower, which the clients do meanwhile
-
+    def prepare(self, sources: Mapping[str, Source], policy: Policy, rule: str | None = None) -> list[dict[str, Any]]:
+        """Write the kits, and return the fields of each site's `SiteSettings`."""
         authority = Authority(self.folder)
         authority.issue(
             self.folder / "server", "server", new_key(self.folder / "server").public_key(), 30, [host_name(HOST)]
@@ -79,9 +75,9 @@ class Sandbox(ExitStack):
             kit = self.folder / "sites" / str(number)
             authority.issue(kit, name, new_site_key(kit).public_key(), 30)
             source = source.on_disk(kit)
-            own = {"data": source.path, "reading": source.options, "kit": kit}
+            own = {"data": source.path, "reading": asdict(source.options), "kit": kit}
             shared = {"policy": rules, "log": self.folder / "complaints", "is_simulated": True, "local": rule}
-            settings.append(SiteSettings.model_validate(own | shared))
+            settings.append(own | shared)
         return settings
 
     def complaints(self) -> list[str]:

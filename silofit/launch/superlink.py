@@ -38,7 +38,7 @@ def run_on_superlink(sources: Mapping[str, Source], study: Study, how: Launch) -
         engine = _Engine(box)
         out = (how.out or box.folder / "out").resolve()
         how.progress.say("Starting Flower's SuperLink and SuperNodes. An exchange takes several seconds on them.")
-        engine.start(box.prepare(sources, how.site_policy()))
+        engine.start([*map(SiteSettings.model_validate, box.prepare(sources, how.site_policy()))])
         job_file = box.write_toml("job.toml", job.options.model_dump(exclude_unset=True, exclude_none=True))
         events = box.folder / "events"
         events.touch()

@@ -276,7 +276,7 @@ def test_coefficients_that_make_one_person_the_whole_risk_set_are_refused():
         ({}, {"formula": "time ~ age", "family": "cox"}, "needs a formula such as Surv"),
         ({}, {"formula": "Surv(time, died) ~ age + strata(arm)", "family": "flexible"}, "one baseline"),
         ({}, {"formula": "Surv(time, died) ~ age + (1 | site)"}, "Random effects cannot go with --family cox"),
-        ({}, {"family": "binomial"}, "needs --family cox or flexible"),
+        ({}, {"family": "binomial"}, "needs --family cox, flexible or fine-gray"),
         ({}, {"strategy": "fedavg"}, "needs --strategy exact"),
         ({}, {"site_effects": True}, "cannot go with --site-effects"),
         ({}, {"epsilon": 1}, "--epsilon"),

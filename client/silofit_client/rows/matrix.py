@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -21,6 +22,7 @@ BLOCK_CELLS = 2**18
 MOST_KEPT_CELLS = 2**28  # a larger design is built again for each pass over it
 COPIES = 2  # of a whole design, that the work on it makes
 FEWEST_UNCOPIED_CELLS = 2**21
+PASSES_WITHOUT_A_COPY = 2  # over plain columns, as least squares makes. Fresh memory costs more than two such passes
 Piece = TypeVar("Piece")
 
 
@@ -75,6 +77,10 @@ class Design:
     def _kept(self) -> list[Block]:
         return []
 
+    @cached_property
+    def _passes(self) -> Iterator[int]:
+        return count()
+
     def _pieces(self, width: int, random: np.random.Generator | None = None) -> Iterator[tuple[Rows, Ints]]:
         parts = self.rows.large.parts(random) if self.rows.large and self._in_parts else [self.rows]
         for rows in parts:
@@ -97,7 +103,8 @@ class Design:
         elif as_built and self._coding:  # codes take no more room than the rows do
             blocks = self._as_built(self._coding.dense.width, hold=not self._in_parts)
         elif as_built and len(self) * width > FEWEST_UNCOPIED_CELLS:
-            blocks = self._as_built(width, hold and not has_whole)
+            is_worth_keeping = self.plan.is_built or next(self._passes) >= PASSES_WITHOUT_A_COPY
+            blocks = self._as_built(width, hold and not has_whole and is_worth_keeping)
         elif has_whole or hold:
             blocks = (self.whole.take(piece) for piece in block_slices(len(self), width))
         else:

@@ -98,7 +98,7 @@ class Rows:
         own = (
             self.large.gaps
             if self.large
-            else {name: int(c.is_missing[self.train].sum()) for name, c in self.columns.items()}
+            else {name: int(c.is_missing[self.train].sum()) for name, c in self.columns.items() if c.is_missing.any()}
         )
         return {name: count for name, count in own.items() if count}
 
@@ -391,7 +391,9 @@ def _complete(
     complete = np.ones(len(inputs), bool)
     for each in (*gaps.values(), *undefined.values()):
         complete &= ~each
-    missing, lacking = ({name: each & wanted for name, each in kind.items()} for kind in (gaps, undefined))
+    missing, lacking = (
+        {name: each & wanted for name, each in kind.items() if each.any()} for kind in (gaps, undefined)
+    )
     return complete, missing, lacking
 
 

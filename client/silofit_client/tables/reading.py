@@ -77,10 +77,10 @@ class Source:
 
     def on_disk(self, folder: Path) -> "Source":
         """Return a table in memory as a file with the same types, for another process to read."""
-        from silofit_client.tables.typed import as_arrow
-
         if self.path:
             return self
+        from silofit_client.tables.typed import as_arrow
+
         if isinstance(self.data, Table):  # its markers and marks are dealt with, and its factors are still to apply
             factors = tuple(f"{c.name}={c.factor}" for c in self.data.columns.values() if c.factor != 1)
             table = self.data.to_arrow()

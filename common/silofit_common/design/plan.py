@@ -133,7 +133,8 @@ class Plan(Packet):
     def block(self, cells: Cells, site: str = "") -> Floats:
         """Return the rows of the design for these cells. `site` chooses among the sites' own intercepts."""
         first = self.intercepts
-        block = np.zeros((first + len(self.terms), len(cells)))
+        block = np.empty((first + len(self.terms), len(cells)))
+        block[:first] = 0.0
         if first:
             block[self.sites.index(site) if self.sites else 0] = 1.0
         for index, values in enumerate(self.filled(cells)):

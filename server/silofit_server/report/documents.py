@@ -101,7 +101,7 @@ def _latex_table(table: TextTable, goes_on: bool) -> str:
     return "\n".join(parts)
 
 
-def word(title: str, methods: Sequence[str], exhibits: Sequence[Exhibit], flow: str | None) -> bytes:
+def word(title: str, methods: Sequence[str], exhibits: Sequence[Exhibit], flow: str | None = None) -> bytes:
     from docx import Document
     from docx.enum.section import WD_ORIENT
     from docx.enum.style import WD_STYLE_TYPE
