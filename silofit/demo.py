@@ -126,7 +126,7 @@ def _horizontal(out: Path) -> str:
         f"Body mass in grams: four federated fits, the fit to the pooled rows, and each island alone.\n\n"
         f"{TextTable(['term', *fits], lines).as_text()}\n\n"
         "With one fixed step and 20 local epochs, each island drifts toward its own fit, and FedAvg ends far from the\n"
-        "pooled one. FedProx, with μ = 10, holds the islands back. FedAvg with --lr auto, the default, reaches the\n"
+        "pooled one. FedProx, with μ = 10, holds the islands back. FedAvg with --lr auto, the default, nears the\n"
         "pooled fit. Exact gives the very same, with standard errors."
     )
 

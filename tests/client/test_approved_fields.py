@@ -37,6 +37,7 @@ CHANGES = {
     "row_weights": ["bmi"],
     "cluster": ["surgeon"],
     "clusters_have_effects": [True],
+    "clusters_are_correlated": [True],
     "cleaning": [Cleaning(na=("age=97",)), Cleaning(recode=("ward:icu=east",)), Cleaning(keep_case=("ward",))],
     "where": [OLD],
     "needed": [(("bmi", column_named("bmi")),)],

@@ -1,6 +1,6 @@
 """Answers that open a run, describe the columns, and close it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,13 @@ from silofit_client.uses.use import use_of
 from silofit_common.arrays import Floats
 from silofit_common.crypto.keys import agree
 from silofit_common.design.plan import Plan
-from silofit_common.design.selection import ForCurves, ForTable
+from silofit_common.design.selection import ForTable
 from silofit_common.design.terms import Cells, Term
 from silofit_common.errors import InputError
 from silofit_common.fields import recodings, split_pair
 from silofit_common.files import write_atomically
 from silofit_common.limits import MAX_LABEL_CHARS
-from silofit_common.names import as_number, find_level, key, listing, suggestion
+from silofit_common.names import as_number, key, listing, suggestion
 from silofit_common.results.loading import parse_model
 from silofit_common.spec.study import check_name
 from silofit_common.statistics.request import FaultError
@@ -92,8 +92,6 @@ def declare(site: Site, request: Declare) -> Answer:
         for cause in ("missing ", "undefined ", "filled ")
     )
     levels = use_of(selection).named_levels(rows, suppression.agreement)
-    if isinstance(selection.made_for, ForCurves):
-        _check_causes_are_named(rows.levels[str(selection.target)], levels[str(selection.target)])
     fills = selection.missing == "mean" and not isinstance(selection.made_for, ForTable)
     as_read = site.head(selection.id_column)
     cleaned = site.source.clean(as_read, selection.cleaning, site.na) if rows.large else rows.inputs.table
@@ -114,16 +112,6 @@ def declare(site: Site, request: Declare) -> Answer:
         labels={name: column.label for name, column in rows.sources.items() if column.label},
     )
     return Answer(clear=declaration, offer_key=request.secure)
-
-
-def _check_causes_are_named(own: Sequence[str], named: Sequence[str]) -> None:
-    """Curves pass a level of the status that is too rare to be named. Beside two others, its rows would be lost."""
-    if len(named) > 1 and not all(find_level(level, named) for level in own):
-        raise FaultError(
-            "input",
-            "a level of the status has too few people to be named. Give --event, so that the other levels count as "
-            "censored, or merge it into another with --recode",
-        )
 
 
 def _unmatched(rows: Rows, table: Table, suppression: Suppression) -> tuple[str, ...]:

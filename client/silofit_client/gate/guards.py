@@ -174,7 +174,7 @@ class Guards:
                             and not is_known
                             and ledger.has_passed_other_rows(use)
                         ):
-                            raise FaultError("changed", "its data has changed since the survey")
+                            raise self._why_other_rows(use, digest)
                         # A sum over a second group would show the sites between the two, so it must pass for any group.
                         for_roster = () if is_known else roster or ()
                         self._screen_alone(ledger, uses, for_roster, beside, footprint, is_offered, bool(roster))
@@ -188,6 +188,16 @@ class Guards:
                 self.site.suppression = replace(suppression, on_rare_people=(*suppression.on_rare_people, agreement))
             elif use.whole is use or is_offered:
                 self.site.suppression = replace(suppression, agreement=agreement)
+
+    def _why_other_rows(self, use: Use, digest: str) -> FaultError:
+        """Return the fault for rows that are not those that were screened. Curves pass a level that has no name."""
+        if self.site.rows(use.selection).digest == digest:
+            return FaultError("changed", "its data has changed since the survey")
+        return FaultError(
+            "input",
+            "a level of the status has too few people to be named. Give --event, so that the other levels count as "
+            "censored, or merge it into another with --recode",
+        )
 
     def _screen_alone(
         self,

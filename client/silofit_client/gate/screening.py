@@ -6,6 +6,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from silofit_client.gate.history import History, needs_blur
@@ -23,6 +24,7 @@ from silofit_common.names import key
 from silofit_common.statistics.screening import Reason
 
 MOST_DETAILS = 3
+REPEATED = "repeated"
 
 
 class Scope(NamedTuple):
@@ -31,6 +33,7 @@ class Scope(NamedTuple):
     draw: str
     rows_name: str = ""
     column: str = ""
+    repeated: str = ""  # REPEATED if the site in doubt has answered it all before, so that no earlier sum is judged
 
 
 class Screening:
@@ -135,7 +138,7 @@ class Screening:
         offered = [entry.but(is_new=True) for entry in offered if entry.identity not in asked]
         offered = [entry.but(agreement=self._agreement_at_home(entry)) for entry in _each_once(offered)]
         wanted, self.new = self.new, [*self.new, *offered]
-        in_doubt = {draw for draw in self._histories if self.matrix(Scope(draw)).leverages.standouts}
+        in_doubt = {draw for draw in self._histories if self.matrix(self._scope(draw)).leverages.standouts}
         self.new = wanted
         for entry in offered:
             history = self._histories[entry.draw]
@@ -164,14 +167,17 @@ class Screening:
             census = self.census.get(entry.known_use.key)
             yield from ((entry, group) for group in (census.groups.values() if census else ()))
 
-    def matrix(self, scope: Scope, to_hide_others: bool = False) -> SideBySide:
-        """Return the scope's vectors. A site that only repeats itself judges no earlier ones, but others may."""
+    def _scope(self, draw: str, rows_name: str = "", column: str = "") -> Scope:
+        """Return one in which this site judges its own people."""
+        return Scope(draw, rows_name, column, REPEATED * self._histories[draw].is_only_repeated)
+
+    def matrix(self, scope: Scope) -> SideBySide:
         history = self._histories[scope.draw]
         new = [entry for entry in self.new if entry.draw == scope.draw]
         if scope.rows_name:
             entries = [entry for entry in new if entry.known_use.rows_name == scope.rows_name]
         else:
-            entries = [*new, *(history.of_this_table if to_hide_others else history.earlier)]
+            entries = [*new, *(() if scope.repeated else history.of_this_table)]
         contents = scope.column, tuple((entry.identity, id(entry.agreement)) for entry in entries)
         if contents not in self._matrices:  # each takes a pass over a large table
             self._matrices[contents] = SideBySide(self._parts, entries, scope.column or None)
@@ -180,26 +186,28 @@ class Screening:
     def scopes(self) -> Iterator[Scope]:
         """Yield every scope that some site may ask about."""
         for entry in self.new:
-            for rows_name in ("", entry.known_use.rows_name):
-                yield from (Scope(entry.draw, rows_name, column) for column in ("", *_columns_of([entry])))
+            for rest in product(("", entry.known_use.rows_name), ("", *_columns_of([entry])), ("", REPEATED)):
+                yield Scope(entry.draw, *rest)
 
     def _scopes_to_test(self, draw: str) -> list[Scope]:
         """Beside earlier studies all the columns are judged together, so that a copy of one needs no rule."""
         history = self._histories[draw]
         new = [entry for entry in self.new if entry.draw == draw]
         if history.is_waived:
-            scopes = (Scope(draw, each.known_use.rows_name, column) for each in new for column in _columns_of([each]))
+            scopes = (
+                self._scope(draw, each.known_use.rows_name, column) for each in new for column in _columns_of([each])
+            )
             return list(dict.fromkeys(scopes))
         if history.earlier and not self._is_late and all(each.known_use.whole.can_be_blurred for each in new):
-            return [Scope(draw)]
-        return [Scope(draw, "", column) for column in sorted(_columns_of(new))]
+            return [self._scope(draw)]
+        return [self._scope(draw, "", column) for column in sorted(_columns_of(new))]
 
     @cached_property
     def doubtful(self) -> dict[Scope, SideBySide]:
         """The scopes in which somebody stands out at this site, less those whose vectors are all among another's."""
         widest: dict[Scope, SideBySide] = {}
         for draw in dict.fromkeys(entry.draw for entry in self.new):
-            if not self.matrix(Scope(draw)).leverages.standouts:
+            if not self.matrix(self._scope(draw)).leverages.standouts:
                 continue
             matrices = {scope: self.matrix(scope) for scope in self._scopes_to_test(draw)}
             for scope, matrix in sorted(matrices.items(), key=lambda item: -len(item[1].slots)):

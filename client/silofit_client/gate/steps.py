@@ -267,7 +267,7 @@ class ScreeningSteps:
             return self._shares.get(tag)
         secret = self._kept("secret")
         for scope in (each for each in dict.fromkeys(at_home.scopes()) if self._tag(each) == tag):
-            matrix = at_home.doubtful.get(scope) or at_home.matrix(scope, to_hide_others=True)
+            matrix = at_home.matrix(scope)
             self._shares[tag] = Share(
                 root=matrix.leverages.root,
                 standouts=matrix.leverages.standouts,

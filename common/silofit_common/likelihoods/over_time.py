@@ -12,8 +12,16 @@ from silofit_common.limits import MAX_BASELINE_DF
 from silofit_common.maths.natural_spline import spline_basis
 from silofit_common.packet import Array, Packet
 
-NODES = 80
-POWER = 4  # a node's time is the end's times this power of its place, which puts most nodes near the start
+
+class Rule(NamedTuple):
+    """Gauss's. A node's time is the end's times a power of its place, which puts most nodes near the start."""
+
+    nodes: int
+    power: int
+
+
+FOR_AN_INCIDENCE = Rule(nodes=80, power=4)  # a hazard may be infinite at the start
+FOR_A_MEAN = Rule(nodes=60, power=2)
 
 
 class FittedHazard(Packet):
@@ -36,30 +44,41 @@ class ByThen(NamedTuple):
     gradients: Floats
 
 
-def over_time(hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float) -> tuple[ByThen, ByThen]:
-    """Return the incidence and the restricted mean, by Gauss's rule. `z` has a column for each coefficient."""
-    nodes, weights = np.polynomial.legendre.leggauss(NODES)
-    places = (nodes + 1) / 2
-    times = time * places**POWER
-    in_log_time = POWER * weights / 2 / places
-    bases = [spline_basis(np.log(each.knots), np.log(times)) for each in hazards]
-    cumulative = []
-    for hazard, basis in zip(hazards, bases, strict=True):
-        baseline, coefficients = np.split(hazard.values, [len(hazard.knots)])
-        cumulative.append(np.exp(np.minimum((z @ coefficients + offset)[:, None] + basis @ baseline, 300.0)))
-    survival = np.exp(-np.sum(cumulative, axis=0))
+class _Nodes:
+    """Each row's cumulative hazards and survival at the nodes of a rule."""
 
-    def added_up(terms: Floats, own_power: int) -> ByThen:
+    def __init__(
+        self, rule: Rule, hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float
+    ) -> None:
+        nodes, weights = np.polynomial.legendre.leggauss(rule.nodes)
+        places = (nodes + 1) / 2
+        self.times = time * places**rule.power
+        self.in_log_time = rule.power * weights / 2 / places
+        self._z = z
+        self._bases = [spline_basis(np.log(each.knots), np.log(self.times)) for each in hazards]
+        self.cumulative = []
+        for hazard, basis in zip(hazards, self._bases, strict=True):
+            baseline, coefficients = np.split(hazard.values, [len(hazard.knots)])
+            self.cumulative.append(np.exp(np.minimum((z @ coefficients + offset)[:, None] + basis @ baseline, 300.0)))
+        self.survival = np.exp(-np.sum(self.cumulative, axis=0))
+
+    def added_up(self, terms: Floats, own_power: int) -> ByThen:
         """Add up terms that hold the survival, and this power of the first cause's cumulative hazard."""
         gradients = []
-        for cause, (basis, hazard) in enumerate(zip(bases, cumulative, strict=True)):
+        for cause, (basis, hazard) in enumerate(zip(self._bases, self.cumulative, strict=True)):
             slopes = terms * (own_power * (cause == 0) - hazard)
-            gradients += [slopes @ basis, z * slopes.sum(axis=1)[:, None]]
+            gradients += [slopes @ basis, self._z * slopes.sum(axis=1)[:, None]]
         return ByThen(terms.sum(axis=1), np.hstack(gradients))
 
+
+def over_time(hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float) -> tuple[ByThen, ByThen]:
+    """Return the incidence and the restricted mean. `z` has a column for each coefficient."""
     first = hazards[0]
-    rising = spline_basis(np.log(first.knots), np.log(times), slope=True)
-    per_slope = survival * cumulative[0] * in_log_time
-    incidence = added_up(per_slope * (rising @ first.values[: len(first.knots)]), own_power=1)
+    nodes = _Nodes(FOR_AN_INCIDENCE, hazards, z, offset, time)
+    rising = spline_basis(np.log(first.knots), np.log(nodes.times), slope=True)
+    per_slope = nodes.survival * nodes.cumulative[0] * nodes.in_log_time
+    incidence = nodes.added_up(per_slope * (rising @ first.values[: len(first.knots)]), own_power=1)
     incidence.gradients[:, : len(first.knots)] += per_slope @ rising
-    return incidence, added_up(survival * times * in_log_time, own_power=0)
+
+    nodes = _Nodes(FOR_A_MEAN, hazards, z, offset, time)
+    return incidence, nodes.added_up(nodes.survival * nodes.times * nodes.in_log_time, own_power=0)

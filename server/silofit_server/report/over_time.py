@@ -59,7 +59,9 @@ def restricted_means_of_curves(result: Curves, suffix: str) -> Exhibit:
         "to that time, which is the area under the Kaplan-Meier curve. A group with a shorter follow-up has none."
     )
     footnote += f" A figure with {ABOUT} is approximate, as the curves are." * bool(result.approximate)
-    caption = f"Restricted mean survival{by}{', weighted' * bool(result.balance)}{suffix}"
+    caption = (
+        f"Restricted mean time without {events_in_words(result)[0]}{by}{', weighted' * bool(result.balance)}{suffix}"
+    )
     return _restricted_means(caption, result.restricted_means(), footnote, ABOUT * bool(result.approximate))
 
 
@@ -75,7 +77,9 @@ def restricted_means_of_a_model(model: ModelFile, means: Effects, suffix: str) -
         f"{who_is_in(model)} Each is the mean {time_label(model)} without {events} up to that time, as the model "
         f"predicts it with everybody given that level of {exposure}. {adjustment_sentence(model, means.exposure)}"
     )
-    return _restricted_means(f"Standardised restricted mean survival, by {exposure}{suffix}", lines, footnote)
+    return _restricted_means(
+        f"Standardised restricted mean time without {events}, by {exposure}{suffix}", lines, footnote
+    )
 
 
 def periods_exhibit(model: ModelFile, periods: Periods, suffix: str) -> Exhibit:
