@@ -43,6 +43,7 @@ from silofit_common.statistics.training import Fold, Train
 from silofit_common.wire.envelope import request_parts
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.federation import RefusalError
+from support.layouts import SMALL_PARTS
 from support.tables import make_sites
 from support.ward import save
 from support.wiring import Wiring
@@ -227,7 +228,9 @@ def test_two_coefficients_that_add_up_to_one_persons_cost(hospitals):
 
 
 @pytest.mark.parametrize("rows", [120, 40_000])
-def test_leverage_is_found_where_no_cell_is_small(layout, rows):
+def test_leverage_is_found_where_no_cell_is_small(layout, rows, monkeypatch):
+    for module, name, size in SMALL_PARTS if layout.is_streamed else ():  # as many parts, however many rows
+        monkeypatch.setattr(module, name, size * layout.copies * rows // 120)
     tables = {name: table.assign(months=12 * table.age) for name, table in make_sites(3, rows).items()}
     tables["site1"].loc[7, "months"] += 1
     Hospitals(layout, tables).refuses("leverage")

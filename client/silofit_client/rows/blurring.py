@@ -13,14 +13,16 @@ DIFFERENT_WEIGHTS = 2**16  # people beyond so many share weights, which tells no
 
 
 @lru_cache(maxsize=2)
-def _drawn(seed: str, sd: float) -> Floats:
-    return generator(0, "weights", seed).gamma(sd**-2, sd**2, DIFFERENT_WEIGHTS)
+def _drawn(seed: str, sd: float, count: int) -> Floats:
+    """Return the first so many weights, which are the same however many follow."""
+    return generator(0, "weights", seed).gamma(sd**-2, sd**2, count)
 
 
 def weights_near_one(rows: Rows, seed: str, sd: float = WEIGHTS_SD) -> Floats:
     """Return a weight with a mean of 1 for each row of one part. A person has the same in every part."""
     people = rows.places if rows.person is None or not rows.identity.column else rows.person
-    return _drawn(seed, sd)[people % DIFFERENT_WEIGHTS]
+    places = people % DIFFERENT_WEIGHTS
+    return _drawn(seed, sd, 2 ** int(places.max(initial=0)).bit_length())[places]
 
 
 def blurred(rows: Rows, seed: str) -> Rows:

@@ -253,7 +253,7 @@ def by_text(cells: Any, work: Callable[[Any], Any]) -> Any:
 
 def flags(booleans: Any) -> Flags:
     """Return Arrow booleans as NumPy's, with False for null."""
-    return np.asarray(booleans.fill_null(False).to_numpy(zero_copy_only=False))
+    return np.asarray((booleans.fill_null(False) if booleans.null_count else booleans).to_numpy(zero_copy_only=False))
 
 
 def floats(numbers: Any) -> Floats:
