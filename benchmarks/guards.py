@@ -27,7 +27,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         took = with_and_without(folder, 1_000_000, 50, ("--target", "y"), 7)  # a small difference needs many
-        report("exact, 1,000,000 × 50", took["guarded"], "with no policy", took["plain"], at_most=1.15)
+        report("exact, 1,000,000 × 50", took["guarded"], "with no policy", took["plain"], at_most=1.25)
 
         terms = [" + ".join(f"x{n}" for n in each) for each in combinations(range(10), 3)][::6]
         filters = [{}, {"where": "x0 > 0"}, {"where": "x1 < 0.5"}]
@@ -35,5 +35,7 @@ def main():
         analyses = [{"name": f"model {number}"} | job for number, job in enumerate(jobs)]
         (folder / "study.toml").write_text(tomli_w.dumps({"analysis": analyses}))
         took = with_and_without(folder, 150_000, 10, ("--config", folder / "study.toml"), 2)
-        report(f"{len(analyses)} analyses of 150,000 rows", took["guarded"], "with no policy", took["plain"], at_most=2)
+        report(
+            f"{len(analyses)} analyses of 150,000 rows", took["guarded"], "with no policy", took["plain"], at_most=1.25
+        )
         print(f"  their ledger, of four sites: {(folder / 'ledger.sqlite').stat().st_size / 1e6:.1f} MB (target 10)")

@@ -70,5 +70,5 @@ def provision(
         say(step(name) if action in ("renew", "revoke") else step(name, is_analyst=True))
     provisioner.publish(hosts[0] if hosts else None, port)
     if port:
-        say(f"The kits dial port {port}. A party that already has its kit needs the new server.txt from it.")
+        say(f"The kits dial port {port}. If you handed a kit out earlier, send its owner that kit's new server.txt.")
     return None

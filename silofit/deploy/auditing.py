@@ -41,7 +41,7 @@ class _Analysis:
         self.is_blurred |= "draw" in entry.get("selection", {})
         self.masked += bool(entry.get("masked"))
         self.unmasked += entry["kind"].startswith("sums")
-        if "clear fields" in entry["kind"] and "decision" not in entry:
+        if ("clear fields" in entry["kind"] or "sums" in entry["kind"]) and "decision" not in entry:
             self.clear |= dict.fromkeys(entry.get("clear", ()))
         if entry["kind"] == "refused":
             self.refusals[entry["sent"]] = None

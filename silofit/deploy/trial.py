@@ -261,7 +261,9 @@ class TrialScreening:
         lines = [f"It would use {counted(rows.counts[0], 'row')} and drop {rows.dropped:,}{causes}."]
         if selection.where:
             lines.append(f"The filter {selection.where} excludes {counted(rows.excluded, 'row')}.")
-        lines += [f"This site would work out {name} as {tree}." for name, tree in selection.derived]
+        lines += [
+            f"This site would work out {name} as {tree}." for name, tree in selection.derived if tree.op != "place"
+        ]
         if job.analysis.joined:
             lines.append("The overlap with the other parties may be smaller.")
         else:
@@ -307,8 +309,9 @@ def _event_in_words(analysis: Analysis, site: Site, selection: Selection) -> lis
         status = with_outcome_levels(analysis, selection, {site.name: declared}).trees[str(selection.target)]
     except InputError as error:
         return [f"By this site's levels, the run would stop. {error}"]
-    events = " or ".join(condition_in_words(event_of(status, cause)) for cause in status.labels[1:])
-    return [f"By this site's levels, the event is {events}."]
+    event, *others = (condition_in_words(event_of(status, cause)) for cause in status.labels[1:])
+    competing = f" It competes with {' and '.join(others)}." if others else ""
+    return [f"By this site's levels, the event is {event}.{competing}"]
 
 
 def _refusal(text: str) -> str:

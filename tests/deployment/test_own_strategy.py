@@ -75,3 +75,10 @@ def test_a_fault_in_it_gets_a_message(cli, files, strategy, tmp_path, name, more
     job = "--target", "y", "--strategy", f"{strategy}:{name}", "--runtime", "inline", *more
     found, _, said = cli("fit", *files, *job, "--out", tmp_path / "out")
     assert found == status and words in said
+
+
+def test_flowers_fedprox_refuses_a_mu_that_it_would_ignore(cli, files, tmp_path):
+    job = "--target", "y", "--strategy", "flwr.serverapp.strategy:FedProx", "--runtime", "inline", "--rounds", 2
+    assert cli("fit", *files, *job, "--out", tmp_path / "plain")[0] == 0
+    status, _, said = cli("fit", *files, *job, "--mu", 1, "--out", tmp_path / "out")
+    assert status == 2 and "FedProx(proximal_mu=...)" in said

@@ -305,3 +305,8 @@ def test_there_is_no_test_of_incidence_beside_a_withheld_cause():
 def test_a_curve_of_one_column_keeps_its_estimate():
     table = model_table("", guarded(formula="Surv(years, ended) ~ ns(age, 1)"))
     assert "see the figure" not in str(table)
+
+
+def test_restricted_means_are_compared_with_the_reference_level():
+    curves = guarded(curves="Surv(years, ended) ~ arm", times=[2], reference="arm=new")
+    assert [(against, line.term) for _, against, line in curves.restricted_means() if against] == [("new", "control")]

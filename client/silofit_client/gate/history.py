@@ -127,7 +127,7 @@ class History:
     def _clash(self, entries: Sequence[LedgerEntry], passed: Sequence[LedgerEntry]) -> str | None:
         if curves := [other for other in passed if any(self._have_other_spans(each, other) for each in entries)]:
             return (
-                f"{named(curves)} has curves or bands of time for some of the same people, and comparing the two could "
+                f"the same people's follow-up is cut at other times in {named(curves)}, and comparing the two could "
                 "show who left when"
             )
         rows = self._parts.fingerprints(entries[0].known_use).membership

@@ -26,7 +26,7 @@ STRATEGIES = {
 EXACT = "exact"
 # A Flower strategy of the user's own is named as FILE.py:NAME or MODULE:NAME. A site knows it only as this.
 OWN = "custom"
-_OWN_STRATEGY = Strategy("Custom", (*_LOCAL_TRAINING, "mu"))
+_OWN_STRATEGY = Strategy("Flower strategy", (*_LOCAL_TRAINING, "mu"))
 # Flower's strategies that use the sites' replies only through their weighted mean, so a masked total serves them.
 FLOWERS_MEANS = ("FedAvg", "FedProx", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi")
 # What --local is at a server: each site has its own rule, which the server cannot name.

@@ -15,7 +15,7 @@ from silofit_common.statistics.request import PlanRequest, Request, Says, SentRe
 ROW_COUNTS = Says("counts of rows and missing cells")
 LIMITS = Says("the limits that the policy sets", from_data=False, from_policy=True)
 FINGERPRINT = Says("a fingerprint of the data", from_data=False)
-ROUGHNESS = Says("whether the weighted products have small random errors", from_data=False)
+ROUGHNESS = Says("whether the site added slight noise to the sums behind the standard errors", from_data=False)
 
 
 class Identity(Packet):

@@ -41,7 +41,8 @@ class FollowUp(PlanRequest):
             "events": Sum("a count of events", (1 * of_a_model,)),
             "of_events": Sum("the totals of the event times and of their logarithms", (2 * of_a_model,)),
             "people": Sum(
-                "a count of people, or else that the table does not tell them, and whether it seems split", (3,)
+                "a count of people if the table says whose each row is, and whether follow-up seems split into rows",
+                (3,),
             ),
             **Varies(plan=self.plan).sums(),
             "within_sites": Sum(

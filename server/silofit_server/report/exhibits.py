@@ -58,7 +58,8 @@ def findings_of(result: Result, name: str = "") -> list[Exhibit]:
 
 def _with_approximations(exhibit: Exhibit, result: Result) -> Exhibit:
     footnote = " ".join(filter(None, [exhibit.table.footnote, *result.approximations]))
-    return replace(exhibit, table=replace(exhibit.table, footnote=footnote))
+    caption = exhibit.table.caption + ", from blurred sums" * bool(result.blurred)
+    return replace(exhibit, table=replace(exhibit.table, caption=caption, footnote=footnote))
 
 
 def each_once(exhibits: Iterable[Exhibit]) -> list[Exhibit]:

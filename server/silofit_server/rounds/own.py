@@ -124,6 +124,11 @@ def train_by_own_strategy(session: Session, analysis: RegressionByRounds, survey
     reference = session.job.options.strategy
     strategy = own_strategy(reference)
     grid, config = grid_for_flower(session, analysis, survey)
+    if isinstance(strategy, stock.FedProx) and "proximal-mu" in config:
+        raise InputError(
+            "Flower's FedProx sends its own proximal_mu, so --mu would have no effect. Name a function that returns "
+            "FedProx(proximal_mu=...), or use --strategy fedprox."
+        )
     logging.getLogger("flwr").setLevel(logging.WARNING)
     try:
         return train_with(strategy, session, grid, ArrayRecord([grid.state.coefficients]), config)

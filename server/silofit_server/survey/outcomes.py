@@ -78,10 +78,11 @@ def check_nothing_competes(analysis: Fitting, selection: Selection, declared: De
 def plan_by_group(analysis: Fitting, selection: Selection, declared: Declared) -> Plan:
     """Return the plan of curves or rates, which has the status's levels and the groups, and no term."""
     selection = with_outcome_levels(analysis, selection, declared)
-    levels = {
-        name: shared_levels(analysis, name, declared, variable.order)
-        for name, variable in zip(selection.features, analysis.model.formula.variables, strict=True)
-    }
+    levels = {}
+    for name, variable in zip(selection.features, analysis.model.formula.variables, strict=True):
+        found = shared_levels(analysis, name, declared, variable.order)
+        first = filter(None, [reference_level(analysis, name, found, variable)])
+        levels[name] = tuple(dict.fromkeys([*first, *found]))
     return Plan.unscaled(selection, (), levels)
 
 
