@@ -1,6 +1,7 @@
 """An analysis that is safe alone, but not beside another answer, is answered with secret weights."""
 
 import json
+import shutil
 from contextlib import closing
 
 import numpy as np
@@ -235,10 +236,16 @@ def test_a_blurred_study_resumes_to_the_same_figures(tmp_path, share):
     tables = hospitals(150, 120, 100)
     analyses = [LINEAR, {"formula": "died ~ age", "family": "binomial"} | WITHOUT_HER]
     analyses += [{"curves": "Surv(days, died) ~ hiv", "times": [each]} for each in (200, 201)]
-    whole = run(wiring := Wiring(tables, Policy()), *analyses, out=tmp_path / "whole")
+    policies, copies = ({name: Policy(ledger=tmp_path / f"{name}{end}") for name in tables} for end in (".a", ".b"))
+    for name, gate in Wiring(tables, policies=policies).gates.items():  # the same ledger gives the same blur
+        with gate.ledger.opened():
+            pass
+        shutil.copy(policies[name].ledger, copies[name].ledger)
+    whole = run(wiring := Wiring(tables, policies=copies), *analyses, out=tmp_path / "whole")
+    dying = dying_after(int(len(wiring.log) * share))
     with pytest.raises(Killed):
-        run(Wiring(tables, Policy(), meddle=dying_after(int(len(wiring.log) * share))), *analyses, out=tmp_path / "out")
-    resumed = run(Wiring(tables, Policy()), *analyses, out=tmp_path / "out", resume=True)
+        run(Wiring(tables, policies=policies, meddle=dying), *analyses, out=tmp_path / "out")
+    resumed = run(Wiring(tables, policies=policies), *analyses, out=tmp_path / "out", resume=True)
     assert [each.blurred for each in resumed] == [each.blurred for each in whole] == [None, True, None, True]
     assert (tmp_path / "out" / "tables.tex").read_text() == (tmp_path / "whole" / "tables.tex").read_text()
 

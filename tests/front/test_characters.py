@@ -8,6 +8,7 @@ import pytest
 from silofit_common.console import printable
 from silofit_common.text_table import TextTable
 from silofit_server.report.documents import latex, word
+from silofit_server.report.paper import Exhibit
 
 
 def table_with(label):
@@ -15,7 +16,7 @@ def table_with(label):
 
 
 def texts_in_word(label):
-    document = docx.Document(io.BytesIO(word(label, [label], table_with(label))))
+    document = docx.Document(io.BytesIO(word(label, [label], [*map(Exhibit, table_with(label))])))
     heading, methods, caption, footnote = (each.text for each in document.paragraphs)
     cells = document.tables[0].cell(0, 1).text, document.tables[0].cell(1, 0).text
     return {heading, methods, caption.removeprefix("Table 1. "), footnote, *cells}

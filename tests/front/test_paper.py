@@ -16,7 +16,7 @@ from silofit_common.results.estimates import Coefficient
 from silofit_common.text_table import TextTable
 from silofit_server.report.documents import latex, word
 from silofit_server.report.model_tables import model_table, models_table
-from silofit_server.report.paper import with_interval
+from silofit_server.report.paper import Exhibit, with_interval
 from silofit_server.report.svg import log_marks
 from support.audits import audit_entries
 from support.followed import fit_guarded, guarded, run_guarded, treated_by_choice
@@ -135,7 +135,7 @@ AWKWARD = [
 
 
 def test_a_wide_table_fits_word(tmp_path):
-    (tmp_path / "t.docx").write_bytes(word("", [], AWKWARD))
+    (tmp_path / "t.docx").write_bytes(word("", [], [*map(Exhibit, AWKWARD)]))
     _, *parts = docx.Document(tmp_path / "t.docx").tables
     assert max(len(each.columns) for each in parts) < 12 and sum(len(each.columns) - 1 for each in parts) == 66
 

@@ -88,10 +88,7 @@ STATISTICS = {
     "query.hessian": LOSS,
     "query.survival_totals": {"plan": TIMED, "curve": SMOOTH},
     "query.spread": {},
-    "query.means": {
-        "plan": PLAN.but(selection=PLAN.selection.but(where=parse_condition("age > 50"))),
-        "with_flow": True,
-    },
+    "query.means": {"with_flow": True},
     "query.below": {"thresholds": np.array([[45.0, 55.0]])},
     "query.gram": {},
     "query.expand": FAMILY_FIT,

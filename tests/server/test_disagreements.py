@@ -129,7 +129,7 @@ def test_filled_cells_are_counted_in_the_summary_the_model_and_the_report(tmp_pa
 
 
 def test_what_has_no_effect_is_said_and_the_output_has_the_kind_that_its_name_says(cli, tmp_path):
-    assert "--na age=<40 matches no cell" in fit([clean(), gaps(-9)], na=["age=<40", "bmi=-9"]).notes[-1]
+    assert "--na age=<40 matches no cell" in fit([clean(), gaps(-9)], na=["age=<40", "bmi=-9"]).notes[0]
     fit(clean(), features="bmi", out=tmp_path)
     assert "shares no feature" in fit(clean(), features="age", strategy="fedavg", rounds=1, init=str(tmp_path)).notes[0]
     path = save(clean().assign(ref="007"), tmp_path / "t.csv")

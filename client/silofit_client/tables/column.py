@@ -95,7 +95,7 @@ class Column:
             return "date" if self.may_be_dates and are_compact_dates(self.numbers, filled) else "number"
         if self.typed_category or self.as_spelled:
             return "text"
-        if 2 * self.matching(LOOKS_LIKE_A_DATE).sum() > filled:
+        if 2 * self.date_like().sum() > filled:
             return "date"
         nearly = self.matching(_NEARLY_A_NUMBER).sum() + (0 if self.dot_is_level else self.matching(DOT).sum())
         return "mixed" if 2 * (filled - words + nearly) >= filled else "text"
@@ -130,6 +130,10 @@ class Column:
             return self.is_word
         return flags(by_text(self.words, lambda texts: pc.match_substring_regex(texts, pattern, ignore_case=True)))
 
+    def date_like(self) -> Flags:
+        has_digit = self.matching(r"\d")  # the whole pattern takes milliseconds to compile
+        return self.matching(LOOKS_LIKE_A_DATE) if has_digit.any() else has_digit
+
     def distinct(self) -> int:
         """Return an upper bound on the levels that is cheap even for an id column."""
         texts = sum(pc.count_distinct(each).as_py() for each in (self.words, self.digits) if each is not None)
@@ -154,11 +158,12 @@ class Column:
         ):
             counts[text] += count
         ranked = sorted((count, text) for text, count in counts.items() if count)
-        commonest = {level_key(text, self.cased): text for _, text in ranked}
+        keys = {text: level_key(text, self.cased) for text in counts}
+        commonest = {keys[text]: text for _, text in ranked}
         labels = sorted(commonest.values(), key=level_order)
-        place = {level_key(label, self.cased): index for index, label in enumerate(labels)}
-        merged = {text: count for count, text in ranked if text != commonest[level_key(text, self.cased)]}
-        codes = np.array([*(place.get(level_key(text, self.cased), -1) for text in spellings), -1])[codes]
+        place = {keys[label]: index for index, label in enumerate(labels)}
+        merged = {text: count for count, text in ranked if text != commonest[keys[text]]}
+        codes = np.array([*(place.get(keys[text], -1) for text in spellings), -1])[codes]
         return Categories(labels, codes, self.cased, merged, of_numbers=bool(len(values)) and not self.as_spelled)
 
     def take(self, rows: Ints) -> "Column":

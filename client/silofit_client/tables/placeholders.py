@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from silofit_client.tables.column import Column
-from silofit_client.tables.dates import LOOKS_LIKE_A_DATE, compact_days
+from silofit_client.tables.dates import compact_days
 from silofit_common.arrays import Flags, Floats
 
 Values = Literal["date", "number"]
@@ -69,7 +69,7 @@ def values_in(column: Column, elsewhere: Values | None = None) -> Values | None:
     """
     if column.kind in ("labelled", "empty"):
         return None
-    is_date = column.matching(LOOKS_LIKE_A_DATE)
+    is_date = column.date_like()
     if column.may_be_dates or elsewhere == "date":
         is_date = is_date | ~np.isnan(compact_days(column.numbers))
     dates, numbers, words = (
