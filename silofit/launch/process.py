@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import os
 import platform
 import sys
 
@@ -19,9 +20,10 @@ def begin_command() -> None:
 
 
 def begin_imports() -> None:
-    """Stop the collector until `end_imports`. It would spend a tenth of a small local run on searching the modules."""
+    """Spare a local run two costs: the collector's search of the modules, and BLAS threads that it would not use."""
     if is_command:
         gc.disable()
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def end_imports() -> None:
