@@ -200,3 +200,12 @@ def test_small_and_silent_sites_are_named_and_passed_over_and_a_lone_level_has_n
 def test_what_cannot_work_is_refused_by_name(job, words):
     with pytest.raises(silofit.InputError, match=words):
         fit(centres.schools(), **job)
+
+
+def test_a_mixed_model_with_an_aliased_term_is_that_without_the_term():
+    table = pooled_clinics().assign(months=lambda rows: 12 * rows.age)
+    aliased, plain = (
+        silofit.fit(clinics(table), formula=f"cost ~ {terms} + (1 | site)") for terms in ("age + months", "age")
+    )
+    slope = aliased.coefficients["age"] + 12 * (aliased.coefficients.get("months") or 0)
+    assert slope == pytest.approx(plain.coefficients["age"], rel=1e-6)

@@ -66,7 +66,7 @@ def with_random_effects(analysis: Fitting, session: Session, survey: Survey, pla
     plan = plain.plan
     names, columns = _random_columns(formula_of(analysis, plan.selection), survey, plan)
     mix = plan.rotated(columns.T).T
-    if not np.allclose(plan.unrotated(mix), columns, atol=1e-6):
+    if not np.allclose(plan.unrotated(mix.T).T, columns, atol=1e-6):
         raise InputError("A term with a random slope follows from the other terms. Drop one of them.")
     start = Laplace(**plain.at_loss, mix=mix, theta=0.5 * np.eye(len(names))[np.tril_indices(len(names))])
     found = _reml(ask, start, survey.rows) if plain.loss.quadratic else _laplace(ask, start)
