@@ -62,7 +62,7 @@ def _by_group(site: Site, request: RandomRequest) -> Footprint:
 
 def _of_the_site(site: Site, request: RandomRequest) -> Footprint:
     """Describe a site's random effect. An intercept rests on its own means, and a slope on its cross products too."""
-    has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix)[1:].round(9).any())
+    has_slopes = request.mix.shape[1] > 1 or bool(request.plan.unrotated(request.mix.T).T[1:].round(9).any())
     shown: Shown = "all" if has_slopes else "means"
     return at_a_fit(site, request).seen_alone(shown).but(shows=shown)
 
