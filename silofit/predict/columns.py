@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from silofit_common.arrays import Floats
 from silofit_common.errors import InputError
 from silofit_common.likelihoods.links import LOGIT
+from silofit_common.likelihoods.over_time import incidence_by, restricted_mean
 from silofit_common.results import fitted
 from silofit_common.results.model import ModelFile
 from silofit_common.results.multinomial import MultinomialModel
@@ -87,10 +88,10 @@ def _of_survival(model: FlexibleModel, design: Floats, asked: Asked) -> Columns:
         return {"prediction": values, "lower": values - reach, "upper": values + reach}
 
     if asked.restricted_mean:
-        found = with_limits(*model.by_then(design, asked.at, site)[1])
+        found = with_limits(*model.by_then(restricted_mean, design, asked.at, site))
         return {name: np.clip(each, 0, asked.at) for name, each in found.items()}
     if model.competing:  # its interval is made on the scale of the log odds
-        incidence, slopes = model.by_then(design, asked.at, site)[0]
+        incidence, slopes = model.by_then(incidence_by, design, asked.at, site)
         incidence = np.clip(incidence, 1e-300, 1 - 1e-12)
         found = with_limits(LOGIT.to_eta(incidence), slopes / (incidence * (1 - incidence))[:, None])
         return {name: LOGIT.to_mean(each) for name, each in found.items()}

@@ -20,7 +20,7 @@ from silofit_common.arrays import Floats, Ints
 from silofit_common.design.block import Block
 from silofit_common.design.plan import Plan
 from silofit_common.likelihoods.links import LINKS
-from silofit_common.likelihoods.over_time import ByThen, over_time
+from silofit_common.likelihoods.over_time import ByThen, Figure, incidence_by, restricted_mean
 from silofit_common.statistics.evaluation import LevelCounts
 from silofit_common.statistics.exposure import AtEachLevel, ByTreatment, Standardise, StandardiseOverTime
 
@@ -61,16 +61,16 @@ def standardise(site: Site, request: Standardise) -> Answer:
     return Answer(sums | {"weight": by_level[0]["weight"]})
 
 
-def _by_then(request: StandardiseOverTime, block: Block) -> tuple[ByThen, ByThen]:
+def _by_then(figure: Figure, request: StandardiseOverTime, block: Block) -> ByThen:
     offset = 0.0 if block.offset is None else block.offset
-    return over_time(request.hazards, block.z[:, block.z.shape[1] - request.width :], offset, request.at)
+    return figure(request.hazards, block.z[:, block.z.shape[1] - request.width :], offset, request.at)
 
 
 def _over_time_footprint(site: Site, request: StandardiseOverTime) -> Footprint:
     def slopes(block: Block) -> Floats:
         """Return how each row's mean time falls if all its hazards rise."""
         is_baseline = np.concatenate([np.arange(len(each.values)) < len(each.knots) for each in request.hazards])
-        return block.weigh(-_by_then(request, block)[1].gradients @ is_baseline)
+        return block.weigh(-_by_then(restricted_mean, request, block).gradients @ is_baseline)
 
     return _at_each_level(site, request, slopes)
 
@@ -79,7 +79,7 @@ def _over_time_footprint(site: Site, request: StandardiseOverTime) -> Footprint:
 def standardise_over_time(site: Site, request: StandardiseOverTime) -> Answer:
     def sums_of(block: Block) -> dict[str, Any]:
         weights = block.weigh(np.ones(len(block)))
-        figures = _by_then(request, block)
+        figures = [_by_then(figure, request, block) for figure in (incidence_by, restricted_mean)]
         return {
             "means": [weights @ each.values for each in figures],
             "gradients": [weights @ each.gradients for each in figures],

@@ -58,7 +58,8 @@ def ends_before(site: Site, request: EndsBefore) -> Answer:
             "of_stops_less_starts": curve.totals(ends, counts, degree) - curve.totals(0 * ends, counts, degree),
         }
 
-    each = [sums_at(unit * share) for share in (np.arange(POINTS_IN_A_UNIT) + 0.5) / POINTS_IN_A_UNIT]
+    delays = np.unique(unit * (np.arange(POINTS_IN_A_UNIT) + 0.5) / POINTS_IN_A_UNIT)  # only 0, without a unit
+    each = [sums_at(delay) for delay in delays]
     return Answer({name: np.mean([sums[name] for sums in each], axis=0) for name in each[0]})
 
 

@@ -157,25 +157,27 @@ class ModelUse(Use):
         cure = f"Use --cluster {name} in their place"
         what = f"too few rows share a cluster of '{name}'. Use --errors hc1"
         yield small_group((*known_as, "is shared"), used.mask & (sizes > 1), limits, what)
+        if_small = IfSmall.REFUSE if self.selection.evens_clusters else IfSmall.EVEN
+
+        def of_another_size(what: str) -> Iterator[tuple[Group, bool]]:
+            for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
+                yield small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters), matters
+
         if self.selection.clusters_have_effects and used.rows.identity.column:
             what = f"too few people share their number of rows in '{name}', so random effects would show them. {cure}"
-            if_small = IfSmall.REFUSE if self.selection.evens_clusters else IfSmall.EVEN
             for size in np.unique(sizes[used.mask]).tolist():
                 of_that_size = small_group((*known_as, f"of {size} rows"), used.mask & (sizes == size), limits, what)
                 yield replace(of_that_size, if_small=if_small)
         elif self.selection.clusters_are_correlated:  # a rare size is roughened, unless it is the only other one
             what = f"all but one or two groups of '{name}' have the same number of rows, so GEE would show those"
-            if_small = IfSmall.REFUSE if self.selection.evens_clusters else IfSmall.EVEN
-            for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
-                group = small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters)
+            for group, matters in of_another_size(what):
                 yield replace(group, if_small=if_small) if matters else group
         elif self.selection.clusters_have_effects:
             what = (
                 f"all but one or two groups of '{name}' have the same number of rows, so random effects would show "
                 f"those. {cure}"
             )
-            for size, others, matters in exceptions(replace(used.people, values=sizes.astype(float)), limits):
-                yield small_group((*known_as, f"of another size than {size!r}"), others, limits, what, matters)
+            yield from (group for group, _ in of_another_size(what))
 
     def sides_of_conditions(self, name: str, used: UsedRows, limits: Limits) -> Iterator[Group]:
         what = f"a condition in '{name}' sets too few people apart. Choose a cut with more on each side"

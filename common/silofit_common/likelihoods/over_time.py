@@ -1,6 +1,6 @@
 """What fitted hazards add up to by some time: the first cause's cumulative incidence, and the mean time without any."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -44,6 +44,9 @@ class ByThen(NamedTuple):
     gradients: Floats
 
 
+Figure = Callable[[Sequence[FittedHazard], Floats, Floats | float, float], ByThen]  # one of the two below
+
+
 class _Nodes:
     """Each row's cumulative hazards and survival at the nodes of a rule."""
 
@@ -71,14 +74,18 @@ class _Nodes:
         return ByThen(terms.sum(axis=1), np.hstack(gradients))
 
 
-def over_time(hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float) -> tuple[ByThen, ByThen]:
-    """Return the incidence and the restricted mean. `z` has a column for each coefficient."""
+def incidence_by(hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float) -> ByThen:
+    """Return the first cause's cumulative incidence. `z` has a column for each coefficient."""
     first = hazards[0]
     nodes = _Nodes(FOR_AN_INCIDENCE, hazards, z, offset, time)
     rising = spline_basis(np.log(first.knots), np.log(nodes.times), slope=True)
     per_slope = nodes.survival * nodes.cumulative[0] * nodes.in_log_time
     incidence = nodes.added_up(per_slope * (rising @ first.values[: len(first.knots)]), own_power=1)
     incidence.gradients[:, : len(first.knots)] += per_slope @ rising
+    return incidence
 
+
+def restricted_mean(hazards: Sequence[FittedHazard], z: Floats, offset: Floats | float, time: float) -> ByThen:
+    """Return the mean time without any cause, up to this time."""
     nodes = _Nodes(FOR_A_MEAN, hazards, z, offset, time)
-    return incidence, nodes.added_up(nodes.survival * nodes.times * nodes.in_log_time, own_power=0)
+    return nodes.added_up(nodes.survival * nodes.times * nodes.in_log_time, own_power=0)

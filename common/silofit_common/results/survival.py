@@ -10,7 +10,7 @@ from pydantic import model_validator
 from silofit_common.arrays import Floats
 from silofit_common.design.selection import OFFSET
 from silofit_common.figures import number
-from silofit_common.likelihoods.over_time import ByThen, FittedHazard, over_time
+from silofit_common.likelihoods.over_time import ByThen, Figure, FittedHazard
 from silofit_common.maths.natural_spline import spline_basis
 from silofit_common.names import counted, joined_by_and
 from silofit_common.results.baseline import BaselineModel
@@ -189,8 +189,8 @@ class FlexibleModel(HazardsModel):
 
         return np.asarray(block_diag(*(each.centred_covariance for each in self.of_each_cause)))
 
-    def by_then(self, design: Floats, time: float, site: str | None) -> tuple[ByThen, ByThen]:
-        """Return each row's cumulative incidence by this time, and its mean time without an event of any cause."""
+    def by_then(self, figure: Figure, design: Floats, time: float, site: str | None) -> ByThen:
+        """Return each row's cumulative incidence by this time, or its mean time without an event of any cause."""
         z = self.centred_rows(design[:, : len(self.terms)], site)[:, len(self.baseline) :]
         offset = design[:, -1] if OFFSET in self.derived else 0.0
-        return over_time([each.hazard() for each in self.of_each_cause], z, offset, time)
+        return figure([each.hazard() for each in self.of_each_cause], z, offset, time)

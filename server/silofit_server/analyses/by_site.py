@@ -23,9 +23,8 @@ from silofit_server.session.session import Session
 from silofit_server.survey.survey import Survey
 
 MOST_STEPS, MOST_VALUES = 12, 200_000  # the second bounds one answer
-FitWithout = tuple[
-    Floats, dict[str, float]
-]  # its parameters, and in the data's units the coefficients that it can tell
+# Its parameters, and in the data's units the coefficients that it can tell
+FitWithout = tuple[Floats, dict[str, float]]
 _OBSTACLES = {
     "small": "it has too few rows for a fit of its own",
     "no events": "it has no events",

@@ -189,8 +189,12 @@ def _of_the_risks(site: str, line: Callable[..., Line], totals: RiskTotals) -> I
     brier = (totals.events_errors + weight * totals.lasted_errors) / rows
     squares = (totals.events_error_squares + weight**2 * totals.lasted_error_squares) / rows
     yield _within_0_and_1(line("brier", brier, (squares - brier**2) / max(rows - 1, 1)))
-    logs = line("observed_expected", math.log(totals.events / totals.expected), variance / risk**2)
-    yield Line(site, logs.statistic, *(math.exp(each or 0.0) for each in logs[2:]))
+    yield _observed_over_expected(site, line, totals.events / totals.expected, variance / risk**2)
+
+
+def _observed_over_expected(site: str, line: Callable[..., Line], ratio: float, variance_of_its_log: float) -> Line:
+    logs = line("observed_expected", math.log(ratio), variance_of_its_log)
+    return Line(site, logs.statistic, *(math.exp(each or 0.0) for each in logs[2:]))
 
 
 def _of_the_errors(site: str, line: Callable[..., Line], loss: Loss, totals: Floats, centre: float) -> Iterator[Line]:
@@ -204,8 +208,7 @@ def _of_the_errors(site: str, line: Callable[..., Line], loss: Loss, totals: Flo
             yield Line(site, "r2", 1 - squares / spread)
     if loss.outcome.has_events and observed > 0 and expected > 0:
         variance = (1 - observed / rows) / observed if loss.outcome.is_yes_or_no else squares / observed**2
-        logs = line("observed_expected", math.log(observed / expected), variance)
-        yield Line(site, logs.statistic, *(math.exp(each or 0.0) for each in logs[2:]))
+        yield _observed_over_expected(site, line, observed / expected, variance)
 
 
 def _line(
