@@ -23,8 +23,9 @@ from silofit_client.rows.imputing import Chains
 from silofit_client.rows.large import JOINED, head_of, needs_whole_table, select_large
 from silofit_client.rows.large_imputing import LargeChains
 from silofit_client.rows.matrix import Design
-from silofit_client.rows.selected import Identity, Rows, select_rows, too_large_for
+from silofit_client.rows.selected import Rows, select_rows, too_large_for
 from silofit_client.rows.spool import PART_CELLS
+from silofit_client.rules.inputs import Identity
 from silofit_client.rules.suppression import Suppression
 from silofit_client.tables.column import Column
 from silofit_client.tables.reading import Source

@@ -40,7 +40,6 @@ def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path | No
     from silofit.launch.order import Launch
     from silofit.launch.sources import by_site_column, site_sources
 
-    settle_arrow()
     study = study.changed(partial(by_site_column, site_column=options["site_column"]))
     sources = site_sources(files, study, options["site_column"], shared.reading_from(options))
     how = Launch.of(out, verbose=True, **{name: options[name] for name in ("runtime", "policy", "resume", "overwrite")})

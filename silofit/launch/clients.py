@@ -15,13 +15,17 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import IO, Any
 
-import silofit_client.tables.typed  # noqa: F401  (imported before the fork, for all the sites)
 from silofit.launch.process import begin_command, settle_arrow
 from silofit_client.runtime.connection import Dial
 from silofit_client.runtime.serving import serve_one_run
 from silofit_client.settings import SiteSettings
 from silofit_common.console import stay_quiet
+from silofit_common.design.plan import Plan
+from silofit_common.design.selection import Selection
 from silofit_common.errors import SilofitError
+from silofit_common.formula.tree import Expr
+from silofit_common.statistics.masking import Group
+from silofit_common.statistics.survey import Columns, Declaration, Declare, Hello, Means, Spread
 
 
 def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: list[str]) -> None:
@@ -32,8 +36,17 @@ def run_site(settings: dict[str, Any], address: str, keepalive: float, mods: lis
         )
 
 
-def main(orders: IO[bytes]) -> None:
+def _do_what_every_site_would() -> None:
+    """Import and build once, before the fork, what each site would otherwise do on its first request."""
     settle_arrow()
+    for name in ("grpc._channel", "silofit_client.tables.batches", "silofit_client.tables.typed"):
+        import_module(name)
+    for kind in (Expr, Selection, Plan, Group, Hello, Columns, Declare, Declaration, Means, Spread):
+        kind.model_rebuild()
+
+
+def main(orders: IO[bytes]) -> None:
+    _do_what_every_site_would()
     if not (line := orders.readline().strip()):
         return
     order = json.loads(line)

@@ -13,7 +13,6 @@ from silofit.launch.order import SiteCode
 from silofit.launch.sandbox import HOST, Sandbox
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
-from silofit_common.crypto.kit import Kit
 
 if TYPE_CHECKING:
     from silofit_server.grids.base import NamedGrid
@@ -45,6 +44,7 @@ def grpc_grid(
 ) -> Iterator["NamedGrid"]:
     with Sandbox() as box:
         orders = _start_clients(box)
+        from silofit_common.crypto.kit import Kit
         from silofit_server.grids.grpc_grid import GrpcGrid
 
         sites = box.prepare(sources, policy, code.rule)

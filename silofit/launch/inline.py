@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from silofit.launch.order import SiteCode
+from silofit.launch.process import settle_arrow
 from silofit_client.app import client_app
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
@@ -19,6 +20,7 @@ from silofit_server.grids.inline import InlineGrid
 def inline_grid(
     sources: Mapping[str, Source], policy: Policy, complaints: list[str], code: SiteCode
 ) -> Iterator[NamedGrid]:
+    settle_arrow()
     rule = load_rule(code.rule) if code.rule else None
     gates = {
         name: Gate(

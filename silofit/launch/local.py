@@ -53,8 +53,12 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
     with local_grid(runtime, sources, how.site_policy(), how.code, complaints) as grid:
         from silofit_server.study.sites import ConnectedSites
 
-        if runtime == "grpc":
-            import_module("scipy.special")  # for the p-values, while the clients start
+        if runtime == "grpc":  # these come at the end of a run, and the clients are still starting
+            import_module("scipy.special")
+            if how.out:
+                from silofit_server.report.page import templates
+
+                templates()
         end_imports()
         wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
         yield ConnectedSites(

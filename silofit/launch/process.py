@@ -6,8 +6,13 @@ import gc
 import os
 import platform
 import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from typing import Any
 
 M_ARENA_MAX = -8
+# Flower and SciPy import these as they load, and a run has no use for them. Together they take a tenth of a second.
+UNUSED_MODULES = ("httpx", "typer", "numpy.f2py", "numpy.testing")
 is_command = False
 
 
@@ -16,6 +21,7 @@ def begin_command() -> None:
     global is_command
     is_command = True
     gc.set_threshold(50_000)
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # or it searches every installed package for one
     atexit.register(gc.freeze)
 
 
@@ -24,6 +30,29 @@ def begin_imports() -> None:
     if is_command:
         gc.disable()
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        skip_unused_imports()
+
+
+def skip_unused_imports() -> None:
+    for name in UNUSED_MODULES if is_command else ():
+        if name not in sys.modules:
+            _import_on_first_use(name)
+
+
+def _import_on_first_use(name: str) -> None:
+    """Enter the module without running it. The standard LazyLoader would run it at the next `import` statement."""
+    spec: Any = find_spec(name)
+    module = sys.modules[name] = module_from_spec(spec)
+
+    def load(attribute: str) -> Any:
+        del vars(module)["__getattr__"]
+        spec.loader.exec_module(module)
+        return getattr(module, attribute)
+
+    vars(module)["__getattr__"] = load
+    package, _, own_name = name.rpartition(".")
+    if package:
+        setattr(import_module(package), own_name, module)
 
 
 def end_imports() -> None:

@@ -15,7 +15,6 @@ from typing import IO, Any
 
 import tomli_w
 
-from silofit.deploy.authority import Authority, host_name, new_key, new_site_key
 from silofit_client.gate.policy import Policy
 from silofit_client.tables.reading import Source
 
@@ -65,6 +64,8 @@ class Sandbox(ExitStack):
 
     def prepare(self, sources: Mapping[str, Source], policy: Policy, rule: str | None = None) -> list[dict[str, Any]]:
         """Write the kits, and return the fields of each site's `SiteSettings`."""
+        from silofit.deploy.authority import Authority, host_name, new_key, new_site_key
+
         authority = Authority(self.folder)
         authority.issue(
             self.folder / "server", "server", new_key(self.folder / "server").public_key(), 30, [host_name(HOST)]

@@ -3,8 +3,6 @@
 import sys
 from typing import Any
 
-import pyarrow as pa
-
 from silofit_common.errors import InputError
 
 
@@ -13,6 +11,7 @@ def readable(data: Any) -> Any:
     polars = sys.modules.get("polars")  # whoever has such a frame has imported it
     if polars is None or not isinstance(data, polars.DataFrame | polars.LazyFrame):
         return data
+    import pyarrow as pa
 
     def array_of(cells: Any) -> Any:
         if cells.dtype == polars.Object:

@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from silofit_client.rows.selected import Identity
-from silofit_client.rules.inputs import Limits
-from silofit_client.tables.table import Table
+from silofit_client.rules.inputs import Identity, Limits
 from silofit_common.console import say
 from silofit_common.design.selection import ForModel, Selection
 from silofit_common.errors import InputError, first_problem
@@ -18,6 +16,9 @@ from silofit_common.files import read_toml
 from silofit_common.migrations.policies import current_policy
 from silofit_common.names import key, suggestion
 from silofit_common.statistics.request import refusal
+
+if TYPE_CHECKING:
+    from silofit_client.tables.table import Table
 
 POLICY_FILE = "policy.toml"
 LEDGER_FILE = "ledger.sqlite"
@@ -125,7 +126,7 @@ class Policy(BaseModel):
             allow_scoring=True,
         )
 
-    def doubts(self, table: Table) -> list[str]:
+    def doubts(self, table: "Table") -> list[str]:
         """Warn of each misspelt name in deny_columns, which would protect nothing."""
         unknown = (name for name in self.deny_columns if name not in table)
         return [

@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from silofit_client.rows.doubtful import FirstParts
-from silofit_client.rows.selected import Identity, Large, Rows, select_rows, some_of
+from silofit_client.rows.selected import Large, Rows, select_rows, some_of
 from silofit_client.rows.spool import Spool
+from silofit_client.rules.inputs import Identity
 from silofit_client.tables.column import PADDED, spelled_twice
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Floats, Ints

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from silofit_client.rows.clusters import rows_beyond_a_common_size
 from silofit_client.rows.derived import TableInputs, category_of, column_of, lacks_value, meeting
 from silofit_client.rows.doubtful import refuse_doubtful_cells
 from silofit_client.rows.usable import cell_fault, present, refuse_ids, usable_column
+from silofit_client.rules.inputs import Identity
 from silofit_client.tables.column import Column
 from silofit_client.tables.table import Table
 from silofit_common.arrays import Flags, Floats, Ints
@@ -32,14 +32,6 @@ from silofit_common.statistics.request import FaultError
 
 ROWS_AT_ONCE = 2**20
 MOST_REMEMBERED = 1000  # of the people who are left out for one cause
-
-
-class Identity(NamedTuple):
-    """What a site's policy says of who is who."""
-
-    column: str | None = None
-    one_row_each: bool = False
-    min_count: int = 1  # so many people must share a number of rows, where a selection evens its clusters
 
 
 UNSTATED = Identity()

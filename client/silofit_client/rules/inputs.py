@@ -18,6 +18,14 @@ Name = tuple[str, ...]  # of a group of people or of a vector. Every site gives 
 BUCKETS = 2**20  # totals are kept for this many people. Two who share a bucket count as one, which errs safely
 
 
+class Identity(NamedTuple):
+    """What a site's policy says of who is who."""
+
+    column: str | None = None
+    one_row_each: bool = False
+    min_count: int = 1  # so many people must share a number of rows, where a selection evens its clusters
+
+
 @dataclass(frozen=True)
 class Limits:
     """The policy's keys of the same names. The defaults here are those of a site without guards."""

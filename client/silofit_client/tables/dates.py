@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from silofit_common.arrays import Flags, Floats
 from silofit_common.days import day_number
 
-DATE_ORDERS = ("dmy", "mdy", "ymd")
 ASK_FOR_ORDER = "Give --date-order dmy if the day comes first, or --date-order mdy if the month does"
 ASK_FOR_CENTURY = "Give the earliest year that it may be, as in --first-year 1930"
 
@@ -52,7 +51,6 @@ _TIME = (
 )
 _WEEKDAY = r"(?:[a-z]+, |(?:mon|tue|wed|thu|fri|sat|sun)[a-z]* )?"
 _WHOLE = [*(rf"{_WEEKDAY}{each}\.?(?:[ t:,]+{_TIME})?" for each in _SPELLINGS), _TIME]
-_PATTERNS = [re.compile(each) for each in _WHOLE]
 LOOKS_LIKE_A_DATE = "^(?:" + re.sub(r"\?P<\w+>", "?:", "|".join(_WHOLE)) + ")$"
 
 
@@ -109,7 +107,7 @@ class Calendar:
 
 def _parts(text: str) -> dict[str, str]:
     text = " ".join(text.lower().split())
-    found = next(filter(None, (pattern.fullmatch(text) for pattern in _PATTERNS)), None)
+    found = next(filter(None, (re.fullmatch(pattern, text) for pattern in _WHOLE)), None)
     return {name: part for name, part in found.groupdict().items() if part} if found else {}
 
 

@@ -7,13 +7,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
-from silofit_client.tables.dates import DATE_ORDERS
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column, recodings
 from silofit_common.names import suggestion
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!")
 MISSING_MARKERS = ("", "na", "n/a", "nan", "null", "?", *SPREADSHEET_ERRORS)
+DATE_ORDERS = ("dmy", "mdy", "ymd")
 PARQUET_ENDINGS = (".parquet", ".parq", ".pq")
 REPEATABLE = ("missing_markers", "not_missing", "rename", "recode", "multiply")
 

@@ -1,4 +1,7 @@
-"""The one way into a table, for sites, `check`, `predict` and the rest."""
+"""The one way into a table, for sites, `check`, `predict` and the rest.
+
+Arrow is imported only to read. The server of a local run just names its sites' tables, and so starts without it.
+"""
 
 import csv
 import os
@@ -10,19 +13,16 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
-from silofit_client.tables.cures import cleaned, cured
-from silofit_client.tables.database import Database
-from silofit_client.tables.footer import Earlier, without_footer
 from silofit_client.tables.options import MISSING_MARKERS, PARQUET_ENDINGS, ReadOptions
-from silofit_client.tables.table import Table
 from silofit_common.design.selection import Cleaning
 from silofit_common.errors import InputError
 from silofit_common.fields import by_column
 from silofit_common.names import key
+
+if TYPE_CHECKING:
+    from silofit_client.tables.table import Table
 
 # Each reader is imported on first use. A file with any other ending is read as text.
 READERS = {
@@ -79,6 +79,9 @@ class Source:
         """Return a table in memory as a file with the same types, for another process to read."""
         if self.path:
             return self
+        import pyarrow as pa
+
+        from silofit_client.tables.table import Table
         from silofit_client.tables.typed import as_arrow
 
         if isinstance(self.data, Table):  # its markers and marks are dealt with, and its factors are still to apply
@@ -93,8 +96,13 @@ class Source:
             file.write_table(table.unify_dictionaries())
         return Source(path, options)
 
-    def read(self, verbatim: Collection[str] = ()) -> Table:
+    def read(self, verbatim: Collection[str] = ()) -> "Table":
         """Read the whole table. `verbatim` names the columns to keep as text, as ids are."""
+        from silofit_client.tables.cures import cured
+        from silofit_client.tables.database import Database
+        from silofit_client.tables.footer import without_footer
+        from silofit_client.tables.table import Table
+
         if isinstance(self.data, Table):
             return self.data
         is_verbatim = self._verbatim(verbatim)
@@ -124,7 +132,9 @@ class Source:
         return FOLDER_READER if self.path.is_dir() else READERS.get(self.path.suffix.lower(), READERS[".csv"])
 
     def has_more_cells_than(self, most: int) -> bool:
-        # Never for what cannot be read in batches, such as a workbook. For text it is judged by the file's size.
+        """Return False for what cannot be read in batches, such as a workbook. Text is judged by the file's size."""
+        from silofit_client.tables.database import Database
+
         if isinstance(self.data, Database):
             return any(total > most for total in accumulate(len(b) * b.num_columns for b in self.data.batches(2**20)))
         if self.path is None or not self.path.exists():
@@ -136,10 +146,12 @@ class Source:
         with _damage_named(self.path, self.options):
             return self._reader in (READERS[".parquet"], FOLDER_READER) and parquet_cells(self.path) > most
 
-    def batches(self, cells: int) -> Iterator[tuple[Table, list[Any]]]:
+    def batches(self, cells: int) -> Iterator[tuple["Table", list[Any]]]:
         """Yield tables of about so many cells, each with its columns as they are stored."""
         from silofit_client.tables.batches import parquet_batches
+        from silofit_client.tables.cures import cured
         from silofit_client.tables.delimited import delimited_batches
+        from silofit_client.tables.footer import Earlier
         from silofit_client.tables.typed import read_frame
 
         path = self.path
@@ -159,11 +171,13 @@ class Source:
                 yield cured(replace(table, places=table.places + start), self.options), frame.columns
                 start += len(table)
 
-    def clean(self, table: Table, cleaning: Cleaning, na: tuple[str, ...] = (), noisy: bool = False) -> Table:
+    def clean(self, table: "Table", cleaning: Cleaning, na: tuple[str, ...] = (), noisy: bool = False) -> "Table":
         """Return what `read` gave, as a job sees it, and held to the dictionary if there is one.
 
         A job with noise cannot recode a table out of its dictionary, since the fault would show that a value is here.
         """
+        from silofit_client.tables.cures import cleaned
+
         seen = cleaned(table, cleaning, na)
         if self.options.dictionary is None:
             return seen
@@ -181,6 +195,8 @@ def require_file(path: Path) -> None:
 
 @contextmanager
 def _damage_named(path: Path | str, options: ReadOptions) -> Iterator[None]:
+    import pyarrow as pa
+
     try:
         yield
     except InputError:

@@ -50,7 +50,7 @@ warnings.filterwarnings("ignore", 'Field name "validate"', UserWarning)
 class Options(BaseModel):
     """Each option by itself. `parse_analysis` decides what they mean together."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     target: Label = _option(..., "COLUMN", "The column to predict.", min_length=1)
     features: Names | None = _option(None, "A,B", "The columns to predict from. Default: all that the sites share.")

@@ -86,7 +86,7 @@ class Page:
         """Return the page. Without details, it has only what goes into a paper."""
         detailed = self.results if has_details else {}
         models = results_of_kind(ModelFile, detailed)
-        page = _template().render(
+        page = templates()[0].render(
             page=self,
             shortfalls=shortfalls(self.results),
             unprotected=next(filter(None, (each.lack_of_protection for each in self.results.values())), None),
@@ -99,14 +99,15 @@ class Page:
 
 
 @cache
-def _template() -> Template:
+def templates() -> list[Template]:
+    """Compile the page, and then the part that it includes."""
     environment = Environment(
         loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["commas"] = "{:,}".format
     for function in (headline, lead, facts, coefficient_table, section_tables, site_table):
         environment.globals[function.__name__] = function
-    return environment.get_template("report.html.j2")
+    return [environment.get_template(name) for name in ("report.html.j2", "fit.html.j2")]
 
 
 def _notes(results: Mapping[str, Result]) -> list[str]:
