@@ -30,10 +30,13 @@ def standing(rows: Rows, plan: Plan, pooled: Pooled | None) -> tuple[dict[str, f
 
     def sums_of(piece: tuple[RowCells, Floats | None]) -> dict[str, Any]:
         cells, blur = piece
-        weights = np.ones(len(cells)) if blur is None else blur
         deviations = (cells.numbers(name) - centre for name, centre in centres.items())
         filled = map(np.nan_to_num, deviations) if rows.selection.missing == "mean" else deviations
-        return {name: (weights @ each, weights * each @ each) for name, each in zip(centres, filled, strict=True)}
+        sums = {}
+        for name, each in zip(centres, filled, strict=True):
+            weighed = each if blur is None else blur * each
+            sums[name] = weighed.sum(), weighed @ each
+        return sums
 
     own = rows.counts[0]
     sums = added_up(sums_of, rows.blurred_cells())

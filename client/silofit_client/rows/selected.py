@@ -30,7 +30,7 @@ from silofit_common.names import level_key, listing
 from silofit_common.seeds import generator
 from silofit_common.statistics.request import FaultError
 
-ROWS_AT_ONCE = 2**20
+ROWS_AT_ONCE = 2**15  # of one column, which then stays in the processor's cache
 MOST_REMEMBERED = 1000  # of the people who are left out for one cause
 
 

@@ -34,7 +34,7 @@ def usable_column(table: Table, name: str, categorical: bool) -> Column:
         if 0 < (extra := int(column.is_word.argmin())) <= 5 and extra == column.is_word.sum():
             cure = f"If the header takes more than one row, give --skip-rows {extra}. Otherwise: {cure.lower()}"
         raise cell_fault(table, column, column.is_word, "text where a number is expected", cure)
-    largest = max(np.fmax.reduce(column.numbers, initial=0.0), -np.fmin.reduce(column.numbers, initial=0.0))
+    largest = column.largest_magnitude
     if largest > LARGEST_MAGNITUDE:
         trouble = "an infinity" if np.isinf(largest) else f"a value beyond {LARGEST_MAGNITUDE:g}"
         raise cell_fault(

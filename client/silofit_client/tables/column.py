@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -75,11 +75,18 @@ class Column:
 
     @cached_property
     def is_word(self) -> Flags:
-        return np.zeros(len(self.numbers), bool) if self.words is None else flags(self.words.is_valid())
+        return _no_cells(len(self.numbers)) if self.words is None else flags(self.words.is_valid())
 
     @cached_property
     def is_missing(self) -> Flags:
-        return np.isnan(self.numbers) if self.words is None else np.isnan(self.numbers) & ~self.is_word
+        if self.words is not None:
+            return np.isnan(self.numbers) & ~self.is_word
+        gaps = np.isnan(self.numbers)
+        return gaps if gaps.any() else _no_cells(len(gaps))
+
+    @cached_property
+    def largest_magnitude(self) -> float:
+        return float(max(np.fmax.reduce(self.numbers, initial=0.0), -np.fmin.reduce(self.numbers, initial=0.0)))
 
     @cached_property
     def kind(self) -> Kind:
@@ -92,7 +99,8 @@ class Column:
         if not words and (self.typed_category or self.as_spelled):
             return "category"
         if not words:
-            return "date" if self.may_be_dates and are_compact_dates(self.numbers, filled) else "number"
+            may_be_dates = self.may_be_dates and self.largest_magnitude > 19e6
+            return "date" if may_be_dates and are_compact_dates(self.numbers, filled) else "number"
         if self.typed_category or self.as_spelled:
             return "text"
         if 2 * self.date_like().sum() > filled:
@@ -200,6 +208,8 @@ class Column:
 
         What becomes of a cell never depends on another cell, which noise could not hide.
         """
+        if not changes:
+            return self
         column = self
         coded = self.coded
         for where, new in [(self.holding(old), new) for old, new in changes.items()]:
@@ -207,7 +217,7 @@ class Column:
                 new, code = self._label_and_code(new)
                 coded = None if coded is None or code is None else np.where(where, code, coded)
             column = column.with_value(where, new) if where.any() else column
-        if self.order and changes:
+        if self.order:
             column = replace(column, order=self._order_after(changes))
         return column if self.coded is None else replace(column, coded=coded)
 
@@ -245,6 +255,14 @@ class Column:
 
     def cell(self, row: int) -> str:
         return str(self.words[row].as_py()) if self.is_word[row] else spell(self.numbers[row])
+
+
+@lru_cache(maxsize=4)
+def _no_cells(rows: int) -> Flags:
+    """Return flags that are all False. Columns share them, which saves a table of numbers a fifth of its memory."""
+    none = np.zeros(rows, bool)
+    none.setflags(write=False)
+    return none
 
 
 def by_text(cells: Any, work: Callable[[Any], Any]) -> Any:

@@ -151,7 +151,7 @@ def compact_days(numbers: Floats) -> Floats:
 
 
 def are_compact_dates(numbers: Floats, filled: int) -> bool:
-    if not np.fmax.reduce(numbers, initial=0.0) > 19e6 or 2 * np.count_nonzero(_in_compact_range(numbers)) <= filled:
+    if 2 * np.count_nonzero(_in_compact_range(numbers)) <= filled:
         return False
     return bool(2 * np.count_nonzero(~np.isnan(compact_days(numbers))) > filled)
 

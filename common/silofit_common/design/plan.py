@@ -1,6 +1,5 @@
 """How a site turns its table into a design matrix. Every request carries this, so a site needs no memory of the run."""
 
-from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Annotated, Self
 
@@ -124,22 +123,22 @@ class Plan(Packet):
         zeros = np.zeros(len(terms))
         return cls(selection=selection, terms=terms, levels=levels, fill=zeros, centre=zeros, scale=zeros + 1)
 
-    def filled(self, cells: Cells) -> Iterator[Floats]:
-        """Yield each term in the data's units, with its fill value where a cell is missing."""
-        for values, fill in zip(values_of(self.terms, cells), self.fill, strict=True):
-            gaps = np.isnan(values)
-            yield np.where(gaps, fill, values) if gaps.any() else values
-
     def block(self, cells: Cells, site: str = "") -> Floats:
-        """Return the rows of the design for these cells. `site` chooses among the sites' own intercepts."""
+        """Return the rows of the design for these cells, with each term's fill value where a cell is missing.
+
+        `site` chooses among the sites' own intercepts.
+        """
         first = self.intercepts
         block = np.empty((first + len(self.terms), len(cells)))
         block[:first] = 0.0
         if first:
             block[self.sites.index(site) if self.sites else 0] = 1.0
-        for index, values in enumerate(self.filled(cells)):
-            np.subtract(values, self.centre[index], out=block[first + index])
-        block[first:] /= self.scale[:, None]
+        terms = block[first:]
+        for values, centre, line in zip(values_of(self.terms, cells), self.centre.tolist(), terms, strict=True):
+            np.subtract(values, centre, out=line)
+        if np.isnan(terms.max(initial=0.0)):
+            np.copyto(terms, (self.fill - self.centre)[:, None], where=np.isnan(terms))
+        terms /= self.scale[:, None]
         return block.T if self.rotation is None else block.T @ self.rotation
 
     def rotated(self, coefficients: Floats) -> Floats:
