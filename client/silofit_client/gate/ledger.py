@@ -202,6 +202,14 @@ class Ledger:
             self._secret = opened.secret
             yield opened
 
+    @contextmanager
+    def copied(self) -> Iterator["OpenLedger"]:
+        """Open a copy in memory, which locks nobody out. What is written to it is lost."""
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
+            with self.opened() as ledger:
+                copy.deserialize(ledger.database.serialize())
+            yield OpenLedger(copy, self._site, self._is_local)
+
     def secret(self) -> bytes:
         if not self._secret:
             with self.opened():
@@ -235,6 +243,11 @@ class OpenLedger:
 
     def identities(self) -> set[tuple[str, str, str]]:
         return set(self._select("use, digest, roster", "TRUE"))
+
+    def state(self) -> object:
+        """Return all that a screening reads here, to tell whether another process has changed it."""
+        refusals = self.database.execute("SELECT * FROM refusals WHERE site = ?", (self.site,))
+        return self.secret, set(self._select("entry", "TRUE")), set(refusals)
 
     def last_roster(self) -> tuple[str, ...]:
         """Return the sites of the latest masked answer, if there was one."""

@@ -16,7 +16,7 @@ from silofit_client.gate.approval import Custodian
 from silofit_client.gate.guards import Guards
 from silofit_client.gate.ledger import OpenLedger
 from silofit_client.gate.pooling import PooledScreening
-from silofit_client.gate.screening import MOST_DETAILS, Screening
+from silofit_client.gate.screening import MOST_DETAILS
 from silofit_client.keys import agree_with
 from silofit_client.rules.inputs import Name
 from silofit_client.rules.pooled_leverage import Share
@@ -94,25 +94,32 @@ class ScreeningSteps:
         self._site.memory.keep(
             "screening", {"request": _joined(request.pack()), "exact": b"yes" * self._guards.allows_exact}
         )
+        # The passes over the rows are made beside a copy, so that the sites of a local run do not wait for each other.
+        with self._guards.ledger.copied() as copy:
+            judged_beside = copy.state()
+            state, verdict = self._screened(request, copy)
         with self._guards.ledger.opened() as ledger:
-            if not request.adds:
+            if ledger.state() != judged_beside:
+                state, verdict = self._screened(request, ledger)
+            elif not request.adds:
                 ledger.drop_unreleased()
-            state = self._state = PooledScreening(self._guards, request, ledger)
-            verdict = Verdict(reasons=tuple(state.final_reasons()), digests=state.digests)
-            if state.at_home is not None:
-                verdict = self._judge_at_home(state, state.at_home, verdict, ledger)
+            if state.at_home and not verdict.reasons and not verdict.has_doubts:
+                state.at_home.enter(ledger)
         return Answer(clear=self._told(verdict), offer_key=True)
 
-    def _judge_at_home(
-        self, state: PooledScreening, at_home: Screening, verdict: Verdict, ledger: OpenLedger
-    ) -> Verdict:
-        reasons = list(verdict.reasons)
+    def _screened(self, request: Screen, ledger: OpenLedger) -> tuple[PooledScreening, Verdict]:
+        if not request.adds:
+            ledger.drop_unreleased()
+        state = self._state = PooledScreening(self._guards, request, ledger)
+        reasons = state.final_reasons()
+        if state.at_home is None:
+            return state, Verdict(reasons=tuple(reasons), digests=state.digests)
         if remembered := ledger.refusal_of(state.question):  # or repeats could be averaged, to undo the distortion
             reasons += Verdict.model_validate_json(remembered).reasons
-        has_doubts = not reasons and bool(state.doubts() or at_home.doubtful)
-        if not reasons and not has_doubts:
-            at_home.enter(ledger)
-        return verdict.but(reasons=tuple(reasons), has_doubts=has_doubts, shows_own=state.shows_own)
+        has_doubts = not reasons and bool(state.doubts() or state.at_home.doubtful)
+        return state, Verdict(
+            reasons=tuple(reasons), digests=state.digests, has_doubts=has_doubts, shows_own=state.shows_own
+        )
 
     def mark_rows(self, request: MarkRows) -> Answer:
         return Answer(clear=RowMarks(marks=self._resumed().marks()))

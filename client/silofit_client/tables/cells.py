@@ -75,7 +75,7 @@ def _with_markers(column: Column, texts: Any, options: ReadOptions) -> Column:
     remarks = list(column.remarks)
     spelled = (marker.replace(",", ".") for marker in options.missing_markers)
     column = column.without([marker for marker in spelled if as_number(marker) is not None])
-    marked = np.count_nonzero(column.is_missing) - np.count_nonzero(was_missing)
+    marked = int(np.count_nonzero(column.is_missing) - np.count_nonzero(was_missing))
     for text, count in ({} if texts is None else _counts(texts.filter(was_missing))).items():
         if text.lower() in (marker.strip().lower() for marker in options.missing_markers):
             marked += count
