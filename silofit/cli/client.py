@@ -46,6 +46,7 @@ PAUSE_AFTER_FAILURE = 5.0  # a run that has turned this site away may still be g
 @shared.read_options
 def client(file: Path | None, address: str | None, **options: Any) -> int:
     """Join a run as one site. The exit status is the run's."""
+    process.skip_unused_imports()
     from silofit.deploy.custodian import open_site
     from silofit.deploy.starting import await_readiness, warn_of_expiry
     from silofit_client.runtime.connection import dial_for

@@ -61,6 +61,7 @@ def _fit_on_this_machine(study: "Study", files: tuple[Path, ...], out: Path | No
 @shared.read_options
 def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
     """Counts, means, sds and quartiles, overall or --by a column or by site. Each file is a site."""
+    begin_imports()
     from silofit.api import run_description
     from silofit.launch.order import Launch
 
@@ -80,6 +81,7 @@ def describe(files: tuple[Path, ...], out: Path | None, **options: Any) -> None:
 @shared.read_options
 def validate(model_path: Path, files: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Discrimination, calibration and errors, pooled and by site. Each file is a site."""
+    begin_imports()
     from silofit.study_files import read_study
 
     study = read_study(None, validate=str(model_path), **shared.given_job_options(options))

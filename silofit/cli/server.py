@@ -40,6 +40,7 @@ def server(
     listen: str, count: int | None, names: tuple[str, ...], out: Path | None, wait: float, **options: Any
 ) -> None:
     """Wait for the sites, run the job, and write the model. Or, with --keep-serving, serve a consortium."""
+    process.skip_unused_imports()
     from silofit.launch.local import starting_model
     from silofit_common.results.loading import load_model
     from silofit_common.spec.options import check_no_rule_is_named

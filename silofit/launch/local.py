@@ -72,6 +72,7 @@ def launch_study(sources: Mapping[str, Source], study: Study, how: Launch) -> "S
     if study.only_job and _runtime(sources, how) == "superlink":
         from silofit.launch.superlink import run_on_superlink
 
+        end_imports()
         return run_on_superlink(sources, study, how)
     complaints: list[str] = []
     with local_sites(sources, how, complaints) as connected:

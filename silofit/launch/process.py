@@ -40,16 +40,18 @@ def skip_unused_imports() -> None:
 
 
 def _import_on_first_use(name: str) -> None:
-    """Enter the module without running it. The standard LazyLoader would run it at the next `import` statement."""
+    """Enter the package without running it. The standard LazyLoader would run it at the next `import` statement."""
     spec: Any = find_spec(name)
     module = sys.modules[name] = module_from_spec(spec)
 
     def load(attribute: str) -> Any:
         del vars(module)["__getattr__"]
+        module.__path__ = spec.submodule_search_locations
         spec.loader.exec_module(module)
         return getattr(module, attribute)
 
     vars(module)["__getattr__"] = load
+    del module.__path__  # so that importing a part of it runs the whole first
     package, _, own_name = name.rpartition(".")
     if package:
         setattr(import_module(package), own_name, module)

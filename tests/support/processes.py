@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+from support.forking import IMPORTS, Forked
+
 PATIENCE = 180
 
 
@@ -38,7 +40,9 @@ def without_approval(policy):
     return policy
 
 
-class Process(subprocess.Popen):
+class Logged:
+    """A process whose output goes to its `log`."""
+
     @property
     def said(self):
         return self.log.read_text()
@@ -51,6 +55,14 @@ class Process(subprocess.Popen):
     def await_text(self, text):
         wait_until(lambda: text in self.said or self.poll() is not None, repr(text))
         assert text in self.said, self.said
+
+
+class Process(Logged, subprocess.Popen):
+    pass
+
+
+class ForkedProcess(Logged, Forked):
+    pass
 
 
 class Processes:
@@ -67,11 +79,15 @@ class Processes:
 
     def start(self, *arguments, prefix=(), **options):
         log = self.folder / f"process{len(self.started)}.log"
+        arguments = list(map(str, arguments))
         with log.open("w") as file:
-            command = [*prefix, sys.executable, "-m", "silofit", *map(str, arguments)]
-            process = Process(
-                command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **{"cwd": self.folder} | options
-            )
+            if arguments[0] in IMPORTS and sys.platform == "linux" and not (prefix or options):
+                process = ForkedProcess(arguments, log, self.folder)
+            else:
+                command = [*prefix, sys.executable, "-m", "silofit", *arguments]
+                process = Process(
+                    command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **{"cwd": self.folder} | options
+                )
         process.log = log
         self.started.append(process)
         return process

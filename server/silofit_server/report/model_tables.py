@@ -96,7 +96,8 @@ def _rows(model: ModelFile, has_figures: bool = True) -> Iterator[Row]:
 
 
 def estimate_text(model: ModelFile, line: Coefficient | None) -> str:
-    return with_interval(line and (as_ratio(line) if model.ratio else line), bool(model.ratio))
+    is_a_ratio = bool(model.ratio)
+    return with_interval(line and (as_ratio(line) if is_a_ratio else line), is_a_ratio)
 
 
 def _estimates(model: ModelFile, has_figures: bool = True) -> dict[Row, str]:
