@@ -8,7 +8,7 @@ from silofit_client.gate.policy import Policy
 from silofit_common.console import one_line
 from silofit_common.formula.formula import formula_text
 from silofit_common.limits import SMALLEST_GROUP
-from silofit_common.names import counted, joined_by_and, listing
+from silofit_common.names import counted, joined_by_and, listing, spell
 from silofit_common.spec.job import Job
 from silofit_common.spec.linking import formula_of
 from silofit_common.spec.meaning import meaning_of
@@ -61,7 +61,8 @@ def sentence_for(job: Job) -> str:
     elif options.curves:
         what = f"Survival curves of {options.curves}, as counts in steps of time"
     elif options.rates:
-        what = f"Events and time at risk of {options.rates}"
+        cuts = f", with the follow-up cut at {joined_by_and(map(spell, options.bands))}" if options.bands else ""
+        what = f"Incidence rates of {options.rates}, as counts of events and total time at risk{cuts}"
     else:
         formula = options.formula or formula_text(options.target, options.features)
         outcome, _, terms = (part.strip() for part in formula.partition("~"))
@@ -78,7 +79,8 @@ def sentence_for(job: Job) -> str:
     if options.complete:
         needed = dict.fromkeys(column for formula in job.analysis.complete for column in formula.columns)
         what += f", in the rows that have {joined_by_and(needed)}"
-    others = [f"{name} = {value}" for name, value in options.in_words().items() if name not in _SAID_IN_THE_SENTENCE]
+    said = _SAID_IN_THE_SENTENCE | ({"bands", "per"} if options.rates else set())  # `per` only scales what is printed
+    others = [f"{name} = {value}" for name, value in options.in_words().items() if name not in said]
     return f"{what}." + (f" Settings: {'; '.join(others)}." if others else "")
 
 

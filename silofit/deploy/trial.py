@@ -29,8 +29,8 @@ from silofit_common.names import counted, key, listing
 from silofit_common.spec.analyses import Analysis, Fitting, Noise
 from silofit_common.spec.job import Job
 from silofit_common.spec.study import UNNAMED, Study
-from silofit_common.statistics.request import FaultError, Request
-from silofit_common.statistics.screening import Reason
+from silofit_common.statistics.request import FaultError, Request, clear_fields
+from silofit_common.statistics.screening import Reason, Verdict
 from silofit_common.statistics.survey import Declaration, Declare
 from silofit_server.analyses.lookup import procedure_for
 from silofit_server.federation.mask_decision import reason_not_to_mask
@@ -177,7 +177,12 @@ class TrialScreening:
         self.gate.guards.foresee(procedure.manifest(selection), (), name)
         preview.about_rows += self._rows_in_words(job, site.rows(selection))
         preview.about_rows += _event_in_words(analysis, site, selection)
-        preview.levels = site.rows(selection).levels
+        # An event that the job names makes the levels FALSE and TRUE, which are no names from the table.
+        preview.levels = {
+            column: levels
+            for column, levels in site.rows(selection).levels.items()
+            if column != selection.target or not set(levels) <= {"FALSE", "TRUE"}
+        }
         pooled = not (why_unmasked or analysis.joined) and analysis.sums_every_site(count)
         return selection, [Prepared(name, procedure, selection, pooled)]
 
@@ -280,9 +285,10 @@ class TrialScreening:
         self, analysis: Analysis, requests: list[Request], why_unmasked: str | None, preview: Preview
     ) -> None:
         leaving = [self.gate.leaving(request) for request in requests]
-        clear = {says.text: says.from_data for each in leaving for says in each.clear}
+        clear = list(dict.fromkeys(says.text for each in leaving for says in each.clear))
         sums = list(dict.fromkeys(words for each in leaving for words in each.sums))
-        preview.seen_alone = [words for words, from_data in clear.items() if from_data]
+        verdict = dict.fromkeys(says.text for says in clear_fields(Verdict).values() if says.text not in clear)
+        preview.seen_alone = [*clear, *verdict]
         if analysis.joined:
             why_unmasked = "no other party has these columns"
         if why_unmasked:
@@ -292,6 +298,7 @@ class TrialScreening:
             *(f"  - {words}" for words in clear),
             f"What would leave as sums, {f'not masked, since {why_unmasked}' if why_unmasked else 'masked'}:",
             *(f"  - {words}" for words in sums),
+            f"Before any sum, the screening would send: {'; '.join(verdict)}.",
         ]
         if not self.gate.policy.share_summaries:
             preview.leaving.append("The site's own error and column means would stay here.")

@@ -176,6 +176,30 @@ def test_help_imports_no_flower_and_the_maths_no_network():
 
 
 @pytest.mark.thorough
+def test_the_server_of_a_local_run_imports_no_table_reader(files, tmp_path):
+    command = ["fit", *map(str, files), "--target", "y", "--strategy", "exact", "--out", str(tmp_path / "out")]
+    found = imported_by(
+        f"from silofit.cli import begin_command, status_of; begin_command()\nassert status_of({command}) == 0"
+    )
+    assert "silofit_server.study.folders" in found
+    assert not {"pyarrow", "pandas", "httpx._client", "numpy.f2py.rules"} & found
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import httpx; assert httpx.URL('http://a/b').path == '/b'",
+        "from typer.main import get_command; from typer import Typer",
+        "import numpy; numpy.testing.assert_allclose(1, 1)",
+    ],
+)
+def test_a_users_own_code_can_still_use_a_module_that_a_run_skips(use):
+    skipping = "from silofit.launch import process; process.begin_command(); process.skip_unused_imports()"
+    assert {"httpx._client", "typer.main", "numpy.testing._private"} & imported_by(f"{skipping}; import flwr; {use}")
+
+
+@pytest.mark.thorough
 def test_a_site_imports_no_plotting_or_server_code(files):
     command = ["client", str(files[0]), "--server", free_address(), "--insecure", "--wait", "0.1"]
     found = imported_by(f"from silofit.cli import status_of; status_of({command})")

@@ -227,7 +227,7 @@ def finish(site: Site, request: Finish) -> Answer:
     outcome = request
     name = request.analysis
     if request.status == 0 and request.message:
-        site.say(request.message)
+        site.announce(request.message)
     if request.model is not None and site.out is not None:
         try:
             site.say(

@@ -115,7 +115,7 @@ def curves_table(caption: str, result: Curves) -> TextTable:
         ["Events", *map(events, result.curves)],
     ]
     if not result.are_competing:
-        lines.append([f"Median {label_of(result, result.time)}", *map(median, result.curves)])
+        lines.append(["Median time", *map(median, result.curves)])
     for time in times:
         lines.append([f"{what} at {spell(time)}, %", *(share(each, time) for each in result.curves)])
         lines.append(["  number at risk", *(_at_risk(each, time, result) for each in result.curves)])

@@ -25,10 +25,15 @@ class Flow(NamedTuple):
     analysed: tuple[str, ...]
 
 
+def _in_words(count: str) -> str:
+    """A count that is too small to show may be 0."""
+    return f"fewer than {count[1:]}, if any" if count.startswith("<") else count
+
+
 def _flow_of(model: ModelFile) -> Flow:
     table = flow_table(model)
     counts = (re.sub(r"\d+", lambda found: f"{int(found[0]):,}", each) for each in table.lines[-1][1:])
-    totals = dict(zip(table.headings[1:], counts, strict=True))
+    totals = dict(zip(table.headings[1:], map(_in_words, counts), strict=True))
     names = {
         "excluded": f"Outside {model.options.where}",
         "dropped": "Incomplete",

@@ -6,7 +6,7 @@ from functools import singledispatch
 from importlib.metadata import version
 
 from silofit_common.design.blur import EVENED, WEIGHTS_SD
-from silofit_common.fields import by_column
+from silofit_common.fields import by_column, recodings
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and, key, level_order, spell
 from silofit_common.results.curves import Curves
@@ -138,8 +138,9 @@ def _details(result: Result) -> Iterator[str]:
         yield f"Only rows with {options.where} were used"
     for column, codes in by_column(options.na).items():
         yield f"In {label_of(result, column)}, {joined_by_and(codes)} counted as missing"
-    if options.recode:
-        yield f"We recoded {joined_by_and(options.recode)}"
+    for column, changes in recodings(options.recode).items():
+        pairs = (f"{old} as {new or 'missing'}" for old, new in changes.items())
+        yield f"In {label_of(result, column)}, we recoded {joined_by_and(pairs)}"
     if balance := result.balance:
         treated = f", taking those with {in_words(result, balance.treated)} as treated" if balance.treated else ""
         yield (

@@ -194,7 +194,7 @@ def _closing_notes(model: ModelFile) -> list[str]:
     if not model.standard_errors:
         notes.append(f"There are no intervals: {model.no_inference_reason}.")
     if model.options.formula:
-        notes.append(f"Formula: {model.options.formula}")
+        notes.append(f"The formula is {model.options.formula}.")
     return notes
 
 

@@ -55,8 +55,9 @@ def _restricted_means(caption: str, means: Iterable[RestrictedMean], footnote: s
 def restricted_means_of_curves(result: Curves, suffix: str) -> Exhibit:
     by = f", by {label_of(result, result.by)}" if result.by else ""
     footnote = (
-        f"{who_is_in(result)} Each is the mean {label_of(result, result.time)} without {events_in_words(result)[0]} up "
-        "to that time, which is the area under the Kaplan-Meier curve. A group with a shorter follow-up has none."
+        f"{who_is_in(result)} Time is {label_of(result, result.time)}. Each figure is the mean time without "
+        f"{events_in_words(result)[0]} up to the stated time, which is the area under the Kaplan-Meier curve. A group "
+        "with a shorter follow-up has none."
     )
     footnote += f" A figure with {ABOUT} is approximate, as the curves are." * bool(result.approximate)
     caption = (
@@ -74,8 +75,9 @@ def restricted_means_of_a_model(model: ModelFile, means: Effects, suffix: str) -
     events = " or ".join([in_words(model, model.event), *model.competing_levels])
     exposure = label_of(model, means.exposure)
     footnote = (
-        f"{who_is_in(model)} Each is the mean {time_label(model)} without {events} up to that time, as the model "
-        f"predicts it with everybody given that level of {exposure}. {adjustment_sentence(model, means.exposure)}"
+        f"{who_is_in(model)} Time is {time_label(model)}. Each figure is the mean time without {events} up to the "
+        f"stated time, as the model predicts it with everybody given that level of {exposure}. "
+        f"{adjustment_sentence(model, means.exposure)}"
     )
     return _restricted_means(
         f"Standardised restricted mean time without {events}, by {exposure}{suffix}", lines, footnote
@@ -137,7 +139,7 @@ def rates_exhibit(result: RateTable, suffix: str) -> Exhibit:
             "A standardised rate is the mean of the bands' rates, weighted by the standard population. Its interval "
             "is Fay and Feuer's."
         )
-    per = "for each unit of time" if result.options.per == 1 else f"per {number(result.options.per, 9)}"
+    per = "per unit of time" if result.options.per == 1 else f"per {number(result.options.per, 9)} units of time"
     headings = ["", "Events", "Time at risk", f"Rate {per} (95% CI)"]
     by = f", by {label_of(result, result.by)}" if result.by else ""
     sheet_headings, sheet = result.table

@@ -5,6 +5,7 @@ import random
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as stock
@@ -129,6 +130,8 @@ def train_by_own_strategy(session: Session, analysis: RegressionByRounds, survey
             "Flower's FedProx sends its own proximal_mu, so --mu would have no effect. Name a function that returns "
             "FedProx(proximal_mu=...), or use --strategy fedprox."
         )
+    step = cast(float, config["lr"])
+    session.say(f"The sites' first step size is {step:.3g}. Set another with --lr, or as 'lr' in the config.")
     logging.getLogger("flwr").setLevel(logging.WARNING)
     try:
         return train_with(strategy, session, grid, ArrayRecord([grid.state.coefficients]), config)

@@ -91,7 +91,10 @@ def _with_protection(session: Session) -> Result:
             continue
         if session.federation.courier.is_rough and isinstance(result, ModelFile) and result.inference:
             result.approximate_errors = True
-            session.note(f"{result.approximations[-1]} The coefficients are not affected.")
+            session.note(
+                f"{result.approximations[-1]} The coefficients are not affected. The sites do not say which levels, "
+                "since that would point to those people. Merging small levels can give exact errors."
+            )
         return result
     raise ProtectionError(checkpoint.protection)
 
