@@ -221,7 +221,7 @@ def test_a_model_over_the_message_limit_stays_on_the_server_and_the_sites_still_
     monkeypatch.setattr("silofit_server.study.run.LARGEST_FAREWELL", 1000)
     wiring, told = Wiring(sites), []
     site = wiring.sites["site0"]
-    site.out, site.say = tmp_path / "site", told.append
+    site.out, site.announce = tmp_path / "site", told.append
     model = wiring.fit(out=tmp_path / "server", strategy="exact")
     assert load_model(tmp_path / "server").coefficients == model.coefficients
     assert site.finished.status == 0 and not site.out.exists()
