@@ -9,11 +9,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/silofit demo --out out/demo --overwrite
 
+# Three workers keep two cores busy, since many tests wait for the processes that they start.
 test: .venv/installed
-	.venv/bin/pytest --numprocesses 2 --dist worksteal
+	.venv/bin/pytest --numprocesses 3 --dist worksteal
 
 test-quick: .venv/installed
-	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "not thorough"
+	.venv/bin/pytest --numprocesses 3 --dist worksteal -m "not thorough"
 
 # The quick tests on the oldest and the newest Python. It needs micromamba.
 test-pythons:

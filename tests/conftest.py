@@ -7,7 +7,8 @@ import pytest
 
 import silofit_common  # noqa: F401  (switches off Flower's telemetry)
 from silofit_client import site
-from support.layouts import SMALL_PARTS, Layout
+from silofit_client.tables import typed
+from support.layouts import SMALL_PARTS, Layout, reading_each_text_once
 from support.processes import Processes
 from support.tables import make_sites, write_sites
 
@@ -29,8 +30,13 @@ def sites():
 LAYOUTS = {"in memory": (False, 1), "streamed": (True, 1), "several rows": (False, 4), "both": (True, 4)}
 
 
+@pytest.fixture
+def quick_reading(monkeypatch):
+    monkeypatch.setattr(typed, "interpret", reading_each_text_once(typed.interpret))
+
+
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.thorough] * (name != "in memory")) for name in LAYOUTS])
-def layout(request, tmp_path, monkeypatch):
+def layout(request, tmp_path, monkeypatch, quick_reading):
     """Runs a test of the guards on each way in which a table can hold its people."""
     layout = Layout(tmp_path, *LAYOUTS[request.param])
     if layout.is_streamed:

@@ -35,7 +35,7 @@ FORMULA = "cost ~ age * sex + ward + log(bmi)"
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
+def small_parts(monkeypatch, quick_reading):
     """With these, a few hundred rows make several batches, parts and blocks."""
     for module in (site, spool):
         monkeypatch.setattr(module, "PART_CELLS", 600)

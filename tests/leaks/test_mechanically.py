@@ -40,7 +40,7 @@ NOT_BLURRED = {"flow", "marks"}
 
 
 @pytest.fixture
-def plain(tmp_path):
+def plain(tmp_path, quick_reading):
     return Layout(tmp_path, is_streamed=False, copies=1)
 
 

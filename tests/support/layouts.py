@@ -24,6 +24,22 @@ SMALL_PARTS = (
 PERSON = "whose"
 
 
+def reading_each_text_once(interpret):
+    """Return `interpret` with a memory. A test of the guards reads the same columns of text hundreds of times."""
+    known = {}
+
+    def remembering(stored, options):
+        [column] = stored
+        if column.texts is None or column.numbers is not None:
+            return interpret(stored, options)
+        cells = column.name, tuple(column.texts.to_pylist()), column.verbatim, repr(column.traits), options
+        if cells not in known:
+            known[cells] = interpret(stored, options)
+        return known[cells]
+
+    return remembering
+
+
 class WiringWithPeople(Wiring):
     def folder(self, **job):
         """The column of people is no feature."""
