@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import IO, TYPE_CHECKING
 
 from silofit.launch import process
@@ -30,7 +31,8 @@ def _launch_clients(orders: IO[bytes]) -> None:
 def _start_clients(box: Sandbox) -> IO[bytes]:
     """Start the clients' launcher. A fork saves its imports, but is safe only in our command, before gRPC's threads."""
     if process.is_command and sys.platform == "linux" and "grpc" not in sys.modules:
-        import flwr.app  # noqa: F401  (both sides need it)
+        for name in ("flwr.app", "numpy.ma"):  # both sides need these
+            import_module(name)
 
         return box.fork(_launch_clients)
     pipe = box.start([sys.executable, "-P", "-m", "silofit.launch.clients"], stdin=subprocess.PIPE).stdin
