@@ -61,7 +61,8 @@ def sentence_for(job: Job) -> str:
     elif options.curves:
         what = f"Survival curves of {options.curves}, as counts in steps of time"
     elif options.rates:
-        cuts = f", with the follow-up cut at {joined_by_and(map(spell, options.bands))}" if options.bands else ""
+        times = [spell(time) for time in options.bands if time]
+        cuts = f", with the follow-up cut at {joined_by_and(times)}" if times else ""
         what = f"Incidence rates of {options.rates}, as counts of events and total time at risk{cuts}"
     else:
         formula = options.formula or formula_text(options.target, options.features)

@@ -17,6 +17,7 @@ import pytest
 import silofit
 from silofit_client.answers.answer import FOOTPRINTS
 from silofit_client.answers.footprint import over_the_rows
+from silofit_client.gate import steps
 from silofit_client.gate.gate import Gate
 from silofit_client.gate.policy import Policy
 from silofit_client.rules.inputs import Limits, People
@@ -202,6 +203,24 @@ for n in range(1, 11):
     for racer in racers:
         racer.stdin.write("\n")
     assert np.sum([list(map(int, racer.communicate()[0].split())) for racer in racers], axis=0).tolist() == [1] * 10
+
+
+def test_an_answer_that_is_given_during_a_screening_counts_against_it(tmp_path, monkeypatch):
+    table = {"x": np.arange(900.0), "y": np.sin(np.arange(900))}
+    policy = Policy(ledger=tmp_path / "ledger.sqlite")
+    job = {"target": None, "formula": "y ~ 1", "strategy": "exact"}
+    judge = steps.PooledScreening
+    meanwhile = []
+
+    def judge_after_another_run(*arguments):
+        monkeypatch.setattr(steps, "PooledScreening", judge)
+        meanwhile.append(Wiring({"a": table}, policy).fit(where="x < 400", **job))
+        return judge(*arguments)
+
+    monkeypatch.setattr(steps, "PooledScreening", judge_after_another_run)
+    model = Wiring({"a": table}, policy).fit(where="x < 401", **job)
+    assert not meanwhile[0].blurred
+    assert model.blurred
 
 
 def test_a_damaged_ledger_stops_the_site_and_is_named(hospitals, tmp_path):

@@ -123,6 +123,17 @@ def test_an_imputation_says_that_a_whole_site_lacks_a_column_and_a_unit_does_not
     assert "No row at b had bmi" in page and "on Age (years) and bmi" in page
 
 
+def test_the_methods_name_a_recoded_column_as_the_study_spells_it(tmp_path):
+    rows = treated_by_choice().rename(columns={"stage": "Stage", "bmi": "BMI"})
+    first, second = sorted(rows.Stage.unique())[:2]
+    cleaning = f'recode = "Stage:{first}={second}"\nna = "BMI=26"\n'
+    study_in(tmp_path, cleaning + '[[analysis]]\nname = "m"\nformula = "cost ~ Stage + BMI"\n')
+    silofit.run_study(rows, tmp_path / "study.toml", site_column="site", runtime="inline", out=tmp_path / "out")
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert f"In Stage, we recoded {first} as {second}." in page
+    assert "In BMI, 26 counted as missing." in page
+
+
 def test_a_log_axis_has_round_ticks():
     assert list(log_marks(-0.1, 2.4).values()) == ["1", "2", "5", "10"]
     assert list(log_marks(-0.11, 0.11).values()) == ["0.9", "0.95", "1", "1.05", "1.1"]

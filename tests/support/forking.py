@@ -46,7 +46,7 @@ class Forked:
     def poll(self):
         return int(self._status.read_text()) if self._status.exists() else None
 
-    def wait(self, timeout=float("inf")):
+    def wait(self, timeout=600):
         deadline = time.monotonic() + timeout
         while self.poll() is None:
             if time.monotonic() > deadline:
@@ -79,6 +79,7 @@ def _await_an_order():
 def _fork_and_record_the_status(path):
     """Return only in the fork. The tests are not its parent, so they read its exit status from the file."""
     if pid := os.fork():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the tests still wait for the status
         print(pid, flush=True)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         (draft := path.with_suffix(".draft")).write_text(str(status))

@@ -75,7 +75,7 @@ class Processes:
     def __exit__(self, *error):
         for process in self.started:
             process.kill()
-            process.wait()
+            process.wait(PATIENCE)
 
     def start(self, *arguments, prefix=(), **options):
         log = self.folder / f"process{len(self.started)}.log"

@@ -204,10 +204,14 @@ class Ledger:
 
     @contextmanager
     def copied(self) -> Iterator["OpenLedger"]:
-        """Open a copy in memory, which locks nobody out. What is written to it is lost."""
+        """Open a copy in memory of what a screening reads. It locks nobody out. What is written to it is lost."""
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
+            for statement in (*_TABLES, _ENTRIES, *_TABLES_OF_ANSWERS):
+                copy.execute(statement)
             with self.opened() as ledger:
-                copy.deserialize(ledger.database.serialize())
+                for table in ("secret", "entries", "refusals"):
+                    rows = ledger.database.execute(f"SELECT * FROM {table} ORDER BY rowid")
+                    copy.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows.description))})", rows)
             yield OpenLedger(copy, self._site, self._is_local)
 
     def secret(self) -> bytes:

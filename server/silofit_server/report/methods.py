@@ -6,7 +6,7 @@ from functools import singledispatch
 from importlib.metadata import version
 
 from silofit_common.design.blur import EVENED, WEIGHTS_SD
-from silofit_common.fields import by_column, recodings
+from silofit_common.fields import by_column, recodings, split_pair
 from silofit_common.maths.accounting import cost_of, epsilon_of
 from silofit_common.names import counted, joined_by_and, key, level_order, spell
 from silofit_common.results.curves import Curves
@@ -137,10 +137,10 @@ def _details(result: Result) -> Iterator[str]:
     if options.where:
         yield f"Only rows with {options.where} were used"
     for column, codes in by_column(options.na).items():
-        yield f"In {label_of(result, column)}, {joined_by_and(codes)} counted as missing"
+        yield f"In {label_of(result, _as_written(column, options.na, '='))}, {joined_by_and(codes)} counted as missing"
     for column, changes in recodings(options.recode).items():
         pairs = (f"{old} as {new or 'missing'}" for old, new in changes.items())
-        yield f"In {label_of(result, column)}, we recoded {joined_by_and(pairs)}"
+        yield f"In {label_of(result, _as_written(column, options.recode, ':'))}, we recoded {joined_by_and(pairs)}"
     if balance := result.balance:
         treated = f", taking those with {in_words(result, balance.treated)} as treated" if balance.treated else ""
         yield (
@@ -154,6 +154,11 @@ def _details(result: Result) -> Iterator[str]:
             yield f"Standard errors are {errors_in_words(model, model.inference)}"
         if model.approximate_errors:
             yield f"The standard errors are approximate: {APPROXIMATE_ERRORS}"
+
+
+def _as_written(column: str, pairs: Iterable[str], mark: str) -> str:
+    """Return the name that the pairs give to the column with this key."""
+    return next(parts[0] for pair in pairs if (parts := split_pair(pair, mark)) and key(parts[0]) == column)
 
 
 def _missing_values(model: ModelFile) -> Iterator[str]:

@@ -131,7 +131,7 @@ def train_by_own_strategy(session: Session, analysis: RegressionByRounds, survey
             "FedProx(proximal_mu=...), or use --strategy fedprox."
         )
     step = cast(float, config["lr"])
-    session.say(f"The sites' first step size is {step:.3g}. Set another with --lr, or as 'lr' in the config.")
+    session.say(f"The strategy gets the sites' step size as config['lr'] = {step:.3g}.")
     logging.getLogger("flwr").setLevel(logging.WARNING)
     try:
         return train_with(strategy, session, grid, ArrayRecord([grid.state.coefficients]), config)
