@@ -34,15 +34,15 @@ def begin_imports() -> None:
 
 
 def skip_unused_imports() -> None:
+    """Leave each of the unused modules until somebody asks it for a name, as a user's own strategy may."""
     for name in UNUSED_MODULES if is_command else ():
-        if name not in sys.modules:
-            _import_on_first_use(name)
+        if name not in sys.modules and (spec := find_spec(name)):
+            _import_on_first_use(spec)
 
 
-def _import_on_first_use(name: str) -> None:
+def _import_on_first_use(spec: Any) -> None:
     """Enter the package without running it. The standard LazyLoader would run it at the next `import` statement."""
-    spec: Any = find_spec(name)
-    module = sys.modules[name] = module_from_spec(spec)
+    module = sys.modules[spec.name] = module_from_spec(spec)
 
     def load(attribute: str) -> Any:
         del vars(module)["__getattr__"]
@@ -52,7 +52,7 @@ def _import_on_first_use(name: str) -> None:
 
     vars(module)["__getattr__"] = load
     del module.__path__  # so that importing a part of it runs the whole first
-    package, _, own_name = name.rpartition(".")
+    package, _, own_name = spec.name.rpartition(".")
     if package:
         setattr(import_module(package), own_name, module)
 
