@@ -56,9 +56,10 @@ def local_sites(sources: Mapping[str, Source], how: Launch, complaints: list[str
         if runtime == "grpc":  # these come at the end of a run, and the clients are still starting
             import_module("scipy.special")
             if how.out:
-                from silofit_server.report.page import templates
+                from silofit_server.report.page import template
 
-                templates()
+                template("report")
+                template("fit")
         end_imports()
         wait = 20.0 + len(sources)  # a local site that has died will not come back, so this only covers start-up
         yield ConnectedSites(

@@ -11,7 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from silofit_client.tables.dates import LOOKS_LIKE_A_DATE, Calendar, are_compact_dates, compact_days
+from silofit_client.tables.dates import (
+    BELOW_ANY_COMPACT_DATE,
+    LOOKS_LIKE_A_DATE,
+    Calendar,
+    are_compact_dates,
+    compact_days,
+)
 from silofit_common.arrays import Flags, Floats, Ints
 from silofit_common.days import iso_day
 from silofit_common.limits import MAX_LEVELS
@@ -99,7 +105,7 @@ class Column:
         if not words and (self.typed_category or self.as_spelled):
             return "category"
         if not words:
-            may_be_dates = self.may_be_dates and self.largest_magnitude > 19e6
+            may_be_dates = self.may_be_dates and self.largest_magnitude > BELOW_ANY_COMPACT_DATE
             return "date" if may_be_dates and are_compact_dates(self.numbers, filled) else "number"
         if self.typed_category or self.as_spelled:
             return "text"

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from silofit_common.arrays import Flags, Floats
 from silofit_common.days import day_number
 
+BELOW_ANY_COMPACT_DATE = 19e6  # such as 20200301
 ASK_FOR_ORDER = "Give --date-order dmy if the day comes first, or --date-order mdy if the month does"
 ASK_FOR_CENTURY = "Give the earliest year that it may be, as in --first-year 1930"
 
@@ -157,4 +158,4 @@ def are_compact_dates(numbers: Floats, filled: int) -> bool:
 
 
 def _in_compact_range(numbers: Floats) -> Flags:
-    return np.asarray((numbers > 19e6) & (numbers < 21e6) & (numbers == np.floor(numbers)))
+    return np.asarray((numbers > BELOW_ANY_COMPACT_DATE) & (numbers < 21e6) & (numbers == np.floor(numbers)))

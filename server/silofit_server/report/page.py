@@ -86,7 +86,7 @@ class Page:
         """Return the page. Without details, it has only what goes into a paper."""
         detailed = self.results if has_details else {}
         models = results_of_kind(ModelFile, detailed)
-        page = templates()[0].render(
+        page = template("report").render(
             page=self,
             shortfalls=shortfalls(self.results),
             unprotected=next(filter(None, (each.lack_of_protection for each in self.results.values())), None),
@@ -98,16 +98,20 @@ class Page:
         return page.encode()
 
 
+def template(name: str) -> Template:
+    """Return the page or a part of it, which is compiled on first use."""
+    return _environment().get_template(f"{name}.html.j2")
+
+
 @cache
-def templates() -> list[Template]:
-    """Compile the page, and then the part that it includes."""
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["commas"] = "{:,}".format
     for function in (headline, lead, facts, coefficient_table, section_tables, site_table):
         environment.globals[function.__name__] = function
-    return [environment.get_template(name) for name in ("report.html.j2", "fit.html.j2")]
+    return environment
 
 
 def _notes(results: Mapping[str, Result]) -> list[str]:
